@@ -1,0 +1,21 @@
+"""The errors that a user can cause. Each message names the cause and the remedy."""
+
+
+class StatelineError(Exception):
+    """The base of every error that Stateline raises on purpose."""
+
+
+class InvalidArgumentError(StatelineError, ValueError):
+    """An argument, a sampling parameter or a prompt has a value that can't be used."""
+
+
+class UnsupportedArgumentError(InvalidArgumentError, TypeError):
+    """An argument is unknown, or asks for something that Stateline doesn't do."""
+
+
+class ModelLoadError(StatelineError, ValueError):
+    """A model's files are missing, damaged, or describe something that Stateline can't run."""
+
+
+class NotEnoughMemoryError(StatelineError, RuntimeError):
+    """The model, or one request for it, doesn't fit on the device."""

@@ -1,0 +1,1 @@
+"""The layers that models are built from. They declare their weights and their memory."""

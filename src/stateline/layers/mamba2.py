@@ -1,0 +1,84 @@
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from stateline.cache.layout import TileSpec
+from stateline.kernels import RING, UNDO, Mamba2Memory, Mamba2Weights, Step
+from stateline.layers.linear import Linear
+from stateline.layers.norm import GatedRMSNorm
+from stateline.layers.weight import Weight, uniform
+
+
+@dataclass(frozen=True)
+class Mamba2Config:
+    width: int
+    heads: int
+    head_size: int
+    state_size: int
+    groups: int
+    conv_size: int
+    eps: float
+    conv_bias: bool = True
+    proj_bias: bool = False
+    dt_limits: tuple[float, float] = (0.0, math.inf)
+    normalise: bool = True
+    norm_before_gate: bool = False
+
+
+class Mamba2Mixer(nn.Module):
+    """The Mamba-2 layer (Dao and Gu, 2024): a projection, a short convolution, a scan, a gate."""
+
+    def __init__(self, name: str, config: Mamba2Config) -> None:
+        super().__init__()
+        self.config = config
+        heads, groups, state_size = config.heads, config.groups, config.state_size
+        inner = heads * config.head_size
+        channels = inner + 2 * groups * state_size
+        self.projected_widths = (inner, channels, heads)
+        self.convolved_widths = (inner, groups * state_size, groups * state_size)
+
+        def per_head(stored_name: str, low: float, high: float) -> Weight:
+            segments = {f"{name}.{stored_name}": heads}
+            return Weight(segments, dtype=torch.float32, dummy=uniform(low, high))
+
+        projected = {f"{name}.in_proj": sum(self.projected_widths)}
+        self.in_proj = Linear(config.width, projected, config.proj_bias)
+        self.conv_weight = Weight({f"{name}.conv1d.weight": channels}, 1, config.conv_size)
+        conv_bias = Weight({f"{name}.conv1d.bias": channels}, dummy=uniform(-0.1, 0.1))
+        self.conv_bias = conv_bias if config.conv_bias else None
+        self.a_log = per_head("A_log", -2.0, 1.0)
+        self.dt_bias = per_head("dt_bias", -5.0, -2.0)
+        self.skip = per_head("D", 0.5, 1.5)
+        norm_name = f"{name}.norm" if config.normalise else None
+        self.norm = GatedRMSNorm(norm_name, inner, groups, config.eps, config.norm_before_gate)
+        self.out_proj = Linear(inner, {f"{name}.out_proj": config.width}, config.proj_bias)
+
+        self.window = TileSpec(1, (config.conv_size - 1 + UNDO, channels), "model")
+        self.recurrent = (
+            TileSpec(heads, (config.head_size, state_size), "state"),
+            TileSpec(heads, (RING, config.head_size), "model"),
+            TileSpec(groups, (RING, state_size), "model"),
+            TileSpec(1, (RING, heads), "float32"),
+        )
+        self.memory = (self.window, *self.recurrent)
+
+    def forward(self, hidden: Tensor, step: Step) -> Tensor:
+        config, tiles = self.config, step.arena.tiles
+        gate, xbc, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
+        conv_bias = self.conv_bias.data if self.conv_bias else None
+        xbc = step.kernels.causal_conv(
+            xbc, self.conv_weight.data, conv_bias, tiles[self.window], step
+        )
+        x, b, c = xbc.split(self.convolved_widths, dim=1)
+        y = step.kernels.mamba2_scan(
+            x.unflatten(1, (config.heads, -1)),
+            b.unflatten(1, (config.groups, -1)),
+            c.unflatten(1, (config.groups, -1)),
+            dt,
+            Mamba2Weights(self.a_log.data, self.dt_bias.data, self.skip.data, config.dt_limits),
+            Mamba2Memory(*(tiles[spec] for spec in self.recurrent)),
+            step,
+        )
+        return self.out_proj(self.norm(y.flatten(1), gate, step), step)

@@ -1,0 +1,87 @@
+"""What the scheduler and the worker tell each other. Plain data, so it can cross processes."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stateline.sampling_params import SamplingParams
+
+
+class Scores(NamedTuple):
+    """Log-probabilities at one position."""
+
+    token_id: int
+    logprob: float
+    rank: int  # 1 is the likeliest
+    top_token_ids: list[int]  # likeliest first; may include `token_id`
+    top_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class Admission:
+    """Gives a sequence one of the worker's rows, where it starts from position 0."""
+
+    row: int
+    state_pages: list[int]
+    params: SamplingParams
+    seed: int
+    token_ids: list[int]  # the prompt, and after a preemption the output so far
+    prompt_length: int
+    stop_token_ids: frozenset[int]
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Tokens that the host knows, to be computed from position `start`."""
+
+    row: int
+    start: int
+    token_ids: list[int]
+    samples: bool  # whether the sequence has caught up, so that a new token follows
+    targets: list[int]  # prompt tokens to score; the first follows `token_ids[first_scored]`
+    first_scored: int
+
+
+class PageAssignment(NamedTuple):
+    row: int
+    first_index: int
+    pages: list[int]
+
+
+@dataclass(slots=True)
+class StepPlan:
+    admissions: list[Admission] = field(default_factory=list)
+    kv_pages: list[PageAssignment] = field(default_factory=list)
+    # Rows that continue from their last sampled token, which the host may not have seen yet.
+    decode_rows: list[int] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class StepResult:
+    """Everything is keyed by row."""
+
+    token_ids: dict[int, int]
+    logprobs: dict[int, Scores] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFacts:
+    """What the worker found out while it started."""
+
+    architecture: str
+    device: str  # "cpu", or "cuda:0"
+    device_name: str
+    dtype: str
+    state_dtype: str
+    vocab_size: int
+    max_model_len: int | None  # None: no limit
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    weight_bytes: int
+    # The parameters that every token multiplies by: all but the embedding and the output head.
+    block_parameters: int
+    head_parameters: int
+    state_bytes: int  # one sequence's recurrent checkpoint, without its ring
+    kv_bytes_per_token: int
+    attention_width: int  # query heads times head size, summed over the layers

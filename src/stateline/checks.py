@@ -1,0 +1,92 @@
+"""Checks of single values from users. Each returns the value as a plain Python type."""
+
+import math
+import reprlib
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from difflib import get_close_matches
+from numbers import Integral, Real
+from typing import Any, NamedTuple, TypeVar
+
+from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
+
+Choice = TypeVar("Choice", bound=str)
+
+
+def invalid(name: str, expected: str, value: object) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{name} must be {expected}, not {reprlib.repr(value)}.")
+
+
+def integer(name: str, value: object, low: int | None = None, high: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise invalid(name, "an integer", value)
+    whole = int(value)
+    if low is not None and whole < low:
+        raise invalid(name, f"at least {low}", whole)
+    if high is not None and whole > high:
+        raise invalid(name, f"at most {high}", whole)
+    return whole
+
+
+def optional_integer(name: str, value: object, low: int | None = None) -> int | None:
+    return None if value is None else integer(name, value, low)
+
+
+def number(
+    name: str, value: Any, low: float, high: float = math.inf, *, exclude_low: bool = False
+) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise invalid(name, "a number", value)
+    largest = min(high, sys.float_info.max)
+    if value < low or not value <= largest or (exclude_low and value == low):  # NaN is never <=
+        lower = f"above {low:g}" if exclude_low else f"at least {low:g}"
+        upper = "finite" if high == math.inf else f"at most {high:g}"
+        raise invalid(name, f"{lower} and {upper}", value)
+    return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise invalid(name, "True or False", value)
+    return value
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise invalid(name, "a non-empty string", value)
+    return value
+
+
+def one_of(name: str, value: object, choices: Collection[Choice]) -> Choice:
+    for choice in choices:
+        if value == choice:
+            return choice
+    raise invalid(name, f"one of {', '.join(map(repr, choices))}", value)
+
+
+def items(name: str, value: object, expected: str) -> list[Any]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise invalid(name, expected, value)
+    return list(value)
+
+
+class Fixed(NamedTuple):
+    """One of vLLM's arguments, for which Stateline has only one behaviour."""
+
+    accepted: tuple[object, ...]  # the values that ask for that behaviour
+    reason: str
+
+
+def other_arguments(
+    owner: str, given: Mapping[str, object], fixed: Mapping[str, Fixed], known: Iterable[str] = ()
+) -> None:
+    """Refuse each of `given` unless it asks for what already happens."""
+    for name, value in given.items():
+        if name not in fixed:
+            similar = get_close_matches(str(name), [*known, *fixed], n=1, cutoff=0.75)
+            remedy = f"Did you mean {similar[0]!r}?" if similar else "Leave it out."
+            raise UnsupportedArgumentError(f"{owner} doesn't take {name!r}. {remedy}")
+        if value not in fixed[name].accepted:
+            raise UnsupportedArgumentError(
+                f"{name}={reprlib.repr(value)} isn't supported: {fixed[name].reason}. Leave it out."
+            )

@@ -1,0 +1,148 @@
+"""How to choose a request's tokens and when to stop. Names and defaults are vLLM's."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+
+from stateline import checks
+from stateline.checks import Fixed
+from stateline.errors import InvalidArgumentError
+
+WHOLE_VOCABULARY = -1  # as `logprobs` or `prompt_logprobs`
+
+_GREEDY_BELOW = 1e-5
+_INT32_MAX = 2**31 - 1
+_NO_GRAMMARS = Fixed((None,), "output can't be held to a grammar yet")
+_FIXED = {
+    "structured_outputs": _NO_GRAMMARS,
+    "guided_decoding": _NO_GRAMMARS,
+    "allowed_token_ids": Fixed((None,), "only logit_bias steers single tokens"),
+    "bad_words": Fixed((None, []), "only logit_bias steers single tokens"),
+    "best_of": Fixed((None, 1), "all n sequences are returned"),
+    "extra_args": Fixed((None, {}), "there are no sampling plug-ins"),
+    "flat_logprobs": Fixed((False,), "log-probabilities are a list of dicts"),
+    "logits_processors": Fixed((None, []), "there are no sampling plug-ins"),
+    "spaces_between_special_tokens": Fixed((True,), "text is spaced as the tokenizer decodes it"),
+    "truncate_prompt_tokens": Fixed((None,), "prompts are never cut"),
+}
+
+
+@dataclass(init=False)
+class SamplingParams:
+    """Values are checked here, and again when they are used, so attributes may be changed."""
+
+    n: int
+    temperature: float  # 0: greedy
+    top_p: float
+    top_k: int  # 0 or -1: off
+    min_p: float
+    seed: int | None
+    max_tokens: int | None  # None: up to the model's length
+    min_tokens: int
+    stop: list[str]
+    stop_token_ids: list[int]
+    ignore_eos: bool
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: dict[int, float] | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    detokenize: bool
+    skip_special_tokens: bool
+    include_stop_str_in_output: bool
+
+    def __init__(
+        self,
+        n: int = 1,
+        *,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        min_p: float = 0.0,
+        seed: int | None = None,
+        max_tokens: int | None = 16,
+        min_tokens: int = 0,
+        stop: str | Iterable[str] | None = None,
+        stop_token_ids: Iterable[int] | None = None,
+        ignore_eos: bool = False,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        repetition_penalty: float = 1.0,
+        logit_bias: Mapping[int, float] | None = None,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+        detokenize: bool = True,
+        skip_special_tokens: bool = True,
+        include_stop_str_in_output: bool = False,
+        **others: object,
+    ) -> None:
+        checks.other_arguments("SamplingParams", others, _FIXED, (f.name for f in fields(self)))
+        self.n = checks.integer("n", n, 1)
+        temperature = checks.number("temperature", temperature, 0)
+        self.temperature = 0.0 if temperature < _GREEDY_BELOW else temperature
+        self.top_p = checks.number("top_p", top_p, 0, 1, exclude_low=True)
+        self.top_k = checks.integer("top_k", top_k, -1, _INT32_MAX)
+        self.min_p = checks.number("min_p", min_p, 0, 1)
+        seed = checks.optional_integer("seed", seed)
+        self.seed = None if seed == -1 else seed  # vLLM's other spelling of "no seed"
+        self.max_tokens = checks.optional_integer("max_tokens", max_tokens, 1)
+        self.min_tokens = checks.integer("min_tokens", min_tokens, 0, _INT32_MAX)
+        self.stop = _stop_strings(stop)
+        self.stop_token_ids = _stop_token_ids(stop_token_ids)
+        self.ignore_eos = checks.flag("ignore_eos", ignore_eos)
+        self.presence_penalty = checks.number("presence_penalty", presence_penalty, -2, 2)
+        self.frequency_penalty = checks.number("frequency_penalty", frequency_penalty, -2, 2)
+        self.repetition_penalty = checks.number(
+            "repetition_penalty", repetition_penalty, 0, exclude_low=True
+        )
+        self.logit_bias = _logit_bias(logit_bias)
+        self.logprobs = checks.optional_integer("logprobs", logprobs, WHOLE_VOCABULARY)
+        self.prompt_logprobs = checks.optional_integer(
+            "prompt_logprobs", prompt_logprobs, WHOLE_VOCABULARY
+        )
+        self.detokenize = checks.flag("detokenize", detokenize)
+        self.skip_special_tokens = checks.flag("skip_special_tokens", skip_special_tokens)
+        self.include_stop_str_in_output = checks.flag(
+            "include_stop_str_in_output", include_stop_str_in_output
+        )
+
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidArgumentError(
+                f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens}). "
+                "Raise max_tokens."
+            )
+        if self.stop and not self.detokenize:
+            raise InvalidArgumentError(
+                "stop strings are matched in text, which detokenize=False turns off. "
+                "Use stop_token_ids, or leave detokenize on."
+            )
+
+    def clone(self) -> "SamplingParams":
+        """Return an independent copy, checked afresh. A misspelt attribute is refused."""
+        return SamplingParams(**vars(self))
+
+
+def _stop_strings(stop: object) -> list[str]:
+    if stop is None:
+        return []
+    strings = [stop] if isinstance(stop, str) else checks.items("stop", stop, "a string or a list")
+    return [checks.text("Each of stop", string) for string in strings]
+
+
+def _stop_token_ids(token_ids: object) -> list[int]:
+    if token_ids is None:
+        return []
+    listed = checks.items("stop_token_ids", token_ids, "a list of token ids")
+    return [checks.integer("Each of stop_token_ids", token_id, 0) for token_id in listed]
+
+
+def _logit_bias(biases: object) -> dict[int, float] | None:
+    if biases is None:
+        return None
+    if not isinstance(biases, Mapping):
+        raise checks.invalid("logit_bias", "a dict from token id to bias", biases)
+    checked = {}
+    for key, bias in biases.items():
+        token_id = checks.integer("Each key of logit_bias", key, 0)
+        checked[token_id] = checks.number(f"logit_bias[{token_id}]", bias, -100, 100)
+    return checked or None

@@ -1,0 +1,105 @@
+"""Downloads from the Hugging Face hub into its cache, which also serves when offline."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
+
+from stateline.errors import ModelLoadError
+
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "spiece.model",
+    "sentencepiece*.model",
+    "chat_template.*",
+    "additional_chat_templates/*",
+]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a hub repository, and the folder where its files land."""
+
+    name: str
+    folder: Path
+    cache_dir: str | None
+
+    @classmethod
+    def with_small_files(cls, name: str, revision: str | None, cache_dir: str | None) -> "Snapshot":
+        with _explained(name, revision):
+            folder = snapshot_download(
+                name,
+                revision=revision,
+                cache_dir=cache_dir,
+                allow_patterns=SMALL_FILES,
+                tqdm_class=_NoBar,
+            )
+        return cls(name, Path(folder), cache_dir)
+
+    def fetch(self, filename: str) -> bool:
+        """Downloads one file, with a progress bar. False if the repository doesn't have it."""
+        # Pinning the commit keeps weights and config together when the branch moves on.
+        commit = self.folder.name
+        with _explained(self.name, commit):
+            try:
+                hf_hub_download(self.name, filename, revision=commit, cache_dir=self.cache_dir)
+            except errors.RemoteEntryNotFoundError:
+                return False
+        return True
+
+
+class _NoBar(tqdm):
+    """`snapshot_download` draws its bars even when every file is already cached."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})
+
+
+@contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise ModelLoadError(
+            f"{name!r} is neither a folder nor a hub name. Check the path, or give a name such "
+            "as 'HuggingFaceTB/SmolLM2-135M-Instruct'."
+        ) from error
+    except errors.GatedRepoError as error:
+        raise ModelLoadError(
+            f"{name} is gated. Ask for access on its hub page, then run `hf auth login` or set "
+            "HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ModelLoadError(
+            f"{name} has no revision {revision!r}. Give one of its branches, tags or commits."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise ModelLoadError(
+            f"{name!r} is neither a folder nor a model on the hub. Check the spelling; for a "
+            "private model, run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except errors.LocalEntryNotFoundError as error:
+        raise ModelLoadError(
+            f"{name!r} is no folder, isn't fully cached, and couldn't be fetched from the hub "
+            f"({_first_line(error.__cause__ or error)}). Check the name, the connection and "
+            "HF_HUB_OFFLINE, or give a local folder."
+        ) from error
+    except Exception as error:  # The hub's HTTP client and its errors change between releases.
+        raise ModelLoadError(
+            f"Downloading {name} failed ({_first_line(error)}). Check the connection, and that "
+            "the cache (download_dir or HF_HOME) is writable and has room, then try again."
+        ) from error
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -1,0 +1,81 @@
+"""Pairs a checkpoint's tensors with those that a model declares, and names every mismatch."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+
+from stateline.errors import ModelLoadError
+from stateline.layers.weight import weights_of
+from stateline.loading.formats import StoredTensor
+from stateline.models import Model
+
+EXAMPLES_SHOWN = 4
+
+
+def match_tensors(
+    model: Model, stored: Iterable[StoredTensor], source: str
+) -> dict[str, StoredTensor]:
+    """The stored tensor for each declared name, in the order of the files."""
+    shapes = {
+        name: (rows, *weight.shape[1:])
+        for weight in weights_of(model.decoder)
+        for name, rows in weight.segments.items()
+    }
+    copies: dict[str, list[StoredTensor]] = defaultdict(list)
+    for tensor in stored:
+        if not model.ignores(tensor.name):
+            copies[model.declared_name(tensor.name)].append(tensor)
+
+    _check_dtypes([tensor for name in copies if name in shapes for tensor in copies[name]], source)
+    _check_names_and_shapes(shapes, copies, source)
+    for tensors in copies.values():
+        _check_equal(tensors, source)
+    return {name: tensors[0] for name, tensors in copies.items()}
+
+
+def _check_dtypes(tensors: list[StoredTensor], source: str) -> None:
+    wrong = [f"{tensor.name} is {tensor.dtype}" for tensor in tensors if not tensor.is_plain_float]
+    if wrong:
+        raise ModelLoadError(
+            f"{source} has weights that are not 16-, 32- or 64-bit floats: {_some(wrong)}. "
+            "Use a checkpoint that is not quantised."
+        )
+
+
+def _check_names_and_shapes(
+    shapes: dict[str, tuple[int, ...]], copies: dict[str, list[StoredTensor]], source: str
+) -> None:
+    problems = {
+        "missing": [name for name in shapes if name not in copies],
+        "unused": [tensors[0].name for name, tensors in copies.items() if name not in shapes],
+        "misshapen": [
+            f"{tensor.name} is {list(tensor.shape)} instead of {list(shape)}"
+            for name, shape in shapes.items()
+            for tensor in copies.get(name, ())
+            if tensor.shape != shape
+        ],
+    }
+    if found := [
+        f"{len(items)} {kind}: {_some(items)}" for kind, items in problems.items() if items
+    ]:
+        raise ModelLoadError(
+            f"The tensors of {source} don't fit its config ({'; '.join(found)}). Check that "
+            "config.json, hf_overrides and the weights describe the same model."
+        )
+
+
+def _check_equal(copies: list[StoredTensor], source: str) -> None:
+    first, *others = copies
+    for other in others:
+        if not torch.equal(first.read(), other.read()):
+            raise ModelLoadError(
+                f"{source} stores one weight twice, as {first.name} and {other.name}, with "
+                "different values. If they are the embedding and the output head, the config "
+                "must not tie them; otherwise download or copy the model again."
+            )
+
+
+def _some(items: list[str]) -> str:
+    hidden = len(items) - EXAMPLES_SHOWN
+    return ", ".join(items[:EXAMPLES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")

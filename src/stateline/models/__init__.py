@@ -1,0 +1,6 @@
+"""One file for each architecture: it reads a config, and lists blocks with their stored names."""
+
+from stateline.models.model import Model
+from stateline.models.registry import build_model
+
+__all__ = ["Model", "build_model"]

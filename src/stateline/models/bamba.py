@@ -1,0 +1,76 @@
+"""Bamba: Mamba-2 layers with a few attention layers among them, each followed by an MLP."""
+
+import math
+
+from stateline.layers.attention import Attention
+from stateline.layers.decoder import Block, Decoder
+from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
+from stateline.layers.mlp import GatedMLP
+from stateline.layers.norm import RMSNorm
+from stateline.models.config import Config, divide
+from stateline.models.model import Blueprint
+from stateline.models.parts import (
+    check_mamba_width,
+    embedding_and_head,
+    read_attention,
+    require_silu,
+)
+from stateline.models.rope import ROTATED_SHARE, read_rope
+
+
+def build(config: Config) -> Blueprint:
+    require_silu(config)
+    width = config.size("hidden_size", 4096)
+    eps = config.number("rms_norm_eps", 1e-5)
+    mlp_width, mlp_bias = config.size("intermediate_size", 14336), config.flag("mlp_bias", False)
+    mamba = _read_mamba(config, width, eps)
+    attention = read_attention(config, width, default_kv_heads=8)
+    # transformers overwrites a top-level share with 0.5, and obeys one among the RoPE settings.
+    config.refuse_unless("partial_rotary_factor", 0.5, feature="this key in Bamba")
+    max_positions = config.size("max_position_embeddings", 262144)
+    rotated_share = config.number(ROTATED_SHARE, 0.5)
+    rope, max_length = read_rope(config, attention.head_size, max_positions, rotated_share)
+
+    # Indices past the last layer are allowed, so that hf_overrides can cut a model short.
+    attention_layers = config.indices("attn_layer_indices")
+    blocks = []
+    for index in range(config.size("num_hidden_layers", 32)):
+        name = f"model.layers.{index}"
+        mixer = (
+            Attention(f"{name}.self_attn", attention)
+            if index in attention_layers
+            else Mamba2Mixer(f"{name}.mamba", mamba)
+        )
+        blocks += [
+            Block(RMSNorm(f"{name}.input_layernorm", width, eps), mixer),
+            Block(
+                RMSNorm(f"{name}.pre_ff_layernorm", width, eps),
+                GatedMLP(f"{name}.feed_forward", width, mlp_width, mlp_bias),
+            ),
+        ]
+
+    vocab_size, tied = config.size("vocab_size", 128000), config.flag("tie_word_embeddings", False)
+    embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
+    decoder = Decoder(embedding, blocks, RMSNorm("model.final_layernorm", width, eps), head, rope)
+    return Blueprint(decoder, max_length)
+
+
+def _read_mamba(config: Config, width: int, eps: float) -> Mamba2Config:
+    inner = config.size("mamba_expand", 2) * width
+    heads, groups = config.size("mamba_n_heads", 128), config.size("mamba_n_groups", 1)
+    divide(heads, groups, "mamba_n_heads", "mamba_n_groups")
+    head_size = divide(inner, heads, "mamba_expand * hidden_size", "mamba_n_heads")
+    if config.get("mamba_d_head") != "auto":
+        check_mamba_width(inner, heads, config.size("mamba_d_head", head_size))
+    return Mamba2Config(
+        width=width,
+        heads=heads,
+        head_size=head_size,
+        state_size=config.size("mamba_d_state", 256),
+        groups=groups,
+        conv_size=config.size("mamba_d_conv", 4),
+        eps=eps,
+        conv_bias=config.flag("mamba_conv_bias", True),
+        proj_bias=config.flag("mamba_proj_bias", False),
+        dt_limits=config.interval("time_step_limit", (0.0, math.inf)),
+    )

@@ -1,0 +1,136 @@
+"""Reads config.json one checked value at a time."""
+
+import json
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from stateline.errors import ModelLoadError
+
+# A key, or its spellings in order of precedence. A dot reaches into a nested object.
+Key = str | tuple[str, ...]
+
+_ABSENT: Any = object()
+
+
+class Config:
+    """A model's config under the user's `hf_overrides`, which win in whichever spelling.
+
+    A null counts as absent, and a key without a default is required.
+    """
+
+    def __init__(
+        self, stored: Mapping[str, Any], overrides: Mapping[str, Any], prefix: str = ""
+    ) -> None:
+        self.stored = stored
+        self.overrides = overrides
+        self.prefix = prefix
+        self.keys_read: set[str] = set()
+
+    def size(self, key: Key, default: int | None = None) -> int:
+        return self._read(key, default, "a positive integer", lambda v: _is_integer(v) and v > 0)
+
+    def number(self, key: Key, default: float | None = None) -> float:
+        return self._read(
+            key, default, "a positive number", lambda v: _is_number(v) and 0 < v < math.inf
+        )
+
+    def flag(self, key: Key, default: bool) -> bool:
+        return self._read(key, default, "true or false", lambda v: isinstance(v, bool))
+
+    def choice(self, key: Key, options: Collection[str], default: str) -> str:
+        wanted = " or ".join(map(_show, options))
+        return self._read(key, default, wanted, lambda v: isinstance(v, str) and v in options)
+
+    def names(self, key: Key) -> list[str]:
+        return self._read(key, [], "a list of names", _list_of(lambda v: isinstance(v, str)))
+
+    def indices(self, key: Key) -> list[int]:
+        are_indices = _list_of(lambda v: _is_integer(v) and v >= 0)
+        return self._read(key, [], "a list of integers from 0 up", are_indices)
+
+    def interval(self, key: Key, default: tuple[float, float]) -> tuple[float, float]:
+        def is_interval(value: Any) -> bool:
+            return _list_of(_is_number)(value) and len(value) == 2 and value[0] <= value[1]
+
+        low, high = self._read(key, default, "two numbers, the lower first", is_interval)
+        return float(low), float(high)
+
+    def section(self, key: Key) -> "Config":
+        values = self._read(key, {}, "an object", lambda v: isinstance(v, Mapping))
+        return Config(values, {}, prefix=f"{self._find(key)[0]}.")
+
+    def get(self, key: Key) -> Any:
+        """The value unchecked, or None."""
+        return self._find(key)[1]
+
+    def has(self, key: Key) -> bool:
+        return self.get(key) is not None
+
+    def refuse_unless(self, key: Key, *supported: Any, feature: str) -> None:
+        """Stops at a key that turns on something which Stateline doesn't implement."""
+        name, value = self._find(key)
+        if value is not None and value not in supported:
+            raise ModelLoadError(
+                f"The config sets {name} to {_show(value)}, but Stateline doesn't implement "
+                f"{feature}. Use a model without it or, if the key is wrong, correct it in "
+                "config.json or hf_overrides."
+            )
+
+    def _read(self, key: Key, default: Any, wanted: str, is_valid: Callable[[Any], bool]) -> Any:
+        name, value = self._find(key)
+        if value is None and default is not None:
+            return default
+        if value is None or not is_valid(value):
+            found = "missing" if value is None else _show(value)
+            raise config_error(f"{name} is {found}, but must be {wanted}")
+        return value
+
+    def _find(self, key: Key) -> tuple[str, Any]:
+        spellings = (key,) if isinstance(key, str) else key
+        self.keys_read.update(spellings)
+        for spelling in spellings:
+            if (value := _look_up(self.overrides, spelling)) is not _ABSENT:
+                return self.prefix + spelling, value
+        for spelling in spellings:
+            if (value := _look_up(self.stored, spelling)) not in (_ABSENT, None):
+                return self.prefix + spelling, value
+        return self.prefix + spellings[0], None
+
+
+def config_error(problem: str) -> ModelLoadError:
+    return ModelLoadError(
+        f"In the model's config, {problem}. Correct it in config.json or hf_overrides."
+    )
+
+
+def divide(total: int, parts: int, total_name: str, parts_name: str) -> int:
+    """The quotient of two of a config's sizes, which must leave nothing over."""
+    if total % parts:
+        raise config_error(f"{total_name} ({total}) is not a multiple of {parts_name} ({parts})")
+    return total // parts
+
+
+def _look_up(values: Any, path: str) -> Any:
+    for part in path.split("."):
+        if not isinstance(values, Mapping) or part not in values:
+            return _ABSENT
+        values = values[part]
+    return values
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def _is_number(value: Any) -> bool:
+    return _is_integer(value) or isinstance(value, float)
+
+
+def _list_of(is_item: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list | tuple) and all(map(is_item, value))
+
+
+def _show(value: Any) -> str:
+    text = json.dumps(value, default=str)
+    return text if len(text) <= 80 else f"{text[:77]}..."

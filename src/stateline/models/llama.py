@@ -1,0 +1,44 @@
+"""Llama, and the models that share its layout, such as SmolLM2."""
+
+from stateline.layers.attention import Attention
+from stateline.layers.decoder import Block, Decoder
+from stateline.layers.mlp import GatedMLP
+from stateline.layers.norm import RMSNorm
+from stateline.models.config import Config
+from stateline.models.model import Blueprint
+from stateline.models.parts import embedding_and_head, read_attention, require_silu
+from stateline.models.rope import ROTATED_SHARE, read_rope
+
+
+def build(config: Config) -> Blueprint:
+    require_silu(config)
+    config.refuse_unless(
+        (*ROTATED_SHARE, "partial_rotary_factor"), 1, feature="partial RoPE in Llama"
+    )
+    config.refuse_unless("rope_interleaved", False, feature="interleaved RoPE")
+    width = config.size("hidden_size", 4096)
+    eps = config.number("rms_norm_eps", 1e-6)
+    mlp_width, mlp_bias = config.size("intermediate_size", 11008), config.flag("mlp_bias", False)
+    attention = read_attention(config, width, default_kv_heads=None)
+    rope, max_length = read_rope(
+        config, attention.head_size, config.size("max_position_embeddings", 2048)
+    )
+
+    blocks = []
+    for index in range(config.size("num_hidden_layers", 32)):
+        name = f"model.layers.{index}"
+        blocks += [
+            Block(
+                RMSNorm(f"{name}.input_layernorm", width, eps),
+                Attention(f"{name}.self_attn", attention),
+            ),
+            Block(
+                RMSNorm(f"{name}.post_attention_layernorm", width, eps),
+                GatedMLP(f"{name}.mlp", width, mlp_width, mlp_bias),
+            ),
+        ]
+
+    vocab_size, tied = config.size("vocab_size", 32000), config.flag("tie_word_embeddings", False)
+    embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
+    decoder = Decoder(embedding, blocks, RMSNorm("model.norm", width, eps), head, rope)
+    return Blueprint(decoder, max_length)

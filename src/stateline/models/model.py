@@ -1,0 +1,44 @@
+"""What a model file builds, and what the engine knows about a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import torch
+
+from stateline.layers.decoder import Decoder
+
+HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A model's layers, with nothing allocated, and the ways in which checkpoints name them."""
+
+    decoder: Decoder
+    max_length: int | None = None  # None: the model has no notion of position
+    # Other names in use, as {stored prefix: declared prefix}, applied in order.
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    # Glob patterns of stored tensors that are no weights. Old checkpoints hold RoPE's frequencies.
+    ignored: tuple[str, ...] = ("*.rotary_emb.inv_freq",)
+
+    def ignores(self, stored_name: str) -> bool:
+        return any(fnmatchcase(stored_name, pattern) for pattern in self.ignored)
+
+    def declared_name(self, stored_name: str) -> str:
+        name = stored_name
+        for stored_prefix, declared_prefix in self.renamed.items():
+            if name.startswith(stored_prefix):
+                name = declared_prefix + name.removeprefix(stored_prefix)
+        if name == HEAD:  # A tied head is declared as the embedding, and stored as either or both.
+            (name,) = self.decoder.head.segments
+        return name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Blueprint):
+    """A blueprint, with what every config states in the same way. A None dtype is unstated."""
+
+    architecture: str
+    dtype: torch.dtype | None
+    state_dtype: torch.dtype | None

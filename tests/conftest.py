@@ -1,0 +1,36 @@
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+# Triton reads this when a kernel is defined, so it must be set before any test module is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+# Parallel workers would otherwise each start a thread for every core.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], Path]:
+    """The folder of a tiny random model of each kind. Tests share it, and must not change it."""
+    from tests.checkpoints import write_checkpoint  # transformers is slow to import
+
+    @cache
+    def folder_of(kind: str) -> Path:
+        return write_checkpoint(kind, tmp_path_factory.mktemp(kind))
+
+    return folder_of

@@ -1,0 +1,71 @@
+"""The reference for every model: transformers' uncached float32 forward pass, corrected."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from tests.checkpoints import TWIN
+
+
+class GroupedGatedNorm(nn.Module):
+    """Mamba-2's output norm as its authors define it: each group of channels by itself."""
+
+    def __init__(self, weight: nn.Parameter, groups: int, eps: float) -> None:
+        super().__init__()
+        self.weight = weight
+        self.groups = groups
+        self.variance_epsilon = eps
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        gated = x.float() * nn.functional.silu(gate.float())
+        return self.weight * self.normalise(gated).to(x.dtype)
+
+    def normalise(self, x: Tensor) -> Tensor:
+        grouped = x.unflatten(-1, (self.groups, -1))
+        return nn.functional.rms_norm(
+            grouped, grouped.shape[-1:], eps=self.variance_epsilon
+        ).flatten(-2)
+
+
+def apply_corrections(model: nn.Module) -> nn.Module:
+    """Corrects a transformers model in place, on any device and in any dtype.
+
+    transformers 5.17 takes the gated norm over the full width, whatever the number of groups.
+    """
+    for mixer in mamba2_mixers(model):
+        norm = mixer.norm
+        mixer.norm = GroupedGatedNorm(norm.weight, mixer.n_groups, norm.variance_epsilon)
+    return model
+
+
+def mamba2_mixers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if hasattr(module, "n_groups")]
+
+
+def load_oracle(folder_or_hub_name: str | Path) -> nn.Module:
+    twin = Path(folder_or_hub_name) / TWIN
+    source = twin if twin.is_dir() else folder_or_hub_name
+    model, report = AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"], "transformers left some of the oracle's weights random"
+    return apply_corrections(model).eval()
+
+
+@torch.no_grad()
+def forward_logprobs(model: nn.Module, token_ids: Sequence[int]) -> Tensor:
+    """Row i holds the log-probabilities of the token after `token_ids[i]`."""
+    tokens = torch.tensor([list(token_ids)], device=model.device)
+    return model(tokens, use_cache=False).logits[0].float().log_softmax(-1)
+
+
+_cached_oracle = lru_cache(maxsize=8)(load_oracle)
+
+
+def oracle_logprobs(folder_or_hub_name: str | Path, token_ids: Sequence[int]) -> Tensor:
+    """`forward_logprobs` of a checkpoint, on the CPU. A folder must not change between calls."""
+    return forward_logprobs(_cached_oracle(str(folder_or_hub_name)), token_ids)

@@ -1,0 +1,127 @@
+"""`LLM`'s arguments, each declared once: its check, and how it reads as a command-line flag."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, NamedTuple, get_args
+
+from stateline import checks
+from stateline.checks import Fixed
+from stateline.config import DTypeName, EngineConfig
+from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
+
+
+class Argument(NamedTuple):
+    check: Callable[[str, Any], Any]
+    flag_type: type
+    help: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    engine: EngineConfig
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    skip_tokenizer_init: bool = False
+
+
+def _name_or_path(name: str, value: object) -> str:
+    return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _dtype(name: str, value: object) -> DTypeName:
+    spelling = str(value).removeprefix("torch.")  # reads a torch.dtype without importing torch
+    spelling = {"half": "float16", "float": "float32"}.get(spelling, spelling)
+    return checks.one_of(name, spelling, get_args(DTypeName))
+
+
+def _overrides(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise checks.invalid(name, "a dict of config.json's keys", value)
+    return dict(value)
+
+
+def _choice(*choices: str) -> Callable[[str, Any], str]:
+    return partial(checks.one_of, choices=choices)
+
+
+_count = partial(checks.integer, low=1)
+_fraction = partial(checks.number, low=0, high=1, exclude_low=True)
+
+ARGUMENTS = {
+    "revision": Argument(checks.text, str, "The model's branch, tag or commit on the hub."),
+    "download_dir": Argument(_name_or_path, str, "Where to keep downloads."),
+    "tokenizer": Argument(_name_or_path, str, "Another tokenizer's hub name or folder."),
+    "tokenizer_revision": Argument(checks.text, str, "The tokenizer's branch, tag or commit."),
+    "skip_tokenizer_init": Argument(checks.flag, bool, "Load no tokenizer: token ids only."),
+    "load_format": Argument(
+        _choice("auto", "safetensors", "pt", "dummy"),
+        str,
+        "auto, safetensors, pt, or dummy for random weights.",
+    ),
+    "hf_overrides": Argument(_overrides, dict, "Values that replace config.json's."),
+    "dtype": Argument(_dtype, str, "auto, float32, float16 or bfloat16."),
+    "mamba_ssm_cache_dtype": Argument(_dtype, str, "The recurrent state's dtype."),
+    "device": Argument(_choice("auto", "cpu", "cuda"), str, "auto, cpu or cuda."),
+    "kernels": Argument(_choice("auto", "torch", "triton"), str, "auto, torch or triton."),
+    "seed": Argument(checks.integer, int, "Makes sampling repeatable."),
+    "max_model_len": Argument(_count, int, "The most tokens in a prompt and its output."),
+    "max_num_seqs": Argument(_count, int, "The most sequences that run at once."),
+    "max_num_batched_tokens": Argument(_count, int, "The most tokens in one step."),
+    "gpu_memory_utilization": Argument(_fraction, float, "The share of the GPU's memory to use."),
+    "kv_cache_memory_bytes": Argument(_count, int, "The bytes for KV and recurrent state."),
+    "enforce_eager": Argument(checks.flag, bool, "Don't use CUDA graphs."),
+}
+
+_ONE_DEVICE = "a model runs on one device, in this process"
+FIXED = {
+    "attention_backend": Fixed((None, "auto"), "Stateline has its own attention kernels"),
+    "cpu_offload_gb": Fixed((0,), "all weights stay on the device"),
+    "data_parallel_size": Fixed((1,), _ONE_DEVICE),
+    "disable_custom_all_reduce": Fixed((False, True), "it takes True or False"),
+    "disable_log_stats": Fixed((False, True), "it takes True or False"),
+    "distributed_executor_backend": Fixed((None, "uni"), _ONE_DEVICE),
+    "enable_chunked_prefill": Fixed((None, True), "long prompts are always computed in chunks"),
+    "enable_lora": Fixed((False,), "adapters can't be loaded"),
+    "enable_prefix_caching": Fixed((None, False), "prefixes aren't reused yet"),
+    "generation_config": Fixed(("auto",), "defaults come from the model's generation_config.json"),
+    "kv_cache_dtype": Fixed(("auto",), "keys and values have the model's dtype"),
+    "mamba_cache_dtype": Fixed(("auto",), "mamba_ssm_cache_dtype sets the state's dtype"),
+    "pipeline_parallel_size": Fixed((1,), _ONE_DEVICE),
+    "quantization": Fixed((None,), "weights are float32, float16 or bfloat16"),
+    "speculative_config": Fixed((None,), "speculative decoding isn't available yet"),
+    "swap_space": Fixed((0,), "preempted sequences are recomputed, not swapped"),
+    "tensor_parallel_size": Fixed((1,), _ONE_DEVICE),
+    "tokenizer_mode": Fixed(("auto", "hf"), "tokenizers are loaded through transformers"),
+    "trust_remote_code": Fixed((False, True), "it takes True or False"),  # none is ever run
+}
+
+
+def check_arguments(model: object, arguments: Mapping[str, object]) -> Settings:
+    """Turn `LLM`'s arguments into settings. `None` asks for an argument's default."""
+    others = {name: value for name, value in arguments.items() if name not in ARGUMENTS}
+    _refuse_media(others.pop("limit_mm_per_prompt", None))
+    checks.other_arguments("LLM", others, FIXED, ARGUMENTS)
+
+    checked = {
+        name: ARGUMENTS[name].check(name, value)
+        for name, value in arguments.items()
+        if name in ARGUMENTS and value is not None
+    }
+    own = {
+        field.name: checked.pop(field.name) for field in fields(Settings) if field.name in checked
+    }
+    settings = Settings(EngineConfig(_name_or_path("model", model), **checked), **own)
+    if settings.skip_tokenizer_init and settings.tokenizer is not None:
+        raise InvalidArgumentError(
+            "tokenizer names one to load, and skip_tokenizer_init=True loads none. Leave one out."
+        )
+    return settings
+
+
+def _refuse_media(limits: object) -> None:
+    if limits is not None and (not isinstance(limits, Mapping) or any(limits.values())):
+        raise UnsupportedArgumentError(
+            f"limit_mm_per_prompt={limits!r} isn't supported: prompts are text only. Leave it out."
+        )

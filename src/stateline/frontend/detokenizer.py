@@ -1,0 +1,67 @@
+"""Turns a sequence's tokens into text as they arrive, and watches the text for stop strings."""
+
+from stateline.frontend.tokenizer import Tokenizer
+from stateline.sampling_params import SamplingParams
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+        self.text = ""
+        self._tokenizer = tokenizer
+        self._params = params
+        self._stream = tokenizer.decode_stream(skip_special_tokens=params.skip_special_tokens)
+        self._pending: list[int] = []  # tokens that have given no text yet
+        self._token_count = 0
+
+    def add(self, token_id: int) -> str | None:
+        """Append a token's text. If that completes a stop string, cut there and return it."""
+        self._token_count += 1
+        self._pending.append(token_id)
+        try:
+            piece = self._stream.step(self._tokenizer.backend, token_id)
+        except Exception as error:  # tokenizers has no class for it
+            if "Invalid prefix" not in str(error):
+                raise
+            # SentencePiece decodes a run of byte tokens as one, so a stray byte spoils characters
+            # that the stream has already given. They stay, and a new stream starts after them.
+            self._stream = self._tokenizer.decode_stream(
+                skip_special_tokens=self._params.skip_special_tokens
+            )
+            return self.flush()
+        return self._append(piece) if piece else None
+
+    def flush(self) -> str | None:
+        """Append the pending tokens, whose unfinished bytes become U+FFFD. Returns as `add`."""
+        skip = self._params.skip_special_tokens
+        return self._append(self._tokenizer.decode(self._pending, skip_special_tokens=skip))
+
+    def settled_text(self) -> str:
+        """Return the text, less an end that a later token could turn into a stop string."""
+        if self._params.include_stop_str_in_output:
+            return self.text
+        held = (
+            length
+            for stop in self._params.stop
+            for length in range(1, len(stop))
+            if self.text.endswith(stop[:length])
+        )
+        return self.text[: len(self.text) - max(held, default=0)]
+
+    def _append(self, piece: str) -> str | None:
+        self._pending.clear()
+        searched = len(self.text)
+        self.text += piece
+        if not self._params.stop or self._token_count <= self._params.min_tokens:
+            return None
+
+        matches = []
+        for stop in self._params.stop:
+            start = self.text.find(stop, max(0, searched - len(stop) + 1))
+            if start >= 0:
+                matches.append((start + len(stop), start, stop))
+        if not matches:
+            return None
+        # The first to be completed wins, so the cut doesn't depend on where tokens end.
+        end, start, stop = min(matches)
+        self.text = self.text[: end if self._params.include_stop_str_in_output else start]
+        return stop

@@ -1,0 +1,119 @@
+"""One prompt on its way through the engine: its sequences go in, and their updates come back."""
+
+import time
+from collections.abc import Iterator
+
+from stateline.engine.messages import Request, Update
+from stateline.frontend.detokenizer import Detokenizer
+from stateline.frontend.prompts import Prompt
+from stateline.frontend.tokenizer import Tokenizer
+from stateline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from stateline.plan import Scores
+from stateline.sampling_params import SamplingParams
+
+
+class Job:
+    """Builds `output` from the updates of the prompt's `n` sequences."""
+
+    def __init__(
+        self, request_id: str, prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | None
+    ) -> None:
+        self._params = params
+        self._tokenizer = tokenizer = tokenizer if params.detokenize else None
+        self._detokenizers = [
+            None if tokenizer is None else Detokenizer(tokenizer, params) for _ in range(params.n)
+        ]
+        self._unfinished = params.n
+        self.output = RequestOutput(
+            request_id=request_id,
+            prompt=prompt.text,
+            prompt_token_ids=prompt.token_ids,
+            prompt_logprobs=None if params.prompt_logprobs is None else [None],
+            outputs=[
+                CompletionOutput(index, logprobs=None if params.logprobs is None else [])
+                for index in range(params.n)
+            ],
+            metrics=RequestMetrics(arrival_time=time.time()),
+        )
+
+    def requests(self, ids: Iterator[int], eos_token_ids: frozenset[int]) -> list[Request]:
+        prompt = self.output.prompt_token_ids
+        return [
+            Request(next(ids), prompt, self._params, eos_token_ids, choice)
+            for choice in range(self._params.n)
+        ]
+
+    def absorb(self, choice: int, update: Update, now: float) -> bool:
+        """Take in an update. Return whether a stop string ended its sequence, which the engine
+        doesn't know until it is told to abort it."""
+        self._note_times(update, now)
+        if update.prompt_logprobs and self.output.prompt_logprobs is not None:
+            self.output.prompt_logprobs += map(self._logprobs, update.prompt_logprobs)
+
+        completion = self.output.outputs[choice]
+        kept, stop = self._detokenize(choice, update)
+        completion.token_ids += update.token_ids[:kept]
+        if completion.logprobs is not None:
+            scores = update.logprobs[:kept]
+            completion.logprobs += map(self._logprobs, scores)
+            so_far = completion.cumulative_logprob or 0.0
+            completion.cumulative_logprob = so_far + sum(each.logprob for each in scores)
+
+        if stop is not None:
+            completion.finish_reason, completion.stop_reason = "stop", stop
+        else:
+            completion.finish_reason = update.finish_reason
+            completion.stop_reason = update.stop_token_id
+        if completion.finish_reason is not None:
+            self._finish(choice, now)
+        return stop is not None
+
+    def settled_text(self, choice: int = 0) -> str:
+        """Return the text so far that no later token can take back, for streaming."""
+        completion, detokenizer = self.output.outputs[choice], self._detokenizers[choice]
+        if detokenizer is None or completion.finished():
+            return completion.text
+        return detokenizer.settled_text()
+
+    def _detokenize(self, choice: int, update: Update) -> tuple[int, str | None]:
+        """Return how many of the update's tokens count, and the stop string that they complete."""
+        detokenizer = self._detokenizers[choice]
+        if detokenizer is None:
+            return len(update.token_ids), None
+        shown = update.token_ids
+        if update.finish_reason == "stop" and not self._params.include_stop_str_in_output:
+            shown = shown[:-1]  # a stop token is left out of the text, as a stop string is
+        for count, token_id in enumerate(shown, start=1):
+            if (stop := detokenizer.add(token_id)) is not None:
+                return count, stop
+        return len(update.token_ids), detokenizer.flush() if update.finish_reason else None
+
+    def _logprobs(self, scores: Scores) -> dict[int, Logprob]:
+        def entry(token_id: int, logprob: float, rank: int) -> Logprob:
+            text = None if self._tokenizer is None else self._tokenizer.token_text(token_id)
+            return Logprob(logprob, rank, text)
+
+        # Clients take the first key for the token that was chosen.
+        entries = {scores.token_id: entry(scores.token_id, scores.logprob, scores.rank)}
+        top = zip(scores.top_token_ids, scores.top_logprobs, strict=True)
+        for rank, (token_id, logprob) in enumerate(top, start=1):
+            entries[token_id] = entry(token_id, logprob, rank)
+        return entries
+
+    def _note_times(self, update: Update, now: float) -> None:
+        metrics = self.output.metrics
+        if metrics.first_scheduled_time is None:
+            metrics.first_scheduled_time = update.first_scheduled_time
+            metrics.time_in_queue = update.first_scheduled_time - metrics.arrival_time
+        if update.token_ids:
+            metrics.last_token_time = now
+            if metrics.first_token_time is None:
+                metrics.first_token_time = now
+
+    def _finish(self, choice: int, now: float) -> None:
+        if (detokenizer := self._detokenizers[choice]) is not None:
+            self.output.outputs[choice].text = detokenizer.text
+        self._unfinished -= 1
+        if not self._unfinished:
+            self.output.finished = True
+            self.output.metrics.finished_time = now

@@ -1,0 +1,127 @@
+"""Tokenizers and chat templates. This is the only module that uses transformers.
+
+transformers takes seconds to import, so that waits until a tokenizer is loaded.
+"""
+
+import shutil
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+from stateline.arguments import Settings
+from stateline.errors import InvalidArgumentError, ModelLoadError
+from stateline.loading.files import ModelFiles
+
+_STATE_SPACES_TOKENIZER = "EleutherAI/gpt-neox-20b"
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_REMEDY = "Name another with tokenizer=, or pass skip_tokenizer_init=True and use token ids."
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained
+        self.backend = pretrained.backend_tokenizer
+        self.eos_token_id: int | None = pretrained.eos_token_id
+        # SentencePiece drops the space before a text's first word. Output continues a prompt, so
+        # it is decoded behind this anchor. The prompt's own end won't do: it may split a character.
+        self._anchor = self.backend.encode("a", add_special_tokens=False).ids
+        self._anchor_length = len(self.backend.decode(self._anchor))
+        self._token_texts: dict[int, str] = {}
+        self._encoding = threading.Lock()  # transformers reconfigures the backend as it encodes
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidArgumentError(
+                f"A prompt isn't valid Unicode at character {error.start}. Pass it as UTF-8."
+            ) from None
+        with self._encoding:
+            return self.pretrained.encode(
+                text, add_special_tokens=add_special_tokens, verbose=False
+            )
+
+    def decode(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
+        """Return the text that these tokens add to a text before them."""
+        text = self.backend.decode(self._anchor + token_ids, skip_special_tokens)
+        return text[self._anchor_length :]
+
+    def decode_stream(self, *, skip_special_tokens: bool) -> DecodeStream:
+        """Return `decode`'s incremental form, to be stepped with `backend`."""
+        return DecodeStream(self._anchor, skip_special_tokens)
+
+    def token_text(self, token_id: int) -> str:
+        if token_id not in self._token_texts:
+            self._token_texts[token_id] = self.decode([token_id], skip_special_tokens=False)
+        return self._token_texts[token_id]
+
+    def is_ordinary_text(self, token_id: int) -> bool:
+        return bool(self.decode([token_id], skip_special_tokens=True))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.pretrained.chat_template)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
+        try:
+            return self.pretrained.apply_chat_template(messages, tokenize=False, **options)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InvalidArgumentError(
+                f"The chat template refused the conversation: {_first_line(error)}"
+            ) from error
+
+
+def require_tokenizer(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:
+    if tokenizer is None:
+        raise InvalidArgumentError(
+            f"{purpose} needs a tokenizer, and skip_tokenizer_init=True loaded none. "
+            "Leave that out, or work in token ids."
+        )
+    return tokenizer
+
+
+def load_tokenizer(settings: Settings, model: ModelFiles) -> Tokenizer:
+    """Load the tokenizer that the user named, or else the model's own."""
+    name, revision = settings.tokenizer, settings.tokenizer_revision
+    if name is None and "ssm_cfg" in model.config and not _has_tokenizer(model.folder):
+        name = _STATE_SPACES_TOKENIZER  # native Mamba checkpoints were trained with it
+    if name is None and revision is None:
+        files = model
+    else:
+        files = ModelFiles.open(name or model.name, revision, settings.engine.download_dir)
+
+    if not _has_tokenizer(files.folder):
+        raise ModelLoadError(f"{files.name} has no tokenizer files. {_REMEDY}")
+    try:
+        return Tokenizer(_from_folder(files.folder))
+    except Exception as error:  # tokenizers reports a damaged file as a bare Exception
+        raise ModelLoadError(
+            f"Can't load the tokenizer of {files.name}: {_first_line(error)} {_REMEDY}"
+        ) from error
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(f"{name}*")) for name in _VOCABULARY_FILES)
+
+
+def _from_folder(folder: Path) -> Any:
+    from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+
+    present = {name for name in _VOCABULARY_FILES if (folder / name).exists()}
+    if "vocab.json" in present or (present and (folder / "tokenizer_config.json").exists()):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # With no tokenizer_config.json, transformers would guess a class from the architecture.
+    if "tokenizer.json" in present:
+        return PreTrainedTokenizerFast.from_pretrained(folder)
+    # Mistral numbers its SentencePiece files (tokenizer.model.v3); transformers reads one name.
+    with tempfile.TemporaryDirectory() as renamed:
+        shutil.copyfile(max(folder.glob("tokenizer.model*")), Path(renamed, "tokenizer.model"))
+        return LlamaTokenizer.from_pretrained(renamed, add_bos_token=True)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(". ") + "."

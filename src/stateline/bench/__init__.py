@@ -1,0 +1,1 @@
+"""Standard workloads, timed through the public interface and set beside computed limits."""

@@ -1,0 +1,118 @@
+"""`stateline generate` and `stateline chat`."""
+
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stateline.arguments import check_arguments
+from stateline.cli.flags import Flags, Model, with_shared_flags
+from stateline.console import console, logger
+from stateline.errors import InvalidArgumentError
+from stateline.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from stateline.driver import Driver
+    from stateline.frontend.job import Job
+
+_GENERATE_TOKENS = 256
+_CHAT_TOKENS = 1024
+
+
+@with_shared_flags
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
+    as_chat: Annotated[
+        bool, typer.Option("--chat", help="Send the prompt as a message, and print the answer.")
+    ] = False,
+    *,
+    sampling: Flags,
+    engine: Flags,
+) -> None:
+    """Continue one prompt, and print the new text."""
+    driver, params = _start(model, engine, {"max_tokens": _GENERATE_TOKENS} | sampling)
+    from stateline.frontend.chat import render_conversations
+    from stateline.frontend.prompts import read_prompts
+
+    if as_chat:
+        prompts = render_conversations([{"role": "user", "content": prompt}], driver.tokenizer)
+    else:
+        prompts = read_prompts(prompt, driver.tokenizer)
+    (job,) = driver.prepare(prompts, params)
+    _stream(driver, job)
+
+
+@with_shared_flags
+def chat(
+    model: Model,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    *,
+    sampling: Flags,
+    engine: Flags,
+) -> None:
+    """Talk to a model, a line a message. Ctrl-C interrupts an answer, and Ctrl-D leaves."""
+    driver, params = _start(model, engine, {"max_tokens": _CHAT_TOKENS} | sampling)
+    from stateline.frontend.chat import render_conversations, require_chat_template
+
+    require_chat_template(driver.tokenizer, None)
+    history = [] if system is None else [{"role": "system", "content": system}]
+    logger.info("Ctrl-C interrupts an answer, and Ctrl-D leaves.")
+    while (line := _read_message()) is not None:
+        asked = [*history, {"role": "user", "content": line}]
+        try:
+            (job,) = driver.prepare(render_conversations(asked, driver.tokenizer), params)
+        except InvalidArgumentError as error:
+            if not sys.stdin.isatty():
+                raise
+            logger.error("%s", error)  # someone at a terminal can try a shorter message
+            continue
+        try:
+            _stream(driver, job)
+        except KeyboardInterrupt:
+            logger.info("Interrupted.")
+        history = [*asked, {"role": "assistant", "content": job.settled_text()}]
+
+
+def _start(model: str, engine: Flags, sampling: Flags) -> tuple["Driver", SamplingParams]:
+    # A mistyped flag is reported before the wait for torch and the weights.
+    settings = check_arguments(model, engine)
+    SamplingParams(**sampling)
+    from stateline.driver import Driver
+
+    driver = Driver(settings)
+    return driver, replace(driver.default_params(), **sampling)
+
+
+def _read_message() -> str | None:
+    """Return the next line that isn't blank, or None at the end of the input."""
+    while True:
+        if sys.stdin.isatty():
+            console.print("> ", end="", style="bold")
+        line = sys.stdin.readline()
+        if not line:
+            return None
+        if line.strip():
+            return line.strip()
+
+
+def _stream(driver: "Driver", job: "Job") -> None:
+    shown = 0
+
+    def show_new_text() -> None:
+        nonlocal shown
+        text = job.settled_text()
+        print(text[shown:], end="", flush=True)
+        shown = len(text)
+
+    try:
+        driver.run([job], on_step=show_new_text)
+    finally:
+        print(flush=True)
+    completion = job.output.outputs[0]
+    if completion.finish_reason == "length":
+        logger.info(
+            "Stopped at the length limit, after %d tokens. See --max-tokens.",
+            len(completion.token_ids),
+        )

@@ -1,0 +1,202 @@
+"""What `build_model` makes of a config, with no weights."""
+
+import os
+from math import prod
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from stateline.errors import ModelLoadError
+from stateline.layers.weight import weights_of
+from stateline.loading.files import read_json
+from stateline.models import build_model
+from tests.checkpoints import KINDS
+
+LLAMA = {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}
+MAMBA2 = {"architectures": ["Mamba2ForCausalLM"], "num_hidden_layers": 1}
+BAMBA = {"architectures": ["BambaForCausalLM"], "num_hidden_layers": 2, "attn_layer_indices": [1]}
+NATIVE = {"d_model": 768, "n_layer": 1, "ssm_cfg": {"layer": "Mamba2"}}
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+def native(**options):
+    return NATIVE | {"ssm_cfg": NATIVE["ssm_cfg"] | options}
+
+
+def summary(config, **overrides):
+    """Everything about a model that its config decides, in a form that can be compared."""
+    model = build_model(config, overrides)
+    decoder, angles = model.decoder, model.decoder.rope_angles
+    return {
+        "weights": [(weight.segments, weight.shape) for weight in weights_of(decoder)],
+        "blocks": [
+            (block.norm.eps, getattr(block.layer, "config", None)) for block in decoder.blocks
+        ],
+        "rope": angles and (angles.frequencies.tolist(), angles.magnitude),
+        "float32_residual": decoder.float32_residual,
+        "max_length": model.max_length,
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "max_length"),
+    [
+        ("mamba-codestral-7b", 7_285_403_648, None),
+        ("mamba2-2.7b", 2_702_599_680, None),
+        ("bamba-9b", 9_780_235_392, 4096),
+    ],
+)
+def test_published_configs_give_the_published_sizes(name, parameters, max_length):
+    if "STATELINE_SHARED" not in os.environ:
+        pytest.skip("set STATELINE_SHARED to a folder that holds models/<name>/config.json")
+    path = Path(os.environ["STATELINE_SHARED"], "models", name, "config.json")
+    model = build_model(read_json(path), {})
+    assert sum(prod(weight.shape) for weight in weights_of(model.decoder)) == parameters
+    assert model.max_length == max_length
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_absent_keys_take_the_defaults_of_transformers(kind):
+    given = {"attn_layer_indices": [1]} if kind == "bamba" else {}
+    spelled_out = AutoConfig.for_model(kind, **given).to_dict()
+    assert summary({"model_type": kind, **given}) == summary(spelled_out)
+
+
+def test_absent_native_keys_take_the_authors_defaults():
+    decoder = build_model(NATIVE, {}).decoder
+    mixer = decoder.blocks[0].layer.config
+    assert (mixer.heads, mixer.head_size, mixer.state_size, mixer.groups) == (24, 64, 128, 1)
+    assert decoder.head is decoder.embedding
+    assert decoder.vocab_size == 50280
+
+
+def test_a_null_count_of_kv_heads_means_no_sharing():
+    decoder = build_model(BAMBA | {"num_key_value_heads": None}, {}).decoder
+    assert decoder.blocks[2].layer.config.kv_heads == 32
+
+
+@pytest.mark.parametrize(
+    ("keys", "dtype", "state_dtype"),
+    [
+        ({}, None, None),
+        ({"torch_dtype": "bfloat16", "mamba_ssm_dtype": "float32"}, torch.bfloat16, torch.float32),
+        ({"dtype": "float16", "mamba_ssm_cache_dtype": "bfloat16"}, torch.float16, torch.bfloat16),
+        ({"dtype": None, "torch_dtype": "float32"}, torch.float32, None),
+    ],
+)
+def test_dtypes_are_read_in_both_spellings(keys, dtype, state_dtype):
+    model = build_model(MAMBA2 | keys, {})
+    assert (model.dtype, model.state_dtype) == (dtype, state_dtype)
+
+
+OLD_ROPE = {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 8.0}}
+NEW_ROPE = {"rope_parameters": {"rope_theta": 500.0, "rope_type": "linear", "factor": 8.0}}
+
+
+@pytest.mark.parametrize("stored", [OLD_ROPE, NEW_ROPE], ids=["old", "new"])
+@pytest.mark.parametrize(
+    ("overrides", "meaning"),
+    [
+        ({}, {}),
+        ({"rope_theta": 90.0}, {"rope_theta": 90.0}),
+        ({"rope_scaling": LINEAR}, {"rope_scaling": LINEAR}),
+        ({"rope_parameters": LINEAR}, {"rope_scaling": LINEAR}),
+        ({"rope_scaling": None}, {"rope_scaling": None}),
+    ],
+)
+def test_an_override_wins_in_either_spelling(stored, overrides, meaning):
+    assert summary(LLAMA | stored, **overrides) == summary(LLAMA | OLD_ROPE | meaning)
+
+
+def test_an_override_can_cut_a_hybrid_short():
+    decoder = build_model(BAMBA, {"num_hidden_layers": 1}).decoder
+    assert [type(block.layer).__name__ for block in decoder.blocks] == ["Mamba2Mixer", "GatedMLP"]
+
+
+def test_a_mistyped_override_is_refused():
+    with pytest.raises(ModelLoadError, match="hf_overrides sets num_layers"):
+        build_model(LLAMA, {"num_layers": 2})
+
+
+def test_yarn_lengthens_the_context():
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+    assert build_model(LLAMA, {"rope_scaling": yarn}).max_length == 8192
+
+
+@pytest.mark.parametrize(
+    ("config", "harmless"),
+    [
+        (LLAMA, {"sliding_window": None, "quantization_config": None, "rope_scaling": None}),
+        (LLAMA, {"sliding_window": 128, "use_sliding_window": False}),
+        (LLAMA, {"hidden_act": "swish", "pretraining_tp": 2, "attention_dropout": 0.1}),
+        (MAMBA2, {"norm_before_gate": True, "chunk_size": 7, "time_step_min": 0.5}),
+        (NATIVE, native(chunk_size=7, dt_min=0.5, d_ssm=1536)),
+    ],
+)
+def test_keys_that_change_nothing_are_accepted(config, harmless):
+    assert summary(config | harmless) == summary(config)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*BambaForCausalLM, Llama"),
+        ({"architectures": ["LlamaModel"], "model_type": "llama"}, "doesn't run LlamaModel"),
+        ({"model_type": "t5"}, "doesn't run t5"),
+        ({}, "names no architecture"),
+        (LLAMA | {"hidden_act": "gelu"}, 'hidden_act to "gelu"'),
+        (MAMBA2 | {"hidden_act": "relu"}, 'hidden_act to "relu"'),
+        (BAMBA | {"hidden_act": "relu"}, 'hidden_act to "relu"'),
+        (LLAMA | {"sliding_window": 128}, "sliding-window attention"),
+        (BAMBA | {"sliding_window": 128}, "sliding-window attention"),
+        (LLAMA | {"is_causal": False}, "bidirectional attention"),
+        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "awq.*quantised"),
+        (LLAMA | {"rope_scaling": {"type": "dynamic"}}, 'rope_scaling.type is "dynamic".*"yarn"'),
+        (LLAMA | {"rope_scaling": {"factor": 2.0}}, "without a rope_type"),
+        (LLAMA | {"rope_interleaved": True}, "interleaved RoPE"),
+        (LLAMA | {"partial_rotary_factor": 0.5}, "partial RoPE"),
+        (BAMBA | {"partial_rotary_factor": 1.0}, "partial_rotary_factor"),
+        (MAMBA2 | {"rms_norm": False}, "LayerNorm"),
+        (NATIVE | {"ssm_cfg": {}}, "Mamba-1"),
+        (NATIVE | {"attn_layer_idx": [0]}, "attn_layer_idx"),
+        (NATIVE | {"d_intermediate": 1024}, "d_intermediate"),
+        (native(D_has_hdim=True), "ssm_cfg.D_has_hdim"),
+        (native(d_ssm=512), "ssm_cfg.d_ssm"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(config, message):
+    with pytest.raises(ModelLoadError, match=message):
+        build_model(config, {})
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"architectures": "LlamaForCausalLM"}, "architectures .* must be a list of names"),
+        (LLAMA | {"hidden_size": "4096"}, 'hidden_size is "4096", but must be a positive integer'),
+        (LLAMA | {"num_attention_heads": 0}, "num_attention_heads is 0"),
+        (LLAMA | {"vocab_size": True}, "vocab_size is true"),
+        (LLAMA | {"rms_norm_eps": float("nan")}, "rms_norm_eps is NaN"),
+        (LLAMA | {"tie_word_embeddings": "false"}, "must be true or false"),
+        (LLAMA | {"torch_dtype": "int8"}, 'torch_dtype is "int8"'),
+        (LLAMA | {"rope_scaling": "yarn"}, "must be an object"),
+        (LLAMA | {"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
+        (LLAMA | {"rope_theta": 1}, "rope_theta is 1"),
+        (LLAMA | {"head_dim": 15}, "would rotate 15"),
+        (LLAMA | {"num_key_value_heads": 5}, r"\(32\) is not a multiple of num_key_value_heads"),
+        (LLAMA | {"hidden_size": 100}, r"\(100\) is not a multiple of num_attention_heads"),
+        (MAMBA2 | {"n_groups": 3}, "not a multiple of n_groups"),
+        (MAMBA2 | {"head_dim": 32}, "128 Mamba heads of size 32"),
+        (MAMBA2 | {"time_step_limit": [1.0, 0.5]}, "two numbers, the lower first"),
+        (BAMBA | {"mamba_d_head": 32}, "128 Mamba heads of size 32"),
+        (BAMBA | {"mamba_n_groups": 3}, "not a multiple of mamba_n_groups"),
+        (BAMBA | {"attn_layer_indices": [-1]}, "attn_layer_indices is"),
+        (native(headdim=100), "not a multiple of ssm_cfg.headdim"),
+        (native(ngroups=5), "not a multiple of ssm_cfg.ngroups"),
+    ],
+)
+def test_a_wrong_value_is_named(config, message):
+    with pytest.raises(ModelLoadError, match=message):
+        build_model(config, {})

@@ -1,5 +1,6 @@
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -64,13 +65,16 @@ class Mamba2Mixer(nn.Module):
         )
         self.memory = (self.window, *self.recurrent)
 
+    @cached_property
+    def taps(self) -> Tensor:
+        """The convolution's weight with its channels adjacent, as the activations' are."""
+        return self.conv_weight.data[:, 0].T.contiguous()
+
     def forward(self, hidden: Tensor, step: Step) -> Tensor:
         config, tiles = self.config, step.arena.tiles
         gate, xbc, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
         conv_bias = self.conv_bias.data if self.conv_bias else None
-        xbc = step.kernels.causal_conv(
-            xbc, self.conv_weight.data, conv_bias, tiles[self.window], step
-        )
+        xbc = step.kernels.causal_conv(xbc, self.taps, conv_bias, tiles[self.window], step)
         x, b, c = xbc.split(self.convolved_widths, dim=1)
         y = step.kernels.mamba2_scan(
             x.unflatten(1, (config.heads, -1)),

@@ -1,0 +1,69 @@
+"""The one allocation that holds every sequence's memory, and each layer's view of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stateline.cache.layout import KVSpec, Layout, Precision, TileSpec
+
+
+class PagedKV(NamedTuple):
+    keys: Tensor  # [page, token, head, channel]
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """One kind of tile in one layer, for every sequence."""
+
+    slots: Tensor  # [page, slot, *tile shape]
+    first_slot: int
+    page_index: Tensor  # [tile]: which of a state's pages holds it
+    slot_index: Tensor  # [tile]: and where in that page
+
+    def index(self, state_pages: Tensor) -> tuple[Tensor, Tensor]:
+        """`slots[index]` is [sequence, tile, *tile shape], given those sequences' page lists."""
+        return state_pages[:, self.page_index], self.slot_index
+
+
+class Arena:
+    """Pages are never cleared: kernels select what they know to be written, and read no more."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        pages: int,
+        rows: int,
+        max_tokens: int,
+        dtypes: Mapping[Precision, torch.dtype],
+        device: torch.device,
+    ) -> None:
+        self.layout = layout
+        self.bytes = torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device)
+        self.state_table = torch.zeros(rows, layout.state_pages, dtype=torch.int32, device=device)
+        kv_pages = layout.kv_pages(max_tokens)
+        self.kv_table = torch.zeros(rows, kv_pages, dtype=torch.int32, device=device)
+        self.kv = {spec: self._kv_view(spec, dtypes["model"]) for spec in layout.kv_offsets}
+        self.tiles = {spec: self._tile_view(spec, dtypes[spec.precision]) for spec in layout.tiles}
+
+    def _kv_view(self, spec: KVSpec, dtype: torch.dtype) -> PagedKV:
+        shape = (2, self.layout.page_tokens, spec.heads, spec.head_size)
+        first = self.layout.kv_offsets[spec] // dtype.itemsize
+        layer = self.bytes.view(dtype)[:, first : first + prod(shape)].unflatten(1, shape)
+        return PagedKV(*layer.unbind(1))
+
+    def _tile_view(self, spec: TileSpec, dtype: torch.dtype) -> Tiles:
+        place = self.layout.tiles[spec]
+        stride = place.stride_bytes // dtype.itemsize
+        slots = self.bytes.view(dtype)[:, : place.per_page * stride].unflatten(1, (-1, stride))
+        tiles = place.first_slot + torch.arange(spec.count, device=self.bytes.device)
+        return Tiles(
+            slots[:, :, : prod(spec.shape)].unflatten(2, spec.shape),
+            place.first_slot,
+            tiles // place.per_page,
+            tiles % place.per_page,
+        )

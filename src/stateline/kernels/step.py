@@ -1,0 +1,72 @@
+"""What layers and kernels know about the step that they run in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from stateline.kernels.arena import Arena
+
+if TYPE_CHECKING:
+    from stateline.kernels.interface import Kernels
+
+FOLD = 8  # a checkpoint sits at a multiple of this
+UNDO = 1  # the newest token of a decode step is not folded, so it can be taken back
+RING = FOLD + UNDO  # position p is in the ring's entry p % RING
+CHUNK = 64  # the scan's chunks start at multiples of this; FOLD divides it
+
+T = TypeVar("T")
+
+
+class Span(NamedTuple):
+    """One sequence's tokens in a step: a row of `Step.spans`. The device fills the last three."""
+
+    row: int  # in the worker's persistent tables
+    first_token: int
+    size: int  # 0 for padding
+    first_block: int
+    start: int  # the position of the first token
+    folded: int  # the checkpoint's position; at 0 there is none, and the state is zero
+    fold_to: int  # where this step leaves the checkpoint
+
+
+class Progress(NamedTuple):
+    """Each row's place, kept on the device because the host plans a step ahead of it."""
+
+    lengths: Tensor
+    folded: Tensor
+    last_token_ids: Tensor
+
+
+@dataclass
+class Step:
+    """The first `single_count` spans have one token each (or none), and the others have more."""
+
+    kernels: "Kernels"
+    arena: Arena
+    spans: Tensor  # [span, field of Span]
+    single_count: int
+    # The work list of the longer spans: (span, n) for the n-th of the chunks that a span touches.
+    blocks: Tensor
+    token_ids: Tensor  # -1 stands for the row's last sampled token, until `locate` has run
+    positions: Tensor
+    kv_slots: Tensor  # page * page_tokens + token in the page; -1 for padding
+    rope_angles: Tensor | None = None  # [token, cosine or sine, frequency]
+    _derived: dict[Callable[..., Any], Any] = field(default_factory=dict)
+
+    @property
+    def long_count(self) -> int:
+        return self.spans.shape[0] - self.single_count
+
+    @cached_property
+    def host_spans(self) -> list[Span]:
+        """For the PyTorch forms only: on a GPU this waits for the device."""
+        return [Span(*fields) for fields in self.spans.tolist()]
+
+    def once(self, derive: Callable[["Step"], T]) -> T:
+        """Share `derive(self)` among the step's layers."""
+        if derive not in self._derived:
+            self._derived[derive] = derive(self)
+        return self._derived[derive]

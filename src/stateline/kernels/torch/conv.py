@@ -1,0 +1,25 @@
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from stateline.kernels.arena import Tiles
+from stateline.kernels.step import Step
+from stateline.kernels.torch.groups import recurrent_groups
+
+
+def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, step: Step) -> Tensor:
+    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    entries = window.slots.shape[2]
+    for group in step.once(recurrent_groups):
+        page, slot = window.index(group.state_pages)
+        earlier = group.positions[:, :1] + torch.arange(1 - len(taps), 0, device=x.device)
+        history = window.slots[page, slot, earlier % entries].where(earlier[..., None] >= 0, 0)
+        new = x[group.tokens]
+        window.slots[page, slot, group.positions[:, -entries:] % entries] = new[:, -entries:]
+
+        inputs, size = torch.cat((history, new), dim=1).float(), new.shape[1]
+        total = inputs[:, :size] * taps[0]
+        for tap in range(1, len(taps)):
+            total.addcmul_(inputs[:, tap : tap + size], taps[tap])
+        out[group.tokens] = F.silu(total if bias is None else total.add_(bias)).to(x.dtype)
+    return out

@@ -1,0 +1,44 @@
+"""Sorts a step's spans into groups of one size, each of which is one set of batched operations."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stateline.kernels.step import Span, Step
+
+_MAX_GROUP = 8  # few enough that the group's states stay in the processor's cache
+
+
+class SpanGroup(NamedTuple):
+    spans: list[Span]
+    tokens: Tensor  # [span, token]: indices into the step's activations
+    positions: Tensor  # [span, token]
+    folded: Tensor  # [span, 1]
+    state_pages: Tensor  # [span, page]
+
+
+def recurrent_groups(step: Step) -> list[SpanGroup]:
+    """Single tokens are batched. A longer span has work enough to go alone."""
+    spans, singles = step.host_spans, step.host_spans[: step.single_count]
+    groups = [singles[first : first + _MAX_GROUP] for first in range(0, len(singles), _MAX_GROUP)]
+    return [_group(step, group) for group in groups + [[span] for span in spans[len(singles) :]]]
+
+
+def attention_groups(step: Step) -> list[SpanGroup]:
+    """Single tokens are batched with those of a like length, to keep the padding small."""
+    by_length = defaultdict(list)
+    for span in step.host_spans[: step.single_count]:
+        by_length[(span.start**2 // 1024).bit_length()].append(span)
+    longer = [[span] for span in step.host_spans[step.single_count :]]
+    return [_group(step, group) for group in [*by_length.values(), *longer]]
+
+
+def _group(step: Step, spans: list[Span]) -> SpanGroup:
+    device = step.spans.device
+    fields = [(span.row, span.first_token, span.start, span.folded) for span in spans]
+    row, first_token, start, folded = torch.tensor(fields, device=device).split(1, dim=1)
+    offsets = torch.arange(spans[0].size, device=device)
+    state_pages = step.arena.state_table[row[:, 0]].long()
+    return SpanGroup(spans, first_token + offsets, start + offsets, folded, state_pages)

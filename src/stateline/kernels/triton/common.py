@@ -1,0 +1,94 @@
+"""What the kernels share: finding a span and a tile, and a few functions."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from stateline.cache import layout
+from stateline.kernels import step
+
+CHUNK = constexpr(step.CHUNK)
+FOLD = constexpr(step.FOLD)
+RING = constexpr(step.RING)
+SPAN_FIELDS = constexpr(len(step.Span._fields))
+LOG2_E = constexpr(1.4426950408889634)
+_ALIGNMENT = constexpr(layout.ALIGNMENT)
+
+
+def power_of_two(size: int, least: int = 1) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def dot_width(size: int) -> int:
+    """The smallest side of a matrix product that covers `size`."""
+    return power_of_two(size, least=16)
+
+
+def ceil_div(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+@triton.jit
+def load_span(spans: tensor, index: tensor) -> tuple[tensor, tensor, tensor, tensor]:
+    """A span's row, first token, size and start. The first two are 64-bit, as they make offsets."""
+    span = spans + index * SPAN_FIELDS
+    row, first_token = tl.load(span).to(tl.int64), tl.load(span + 1).to(tl.int64)
+    return row, first_token, tl.load(span + 2), tl.load(span + 4)
+
+
+@triton.jit
+def load_folds(spans: tensor, index: tensor) -> tuple[tensor, tensor]:
+    """The position of a span's checkpoint before this step, and after it."""
+    span = spans + index * SPAN_FIELDS
+    return tl.load(span + 5), tl.load(span + 6)
+
+
+@triton.jit
+def load_first_block(spans: tensor, index: tensor) -> tensor:
+    return tl.load(spans + index * SPAN_FIELDS + 3).to(tl.int64)
+
+
+@triton.jit
+def load_block(blocks: tensor, index: tensor) -> tuple[tensor, tensor]:
+    """A work item's span, and which of that span's blocks it is."""
+    return tl.load(blocks + 2 * index), tl.load(blocks + 2 * index + 1)
+
+
+@triton.jit
+def find_tile(
+    arena: tensor, pages: tensor, slot: tensor, SIZE: constexpr, PAGE_BYTES: constexpr
+) -> tensor:
+    """The address of a tile of SIZE elements: `TilePlacement`, worked out at compile time."""
+    ITEM: constexpr = arena.dtype.element_ty.primitive_bitwidth // 8
+    BYTES: constexpr = (SIZE * ITEM + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+    PER_PAGE: constexpr = PAGE_BYTES // BYTES
+    page = tl.load(pages + slot // PER_PAGE).to(tl.int64)
+    return arena + (page * (PAGE_BYTES // ITEM) + slot % PER_PAGE * (BYTES // ITEM))
+
+
+@triton.jit
+def only_if(condition: tensor, mask: tensor) -> tensor:
+    """`mask & condition` for a scalar condition, which the interpreter takes for an integer."""
+    return (mask & condition) != 0
+
+
+@triton.jit
+def dot(left: tensor, right: tensor, total: tensor | None = None) -> tensor:
+    """Float32 operands keep their precision, where the default would round them to TF32."""
+    if left.dtype == tl.float32:
+        return tl.dot(left, right, total, input_precision="ieee")
+    else:  # noqa: RET505 (Triton compiles what follows an early return)
+        return tl.dot(left, right, total)
+
+
+@triton.jit
+def silu(x: tensor) -> tensor:
+    return x / (1 + tl.exp2(x * -LOG2_E))
+
+
+@triton.jit
+def softplus(x: tensor) -> tensor:
+    small = tl.exp(-tl.abs(x))
+    # log(1 + small) loses the digits of a small argument, and its series does not.
+    series = small * (1 - small * (0.5 - small * (1 / 3 - small * 0.25)))
+    return tl.maximum(x, 0) + tl.where(small < 0.03, series, tl.log(1 + small))

@@ -1,0 +1,74 @@
+"""Sends each span to the Mamba-2 kernel for its size."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stateline.kernels.interface import Mamba2Memory, Mamba2Weights
+from stateline.kernels.step import CHUNK, Step
+from stateline.kernels.triton.common import ceil_div, dot_width, power_of_two
+from stateline.kernels.triton.mamba2_decode import decode
+from stateline.kernels.triton.mamba2_prefill import DECAY_ROWS, fill_ring, prepare_decays, scan
+
+SCAN = {"num_warps": 4, "num_stages": 2}
+DECODE = {"num_warps": 4, "STAGES": 3, "USE_DOT": True}
+DECODE_HEADS = [8]
+_HEADS_TO_PREPARE = 32
+_PROGRAMS_TO_FILL_A_GPU = 1024
+
+
+def mamba2_scan(
+    x: Tensor,
+    b: Tensor,
+    c: Tensor,
+    dt: Tensor,
+    weights: Mamba2Weights,
+    memory: Mamba2Memory,
+    step: Step,
+) -> Tensor:
+    y = x.new_empty(x.shape)
+    (_, heads, head_size), (_, groups, state_size) = x.shape, b.shape
+    layout = step.arena.layout
+    tiles = [value for tiles in memory for value in (tiles.slots, tiles.first_slot)]
+    arguments = (x, b, c, y, weights.a_log, weights.skip, step.spans, step.arena.state_table, *tiles)
+    sizes: dict[str, Any] = {
+        "STATE_PAGES": layout.state_pages,
+        "PAGE_BYTES": layout.page_bytes,
+        "X_STRIDE": x.stride(0),
+        "B_STRIDE": b.stride(0),
+        "H": heads,
+        "G": groups,
+        "P": head_size,
+        "N": state_size,
+        "BLOCK_P": dot_width(head_size),
+        "BLOCK_N": dot_width(state_size),
+    }
+    raw_dt = (dt, weights.dt_bias, *weights.dt_limits, dt.stride(0))
+
+    if singles := step.single_count:
+        block = _heads_to_a_program(singles, heads, groups)
+        decode[(heads // block, singles)](*arguments, *raw_dt, HEADS=block, **sizes, **DECODE)
+    if step.long_count:
+        blocks = step.blocks.shape[0]
+        decays = x.new_empty(blocks, heads, DECAY_ROWS.value, CHUNK, dtype=torch.float32)
+        prepare_decays[(blocks, ceil_div(heads, _HEADS_TO_PREPARE))](
+            decays, weights.a_log, step.spans, step.blocks, *raw_dt, heads, _HEADS_TO_PREPARE
+        )
+        grid = (heads, step.long_count)
+        scan[grid](*arguments, decays, singles, **sizes, **SCAN)
+        # Apart from the scan, since all of a group's heads must first have read its old entries.
+        block = _heads_to_a_program(_PROGRAMS_TO_FILL_A_GPU, heads, groups)
+        fill_ring[(heads // block, step.long_count)](
+            *arguments, singles, *raw_dt, HEADS=block, **sizes
+        )
+    return y
+
+
+def _heads_to_a_program(sequences: int, heads: int, groups: int) -> int:
+    """Heads of one group share work on B and C, but a small batch needs every program it has."""
+    wanted = power_of_two(sequences) * heads // _PROGRAMS_TO_FILL_A_GPU
+    block = DECODE_HEADS[0]
+    while block > 1 and (block > wanted or heads // groups % block):
+        block //= 2
+    return block

@@ -1,0 +1,150 @@
+"""The chunked Mamba-2 scan. A program walks one head through one span, its state in registers."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from stateline.kernels.triton.common import (
+    CHUNK,
+    FOLD,
+    RING,
+    dot,
+    find_tile,
+    load_block,
+    load_first_block,
+    load_folds,
+    load_span,
+    only_if,
+)
+from stateline.kernels.triton.mamba2_ring import decay_rate, fold_ring, time_step
+
+DECAY_ROWS = constexpr(4)
+_SLOTS = ["state_slot", "x_slot", "b_slot", "dt_slot", "first_span"]
+
+
+@triton.jit
+def prepare_decays(
+    decays: tensor, a_log: tensor, spans: tensor, blocks: tensor,
+    dt: tensor, dt_bias: tensor, dt_low: tensor, dt_high: tensor, DT_STRIDE: constexpr,
+    H: constexpr, HEADS: constexpr,
+) -> None:  # fmt: skip
+    """Four rows for each chunk and head, which take all running sums out of the scan's loop.
+
+    They are: the log of the decay from the chunk's start to each token; each token's dt; its
+    weight in the state that the chunk leaves; and, repeated, the decay of the state before.
+    """
+    span, ordinal = load_block(blocks, tl.program_id(0))
+    _, first_token, size, start = load_span(spans, span)
+    _, fold_to = load_folds(spans, span)
+    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    t = tl.arange(0, CHUNK)[None, :]
+    index = ordinal * CHUNK - start % CHUNK + t
+    real = (head < H) & (index >= 0) & (index < size)
+
+    raw = tl.load(dt + (first_token + index) * DT_STRIDE + head, real, 0.0)
+    bias = tl.load(dt_bias + head, head < H, 0.0)
+    step = tl.where(real, time_step(raw, bias, dt_low, dt_high), 0.0)
+    log_decay = tl.cumsum(step, 1) * decay_rate(tl.load(a_log + head, head < H, 0.0))
+    final = start + index < fold_to
+    total = tl.min(tl.where(final, log_decay, 0.0), 1, keep_dims=True)
+
+    rows = decays + (tl.program_id(0).to(tl.int64) * H + head) * (DECAY_ROWS * CHUNK) + t
+    weight = tl.where(final, step * tl.exp2(tl.minimum(total - log_decay, 0.0)), 0.0)
+    tl.store(rows, log_decay, head < H)
+    tl.store(rows + CHUNK, step, head < H)
+    tl.store(rows + 2 * CHUNK, weight, head < H)
+    tl.store(rows + 3 * CHUNK, tl.exp2(total), head < H)
+
+
+@triton.jit(do_not_specialize=_SLOTS)
+def scan(
+    x: tensor, b: tensor, c: tensor, y: tensor, a_log: tensor, skip: tensor,
+    spans: tensor, table: tensor, states: tensor, state_slot: tensor,
+    ring_x: tensor, x_slot: tensor, ring_b: tensor, b_slot: tensor, ring_dt: tensor, dt_slot: tensor,
+    decays: tensor, first_span: tensor,
+    STATE_PAGES: constexpr, PAGE_BYTES: constexpr, X_STRIDE: constexpr, B_STRIDE: constexpr,
+    H: constexpr, G: constexpr, P: constexpr, N: constexpr, BLOCK_P: constexpr, BLOCK_N: constexpr,
+    TRANSPOSED: constexpr = True,
+) -> None:  # fmt: skip
+    head, span = tl.program_id(0), first_span + tl.program_id(1)
+    group = head // (H // G)
+    row, first_token, size, start = load_span(spans, span)
+    folded, fold_to = load_folds(spans, span)
+    pages = table + row * STATE_PAGES
+    p, n, t = tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N), tl.arange(0, CHUNK)
+
+    tile = find_tile(states, pages, state_slot + head, P * N, PAGE_BYTES)
+    cell, in_tile = p[:, None] * N + n[None, :], (p < P)[:, None] & (n < N)[None, :]
+    state = fold_ring(
+        tl.load(tile + cell, only_if(folded > 0, in_tile), 0.0),
+        find_tile(ring_x, pages, x_slot + head, RING * P, PAGE_BYTES),
+        find_tile(ring_b, pages, b_slot + group, RING * N, PAGE_BYTES),
+        find_tile(ring_dt, pages, dt_slot, RING * H, PAGE_BYTES) + head,
+        decay_rate(tl.load(a_log + head)), folded, start, H, P, N,
+    )  # fmt: skip
+
+    skipped = tl.load(skip + head)
+    decays += (load_first_block(spans, span) * H + head) * (DECAY_ROWS * CHUNK)
+    for first in range(-(start % CHUNK), size, CHUNK):
+        token, real = first_token + first, ((first + t >= 0) & (first + t < size))[:, None]
+        in_x, in_b = real & (p < P)[None, :], real & (n < N)[None, :]
+        x_at = token * X_STRIDE + head * P + (t[:, None] * X_STRIDE + p[None, :])
+        b_at = token * B_STRIDE + group * N + (t[:, None] * B_STRIDE + n[None, :])
+        y_at = token * (H * P) + head * P + (t[:, None] * (H * P) + p[None, :])
+        xs, bs = tl.load(x + x_at, in_x, 0.0), tl.load(b + b_at, in_b, 0.0)
+        cs = tl.load(c + b_at, in_b, 0.0)
+        log_decay, step = tl.load(decays + t), tl.load(decays + CHUNK + t)
+        weight = tl.load(decays + 2 * CHUNK + t)
+        decay = tl.load(decays + 3 * CHUNK + p % CHUNK)
+        decays += H * DECAY_ROWS * CHUNK
+
+        between = tl.exp2(log_decay[:, None] - log_decay[None, :]) * step[None, :]
+        scores = tl.where(t[:, None] >= t[None, :], dot(cs, tl.trans(bs)) * between, 0.0)
+        if TRANSPOSED:
+            out = dot(state.to(cs.dtype), tl.trans(cs)) * tl.exp2(log_decay)[None, :]
+            out = dot(tl.trans(xs), tl.trans(scores.to(xs.dtype)), out + tl.trans(xs) * skipped)
+            tl.store(y + y_at, tl.trans(out.to(xs.dtype)), in_x)
+        else:
+            out = dot(cs, tl.trans(state.to(cs.dtype))) * tl.exp2(log_decay)[:, None]
+            out = dot(scores.to(xs.dtype), xs, out + xs * skipped)
+            tl.store(y + y_at, out, in_x)
+        weighted = (tl.trans(xs) * weight[None, :]).to(xs.dtype)
+        state = dot(weighted, bs, state * decay[:, None])
+    tl.store(tile + cell, state, only_if(fold_to > folded, in_tile))
+
+
+@triton.jit(do_not_specialize=_SLOTS)
+def fill_ring(
+    x: tensor, b: tensor, c: tensor, y: tensor, a_log: tensor, skip: tensor,
+    spans: tensor, table: tensor, states: tensor, state_slot: tensor,
+    ring_x: tensor, x_slot: tensor, ring_b: tensor, b_slot: tensor, ring_dt: tensor, dt_slot: tensor,
+    first_span: tensor,
+    dt: tensor, dt_bias: tensor, dt_low: tensor, dt_high: tensor, DT_STRIDE: constexpr,
+    STATE_PAGES: constexpr, PAGE_BYTES: constexpr, X_STRIDE: constexpr, B_STRIDE: constexpr,
+    H: constexpr, G: constexpr, P: constexpr, N: constexpr, BLOCK_P: constexpr, BLOCK_N: constexpr,
+    HEADS: constexpr,
+) -> None:  # fmt: skip
+    """Put a span's tokens past its new checkpoint into the ring."""
+    span = first_span + tl.program_id(1)
+    row, first_token, size, start = load_span(spans, span)
+    _, fold_to = load_folds(spans, span)
+    pages = table + row * STATE_PAGES
+    first_head = tl.program_id(0) * HEADS
+    head, group = first_head + tl.arange(0, HEADS)[None, :], first_head // (H // G)
+    p, n = tl.arange(0, BLOCK_P)[None, None, :], tl.arange(0, BLOCK_N)[None, :]
+    position = (fold_to + tl.arange(0, FOLD))[:, None]
+    token, entry = first_token + position - start, position % RING
+    new = (position >= start) & (position < start + size)
+
+    xs = find_tile(ring_x, pages, x_slot + head, RING * P, PAGE_BYTES) + entry * P
+    in_x = new[:, :, None] & (p < P)
+    values = tl.load(x + (token * X_STRIDE + head * P)[:, :, None] + p, in_x)
+    tl.store(xs[:, :, None] + p, values, in_x)
+
+    bs = find_tile(ring_b, pages, b_slot + group, RING * N, PAGE_BYTES) + entry * N
+    in_b = only_if(first_head % (H // G) == 0, new & (n < N))
+    tl.store(bs + n, tl.load(b + token * B_STRIDE + group * N + n, in_b), in_b)
+
+    dts = find_tile(ring_dt, pages, dt_slot, RING * H, PAGE_BYTES) + entry * H
+    raw = tl.load(dt + token * DT_STRIDE + head, new, 0.0)
+    tl.store(dts + head, time_step(raw, tl.load(dt_bias + head), dt_low, dt_high), new)

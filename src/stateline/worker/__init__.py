@@ -1,0 +1,1 @@
+"""Runs planned steps on one device."""

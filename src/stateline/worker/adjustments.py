@@ -1,0 +1,80 @@
+"""Changes to the logits before sampling: biases, `min_tokens` and the penalties."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stateline.plan import Admission
+from stateline.worker.transfer import upload
+
+_ALWAYS = 2**31 - 1
+
+
+class Biases:
+    """Amounts added to single tokens, each until its sequence reaches some length."""
+
+    def __init__(self) -> None:
+        self.entries: dict[int, np.ndarray] = {}  # by row: (token id, amount, until) each
+
+    def admit(self, admission: Admission) -> None:
+        params = admission.params
+        entries = [(token, bias, _ALWAYS) for token, bias in (params.logit_bias or {}).items()]
+        if params.min_tokens:
+            until = admission.prompt_length + params.min_tokens
+            entries += [(token, -math.inf, until) for token in admission.stop_token_ids]
+        self.entries.pop(admission.row, None)
+        if entries:
+            self.entries[admission.row] = np.array(entries)
+
+    def apply(self, logits: Tensor, rows: list[int], lengths: Tensor) -> None:
+        found = [(index, row) for index, row in enumerate(rows) if row in self.entries]
+        if not found:
+            return
+        entries = [self.entries[row] for _, row in found]
+        owners = np.repeat(found, [len(of_row) for of_row in entries], axis=0)
+        table = upload(np.hstack((owners, np.vstack(entries))), logits.device, np.float64)
+        index, row, token, amount, until = table.unbind(1)
+        amount = amount.float().where(lengths[row.long()] < until, 0)
+        logits.view(-1).index_add_(0, (index * logits.shape[1] + token).long(), amount)
+
+
+class Penalties:
+    """Repetition applies to the tokens of the prompt and the output, the others to the output's."""
+
+    def __init__(self, rows: int, vocab_size: int, device: torch.device) -> None:
+        self.device = device
+        self.amounts: dict[int, tuple[float, float, float]] = {}
+        # Twice a token's count in the output, plus one if it is in the prompt.
+        self.seen = torch.empty(rows, vocab_size, dtype=torch.int32, device=device)
+
+    def admit(self, admission: Admission) -> None:
+        params, row = admission.params, admission.row
+        amounts = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+        self.amounts.pop(row, None)
+        if amounts != (1, 0, 0):
+            self.amounts[row] = amounts
+            token_ids = upload(admission.token_ids, self.device)
+            prompt, output = token_ids.tensor_split([admission.prompt_length])
+            seen = self.seen[row].zero_().index_fill_(0, prompt, 1)
+            seen.index_add_(0, output, torch.full_like(output, 2, dtype=torch.int32))
+
+    def apply(self, logits: Tensor, rows: list[int]) -> None:
+        if not (found := self._find(rows)):
+            return
+        index, row = upload(found, self.device).unbind(1)
+        amounts = upload([self.amounts[row] for _, row in found], self.device, np.float32)
+        repetition, frequency, presence = amounts.split(1, dim=1)
+        values, seen = logits[index], self.seen[row]
+        values *= torch.where(values > 0, 1 / repetition, repetition).masked_fill_(seen == 0, 1)
+        seen >>= 1
+        logits[index] = values.addcmul_(seen, -frequency).addcmul_(seen.clamp_(max=1), -presence)
+
+    def count(self, token_ids: Tensor, rows: list[int]) -> None:
+        if found := self._find(rows):
+            index, row = upload(found, self.device).unbind(1)
+            self.seen[row, token_ids[index]] += 2
+
+    def _find(self, rows: list[int]) -> list[tuple[int, int]]:
+        return [(index, row) for index, row in enumerate(rows) if row in self.amounts]

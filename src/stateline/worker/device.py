@@ -1,0 +1,71 @@
+"""Resolves the choices that the user left to us: the device, the dtypes and the kernels."""
+
+import importlib
+import os
+from typing import cast
+
+import psutil
+import torch
+
+from stateline.cache.layout import Precision
+from stateline.config import EngineConfig
+from stateline.errors import InvalidArgumentError
+from stateline.kernels import Kernels
+from stateline.models import Model
+
+_OLDEST_GPU = (8, 0)  # Ampere: the first with bfloat16 products
+
+
+def choose_device(config: EngineConfig) -> torch.device:
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise InvalidArgumentError(
+            f"device='cuda', but torch {torch.__version__} finds no CUDA GPU. "
+            "Check the driver and that this torch is a CUDA build, or use device='cpu'."
+        )
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} threads"
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available
+
+
+def choose_dtypes(
+    config: EngineConfig, model: Model, device: torch.device
+) -> dict[Precision, torch.dtype]:
+    dtype = model.dtype or torch.float32
+    if config.dtype != "auto":
+        dtype = getattr(torch, config.dtype)
+    elif dtype == torch.float32 and device.type == "cuda":
+        dtype = torch.bfloat16
+    state = model.state_dtype or dtype
+    if config.mamba_ssm_cache_dtype != "auto":
+        state = getattr(torch, config.mamba_ssm_cache_dtype)
+    return {"model": dtype, "state": state, "float32": torch.float32}
+
+
+def choose_kernels(config: EngineConfig, device: torch.device) -> tuple[str, Kernels]:
+    name = config.kernels
+    if name == "auto":
+        name = "triton" if device.type == "cuda" else "torch"
+    if name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise InvalidArgumentError(
+            "kernels='triton' needs a CUDA GPU, or TRITON_INTERPRET=1 for Triton's slow "
+            "interpreter. On the CPU, leave kernels at 'auto'."
+        )
+    too_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < _OLDEST_GPU
+    if name == "triton" and too_old:
+        raise InvalidArgumentError(
+            f"The Triton kernels need compute capability 8.0, which the {device_name(device)} "
+            "lacks. Pass kernels='torch' (slower), or device='cpu'."
+        )
+    return name, cast(Kernels, importlib.import_module(f"stateline.kernels.{name}"))

@@ -1,0 +1,94 @@
+"""Compiles a hybrid model's kernels for a GPU that need not be present, and prints them as JSON.
+
+    python -m tests.kernels.cross_compile CAPABILITY [DTYPE]
+
+The interpreter must be off, so this is a process of its own. Launches compile and do nothing else.
+"""
+
+import json
+import random
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from stateline.cache.layout import lay_out
+from stateline.kernels import Arena
+from stateline.kernels import triton as kernels
+from stateline.layers.weight import weights_of
+from stateline.models import build_model
+from stateline.plan import Chunk, StepPlan
+from stateline.worker.batch import Batch
+from stateline.worker.rehearsal import rehearse
+from stateline.worker.runner import Runner
+from stateline.worker.sizing import Limits
+
+# Bamba-9B's heads, in a model narrow enough for the CPU's matrix products.
+CONFIG = {
+    "architectures": ["BambaForCausalLM"],
+    "vocab_size": 9000,
+    "hidden_size": 1024,
+    "intermediate_size": 256,
+    "num_hidden_layers": 3,
+    "attn_layer_indices": [1],
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "mamba_n_heads": 32,
+    "mamba_d_head": 64,
+    "mamba_d_state": 128,
+    "mamba_n_groups": 2,
+}
+LIMITS = Limits(max_num_seqs=300, max_num_batched_tokens=600, max_model_len=512)
+
+
+def compile_instead_of_launching(capability):
+    """Returns the list that each new kernel is added to."""
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    compiled, run = [], triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **options):
+        kernel = run(self, *args, warmup=True, **options)
+        if kernel not in compiled:
+            compiled.append(kernel)
+
+    triton.JITFunction.run = compile_only
+    return compiled
+
+
+def make_runner(dtype):
+    decoder = build_model(CONFIG, {}).decoder
+    for weight in weights_of(decoder):
+        weight.data = torch.zeros(weight.shape, dtype=weight.dtype or dtype)
+    dtypes = {"model": dtype, "state": dtype, "float32": torch.float32}
+    layout = lay_out(decoder.memory_specs(), {name: of.itemsize for name, of in dtypes.items()})
+    arena = Arena(layout, 1, LIMITS.max_num_seqs, LIMITS.max_model_len, dtypes, torch.device("cpu"))
+    runner = Runner(decoder, kernels, arena)
+    kernels.sample = lambda *args, sample=kernels.sample: sample(*args).zero_()
+    return runner
+
+
+def main(capability, dtype="bfloat16"):
+    compiled, runner = compile_instead_of_launching(int(capability)), make_runner(getattr(torch, dtype))
+    rehearse(runner, LIMITS)
+    at_start_up, rng = len(compiled), random.Random(0)
+    for singles in (0, 1, 3, 16, 17, 48, 65, 150, 290):
+        sizes = [1] * singles + [rng.randint(2, 99) for _ in range(rng.randint(not singles, 2))]
+        chunks = [Chunk(row, 0, [0] * size, True, [], 0) for row, size in enumerate(sizes)]
+        runner.forward.run(Batch(StepPlan(chunks=chunks)))
+    report = [
+        {"name": kernel.name, "shared": kernel.metadata.shared, "late": index >= at_start_up}
+        for index, kernel in enumerate(compiled)
+    ]
+    print(json.dumps(report))
+    return compiled
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,69 @@
+"""Runs kernels over an arena that starts as NaN, with its pages handed out in a random order."""
+
+import importlib
+
+import pytest
+import torch
+
+from stateline.cache.layout import lay_out
+from stateline.kernels import Arena, Progress
+from stateline.plan import Chunk, StepPlan
+from stateline.worker.batch import Batch
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+FORMS = ("torch", "triton")
+# The interpreter's bfloat16 products are wrong.
+DTYPES = (torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu))
+
+# Each step gives every row's number of tokens. Between them they hold a one-token prompt, folds in
+# decoding, scans from a full ring and from none, scans that reach no fold, and chunk boundaries.
+SCHEDULE = [(1, 70, 5), (1, 1, 2), (6, 1, 1), (1, 1, 3), (58, 0, 1), (1, 55, 4), (2, 1, 1)]
+
+
+def kernels_of(form):
+    return importlib.import_module(f"stateline.kernels.{form}")
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(*shape, device=DEVICE).to(dtype)
+
+
+def assert_close(actual, expected, dtype):
+    """Within a few roundings of `dtype`, relative to each row's size. A NaN fails."""
+    error = (actual.double() - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+    assert error.max() < max(2 * torch.finfo(dtype).eps, 1e-5)
+
+
+class Harness:
+    def __init__(self, form, specs, dtype, state_dtype=None, schedule=SCHEDULE, first_page=0):
+        self.kernels, self.schedule = kernels_of(form), schedule
+        self.lengths = [sum(sizes) for sizes in zip(*schedule, strict=True)]
+        dtypes = {"model": dtype, "state": state_dtype or dtype, "float32": torch.float32}
+        layout = lay_out(specs, {name: dtype.itemsize for name, dtype in dtypes.items()})
+        rows, longest = len(self.lengths), max(self.lengths)
+        pages = rows * layout.sequence_pages(longest)
+        self.arena = Arena(layout, first_page + pages, rows, longest, dtypes, DEVICE)
+        self.arena.bytes[first_page:] = 0xFF
+        shuffled = first_page + torch.randperm(pages).view(rows, -1)
+        self.arena.state_table[:] = shuffled[:, : layout.state_pages]
+        self.arena.kv_table[:] = shuffled[:, layout.state_pages :]
+        self.progress = Progress(*(torch.zeros(rows, device=DEVICE).int() for _ in range(3)))
+
+    def step(self, sizes, padding=0):
+        """The step, and the (row, position) of each of its tokens."""
+        starts = self.progress.lengths.tolist()
+        chunks = [Chunk(row, starts[row], [0] * n, False, [], 0) for row, n in enumerate(sizes) if n]
+        batch = Batch(StepPlan(chunks=chunks))
+        shape, packed = batch.pack(padding)
+        step = shape.unpack(torch.from_numpy(packed).to(DEVICE), self.kernels, self.arena)
+        self.kernels.locate(step, self.progress)
+        places = [
+            (chunk.row, chunk.start + offset)
+            for chunk, _ in batch.chunks
+            for offset in range(len(chunk.token_ids))
+        ]
+        return step, tuple(torch.tensor(places, device=DEVICE).unbind(1))
+
+    def inputs(self, *shape, dtype):
+        """Random [row, position, *shape]."""
+        return randn(len(self.lengths), max(self.lengths), *shape, dtype=dtype)

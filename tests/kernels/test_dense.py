@@ -1,0 +1,59 @@
+"""The norms and gates, against float64."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from tests.kernels.harness import DTYPES, FORMS, assert_close, kernels_of, randn
+
+pytestmark = [pytest.mark.parametrize("dtype", DTYPES), pytest.mark.parametrize("form", FORMS)]
+WIDTH, EPS = 1200, 0.05
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def normalised(x, groups):
+    parts = x.chunk(groups, dim=1)
+    return torch.cat([part / (part.square().mean(1, True) + EPS).sqrt() for part in parts], dim=1)
+
+
+@pytest.mark.parametrize("float32_residual", [False, True])
+def test_residual_norm(form, dtype, float32_residual):
+    x, weight = randn(5, WIDTH, dtype=dtype), randn(WIDTH, dtype=dtype)
+    residual = randn(5, WIDTH, dtype=torch.float32 if float32_residual else dtype)
+    total = x.double() + residual.double()
+    y = kernels_of(form).add_rms_norm(x, residual, weight, EPS)
+    assert y.dtype == dtype
+    assert_close(y, normalised(total, 1) * weight, dtype)
+    assert_close(residual, total, residual.dtype)
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize("mode", ["gate first", "norm first", "gate only"])
+def test_gated_norm(form, dtype, mode, groups):
+    growing = torch.linspace(0.2, 3, 2 * WIDTH, device=randn(1).device)  # so that groups differ
+    x, gate = (randn(5, 2 * WIDTH) * growing).to(dtype).chunk(2, dim=1)
+    weight, opening = randn(WIDTH, dtype=dtype), F.silu(gate.double())
+    expected = {
+        "gate first": normalised(x * opening, groups) * weight,
+        "norm first": normalised(x.double(), groups) * weight * opening,
+        "gate only": x * opening,
+    }[mode]
+    y = kernels_of(form).gated_rms_norm(
+        x, gate, None if mode == "gate only" else weight, groups, EPS, mode == "norm first"
+    )
+    assert_close(y, expected, dtype)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_products(form, dtype, tokens):
+    x, weight = randn(tokens, WIDTH, dtype=dtype), randn(70, WIDTH, dtype=dtype)
+    bias, product = randn(70, dtype=dtype) * 30, x.double() @ weight.double().T
+    assert_close(kernels_of(form).linear(x, weight, bias), product + bias, dtype)
+    assert_close(kernels_of(form).linear(x, weight, None), product, dtype)
+    logits = kernels_of(form).logits(x, weight)
+    assert logits.dtype == torch.float32
+    assert_close(logits, product, dtype)

@@ -1,0 +1,130 @@
+"""The scan, the ring's decode step and the convolution, against token-by-token float64."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from stateline.cache.layout import lay_out
+from stateline.kernels import Mamba2Memory, Mamba2Weights
+from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
+from tests.kernels.harness import DEVICE, DTYPES, FORMS, SCHEDULE, Harness, assert_close, randn
+
+SMALL = (4, 16, 16, 2)  # heads, head size, state size, groups
+CODESTRAL, BAMBA = (128, 64, 128, 8), (128, 64, 128, 1)
+MANY_ROWS = [tuple(2 + row % 9 for row in range(70)), *[(1,) * 70] * 9]
+
+
+def mixer_of(shape, conv_size=4):
+    return Mamba2Mixer("mixer", Mamba2Config(16, *shape, conv_size=conv_size, eps=1e-5))
+
+
+def recurrence(x, b, c, dt, weights):
+    """The outputs, and the state after each number of tokens that a checkpoint may stand at."""
+    x, b, c, dt = (tensor.double() for tensor in (x, b, c, dt))
+    neighbours = x.shape[2] // b.shape[2]
+    dt = F.softplus(dt + weights.dt_bias).clamp(*weights.dt_limits)[..., None, None]
+    state, outputs, states = 0, [], {}
+    for t in range(x.shape[1]):
+        b_t, c_t = (v[:, t].repeat_interleave(neighbours, dim=1)[:, :, None] for v in (b, c))
+        decay = torch.exp(-weights.a_log.double().exp()[:, None, None] * dt[:, t])
+        state = state * decay + dt[:, t] * x[:, t, :, :, None] * b_t
+        outputs.append((state * c_t).sum(-1) + weights.skip[:, None] * x[:, t])
+        if (t + 1) % 8 == 0:
+            states[t + 1] = state
+    return torch.stack(outputs, dim=1), states
+
+
+def check_scan(form, shape, dtype, state_dtype=None, limits=(0.0, math.inf), **options):
+    torch.manual_seed(0)
+    heads, head_size, state_size, groups = shape
+    mixer = mixer_of(shape)
+    harness = Harness(form, mixer.memory, dtype, state_dtype, **options)
+    memory = Mamba2Memory(*(harness.arena.tiles[spec] for spec in mixer.recurrent))
+    weights = Mamba2Weights(randn(heads) - 1, randn(heads) - 3, randn(heads) / 4, limits)
+    x, dt = harness.inputs(heads, head_size, dtype=dtype), harness.inputs(heads, dtype=dtype)
+    b, c = (harness.inputs(groups, state_size, dtype=dtype) for _ in range(2))
+    expected, states = recurrence(x, b, c, dt, weights)
+
+    for sizes in harness.schedule:
+        step, at = harness.step(sizes)
+        y = harness.kernels.mamba2_scan(x[at], b[at], c[at], dt[at], weights, memory, step)
+        assert_close(y, expected[at], dtype)
+    tiles = memory.checkpoint
+    stored = tiles.slots[tiles.index(harness.arena.state_table)]
+    for row, folded in enumerate(harness.progress.folded.tolist()):
+        assert harness.lengths[row] - folded <= 8
+        assert_close(stored[row], states[folded][row], dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("form", FORMS)
+def test_scan_follows_the_recurrence(form, dtype):
+    check_scan(form, SMALL, dtype)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_scan_with_odd_sizes_limits_and_a_wider_state(form):
+    check_scan(form, (3, 24, 10, 1), torch.float16, torch.float32, limits=(0.02, 0.08))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_pages_past_two_to_the_31_elements(form):
+    """On the CPU the pages below are never touched, so they cost no memory."""
+    layout = lay_out(mixer_of(SMALL).memory, {"model": 2, "state": 2, "float32": 4})
+    first_page = 2**32 // layout.page_bytes + 1
+    check_scan(form, SMALL, torch.float16, first_page=first_page, schedule=[(15,), (1,), (1,), (3,)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("schedule", [SCHEDULE, MANY_ROWS], ids=["few", "many"])
+@pytest.mark.parametrize("shape", [CODESTRAL, BAMBA], ids=["codestral", "bamba"])
+def test_scan_at_published_shapes(shape, schedule, state_dtype):
+    check_scan("triton", shape, torch.bfloat16, state_dtype, schedule=schedule)
+
+
+@pytest.mark.parametrize(("taps", "biased"), [(4, True), (2, False)])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("form", FORMS)
+def test_convolution_sees_its_history(form, dtype, taps, biased):
+    torch.manual_seed(0)
+    window = mixer_of((5, 120, 16, 1), taps).window
+    channels = window.shape[1]
+    harness = Harness(form, [window], dtype)
+    x = harness.inputs(channels, dtype=dtype)
+    weight, bias = randn(taps, channels, dtype=dtype), randn(channels, dtype=dtype) * biased
+    padded = F.pad(x.double(), (0, 0, taps - 1, 0))
+    expected = F.silu((padded.unfold(1, taps, 1) * weight.T).sum(-1) + bias)
+
+    for sizes in harness.schedule:
+        step, at = harness.step(sizes)
+        tiles = harness.arena.tiles[window]
+        y = harness.kernels.causal_conv(x[at], weight, bias if biased else None, tiles, step)
+        assert_close(y, expected[at], dtype)
+
+
+def test_padding_changes_no_live_state():
+    """Three rows padded to four, while the first and last states are live and not in the step."""
+    mixer = mixer_of(SMALL)
+    harness = Harness("triton", mixer.memory, torch.float32, schedule=[(8,) * 5])
+    arena = harness.arena
+    arena.bytes.view(torch.float32).normal_()
+    harness.progress.lengths.fill_(8)
+    before = arena.bytes.clone()
+
+    step, _ = harness.step((0, 1, 1, 1, 0), padding=1)
+    channels = mixer.window.shape[1]
+    window = arena.tiles[mixer.window]
+    harness.kernels.causal_conv(randn(4, channels), randn(4, channels), None, window, step)
+    harness.kernels.mamba2_scan(
+        *(randn(4, *shape) for shape in ((4, 16), (2, 16), (2, 16), (4,))),
+        Mamba2Weights(randn(4), randn(4), randn(4), (0.0, math.inf)),
+        Mamba2Memory(*(arena.tiles[spec] for spec in mixer.recurrent)),
+        step,
+    )
+
+    changed = (arena.bytes != before).any(dim=1)[arena.state_table].any(dim=1)
+    assert changed.tolist() == [False, True, True, True, False]
+    assert torch.equal(harness.progress.lengths, torch.tensor([8, 9, 9, 9, 8], device=DEVICE))

@@ -1,0 +1,89 @@
+"""The sampler, against a full sort."""
+
+import pytest
+import torch
+
+from stateline.kernels import Progress, SamplingRows
+from stateline.kernels.torch.sampling import gumbel_noise
+from tests.kernels.harness import DEVICE, FORMS, kernels_of, randn
+
+SETTINGS = [  # temperature, min_p, top_k, top_p
+    (0, 0, 0, 1),
+    (1, 0, 0, 1),
+    (1.5, 0.1, 0, 1),
+    (2, 0, 1, 1),
+    (3, 0, 7, 1),
+    (0.7, 0, 0, 0.5),
+    (3, 0, 0, 0.01),
+    (2, 0.01, 40, 0.6),
+    (1e-4, 0, 200, 0.9),
+]
+
+
+def sample(form, logits, settings, seeds, positions):
+    rows = torch.arange(len(logits), device=DEVICE)
+    sampling = SamplingRows(torch.tensor(settings, device=DEVICE).float(), seeds.to(DEVICE))
+    progress = Progress(*(positions.to(DEVICE).int().clone() for _ in range(3)))
+    token_ids = kernels_of(form).sample(logits, rows, sampling, progress)
+    assert torch.equal(progress.last_token_ids, token_ids)
+    return token_ids
+
+
+def distribution(logits, temperature, min_p, top_k, top_p):
+    if temperature == 0:
+        return torch.eye(1, len(logits), device=DEVICE)[0].roll(int(logits.argmax())).double()
+    p = (logits.double() / temperature).softmax(0)
+    p = p * (p >= min_p * p.max())
+    if top_k:
+        p = p * (logits >= logits.sort(descending=True).values[top_k - 1])
+    ordered = p.sort(descending=True).values
+    needed = (ordered.cumsum(0) - ordered < top_p * p.sum()).sum() if top_p < 1 else len(p)
+    p = p * (p >= ordered[needed - 1])
+    return p / p.sum()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("vocab_size", [300, 9001, pytest.param(128256, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("form", FORMS)
+def test_the_winner_is_that_of_a_full_sort(form, vocab_size, tied):
+    torch.manual_seed(0)
+    settings = SETTINGS * 2
+    logits = randn(len(settings), vocab_size) * 3
+    logits = logits.round() if tied else logits
+    logits[len(SETTINGS) :, 20:] = -torch.inf  # fewer are left than some top_k asks for
+    seeds, positions = torch.randint(2**63 - 1, (len(settings),)), torch.arange(len(settings))
+
+    token_ids = sample(form, logits, settings, seeds, positions)
+
+    for row, setting in enumerate(settings):
+        noise = gumbel_noise(int(seeds[row]), row, vocab_size, DEVICE)
+        assert token_ids[row] == (distribution(logits[row], *setting).log() + noise).argmax()
+
+
+@pytest.mark.parametrize("varying", ["seed", "position"])
+def test_draws_follow_the_distribution(varying):
+    torch.manual_seed(0)
+    draws, setting, logits = 4000, (1.3, 0, 0, 0.9), randn(24)
+    counting, fixed = torch.arange(draws), torch.full((draws,), 7)
+    seeds, positions = (counting, fixed) if varying == "seed" else (fixed, counting)
+    form = "triton" if DEVICE.type == "cuda" else "torch"
+
+    token_ids = sample(form, logits.repeat(draws, 1), [setting] * draws, seeds, positions)
+
+    expected, counts = distribution(logits, *setting) * draws, token_ids.bincount(minlength=24)
+    kept = expected > 0
+    assert counts[~kept].sum() == 0
+    freedom = kept.sum() - 1
+    assert ((counts - expected) ** 2 / expected)[kept].sum() < freedom + 4 * (2 * freedom) ** 0.5
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_broken_logits_still_give_a_token_in_the_vocabulary(form, value):
+    """Otherwise one overflowing request would bring down the next step for all."""
+    logits = randn(2 * len(SETTINGS), 300)
+    logits[: len(SETTINGS)], logits[:, 100:200] = value, value
+    seeds = torch.arange(len(logits))
+    token_ids = sample(form, logits, SETTINGS * 2, seeds, seeds)
+    assert ((token_ids >= 0) & (token_ids < 300)).all()

@@ -1,0 +1,86 @@
+import math
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import torch
+
+from stateline import LLM, InvalidArgumentError, UnsupportedArgumentError
+from stateline.arguments import ARGUMENTS, FIXED, check_arguments
+from stateline.config import EngineConfig
+
+
+@pytest.mark.parametrize(
+    ("name", "harmless", "refused"),
+    [
+        ("enable_prefix_caching", False, True),
+        ("enable_chunked_prefill", True, False),
+        ("speculative_config", None, {"method": "ngram"}),
+        ("tensor_parallel_size", 1, 2),
+        ("pipeline_parallel_size", 1, 2),
+        ("distributed_executor_backend", None, "ray"),
+        ("quantization", None, "fp8"),
+        ("cpu_offload_gb", 0.0, 4),
+        ("attention_backend", "auto", "XFORMERS"),
+        ("limit_mm_per_prompt", {"image": 0}, {"image": 1}),
+        ("kv_cache_dtype", "auto", "fp8"),
+        ("mamba_cache_dtype", "auto", "float32"),
+        ("tokenizer_mode", "auto", "slow"),
+        ("trust_remote_code", True, "yes"),
+        ("disable_custom_all_reduce", True, "yes"),
+    ],
+)
+def test_an_argument_may_only_ask_for_what_happens(tmp_path, name, harmless, refused):
+    assert check_arguments("model", {name: harmless}) == check_arguments("model", {})
+    with pytest.raises(UnsupportedArgumentError, match=name):
+        LLM(tmp_path, **{name: refused})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("dtype", "int8"),
+        ("dtype", torch.float64),
+        ("mamba_ssm_cache_dtype", "fp8"),
+        ("load_format", "gguf"),
+        ("device", "tpu"),
+        ("kernels", "cutlass"),
+        ("seed", 0.5),
+        ("max_model_len", 0),
+        ("max_num_seqs", "8"),
+        ("max_num_batched_tokens", True),
+        ("gpu_memory_utilization", 1.5),
+        ("gpu_memory_utilization", math.nan),
+        ("kv_cache_memory_bytes", -1),
+        ("enforce_eager", "no"),
+        ("hf_overrides", "{}"),
+        ("tokenizer", ""),
+        ("max_model_length", 8),
+    ],
+)
+def test_a_bad_argument_is_refused_by_name(tmp_path, name, value):
+    with pytest.raises(InvalidArgumentError, match=name):
+        LLM(tmp_path, **{name: value})
+
+
+def test_a_tokenizer_is_not_both_named_and_skipped(tmp_path):
+    with pytest.raises(InvalidArgumentError, match="Leave one out"):
+        LLM(tmp_path, tokenizer=tmp_path, skip_tokenizer_init=True)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "dtype"),
+    [("half", "float16"), ("float", "float32"), (torch.bfloat16, "bfloat16"), (None, "auto")],
+)
+def test_dtypes_have_vllms_spellings(spelling, dtype):
+    settings = check_arguments(Path("folder"), {"dtype": spelling})
+    assert settings.engine == EngineConfig("folder", dtype=dtype)
+
+
+def test_every_engine_setting_is_an_argument():
+    assert {field.name for field in fields(EngineConfig)} <= {"model", *ARGUMENTS}
+
+
+def test_every_argument_is_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    assert [name for name in [*ARGUMENTS, *FIXED] if f"`{name}`" not in manual] == []

@@ -1,0 +1,102 @@
+"""Interrupts, threads, several engines in one process, and what importing costs."""
+
+import gc
+import itertools
+import signal
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from stateline import LLM, SamplingParams
+from stateline.engine.scheduler import Scheduler
+from stateline.frontend.job import Job
+from stateline.outputs import Gauge
+from stateline.worker.worker import Worker
+from tests.api.processes import run_python
+from tests.api.text_model import SMALL
+
+PROMPTS = ["One", "Two and two", "Three", "4", "Five, which waits"]
+GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+
+
+def tokens(llm):
+    return [result.outputs[0].token_ids for result in llm.generate(PROMPTS, GREEDY)]
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"),
+    [(Scheduler, "add"), (Scheduler, "schedule"), (Worker, "submit"), (Job, "absorb")],
+)
+def test_ctrl_c_leaves_the_llm_usable(llm, monkeypatch, owner, method):
+    expected = tokens(llm)
+    original, calls = getattr(owner, method), itertools.count()
+
+    def interrupted(*arguments):
+        result = original(*arguments)
+        if next(calls) == 3:
+            signal.default_int_handler(signal.SIGINT, None)
+        return result
+
+    monkeypatch.setattr(owner, method, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tokens(llm)
+    gauges = [each.value for each in llm.get_metrics() if isinstance(each, Gauge)]
+    assert gauges == [0, 0, 0]
+    assert tokens(llm) == expected
+
+
+def test_threads_can_share_an_llm(llm):
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(tokens, [llm] * 3)) == [tokens(llm)] * 3
+
+
+def test_llms_run_side_by_side(llm, text_model, checkpoint):
+    other = LLM(checkpoint("mamba2"), tokenizer=text_model, **SMALL)
+    expected = [tokens(llm), tokens(other)]
+    assert expected[0] != expected[1]
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(tokens, [llm, other])) == expected
+
+
+def test_a_dropped_llm_frees_its_tensors_with_no_collection(text_model):
+    def live_tensors():
+        return [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = live_tensors()
+        known = set(map(id, before))
+        llm = LLM(text_model, **SMALL)
+        results = llm.generate(PROMPTS, GREEDY)
+        owned = [weakref.ref(each) for each in live_tensors() if id(each) not in known]
+        del llm
+        assert owned and results
+        assert [reference().shape for reference in owned if reference() is not None] == []
+    finally:
+        gc.enable()
+
+
+def modules_after(code):
+    out, _ = run_python("-c", f"{code}\nimport sys; print(*sys.modules)")
+    return out.splitlines()[-1].split()
+
+
+def test_the_package_the_scheduler_and_the_help_import_no_torch():
+    modules = modules_after(
+        "import stateline.cache.pages, stateline.engine.scheduler\n"
+        "from stateline.cli import app\n"
+        "app(['bench', '--help'], standalone_mode=False)"
+    )
+    assert "torch" not in modules and "transformers" not in modules
+
+
+def test_token_ids_import_no_transformers(checkpoint):
+    modules = modules_after(
+        "from stateline import LLM\n"
+        f"llm = LLM({str(checkpoint('llama'))!r}, skip_tokenizer_init=True, **{SMALL})\n"
+        "llm.generate({'prompt_token_ids': [1]})"
+    )
+    assert "torch" in modules and "transformers" not in modules

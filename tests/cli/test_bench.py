@@ -1,0 +1,124 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from stateline import StatelineError
+from stateline.bench.limits import Speeds, computed_limit
+from stateline.bench.workloads import Stopwatch, find_workload
+from stateline.plan import ModelFacts
+
+H100 = Speeds(bytes_per_s=3.0e12, flop_per_s=786e12)
+SHARED = {
+    "device": "cuda:0",
+    "device_name": "H100",
+    "dtype": "bfloat16",
+    "state_dtype": "bfloat16",
+    "max_model_len": 4096,
+    "max_num_seqs": 384,
+    "max_num_batched_tokens": 8192,
+}
+CODESTRAL = ModelFacts(
+    architecture="Mamba2ForCausalLM",
+    vocab_size=32768,
+    weight_bytes=2 * 7_285_403_648,
+    block_parameters=7_285_403_648 - 2 * 32768 * 4096,
+    head_parameters=32768 * 4096,
+    state_bytes=2 * 64 * (128 * 64 * 128 + 3 * 10240),
+    kv_bytes_per_token=0,
+    attention_width=0,
+    **SHARED,
+)
+BAMBA = ModelFacts(
+    architecture="BambaForCausalLM",
+    vocab_size=128256,
+    weight_bytes=2 * 9_780_235_392,
+    block_parameters=9_780_235_392 - 2 * 128256 * 4096,
+    head_parameters=128256 * 4096,
+    state_bytes=2 * 29 * (128 * 64 * 128 + 3 * 8448),
+    kv_bytes_per_token=2 * 3 * 2 * 8 * 128,
+    attention_width=3 * 4096,
+    **SHARED,
+)
+
+
+@pytest.mark.parametrize(
+    ("facts", "expected"),
+    [(CODESTRAL, [4.85, 10.7, 28.3, 55_000]), (BAMBA, [6.21, 8.9, 17.1, 45_000])],
+)
+def test_limits_on_an_h100(facts, expected):
+    names = ["decode1", "decode64", "decode256", "prefill"]
+    limits = [computed_limit(find_workload(name), facts, H100) for name in names]
+    assert limits == pytest.approx(expected, rel=0.012)
+
+
+def test_the_mixed_limit_is_below_what_decoding_alone_allows():
+    decoding = 384 / computed_limit(find_workload("decode384"), CODESTRAL, H100) * 1e3
+    assert decoding / 2 < computed_limit(find_workload("mixed"), CODESTRAL, H100) < decoding
+
+
+def test_the_mixed_lengths_never_change():
+    requests = find_workload("mixed").requests
+    assert (len(requests), requests[0]) == (512, (964, 297))
+    assert [sum(column) for column in zip(*requests, strict=True)] == [286138, 154791]
+
+
+class RecordingLLM:
+    facts = CODESTRAL
+
+    def __init__(self, cached=0, missing=0):
+        self.prompts, self.cached, self.missing = [], cached, missing
+
+    def generate(self, prompts, params, use_tqdm):
+        self.prompts += [tuple(prompt["prompt_token_ids"]) for prompt in prompts]
+        outputs = [SimpleNamespace(token_ids=[0] * (p.max_tokens - self.missing)) for p in params]
+        return [SimpleNamespace(num_cached_tokens=self.cached, outputs=[o]) for o in outputs]
+
+
+def test_every_run_has_fresh_prompts():
+    llm = RecordingLLM()
+    Stopwatch(llm).measure(find_workload("decode4"), repeats=3)
+    assert len(set(llm.prompts)) == len(llm.prompts) == 2 * (1 + 3) * 4
+
+
+@pytest.mark.parametrize("fault", [{"cached": 16}, {"missing": 1}])
+def test_a_cache_hit_or_a_short_output_voids_the_timing(fault):
+    with pytest.raises(StatelineError, match="void"):
+        Stopwatch(RecordingLLM(**fault)).measure(find_workload("decode1"), repeats=1)
+
+
+@pytest.fixture
+def bench(stateline, checkpoint, tmp_path):
+    shutil.copy(checkpoint("mamba2") / "config.json", tmp_path)
+    flags = ["--load-format", "dummy", "--device", "cpu", "--max-num-seqs", "4", "--repeats", "1"]
+    return lambda *arguments: stateline("bench", tmp_path, *flags, *arguments)
+
+
+def test_json_from_a_bare_config(bench):
+    report = json.loads(bench("--json", "--workloads", "decode2").out)
+    decode = report["workloads"]["decode2"]
+    seconds = decode["seconds"][0] - decode["first_token_seconds"][0]
+    assert decode["ms_per_step"] == pytest.approx(seconds / 255 * 1e3)
+    assert decode["output_tok_s"] == pytest.approx(2 * 256 / decode["seconds"][0])
+    assert 0 < decode["limit"] < decode["ms_per_step"]
+    assert report["facts"]["max_num_seqs"] == 4
+    assert report["startup_s"]["total"] > 0
+
+
+def test_the_table(bench):
+    run = bench("--workloads", "prefill")
+    assert run.status == 0
+    assert all(words in run.out for words in ("prefill", "input tokens/s", "4 sequences"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--workloads", "decode0"], "decodeN"),
+        (["--workloads", "prefill", "--max-model-len", "512"], "2049 tokens"),
+    ],
+)
+def test_a_workload_that_cannot_run_is_refused(bench, arguments, complaint):
+    run = bench(*arguments)
+    assert run.status == 1 and complaint in run.err

@@ -1,0 +1,126 @@
+import io
+import itertools
+import sys
+
+import pytest
+
+from stateline import LLM, SamplingParams, __version__
+from stateline.engine.core import Engine
+from tests.api.processes import run_python
+from tests.api.text_model import SMALL, write_text_model
+
+# Flags may be spelt with underscores, as here, or with hyphens.
+FLAGS = [f"--{name}={value}" for name, value in SMALL.items()]
+FLAGS += ["--temperature", "0", "--max-tokens", "12", "--ignore-eos"]
+GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint, tmp_path_factory):
+    return write_text_model(checkpoint("bamba"), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def llm(model):
+    return LLM(model, **SMALL)
+
+
+def answer(llm, *contents):
+    roles = itertools.cycle(["user", "assistant"])
+    messages = [{"role": next(roles), "content": content} for content in contents]
+    return llm.chat(messages, GREEDY)[0].outputs[0].text
+
+
+def test_generate_prints_only_the_result_on_stdout(model, llm):
+    out, err = run_python("-m", "stateline", "generate", model, "Hi", *FLAGS)
+    assert out == llm.generate("Hi", GREEDY)[0].outputs[0].text + "\n"
+    assert "float32" in err
+
+
+def test_a_streamed_stop_string_is_never_shown(stateline, model, llm):
+    text = llm.generate("Hi", GREEDY)[0].outputs[0].text
+    stop = text[3:6]
+    run = stateline("generate", model, "Hi", *FLAGS, "--stop", "unseen", f"--stop={stop}")
+    assert run.out == text.partition(stop)[0] + "\n"
+
+
+def test_generate_can_use_the_chat_template(stateline, model, llm):
+    run = stateline("generate", model, "Hi", "--chat", *FLAGS)
+    assert (run.status, run.out) == (0, answer(llm, "Hi") + "\n")
+
+
+def test_vllms_flags_may_ask_for_what_happens(stateline, model):
+    harmless = ["-tp", "1", "--trust-remote-code", "--no-enable_prefix_caching"]
+    assert stateline("generate", model, "Hi", *FLAGS, *harmless).status == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([""], "empty"),
+        (["a" * 200], "max_model_len"),
+        (["Hi", "--temperature", "nan"], "temperature"),
+        (["Hi", "--dtype", "[/red]"], "'[/red]'"),
+        (["Hi", "-tp", "2"], "tensor_parallel_size=2"),
+        (["Hi", "--enable-prefix-caching"], "enable_prefix_caching"),
+        (["Hi", "--hf-overrides", "{oops"], "hf_overrides"),
+        (["Hi", "--skip-tokenizer-init"], "needs a tokenizer"),
+    ],
+)
+def test_bad_input_gets_one_message(stateline, model, arguments, complaint):
+    run = stateline("generate", model, *FLAGS, *arguments)
+    message = run.err.splitlines()[-1]
+    assert (run.status, run.out) == (1, "")
+    assert message.startswith("Error: ") and complaint in message
+
+
+def test_a_folder_with_no_model_gets_one_message(stateline, tmp_path):
+    run = stateline("generate", tmp_path, "Hi")
+    assert run.status == 1 and run.err.count("\n") == 1 and "config.json" in run.err
+
+
+def test_an_unknown_flag_is_named(stateline, model):
+    run = stateline("generate", model, "Hi", "--nonsense")
+    assert run.status == 2 and "nonsense" in run.err
+
+
+def test_version(stateline):
+    assert stateline("--version") == (0, f"{__version__}\n", "")
+
+
+def test_chat_remembers_the_conversation_and_ends_with_the_input(
+    stateline, model, llm, monkeypatch
+):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n\nMore\n"))
+    first = answer(llm, "Hi")
+    run = stateline("chat", model, *FLAGS)
+    assert (run.status, run.out) == (0, f"{first}\n{answer(llm, 'Hi', first, 'More')}\n")
+
+
+def test_ctrl_c_interrupts_only_the_answer(stateline, model, llm, monkeypatch):
+    expected = answer(llm, "Hi", "", "More")
+    step, calls = Engine.step, itertools.count()
+
+    def interrupted(engine):
+        updates = step(engine)
+        if next(calls) == 0:
+            raise KeyboardInterrupt
+        return updates
+
+    monkeypatch.setattr(Engine, "step", interrupted)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\nMore\n"))
+    run = stateline("chat", model, *FLAGS)
+    assert (run.status, run.out) == (0, f"\n{expected}\n")
+
+
+def test_chat_at_a_terminal_survives_an_overlong_message(stateline, model, llm, monkeypatch):
+    terminal = io.StringIO("a" * 200 + "\nHi\n")
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdin", terminal)
+    run = stateline("chat", model, *FLAGS)
+    assert (run.status, run.out) == (0, answer(llm, "Hi") + "\n")
+
+
+def test_chat_refuses_a_base_model_before_the_first_message(stateline, checkpoint, tmp_path):
+    run = stateline("chat", write_text_model(checkpoint("llama"), tmp_path, None), *FLAGS)
+    assert run.status == 1 and "no chat template" in run.err

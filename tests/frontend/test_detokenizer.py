@@ -1,0 +1,109 @@
+"""Text from scripted updates, so that each case gets exactly the tokens that it needs."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stateline import SamplingParams
+from stateline.engine.messages import Update
+from stateline.frontend.job import Job
+from stateline.frontend.prompts import Prompt
+from stateline.plan import Scores
+from tests.frontend.tiny_tokenizers import END_OF_TURN, EOS
+
+
+def play(tokenizer, token_ids, *, ending="length", step=1, **params):
+    """Return the completion, and what a stream would have shown after each update."""
+    job = Job("0", Prompt(None, [1]), SamplingParams(max_tokens=None, **params), tokenizer)
+    shown = []
+    for start in range(0, len(token_ids), step):
+        tokens = list(token_ids[start : start + step])
+        scores = [Scores(token, -1.0, 1, [], []) for token in tokens]
+        reason = ending if start + step >= len(token_ids) else None
+        stopped = job.absorb(0, Update(0, tokens, scores, [], 0.0, reason), 0.0)
+        shown.append(job.settled_text())
+        if stopped:
+            break
+    assert job.output.finished
+    return job.output.outputs[0], shown
+
+
+def test_a_split_emoji_appears_whole(byte_tokenizer):
+    assert play(byte_tokenizer, "a🦊b".encode())[1] == ["a", "a", "a", "a", "a🦊", "a🦊b"]
+
+
+@given(st.lists(st.integers(0, 255), min_size=1, max_size=20), st.booleans())
+def test_any_bytes_come_out_as_decode_gives_them(byte_tokenizer, token_ids, skip):
+    completion, _ = play(byte_tokenizer, token_ids, skip_special_tokens=skip)
+    assert completion.text == byte_tokenizer.backend.decode(token_ids, skip)
+
+
+@given(st.text("the quick fox🦊é\n", min_size=1, max_size=30))
+def test_sentencepiece_keeps_every_space(piece_tokenizer, text):
+    prompt = piece_tokenizer.encode("dog", add_special_tokens=True)
+    whole = piece_tokenizer.encode("dog " + text, add_special_tokens=True)
+    assert play(piece_tokenizer, whole[len(prompt) :])[0].text == " " + text
+
+
+def test_a_stray_byte_spoils_only_itself(piece_tokenizer):
+    pieces = ["<0x0A>", "<0xF0>", "▁the", "▁the"]
+    token_ids = [piece_tokenizer.backend.token_to_id(piece) for piece in pieces]
+    assert play(piece_tokenizer, token_ids)[0].text == "\n\ufffd the the"
+
+
+def test_ids_that_only_pad_the_vocabulary_add_no_text(byte_tokenizer):
+    assert play(byte_tokenizer, [*b"a", 300, *b"b"])[0].text == "ab"
+
+
+def test_the_start_of_a_stop_string_is_held_back(byte_tokenizer):
+    completion, shown = play(byte_tokenizer, b"aENbENDc", stop="END")
+    assert shown == ["a", "a", "a", "aENb", "aENb", "aENb", "aENb"]
+    assert (completion.finish_reason, completion.stop_reason) == ("stop", "END")
+    assert completion.token_ids == list(b"aENbEND")
+
+
+def test_held_text_is_released_at_the_end(byte_tokenizer):
+    completion, shown = play(byte_tokenizer, b"aEN", stop="END")
+    assert (shown[-1], completion.finish_reason) == ("aEN", "length")
+
+
+@given(
+    st.text("abé", min_size=1, max_size=12),
+    st.lists(st.text("abé", min_size=1, max_size=3), min_size=1, max_size=3),
+    st.booleans(),
+    st.integers(1, 4),
+)
+def test_text_ends_at_the_first_stop_string(byte_tokenizer, text, stops, include, step):
+    expected = text
+    for end in range(len(text), 0, -1):
+        if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
+            expected = text[: end if include else end - max(lengths)]
+    completion, shown = play(
+        byte_tokenizer,
+        text.encode(),
+        step=step,
+        stop=stops,
+        include_stop_str_in_output=include,
+        logprobs=0,
+    )
+    assert completion.text == expected
+    assert all(expected.startswith(part) for part in shown)
+    assert len(completion.logprobs) == len(completion.token_ids) == -completion.cumulative_logprob
+
+
+def test_stop_strings_wait_for_min_tokens(byte_tokenizer):
+    assert play(byte_tokenizer, b"a.b.c.d", stop=".", min_tokens=3)[0].text == "a.b"
+
+
+def test_a_stop_token_is_kept_in_the_ids_and_left_out_of_the_text(byte_tokenizer):
+    completion, _ = play(byte_tokenizer, b"ab", ending="stop")
+    assert (completion.text, completion.token_ids) == ("a", list(b"ab"))
+    assert (
+        play(byte_tokenizer, b"ab", ending="stop", include_stop_str_in_output=True)[0].text == "ab"
+    )
+
+
+def test_special_tokens_are_shown_on_request(byte_tokenizer):
+    token_ids = [*b"a", END_OF_TURN, *b"b", EOS]
+    assert play(byte_tokenizer, token_ids, ending="stop")[0].text == "ab"
+    shown, _ = play(byte_tokenizer, token_ids, ending="stop", skip_special_tokens=False)
+    assert shown.text == "a<|end|>b"

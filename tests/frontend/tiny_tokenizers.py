@@ -1,0 +1,62 @@
+"""Small tokenizers of both families, for the tiny checkpoints' vocabulary."""
+
+import io
+import json
+from pathlib import Path
+
+import sentencepiece
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from stateline.arguments import check_arguments
+from stateline.frontend.tokenizer import load_tokenizer
+from stateline.loading.files import ModelFiles
+
+# UTF-8 never uses the last three bytes, so their ids are free.
+BOS, EOS, END_OF_TURN = 253, 254, 255
+CHAT_TEMPLATE = (
+    "<s>{{ greeting }}{% for tool in tools or [] %}[{{ tool.name }}]{% endfor %}"
+    "{% for message in messages %}"
+    "{% if message.role == 'robot' %}{{ raise_exception('No robots') }}{% endif %}"
+    "{{ message.role }}: {{ message.content }}<|end|>"
+    "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def write_byte_tokenizer(folder: Path, chat_template: str | None = CHAT_TEMPLATE) -> Path:
+    """A byte-level tokenizer whose ids are the bytes themselves. It adds a BOS."""
+    vocabulary = {symbol: byte for byte, symbol in bytes_to_unicode().items() if byte < BOS}
+    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend.add_special_tokens(["<s>", "</s>", "<|end|>"])
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    backend.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=chat_template
+    ).save_pretrained(folder)
+    return folder
+
+
+def write_sentencepiece(file: Path) -> sentencepiece.SentencePieceProcessor:
+    """A SentencePiece model with Mistral's settings."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["a quick brown fox jumps over the lazy dog"] * 10),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=320,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        control_symbols=["[INST]"],
+        minloglevel=2,
+    )
+    file.write_bytes(model.getvalue())
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+def load_from(folder: Path, config: dict | None = None, **arguments):
+    """Load a tokenizer as `LLM` would for a model in this folder."""
+    (folder / "config.json").write_text(json.dumps(config or {"model_type": "mamba2"}))
+    return load_tokenizer(check_arguments(folder, arguments), ModelFiles.open(str(folder)))

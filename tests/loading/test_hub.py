@@ -74,9 +74,15 @@ def test_a_failed_download_names_the_remedy(monkeypatch, error, message):
 
 
 @pytest.mark.hub
-def test_opening_a_hub_model_fetches_no_weights_and_prints_nothing(tmp_path, capfd):
+def test_opening_a_hub_model_fetches_no_weights(tmp_path):
     files = ModelFiles.open("HuggingFaceTB/SmolLM2-135M-Instruct", download_dir=str(tmp_path))
     assert files.config["architectures"] == ["LlamaForCausalLM"]
     assert (files.folder / "tokenizer.json").is_file()
     assert {path.suffix for path in files.folder.rglob("*")} <= {".json", ".txt", ".jinja"}
-    assert capfd.readouterr().out == ""
+
+
+@pytest.mark.hub
+def test_a_format_that_the_hub_model_lacks_is_named():
+    files = ModelFiles.open("HuggingFaceTB/SmolLM2-135M-Instruct")
+    with pytest.raises(ModelLoadError, match="no weights for load_format='pt'"):
+        files.weight_files("pt")

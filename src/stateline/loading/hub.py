@@ -55,6 +55,12 @@ class Snapshot:
                 hf_hub_download(self.name, filename, revision=commit, cache_dir=self.cache_dir)
             except errors.RemoteEntryNotFoundError:
                 return False
+            except errors.LocalEntryNotFoundError as error:
+                # A mirror's 404 lacks the hub's error header, and is reported as a cache miss.
+                cause = error.__cause__
+                if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+                    return False
+                raise
         return True
 
 
@@ -90,9 +96,9 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
         ) from error
     except errors.LocalEntryNotFoundError as error:
         raise ModelLoadError(
-            f"{name!r} is no folder, isn't fully cached, and couldn't be fetched from the hub "
-            f"({_first_line(error.__cause__ or error)}). Check the name, the connection and "
-            "HF_HUB_OFFLINE, or give a local folder."
+            f"{name!r} is not a folder, isn't fully cached, and couldn't be fetched from the hub "
+            f"({_first_line(error.__cause__ or error)}). Check the name, the revision, the "
+            "connection and HF_HUB_OFFLINE, or give a local folder."
         ) from error
     except Exception as error:  # The hub's HTTP client and its errors change between releases.
         raise ModelLoadError(

@@ -12,7 +12,7 @@ def embedding_and_head(name: str, vocab_size: int, width: int, tied: bool) -> tu
 
 
 def require_silu(config: Config) -> None:
-    config.refuse_unless("hidden_act", "silu", "swish", feature="this activation here")
+    config.refuse_unless("hidden_act", "silu", "swish", feature='activations other than "silu"')
 
 
 def read_attention(config: Config, width: int, default_kv_heads: int | None) -> AttentionConfig:

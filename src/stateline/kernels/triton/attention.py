@@ -63,7 +63,7 @@ def attention(query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
 @triton.jit
 def _attend(
     queries: tensor, positions: tensor, keys: tensor, values: tensor, pages: tensor,
-    first: tensor, last: tensor, scale: tensor, running: tuple[tensor, tensor, tensor],
+    first: tensor, last: tensor, scale: tensor, running: tl.tuple,
     PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr, TOKEN_STRIDE: constexpr, D: constexpr,
     KEYS: constexpr, MASKED: constexpr,
 ) -> tuple[tensor, tensor, tensor]:  # fmt: skip

@@ -58,12 +58,35 @@ def load_block(blocks: tensor, index: tensor) -> tuple[tensor, tensor]:
 def find_tile(
     arena: tensor, pages: tensor, slot: tensor, SIZE: constexpr, PAGE_BYTES: constexpr
 ) -> tensor:
-    """The address of a tile of SIZE elements: `TilePlacement`, worked out at compile time."""
+    """The address of a tile of SIZE elements."""
+    return find_run(arena, pages, slot, 1, SIZE, PAGE_BYTES)[0]
+
+
+@triton.jit
+def find_run(
+    arena: tensor, pages: tensor, slot: tensor, COUNT: constexpr, SIZE: constexpr,
+    PAGE_BYTES: constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Look up COUNT neighbouring tiles, which lie in at most two pages, ahead of a loop.
+
+    This works out their `TilePlacement` again, so that it is known at compile time.
+    """
     ITEM: constexpr = arena.dtype.element_ty.primitive_bitwidth // 8
-    BYTES: constexpr = (SIZE * ITEM + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
-    PER_PAGE: constexpr = PAGE_BYTES // BYTES
-    page = tl.load(pages + slot // PER_PAGE).to(tl.int64)
-    return arena + (page * (PAGE_BYTES // ITEM) + slot % PER_PAGE * (BYTES // ITEM))
+    STRIDE: constexpr = (SIZE * ITEM + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT // ITEM
+    PAGE: constexpr = PAGE_BYTES // ITEM
+    PER_PAGE: constexpr = PAGE // STRIDE
+    tl.static_assert(COUNT <= PER_PAGE + 1)
+    first_page = tl.load(pages + slot // PER_PAGE).to(tl.int64)
+    last_page = tl.load(pages + (slot + COUNT - 1) // PER_PAGE).to(tl.int64)
+    first = arena + (first_page * PAGE + slot % PER_PAGE * STRIDE)
+    jump = (last_page - first_page) * PAGE - PER_PAGE * STRIDE
+    return first, STRIDE, -(slot % PER_PAGE) + PER_PAGE, jump
+
+
+@triton.jit
+def tile_in_run(run: tl.tuple, index: tensor) -> tensor:
+    first, stride, in_first_page, jump = run
+    return first + (tl.where(in_first_page > index, 0, jump) + index * stride)
 
 
 @triton.jit

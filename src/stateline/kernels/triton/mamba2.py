@@ -12,10 +12,10 @@ from stateline.kernels.triton.mamba2_decode import decode
 from stateline.kernels.triton.mamba2_prefill import DECAY_ROWS, fill_ring, prepare_decays, scan
 
 SCAN = {"num_warps": 4, "num_stages": 2}
-DECODE = {"num_warps": 4, "STAGES": 3, "USE_DOT": True}
-DECODE_HEADS = [8]
+DECODE = {"num_warps": 4, "STAGES": 3}
+DECODE_HEADS = [16]
 _HEADS_TO_PREPARE = 32
-_PROGRAMS_TO_FILL_A_GPU = 1024
+_PROGRAMS_TO_FILL_A_GPU = 256
 
 
 def mamba2_scan(
@@ -47,7 +47,7 @@ def mamba2_scan(
     raw_dt = (dt, weights.dt_bias, *weights.dt_limits, dt.stride(0))
 
     if singles := step.single_count:
-        block = _heads_to_a_program(singles, heads, groups)
+        block = _heads_to_a_program(singles, heads // groups, memory)
         decode[(heads // block, singles)](*arguments, *raw_dt, HEADS=block, **sizes, **DECODE)
     if step.long_count:
         blocks = step.blocks.shape[0]
@@ -58,17 +58,19 @@ def mamba2_scan(
         grid = (heads, step.long_count)
         scan[grid](*arguments, decays, singles, **sizes, **SCAN)
         # Apart from the scan, since all of a group's heads must first have read its old entries.
-        block = _heads_to_a_program(_PROGRAMS_TO_FILL_A_GPU, heads, groups)
+        block = _heads_to_a_program(_PROGRAMS_TO_FILL_A_GPU, heads // groups, memory)
         fill_ring[(heads // block, step.long_count)](
             *arguments, singles, *raw_dt, HEADS=block, **sizes
         )
     return y
 
 
-def _heads_to_a_program(sequences: int, heads: int, groups: int) -> int:
+def _heads_to_a_program(sequences: int, heads_in_group: int, memory: Mamba2Memory) -> int:
     """Heads of one group share work on B and C, but a small batch needs every program it has."""
-    wanted = power_of_two(sequences) * heads // _PROGRAMS_TO_FILL_A_GPU
+    heads = len(memory.x.page_index)
+    in_two_pages = min(tiles.slots.shape[1] for tiles in (memory.checkpoint, memory.x)) + 1
+    wanted = min(power_of_two(sequences) * heads // _PROGRAMS_TO_FILL_A_GPU, in_two_pages)
     block = DECODE_HEADS[0]
-    while block > 1 and (block > wanted or heads // groups % block):
+    while block > 1 and (block > wanted or heads_in_group % block):
         block //= 2
     return block

@@ -95,7 +95,7 @@ def scan(
         cs = tl.load(c + b_at, in_b, 0.0)
         log_decay, step = tl.load(decays + t), tl.load(decays + CHUNK + t)
         weight = tl.load(decays + 2 * CHUNK + t)
-        decay = tl.load(decays + 3 * CHUNK + p % CHUNK)
+        decay = tl.load(decays + 3 * CHUNK + (p if BLOCK_P <= CHUNK else p % CHUNK))
         decays += H * DECAY_ROWS * CHUNK
 
         between = tl.exp2(log_decay[:, None] - log_decay[None, :]) * step[None, :]

@@ -89,7 +89,7 @@ def _winner(best: tensor, where: tensor) -> tuple[tensor, tensor]:
 @triton.jit
 def _draw(
     logits: tensor, floor: tensor, STRICT: constexpr, largest: tensor, temperature: tensor,
-    keys: tuple[tensor, tensor], V: constexpr, BLOCK: constexpr,
+    keys: tl.tuple, V: constexpr, BLOCK: constexpr,
 ) -> tuple[tensor, tensor]:  # fmt: skip
     """The total weight of the tokens above `floor`, and the winner among them."""
     best, where = tl.full((BLOCK,), -_INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
@@ -135,7 +135,7 @@ def _noise_keys(seed: tensor, position: tensor) -> tuple[tensor, tensor]:
 
 
 @triton.jit
-def _gumbel_noise(token: tensor, keys: tuple[tensor, tensor]) -> tensor:
+def _gumbel_noise(token: tensor, keys: tl.tuple) -> tensor:
     bits = _scramble(_scramble(token.to(tl.uint32) ^ keys[0]) + keys[1])
     return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2**-23))
 

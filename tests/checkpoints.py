@@ -5,6 +5,7 @@ within a few tokens. Here every parameter is random, and decay is slow.
 """
 
 import json
+import random
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,12 @@ def write_checkpoint(kind: str, folder: Path, **config_overrides: Any) -> Path:
     """`kind` is one of KINDS, or NATIVE. The overrides are in transformers' spelling for all."""
     if kind == NATIVE:
         return _write_native(folder, config_overrides)
-    config = AutoConfig.for_model(kind, **{**COMMON, **CONFIGS[kind], **config_overrides})
+    return write_model(kind, folder, **{**CONFIGS[kind], **config_overrides})
+
+
+def write_model(model_type: str, folder: Path, **settings: Any) -> Path:
+    """Any causal language model that transformers has."""
+    config = AutoConfig.for_model(model_type, **{**COMMON, **settings})
     with torch.random.fork_rng(devices=[]):
         model = AutoModelForCausalLM.from_config(config)
     randomise(model)
@@ -87,6 +93,11 @@ def randomise(model: torch.nn.Module, seed: int = 0) -> None:
             parameter.uniform_(0.5, 1.5, generator=generator)
         else:
             parameter.normal_(0, parameter[0].numel() ** -0.5, generator=generator)
+
+
+def random_prompts(*lengths: int, seed: int = 0) -> list[dict]:
+    rng = random.Random(seed)
+    return [{"prompt_token_ids": rng.choices(range(VOCAB_SIZE), k=length)} for length in lengths]
 
 
 def edit_config(folder: Path, remove: tuple[str, ...] = (), **changes: Any) -> Path:

@@ -27,10 +27,13 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], Path]:
     """The folder of a tiny random model of each kind. Tests share it, and must not change it."""
-    from tests.checkpoints import write_checkpoint  # transformers is slow to import
+    # transformers is slow to import.
+    from tests.checkpoints import NATIVE, write_checkpoint
+    from tests.families import families
 
     @cache
     def folder_of(kind: str) -> Path:
-        return write_checkpoint(kind, tmp_path_factory.mktemp(kind))
+        folder = tmp_path_factory.mktemp(kind)
+        return write_checkpoint(kind, folder) if kind == NATIVE else families()[kind].write(folder)
 
     return folder_of

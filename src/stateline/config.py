@@ -26,3 +26,5 @@ class EngineConfig:
     gpu_memory_utilization: float = 0.92
     kv_cache_memory_bytes: int | None = None
     enforce_eager: bool = False
+    attention_backend: Literal["auto", "triton", "flash_attn", "xformers", "torch"] = "auto"
+    max_images: int | None = None  # in one request

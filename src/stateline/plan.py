@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from stateline.sampling_params import SamplingParams
 
 
@@ -14,6 +16,16 @@ class Scores(NamedTuple):
     rank: int  # 1 is the likeliest
     top_token_ids: list[int]  # likeliest first; may include `token_id`
     top_logprobs: list[float]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class EncoderInput:
+    """One image or source text. Inputs that a position sees together must be neighbours."""
+
+    data: dict[str, np.ndarray]  # only the model's encoder looks inside
+    length: int  # the keys that it leaves in the cross-attention memory
+    first_position: int = 0  # the first of the sequence's positions that sees it
+    end_position: int | None = None  # the first that no longer does; None for never
 
 
 @dataclass(slots=True)
@@ -85,3 +97,4 @@ class ModelFacts:
     state_bytes: int  # one sequence's recurrent checkpoint, without its ring
     kv_bytes_per_token: int
     attention_width: int  # query heads times head size, summed over the layers
+    max_encoder_inputs: int = 0  # images or source texts in one request

@@ -1,12 +1,11 @@
 """Holds an engine's log-probabilities to the oracle's."""
 
-import random
+from functools import partial
 
 import pytest
 import torch
 
 from stateline import LLM, SamplingParams
-from tests.checkpoints import VOCAB_SIZE
 from tests.oracle import oracle_logprobs
 
 ON_GPU = torch.cuda.is_available()
@@ -43,25 +42,30 @@ def poison(llm):
     engine_of(llm).worker.runner.forward.arena.bytes.fill_(0xFF)
 
 
-def random_prompts(*lengths, seed=0):
-    rng = random.Random(seed)
-    return [{"prompt_token_ids": rng.choices(range(VOCAB_SIZE), k=length)} for length in lengths]
-
-
 def scored(max_tokens, **options):
     defaults = {"temperature": 0, "logprobs": 3, "prompt_logprobs": 3, "ignore_eos": True}
     return SamplingParams(max_tokens=max_tokens, **{**defaults, **options})
 
 
-def assert_matches_oracle(model, results, tolerance=1e-3):
+def assert_matches(oracle, result, tolerance=1e-3):
     """Every reported token, in the prompt and the output, and that the top ones are the top."""
+    (output,) = result.outputs
+    tokens = [*result.prompt_token_ids, *output.token_ids]
+    reported = [*result.prompt_logprobs[1:], *output.logprobs]
+    errors = []
+    for token, entries, row in zip(tokens[1:], reported, oracle(tokens[:-1]), strict=True):
+        assert token in entries
+        ours, row = torch.tensor([entry.logprob for entry in entries.values()]), row.float()
+        errors += [*(ours - row[list(entries)]), ours.max() - row.max()]
+    errors = torch.stack(errors).abs()
+    if tolerance == "bfloat16":
+        # Rounding may send a token to another expert, so the bound is on the mean. Logits have a
+        # spread of one, so a wrong result is off by about that much, and bfloat16 keeps 8 bits.
+        assert errors.mean() < 2**-4
+    else:
+        assert errors.max() <= tolerance
+
+
+def assert_matches_oracle(model, results, tolerance=1e-3):
     for result in results:
-        (output,) = result.outputs
-        tokens = [*result.prompt_token_ids, *output.token_ids]
-        reported = [*result.prompt_logprobs[1:], *output.logprobs]
-        expected = oracle_logprobs(model, tokens[:-1])
-        for token, entries, row in zip(tokens[1:], reported, expected, strict=True):
-            assert token in entries
-            ours = torch.tensor([entry.logprob for entry in entries.values()])
-            torch.testing.assert_close(ours, row[list(entries)], atol=tolerance, rtol=0)
-            torch.testing.assert_close(ours.max(), row.max(), atol=tolerance, rtol=0)
+        assert_matches(partial(oracle_logprobs, model), result, tolerance)

@@ -10,8 +10,8 @@ import torch
 
 from stateline import LLM, SamplingParams
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
-from tests.checkpoints import edit_config, write_checkpoint
-from tests.engine.parity import TRITON, engine_of, make_llm, random_prompts, scored
+from tests.checkpoints import edit_config, random_prompts, write_checkpoint
+from tests.engine.parity import TRITON, engine_of, make_llm, scored
 
 
 @pytest.fixture
@@ -75,7 +75,9 @@ def test_the_states_dtype_follows_the_argument_then_the_config_then_the_model(tm
 def test_on_the_cpu_the_arena_takes_only_what_it_uses(checkpoint):
     make_llm(checkpoint("bamba")).generate(random_prompts(50), scored(5), use_tqdm=False)
     before = psutil.Process().memory_info().rss
-    llm = LLM(checkpoint("bamba"), device="cpu", skip_tokenizer_init=True, kv_cache_memory_bytes=2**31)
+    llm = LLM(
+        checkpoint("bamba"), device="cpu", skip_tokenizer_init=True, kv_cache_memory_bytes=2**31
+    )
     llm.generate(random_prompts(50), scored(5), use_tqdm=False)
     assert psutil.Process().memory_info().rss - before < 2**31 / 16
 
@@ -91,7 +93,9 @@ before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 (result,) = llm.generate({{"prompt_token_ids": [*range(8192)]}}, SamplingParams(prompt_logprobs=1))
 print(len(result.prompt_logprobs), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 """
-    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    run = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
     scored_tokens, growth_kib = map(int, run.stdout.split())
     assert scored_tokens == 8192 and growth_kib < 2**20
 
@@ -115,7 +119,14 @@ def test_no_step_compiles_or_waits_for_the_device(checkpoint, monkeypatch):
     compiled = []
     monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event))
     params = [
-        scored(1 + size % 23, temperature=size % 2, top_p=0.9, presence_penalty=size % 3 / 2, min_tokens=1, stop_token_ids=[1])
+        scored(
+            1 + size % 23,
+            temperature=size % 2,
+            top_p=0.9,
+            presence_penalty=size % 3 / 2,
+            min_tokens=1,
+            stop_token_ids=[1],
+        )
         for size in range(1, 150)
     ]
     torch.cuda.set_sync_debug_mode("error")  # lets through only the wait for a result's event

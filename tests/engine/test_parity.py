@@ -1,8 +1,8 @@
-"""Whatever the budget, the batch and the preemptions, the results are the oracle's."""
+"""The oracle's results in a full arena, in Triton's interpreter, and on real weights."""
 
 import pytest
 
-from tests.checkpoints import KINDS
+from tests.checkpoints import KINDS, random_prompts
 from tests.engine.parity import (
     FAST_PATHS,
     ON_GPU,
@@ -11,7 +11,6 @@ from tests.engine.parity import (
     assert_matches_oracle,
     engine_of,
     make_llm,
-    random_prompts,
     scored,
 )
 
@@ -22,16 +21,6 @@ TEXTS = [
     "def greatest_common_divisor(a, b):\n    while b:",
     "Hello",
 ]
-
-
-@pytest.mark.parametrize("budget", [2, 7, 100, 512])
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("path", FAST_PATHS)
-def test_any_budget(checkpoint, path, kind, budget):
-    llm = make_llm(checkpoint(kind), path, max_num_batched_tokens=budget, max_num_seqs=5)
-    prompts = random_prompts(1, 131, 2, 64, 9, 17, 8)
-    params = [scored(length) for length in (20, 11, 1, 18, 2, 9, 25)]
-    assert_matches_oracle(checkpoint(kind), llm.generate(prompts, params, use_tqdm=False))
 
 
 @pytest.mark.parametrize("budget", [7, 512])

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from stateline import SamplingParams
-from tests.engine.parity import FAST_PATHS, engine_of, make_llm, random_prompts, scored
+from tests.checkpoints import random_prompts
+from tests.engine.parity import FAST_PATHS, engine_of, make_llm, scored
 from tests.oracle import oracle_logprobs
 
 (PROMPT,) = random_prompts(30)
@@ -62,7 +63,9 @@ def greedy_with_penalties(model, prompt, params):
 def test_penalties_and_biases(llm, model, options):
     params = scored(16, **options)
     (output,) = generate(llm, params)
-    assert list(output.token_ids) == greedy_with_penalties(model, PROMPT["prompt_token_ids"], params)
+    assert list(output.token_ids) == greedy_with_penalties(
+        model, PROMPT["prompt_token_ids"], params
+    )
     assert output.token_ids != generate(llm, scored(16))[0].token_ids
 
 

@@ -55,7 +55,8 @@ class FakeWorker:
                 result.token_ids[chunk.row] = token
             after = chunk.token_ids[chunk.first_scored :]
             result.prompt_logprobs[chunk.row] = [
-                Scores(target, after[index], 1, [], []) for index, target in enumerate(chunk.targets)
+                Scores(target, after[index], 1, [], [])
+                for index, target in enumerate(chunk.targets)
             ]
         self.last.update(result.token_ids)
         return result

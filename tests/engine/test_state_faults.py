@@ -3,12 +3,12 @@
 import pytest
 
 from stateline.engine.messages import Request
+from tests.checkpoints import random_prompts
 from tests.engine.parity import (
     FAST_PATHS,
     assert_matches_oracle,
     engine_of,
     make_llm,
-    random_prompts,
     scored,
 )
 
@@ -28,7 +28,9 @@ def record_plans(llm):
 
 
 def logprobs(result):
-    return [{token: entry.logprob for token, entry in at.items()} for at in result.outputs[0].logprobs]
+    return [
+        {token: entry.logprob for token, entry in at.items()} for at in result.outputs[0].logprobs
+    ]
 
 
 def test_stale_state(model, path):
@@ -71,13 +73,19 @@ def test_the_convolution_carries_over_between_chunks(model, path):
 
 def test_leftover_bits_of_a_float32_state_do_not_reach_half_precision_kv(model, path):
     arguments = {"dtype": "float16", "mamba_ssm_cache_dtype": "float32"}
-    fresh, used, prompt = make_llm(model, path, **arguments), make_llm(model, path, **arguments), 300
+    fresh, used, prompt = (
+        make_llm(model, path, **arguments),
+        make_llm(model, path, **arguments),
+        300,
+    )
     earlier, later = record_plans(used), random_prompts(prompt, seed=1)
     used.generate(random_prompts(*[17] * 6), scored(2), use_tqdm=False)
     were_state = {page for admission in earlier[0].admissions for page in admission.state_pages}
     earlier.clear()
 
-    (result,), (expected,) = (llm.generate(later, scored(9), use_tqdm=False) for llm in (used, fresh))
+    (result,), (expected,) = (
+        llm.generate(later, scored(9), use_tqdm=False) for llm in (used, fresh)
+    )
 
     assert were_state.intersection(earlier[0].kv_pages[0].pages)
     assert logprobs(result) == logprobs(expected)

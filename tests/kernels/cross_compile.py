@@ -75,7 +75,10 @@ def make_runner(dtype):
 
 
 def main(capability, dtype="bfloat16"):
-    compiled, runner = compile_instead_of_launching(int(capability)), make_runner(getattr(torch, dtype))
+    compiled, runner = (
+        compile_instead_of_launching(int(capability)),
+        make_runner(getattr(torch, dtype)),
+    )
     rehearse(runner, LIMITS)
     at_start_up, rng = len(compiled), random.Random(0)
     for singles in (0, 1, 3, 16, 17, 48, 65, 150, 290):

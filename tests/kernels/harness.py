@@ -52,7 +52,9 @@ class Harness:
     def step(self, sizes, padding=0):
         """The step, and the (row, position) of each of its tokens."""
         starts = self.progress.lengths.tolist()
-        chunks = [Chunk(row, starts[row], [0] * n, False, [], 0) for row, n in enumerate(sizes) if n]
+        chunks = [
+            Chunk(row, starts[row], [0] * n, False, [], 0) for row, n in enumerate(sizes) if n
+        ]
         batch = Batch(StepPlan(chunks=chunks))
         shape, packed = batch.pack(padding)
         step = shape.unpack(torch.from_numpy(packed).to(DEVICE), self.kernels, self.arena)

@@ -38,8 +38,10 @@ def check_attention(form, dtype, heads, kv_heads, head_size, half, **options):
         step, at = harness.step(sizes)
         angles = RopeAngles(Rope(frequencies)).to(DEVICE)(step.positions) if half else None
         kv = harness.arena.kv[spec]
-        query = harness.kernels.rope_and_store(qkv[at], angles, kv, step)
-        assert_close(harness.kernels.attention(query, kv, head_size**-0.5, step), expected[at], dtype)
+        query = harness.kernels.rope_and_store(qkv[at], None, angles, kv, step)
+        assert_close(
+            harness.kernels.attention(query, kv, head_size**-0.5, step), expected[at], dtype
+        )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

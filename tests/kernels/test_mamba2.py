@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from stateline.cache.layout import lay_out
-from stateline.kernels import Mamba2Memory, Mamba2Weights
+from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from tests.kernels.harness import DEVICE, DTYPES, FORMS, SCHEDULE, Harness, assert_close, randn
 
@@ -41,7 +41,7 @@ def check_scan(form, shape, dtype, state_dtype=None, limits=(0.0, math.inf), **o
     heads, head_size, state_size, groups = shape
     mixer = mixer_of(shape)
     harness = Harness(form, mixer.memory, dtype, state_dtype, **options)
-    memory = Mamba2Memory(*(harness.arena.tiles[spec] for spec in mixer.recurrent))
+    memory = Mamba2Memory(*(harness.arena.tiles[spec] for spec in mixer.memory))
     weights = Mamba2Weights(randn(heads) - 1, randn(heads) - 3, randn(heads) / 4, limits)
     x, dt = harness.inputs(heads, head_size, dtype=dtype), harness.inputs(heads, dtype=dtype)
     b, c = (harness.inputs(groups, state_size, dtype=dtype) for _ in range(2))
@@ -74,7 +74,9 @@ def test_pages_past_two_to_the_31_elements(form):
     """On the CPU the pages below are never touched, so they cost no memory."""
     layout = lay_out(mixer_of(SMALL).memory, {"model": 2, "state": 2, "float32": 4})
     first_page = 2**32 // layout.page_bytes + 1
-    check_scan(form, SMALL, torch.float16, first_page=first_page, schedule=[(15,), (1,), (1,), (3,)])
+    check_scan(
+        form, SMALL, torch.float16, first_page=first_page, schedule=[(15,), (1,), (1,), (3,)]
+    )
 
 
 @pytest.mark.gpu
@@ -90,7 +92,7 @@ def test_scan_at_published_shapes(shape, schedule, state_dtype):
 @pytest.mark.parametrize("form", FORMS)
 def test_convolution_sees_its_history(form, dtype, taps, biased):
     torch.manual_seed(0)
-    window = mixer_of((5, 120, 16, 1), taps).window
+    window = mixer_of((5, 120, 16, 1), taps).conv.window
     channels = window.shape[1]
     harness = Harness(form, [window], dtype)
     x = harness.inputs(channels, dtype=dtype)
@@ -108,20 +110,22 @@ def test_convolution_sees_its_history(form, dtype, taps, biased):
 def test_padding_changes_no_live_state():
     """Three rows padded to four, while the first and last states are live and not in the step."""
     mixer = mixer_of(SMALL)
-    harness = Harness("triton", mixer.memory, torch.float32, schedule=[(8,) * 5])
+    harness = Harness(
+        "triton", mixer.memory + mixer.conv.memory, torch.float32, schedule=[(8,) * 5]
+    )
     arena = harness.arena
     arena.bytes.view(torch.float32).normal_()
     harness.progress.lengths.fill_(8)
     before = arena.bytes.clone()
 
     step, _ = harness.step((0, 1, 1, 1, 0), padding=1)
-    channels = mixer.window.shape[1]
-    window = arena.tiles[mixer.window]
+    channels = mixer.conv.window.shape[1]
+    window = arena.tiles[mixer.conv.window]
     harness.kernels.causal_conv(randn(4, channels), randn(4, channels), None, window, step)
     harness.kernels.mamba2_scan(
         *(randn(4, *shape) for shape in ((4, 16), (2, 16), (2, 16), (4,))),
         Mamba2Weights(randn(4), randn(4), randn(4), (0.0, math.inf)),
-        Mamba2Memory(*(arena.tiles[spec] for spec in mixer.recurrent)),
+        Mamba2Memory(*(arena.tiles[spec] for spec in mixer.memory)),
         step,
     )
 

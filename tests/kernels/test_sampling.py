@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from stateline.kernels import Progress, SamplingRows
+from stateline.kernels import Progress
+from stateline.kernels.interface.core import SamplingRows
 from stateline.kernels.torch.sampling import gumbel_noise
 from tests.kernels.harness import DEVICE, FORMS, kernels_of, randn
 

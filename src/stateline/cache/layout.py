@@ -25,6 +25,14 @@ class KVSpec:
 
 
 @dataclass(frozen=True, eq=False)
+class CrossSpec:
+    """One cross-attention layer's keys and values, which are written once."""
+
+    heads: int
+    head_size: int
+
+
+@dataclass(frozen=True, eq=False)
 class TileSpec:
     """`count` equal tiles of a recurrent state."""
 

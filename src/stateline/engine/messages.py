@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from stateline.plan import Scores
+from stateline.plan import EncoderInput, Scores
 from stateline.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length"]
@@ -18,6 +18,7 @@ class Request:
     params: SamplingParams
     eos_token_ids: frozenset[int] = frozenset()
     choice: int = 0  # which of `params.n`; only the first has its prompt scored
+    encoder_inputs: tuple[EncoderInput, ...] = ()
 
 
 @dataclass(slots=True)

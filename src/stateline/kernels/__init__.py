@@ -1,8 +1,8 @@
 """The operations that layers call. Each has a PyTorch form and a Triton form."""
 
 from stateline.kernels.arena import Arena, PagedKV, Tiles
-from stateline.kernels.interface import Kernels, Mamba2Memory, Mamba2Weights, SamplingRows
-from stateline.kernels.step import CHUNK, FOLD, RING, UNDO, Progress, Span, Step
+from stateline.kernels.interface import Kernels
+from stateline.kernels.step import CHUNK, FOLD, RING, UNDO, Context, Progress, Span, Step
 
 __all__ = [
     "CHUNK",
@@ -10,12 +10,10 @@ __all__ = [
     "RING",
     "UNDO",
     "Arena",
+    "Context",
     "Kernels",
-    "Mamba2Memory",
-    "Mamba2Weights",
     "PagedKV",
     "Progress",
-    "SamplingRows",
     "Span",
     "Step",
     "Tiles",

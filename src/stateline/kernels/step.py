@@ -41,10 +41,16 @@ class Progress(NamedTuple):
 
 
 @dataclass
-class Step:
-    """The first `single_count` spans have one token each (or none), and the others have more."""
+class Context:
+    """All that a layer without memory needs. An encoder gets no more."""
 
     kernels: "Kernels"
+
+
+@dataclass
+class Step(Context):
+    """The first `single_count` spans have one token each (or none), and the others have more."""
+
     arena: Arena
     spans: Tensor  # [span, field of Span]
     single_count: int
@@ -53,6 +59,9 @@ class Step:
     token_ids: Tensor  # -1 stands for the row's last sampled token, until `locate` has run
     positions: Tensor
     kv_slots: Tensor  # page * page_tokens + token in the page; -1 for padding
+    cross_ranges: Tensor  # [token, (first, end)]: the encoder's keys that each token sees
+    # The decoder sets these two for its layers.
+    embedded: Tensor | None = None
     rope_angles: Tensor | None = None  # [token, cosine or sine, frequency]
     _derived: dict[Callable[..., Any], Any] = field(default_factory=dict)
 

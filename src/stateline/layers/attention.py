@@ -1,10 +1,14 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from stateline.cache.layout import KVSpec
 from stateline.kernels import Step
+from stateline.kernels.interface.attention import HeadNorms
 from stateline.layers.linear import Linear
+from stateline.layers.norm import norm_scale
 
 
 @dataclass(frozen=True)
@@ -14,28 +18,66 @@ class AttentionConfig:
     kv_heads: int
     head_size: int
     bias: bool = False
+    scale: float | None = None  # of the scores; None is one over the root of the head size
+    qk_norm_eps: float | None = None  # None: queries and keys are not normalised
+    qk_norm_offset: float = 0.0
+    gated: bool = False  # q_proj also gives each head a sigmoid gate for its output
+    output_name: str = "o_proj"
+
+
+class PagedAttention(nn.Module):
+    """Causal grouped-query attention between its projections. Each instance has its own KV."""
+
+    def __init__(self, config: AttentionConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.scale = config.scale or config.head_size**-0.5
+        self.kv = KVSpec(config.kv_heads, config.head_size)
+        self.memory = (self.kv,)
+
+    def forward(self, qkv: Tensor, step: Step, norms: HeadNorms | None = None) -> Tensor:
+        qkv, kv = qkv.unflatten(1, (-1, self.config.head_size)), step.arena.kv[self.kv]
+        query = step.kernels.rope_and_store(qkv, norms, step.rope_angles, kv, step)
+        return step.kernels.attention(query, kv, self.scale, step).flatten(1)
 
 
 class Attention(nn.Module):
-    """Causal grouped-query self-attention over paged KV."""
+    """Self-attention with its projections. It uses RoPE if the decoder has one."""
 
     def __init__(self, name: str, config: AttentionConfig) -> None:
         super().__init__()
         self.config = config
         query_width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
+        self.gate_width = query_width * config.gated
         outputs = {
-            f"{name}.q_proj": query_width,
+            f"{name}.q_proj": query_width + self.gate_width,
             f"{name}.k_proj": kv_width,
             f"{name}.v_proj": kv_width,
         }
-        self.qkv = Linear(config.width, outputs, config.bias)
-        self.out = Linear(query_width, {f"{name}.o_proj": config.width}, config.bias)
-        self.kv = KVSpec(config.kv_heads, config.head_size)
-        self.memory = (self.kv,)
+        arrange = _gates_first(config) if config.gated else None
+        self.qkv = Linear(config.width, outputs, config.bias, arrange)
+        if config.qk_norm_eps:
+            self.q_norm = norm_scale(f"{name}.q_norm", config.head_size, config.qk_norm_offset)
+            self.k_norm = norm_scale(f"{name}.k_norm", config.head_size, config.qk_norm_offset)
+        self.attend = PagedAttention(config)
+        self.out = Linear(query_width, {f"{name}.{config.output_name}": config.width}, config.bias)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        config, kv = self.config, step.arena.kv[self.kv]
-        qkv = self.qkv(x, step).unflatten(1, (-1, config.head_size))
-        query = step.kernels.rope_and_store(qkv, step.rope_angles, kv, step)
-        attended = step.kernels.attention(query, kv, config.head_size**-0.5, step)
-        return self.out(attended.flatten(1), step)
+        config, qkv, norms = self.config, self.qkv(x, step), None
+        if eps := config.qk_norm_eps:
+            norms = HeadNorms(self.q_norm.data, self.k_norm.data, eps, config.qk_norm_offset)
+        if not config.gated:
+            return self.out(self.attend(qkv, step, norms), step)
+        gate, qkv = qkv.tensor_split([self.gate_width], dim=1)
+        return self.out(step.kernels.activate(gate, "sigmoid", self.attend(qkv, step, norms)), step)
+
+
+def _gates_first(config: AttentionConfig) -> Callable[[Tensor], Tensor]:
+    """Checkpoints store each head's query and then its gate."""
+
+    def arrange(rows: Tensor) -> Tensor:
+        paired, kv = rows.tensor_split([2 * config.heads * config.head_size])
+        query, gate = paired.unflatten(0, (config.heads, 2, -1)).unbind(1)
+        return torch.cat((gate.flatten(0, 1), query.flatten(0, 1), kv))
+
+    return arrange

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from stateline.cache.layout import MemorySpec
-from stateline.kernels import Step
+from stateline.kernels import Context, Step
+from stateline.layers.encoder import Encoder
 from stateline.layers.norm import RMSNorm
 from stateline.layers.rope import Rope, RopeAngles
 from stateline.layers.weight import Weight
@@ -25,16 +26,23 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    """A tied model passes one weight as both `embedding` and `head`."""
+    """A tied model passes one weight as both `embedding` and `head`.
+
+    A block is called as `Block` is. It may replace what `residual` holds, in place.
+    """
 
     def __init__(
         self,
         embedding: Weight,
-        blocks: Sequence[Block],
+        blocks: Sequence[nn.Module],
         final_norm: RMSNorm,
         head: Weight,
         rope: Rope | None = None,
         float32_residual: bool = False,
+        *,
+        logit_scale: float = 1.0,
+        logit_bias: Weight | None = None,
+        encoder: Encoder | None = None,
     ) -> None:
         super().__init__()
         self.embedding = embedding
@@ -43,6 +51,9 @@ class Decoder(nn.Module):
         self.head = head
         self.rope_angles = RopeAngles(rope) if rope else None
         self.float32_residual = float32_residual
+        self.logit_scale = logit_scale
+        self.logit_bias = logit_bias
+        self.encoder = encoder
 
     @property
     def vocab_size(self) -> int:
@@ -55,8 +66,14 @@ class Decoder(nn.Module):
     def forward(self, step: Step) -> Tensor:
         if self.rope_angles:
             step.rope_angles = self.rope_angles(step.positions)
-        x = nn.functional.embedding(step.token_ids, self.embedding.data)
+        x = step.embedded = nn.functional.embedding(step.token_ids, self.embedding.data)
         residual = torch.zeros_like(x, dtype=torch.float32 if self.float32_residual else None)
         for block in self.blocks:
             x = block(x, residual, step)
         return self.final_norm(x, residual, step)
+
+    def logits(self, hidden: Tensor, context: Context) -> Tensor:
+        logits = context.kernels.logits(hidden, self.head.data)
+        if self.logit_scale != 1:
+            logits *= self.logit_scale
+        return logits.add_(self.logit_bias.data) if self.logit_bias else logits

@@ -1,19 +1,29 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 
-from stateline.kernels import Step
+from stateline.kernels import Context
 from stateline.layers.weight import Weight, uniform
 
 
 class Linear(nn.Module):
-    """Projections of one input, as one product. `outputs` maps each one's name to its width."""
+    """Projections of one input, as one product. `outputs` maps each one's name to its width.
 
-    def __init__(self, width: int, outputs: Mapping[str, int], bias: bool = False) -> None:
+    `arrange` reorders the outputs, given a tensor whose first dimension runs over them.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        outputs: Mapping[str, int],
+        bias: bool = False,
+        arrange: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
         super().__init__()
-        self.weight = Weight({f"{name}.weight": rows for name, rows in outputs.items()}, width)
+        weights = {f"{name}.weight": rows for name, rows in outputs.items()}
         biases = {f"{name}.bias": rows for name, rows in outputs.items()}
-        self.bias = Weight(biases, dummy=uniform(-0.1, 0.1)) if bias else None
+        self.weight = Weight(weights, width, arrange=arrange)
+        self.bias = Weight(biases, dummy=uniform(-0.1, 0.1), arrange=arrange) if bias else None
 
-    def forward(self, x: Tensor, step: Step) -> Tensor:
-        return step.kernels.linear(x, self.weight.data, self.bias.data if self.bias else None)
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return context.kernels.linear(x, self.weight.data, self.bias.data if self.bias else None)

@@ -1,12 +1,13 @@
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from stateline.cache.layout import TileSpec
-from stateline.kernels import RING, UNDO, Mamba2Memory, Mamba2Weights, Step
+from stateline.kernels import RING, Step
+from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
+from stateline.layers.conv import CausalConv
 from stateline.layers.linear import Linear
 from stateline.layers.norm import GatedRMSNorm
 from stateline.layers.weight import Weight, uniform
@@ -46,9 +47,7 @@ class Mamba2Mixer(nn.Module):
 
         projected = {f"{name}.in_proj": sum(self.projected_widths)}
         self.in_proj = Linear(config.width, projected, config.proj_bias)
-        self.conv_weight = Weight({f"{name}.conv1d.weight": channels}, 1, config.conv_size)
-        conv_bias = Weight({f"{name}.conv1d.bias": channels}, dummy=uniform(-0.1, 0.1))
-        self.conv_bias = conv_bias if config.conv_bias else None
+        self.conv = CausalConv(f"{name}.conv1d", channels, config.conv_size, config.conv_bias)
         self.a_log = per_head("A_log", -2.0, 1.0)
         self.dt_bias = per_head("dt_bias", -5.0, -2.0)
         self.skip = per_head("D", 0.5, 1.5)
@@ -56,33 +55,24 @@ class Mamba2Mixer(nn.Module):
         self.norm = GatedRMSNorm(norm_name, inner, groups, config.eps, config.norm_before_gate)
         self.out_proj = Linear(inner, {f"{name}.out_proj": config.width}, config.proj_bias)
 
-        self.window = TileSpec(1, (config.conv_size - 1 + UNDO, channels), "model")
-        self.recurrent = (
+        self.memory = (
             TileSpec(heads, (config.head_size, state_size), "state"),
             TileSpec(heads, (RING, config.head_size), "model"),
             TileSpec(groups, (RING, state_size), "model"),
             TileSpec(1, (RING, heads), "float32"),
         )
-        self.memory = (self.window, *self.recurrent)
-
-    @cached_property
-    def taps(self) -> Tensor:
-        """The convolution's weight with its channels adjacent, as the activations' are."""
-        return self.conv_weight.data[:, 0].T.contiguous()
 
     def forward(self, hidden: Tensor, step: Step) -> Tensor:
         config, tiles = self.config, step.arena.tiles
         gate, xbc, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
-        conv_bias = self.conv_bias.data if self.conv_bias else None
-        xbc = step.kernels.causal_conv(xbc, self.taps, conv_bias, tiles[self.window], step)
-        x, b, c = xbc.split(self.convolved_widths, dim=1)
+        x, b, c = self.conv(xbc, step).split(self.convolved_widths, dim=1)
         y = step.kernels.mamba2_scan(
             x.unflatten(1, (config.heads, -1)),
             b.unflatten(1, (config.groups, -1)),
             c.unflatten(1, (config.groups, -1)),
             dt,
             Mamba2Weights(self.a_log.data, self.dt_bias.data, self.skip.data, config.dt_limits),
-            Mamba2Memory(*(tiles[spec] for spec in self.recurrent)),
+            Mamba2Memory(*(tiles[spec] for spec in self.memory)),
             step,
         )
         return self.out_proj(self.norm(y.flatten(1), gate, step), step)

@@ -1,17 +1,48 @@
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
-from stateline.kernels import Step
+from stateline.kernels import Context
+from stateline.kernels.interface.core import Activation
 from stateline.layers.linear import Linear
 
 
 class GatedMLP(nn.Module):
-    """The SwiGLU feed-forward layer."""
+    """down(activation(gate(x)) * up(x)). With one name in `inputs`, it stores gate and then up."""
 
-    def __init__(self, name: str, width: int, inner: int, bias: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        width: int,
+        inner: int,
+        bias: bool = False,
+        *,
+        activation: Activation = "silu",
+        inputs: Sequence[str] = ("gate_proj", "up_proj"),
+        output: str = "down_proj",
+    ) -> None:
         super().__init__()
-        self.gate_up = Linear(width, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, bias)
-        self.down = Linear(inner, {f"{name}.down_proj": width}, bias)
+        self.activation = activation
+        outputs = {f"{name}.{stored}": 2 * inner // len(inputs) for stored in inputs}
+        self.gate_up = Linear(width, outputs, bias)
+        self.down = Linear(inner, {f"{name}.{output}": width}, bias)
 
-    def forward(self, x: Tensor, step: Step) -> Tensor:
-        gate, up = self.gate_up(x, step).chunk(2, dim=1)
-        return self.down(step.kernels.silu_gate(up, gate), step)
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        gate, up = self.gate_up(x, context).chunk(2, dim=1)
+        return self.down(context.kernels.activate(gate, self.activation, up), context)
+
+
+class MLP(nn.Module):
+    """down(activation(up(x))), given the two projections' whole names."""
+
+    def __init__(
+        self, up: str, down: str, width: int, inner: int, activation: Activation, bias: bool = False
+    ) -> None:
+        super().__init__()
+        self.activation = activation
+        self.up = Linear(width, {up: inner}, bias)
+        self.down = Linear(inner, {down: width}, bias)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        hidden = context.kernels.activate(self.up(x, context), self.activation, None)
+        return self.down(hidden, context)

@@ -1,19 +1,43 @@
 from torch import Tensor, nn
 
-from stateline.kernels import Step
+from stateline.kernels import Context
+from stateline.kernels.interface.core import NormWeights
 from stateline.layers.weight import Weight, uniform
 
 
+def norm_scale(name: str, width: int, offset: float = 0.0) -> Weight:
+    return Weight({f"{name}.weight": width}, dummy=uniform(0.5 - offset, 1.5 - offset))
+
+
 class RMSNorm(nn.Module):
-    """Adds a block's output to the residual stream, and normalises the sum."""
+    """Adds a block's output, times `input_scale`, to the residual stream, and normalises the sum.
 
-    def __init__(self, name: str, width: int, eps: float) -> None:
+    With no residual it normalises its input alone. It scales by `offset` + its weight.
+    """
+
+    centred = False
+
+    def __init__(
+        self, name: str, width: int, eps: float, *, offset: float = 0.0, input_scale: float = 1.0
+    ) -> None:
         super().__init__()
-        self.weight = Weight({f"{name}.weight": width}, dummy=uniform(0.5, 1.5))
+        self.weight = norm_scale(name, width, offset)
+        bias = Weight({f"{name}.bias": width}, dummy=uniform(-0.1, 0.1))
+        self.bias = bias if self.centred else None
         self.eps = eps
+        self.offset = offset
+        self.input_scale = input_scale
 
-    def forward(self, x: Tensor, residual: Tensor, step: Step) -> Tensor:
-        return step.kernels.add_rms_norm(x, residual, self.weight.data, self.eps)
+    def forward(self, x: Tensor, residual: Tensor | None, context: Context) -> Tensor:
+        bias = self.bias.data if self.bias else None
+        weights = NormWeights(self.weight.data, bias, self.eps, self.offset, self.centred)
+        return context.kernels.add_norm(x, self.input_scale, residual, weights)
+
+
+class LayerNorm(RMSNorm):
+    """Also subtracts the mean, and adds a bias."""
+
+    centred = True
 
 
 class GatedRMSNorm(nn.Module):
@@ -23,13 +47,13 @@ class GatedRMSNorm(nn.Module):
         self, name: str | None, width: int, groups: int, eps: float, norm_before_gate: bool
     ) -> None:
         super().__init__()
-        self.weight = Weight({f"{name}.weight": width}, dummy=uniform(0.5, 1.5)) if name else None
+        self.weight = norm_scale(name, width) if name else None
         self.groups = groups
         self.eps = eps
         self.norm_before_gate = norm_before_gate
 
-    def forward(self, x: Tensor, gate: Tensor, step: Step) -> Tensor:
+    def forward(self, x: Tensor, gate: Tensor, context: Context) -> Tensor:
         weight = self.weight.data if self.weight else None
-        return step.kernels.gated_rms_norm(
+        return context.kernels.gated_rms_norm(
             x, gate, weight, self.groups, self.eps, self.norm_before_gate
         )

@@ -17,6 +17,7 @@ class Weight(nn.Module):
     """One or more stored tensors, stacked along their first dimension.
 
     `segments` maps each stored name to its number of rows, and `rest` is the shape of a row.
+    `arrange` turns the stack, once it is loaded, into the order that the kernels want.
     Nothing is allocated until the loader sets `data`, so a model can be sized from its config.
     """
 
@@ -28,11 +29,13 @@ class Weight(nn.Module):
         *rest: int,
         dtype: torch.dtype | None = None,
         dummy: Filler | None = None,
+        arrange: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__()
         self.segments = dict(segments)
         self.shape = (sum(segments.values()), *rest)
         self.dtype = dtype  # None: the model's
+        self.arrange = arrange
         bound = (3 / prod(rest)) ** 0.5  # a product with such a matrix keeps its input's scale
         self.dummy = dummy or uniform(-bound, bound)
 

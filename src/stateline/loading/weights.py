@@ -24,11 +24,15 @@ def load_weights(
     if load_format == "dummy":
         _allocate(weights, device, dtype)
         _fill_at_random(weights, device)
-        return
-    stored = [tensor for path in files.weight_files(load_format) for tensor in list_tensors(path)]
-    sources = match_tensors(model, stored, files.name)
-    _allocate(weights, device, dtype)
-    _copy(sources, weights)
+    else:
+        paths = files.weight_files(load_format)
+        stored = [tensor for path in paths for tensor in list_tensors(path)]
+        sources = match_tensors(model, stored, files.name)
+        _allocate(weights, device, dtype)
+        _copy(sources, weights)
+    for weight in weights:
+        if weight.arrange:
+            weight.data = weight.arrange(weight.data).contiguous()
 
 
 def _allocate(weights: list[Weight], device: torch.device, dtype: torch.dtype) -> None:

@@ -1,13 +1,14 @@
 """Chooses the model file that a config asks for."""
 
-from collections.abc import Callable, Mapping
+import pkgutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from stateline.errors import ModelLoadError
-from stateline.models import bamba, llama, mamba2
+from stateline.models import mamba2
 from stateline.models.config import Config
 from stateline.models.model import Blueprint, Model
 
@@ -16,15 +17,41 @@ from stateline.models.model import Blueprint, Model
 class Architecture:
     name: str  # as in a config's `architectures`
     model_type: str  # identifies a config that was saved without its model
-    build: Callable[[Config], Blueprint]
+    builder: str  # "module:function", imported when it is needed
+
+    def build(self, config: Config) -> Blueprint:
+        return pkgutil.resolve_name(self.builder)(config)
 
 
 ARCHITECTURES = [
-    Architecture("BambaForCausalLM", "bamba", bamba.build),
-    Architecture("LlamaForCausalLM", "llama", llama.build),
-    Architecture("Mamba2ForCausalLM", "mamba2", mamba2.build),
+    Architecture("BambaForCausalLM", "bamba", "stateline.models.bamba:build"),
+    Architecture("BartForConditionalGeneration", "bart", "stateline.models.bart:build"),
+    Architecture("FalconMambaForCausalLM", "falcon_mamba", "stateline.models.mamba:build_falcon"),
+    Architecture(
+        "GraniteMoeHybridForCausalLM", "granitemoehybrid", "stateline.models.granite:build"
+    ),
+    Architecture("JambaForCausalLM", "jamba", "stateline.models.jamba:build"),
+    Architecture("LlamaForCausalLM", "llama", "stateline.models.llama:build"),
+    Architecture("Mamba2ForCausalLM", "mamba2", "stateline.models.mamba2:build"),
+    Architecture("MambaForCausalLM", "mamba", "stateline.models.mamba:build"),
+    Architecture("MiniMindForCausalLM", "minimind", "stateline.models.minimind:build"),
+    Architecture("MllamaForConditionalGeneration", "mllama", "stateline.models.mllama:build"),
+    Architecture("NemotronForCausalLM", "nemotron", "stateline.models.nemotron:build"),
+    Architecture("NemotronHForCausalLM", "nemotron_h", "stateline.models.nemotron_h:build"),
+    Architecture("Qwen3ForCausalLM", "qwen3", "stateline.models.qwen3:build"),
+    Architecture("Qwen3NextForCausalLM", "qwen3_next", "stateline.models.qwen3_next:build"),
+    Architecture("Qwen3_5ForCausalLM", "qwen3_5_text", "stateline.models.qwen3_5:build_text"),
+    Architecture("Qwen3_5ForConditionalGeneration", "qwen3_5", "stateline.models.qwen3_5:build"),
+    Architecture(
+        "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", "stateline.models.qwen3_5:build_moe_text"
+    ),
+    Architecture(
+        "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", "stateline.models.qwen3_5:build_moe"
+    ),
+    Architecture("Zamba2ForCausalLM", "zamba2", "stateline.models.zamba2:build"),
 ]
-NATIVE_MAMBA2 = Architecture("Mamba2ForCausalLM", "mamba2", mamba2.build_native)
+NATIVE_MAMBA = Architecture("MambaForCausalLM", "mamba", "stateline.models.mamba:build_native")
+NATIVE_MAMBA2 = Architecture("Mamba2ForCausalLM", "mamba2", "stateline.models.mamba2:build_native")
 
 DTYPES = {
     "auto": None,
@@ -62,7 +89,7 @@ def _identify(config: Config) -> Architecture:
         if known.name in names or (not names and known.model_type == model_type):
             return known
     if not names and mamba2.is_native(config):
-        return NATIVE_MAMBA2
+        return NATIVE_MAMBA2 if config.get("ssm_cfg.layer") == "Mamba2" else NATIVE_MAMBA
     asked = ", ".join(names) or model_type
     problem = f"Stateline doesn't run {asked}" if asked else "The config names no architecture"
     raise ModelLoadError(

@@ -33,7 +33,9 @@ class BatchShape(NamedTuple):
     def unpack(self, packed: Tensor, kernels: Kernels, arena: Arena) -> Step:
         spans, blocks, token_ids, positions, kv_slots = (packed[part] for part in self.sections())
         spans, blocks = spans.view(self.spans, _SPAN_FIELDS), blocks.view(self.blocks, 2)
-        return Step(kernels, arena, spans, self.singles, blocks, token_ids, positions, kv_slots)
+        return Step(
+            kernels, arena, spans, self.singles, blocks, token_ids, positions, kv_slots, kv_slots
+        )
 
 
 class Batch:

@@ -6,7 +6,9 @@ from stateline.worker.runner import Runner
 from stateline.worker.sizing import Limits
 
 # Every option that costs memory.
-_DEMANDING = SamplingParams(repetition_penalty=1.1, logit_bias={0: 1}, logprobs=1, prompt_logprobs=1)
+_DEMANDING = SamplingParams(
+    repetition_penalty=1.1, logit_bias={0: 1}, logprobs=1, prompt_logprobs=1
+)
 
 
 def rehearse(runner: Runner, limits: Limits) -> None:
@@ -24,6 +26,8 @@ def rehearse(runner: Runner, limits: Limits) -> None:
 def _plan(sizes: list[int], state_pages: int) -> StepPlan:
     plan = StepPlan()
     for row, size in enumerate(sizes):
-        plan.admissions.append(Admission(row, [0] * state_pages, _DEMANDING, 0, [0], 1, frozenset()))
+        plan.admissions.append(
+            Admission(row, [0] * state_pages, _DEMANDING, 0, [0], 1, frozenset())
+        )
         plan.chunks.append(Chunk(row, 0, [0] * size, samples=True, targets=[0], first_scored=0))
     return plan

@@ -13,7 +13,7 @@ from stateline.worker.sampler import Sampler
 class Runner:
     def __init__(self, decoder: Decoder, kernels: Kernels, arena: Arena) -> None:
         self.forward = Forward(decoder, kernels, arena)
-        self.sampler = Sampler(decoder.head.data, kernels, self.forward.progress)
+        self.sampler = Sampler(decoder, kernels, self.forward.progress)
         self.graphs: DecodeGraphs | None = None
 
     def capture_graphs(self, largest_batch: int) -> None:

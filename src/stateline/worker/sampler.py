@@ -4,7 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stateline.kernels import Kernels, Progress, SamplingRows
+from stateline.kernels import Context, Kernels, Progress
+from stateline.kernels.interface.core import SamplingRows
+from stateline.layers.decoder import Decoder
 from stateline.plan import Admission
 from stateline.sampling_params import SamplingParams
 from stateline.worker.adjustments import Biases, Penalties
@@ -16,18 +18,18 @@ ROWS_AT_ONCE = 256  # bounds the memory of logits, for a long scored prompt or a
 
 
 class Sampler:
-    def __init__(self, head: Tensor, kernels: Kernels, progress: Progress) -> None:
-        self.head = head
+    def __init__(self, decoder: Decoder, kernels: Kernels, progress: Progress) -> None:
+        self.decoder = decoder
         self.kernels = kernels
         self.progress = progress
-        self.device = head.device
+        self.device = progress.lengths.device
         rows = len(progress.lengths)
         self.sampling = SamplingRows(
             torch.zeros(rows, 4, dtype=torch.float32, device=self.device),
             torch.zeros(rows, dtype=torch.int64, device=self.device),
         )
         self.biases = Biases()
-        self.penalties = Penalties(rows, len(head), self.device)
+        self.penalties = Penalties(rows, decoder.vocab_size, self.device)
         self.params: dict[int, SamplingParams] = {}
 
     def admit(self, admissions: list[Admission]) -> None:
@@ -58,7 +60,7 @@ class Sampler:
         return result
 
     def _sample(self, hidden: Tensor, rows: list[int], result: PendingResult) -> None:
-        logits = self.kernels.logits(hidden, self.head)
+        logits = self._logits(hidden)
         # Log-probabilities are the model's own, so they are taken before any adjustment.
         top_counts = {
             index: count
@@ -89,12 +91,15 @@ class Sampler:
         for part in _parts(len(wanted)):
             rows = [row for row, _, _ in wanted[part]]
             _, tokens, targets = upload(wanted[part], self.device).unbind(1)
-            logprobs = self.kernels.logits(hidden[tokens], self.head).log_softmax(1)
+            logprobs = self._logits(hidden[tokens]).log_softmax(1)
             top_counts = [self.params[row].prompt_logprobs or 0 for row in rows]
             result.add_scores(rows, top_counts, logprobs, targets, of_prompt=True)
 
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self.decoder.logits(hidden, Context(self.kernels))
+
     def _settings(self, params: SamplingParams) -> tuple[float, float, int, float]:
-        top_k = params.top_k if 0 < params.top_k < len(self.head) else 0
+        top_k = params.top_k if 0 < params.top_k < self.decoder.vocab_size else 0
         return params.temperature, params.min_p, top_k, params.top_p
 
 

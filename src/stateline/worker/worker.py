@@ -11,7 +11,7 @@ from stateline.cache.layout import lay_out
 from stateline.config import EngineConfig
 from stateline.errors import NotEnoughMemoryError
 from stateline.kernels import Arena
-from stateline.layers.attention import Attention
+from stateline.layers.attention import PagedAttention
 from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
 from stateline.loading.weights import load_weights
@@ -127,7 +127,9 @@ class Worker:
 
     def _facts(self, limits: Limits) -> ModelFacts:
         decoder, layout = self.model.decoder, self.layout
-        attention = [layer.config for layer in decoder.modules() if isinstance(layer, Attention)]
+        attention = [
+            layer.config for layer in decoder.modules() if isinstance(layer, PagedAttention)
+        ]
         checkpoints = [spec for spec in layout.tiles if spec.precision == "state"]
         state_elements = sum(spec.count * prod(spec.shape) for spec in checkpoints)
         kv_elements = sum(2 * spec.heads * spec.head_size for spec in layout.kv_offsets)

@@ -1,22 +1,31 @@
 """The PyTorch forms: the CPU's path, and a reference on any device."""
 
-from stateline.kernels.torch.attention import attention, rope_and_store
+from stateline.kernels.torch.attention import attention, cross_attention, encoder_attention
 from stateline.kernels.torch.conv import causal_conv
-from stateline.kernels.torch.dense import add_rms_norm, gated_rms_norm, linear, logits, silu_gate
+from stateline.kernels.torch.delta_net import delta_net_scan
+from stateline.kernels.torch.dense import activate, add_norm, gated_rms_norm, linear, logits
+from stateline.kernels.torch.experts import run_experts
 from stateline.kernels.torch.locate import locate
+from stateline.kernels.torch.mamba1 import mamba1_scan
 from stateline.kernels.torch.mamba2 import mamba2_scan
+from stateline.kernels.torch.rope import rope_and_store
 from stateline.kernels.torch.sampling import sample
 
 __all__ = [
-    "add_rms_norm",
+    "activate",
+    "add_norm",
     "attention",
     "causal_conv",
+    "cross_attention",
+    "delta_net_scan",
+    "encoder_attention",
     "gated_rms_norm",
     "linear",
     "locate",
     "logits",
+    "mamba1_scan",
     "mamba2_scan",
     "rope_and_store",
+    "run_experts",
     "sample",
-    "silu_gate",
 ]

@@ -15,18 +15,6 @@ class _Lookup(NamedTuple):
     visible: Tensor | None  # [span, 1, token, key]; None for a prompt with no past
 
 
-def rope_and_store(qkv: Tensor, angles: Tensor | None, kv: PagedKV, step: Step) -> Tensor:
-    kv_heads = kv.keys.shape[2]
-    if angles is not None:
-        half, (cos, sin) = angles.shape[2], angles.split(1, dim=1)
-        first, second = qkv[:, :-kv_heads, :half], qkv[:, :-kv_heads, half : 2 * half]
-        first[:], second[:] = first * cos - second * sin, second * cos + first * sin
-    slots = step.once(_kv_slots)
-    kv.keys[slots] = qkv[:, -2 * kv_heads : -kv_heads]
-    kv.values[slots] = qkv[:, -kv_heads:]
-    return qkv[:, : -2 * kv_heads]
-
-
 def attention(query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
     out = torch.empty(query.shape, dtype=query.dtype, device=query.device)
     for tokens, slots, visible in step.once(_lookups):
@@ -47,9 +35,7 @@ def attention(query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
     return out
 
 
-def _kv_slots(step: Step) -> tuple[Tensor, Tensor]:
-    slots, page_tokens = step.kv_slots.long(), step.arena.layout.page_tokens
-    return slots // page_tokens, slots % page_tokens
+cross_attention = encoder_attention = None
 
 
 def _lookups(step: Step) -> list[_Lookup]:

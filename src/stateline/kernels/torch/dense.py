@@ -1,7 +1,18 @@
 """Operations that treat every token alike."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 from torch.nn import functional as F
+
+from stateline.kernels.interface.core import Activation, NormWeights
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "relu2": lambda x: x.relu().square_(),
+    "sigmoid": F.sigmoid,
+}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -12,23 +23,29 @@ def logits(x: Tensor, weight: Tensor) -> Tensor:
     return F.linear(x, weight).float()
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return (_normalise(residual.add_(x).float(), eps) * weight).to(x.dtype)
+def add_norm(x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWeights) -> Tensor:
+    total = (x * x_scale if residual is None else residual.add_(x, alpha=x_scale)).float()
+    if weights.centred:
+        total = total - total.mean(-1, keepdim=True)
+    scale = weights.weight.float() + weights.offset if weights.offset else weights.weight
+    y = _normalise(total, weights.eps).mul_(scale)
+    return (y if weights.bias is None else y.add_(weights.bias)).to(x.dtype)
 
 
 def gated_rms_norm(
     x: Tensor, gate: Tensor, weight: Tensor | None, groups: int, eps: float, norm_before_gate: bool
 ) -> Tensor:
     if weight is None:
-        return silu_gate(x, gate)
+        return activate(gate, "silu", x)
     opening = F.silu(gate.float())
     y = x.float() if norm_before_gate else x * opening
     y = _normalise(y.unflatten(1, (groups, -1)), eps).flatten(1).mul_(weight)
     return (y * opening if norm_before_gate else y).to(x.dtype)
 
 
-def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
-    return F.silu(gate).mul_(x)
+def activate(x: Tensor, activation: Activation, factor: Tensor | None) -> Tensor:
+    y = _ACTIVATIONS[activation](x)
+    return y if factor is None else y.mul_(factor)
 
 
 def _normalise(x: Tensor, eps: float) -> Tensor:

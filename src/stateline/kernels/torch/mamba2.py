@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stateline.kernels.arena import Tiles
-from stateline.kernels.interface import Mamba2Memory, Mamba2Weights
+from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.kernels.step import CHUNK, FOLD, RING, Step
 from stateline.kernels.torch.groups import SpanGroup, recurrent_groups
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from stateline.kernels.interface import SamplingRows
+from stateline.kernels.interface.core import SamplingRows
 from stateline.kernels.noise import MULTIPLIERS
 from stateline.kernels.step import Progress
 

@@ -3,24 +3,33 @@
 Lengths and counts are never specialised on, so that no step compiles anything new.
 """
 
-from stateline.kernels.triton.attention import attention
-from stateline.kernels.triton.rope import rope_and_store
+from stateline.kernels.triton.attention import attention, cross_attention, encoder_attention
 from stateline.kernels.triton.conv import causal_conv
-from stateline.kernels.triton.dense import add_rms_norm, gated_rms_norm, linear, logits, silu_gate
+from stateline.kernels.triton.delta_net import delta_net_scan
+from stateline.kernels.triton.dense import activate, add_norm, gated_rms_norm
+from stateline.kernels.triton.experts import run_experts
 from stateline.kernels.triton.locate import locate
+from stateline.kernels.triton.mamba1 import mamba1_scan
 from stateline.kernels.triton.mamba2 import mamba2_scan
+from stateline.kernels.triton.products import linear, logits
+from stateline.kernels.triton.rope import rope_and_store
 from stateline.kernels.triton.sampling import sample
 
 __all__ = [
-    "add_rms_norm",
+    "activate",
+    "add_norm",
     "attention",
     "causal_conv",
+    "cross_attention",
+    "delta_net_scan",
+    "encoder_attention",
     "gated_rms_norm",
     "linear",
     "locate",
     "logits",
+    "mamba1_scan",
     "mamba2_scan",
     "rope_and_store",
+    "run_experts",
     "sample",
-    "silu_gate",
 ]

@@ -174,3 +174,6 @@ def _attend_long(
         )  # fmt: skip
     _, mass, total = running
     tl.store(out + (token * HEADS + head) * D + d, total / mass[:, None], real)
+
+
+cross_attention = encoder_attention = None

@@ -110,6 +110,19 @@ def silu(x: tensor) -> tensor:
 
 
 @triton.jit
+def activation_of(x: tensor, ACTIVATION: constexpr) -> tensor:
+    if ACTIVATION == "silu":
+        y = silu(x)
+    elif ACTIVATION == "gelu":
+        y = x * (0.5 + 0.5 * tl.erf(x * 0.5**0.5))
+    elif ACTIVATION == "relu2":
+        y = x * tl.maximum(x, 0.0)
+    else:
+        y = tl.sigmoid(x)
+    return y
+
+
+@triton.jit
 def softplus(x: tensor) -> tensor:
     small = tl.exp(-tl.abs(x))
     # log(1 + small) loses the digits of a small argument, and its series does not.

@@ -1,31 +1,22 @@
-"""Operations that treat every token alike."""
+"""Norms and activations."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional as F
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import ceil_div, power_of_two, silu
+from stateline.kernels.interface.core import Activation, NormWeights
+from stateline.kernels.triton.common import activation_of, ceil_div, power_of_two, silu
 
-_GATE_BLOCK = 1024
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias)
+_ACTIVATION_BLOCK = 1024
 
 
-def logits(x: Tensor, weight: Tensor) -> Tensor:
-    if x.is_cuda and x.dtype != torch.float32:
-        return torch.mm(x, weight.T, out_dtype=torch.float32)  # unrounded, so ties are rare
-    return F.linear(x, weight).float()
-
-
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out, (tokens, width) = torch.empty_like(x), x.shape
+def add_norm(x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWeights) -> Tensor:
+    out, (tokens, width) = x.new_empty(x.shape), x.shape
     block = power_of_two(width)
-    _add_rms_norm[(tokens,)](x, residual, weight, out, eps, width, block, num_warps=_warps(block))
+    _add_norm[(tokens,)](
+        x, float(x_scale), residual, *weights, out, x.stride(0), width, block, num_warps=_warps(block)
+    )  # fmt: skip
     return out
 
 
@@ -33,7 +24,7 @@ def gated_rms_norm(
     x: Tensor, gate: Tensor, weight: Tensor | None, groups: int, eps: float, norm_before_gate: bool
 ) -> Tensor:
     if weight is None:
-        return silu_gate(x, gate)
+        return activate(gate, "silu", x)
     out, (tokens, width) = x.new_empty(x.shape), x.shape
     block = power_of_two(width // groups)
     _gated_rms_norm[(tokens * groups,)](
@@ -43,10 +34,12 @@ def gated_rms_norm(
     return out
 
 
-def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
+def activate(x: Tensor, activation: Activation, factor: Tensor | None) -> Tensor:
     out, (tokens, width) = x.new_empty(x.shape), x.shape
-    grid = (tokens * ceil_div(width, _GATE_BLOCK),)
-    _silu_gate[grid](x, gate, out, x.stride(0), gate.stride(0), width, _GATE_BLOCK)
+    _activate[(tokens * ceil_div(width, _ACTIVATION_BLOCK),)](
+        x, factor, out, x.stride(0), 0 if factor is None else factor.stride(0),
+        width, activation, _ACTIVATION_BLOCK,
+    )  # fmt: skip
     return out
 
 
@@ -55,16 +48,24 @@ def _warps(block: int) -> int:
 
 
 @triton.jit
-def _add_rms_norm(
-    x: tensor, residual: tensor, weight: tensor, out: tensor, eps: tensor,
-    WIDTH: constexpr, BLOCK: constexpr,
+def _add_norm(
+    x: tensor, x_scale: tensor, residual: tensor, weight: tensor, bias: tensor, eps: tensor,
+    OFFSET: constexpr, CENTRED: constexpr, out: tensor,
+    X_STRIDE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    channel = tl.arange(0, BLOCK)
-    at, real = tl.program_id(0).to(tl.int64) * WIDTH + channel, channel < WIDTH
-    scale = tl.load(weight + channel, real)
-    total = tl.load(x + at, real, 0.0).to(tl.float32) + tl.load(residual + at, real, 0.0)
-    tl.store(residual + at, total, real)
-    tl.store(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale, real)
+    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    at, real = token * WIDTH + channel, channel < WIDTH
+    scale = tl.load(weight + channel, real).to(tl.float32) + OFFSET
+    total = tl.load(x + token * X_STRIDE + channel, real, 0.0).to(tl.float32) * x_scale
+    if residual is not None:
+        total += tl.load(residual + at, real, 0.0)
+        tl.store(residual + at, total, real)
+    if CENTRED:
+        total = tl.where(real, total - tl.sum(total) / WIDTH, 0.0)
+    y = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale
+    if bias is not None:
+        y += tl.load(bias + channel, real)
+    tl.store(out + at, y, real)
 
 
 @triton.jit
@@ -87,14 +88,15 @@ def _gated_rms_norm(
 
 
 @triton.jit
-def _silu_gate(
-    x: tensor, gate: tensor, out: tensor,
-    X_STRIDE: constexpr, GATE_STRIDE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
+def _activate(
+    x: tensor, factor: tensor, out: tensor, X_STRIDE: constexpr, FACTOR_STRIDE: constexpr,
+    WIDTH: constexpr, ACTIVATION: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     real = channel < WIDTH
-    opening = silu(tl.load(gate + token * GATE_STRIDE + channel, real, 0.0).to(tl.float32))
-    y = tl.load(x + token * X_STRIDE + channel, real, 0.0) * opening
+    y = activation_of(tl.load(x + token * X_STRIDE + channel, real, 0.0).to(tl.float32), ACTIVATION)
+    if factor is not None:
+        y *= tl.load(factor + token * FACTOR_STRIDE + channel, real, 0.0)
     tl.store(out + token * WIDTH + channel, y, real)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stateline.kernels.interface import Mamba2Memory, Mamba2Weights
+from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.kernels.step import CHUNK, Step
 from stateline.kernels.triton.common import ceil_div, dot_width, power_of_two
 from stateline.kernels.triton.mamba2_decode import decode
@@ -31,7 +31,17 @@ def mamba2_scan(
     (_, heads, head_size), (_, groups, state_size) = x.shape, b.shape
     layout = step.arena.layout
     tiles = [value for tiles in memory for value in (tiles.slots, tiles.first_slot)]
-    arguments = (x, b, c, y, weights.a_log, weights.skip, step.spans, step.arena.state_table, *tiles)
+    arguments = (
+        x,
+        b,
+        c,
+        y,
+        weights.a_log,
+        weights.skip,
+        step.spans,
+        step.arena.state_table,
+        *tiles,
+    )
     sizes: dict[str, Any] = {
         "STATE_PAGES": layout.state_pages,
         "PAGE_BYTES": layout.page_bytes,

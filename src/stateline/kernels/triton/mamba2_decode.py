@@ -4,7 +4,16 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import RING, dot, find_run, find_tile, load_folds, load_span, only_if, tile_in_run
+from stateline.kernels.triton.common import (
+    RING,
+    dot,
+    find_run,
+    find_tile,
+    load_folds,
+    load_span,
+    only_if,
+    tile_in_run,
+)
 from stateline.kernels.triton.mamba2_ring import RING_BLOCK, decay_rate, time_step
 
 COLUMNS = constexpr(16)  # the most heads to a program

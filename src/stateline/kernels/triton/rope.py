@@ -1,4 +1,4 @@
-"""Rotates queries in place, and keys on their way into the arena."""
+"""Normalises and rotates queries in place, and keys on their way into the arena."""
 
 import triton
 import triton.language as tl
@@ -6,18 +6,22 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from stateline.kernels.arena import PagedKV
+from stateline.kernels.interface.attention import HeadNorms
 from stateline.kernels.step import Step
 from stateline.kernels.triton.common import ceil_div, power_of_two
 
 _HEADS_TO_A_PROGRAM = 8
 
 
-def rope_and_store(qkv: Tensor, angles: Tensor | None, kv: PagedKV, step: Step) -> Tensor:
+def rope_and_store(
+    qkv: Tensor, norms: HeadNorms | None, angles: Tensor | None, kv: PagedKV, step: Step
+) -> Tensor:
     tokens, all_heads, head_size = qkv.shape
     _, page_tokens, kv_heads, _ = kv.keys.shape
     heads, half = all_heads - 2 * kv_heads, 0 if angles is None else angles.shape[2]
     _rope_and_store[(tokens, ceil_div(all_heads, _HEADS_TO_A_PROGRAM))](
-        qkv, angles, step.kv_slots, *kv, qkv.stride(0), kv.keys.stride(0), page_tokens,
+        qkv, *(norms or (None, None, 0.0, 0.0)), angles, step.kv_slots, *kv,
+        qkv.stride(0), kv.keys.stride(0), page_tokens,
         heads, kv_heads, head_size, half, power_of_two(head_size), _HEADS_TO_A_PROGRAM,
     )  # fmt: skip
     return qkv[:, :heads]
@@ -25,7 +29,8 @@ def rope_and_store(qkv: Tensor, angles: Tensor | None, kv: PagedKV, step: Step) 
 
 @triton.jit
 def _rope_and_store(
-    qkv: tensor, angles: tensor, kv_slots: tensor, keys: tensor, values: tensor,
+    qkv: tensor, query_norm: tensor, key_norm: tensor, eps: tensor, OFFSET: constexpr,
+    angles: tensor, kv_slots: tensor, keys: tensor, values: tensor,
     STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, HALF: constexpr,
     BLOCK_D: constexpr, BLOCK_HEADS: constexpr,
@@ -38,18 +43,36 @@ def _rope_and_store(
     d = tl.arange(0, BLOCK_D)[None, :]
     real, is_value = (head < HEADS + 2 * KV_HEADS) & (d < D), head >= HEADS + KV_HEADS
     at = qkv + token * STRIDE + head * D + d
-    x = tl.load(at, real, 0.0)
+    given = tl.load(at, real, 0.0)
+    x = given.to(tl.float32)
 
+    if query_norm is not None:
+        shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + eps)
+        x *= shrink * (_norm_weight(query_norm, key_norm, head < HEADS, d, d < D) + OFFSET)
     if HALF:
         turns, in_first = d < 2 * HALF, d < HALF
         angle = angles + token * (2 * HALF) + d % HALF
         cos, sin = tl.load(angle), tl.load(angle + HALF)
-        partner = tl.load(at + tl.where(in_first, HALF, -HALF), real & turns, 0.0)
-        rotated = x * cos + partner * tl.where(in_first, -sin, sin)
-        x = tl.where(turns & ~is_value, rotated.to(x.dtype), x)
+        away = tl.where(in_first, HALF, -HALF)
+        partner = tl.load(at + away, real & turns, 0.0).to(tl.float32)
+        if query_norm is not None:
+            weight = _norm_weight(query_norm, key_norm, head < HEADS, d + away, turns)
+            partner *= shrink * (weight + OFFSET)
+        x = tl.where(turns, x * cos + partner * tl.where(in_first, -sin, sin), x)
         tl.debug_barrier()  # every partner is read before a query is overwritten
+    if HALF or query_norm is not None:
         tl.store(at, x, real & (head < HEADS))
 
     place = slot // PAGE_TOKENS * PAGE_STRIDE + slot % PAGE_TOKENS * (KV_HEADS * D) + d
     tl.store(keys + place + (head - HEADS) * D, x, real & (head >= HEADS) & ~is_value)
-    tl.store(values + place + (head - HEADS - KV_HEADS) * D, x, real & is_value)
+    tl.store(values + place + (head - HEADS - KV_HEADS) * D, given, real & is_value)
+
+
+@triton.jit
+def _norm_weight(
+    query_norm: tensor, key_norm: tensor, is_query: tensor, d: tensor, real: tensor
+) -> tensor:
+    weight = tl.where(
+        is_query, tl.load(query_norm + d, real, 0.0), tl.load(key_norm + d, real, 0.0)
+    )
+    return weight.to(tl.float32)

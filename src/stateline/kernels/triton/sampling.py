@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from stateline.kernels.interface import SamplingRows
+from stateline.kernels.interface.core import SamplingRows
 from stateline.kernels.noise import MULTIPLIERS
 from stateline.kernels.step import Progress
 from stateline.kernels.triton.common import power_of_two

@@ -1,0 +1,26 @@
+"""The signatures that the PyTorch and Triton forms share.
+
+Activations are [token, ...], with the tokens of all spans packed together. Their rows may be
+strided, since they are often slices of one projection.
+"""
+
+from typing import Protocol
+
+from stateline.kernels.interface.attention import AttentionKernels
+from stateline.kernels.interface.core import CoreKernels
+from stateline.kernels.interface.delta_net import DeltaNetKernels
+from stateline.kernels.interface.experts import ExpertKernels
+from stateline.kernels.interface.mamba1 import Mamba1Kernels
+from stateline.kernels.interface.mamba2 import Mamba2Kernels
+
+
+class Kernels(
+    CoreKernels,
+    AttentionKernels,
+    Mamba1Kernels,
+    Mamba2Kernels,
+    DeltaNetKernels,
+    ExpertKernels,
+    Protocol,
+):
+    pass

@@ -1,0 +1,69 @@
+from typing import Literal, NamedTuple, Protocol
+
+from torch import Tensor
+
+from stateline.kernels.arena import Tiles
+from stateline.kernels.step import Progress, Step
+
+Activation = Literal["silu", "gelu", "relu2", "sigmoid"]
+
+
+class NormWeights(NamedTuple):
+    """A norm scales by `offset` + `weight`. A centred one is a LayerNorm, and any other is RMS."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    offset: float
+    centred: bool
+
+
+class SamplingRows(NamedTuple):
+    settings: Tensor  # [row, (temperature, min_p, top_k, top_p)]; a top_k of 0 keeps all
+    seeds: Tensor  # [row]
+
+
+class CoreKernels(Protocol):
+    def locate(self, step: Step, progress: Progress) -> None:
+        """Fill in the step's positions, KV slots and unseen tokens, and advance its rows."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+        """The output head's product, in float32."""
+
+    def add_norm(
+        self, x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWeights
+    ) -> Tensor:
+        """Add `x_scale` * x to `residual` in place, and return the norm of the sum."""
+
+    def gated_rms_norm(
+        self,
+        x: Tensor,
+        gate: Tensor,
+        weight: Tensor | None,
+        groups: int,
+        eps: float,
+        norm_before_gate: bool,
+    ) -> Tensor:
+        """Each group's norm of x * silu(gate), or of x before the gate. No weight, no norm."""
+
+    def activate(self, x: Tensor, activation: Activation, factor: Tensor | None) -> Tensor:
+        """activation(x) * factor."""
+
+    def causal_conv(
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, step: Step
+    ) -> Tensor:
+        """SiLU of a depthwise convolution by `taps` [tap, channel], oldest tap first.
+
+        The window's one tile holds the input of position p in entry p % its length.
+        """
+
+    def sample(
+        self, logits: Tensor, rows: Tensor, sampling: SamplingRows, progress: Progress
+    ) -> Tensor:
+        """Draw a token for each row, and keep it as the row's last.
+
+        The filters apply in the order min_p, top_k, top_p, and keep ties. The noise is a function
+        of seed, position and token id alone, so a sequence's draws don't depend on its batch.
+        """

@@ -1,0 +1,1 @@
+mamba1_scan = None

@@ -1,0 +1,30 @@
+from torch import Tensor
+
+from stateline.kernels.arena import PagedKV
+from stateline.kernels.interface.attention import HeadNorms
+from stateline.kernels.interface.core import NormWeights
+from stateline.kernels.step import Step
+from stateline.kernels.torch.dense import add_norm
+
+
+def rope_and_store(
+    qkv: Tensor, norms: HeadNorms | None, angles: Tensor | None, kv: PagedKV, step: Step
+) -> Tensor:
+    kv_heads = kv.keys.shape[2]
+    query, keys, values = qkv.tensor_split((-2 * kv_heads, -kv_heads), dim=1)
+    if norms:
+        for heads, weight in ((query, norms.query), (keys, norms.key)):
+            weights = NormWeights(weight, None, norms.eps, norms.offset, centred=False)
+            heads[:] = add_norm(heads, 1, None, weights)
+    if angles is not None:
+        half, (cos, sin) = angles.shape[2], angles.split(1, dim=1)
+        first, second = qkv[:, :-kv_heads, :half], qkv[:, :-kv_heads, half : 2 * half]
+        first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+    slots = step.once(_kv_slots)
+    kv.keys[slots], kv.values[slots] = keys, values
+    return query
+
+
+def _kv_slots(step: Step) -> tuple[Tensor, Tensor]:
+    slots, page_tokens = step.kv_slots.long(), step.arena.layout.page_tokens
+    return slots // page_tokens, slots % page_tokens

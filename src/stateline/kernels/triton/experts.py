@@ -1,0 +1,1 @@
+run_experts = None

@@ -1,0 +1,20 @@
+from torch import Tensor, nn
+
+from stateline.cache.layout import TileSpec
+from stateline.kernels import UNDO, Step
+from stateline.layers.weight import Weight, uniform
+
+
+class CausalConv(nn.Module):
+    """A short convolution of each channel over time, and then SiLU."""
+
+    def __init__(self, name: str, channels: int, size: int, bias: bool) -> None:
+        super().__init__()
+        self.taps = Weight({f"{name}.weight": channels}, 1, size, arrange=lambda w: w[:, 0].T)
+        self.bias = Weight({f"{name}.bias": channels}, dummy=uniform(-0.1, 0.1)) if bias else None
+        self.window = TileSpec(1, (size - 1 + UNDO, channels), "model")
+        self.memory = (self.window,)
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        bias, window = self.bias.data if self.bias else None, step.arena.tiles[self.window]
+        return step.kernels.causal_conv(x, self.taps.data, bias, window, step)

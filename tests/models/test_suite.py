@@ -1,0 +1,78 @@
+"""Every architecture against its oracle: alone and batched, at any budget, under preemption."""
+
+from functools import partial
+
+import pytest
+
+from tests.engine.parity import (
+    FAST_PATHS,
+    ON_GPU,
+    TRITON,
+    assert_matches,
+    engine_of,
+    make_llm,
+    scored,
+)
+from tests.families import families
+
+pytestmark = pytest.mark.parametrize("kind", families())
+
+
+@pytest.fixture
+def run(checkpoint, kind):
+    """Generates from prompts of the given lengths, and holds the results to the oracle."""
+    family = families()[kind]
+
+    def generate_and_check(llm, lengths, params, tolerance=1e-3):
+        prompts = family.prompts(*lengths)
+        results = llm.generate(prompts, params, use_tqdm=False)
+        for prompt, result in zip(prompts, results, strict=True):
+            assert_matches(partial(family.oracle, checkpoint(kind), prompt), result, tolerance)
+
+    return generate_and_check
+
+
+@pytest.mark.parametrize("path", FAST_PATHS)
+def test_alone(checkpoint, kind, path, run):
+    run(make_llm(checkpoint(kind), path), [70], scored(20))
+
+
+@pytest.mark.parametrize("budget", [2, 7, 100])
+@pytest.mark.parametrize("path", FAST_PATHS)
+def test_batched(checkpoint, kind, path, budget, run):
+    llm = make_llm(checkpoint(kind), path, max_num_batched_tokens=budget, max_num_seqs=5)
+    params = [scored(length) for length in (20, 11, 1, 18, 2, 9, 12)]
+    run(llm, [1, 131, 2, 64, 9, 17, 8], params)
+
+
+@pytest.mark.parametrize("path", FAST_PATHS)
+def test_preempted(checkpoint, kind, path, run):
+    """The arena seems full at fixed times, so that a model with no KV is preempted too."""
+    llm = make_llm(checkpoint(kind), path, max_num_batched_tokens=16)
+    scheduler = engine_of(llm).scheduler
+    grow, moments = scheduler._grow_running, [12, 5]
+
+    def grow_unless_full():
+        youngest = next(reversed(scheduler.running.values()), None)
+        if not (moments and youngest and youngest.computed >= moments[-1]):
+            return grow()
+        if not scheduler.in_flight:
+            moments.pop()
+        return False
+
+    scheduler._grow_running = grow_unless_full
+    run(llm, [10, 3, 14], scored(20))
+    assert scheduler.preemptions == 2 and scheduler.pool.usage == 0
+
+
+@pytest.mark.parametrize("_", [pytest.param(None, id="", marks=[] if ON_GPU else pytest.mark.slow)])
+def test_triton(checkpoint, kind, run, _):
+    """Without a GPU, this is the whole engine in Triton's interpreter."""
+    llm = make_llm(checkpoint(kind), TRITON, max_num_batched_tokens=7)
+    run(llm, [6, 9], [scored(4), scored(2)])
+
+
+@pytest.mark.parametrize("path", FAST_PATHS[:2])
+def test_bfloat16_is_right_to_rounding(checkpoint, kind, path, run):
+    llm = make_llm(checkpoint(kind), path, dtype="bfloat16", max_num_batched_tokens=50)
+    run(llm, [70, 3], scored(20), tolerance="bfloat16")

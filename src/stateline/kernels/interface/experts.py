@@ -1,5 +1,51 @@
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
+
+from torch import Tensor
+
+from stateline.kernels.interface.core import Activation
+
+
+class Routing(NamedTuple):
+    """How a token's logits become scores, which both choose its experts and weigh their outputs.
+
+    Experts lie in `groups` equal runs. A token chooses within its `chosen_groups` best, where a
+    group is as good as the sum of its two best experts.
+    """
+
+    chosen: int
+    renormalise: bool  # the chosen scores are divided by their sum
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    scale: float = 1.0
+    groups: int = 1
+    chosen_groups: int = 1
+
+
+class ExpertWeights(NamedTuple):
+    up: Tensor  # [expert, inner, width], or with 2 * inner rows for gated experts, the gate first
+    down: Tensor  # [expert, width, inner]
+    activation: Activation
+    choice_bias: Tensor | None  # [expert]: added to the scores for choosing, but not for weighing
+
+    @property
+    def gated(self) -> bool:
+        return self.up.shape[1] > self.down.shape[2]
+
+
+class SharedExpert(NamedTuple):
+    output: Tensor
+    gate: Tensor | None  # [1, width]: the output is multiplied by sigmoid(gate . x)
 
 
 class ExpertKernels(Protocol):
-    pass
+    def run_experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        routing: Routing,
+        weights: ExpertWeights,
+        shared: SharedExpert | None,
+    ) -> Tensor:
+        """The weighted sum of each token's chosen experts, plus the shared one.
+
+        `logits` is float32 [token, expert].
+        """

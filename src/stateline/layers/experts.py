@@ -1,0 +1,108 @@
+"""A mixture of experts: a router sends each token through a few of many MLPs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stateline.kernels import Context
+from stateline.kernels.interface.core import Activation
+from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
+from stateline.layers.linear import Linear
+from stateline.layers.weight import Weight, uniform
+
+__all__ = ["ExpertNames", "Experts", "ExpertsConfig", "LatentExperts", "Routing"]
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    width: int
+    inner: int
+    count: int
+    routing: Routing
+    activation: Activation = "silu"
+    gated: bool = True
+
+
+class ExpertNames(NamedTuple):
+    """Stored tensors, under the layer's name. `{}` is an expert's number.
+
+    A name without it holds every expert, as [expert, output, input]. If gated experts have one
+    name in `up`, it stores the gate first.
+    """
+
+    router: str = "gate.weight"
+    up: Sequence[str] = ("experts.{}.gate_proj.weight", "experts.{}.up_proj.weight")
+    down: str = "experts.{}.down_proj.weight"
+    choice_bias: str | None = None
+    shared_gate: str | None = None
+
+
+class Experts(nn.Module):
+    """Every token also passes through `shared`, an MLP, if there is one."""
+
+    def __init__(
+        self, name: str, config: ExpertsConfig, names: ExpertNames, shared: nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.shared = shared
+        count, width, inner = config.count, config.width, config.inner
+        self.router = Weight({f"{name}.{names.router}": count}, width)
+        self.up = _stack(name, names.up, count, inner * (1 + config.gated), width)
+        self.down = _stack(name, [names.down], count, width, inner)
+        bias = Weight(
+            {f"{name}.{names.choice_bias}": count}, dtype=torch.float32, dummy=uniform(-0.01, 0.01)
+        )
+        self.choice_bias = bias if names.choice_bias else None
+        gate = Weight({f"{name}.{names.shared_gate}": 1}, width)
+        self.shared_gate = gate if names.shared_gate else None
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        gate = self.shared_gate.data if self.shared_gate else None
+        shared = SharedExpert(self.shared(x, context), gate) if self.shared else None
+        return self._mix(x, context.kernels.logits(x, self.router.data), shared, context)
+
+    def _mix(
+        self, x: Tensor, logits: Tensor, shared: SharedExpert | None, context: Context
+    ) -> Tensor:
+        config, bias = self.config, self.choice_bias.data if self.choice_bias else None
+        up = self.up.data.view(config.count, -1, config.width)
+        down = self.down.data.view(config.count, config.width, -1)
+        weights = ExpertWeights(up, down, config.activation, bias)
+        return context.kernels.run_experts(x, logits, config.routing, weights, shared)
+
+
+class LatentExperts(Experts):
+    """Experts that work in a narrower space. The router and the shared MLP keep the full width."""
+
+    def __init__(
+        self,
+        name: str,
+        config: ExpertsConfig,
+        names: ExpertNames,
+        shared: nn.Module,
+        latent_width: int,
+        bias: bool = False,
+    ) -> None:
+        super().__init__(name, replace(config, width=latent_width), names, shared)
+        self.router = Weight(self.router.segments, config.width)
+        self.narrow = Linear(config.width, {f"{name}.fc1_latent_proj": latent_width}, bias)
+        self.widen = Linear(latent_width, {f"{name}.fc2_latent_proj": config.width}, bias)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        assert self.shared
+        logits = context.kernels.logits(x, self.router.data)
+        mixed = self._mix(self.narrow(x, context), logits, None, context)
+        return self.widen(mixed, context).add_(self.shared(x, context))
+
+
+def _stack(name: str, parts: Sequence[str], count: int, rows: int, width: int) -> Weight:
+    """Stored in either way, the data runs over experts, then rows, then `width`."""
+    if "{}" not in parts[0]:
+        (whole,), bound = parts, (3 / width) ** 0.5
+        return Weight({f"{name}.{whole}": count}, rows, width, dummy=uniform(-bound, bound))
+    stored = (f"{name}.{part.format(expert)}" for expert in range(count) for part in parts)
+    return Weight(dict.fromkeys(stored, rows // len(parts)), width)

@@ -1,1 +1,148 @@
-run_experts = None
+"""A mixture of experts as two grouped matrix products, with no shape that depends on the data."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from stateline.kernels.interface.core import Activation
+from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
+from stateline.kernels.triton.common import activation_of, ceil_div, dot, dot_width, power_of_two
+from stateline.kernels.triton.experts_routing import TILE_FIELDS, TILE_GROUP, Choices, route
+
+
+class Tiling(NamedTuple):
+    rows: int  # choices
+    columns: int  # rows of an expert's matrix
+    depth_bytes: int
+    warps: int
+    stages: int
+
+
+# While few tokens share an expert, the work is to stream its weights, in many small programs.
+UNSORTED = Tiling(16, 32, 512, 4, 4)
+FEW = Tiling(16, 64, 256, 4, 4)
+SOME = Tiling(64, 128, 128, 4, 4)
+MANY = Tiling(128, 128, 128, 8, 3)
+_SUM_BLOCK = 1024
+
+
+def run_experts(
+    x: Tensor, logits: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None
+) -> Tensor:
+    tokens, width = x.shape
+    tiling = _choose_tiling(tokens, routing.chosen, logits.shape[1], x.itemsize)
+    tile_rows = None if tiling is UNSORTED else tiling.rows
+    choices = route(logits, routing, weights.choice_bias, tile_rows)
+    hidden = _multiply(
+        x, routing.chosen, weights.up, choices, tiling, weights.activation, weights.gated
+    )
+    outputs = _multiply(hidden, 1, weights.down, choices, tiling)
+    out = x.new_empty(x.shape)
+    _sum_choices[(tokens, ceil_div(width, _SUM_BLOCK))](
+        outputs, choices.shares, *(shared or (None, None)), x, out,
+        x.stride(0), shared.output.stride(0) if shared else 0,
+        routing.chosen, width, power_of_two(width), _SUM_BLOCK,
+    )  # fmt: skip
+    return out
+
+
+def _choose_tiling(tokens: int, chosen: int, experts: int, itemsize: int) -> Tiling:
+    tokens_to_an_expert = power_of_two(tokens) * chosen / experts
+    if tokens == 1 or tokens_to_an_expert <= 1 / 8:
+        return UNSORTED
+    # Float32 products don't run on tensor cores, and a larger tile would overflow the registers.
+    if tokens_to_an_expert <= 12 or itemsize == 4:
+        return FEW
+    return SOME if tokens_to_an_expert <= 64 else MANY
+
+
+def _multiply(
+    x: Tensor,
+    choices_to_a_row: int,
+    matrices: Tensor,
+    choices: Choices,
+    tiling: Tiling,
+    activation: Activation | None = None,
+    gated: bool = False,
+) -> Tensor:
+    """[choice, output]: each choice's row of `x` times its expert's matrix."""
+    (tokens, chosen), (_, columns, depth) = choices.experts.shape, matrices.shape
+    out = x.new_empty(tokens * chosen, columns // (1 + gated))
+    tiles, group = (len(out), chosen) if choices.tiles is None else (len(choices.tiles), TILE_GROUP)
+    # A group of tiles sweeps the columns together, so both operands are mostly in the cache.
+    _grouped_product[(group, ceil_div(columns, tiling.columns), tiles // group)](
+        x, matrices, out, choices.experts, choices.members, choices.tiles, tokens,
+        x.stride(0), choices_to_a_row, out.shape[1], depth, activation, gated,
+        tiling.rows, tiling.columns, min(tiling.depth_bytes // x.itemsize, dot_width(depth)),
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _grouped_product(
+    x: tensor, matrices: tensor, out: tensor, experts: tensor, members: tensor, tiles: tensor,
+    tokens: tensor, X_STRIDE: constexpr, CHOICES_TO_A_ROW: constexpr,
+    OUTPUTS: constexpr, DEPTH: constexpr, ACTIVATION: constexpr, GATED: constexpr,
+    ROWS: constexpr, COLUMNS: constexpr, STEP: constexpr,
+) -> None:  # fmt: skip
+    tile, row = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, ROWS)
+    if tiles is None:
+        expert, live = tl.load(experts + tile).to(tl.int64), row == 0
+        choice = tl.full((ROWS,), tile, tl.int32)
+    else:
+        fields = tiles + tile * TILE_FIELDS
+        expert, first, size = tl.load(fields).to(tl.int64), tl.load(fields + 1), tl.load(fields + 2)
+        if size == 0:
+            return
+        live = row < size
+        choice = tl.load(members + expert * tokens + first + row, live, 0)
+
+    # A gate's column lies beside its partner's, which puts the two sums in one thread.
+    PARTS: constexpr = 2 if GATED else 1
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    matrix_row = (expert * PARTS + column % PARTS) * OUTPUTS + column // PARTS
+    depth, real = tl.arange(0, STEP), column < PARTS * OUTPUTS
+    left = x + (choice // CHOICES_TO_A_ROW).to(tl.int64)[:, None] * X_STRIDE + depth[None, :]
+    right = matrices + matrix_row[None, :] * DEPTH + depth[:, None]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for done in range(0, DEPTH, STEP):
+        in_left, in_right = live[:, None], real[None, :]
+        if DEPTH % STEP:
+            inside = depth + done < DEPTH
+            in_left, in_right = in_left & inside[None, :], in_right & inside[:, None]
+        total = dot(tl.load(left + done, in_left, 0.0), tl.load(right + done, in_right, 0.0), total)
+
+    if GATED:
+        gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
+        y = activation_of(gate, ACTIVATION) * up
+    else:
+        y = total if ACTIVATION is None else activation_of(total, ACTIVATION)
+    output = tl.program_id(1) * (COLUMNS // PARTS) + tl.arange(0, COLUMNS // PARTS)[None, :]
+    at = out + choice.to(tl.int64)[:, None] * OUTPUTS + output
+    tl.store(at, y, live[:, None] & (output < OUTPUTS))
+
+
+@triton.jit
+def _sum_choices(
+    outputs: tensor, shares: tensor, shared: tensor, gate: tensor, x: tensor, out: tensor,
+    X_STRIDE: constexpr, SHARED_STRIDE: constexpr,
+    CHOSEN: constexpr, WIDTH: constexpr, WHOLE: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """In a fixed order, which atomic additions from the product would not keep."""
+    token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total, real = tl.zeros((BLOCK,), tl.float32), channel < WIDTH
+    for place in tl.static_range(CHOSEN):
+        choice = token * CHOSEN + place
+        total += tl.load(outputs + choice * WIDTH + channel, real, 0.0) * tl.load(shares + choice)
+    if shared is not None:
+        common = tl.load(shared + token * SHARED_STRIDE + channel, real, 0.0).to(tl.float32)
+        if gate is not None:
+            every = tl.arange(0, WHOLE)
+            inputs = tl.load(x + token * X_STRIDE + every, every < WIDTH, 0.0).to(tl.float32)
+            common *= tl.sigmoid(tl.sum(inputs * tl.load(gate + every, every < WIDTH, 0.0)))
+        total += common
+    tl.store(out + token * WIDTH + channel, total, real)

@@ -1,0 +1,118 @@
+"""Chooses each token's experts, and sorts the choices into tiles that share an expert.
+
+A choice is numbered token * chosen + its place among the token's experts.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from stateline.kernels.interface.experts import Routing
+from stateline.kernels.triton.common import ceil_div, power_of_two
+
+TILE_FIELDS = constexpr(3)  # the expert, the first of its members, and how many it has from there
+TILE_GROUP = 8  # the number of tiles is a multiple of this
+_WORST = constexpr(-1e30)  # below any score, and above the -inf of an expert that is ruled out
+_TINY = constexpr(torch.finfo(torch.float32).tiny)
+
+
+class Choices(NamedTuple):
+    experts: Tensor  # [token, chosen]
+    shares: Tensor  # [token, chosen]
+    # Without these two, each choice is a tile of its own.
+    members: Tensor | None  # [expert, token]: each row starts with the expert's choices
+    tiles: Tensor | None  # [tile, field]; those past the last have no members
+
+
+def route(logits: Tensor, routing: Routing, bias: Tensor | None, tile_rows: int | None) -> Choices:
+    """Without `tile_rows`, nothing is sorted."""
+    tokens, count = logits.shape
+    shares = logits.new_empty(tokens, routing.chosen)
+    experts = torch.empty_like(shares, dtype=torch.int32)
+    members = experts.new_empty(count, tokens) if tile_rows else None
+    counts = experts.new_zeros(count) if tile_rows else None
+    groups = routing.groups if routing.chosen_groups < routing.groups else 1
+    _route[(tokens,)](
+        logits, bias, experts, shares, members, counts, float(routing.scale),
+        routing.chosen, routing.renormalise, routing.score, groups, routing.chosen_groups,
+        count // groups, power_of_two(groups), power_of_two(count // groups), num_warps=1,
+    )  # fmt: skip
+    if not tile_rows:
+        return Choices(experts, shares, None, None)
+
+    most_tiles = min(experts.numel(), experts.numel() // tile_rows + count)
+    tile_groups = ceil_div(most_tiles, TILE_GROUP)
+    tiles = experts.new_empty(tile_groups * TILE_GROUP, TILE_FIELDS.value)
+    _list_tiles[(tile_groups,)](counts, tiles, count, power_of_two(count), tile_rows, TILE_GROUP)
+    return Choices(experts, shares, members, tiles)
+
+
+@triton.jit
+def _route(
+    logits: tensor, bias: tensor, experts: tensor, shares: tensor, members: tensor, counts: tensor,
+    scale: tensor, CHOSEN: constexpr, RENORMALISE: constexpr, SCORE: constexpr,
+    GROUPS: constexpr, CHOSEN_GROUPS: constexpr, SIZE: constexpr,
+    BLOCK_GROUPS: constexpr, BLOCK_SIZE: constexpr,
+) -> None:  # fmt: skip
+    """A warp takes a token, whose scores it holds as [group, expert in the group]."""
+    token, COUNT = tl.program_id(0).to(tl.int64), GROUPS * SIZE
+    group, within = tl.arange(0, BLOCK_GROUPS)[:, None], tl.arange(0, BLOCK_SIZE)[None, :]
+    expert, real = group * SIZE + within, (group < GROUPS) & (within < SIZE)
+    logit = tl.load(logits + token * COUNT + expert, real, -float("inf"))
+    if SCORE == "softmax":
+        score = tl.exp(logit - tl.max(logit))
+        score /= tl.sum(score)
+    else:
+        score = tl.sigmoid(logit)
+
+    merit = score if bias is None else score + tl.load(bias + expert, real, 0.0)
+    # A padding token's NaN fails the comparison, so it too gets distinct experts that exist.
+    merit = tl.where(real, tl.where(merit > _WORST, merit, _WORST), -float("inf"))
+    if GROUPS > 1:
+        merit = tl.where(_rank_groups(merit, group, within) < CHOSEN_GROUPS, merit, -float("inf"))
+
+    place = tl.full(merit.shape, -1, tl.int32)
+    for index in tl.static_range(CHOSEN):
+        best = real & (expert == tl.min(tl.where(merit == tl.max(merit), expert, COUNT)))
+        place, merit = tl.where(best, index, place), tl.where(best, -float("inf"), merit)
+
+    chosen, choice = place >= 0, token * CHOSEN + place
+    if RENORMALISE:
+        score /= tl.maximum(tl.sum(tl.where(chosen, score, 0.0)), _TINY)
+    tl.store(experts + choice, expert, chosen)
+    tl.store(shares + choice, score * scale, chosen)
+    if members is not None:
+        # The order of arrival varies, but a row's product is the same anywhere in a tile.
+        arrival = tl.atomic_add(counts + expert, 1, chosen, sem="relaxed")
+        tl.store(members + expert.to(tl.int64) * tl.num_programs(0) + arrival, choice, chosen)
+
+
+@triton.jit
+def _rank_groups(merit: tensor, group: tensor, within: tensor) -> tensor:
+    """How many groups beat each one, by the sum of their two best experts."""
+    best = tl.max(merit, 1, keep_dims=True)
+    best_at = tl.min(tl.where(merit == best, within, merit.shape[1]), 1, keep_dims=True)
+    own = best + tl.max(tl.where(within == best_at, -float("inf"), merit), 1, keep_dims=True)
+    other = tl.trans(own)
+    beaten = (other > own) | ((other == own) & (tl.trans(group) < group))
+    return tl.sum(beaten.to(tl.int32), 1, keep_dims=True)
+
+
+@triton.jit
+def _list_tiles(
+    counts: tensor, tiles: tensor,
+    COUNT: constexpr, BLOCK: constexpr, ROWS: constexpr, TILES: constexpr,
+) -> None:  # fmt: skip
+    """Tiles go in the order of their experts, so that neighbours find the weights in the cache."""
+    tile, expert = tl.program_id(0) * TILES + tl.arange(0, TILES), tl.arange(0, BLOCK)
+    count = tl.load(counts + expert, expert < COUNT, 0)
+    needed = tl.cdiv(count, ROWS)
+    first = (tile[:, None] - (tl.cumsum(needed, 0) - needed)[None, :]) * ROWS
+    owns, fields = (first >= 0) & (first < count[None, :]), tiles + tile * TILE_FIELDS
+    tl.store(fields, tl.sum(tl.where(owns, expert[None, :], 0), 1))
+    tl.store(fields + 1, tl.sum(tl.where(owns, first, 0), 1))
+    tl.store(fields + 2, tl.sum(tl.where(owns, count[None, :] - first, 0), 1))

@@ -1,0 +1,139 @@
+"""Routing and the grouped products, against float64 taken one token at a time."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
+from stateline.kernels.triton.experts_routing import route
+from tests.kernels.harness import DEVICE, DTYPES, FORMS, assert_close, kernels_of, randn
+
+
+class Shape(NamedTuple):
+    width: int
+    inner: int
+    count: int
+    routing: Routing
+    gated: bool = True
+    shared: str | None = None  # "plain" or "gated"
+
+
+SMALL = {
+    "softmax": Shape(32, 48, 4, Routing(2, renormalise=False)),
+    "shared-gate": Shape(144, 24, 18, Routing(3, renormalise=True), shared="gated"),
+    "groups": Shape(40, 72, 15, Routing(4, True, "sigmoid", 2.5, 3, 2), False, "plain"),
+}
+PUBLISHED = {
+    "jamba": Shape(4096, 14336, 16, Routing(2, renormalise=False)),
+    "granite": Shape(4096, 768, 72, Routing(10, renormalise=True), shared="plain"),
+    "nemotron": Shape(2688, 1856, 128, Routing(6, True, "sigmoid", 2.5), False, "plain"),
+    "qwen3-next": Shape(2048, 512, 512, Routing(10, renormalise=True), shared="gated"),
+}
+
+
+def arguments_of(shape, tokens, dtype):
+    torch.manual_seed(0)
+    width, inner, count, routing, gated, shared = shape
+    up = randn(count, inner * (1 + gated), width, dtype=dtype).mul_(width**-0.5)
+    down = randn(count, width, inner, dtype=dtype).mul_(inner**-0.5)
+    bias = randn(count) / 4 if routing.score == "sigmoid" else None
+    weights = ExpertWeights(up, down, "silu" if gated else "relu2", bias)
+    x, output = randn(tokens, 2 * width, dtype=dtype).chunk(2, dim=1)  # with strided rows
+    gate = randn(1, width, dtype=dtype) * width**-0.5 if shared == "gated" else None
+    return x, randn(tokens, count), routing, weights, shared and SharedExpert(output, gate)
+
+
+def one_token(token, x, logits, routing, weights, shared):
+    x, logits = x[token].double(), logits[token].double()
+    scores = logits.softmax(0) if routing.score == "softmax" else logits.sigmoid()
+    merit = (scores if weights.choice_bias is None else scores + weights.choice_bias).tolist()
+    groups = torch.arange(len(merit)).view(routing.groups, -1).tolist()
+    groups.sort(key=lambda group: -sum(sorted(merit[expert] for expert in group)[-2:]))
+    allowed = [expert for group in groups[: routing.chosen_groups] for expert in group]
+    chosen = sorted(allowed, key=lambda expert: -merit[expert])[: routing.chosen]
+
+    y = 0
+    for expert in chosen:
+        hidden = weights.up[expert].double() @ x
+        if weights.activation == "silu":
+            hidden = F.silu(hidden.chunk(2)[0]) * hidden.chunk(2)[1]
+        else:
+            hidden = hidden.relu() ** 2
+        y += weights.down[expert].double() @ hidden * scores[expert] * routing.scale
+    if routing.renormalise:
+        y /= scores[chosen].sum()
+    if shared:
+        opening = 1 if shared.gate is None else (shared.gate.double() @ x).sigmoid()
+        y += shared.output[token].double() * opening
+    return y
+
+
+def check(form, arguments, checked=None):
+    y = kernels_of(form).run_experts(*arguments)
+    checked = list(checked or range(len(y)))
+    expected = torch.stack([one_token(token, *arguments) for token in checked])
+    assert_close(y[checked], expected, arguments[0].dtype)
+    return y
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("shape", SMALL)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("form", FORMS)
+def test_each_token_gets_its_experts(form, dtype, shape, tokens):
+    check(form, arguments_of(SMALL[shape], tokens, dtype))
+
+
+@pytest.mark.parametrize("tokens", [17, 65, 130])
+@pytest.mark.parametrize("form", FORMS)
+def test_one_expert_overflows_a_tile_and_another_has_no_token(form, tokens):
+    """Each number of tokens takes another size of tile."""
+    shape = Shape(32, 80, 7, Routing(2, renormalise=True))
+    x, logits, *rest = arguments_of(shape, tokens, torch.float16)
+    logits[:, 2] = logits.max() + 0.1
+    logits[:, 1] = -20
+    check(form, (x, logits, *rest))
+
+
+def test_a_few_tokens_among_many_experts():
+    check("triton", arguments_of(Shape(32, 16, 70, Routing(2, True)), 3, torch.float32))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, about NaN
+@pytest.mark.parametrize("junk", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("shape", SMALL)
+def test_padding_touches_no_other_token(shape, junk):
+    x, logits, *rest = arguments = arguments_of(SMALL[shape], 4, torch.float32)
+    x[1::2], logits[1::2] = junk, junk
+    check("triton", arguments, checked=[0, 2])
+
+    routing, weights, _ = rest
+    for experts in route(logits, routing, weights.choice_bias, 16).experts.tolist():
+        assert len(set(experts) & set(range(logits.shape[1]))) == routing.chosen
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 3, 40, 256, 1000, 16384])
+@pytest.mark.parametrize("shape", PUBLISHED)
+def test_published_shapes_are_right_and_repeatable(shape, tokens):
+    arguments = arguments_of(PUBLISHED[shape], tokens, torch.bfloat16)
+    y = check("triton", arguments, checked=range(tokens - 1, -1, -1 - tokens // 24))
+    assert y.isfinite().all()
+    assert torch.equal(y, kernels_of("triton").run_experts(*arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_a_graph_follows_new_routing(tokens):
+    run = kernels_of("triton").run_experts
+    _, logits, *_ = arguments = arguments_of(SMALL["groups"], tokens, torch.bfloat16)
+    run(*arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = run(*arguments)
+    for _ in range(2):
+        logits.copy_(torch.randn(logits.shape, device=DEVICE))
+        graph.replay()
+        assert torch.equal(y, check("triton", arguments))

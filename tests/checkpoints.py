@@ -92,7 +92,12 @@ def randomise(model: torch.nn.Module, seed: int = 0) -> None:
         elif parameter.dim() == 1:
             parameter.uniform_(0.5, 1.5, generator=generator)
         else:
-            parameter.normal_(0, parameter[0].numel() ** -0.5, generator=generator)
+            # Stacked experts are [expert, output, input].
+            inputs = parameter.shape[2] if parameter.dim() == 3 else parameter[0].numel()
+            parameter.normal_(0, inputs**-0.5, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.uniform_(-0.2, 0.2, generator=generator)
 
 
 def random_prompts(*lengths: int, seed: int = 0) -> list[dict]:

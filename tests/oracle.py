@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from math import inf
 from pathlib import Path
 
 import torch
@@ -35,8 +36,11 @@ def apply_corrections(model: nn.Module) -> nn.Module:
     """Corrects a transformers model in place, on any device and in any dtype.
 
     transformers 5.17 takes the gated norm over the full width, whatever the number of groups.
+    Zamba2's prefill floors dt at `time_step_min`, as Nemotron-H's does in 5.17.
     """
     for mixer in mamba2_mixers(model):
+        if model.config.model_type in ("zamba2", "nemotron_h"):
+            mixer.time_step_limit = getattr(model.config, "time_step_limit", None) or (0.0, inf)
         norm = mixer.norm
         mixer.norm = GroupedGatedNorm(norm.weight, mixer.n_groups, norm.variance_epsilon)
     return model

@@ -30,6 +30,9 @@ class Config:
     def size(self, key: Key, default: int | None = None) -> int:
         return self._read(key, default, "a positive integer", lambda v: _is_integer(v) and v > 0)
 
+    def count(self, key: Key, default: int) -> int:
+        return self._read(key, default, "an integer from 0 up", lambda v: _is_integer(v) and v >= 0)
+
     def number(self, key: Key, default: float | None = None) -> float:
         return self._read(
             key, default, "a positive number", lambda v: _is_number(v) and 0 < v < math.inf

@@ -14,7 +14,12 @@ TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 def read_rope(
-    config: Config, head_size: int, max_positions: int, rotated_share: float = 1.0
+    config: Config,
+    head_size: int,
+    max_positions: int,
+    rotated_share: float = 1.0,
+    *,
+    theta_factor: float = 1.0,
 ) -> tuple[Rope, int]:
     """The rotation of a head's leading channels, and the length that it is meant for."""
     channels = int(head_size * rotated_share)
@@ -23,7 +28,7 @@ def read_rope(
             f"RoPE would rotate {channels} of a head's {head_size} channels, but needs an even "
             "number, from 4 to the head's size"
         )
-    theta = config.number(THETA, 10_000.0)
+    theta = config.number(THETA, 10_000.0) * theta_factor
     if theta <= 1:
         raise config_error(f"rope_theta is {theta}, but must be above 1")
     frequencies = [theta ** (-channel / channels) for channel in range(0, channels, 2)]

@@ -1,0 +1,124 @@
+"""Zamba2's transformer block, which is stored once and used at several depths."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from stateline.kernels import Context, Step
+from stateline.kernels.interface.core import Activation
+from stateline.layers.attention import AttentionConfig, PagedAttention
+from stateline.layers.decoder import Block
+from stateline.layers.linear import Linear
+from stateline.layers.norm import RMSNorm
+from stateline.layers.weight import Weight, uniform
+
+
+@dataclass(frozen=True)
+class SharedBlockConfig:
+    width: int
+    attention: AttentionConfig  # its input is twice as wide: the hidden state, then the embedding
+    attention_adapters: bool
+    mlp_width: int
+    mlp_bias: bool
+    activation: Activation
+    rank: int
+    eps: float
+
+
+class AdaptedLinear(nn.Module):
+    """Projections that several uses share. Each use adds a low-rank product to each of them.
+
+    `adapters` has the projections' lists of adapters, in their order, or is empty. The first
+    matrices of all uses ride below the shared one, so a use takes two launches.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        outputs: Mapping[str, int],
+        adapters: Sequence[str],
+        uses: Sequence[int],
+        rank: int,
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        self.uses, self.adapter_count = uses, len(adapters)
+        shared = {f"{name}.weight": rows for name, rows in outputs.items()}
+        firsts = {f"{name}.{use}.0.weight": rank for use in uses for name in adapters}
+        self.widths = (sum(shared.values()), sum(firsts.values()))
+        self.weight = Weight(shared | firsts, width)
+
+        biases = {f"{name}.bias": rows for name, rows in outputs.items()}
+        self.bias = Weight(biases, dummy=uniform(-0.1, 0.1), arrange=self._pad) if bias else None
+        seconds = {
+            f"{name}.{use}.1.weight": rows
+            for use in uses
+            for name, rows in zip(adapters, outputs.values(), strict=False)
+        }
+        self.seconds = Weight(seconds, rank) if adapters else None
+
+    def forward(self, x: Tensor, use: int, context: Context) -> Tensor:
+        y = context.kernels.linear(x, self.weight.data, self.bias.data if self.bias else None)
+        if self.seconds is None:
+            return y
+        y, narrow = y.split(self.widths, dim=1)
+        own, by_use = self.uses.index(use), (len(self.uses), self.adapter_count, -1)
+        narrow = narrow.unflatten(1, by_use)[:, own].transpose(0, 1)  # [adapter, token, rank]
+        seconds = self.seconds.data.unflatten(0, by_use)[own]  # [adapter, output, rank]
+        y.unflatten(1, (self.adapter_count, -1)).transpose(0, 1).baddbmm_(narrow, seconds.mT)
+        return y
+
+    def _pad(self, bias: Tensor) -> Tensor:
+        return nn.functional.pad(bias, (0, self.widths[1]))  # adapters have no bias
+
+
+class SharedBlock(nn.Module):
+    """Attention and then an MLP, with no residual stream. `uses` are its adapters' numbers."""
+
+    def __init__(self, name: str, config: SharedBlockConfig, uses: Sequence[int]) -> None:
+        super().__init__()
+        self.config = config
+        width, attention, rank = config.width, config.attention, config.rank
+        heads = {"q": attention.heads, "k": attention.kv_heads, "v": attention.kv_heads}
+        outputs = {f"{name}.self_attn.{p}_proj": heads[p] * attention.head_size for p in heads}
+        adapters = [f"{name}.self_attn.linear_{p}_adapter_list" for p in heads]
+        self.input_norm = RMSNorm(f"{name}.input_layernorm", attention.width, config.eps)
+        self.qkv = AdaptedLinear(
+            attention.width, outputs, adapters if config.attention_adapters else [], uses, rank
+        )
+        self.out = Linear(
+            attention.heads * attention.head_size, {f"{name}.self_attn.o_proj": width}
+        )
+
+        gate_up, inner = f"{name}.feed_forward.gate_up_proj", config.mlp_width
+        self.mlp_norm = RMSNorm(f"{name}.pre_ff_layernorm", width, config.eps)
+        self.gate_up = AdaptedLinear(
+            width, {gate_up: 2 * inner}, [f"{gate_up}_adapter_list"], uses, rank, config.mlp_bias
+        )
+        self.down = Linear(inner, {f"{name}.feed_forward.down_proj": width}, config.mlp_bias)
+
+    def forward(self, hidden: Tensor, use: int, attend: PagedAttention, step: Step) -> Tensor:
+        assert step.embedded is not None
+        x = self.input_norm(torch.cat((hidden, step.embedded), dim=1), None, step)
+        x = self.out(attend(self.qkv(x, use, step), step), step)
+        gate, up = self.gate_up(self.mlp_norm(x, None, step), use, step).chunk(2, dim=1)
+        return self.down(step.kernels.activate(gate, self.config.activation, up), step)
+
+
+class HybridBlock(nn.Module):
+    """One use of a shared block, with its own KV. It feeds `block`, but not the residual."""
+
+    def __init__(self, name: str, shared: SharedBlock, use: int, block: Block) -> None:
+        super().__init__()
+        self.shared = shared
+        self.use = use
+        self.attend = PagedAttention(shared.config.attention)
+        self.linear = Linear(shared.config.width, {f"{name}.linear": shared.config.width})
+        self.block = block
+
+    def forward(self, x: Tensor, residual: Tensor, step: Step) -> Tensor:
+        residual += x
+        x = self.linear(self.shared(residual, self.use, self.attend, step), step)
+        return self.block(x.add_(residual), None, step)

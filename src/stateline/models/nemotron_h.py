@@ -1,0 +1,138 @@
+"""Nemotron-H and its successors: each layer is one of Mamba-2, attention, an MLP or experts."""
+
+import math
+from collections.abc import Callable
+
+from torch import nn
+
+from stateline.layers.attention import Attention
+from stateline.layers.decoder import Block, Decoder
+from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, LatentExperts, Routing
+from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
+from stateline.layers.mlp import MLP
+from stateline.layers.norm import RMSNorm
+from stateline.models.config import Config, config_error, divide
+from stateline.models.model import Blueprint
+from stateline.models.parts import (
+    embedding_and_head,
+    first_layers,
+    read_attention,
+    read_layer_kinds,
+)
+
+KINDS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
+EXPERT_NAMES = ExpertNames(
+    up=["experts.{}.up_proj.weight"], choice_bias="gate.e_score_correction_bias"
+)
+# The first is a state_dict's prefix, and the second what some releases of transformers save.
+RENAMED = {"model.": "backbone.", "backbone.embedding.": "backbone.embeddings."}
+IGNORED = ("mtp.*",)  # layers that draft further tokens
+
+
+def build(config: Config) -> Blueprint:
+    config.refuse_unless("mamba_hidden_act", "silu", "swish", feature="this activation in Mamba-2")
+    config.refuse_unless("mlp_hidden_act", "relu2", feature='MLPs other than "relu2" here')
+    width, eps = config.size("hidden_size", 4096), config.number("layer_norm_epsilon", 1e-5)
+    mamba = _read_mamba(config, width, eps)
+    attention = read_attention(
+        config,
+        width,
+        default_kv_heads=8,
+        default_head_size=128,
+        head_size_key=("head_dim", "attention_head_dim"),
+    )
+    mixers: dict[str, Callable[[str], nn.Module]] = {
+        "mamba": lambda name: Mamba2Mixer(name, mamba),
+        "attention": lambda name: Attention(name, attention),
+        "mlp": lambda name: _mlp(config, name, width, config.size("intermediate_size", 21504)),
+        "moe": lambda name: _experts(config, name, width),
+    }
+    blocks = [
+        Block(
+            RMSNorm(f"backbone.layers.{index}.norm", width, eps),
+            mixers[kind](f"backbone.layers.{index}.mixer"),
+        )
+        for index, kind in enumerate(_read_kinds(config))
+    ]
+
+    vocab_size, tied = config.size("vocab_size", 131072), config.flag("tie_word_embeddings", False)
+    embedding, head = embedding_and_head("backbone.embeddings", vocab_size, width, tied)
+    final_norm = RMSNorm("backbone.norm_f", width, eps)
+    float32_residual = config.flag("residual_in_fp32", False)
+    decoder = Decoder(embedding, blocks, final_norm, head, float32_residual=float32_residual)
+    return Blueprint(decoder, config.size("max_position_embeddings", 4096), RENAMED, IGNORED)
+
+
+def _read_kinds(config: Config) -> list[str]:
+    """Published configs have a letter for each layer, and transformers saves a list of names."""
+    key = ("layers_block_type", "layer_types", "hybrid_override_pattern")
+    if not isinstance(pattern := config.get(key), str):
+        return read_layer_kinds(config, key, KINDS.values(), ["mamba", "moe", "attention", "mlp"])
+    if not pattern or set(pattern) - KINDS.keys():
+        raise config_error(
+            f'hybrid_override_pattern is "{pattern}", but must consist of {", ".join(KINDS)}'
+        )
+    return first_layers(config, [KINDS[letter] for letter in pattern], "hybrid_override_pattern")
+
+
+def _read_mamba(config: Config, width: int, eps: float) -> Mamba2Config:
+    """`expand` is left unread: the heads alone decide the width."""
+    heads, groups = (
+        config.size("mamba_num_heads", 128),
+        config.size(("mamba_n_groups", "n_groups"), 8),
+    )
+    divide(heads, groups, "mamba_num_heads", "n_groups")
+    return Mamba2Config(
+        width=width,
+        heads=heads,
+        head_size=config.size("mamba_head_dim", 64),
+        state_size=config.size("ssm_state_size", 128),
+        groups=groups,
+        conv_size=config.size(("mamba_d_conv", "conv_kernel"), 4),
+        eps=eps,
+        conv_bias=config.flag(("mamba_conv_bias", "use_conv_bias"), True),
+        proj_bias=config.flag("use_bias", False),
+        dt_limits=config.interval(("mamba_dt_limit", "time_step_limit"), (0.0, math.inf)),
+    )
+
+
+def _mlp(config: Config, name: str, width: int, inner: int) -> MLP:
+    bias = config.flag("mlp_bias", False)
+    return MLP(f"{name}.up_proj", f"{name}.down_proj", width, inner, "relu2", bias)
+
+
+def _experts(config: Config, name: str, width: int) -> Experts:
+    config.refuse_unless("n_shared_experts", 1, feature="any number of shared experts but one")
+    count = config.size(("n_routed_experts", "num_local_experts"), 8)
+    routing = Routing(
+        chosen=config.size("num_experts_per_tok", 2),
+        renormalise=config.flag("norm_topk_prob", True),
+        score="sigmoid",
+        scale=config.number("routed_scaling_factor", 1.0),
+        groups=config.size("n_group", 1),
+        chosen_groups=config.size("topk_group", 1),
+    )
+    _check_routing(routing, count)
+    inner = config.size("moe_intermediate_size", 7688)
+    experts = ExpertsConfig(width, inner, count, routing, "relu2", gated=False)
+    shared_width = config.size("moe_shared_expert_intermediate_size", 7688)
+    shared = _mlp(config, f"{name}.shared_experts", width, shared_width)
+    if not config.has("moe_latent_size"):
+        return Experts(name, experts, EXPERT_NAMES, shared)
+    latent_width, bias = config.size("moe_latent_size"), config.flag("mlp_bias", False)
+    return LatentExperts(name, experts, EXPERT_NAMES, shared, latent_width, bias)
+
+
+def _check_routing(routing: Routing, count: int) -> None:
+    group_size = divide(count, routing.groups, "n_routed_experts", "n_group")
+    if routing.chosen_groups > routing.groups:
+        raise config_error(
+            f"topk_group ({routing.chosen_groups}) is above n_group ({routing.groups})"
+        )
+    if routing.groups > 1 and group_size < 2:
+        raise config_error(f"n_group ({routing.groups}) leaves fewer than two experts to a group")
+    if routing.chosen > (available := routing.chosen_groups * group_size):
+        raise config_error(
+            f"num_experts_per_tok ({routing.chosen}) is above the {available} experts that a "
+            "token can choose from"
+        )

@@ -1,0 +1,48 @@
+"""Qwen3: Llama's layout, with each query and key head normalised before RoPE."""
+
+from dataclasses import replace
+
+from stateline.layers.attention import Attention
+from stateline.layers.decoder import Block, Decoder
+from stateline.layers.mlp import GatedMLP
+from stateline.layers.norm import RMSNorm
+from stateline.models.config import Config
+from stateline.models.model import Blueprint
+from stateline.models.parts import embedding_and_head, read_attention, require_silu
+from stateline.models.rope import ROTATED_SHARE, read_rope
+
+
+def build(config: Config) -> Blueprint:
+    require_silu(config)
+    config.refuse_unless("use_sliding_window", False, feature="sliding-window attention")
+    all_full = ["full_attention"] * len(config.names("layer_types"))
+    config.refuse_unless("layer_types", all_full, feature="other kinds of attention in Qwen3")
+    config.refuse_unless(
+        (*ROTATED_SHARE, "partial_rotary_factor"), 1, feature="partial RoPE in Qwen3"
+    )
+    width, eps = config.size("hidden_size", 4096), config.number("rms_norm_eps", 1e-6)
+    mlp_width = config.size("intermediate_size", 22016)
+    attention = read_attention(config, width, default_kv_heads=32, default_head_size=128)
+    attention = replace(attention, qk_norm_eps=eps)
+    rope, max_length = read_rope(
+        config, attention.head_size, config.size("max_position_embeddings", 32768)
+    )
+
+    blocks = []
+    for index in range(config.size("num_hidden_layers", 32)):
+        name = f"model.layers.{index}"
+        blocks += [
+            Block(
+                RMSNorm(f"{name}.input_layernorm", width, eps),
+                Attention(f"{name}.self_attn", attention),
+            ),
+            Block(
+                RMSNorm(f"{name}.post_attention_layernorm", width, eps),
+                GatedMLP(f"{name}.mlp", width, mlp_width),
+            ),
+        ]
+
+    vocab_size, tied = config.size("vocab_size", 151936), config.flag("tie_word_embeddings", False)
+    embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
+    decoder = Decoder(embedding, blocks, RMSNorm("model.norm", width, eps), head, rope)
+    return Blueprint(decoder, max_length)

@@ -10,6 +10,7 @@ from stateline.errors import (
     UnsupportedArgumentError,
 )
 from stateline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from stateline.plugins import register_model
 from stateline.sampling_params import SamplingParams
 
 __version__ = "0.1.0"
@@ -25,6 +26,7 @@ __all__ = [
     "SamplingParams",
     "StatelineError",
     "UnsupportedArgumentError",
+    "register_model",
 ]
 
 if TYPE_CHECKING:

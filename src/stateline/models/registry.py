@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from stateline.errors import ModelLoadError
+from stateline import plugins
+from stateline.errors import ModelLoadError, StatelineError
 from stateline.models import mamba2
 from stateline.models.config import Config
 from stateline.models.model import Blueprint, Model
@@ -16,11 +17,32 @@ from stateline.models.model import Blueprint, Model
 @dataclass(frozen=True)
 class Architecture:
     name: str  # as in a config's `architectures`
-    model_type: str  # identifies a config that was saved without its model
+    model_type: str | None  # identifies a config that was saved without its model
     builder: str  # "module:function", imported when it is needed
 
     def build(self, config: Config) -> Blueprint:
         return pkgutil.resolve_name(self.builder)(config)
+
+
+class Plugin(Architecture):
+    """An architecture from outside the package. A failure in it is reported as its own."""
+
+    def build(self, config: Config) -> Blueprint:
+        try:
+            blueprint = super().build(config)
+        except StatelineError:
+            raise
+        except Exception as error:  # Someone else's code can raise anything.
+            raise self._failure(f"raised {type(error).__name__}: {error}") from error
+        if type(blueprint) is not Blueprint:
+            raise self._failure(f"returned {type(blueprint).__name__} instead of a Blueprint")
+        return blueprint
+
+    def _failure(self, problem: str) -> ModelLoadError:
+        return ModelLoadError(
+            f"The plug-in for {self.name}, {self.builder}, {problem}. Check that it is installed "
+            "and written for this version of Stateline, or register another builder."
+        )
 
 
 ARCHITECTURES = [
@@ -85,14 +107,23 @@ def build_model(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Mode
 
 def _identify(config: Config) -> Architecture:
     names, model_type = config.names("architectures"), config.get("model_type")
+    for name in names:
+        if builder := plugins.registered.get(name):
+            return Plugin(name, None, builder)
     for known in ARCHITECTURES:
         if known.name in names or (not names and known.model_type == model_type):
             return known
+    # These come last, so that installing a package never changes a built-in model.
+    for name in names:
+        if builder := plugins.installed_builder(name):
+            return Plugin(name, None, builder)
     if not names and mamba2.is_native(config):
         return NATIVE_MAMBA2 if config.get("ssm_cfg.layer") == "Mamba2" else NATIVE_MAMBA
     asked = ", ".join(names) or model_type
     problem = f"Stateline doesn't run {asked}" if asked else "The config names no architecture"
+    choices = {known.name for known in ARCHITECTURES}
+    choices |= plugins.registered.keys() | plugins.installed_architectures()
     raise ModelLoadError(
         f"{problem}. Choose a model whose config.json has one of these `architectures`: "
-        f"{', '.join(known.name for known in ARCHITECTURES)}."
+        f"{', '.join(sorted(choices))}. To add one of your own, see stateline.register_model."
     )

@@ -1,0 +1,98 @@
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from stateline.cache.layout import TileSpec
+from stateline.kernels import RING, Context, Step
+from stateline.kernels.interface.core import NormWeights
+from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
+from stateline.layers.conv import CausalConv
+from stateline.layers.linear import Linear
+from stateline.layers.norm import RMSNorm
+from stateline.layers.weight import Weight, uniform
+
+_CHANNELS_TO_A_TILE = 64
+
+
+@dataclass(frozen=True)
+class Mamba1Config:
+    width: int
+    inner: int
+    state_size: int
+    dt_rank: int
+    conv_size: int
+    conv_bias: bool = True
+    proj_bias: bool = False
+    norm_eps: float | None = None  # of the RMS norms on dt, B and C; None: there are none
+    norm_weights: bool = False
+
+
+class Mamba1Mixer(nn.Module):
+    """The Mamba layer (Gu and Dao, 2023): a projection, a short convolution, a scan, a gate."""
+
+    def __init__(self, name: str, config: Mamba1Config) -> None:
+        super().__init__()
+        self.config = config
+        inner, state_size = config.inner, config.state_size
+        self.selection_widths = (config.dt_rank, state_size, state_size)
+
+        self.in_proj = Linear(config.width, {f"{name}.in_proj": 2 * inner}, config.proj_bias)
+        self.conv = CausalConv(f"{name}.conv1d", inner, config.conv_size, config.conv_bias)
+        self.x_proj = Linear(inner, {f"{name}.x_proj": sum(self.selection_widths)})
+        self.norms = nn.ModuleList()
+        if eps := config.norm_eps:
+            self.norms.extend(
+                RMSNorm(f"{name}.{part}_layernorm", width, eps)
+                if config.norm_weights
+                else _WeightlessNorm(width, eps)
+                for part, width in zip(("dt", "b", "c"), self.selection_widths, strict=True)
+            )
+        self.dt_proj = Linear(config.dt_rank, {f"{name}.dt_proj": inner})
+        # The scan adds this bias, which is large enough that a 16-bit sum would lose dt's digits.
+        self.dt_bias = Weight(
+            {f"{name}.dt_proj.bias": inner}, dtype=torch.float32, dummy=uniform(-5.0, -2.0)
+        )
+        self.a = Weight(
+            {f"{name}.A_log": inner},
+            state_size,
+            dtype=torch.float32,
+            dummy=uniform(-2.0, 1.0),
+            arrange=lambda a_log: -a_log.exp(),
+        )
+        self.skip = Weight({f"{name}.D": inner}, dtype=torch.float32, dummy=uniform(0.5, 1.5))
+        self.out_proj = Linear(inner, {f"{name}.out_proj": config.width}, config.proj_bias)
+
+        block = math.gcd(inner, _CHANNELS_TO_A_TILE)
+        self.memory = (
+            TileSpec(inner // block, (block, state_size), "state"),
+            TileSpec(inner // block, (RING, 2 * block + state_size), "model"),
+        )
+
+    def forward(self, hidden: Tensor, step: Step) -> Tensor:
+        x, gate = self.in_proj(hidden, step).chunk(2, dim=1)
+        x = self.conv(x, step)
+        selection = list(self.x_proj(x, step).split(self.selection_widths, dim=1))
+        for index, norm in enumerate(self.norms):
+            selection[index] = norm(selection[index], None, step)
+        dt, b, c = selection
+        weights = Mamba1Weights(self.a.data, self.dt_bias.data, self.skip.data)
+        memory = Mamba1Memory(*(step.arena.tiles[spec] for spec in self.memory))
+        y = step.kernels.mamba1_scan(x, self.dt_proj(dt, step), b, c, gate, weights, memory, step)
+        return self.out_proj(y, step)
+
+
+class _WeightlessNorm(nn.Module):
+    """Called as `RMSNorm` is."""
+
+    ones: Tensor
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.register_buffer("ones", torch.ones(width, dtype=torch.float32))
+        self.eps = eps
+
+    def forward(self, x: Tensor, residual: Tensor | None, context: Context) -> Tensor:
+        weights = NormWeights(self.ones, None, self.eps, offset=0.0, centred=False)
+        return context.kernels.add_norm(x, 1.0, residual, weights)

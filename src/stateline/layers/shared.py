@@ -45,13 +45,12 @@ class AdaptedLinear(nn.Module):
     ) -> None:
         super().__init__()
         self.uses, self.adapter_count = uses, len(adapters)
-        shared = {f"{name}.weight": rows for name, rows in outputs.items()}
-        firsts = {f"{name}.{use}.0.weight": rank for use in uses for name in adapters}
-        self.widths = (sum(shared.values()), sum(firsts.values()))
-        self.weight = Weight(shared | firsts, width)
-
-        biases = {f"{name}.bias": rows for name, rows in outputs.items()}
-        self.bias = Weight(biases, dummy=uniform(-0.1, 0.1), arrange=self._pad) if bias else None
+        firsts = {f"{name}.{use}.0": rank for use in uses for name in adapters}
+        self.widths = (sum(outputs.values()), sum(firsts.values()))
+        self.linear = Linear(width, {**outputs, **firsts})
+        if bias:
+            biases = {f"{name}.bias": rows for name, rows in outputs.items()}
+            self.linear.bias = Weight(biases, dummy=uniform(-0.1, 0.1), arrange=self._pad)
         seconds = {
             f"{name}.{use}.1.weight": rows
             for use in uses
@@ -60,7 +59,7 @@ class AdaptedLinear(nn.Module):
         self.seconds = Weight(seconds, rank) if adapters else None
 
     def forward(self, x: Tensor, use: int, context: Context) -> Tensor:
-        y = context.kernels.linear(x, self.weight.data, self.bias.data if self.bias else None)
+        y = self.linear(x, context)
         if self.seconds is None:
             return y
         y, narrow = y.split(self.widths, dim=1)

@@ -18,9 +18,11 @@ KEY = "model.layers.1.self_attn.k_proj.weight"
 
 
 def load(folder, load_format="auto", dtype=torch.float32):
-    """Loads a model, and returns its weights under their declared names."""
+    """Loads a model, and returns its weights under their declared names, in their stored order."""
     files = ModelFiles.open(str(folder))
     model = build_model(files.config, {})
+    for weight in weights_of(model.decoder):
+        weight.arrange = None
     load_weights(model, files, load_format, torch.device("cpu"), dtype)
     return {
         name: rows

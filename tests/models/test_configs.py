@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModel
 
 from stateline.errors import ModelLoadError
 from stateline.layers.weight import weights_of
 from stateline.loading.files import read_json
 from stateline.models import build_model
-from tests.checkpoints import KINDS
+from stateline.models.registry import ARCHITECTURES
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}
 MAMBA2 = {"architectures": ["Mamba2ForCausalLM"], "num_hidden_layers": 1}
@@ -31,37 +31,101 @@ def summary(config, **overrides):
     decoder, angles = model.decoder, model.decoder.rope_angles
     return {
         "weights": [(weight.segments, weight.shape) for weight in weights_of(decoder)],
-        "blocks": [
-            (block.norm.eps, getattr(block.layer, "config", None)) for block in decoder.blocks
+        "layers": [
+            [getattr(layer, setting, None) for setting in ("config", "eps", "input_scale")]
+            for layer in decoder.modules()
         ],
+        "logit_scale": decoder.logit_scale,
         "rope": angles and (angles.frequencies.tolist(), angles.magnitude),
         "float32_residual": decoder.float32_residual,
         "max_length": model.max_length,
     }
 
 
-@pytest.mark.parametrize(
-    ("name", "parameters", "max_length"),
-    [
-        ("mamba-codestral-7b", 7_285_403_648, None),
-        ("mamba2-2.7b", 2_702_599_680, None),
-        ("bamba-9b", 9_780_235_392, 4096),
-    ],
-)
-def test_published_configs_give_the_published_sizes(name, parameters, max_length):
+# The parameters that transformers counts, and the length that each model is meant for.
+PUBLISHED = {
+    "bamba-9b": (9_780_235_392, 4096),
+    "falcon-mamba-7b": (7_272_665_088, None),
+    "granite-4.0-h-micro": (3_191_396_096, 131072),
+    "granite-4.0-h-small": (32_207_337_984, 131072),
+    "jamba-1.5-mini": (51_570_323_328, 262144),
+    "llama-3.2-11b-vision": (10_642_941_475, 131072),
+    "llama-3.2-11b-vision-instruct": (10_670_220_835, 131072),
+    "mamba-codestral-7b": (7_285_403_648, None),
+    "mamba2-2.7b": (2_702_599_680, None),
+    "minimind-hybrid": (63_986_544, 32768),
+    "minitron-4b": (4_190_509_056, 4096),
+    "nemotron-4-340b": (341_029_195_776, 4096),
+    "nemotron-h-8b": (8_100_852_736, 8192),
+    "nemotron-mini-4b": (4_190_509_056, 4096),
+    "nemotron3-8b": (8_540_135_424, 4096),
+    "qwen3-next-80b": (79_674_391_296, 262144),
+    "qwen3.5-0.8b": (852_985_920, 262144),
+    "qwen3.5-27b": (27_356_728_560, 262144),
+    "zamba2-1.2b": (1_215_064_704, 4096),
+    "zamba2-2.7b": (2_662_214_560, 4096),
+    "zamba2-7b": (7_356_749_648, 4096),
+}
+LEGACY_ZAMBA2 = "zamba2-7b-legacy"
+
+
+@pytest.fixture
+def published():
     if "STATELINE_SHARED" not in os.environ:
         pytest.skip("set STATELINE_SHARED to a folder that holds models/<name>/config.json")
-    path = Path(os.environ["STATELINE_SHARED"], "models", name, "config.json")
-    model = build_model(read_json(path), {})
-    assert sum(prod(weight.shape) for weight in weights_of(model.decoder)) == parameters
-    assert model.max_length == max_length
+    return Path(os.environ["STATELINE_SHARED"], "models")
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_absent_keys_take_the_defaults_of_transformers(kind):
-    given = {"attn_layer_indices": [1]} if kind == "bamba" else {}
+def skipped_parameters(folder):
+    """Stateline runs only the text of Qwen3.5, so transformers counts its vision tower."""
+    if not folder.name.startswith("qwen3.5"):
+        return 0
+    with torch.device("meta"):
+        return AutoModel.from_config(AutoConfig.from_pretrained(folder)).visual.num_parameters()
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_configs_give_the_published_sizes(published, name):
+    model = build_model(read_json(published / name / "config.json"), {})
+    built = sum(prod(weight.shape) for weight in weights_of(model.decoder))
+    assert (built + skipped_parameters(published / name), model.max_length) == PUBLISHED[name]
+
+
+def test_the_legacy_zamba2_config_is_refused(published):
+    with pytest.raises(ModelLoadError, match="legacy format"):
+        build_model(read_json(published / LEGACY_ZAMBA2 / "config.json"), {})
+
+
+def test_no_published_config_is_left_out(published):
+    names = {path.parent.name for path in published.glob("*/config.json")}
+    assert names == {*PUBLISHED, LEGACY_ZAMBA2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "given"),
+    [
+        ("llama", {}),
+        ("mamba2", {}),
+        ("bamba", {"attn_layer_indices": [1]}),
+        ("zamba2", {"use_mem_rope": True}),
+        ("nemotron", {}),
+        ("qwen3", {}),
+        ("nemotron_h", {}),
+        ("granitemoehybrid", {}),
+        (
+            "granitemoehybrid",
+            {"layer_types": ["attention"] * 32, "position_embedding_type": "rope"},
+        ),
+    ],
+)
+def test_absent_keys_take_the_defaults_of_transformers(kind, given):
     spelled_out = AutoConfig.for_model(kind, **given).to_dict()
     assert summary({"model_type": kind, **given}) == summary(spelled_out)
+
+
+def test_the_docs_list_every_architecture():
+    docs = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    assert [known.name for known in ARCHITECTURES if f"`{known.name}`" not in docs] == []
 
 
 def test_absent_native_keys_take_the_authors_defaults():
@@ -142,7 +206,7 @@ def test_keys_that_change_nothing_are_accepted(config, harmless):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*BambaForCausalLM, Llama"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*BambaForCausalLM, .*Llama"),
         ({"architectures": ["LlamaModel"], "model_type": "llama"}, "doesn't run LlamaModel"),
         ({"model_type": "t5"}, "doesn't run t5"),
         ({}, "names no architecture"),
@@ -159,7 +223,6 @@ def test_keys_that_change_nothing_are_accepted(config, harmless):
         (LLAMA | {"partial_rotary_factor": 0.5}, "partial RoPE"),
         (BAMBA | {"partial_rotary_factor": 1.0}, "partial_rotary_factor"),
         (MAMBA2 | {"rms_norm": False}, "LayerNorm"),
-        (NATIVE | {"ssm_cfg": {}}, "Mamba-1"),
         (NATIVE | {"attn_layer_idx": [0]}, "attn_layer_idx"),
         (NATIVE | {"d_intermediate": 1024}, "d_intermediate"),
         (native(D_has_hdim=True), "ssm_cfg.D_has_hdim"),

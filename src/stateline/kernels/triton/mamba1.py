@@ -74,7 +74,7 @@ def _selective_scan(
     bias = tl.load(dt_bias + channel)
 
     # All the loads go first, so that they wait for memory together.
-    past = ()
+    past: tl.tuple = ()
     for age in tl.static_range(FOLD):
         entry, live = ring + (folded + age) % RING * ENTRY, folded + age < start
         past_x = tl.load(entry + within, only_if(live, within < BLOCK), 0.0)
@@ -139,7 +139,7 @@ def _advance(
 def _load_tokens(inputs: tl.tuple, first: tensor, end: tensor, TOKENS: constexpr) -> tl.tuple:
     """(x, dt, b, c) for each token. Those from `end` on repeat one that exists."""
     x, x_stride, dt, dt_stride, b, b_stride, c, c_stride, real = inputs
-    loaded = ()
+    loaded: tl.tuple = ()
     for t in tl.static_range(TOKENS):
         token = tl.cast(tl.maximum(tl.minimum(first + t, end - 1), 0), tl.int64)
         new_x, new_dt = tl.load(x + token * x_stride), tl.load(dt + token * dt_stride)

@@ -1,1 +1,174 @@
-delta_net_scan = None
+"""The gated delta rule over a checkpoint and a ring.
+
+Inside, tensors are float32 and [sequence, head, time, channel], with a 1 where they don't vary.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from stateline.kernels.arena import Tiles
+from stateline.kernels.interface.delta_net import (
+    L2_EPS,
+    DeltaNetInputs,
+    DeltaNetMemory,
+    DeltaNetWeights,
+)
+from stateline.kernels.step import CHUNK, FOLD, RING, Step
+from stateline.kernels.torch.groups import SpanGroup, recurrent_groups
+
+_LEAST_LOG_DECAY = -60  # keeps exp off the denormal numbers, which are slow
+
+
+class _Tokens(NamedTuple):
+    """The norms are folded in, so that a token's update is target - strength * (S key)."""
+
+    query: Tensor
+    key: Tensor
+    target: Tensor
+    strength: Tensor
+    log_decay: Tensor
+
+
+class _Entries(NamedTuple):
+    """What tokens do to the state, as the ring holds it."""
+
+    update: Tensor
+    key: Tensor
+    log_decay: Tensor
+
+    def first(self, count: int) -> "_Entries":
+        return _Entries(*(tensor[:, :, :count] for tensor in self))
+
+
+def delta_net_scan(
+    inputs: DeltaNetInputs, weights: DeltaNetWeights, memory: DeltaNetMemory, step: Step
+) -> Tensor:
+    tokens = _prepare(inputs, weights)
+    y = inputs.value.new_empty(tokens.target.shape)
+    for group in step.once(recurrent_groups):
+        own = _Tokens(*(tensor[group.tokens].transpose(1, 2) for tensor in tokens))
+        run = _decode if group.spans[0].size == 1 else _prefill
+        out, updates = run(own, memory, group)
+        _write_ring(memory, group, _Entries(updates, own.key, own.log_decay))
+        y[group.tokens] = out.transpose(1, 2).to(y.dtype)
+    return y
+
+
+def _prepare(inputs: DeltaNetInputs, weights: DeltaNetWeights) -> _Tokens:
+    query, key, value = (_for_each_head(tensor, len(weights.dt_bias)) for tensor in inputs[:3])
+    log_decay = -F.softplus(inputs.dt.float() + weights.dt_bias)
+    if weights.a_log is not None:
+        log_decay *= weights.a_log.exp()
+    shrink = _inverse_length(key)
+    share = inputs.beta.float().sigmoid()[..., None] * shrink
+    query = query * (_inverse_length(query) * query.shape[-1] ** -0.5)
+    return _Tokens(query, key, value * share, share * shrink, log_decay[..., None])
+
+
+def _decode(token: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple[Tensor, Tensor]:
+    """The key and the query each read the checkpoint and the ring. A full ring is folded."""
+    state, ring = _read_checkpoint(memory.checkpoint, group), _read_ring(memory, group)
+    decay, weighted = _decays(ring)
+    probes = torch.cat((token.key, token.query), dim=2)
+    read = (probes @ state.mT) * decay + (probes @ ring.key.mT) @ weighted
+    recalled, out = (read * token.log_decay.exp()).chunk(2, dim=2)
+    update = token.target - token.strength * recalled
+
+    if full := [index for index, span in enumerate(group.spans) if span.fold_to > span.folded]:
+        folded = _fold(state[full], _Entries(*(tensor[full] for tensor in ring)))
+        _write_checkpoint(memory.checkpoint, group.state_pages[full], folded)
+    return out + update * (token.query @ token.key.mT), update
+
+
+def _prefill(tokens: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple[Tensor, Tensor]:
+    """Fold the ring in, then go chunk by chunk. The checkpoint stops at `fold_to`."""
+    (span,) = group.spans
+    state = _fold(_read_checkpoint(memory.checkpoint, group), _read_ring(memory, group))
+    outputs, updates = [], []
+    for boundary in range(-(span.start % CHUNK), span.size, CHUNK):
+        first = max(boundary, 0)
+        chunk = _Tokens(*(tensor[:, :, first : boundary + CHUNK] for tensor in tokens))
+        out, update = _chunk(state, chunk)
+        outputs.append(out)
+        updates.append(update)
+        final = max(span.fold_to - span.start - first, 0)
+        state = _fold(state, _Entries(update, chunk.key, chunk.log_decay).first(final))
+    if span.fold_to > span.folded:
+        _write_checkpoint(memory.checkpoint, group.state_pages, state)
+    return torch.cat(outputs, dim=2), torch.cat(updates, dim=2)
+
+
+def _chunk(state: Tensor, tokens: _Tokens) -> tuple[Tensor, Tensor]:
+    """Outputs and updates. Each update depends on the earlier ones: a triangular system."""
+    query, key, target, strength, log_decay = tokens
+    log_decay = log_decay.cumsum(2)
+    decay = log_decay.clamp(min=_LEAST_LOG_DECAY).exp_()
+    between = (log_decay - log_decay.mT).clamp_(_LEAST_LOG_DECAY, 0).exp_().tril_()
+    update = torch.linalg.solve_triangular(
+        (key @ key.mT) * between * strength,
+        target - (key @ state.mT) * (strength * decay),
+        upper=False,
+        unitriangular=True,
+    )
+    return (query @ state.mT) * decay + ((query @ key.mT) * between) @ update, update
+
+
+def _fold(state: Tensor, entries: _Entries) -> Tensor:
+    decay, weighted = _decays(entries)
+    return (weighted.mT @ entries.key).addcmul_(state, decay)
+
+
+def _decays(entries: _Entries) -> tuple[Tensor, Tensor]:
+    """What is left after `entries`: of the state before them, and of each of their updates."""
+    total = entries.log_decay.sum(2, keepdim=True)
+    left = (total - entries.log_decay.cumsum(2)).clamp_(min=_LEAST_LOG_DECAY).exp_()
+    return total.exp(), entries.update * left
+
+
+def _read_checkpoint(tiles: Tiles, group: SpanGroup) -> Tensor:
+    state = tiles.slots[tiles.index(group.state_pages)].float()
+    for index, span in enumerate(group.spans):
+        if not span.folded:
+            state[index] = 0
+    return state
+
+
+def _write_checkpoint(tiles: Tiles, state_pages: Tensor, state: Tensor) -> None:
+    tiles.slots[tiles.index(state_pages)] = state.to(tiles.slots.dtype)
+
+
+def _read_ring(memory: DeltaNetMemory, group: SpanGroup) -> _Entries:
+    """The entries before the group's tokens in order, and then zeros."""
+    positions = group.folded + torch.arange(FOLD, device=group.folded.device)
+    live = (positions < group.positions[:, :1])[..., None, None]
+    update, key, log_decay = (
+        tiles.slots[_ring_index(tiles, group, positions)].where(live, 0) for tiles in memory[1:]
+    )
+    stored = update.float(), _for_each_head(key, update.shape[2]), log_decay.mT
+    return _Entries(*(tensor.transpose(1, 2) for tensor in stored))
+
+
+def _write_ring(memory: DeltaNetMemory, group: SpanGroup, entries: _Entries) -> None:
+    update, key, log_decay = (tensor[:, :, -RING:].transpose(1, 2) for tensor in entries)
+    neighbours = key.shape[2] // len(memory.keys.page_index)
+    stored = update, key[:, :, ::neighbours], log_decay.mT
+    for tiles, values in zip(memory[1:], stored, strict=True):
+        index = _ring_index(tiles, group, group.positions[:, -RING:])
+        tiles.slots[index] = values.to(tiles.slots.dtype)
+
+
+def _ring_index(tiles: Tiles, group: SpanGroup, positions: Tensor) -> tuple[Tensor, ...]:
+    page, slot = tiles.index(group.state_pages)
+    return page[:, None], slot, positions[..., None] % RING
+
+
+def _for_each_head(tensor: Tensor, heads: int) -> Tensor:
+    """Repeats the shared heads of [..., head, channel]."""
+    return tensor.float().repeat_interleave(heads // tensor.shape[-2], dim=-2)
+
+
+def _inverse_length(x: Tensor) -> Tensor:
+    return x.square().sum(-1, keepdim=True).add_(L2_EPS).rsqrt_()

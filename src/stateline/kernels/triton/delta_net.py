@@ -1,1 +1,98 @@
-delta_net_scan = None
+"""Sends each span to the Gated DeltaNet kernels for its size."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
+from stateline.kernels.step import CHUNK, Step
+from stateline.kernels.triton.common import ceil_div, dot_width, power_of_two
+from stateline.kernels.triton.delta_net_decode import MAX_STRIPS, decode
+from stateline.kernels.triton.delta_net_prefill import (
+    MATRICES,
+    VECTORS,
+    fill_ring,
+    scan,
+    solve_chunks,
+)
+
+
+class _Tuning(NamedTuple):
+    decode: dict[str, Any]
+    solve: dict[str, Any]
+    scan: dict[str, Any]
+
+
+_SIXTEEN_BITS = _Tuning(
+    decode={"ROWS": 16, "STAGES": 3, "num_warps": 1},
+    solve={"num_warps": 4, "maxnreg": 128},
+    scan={"ROWS": 64, "STAGES": 2, "num_warps": 4},
+)
+# Float32 products don't use the matrix units, so they need more threads to fit in registers.
+_FLOAT32 = _Tuning(
+    decode={"ROWS": 16, "STAGES": 2, "num_warps": 8},
+    solve={"num_warps": 16},
+    scan={"ROWS": 16, "STAGES": 1, "num_warps": 8},
+)
+_PROGRAMS_TO_FILL_A_GPU = 1024
+
+
+def delta_net_scan(
+    inputs: DeltaNetInputs, weights: DeltaNetWeights, memory: DeltaNetMemory, step: Step
+) -> Tensor:
+    query, key, value, beta, dt = inputs
+    (tokens, heads), value_size, layout = beta.shape, value.shape[2], step.arena.layout
+    y = value.new_empty(tokens, heads, value_size)
+    tuning = _FLOAT32 if y.dtype == torch.float32 else _SIXTEEN_BITS
+    tables = (step.spans, step.arena.state_table)
+    tiles = [part for tiles in memory for part in (tiles.slots, tiles.first_slot)]
+    sizes = {
+        "STATE_PAGES": layout.state_pages,
+        "PAGE_BYTES": layout.page_bytes,
+        "Q_STRIDE": query.stride(0),
+        "K_STRIDE": key.stride(0),
+        "V_STRIDE": value.stride(0),
+        "BETA_STRIDE": beta.stride(0),
+        "DT_STRIDE": dt.stride(0),
+        "H": heads,
+        "QH": query.shape[1],
+        "KH": key.shape[1],
+        "VH": value.shape[1],
+        "K": key.shape[2],
+        "V": value_size,
+        "BLOCK_K": dot_width(key.shape[2]),
+    }
+
+    def sizes_of(kernel: Any) -> dict[str, Any]:
+        return {name: size for name, size in sizes.items() if name in kernel.arg_names}
+
+    if singles := step.single_count:
+        all_strips = ceil_div(value_size, tuning.decode["ROWS"])
+        strips = _strips_to_a_program(singles, heads, all_strips)
+        decode[(ceil_div(all_strips, strips), heads, singles)](
+            *inputs, y, *weights, *tables, *tiles, STRIPS=strips, **sizes, **tuning.decode
+        )
+    if spans := step.long_count:
+        chunks = step.blocks.shape[0] * heads
+        matrices = y.new_empty(chunks, MATRICES.value, CHUNK, CHUNK)
+        vectors = y.new_empty(chunks, VECTORS.value, CHUNK, dtype=torch.float32)
+        solve_chunks[(chunks,)](
+            query, key, beta, dt, *weights, step.spans, step.blocks, matrices, vectors,
+            **sizes_of(solve_chunks), **tuning.solve,
+        )  # fmt: skip
+        scan[(ceil_div(value_size, tuning.scan["ROWS"]), heads, spans)](
+            query, key, value, y, matrices, vectors, *tables, singles, *tiles,
+            **sizes_of(scan), **tuning.scan,
+        )  # fmt: skip
+        # Apart from the scan, since several of its programs read each of the old entries.
+        fill_ring[(heads, spans)](
+            key, dt, *weights, *tables, singles, *tiles[-4:], **sizes_of(fill_ring)
+        )
+    return y
+
+
+def _strips_to_a_program(sequences: int, heads: int, strips_in_head: int) -> int:
+    """A head's strips share work on the ring, but a small batch needs every program it has."""
+    wanted = power_of_two(sequences) * heads * strips_in_head // _PROGRAMS_TO_FILL_A_GPU
+    return min(power_of_two(max(wanted, 1)), strips_in_head, MAX_STRIPS.value)

@@ -1,0 +1,83 @@
+"""One token of the gated delta rule: its key and its query read the checkpoint and the ring."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from stateline.kernels.triton.common import RING, dot, find_tile, load_folds, load_span, only_if
+from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of, read_ring
+
+MAX_STRIPS = constexpr(8)  # two columns each, of the narrowest matrix product
+
+
+@triton.jit(do_not_specialize=["state_slot", "update_slot", "key_slot", "decay_slot"])
+def decode(
+    query: tensor, key: tensor, value: tensor, beta: tensor, dt: tensor, y: tensor,
+    a_log: tensor, dt_bias: tensor, spans: tensor, table: tensor,
+    states: tensor, state_slot: tensor, ring_updates: tensor, update_slot: tensor,
+    ring_keys: tensor, key_slot: tensor, ring_decays: tensor, decay_slot: tensor,
+    STATE_PAGES: constexpr, PAGE_BYTES: constexpr,
+    Q_STRIDE: constexpr, K_STRIDE: constexpr, V_STRIDE: constexpr,
+    BETA_STRIDE: constexpr, DT_STRIDE: constexpr,
+    H: constexpr, QH: constexpr, KH: constexpr, VH: constexpr, K: constexpr, V: constexpr,
+    BLOCK_K: constexpr, ROWS: constexpr, STRIPS: constexpr, STAGES: constexpr,
+) -> None:  # fmt: skip
+    """A program takes STRIPS strips, each ROWS value channels, of one head of one sequence.
+
+    Each strip has two columns of the small matrices, the key's and the query's. So the loop is two
+    matrix products on strips that stream through shared memory, with no sum across threads.
+    """
+    part, head = tl.program_id(0), tl.program_id(1)
+    row, token, size, position = load_span(spans, tl.program_id(2))
+    folded, fold_to = load_folds(spans, tl.program_id(2))
+    if size == 0:
+        return
+    pages, key_head = table + row * STATE_PAGES, head // (H // KH)
+    tile = find_tile(states, pages, state_slot + head, V * K, PAGE_BYTES)
+    updates = find_tile(ring_updates, pages, update_slot + head, RING * V, PAGE_BYTES)
+    keys = find_tile(ring_keys, pages, key_slot + key_head, RING * K, PAGE_BYTES)
+    log_decays = find_tile(ring_decays, pages, decay_slot, RING * H, PAGE_BYTES) + head
+
+    k, strip = tl.arange(0, BLOCK_K), tl.arange(0, MAX_STRIPS)[None, :]
+    first_strip = (part * (STRIPS * ROWS) + tl.arange(0, ROWS))[:, None]
+    channel = first_strip + strip * ROWS
+    owned = (strip < STRIPS) & (channel < V)
+    new_query = tl.load(query + token * Q_STRIDE + head // (H // QH) * K + k, k < K, 0.0)
+    new_key = tl.load(key + token * K_STRIDE + key_head * K + k, k < K, 0.0)
+    new_value = tl.load(value + token * V_STRIDE + head // (H // VH) * V + channel, owned, 0.0)
+    share = tl.sigmoid(tl.load(beta + token * BETA_STRIDE + head).to(tl.float32))
+    log_decay = log_decay_of(tl.load(dt + token * DT_STRIDE + head), a_log, dt_bias, head)
+    entry, live, past_keys, left, decay = read_ring(
+        keys, log_decays, folded, position, H, K, BLOCK_K
+    )
+
+    column = tl.arange(0, 2 * MAX_STRIPS)[None, :]
+    probes = tl.where(column % 2 == 0, new_key[:, None], new_query[:, None])
+    scores = (dot(past_keys, probes) * left[:, None]).to(probes.dtype)
+    read = tl.zeros((ROWS, 2 * MAX_STRIPS), tl.float32)
+    for folds in tl.static_range(2):  # two loops, so that the usual one is free of the fold
+        if (fold_to > folded) == folds:
+            for index in tl.range(STRIPS, num_stages=STAGES):
+                v = first_strip + index * ROWS
+                cells, in_tile = tile + (v * K + k[None, :]), (v < V) & (k < K)[None, :]
+                state = tl.load(cells, only_if(folded > 0, in_tile), 0.0)
+                past = tl.load(updates + (entry[None, :] * V + v), (v < V) & live[None, :], 0.0)
+                product = dot(past, scores, dot(state.to(probes.dtype), probes) * decay)
+                read = tl.where(column // 2 == index, product, read)
+                if folds:
+                    weighted = (past * left[None, :]).to(past.dtype)
+                    tl.store(cells, dot(weighted, past_keys, state.to(tl.float32) * decay), in_tile)
+
+    recalled, out = tl.split(tl.reshape(read * tl.exp(log_decay), (ROWS, MAX_STRIPS, 2)))
+    shrink = inverse_length(new_key)
+    update = (new_value - recalled * shrink) * (share * shrink)
+    out += update * tl.sum(new_query.to(tl.float32) * new_key)
+    out *= inverse_length(new_query) * K**-0.5
+    tl.store(y + (token * H + head) * V + channel, out, owned)
+
+    # The ring has an entry to spare, so no program is still reading this one.
+    newest = position % RING
+    tl.store(updates + newest * V + channel, update, owned)
+    if part == 0:
+        tl.store(log_decays + newest * H, log_decay)
+        tl.store(keys + newest * K + k, new_key, only_if(head % (H // KH) == 0, k < K))

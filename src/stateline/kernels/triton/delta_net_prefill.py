@@ -1,0 +1,198 @@
+"""The chunked gated delta rule (Yang, Kautz and Hatamizadeh, 2024).
+
+Within a chunk, each token's update depends on the earlier ones. That triangular system doesn't
+involve the state, so all chunks solve theirs at once. The scan that follows keeps the state in
+registers, and never writes one between chunks.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from stateline.kernels.triton.common import (
+    CHUNK,
+    FOLD,
+    LOG2_E,
+    RING,
+    dot,
+    find_tile,
+    load_block,
+    load_first_block,
+    load_folds,
+    load_span,
+    only_if,
+)
+from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of, read_ring
+
+MATRICES = constexpr(2)
+VECTORS = constexpr(4)
+_LEVELS = constexpr(CHUNK.value.bit_length() - 1)
+
+
+@triton.jit
+def solve_chunks(
+    query: tensor, key: tensor, beta: tensor, dt: tensor, a_log: tensor, dt_bias: tensor,
+    spans: tensor, blocks: tensor, matrices: tensor, vectors: tensor,
+    Q_STRIDE: constexpr, K_STRIDE: constexpr, BETA_STRIDE: constexpr, DT_STRIDE: constexpr,
+    H: constexpr, QH: constexpr, KH: constexpr, K: constexpr, BLOCK_K: constexpr,
+) -> None:  # fmt: skip
+    """All that the scan needs to know of one chunk and head, with the norms and gates folded in.
+
+    One matrix turns the errors of the state's recall into updates, and one turns updates into
+    outputs. The vectors scale each key's reading of the state, each query's reading, each update's
+    part in the state that the chunk leaves, and, repeated, the state before.
+    """
+    head = tl.program_id(0) % H
+    span, ordinal = load_block(blocks, tl.program_id(0) // H)
+    _, first_token, size, start = load_span(spans, span)
+    _, fold_to = load_folds(spans, span)
+    t, k = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
+    first = ordinal * CHUNK - start % CHUNK
+    token, real = first_token + first, (first + t >= 0) & (first + t < size)
+
+    in_head = real[:, None] & (k < K)
+    query += token * Q_STRIDE + head // (H // QH) * K
+    key += token * K_STRIDE + head // (H // KH) * K
+    queries = tl.load(query + (t[:, None] * Q_STRIDE + k), in_head, 0.0)
+    keys = tl.load(key + (t[:, None] * K_STRIDE + k), in_head, 0.0)
+    raw_beta = tl.load(beta + (token + t) * BETA_STRIDE + head, real, 0.0)
+    raw_dt = tl.load(dt + (token + t) * DT_STRIDE + head, real, 0.0)
+    share = tl.where(real, tl.sigmoid(raw_beta.to(tl.float32)), 0.0)
+    steps = tl.where(real, log_decay_of(raw_dt, a_log, dt_bias, head), 0.0)
+    log_decay = tl.cumsum(steps, 0) * LOG2_E
+    key_scale, query_scale = inverse_length(keys), inverse_length(queries) * K**-0.5
+
+    final = start + first + t < fold_to
+    total = tl.min(tl.where(final, log_decay, 0.0), 0, keep_dims=True)
+    vectors += tl.program_id(0).to(tl.int64) * (VECTORS * CHUNK) + t
+    tl.store(vectors, key_scale * tl.exp2(log_decay))
+    tl.store(vectors + CHUNK, query_scale * tl.exp2(log_decay))
+    tl.store(vectors + 2 * CHUNK, tl.where(final, tl.exp2(tl.minimum(total - log_decay, 0.0)), 0.0))
+    tl.store(vectors + 3 * CHUNK, tl.exp2(total))
+
+    later, earlier = t[:, None], t[None, :]
+    matrices += tl.program_id(0).to(tl.int64) * (MATRICES * CHUNK * CHUNK)
+    cell = later * CHUNK + earlier
+    gap = tl.where(later >= earlier, log_decay[:, None] - log_decay[None, :], -float("inf"))
+    between = tl.exp2(gap)
+    scores = dot(queries, tl.trans(keys)) * between * query_scale[:, None]
+    tl.store(matrices + CHUNK * CHUNK + cell, scores.to(keys.dtype))
+    overlaps = dot(keys, tl.trans(keys)) * between * (share * key_scale)[:, None]
+    overlaps *= key_scale[None, :]
+    if keys.dtype != tl.float32:  # no entry exceeds 1, and float16 has 3 bits more than bfloat16
+        overlaps = overlaps.to(tl.float16)
+    solver = _invert_unit_lower(overlaps) * key_scale[:, None] * share[None, :]
+    tl.store(matrices + cell, solver.to(keys.dtype))
+
+
+@triton.jit
+def _invert_unit_lower(matrix: tensor) -> tensor:
+    """The inverse of the identity plus what lies below the diagonal of `matrix`.
+
+    Diagonal blocks double in size: [[A, 0], [C, B]] has the inverse [[a, 0], [-b C a, b]], where
+    a and b invert A and B. Unlike a power series, this meets no large intermediate values.
+    """
+    row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    negated = tl.where(row > column, -matrix, 0.0).to(matrix.dtype)
+    apart = row ^ column  # its highest bit is the level at which the two first share a block
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, negated, 0.0)).to(matrix.dtype)
+    for level in range(1, _LEVELS):
+        corners = dot(dot(inverse, negated).to(matrix.dtype), inverse)
+        inverse = tl.where(apart >> level == 1, corners.to(matrix.dtype), inverse)
+    return inverse
+
+
+@triton.jit(do_not_specialize=["state_slot", "update_slot", "key_slot", "decay_slot", "first_span"])
+def scan(
+    query: tensor, key: tensor, value: tensor, y: tensor, matrices: tensor, vectors: tensor,
+    spans: tensor, table: tensor, first_span: tensor,
+    states: tensor, state_slot: tensor, ring_updates: tensor, update_slot: tensor,
+    ring_keys: tensor, key_slot: tensor, ring_decays: tensor, decay_slot: tensor,
+    STATE_PAGES: constexpr, PAGE_BYTES: constexpr,
+    Q_STRIDE: constexpr, K_STRIDE: constexpr, V_STRIDE: constexpr,
+    H: constexpr, QH: constexpr, KH: constexpr, VH: constexpr, K: constexpr, V: constexpr,
+    BLOCK_K: constexpr, ROWS: constexpr, STAGES: constexpr,
+) -> None:  # fmt: skip
+    """A program walks ROWS value channels of one head through one span.
+
+    Tokens run along the columns, so that each product's left side is already in registers.
+    """
+    head, span = tl.program_id(1), first_span + tl.program_id(2)
+    row, first_token, size, start = load_span(spans, span)
+    folded, fold_to = load_folds(spans, span)
+    pages, key_head = table + row * STATE_PAGES, head // (H // KH)
+    channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    v, k, t = channel[:, None], tl.arange(0, BLOCK_K)[None, :], tl.arange(0, CHUNK)
+
+    tile = find_tile(states, pages, state_slot + head, V * K, PAGE_BYTES)
+    ring = find_tile(ring_updates, pages, update_slot + head, RING * V, PAGE_BYTES)
+    entry, live, past_keys, left, decay = read_ring(
+        find_tile(ring_keys, pages, key_slot + key_head, RING * K, PAGE_BYTES),
+        find_tile(ring_decays, pages, decay_slot, RING * H, PAGE_BYTES) + head,
+        folded, start, H, K, BLOCK_K,
+    )  # fmt: skip
+    in_tile = (v < V) & (k < K)
+    state = tl.load(tile + (v * K + k), only_if(folded > 0, in_tile), 0.0).to(tl.float32)
+    past = tl.load(ring + (entry[None, :] * V + v), (v < V) & live[None, :], 0.0)
+    state = dot((past * left[None, :]).to(past.dtype), past_keys, state * decay)
+
+    query, key = query + head // (H // QH) * K, key + key_head * K
+    value, y = value + head // (H // VH) * V, y + head * V
+    block = load_first_block(spans, span) * H + head
+    matrices += block * (MATRICES * CHUNK * CHUNK)
+    vectors += block * (VECTORS * CHUNK)
+    cell = t[:, None] * CHUNK + t[None, :]
+    updates = tl.zeros((ROWS, CHUNK), past.dtype)
+    for first in tl.range(-(start % CHUNK), size, CHUNK, num_stages=STAGES):
+        token, real = first_token + first, (first + t >= 0) & (first + t < size)
+        in_key, in_value = real[:, None] & (k < K), real[None, :] & (v < V)
+        queries = tl.load(query + token * Q_STRIDE + (t[:, None] * Q_STRIDE + k), in_key, 0.0)
+        keys = tl.load(key + token * K_STRIDE + (t[:, None] * K_STRIDE + k), in_key, 0.0)
+        values = tl.load(value + token * V_STRIDE + (t[None, :] * V_STRIDE + v), in_value, 0.0)
+        solver, scores = tl.load(matrices + cell), tl.load(matrices + CHUNK * CHUNK + cell)
+        key_scale, query_scale = tl.load(vectors + t), tl.load(vectors + CHUNK + t)
+        weight = tl.load(vectors + 2 * CHUNK + t)
+        kept = tl.load(vectors + 3 * CHUNK + tl.arange(0, ROWS) % CHUNK)
+        matrices += H * MATRICES * CHUNK * CHUNK
+        vectors += H * VECTORS * CHUNK
+
+        rounded = state.to(keys.dtype)
+        errors = values - dot(rounded, tl.trans(keys)) * key_scale[None, :]
+        out = dot(rounded, tl.trans(queries)) * query_scale[None, :]
+        exact = dot(errors.to(keys.dtype), tl.trans(solver))
+        updates = exact.to(keys.dtype)
+        out = dot(updates, tl.trans(scores), out)
+        state = dot((exact * weight[None, :]).to(keys.dtype), keys, state * kept[:, None])
+        tl.store(y + token * (H * V) + (t[None, :] * (H * V) + v), out.to(keys.dtype), in_value)
+    tl.store(tile + (v * K + k), state, only_if(fold_to > folded, in_tile))
+
+    # The tokens past the checkpoint are all in the last chunk.
+    position = ((start + size - 1) // CHUNK * CHUNK + t)[None, :]
+    in_tail = (position >= tl.maximum(start, fold_to)) & (position < start + size)
+    tl.store(ring + (position % RING * V + v), updates, in_tail & (v < V))
+
+
+@triton.jit(do_not_specialize=["key_slot", "decay_slot", "first_span"])
+def fill_ring(
+    key: tensor, dt: tensor, a_log: tensor, dt_bias: tensor,
+    spans: tensor, table: tensor, first_span: tensor,
+    ring_keys: tensor, key_slot: tensor, ring_decays: tensor, decay_slot: tensor,
+    STATE_PAGES: constexpr, PAGE_BYTES: constexpr, K_STRIDE: constexpr, DT_STRIDE: constexpr,
+    H: constexpr, KH: constexpr, K: constexpr, BLOCK_K: constexpr,
+) -> None:  # fmt: skip
+    """Put the keys and decays of a span's tokens past its new checkpoint into the ring."""
+    head, span = tl.program_id(0), first_span + tl.program_id(1)
+    row, first_token, size, start = load_span(spans, span)
+    _, fold_to = load_folds(spans, span)
+    pages, key_head = table + row * STATE_PAGES, head // (H // KH)
+    position, k = (fold_to + tl.arange(0, FOLD))[:, None], tl.arange(0, BLOCK_K)[None, :]
+    token, entry = first_token + position - start, position % RING
+    new = (position >= start) & (position < start + size)
+
+    keys = find_tile(ring_keys, pages, key_slot + key_head, RING * K, PAGE_BYTES) + entry * K
+    in_key = only_if(head % (H // KH) == 0, new & (k < K))
+    tl.store(keys + k, tl.load(key + token * K_STRIDE + key_head * K + k, in_key), in_key)
+
+    log_decays = find_tile(ring_decays, pages, decay_slot, RING * H, PAGE_BYTES) + entry * H
+    raw_dt = tl.load(dt + token * DT_STRIDE + head, new, 0.0)
+    tl.store(log_decays + head, log_decay_of(raw_dt, a_log, dt_bias, head), new)

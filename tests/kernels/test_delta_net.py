@@ -1,0 +1,137 @@
+"""The gated delta rule's scan and its ring's decode step, against token-by-token float64."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from stateline.cache.layout import lay_out
+from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
+from stateline.layers.delta_net import DeltaNetConfig, DeltaRule
+from tests.kernels.harness import DTYPES, FORMS, SCHEDULE, Harness, assert_close, randn
+
+SMALL = (2, 2, 4, 16, 16)  # query heads, key heads, value heads, key size, value size
+QWEN, MINIMIND = (16, 16, 32, 128, 128), (8, 4, 4, 96, 96)
+MANY_ROWS = [tuple(2 + row % 9 for row in range(40)), *[(1,) * 40] * 9]
+ONE_ROW = [(15,), (1,), (1,), (3,)]
+
+
+def specs_of(shape):
+    config = DeltaNetConfig(16, max(shape[:3]), shape[1], *shape[3:], eps=1e-6)
+    return DeltaRule(config, "dt_bias").memory
+
+
+def recurrence(inputs, weights):
+    """The outputs, and the state after each number of tokens that a checkpoint may stand at."""
+    heads = len(weights.dt_bias)
+    q, k, v = (x.double().repeat_interleave(heads // x.shape[2], dim=2) for x in inputs[:3])
+    q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    rate = 1 if weights.a_log is None else weights.a_log.double().exp()
+    decay = torch.exp(-rate * F.softplus(inputs.dt.double() + weights.dt_bias))
+    beta = inputs.beta.double().sigmoid()
+    state, outputs, states = 0, [], {}
+    for t in range(q.shape[1]):
+        state = state * decay[:, t, :, None, None]
+        error = v[:, t] - (state * k[:, t, :, None]).sum(-1)
+        state = state + (beta[:, t, :, None] * error)[..., None] * k[:, t, :, None]
+        outputs.append((state * q[:, t, :, None]).sum(-1) / q.shape[-1] ** 0.5)
+        if (t + 1) % 8 == 0:
+            states[t + 1] = state
+    return torch.stack(outputs, dim=1), states
+
+
+def check_scan(form, shape, dtype, state_dtype=None, edit=None, **options):
+    torch.manual_seed(0)
+    query_heads, key_heads, value_heads, key_size, value_size = shape
+    heads, specs = max(shape[:3]), specs_of(shape)
+    harness = Harness(form, specs, dtype, state_dtype, **options)
+    memory = DeltaNetMemory(*(harness.arena.tiles[spec] for spec in specs))
+    # As in the models, a layer whose values are shared has no a_log.
+    weights = DeltaNetWeights(randn(heads) - 1 if value_heads == heads else None, randn(heads) - 3)
+    shapes = (query_heads, key_size), (key_heads, key_size), (value_heads, value_size)
+    inputs = DeltaNetInputs(
+        *(harness.inputs(*of, dtype=dtype) for of in (*shapes, (heads,), (heads,)))
+    )
+    if edit:
+        edit(inputs)
+    expected, states = recurrence(inputs, weights)
+
+    for sizes in harness.schedule:
+        step, at = harness.step(sizes)
+        new = DeltaNetInputs(*(tensor[at] for tensor in inputs))
+        y = harness.kernels.delta_net_scan(new, weights, memory, step)
+        assert_close(y, expected[at], dtype)
+    tiles = memory.checkpoint
+    stored = tiles.slots[tiles.index(harness.arena.state_table)]
+    for row, folded in enumerate(harness.progress.folded.tolist()):
+        assert harness.lengths[row] - folded <= 8
+        assert_close(stored[row], states[folded][row], dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("form", FORMS)
+def test_scan_follows_the_recurrence(form, dtype):
+    check_scan(form, SMALL, dtype)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_scan_with_odd_sizes_shared_values_and_a_wider_state(form):
+    schedule = [(1, 70), (14, 1), (1, 1), (1, 1), (2, 1)]
+    check_scan(form, (2, 1, 1, 24, 72), torch.float16, torch.float32, schedule=schedule)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_like_keys_written_at_full_strength(form):
+    """A run of one token: the chunk's system is dense, and a power series for it overflows."""
+
+    def repeat_a_key(inputs):
+        inputs.key.add_(4 * inputs.key[:, :1].clone())
+        inputs.query.copy_(inputs.key)
+        inputs.beta.add_(5)
+
+    check_scan(form, SMALL, torch.float32, edit=repeat_a_key, schedule=[(66,), (1,)])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_zero_keys_and_a_decay_that_wipes_the_state(form):
+    def make_extreme(inputs):
+        inputs.key[:, 3::4] = 0
+        inputs.dt[:, 1::12, 0] = 400
+
+    check_scan(form, SMALL, torch.float16, edit=make_extreme, schedule=ONE_ROW)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_pages_past_two_to_the_31_elements(form):
+    """On the CPU the pages below are never touched, so they cost no memory."""
+    layout = lay_out(specs_of(SMALL), {"model": 2, "state": 2, "float32": 4})
+    first_page = 2**32 // layout.page_bytes + 1
+    check_scan(form, SMALL, torch.float16, first_page=first_page, schedule=ONE_ROW)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("schedule", [SCHEDULE, MANY_ROWS], ids=["few", "many"])
+@pytest.mark.parametrize("shape", [QWEN, MINIMIND], ids=["qwen", "minimind"])
+def test_scan_at_published_shapes(shape, schedule, state_dtype):
+    check_scan("triton", shape, torch.bfloat16, state_dtype, schedule=schedule)
+
+
+def test_padding_changes_no_live_state():
+    """Three rows padded to four, while the first and last states are live and not in the step."""
+    specs = specs_of(SMALL)
+    harness = Harness("triton", specs, torch.float32, schedule=[(8,) * 5])
+    arena = harness.arena
+    arena.bytes.view(torch.float32).normal_()
+    harness.progress.lengths.fill_(8)
+    before = arena.bytes.clone()
+
+    step, _ = harness.step((0, 1, 1, 1, 0), padding=1)
+    harness.kernels.delta_net_scan(
+        DeltaNetInputs(*(randn(4, *shape) for shape in ((2, 16), (2, 16), (4, 16), (4,), (4,)))),
+        DeltaNetWeights(randn(4), randn(4)),
+        DeltaNetMemory(*(arena.tiles[spec] for spec in specs)),
+        step,
+    )
+
+    changed = (arena.bytes != before).any(dim=1)[arena.state_table].any(dim=1)
+    assert changed.tolist() == [False, True, True, True, False]

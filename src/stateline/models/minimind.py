@@ -1,0 +1,82 @@
+"""MiniMind's hybrid: Gated DeltaNet without a convolution, beside full attention."""
+
+import math
+from dataclasses import replace
+
+from stateline.layers.attention import Attention
+from stateline.layers.decoder import Block, Decoder
+from stateline.layers.delta_net import DeltaNetConfig, RotaryDeltaNet
+from stateline.layers.mlp import GatedMLP
+from stateline.layers.norm import RMSNorm
+from stateline.layers.rope import Rope
+from stateline.models.config import Config, config_error
+from stateline.models.model import Blueprint
+from stateline.models.parts import embedding_and_head, first_layers, read_attention, require_silu
+from stateline.models.rope import ROTATED_SHARE, SETTINGS, THETA, TRAINED_LENGTH
+
+IS_LINEAR = {"linear": True, "linear_attention": True, "full": False, "full_attention": False}
+
+
+def build(config: Config) -> Blueprint:
+    require_silu(config)
+    config.refuse_unless("use_moe", False, feature="MiniMind's mixture of experts")
+    config.refuse_unless("attention_bias", False, feature="biases in MiniMind")
+    width, eps = config.size("hidden_size", 768), config.number("rms_norm_eps", 1e-6)
+    mlp_width = config.size("intermediate_size", math.ceil(width * math.pi / 64) * 64)
+    attention = read_attention(config, width, default_kv_heads=4, default_heads=8)
+    attention, size = replace(attention, qk_norm_eps=eps), attention.head_size
+    delta_net = DeltaNetConfig(width, attention.heads, attention.kv_heads, size, size, eps)
+
+    blocks = []
+    kinds = config.names("layer_types") or ["full"] * config.size("num_hidden_layers", 8)
+    for index, kind in enumerate(first_layers(config, kinds, "layer_types")):
+        if kind not in IS_LINEAR:
+            raise config_error(f'layer_types holds "{kind}", but a layer is linear or full')
+        name = f"model.layers.{index}"
+        mixer = (
+            RotaryDeltaNet(f"{name}.self_attn", delta_net)
+            if IS_LINEAR[kind]
+            else Attention(f"{name}.self_attn", attention)
+        )
+        blocks += [
+            Block(RMSNorm(f"{name}.input_layernorm", width, eps), mixer),
+            Block(
+                RMSNorm(f"{name}.post_attention_layernorm", width, eps),
+                GatedMLP(f"{name}.mlp", width, mlp_width),
+            ),
+        ]
+
+    vocab_size, tied = config.size("vocab_size", 6400), config.flag("tie_word_embeddings", True)
+    embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
+    norm, rope = RMSNorm("model.norm", width, eps), _read_rope(config, size)
+    max_length = config.size("max_position_embeddings", 32768)
+    return Blueprint(Decoder(embedding, blocks, norm, head, rope), max_length)
+
+
+def _read_rope(config: Config, head_size: int) -> Rope:
+    """MiniMind's YaRN needs no rope_type, has its own defaults, and ends its ramp sooner."""
+    config.refuse_unless(
+        (*ROTATED_SHARE, "partial_rotary_factor"), 1, feature="partial RoPE in MiniMind"
+    )
+    theta, pairs = config.number(THETA, 1e6), head_size // 2
+    if theta <= 1 or head_size % 2:
+        raise config_error(
+            f"RoPE needs a rope_theta above 1 and an even head_dim, not {theta} and {head_size}"
+        )
+    frequencies = [theta ** (-pair / pairs) for pair in range(pairs)]
+    yarn = config.section(SETTINGS)
+    kind = yarn.choice(("rope_type", "type"), ("default", "yarn"), "default")
+    switched_on = config.flag("inference_rope_scaling", False) or config.has("rope_scaling")
+    if not (switched_on or kind == "yarn" or yarn.has("factor")):
+        return Rope(tuple(frequencies))
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(yarn.size(TRAINED_LENGTH, 2048) / (times * math.tau), theta)
+
+    first = max(math.floor(pair_that_turns(yarn.number("beta_fast", 32))), 0)
+    last = min(math.ceil(pair_that_turns(yarn.number("beta_slow", 1))), pairs - 1)
+    factor = yarn.number("factor", 16)
+    for pair in range(first + 1, pairs):
+        share = min((pair - first) / max(last - first, 1), 1)
+        frequencies[pair] *= 1 - share + share / factor
+    return Rope(tuple(frequencies), yarn.number("attention_factor", 1))

@@ -1,0 +1,127 @@
+"""Qwen3-Next: Gated DeltaNet and gated attention, each followed by experts. Qwen3.5 shares it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import nn
+
+from stateline.layers.attention import Attention
+from stateline.layers.decoder import Block, Decoder
+from stateline.layers.delta_net import DeltaNetConfig, GatedDeltaNet
+from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, Routing
+from stateline.layers.mlp import GatedMLP
+from stateline.layers.norm import RMSNorm
+from stateline.models.config import Config, config_error, divide
+from stateline.models.model import Blueprint
+from stateline.models.parts import embedding_and_head, first_layers, read_attention, require_silu
+from stateline.models.rope import ROTATED_SHARE, read_rope
+
+LINEAR, FULL = "linear_attention", "full_attention"
+NORM_OFFSET = 1.0  # every norm but the DeltaNet's scales by one plus its weight
+IGNORED = (*Blueprint.ignored, "mtp.*")  # the head that predicts a second token
+
+
+class Defaults(NamedTuple):
+    """The sizes in which the members of the family differ, for a config that omits them."""
+
+    vocab_size: int
+    width: int
+    layers: int
+    kv_heads: int
+
+
+def build(config: Config) -> Blueprint:
+    sparse_step = config.size("decoder_sparse_step", 1)
+    dense_layers, sparse = config.indices("mlp_only_layers"), config.count("num_experts", 512) > 0
+    mlp_width = config.size("intermediate_size", 5632)
+
+    def feed_forward(index: int, name: str, width: int) -> nn.Module:
+        if sparse and index not in dense_layers and (index + 1) % sparse_step == 0:
+            return read_experts(config, name, width, default_count=512, default_chosen=10)
+        return GatedMLP(name, width, mlp_width)
+
+    return build_hybrid(config, Defaults(151936, 2048, 48, 2), feed_forward, interleaved=True)
+
+
+def build_hybrid(
+    config: Config,
+    defaults: Defaults,
+    feed_forward: Callable[[int, str, int], nn.Module],
+    interleaved: bool,
+) -> Blueprint:
+    """`feed_forward` makes a layer's second half, from its index, stored name and width."""
+    require_silu(config)
+    config.refuse_unless("attn_output_gate", True, feature="Qwen's hybrid without this gate")
+    config.refuse_unless("output_gate_type", "silu", "swish", feature="other DeltaNet gates")
+    width, eps = config.size("hidden_size", defaults.width), config.number("rms_norm_eps", 1e-6)
+    delta_net = _read_delta_net(config, width, eps)
+    conv_size = config.size("linear_conv_kernel_dim", 4)
+    attention = replace(
+        read_attention(config, width, defaults.kv_heads, default_heads=16, default_head_size=256),
+        qk_norm_eps=eps,
+        qk_norm_offset=NORM_OFFSET,
+        gated=True,
+    )
+    max_positions = config.size("max_position_embeddings", 32768)
+    rotated_share = config.number((*ROTATED_SHARE, "partial_rotary_factor"), 0.25)
+    rope, max_length = read_rope(config, attention.head_size, max_positions, rotated_share)
+
+    def norm(name: str) -> RMSNorm:
+        return RMSNorm(name, width, eps, offset=NORM_OFFSET)
+
+    blocks = []
+    for index, kind in enumerate(_read_layer_kinds(config, defaults.layers)):
+        name = f"model.layers.{index}"
+        mixer = (
+            GatedDeltaNet(f"{name}.linear_attn", delta_net, conv_size, interleaved)
+            if kind == LINEAR
+            else Attention(f"{name}.self_attn", attention)
+        )
+        mlp = feed_forward(index, f"{name}.mlp", width)
+        blocks += [
+            Block(norm(f"{name}.input_layernorm"), mixer),
+            Block(norm(f"{name}.post_attention_layernorm"), mlp),
+        ]
+
+    vocab_size = config.size("vocab_size", defaults.vocab_size)
+    tied = config.flag("tie_word_embeddings", False)
+    embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
+    decoder = Decoder(embedding, blocks, norm("model.norm"), head, rope)
+    return Blueprint(decoder, max_length, ignored=IGNORED)
+
+
+def read_experts(
+    config: Config, name: str, width: int, default_count: int, default_chosen: int
+) -> Experts:
+    count = config.size("num_experts", default_count)
+    chosen = config.size("num_experts_per_tok", default_chosen)
+    if chosen > count:
+        raise config_error(f"num_experts_per_tok ({chosen}) is above num_experts ({count})")
+    routing = Routing(chosen, renormalise=config.flag("norm_topk_prob", True))
+    shared_width = config.size("shared_expert_intermediate_size", 512)
+    return Experts(
+        name,
+        ExpertsConfig(width, config.size("moe_intermediate_size", 512), count, routing),
+        ExpertNames(shared_gate="shared_expert_gate.weight"),
+        GatedMLP(f"{name}.shared_expert", width, shared_width),
+    )
+
+
+def _read_delta_net(config: Config, width: int, eps: float) -> DeltaNetConfig:
+    heads = config.size("linear_num_value_heads", 32)
+    key_heads = config.size("linear_num_key_heads", 16)
+    divide(heads, key_heads, "linear_num_value_heads", "linear_num_key_heads")
+    key_size = config.size("linear_key_head_dim", 128)
+    value_size = config.size("linear_value_head_dim", 128)
+    return DeltaNetConfig(width, heads, key_heads, key_size, value_size, eps)
+
+
+def _read_layer_kinds(config: Config, default_count: int) -> list[str]:
+    kinds, interval = config.names("layer_types"), config.size("full_attention_interval", 4)
+    if unknown := [kind for kind in kinds if kind not in (LINEAR, FULL)]:
+        raise config_error(f'layer_types holds "{unknown[0]}", but a layer is {LINEAR} or {FULL}')
+    if kinds:
+        return first_layers(config, kinds, "layer_types")
+    count = config.size("num_hidden_layers", default_count)
+    return [LINEAR if (index + 1) % interval else FULL for index in range(count)]

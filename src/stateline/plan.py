@@ -39,6 +39,8 @@ class Admission:
     token_ids: list[int]  # the prompt, and after a preemption the output so far
     prompt_length: int
     stop_token_ids: frozenset[int]
+    cross_pages: list[int] = field(default_factory=list)
+    encoder_inputs: tuple[EncoderInput, ...] = ()
 
 
 @dataclass(slots=True)

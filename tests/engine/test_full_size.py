@@ -10,7 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from stateline import LLM
 from stateline.layers.weight import weights_of
-from tests.engine.parity import engine_of, scored
+from stateline.loading.files import ModelFiles
+from stateline.loading.weights import load_weights
+from stateline.models import build_model
+from tests.engine.parity import scored
 from tests.oracle import apply_corrections, forward_logprobs
 
 SHARED = Path(os.environ.get("STATELINE_SHARED", ""))
@@ -33,15 +36,22 @@ def real_text(vocab_size):
 
 
 def run_ours(folder):
-    """The results, and the weights that gave them under their stored names."""
     llm = LLM(folder, **DUMMY, max_num_seqs=4, max_num_batched_tokens=500)
     params = scored(128, temperature=1, seed=0, logprobs=8, prompt_logprobs=8)
-    results = llm.generate(real_text(llm.facts.vocab_size), params, use_tqdm=False)
-    stored = {}
-    for weight in weights_of(engine_of(llm).worker.model.decoder):
+    return llm.generate(real_text(llm.facts.vocab_size), params, use_tqdm=False)
+
+
+def dummy_checkpoint(folder):
+    """The same random weights again, as a checkpoint would hold them."""
+    files = ModelFiles.open(str(folder))
+    model, stored = build_model(files.config, {}), {}
+    for weight in weights_of(model.decoder):
+        weight.arrange = None
+    load_weights(model, files, "dummy", torch.device("cuda"), torch.bfloat16)
+    for weight in weights_of(model.decoder):
         parts = weight.data.split(list(weight.segments.values()))
         stored.update(zip(weight.segments, parts, strict=True))
-    return results, stored
+    return stored
 
 
 def transformers_logprobs(folder, stored, dtype, results):
@@ -58,7 +68,7 @@ def transformers_logprobs(folder, stored, dtype, results):
 @pytest.mark.parametrize("name", ["mamba-codestral-7b", "bamba-9b"])
 def test_bfloat16_error_is_at_most_half_again_that_of_transformers(name):
     folder = SHARED / "models" / name
-    results, stored = run_ours(folder)
+    results, stored = run_ours(folder), dummy_checkpoint(folder)
     exact = transformers_logprobs(folder, stored, torch.float32, results)
     theirs = transformers_logprobs(folder, stored, torch.bfloat16, results)
 

@@ -1,6 +1,7 @@
 """Hypothesis drives the scheduler and the page pool against a worker that only keeps books."""
 
 from collections import deque
+from dataclasses import astuple
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from stateline.cache.pages import PagePool
 from stateline.engine.messages import Request
 from stateline.engine.scheduler import Scheduler
 from stateline.engine.sequence import Sequence
-from stateline.plan import Scores, StepResult
+from stateline.plan import EncoderInput, Scores, StepResult
 
 MAX_LENGTH, EOS = 24, 0
 
@@ -42,6 +43,9 @@ class FakeWorker:
             row = admission.row
             self.state_pages[row], self.kv_pages[row] = list(admission.state_pages), []
             self.lengths[row] = 0
+            encoded = sum(given.length for given in admission.encoder_inputs)
+            assert len(admission.cross_pages) == self.layout.cross_pages(encoded)
+            self.pages.update({page: ["encoded"] for page in admission.cross_pages})
         for row, first_index, pages in plan.kv_pages:
             assert first_index == len(self.kv_pages[row])
             self.kv_pages[row] += pages
@@ -87,8 +91,8 @@ class Serving(RuleBasedStateMachine):
         budget=st.sampled_from([1, 2, 7, 64]),
     )
     def start(self, kinds, spare_pages, rows, budget):
-        layout = Layout(16, *kinds, kv_offsets={}, tiles={})
-        self.pool = PagePool(layout, layout.sequence_pages(MAX_LENGTH) + spare_pages)
+        layout = Layout(16, *kinds, kv_offsets={}, tiles={}, cross_page_tokens=2)
+        self.pool = PagePool(layout, layout.sequence_pages(MAX_LENGTH) + 2 + spare_pages)
         self.scheduler, self.worker = Scheduler(self.pool, rows, budget), FakeWorker(layout)
         self.rows, self.budget, self.plans = rows, budget, deque()
         self.requests, self.outputs, self.scores, self.open = [], [], [], set()
@@ -96,11 +100,13 @@ class Serving(RuleBasedStateMachine):
     @rule(
         prompts=st.lists(st.lists(st.integers(1, 12), min_size=1, max_size=12), max_size=3),
         max_tokens=st.integers(1, MAX_LENGTH),
+        encoded=st.lists(st.integers(1, 2), max_size=2),
     )
-    def arrive(self, prompts, max_tokens):
+    def arrive(self, prompts, max_tokens, encoded):
         for prompt in prompts:
             params = SamplingParams(max_tokens=max_tokens, prompt_logprobs=0)
-            request = Request(len(self.requests), prompt, params, frozenset([EOS]))
+            inputs = tuple(EncoderInput({}, length) for length in encoded)
+            request = Request(len(self.requests), prompt, params, frozenset([EOS]), 0, inputs)
             self.scheduler.add(Sequence(request, 0, MAX_LENGTH))
             self.requests.append(request)
             self.outputs.append([])
@@ -144,7 +150,7 @@ class Serving(RuleBasedStateMachine):
     def every_page_and_row_has_one_owner(self):
         scheduler = self.scheduler
         holders = set(scheduler.running.values()).union(*scheduler.in_flight)
-        held = [page for holder in holders for page in holder.holding.state + holder.holding.kv]
+        held = [page for holder in holders for page in sum(astuple(holder.holding), [])]
         assert sorted(held + self.pool.free) == list(range(self.pool.size))
         assert sorted([holder.row for holder in holders] + scheduler.free_rows) == list(
             range(self.rows)

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from stateline.cache.layout import lay_out
 from stateline.kernels import Arena
 from stateline.kernels import triton as kernels
-from stateline.layers.weight import weights_of
+from stateline.loading.weights import load_weights
 from stateline.models import build_model
 from stateline.plan import Chunk, StepPlan
 from stateline.worker.batch import Batch
@@ -63,9 +63,9 @@ def compile_instead_of_launching(capability):
 
 
 def make_runner(dtype):
-    decoder = build_model(CONFIG, {}).decoder
-    for weight in weights_of(decoder):
-        weight.data = torch.zeros(weight.shape, dtype=weight.dtype or dtype)
+    model = build_model(CONFIG, {})
+    load_weights(model, None, "dummy", torch.device("cpu"), dtype)
+    decoder = model.decoder
     dtypes = {"model": dtype, "state": dtype, "float32": torch.float32}
     layout = lay_out(decoder.memory_specs(), {name: of.itemsize for name, of in dtypes.items()})
     arena = Arena(layout, 1, LIMITS.max_num_seqs, LIMITS.max_model_len, dtypes, torch.device("cpu"))

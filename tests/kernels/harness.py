@@ -35,18 +35,23 @@ def assert_close(actual, expected, dtype):
 
 
 class Harness:
-    def __init__(self, form, specs, dtype, state_dtype=None, schedule=SCHEDULE, first_page=0):
+    def __init__(
+        self, form, specs, dtype, state_dtype=None, schedule=SCHEDULE, first_page=0, encoded=0
+    ):
         self.kernels, self.schedule = kernels_of(form), schedule
         self.lengths = [sum(sizes) for sizes in zip(*schedule, strict=True)]
         dtypes = {"model": dtype, "state": state_dtype or dtype, "float32": torch.float32}
         layout = lay_out(specs, {name: dtype.itemsize for name, dtype in dtypes.items()})
         rows, longest = len(self.lengths), max(self.lengths)
-        pages = rows * layout.sequence_pages(longest)
-        self.arena = Arena(layout, first_page + pages, rows, longest, dtypes, DEVICE)
+        pages = rows * (layout.sequence_pages(longest) + layout.cross_pages(encoded))
+        self.arena = Arena(layout, first_page + pages, rows, longest, dtypes, DEVICE, encoded)
         self.arena.bytes[first_page:] = 0xFF
         shuffled = first_page + torch.randperm(pages).view(rows, -1)
-        self.arena.state_table[:] = shuffled[:, : layout.state_pages]
-        self.arena.kv_table[:] = shuffled[:, layout.state_pages :]
+        tables = self.arena.state_table, self.arena.kv_table, self.arena.cross_table
+        for table, part in zip(
+            tables, shuffled.split([t.shape[1] for t in tables], 1), strict=True
+        ):
+            table[:] = part
         self.progress = Progress(*(torch.zeros(rows, device=DEVICE).int() for _ in range(3)))
 
     def step(self, sizes, padding=0):
@@ -56,8 +61,8 @@ class Harness:
             Chunk(row, starts[row], [0] * n, False, [], 0) for row, n in enumerate(sizes) if n
         ]
         batch = Batch(StepPlan(chunks=chunks))
-        shape, packed = batch.pack(padding)
-        step = shape.unpack(torch.from_numpy(packed).to(DEVICE), self.kernels, self.arena)
+        packed = batch.pack(padding)
+        step = packed.step(torch.from_numpy(packed.array).to(DEVICE), self.kernels, self.arena)
         self.kernels.locate(step, self.progress)
         places = [
             (chunk.row, chunk.start + offset)

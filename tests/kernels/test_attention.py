@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from stateline.cache.layout import KVSpec
+from stateline.cache.layout import CrossSpec, KVSpec
+from stateline.kernels.backends import with_backend
+from stateline.kernels.interface.attention import HeadNorms
 from stateline.layers.rope import Rope, RopeAngles
-from tests.kernels.harness import DEVICE, DTYPES, FORMS, Harness, assert_close
+from tests.kernels.harness import DEVICE, DTYPES, FORMS, Harness, assert_close, kernels_of, randn
 
 FEW_STEPS = [(1, 70, 5), (1, 1, 66), (3, 60, 1)]
 
@@ -26,19 +28,30 @@ def dense_attention(qkv, heads, frequencies):
     return torch.einsum("shqk,skhd->sqhd", weights, values)
 
 
-def check_attention(form, dtype, heads, kv_heads, head_size, half, **options):
+def check_attention(
+    form, dtype, heads, kv_heads, head_size, half, normed=False, backend=None, **options
+):
     torch.manual_seed(0)
     spec = KVSpec(kv_heads, head_size)
     harness = Harness(form, [KVSpec(1, 8), spec], dtype, **options)
     frequencies = tuple(2.0 ** -(index % 12) for index in range(half))
     qkv = harness.inputs(heads + 2 * kv_heads, head_size, dtype=dtype)
-    expected = dense_attention(qkv, heads, frequencies)
+    exact, norms = qkv.double(), None
+    if normed:
+        norms = HeadNorms(*(randn(head_size, dtype=dtype) / 4 for _ in range(2)), 0.1, 1.0)
+        for part, weight in zip(
+            exact.split([heads, kv_heads, kv_heads], 2), norms[:2], strict=False
+        ):
+            part *= (1 + weight.double()) / (part.square().mean(-1, True) + 0.1).sqrt()
+    expected = dense_attention(exact, heads, frequencies)
+    if backend:
+        harness.kernels = with_backend(harness.kernels, backend)
 
     for sizes in harness.schedule:
         step, at = harness.step(sizes)
         angles = RopeAngles(Rope(frequencies)).to(DEVICE)(step.positions) if half else None
         kv = harness.arena.kv[spec]
-        query = harness.kernels.rope_and_store(qkv[at], None, angles, kv, step)
+        query = harness.kernels.rope_and_store(qkv[at], norms, angles, kv, step)
         assert_close(
             harness.kernels.attention(query, kv, head_size**-0.5, step), expected[at], dtype
         )
@@ -70,3 +83,66 @@ def test_pages_past_two_to_the_31_elements(form):
 )
 def test_bambas_shape(schedule):
     check_attention("triton", torch.bfloat16, 32, 8, 128, 32, schedule=schedule)
+
+
+@pytest.mark.parametrize("head_size", [160, 224, pytest.param(256, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("form", FORMS)
+def test_wide_heads_with_norms(form, head_size):
+    check_attention(form, torch.float16, 2, 2, head_size, 32, normed=True, schedule=[(70,), (1,)])
+
+
+BACKENDS = [
+    ("torch", None),
+    ("triton", None),
+    ("triton", "torch"),
+    pytest.param("triton", "flash_attn", marks=pytest.mark.gpu),
+    pytest.param("triton", "xformers", marks=pytest.mark.gpu),
+]
+
+
+@pytest.mark.parametrize(("form", "backend"), BACKENDS[2:])
+def test_backends_without_a_page_table(form, backend):
+    schedule = [(1, 70, 5), (9, 1, 66)]
+    check_attention(form, torch.float16, 4, 2, 16, 4, backend=backend, schedule=schedule)
+
+
+def unmasked(query, keys, values):
+    keys, values = (kv.double().repeat_interleave(2, dim=1) for kv in (keys, values))
+    weights = torch.einsum("qhd,khd->hqk", query.double(), keys).mul(0.2).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, values)
+
+
+@pytest.mark.parametrize(("form", "backend"), BACKENDS)
+def test_encoder_attention(form, backend):
+    torch.manual_seed(0)
+    kernels = with_backend(kernels_of(form), backend) if backend else kernels_of(form)
+    query, keys, values = randn(150, 8, 80, dtype=torch.float16).split([4, 2, 2], dim=1)
+    attended = kernels.encoder_attention(query[:133], keys, values, 0.2)
+    assert_close(attended, unmasked(query[:133], keys, values), torch.float16)
+
+
+@pytest.mark.parametrize(("form", "backend"), BACKENDS)
+def test_each_token_sees_its_own_range_of_the_encoders_keys(form, backend):
+    torch.manual_seed(0)
+    spec, dtype = CrossSpec(2, 16), torch.float16
+    harness = Harness(form, [KVSpec(3, 16), spec], dtype, schedule=[(1, 1, 70)], encoded=150)
+    harness.kernels = with_backend(harness.kernels, backend) if backend else harness.kernels
+    stored, page_tokens = harness.arena.cross[spec], harness.arena.layout.cross_page_tokens
+    keys, values = randn(2, 3, 150, 2, 16, dtype=dtype)
+    key = torch.arange(150, device=DEVICE)
+    slots = harness.arena.cross_table[:, key // page_tokens], key % page_tokens
+    stored.keys[slots], stored.values[slots] = keys, values
+    ranges = [(0, 0), (20, 150), *[(0, 0)] * 3, (0, 33), *[(0, 90)] * 40, *[(90, 150)] * 26]
+    step, (rows, _) = harness.step((1, 1, 70))
+    step.planned_ranges[:] = ranges
+    step.cross_ranges[:] = torch.tensor(ranges)
+    query = randn(72, 4, 16, dtype=dtype)
+
+    attended = harness.kernels.cross_attention(query, stored, 0.2, step).split(1)
+
+    for token, (row, (first, end)) in enumerate(zip(rows, ranges, strict=True)):
+        if first == end:
+            assert not attended[token].any()
+        else:
+            expected = unmasked(query[token, None], keys[row, first:end], values[row, first:end])
+            assert_close(attended[token], expected, dtype)

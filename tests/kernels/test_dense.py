@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from stateline.kernels.interface.core import NormWeights
 from tests.kernels.harness import DTYPES, FORMS, assert_close, kernels_of, randn
 
 pytestmark = [pytest.mark.parametrize("dtype", DTYPES), pytest.mark.parametrize("form", FORMS)]
@@ -24,11 +25,27 @@ def normalised(x, groups):
 def test_residual_norm(form, dtype, float32_residual):
     x, weight = randn(5, WIDTH, dtype=dtype), randn(WIDTH, dtype=dtype)
     residual = randn(5, WIDTH, dtype=torch.float32 if float32_residual else dtype)
-    total = x.double() + residual.double()
-    y = kernels_of(form).add_rms_norm(x, residual, weight, EPS)
+    total = 0.25 * x.double() + residual.double()
+    y = kernels_of(form).add_norm(x, 0.25, residual, NormWeights(weight, None, EPS, 0.0, False))
     assert y.dtype == dtype
     assert_close(y, normalised(total, 1) * weight, dtype)
     assert_close(residual, total, residual.dtype)
+
+
+def test_layer_norm_with_an_offset_and_no_residual(form, dtype):
+    x, (weight, bias) = (randn(5, 2 * WIDTH) + 2).to(dtype)[:, WIDTH:], randn(2, WIDTH, dtype=dtype)
+    y = kernels_of(form).add_norm(x, 1, None, NormWeights(weight, bias, EPS, 1.0, True))
+    assert_close(
+        y, F.layer_norm(x.double(), [WIDTH], 1 + weight.double(), bias.double(), EPS), dtype
+    )
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu", "relu2", "sigmoid"])
+def test_activations(form, dtype, name):
+    x, factor = randn(5, 2 * WIDTH, dtype=dtype).chunk(2, dim=1)
+    expected = x.double().relu() ** 2 if name == "relu2" else getattr(F, name)(x.double())
+    assert_close(kernels_of(form).activate(x, name, None), expected, dtype)
+    assert_close(kernels_of(form).activate(x, name, factor), expected * factor, dtype)
 
 
 @pytest.mark.parametrize("groups", [1, 3])
@@ -52,7 +69,9 @@ def test_gated_norm(form, dtype, mode, groups):
 def test_products(form, dtype, tokens):
     x, weight = randn(tokens, WIDTH, dtype=dtype), randn(70, WIDTH, dtype=dtype)
     bias, product = randn(70, dtype=dtype) * 30, x.double() @ weight.double().T
-    assert_close(kernels_of(form).linear(x, weight, bias), product + bias, dtype)
+    assert_close(
+        kernels_of(form).linear(x, kernels_of(form).pack(weight), bias), product + bias, dtype
+    )
     assert_close(kernels_of(form).linear(x, weight, None), product, dtype)
     logits = kernels_of(form).logits(x, weight)
     assert logits.dtype == torch.float32

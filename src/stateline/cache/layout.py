@@ -1,13 +1,15 @@
 """How a model's memory is cut into equal pages.
 
-A KV page holds `page_tokens` tokens of every attention layer. A recurrent state is a fixed number
-of pages, packed with tiles: pieces, such as one head's checkpoint, that never cross a page's end.
+A KV page holds `page_tokens` tokens of every attention layer, and a cross-attention page likewise.
+A recurrent state is a fixed number of pages, packed with tiles: pieces, such as one head's
+checkpoint, that never cross a page's end.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
 from math import prod
-from typing import Literal
+from typing import Literal, TypeVar
 
 Precision = Literal["model", "state", "float32"]
 
@@ -41,7 +43,8 @@ class TileSpec:
     precision: Precision
 
 
-MemorySpec = KVSpec | TileSpec
+PagedSpec = TypeVar("PagedSpec", KVSpec, CrossSpec)
+MemorySpec = KVSpec | CrossSpec | TileSpec
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,11 @@ class Layout:
     state_pages: int  # 0 for a model without recurrent layers
     kv_offsets: Mapping[KVSpec, int]  # bytes into a page
     tiles: Mapping[TileSpec, TilePlacement]
+    cross_page_tokens: int = 0
+    cross_offsets: Mapping[CrossSpec, int] = field(default_factory=dict)
+
+    def cross_pages(self, keys: int) -> int:
+        return _ceil_div(keys, self.cross_page_tokens) if keys else 0
 
     def kv_pages(self, tokens: int) -> int:
         return _ceil_div(tokens, self.page_tokens) if self.page_tokens else 0
@@ -69,36 +77,46 @@ class Layout:
 
 
 def lay_out(specs: Sequence[MemorySpec], itemsizes: Mapping[Precision, int]) -> Layout:
-    token_bytes = {
-        spec: 2 * spec.heads * spec.head_size * itemsizes["model"]
-        for spec in specs
-        if isinstance(spec, KVSpec)
-    }
+    token_bytes = _token_bytes(specs, KVSpec, itemsizes["model"])
+    cross_bytes = _token_bytes(specs, CrossSpec, itemsizes["model"])
     tile_bytes = {
         spec: _ceil_div(prod(spec.shape) * itemsizes[spec.precision], ALIGNMENT) * ALIGNMENT
         for spec in specs
         if isinstance(spec, TileSpec)
     }
-    page_bytes, page_tokens = _choose_page(sum(token_bytes.values()), tile_bytes)
-
-    kv_offsets, offset = {}, 0
-    for kv_spec, size in token_bytes.items():
-        kv_offsets[kv_spec] = offset
-        offset += size * page_tokens
-
+    cross_unit = _PAGE_TOKEN_CHOICES[0] * sum(cross_bytes.values())
+    page_bytes, page_tokens = _choose_page(sum(token_bytes.values()), tile_bytes, cross_unit)
+    cross_page_tokens = page_bytes // cross_unit * _PAGE_TOKEN_CHOICES[0] if cross_unit else 0
     tiles, state_pages = _pack_tiles(tile_bytes, page_bytes)
-    return Layout(page_bytes, page_tokens, state_pages, kv_offsets, tiles)
+    kv_offsets = _offsets(token_bytes, page_tokens)
+    cross_offsets = _offsets(cross_bytes, cross_page_tokens)
+    return Layout(
+        page_bytes, page_tokens, state_pages, kv_offsets, tiles, cross_page_tokens, cross_offsets
+    )
 
 
-def _choose_page(token_bytes: int, tile_bytes: Mapping[TileSpec, int]) -> tuple[int, int]:
-    largest_tile = max(tile_bytes.values(), default=0)
+def _token_bytes(
+    specs: Sequence[MemorySpec], kind: type[PagedSpec], itemsize: int
+) -> dict[PagedSpec, int]:
+    return {s: 2 * s.heads * s.head_size * itemsize for s in specs if isinstance(s, kind)}
+
+
+def _offsets(token_bytes: Mapping[PagedSpec, int], page_tokens: int) -> dict[PagedSpec, int]:
+    offsets = accumulate((size * page_tokens for size in token_bytes.values()), initial=0)
+    return dict(zip(token_bytes, offsets, strict=False))
+
+
+def _choose_page(
+    token_bytes: int, tile_bytes: Mapping[TileSpec, int], cross_unit: int
+) -> tuple[int, int]:
+    least = max([cross_unit, *tile_bytes.values()])
     state_bytes = sum(spec.count * size for spec, size in tile_bytes.items())
-    wanted = max(largest_tile, state_bytes // _PAGES_TO_A_STATE)
+    wanted = max(least, state_bytes // _PAGES_TO_A_STATE)
     if not token_bytes:
         return 1 << (wanted - 1).bit_length(), 0
     enough = (tokens for tokens in _PAGE_TOKEN_CHOICES if tokens * token_bytes >= wanted)
     tokens = next(enough, _PAGE_TOKEN_CHOICES[-1])
-    return max(tokens * token_bytes, largest_tile), tokens
+    return max(tokens * token_bytes, least), tokens
 
 
 def _pack_tiles(

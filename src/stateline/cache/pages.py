@@ -11,6 +11,7 @@ class Holding:
 
     state: list[int] = field(default_factory=list)
     kv: list[int] = field(default_factory=list)
+    cross: list[int] = field(default_factory=list)
 
 
 class PagePool:
@@ -24,23 +25,25 @@ class PagePool:
     def usage(self) -> float:
         return 1 - len(self.free) / self.size
 
-    def reserve(self, holding: Holding, tokens: int, spare: int = 0) -> bool:
-        """Grow `holding` to hold `tokens` tokens, if that leaves `spare` pages. All or nothing."""
-        state_pages = self.layout.state_pages - len(holding.state)
-        kv_pages = max(0, self.layout.kv_pages(tokens) - len(holding.kv))
-        if state_pages + kv_pages + spare > len(self.free):
-            return False
-        if state_pages:
-            holding.state += self._take(state_pages)
-        if kv_pages:
-            holding.kv += self._take(kv_pages)
-        return True
+    def admit(self, tokens: int, encoded: int, spare: int) -> Holding | None:
+        """Every kind of page for a new sequence, if that leaves `spare` pages. All or nothing."""
+        layout = self.layout
+        counts = layout.state_pages, layout.kv_pages(tokens), layout.cross_pages(encoded)
+        return Holding(*map(self._take, counts)) if sum(counts) + spare <= len(self.free) else None
+
+    def grow(self, holding: Holding, tokens: int) -> bool:
+        missing = self.layout.kv_pages(tokens) - len(holding.kv)
+        if 0 < missing <= len(self.free):
+            holding.kv += self._take(missing)
+            return True
+        return missing <= 0
 
     def release(self, holding: Holding) -> None:
-        self.free += reversed(holding.state + holding.kv)
-        holding.state, holding.kv = [], []
+        self.free += reversed(holding.state + holding.kv + holding.cross)
+        holding.state, holding.kv, holding.cross = [], [], []
 
     def _take(self, count: int) -> list[int]:
-        pages = self.free[-count:]
-        del self.free[-count:]
+        first = len(self.free) - count
+        pages = self.free[first:]
+        del self.free[first:]
         return pages[::-1]

@@ -49,9 +49,9 @@ class Scheduler:
         # Only the youngest can be behind by several tokens, so the budget reaches them all.
         for sequence in members:
             budget -= self._advance(sequence, plan, budget)
-        while budget and (admitted := self._admit_oldest(plan)):
+        while budget > 0 and (admitted := self._admit_oldest(plan)):
             members.append(admitted)
-            budget -= self._advance(admitted, plan, budget)
+            budget -= self._advance(admitted, plan, budget) + admitted.encoded_length
         if not members:
             return None
         self.in_flight.append(members)
@@ -70,7 +70,7 @@ class Scheduler:
 
     def _grow_running(self) -> bool:
         return not self.pool.layout.page_tokens or all(
-            self.pool.reserve(sequence.holding, sequence.length)
+            self.pool.grow(sequence.holding, sequence.length)
             for sequence in self.running.values()
             if sequence.length < sequence.max_length
         )
@@ -88,10 +88,11 @@ class Scheduler:
         request_id, sequence = next(iter(self.waiting.items()))
         # Leave the others a page each to grow into, or the newcomer would be preempted at once.
         spare = len(self.running) if self.pool.layout.page_tokens else 0
-        if not self.pool.reserve(sequence.holding, sequence.length, spare):
+        holding = self.pool.admit(sequence.length, sequence.encoded_length, spare)
+        if holding is None:
             return None
         self.running[request_id] = self.waiting.pop(request_id)
-        plan.admissions.append(sequence.admit(self.free_rows.pop(), time.time()))
+        plan.admissions.append(sequence.admit(self.free_rows.pop(), holding, time.time()))
         return sequence
 
     def _advance(self, sequence: Sequence, plan: StepPlan, budget: int) -> int:

@@ -15,6 +15,7 @@ class Sequence:
         self.request = request
         self.seed = seed
         self.token_ids = list(request.prompt)
+        self.encoded_length = sum(given.length for given in request.encoder_inputs)
         self.max_length = min(
             len(request.prompt) + (params.max_tokens or math.inf), max_model_len or math.inf
         )
@@ -32,8 +33,8 @@ class Sequence:
         self.kv_pages_sent = 0
         self.decoding = False  # whether the worker's row holds the next token to compute
 
-    def admit(self, row: int, now: float) -> Admission:
-        self.row = row
+    def admit(self, row: int, holding: Holding, now: float) -> Admission:
+        self.row, self.holding = row, holding
         self.computed = self.kv_pages_sent = 0
         self.decoding = False
         self.first_scheduled_time = self.first_scheduled_time or now
@@ -45,6 +46,8 @@ class Sequence:
             list(self.token_ids),
             len(self.request.prompt),
             self.stop_token_ids,
+            holding.cross,
+            self.request.encoder_inputs,
         )
 
     def take_chunk(self, budget: int) -> Chunk:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stateline.cache.layout import KVSpec, Layout, Precision, TileSpec
+from stateline.cache.layout import CrossSpec, KVSpec, Layout, Precision, TileSpec
 
 
 class PagedKV(NamedTuple):
@@ -29,6 +29,18 @@ class Tiles:
         """`slots[index]` is [sequence, tile, *tile shape], given those sequences' page lists."""
         return state_pages[:, self.page_index], self.slot_index
 
+    def gather(self, state_pages: Tensor) -> Tensor:
+        """`slots[index]` by whole runs of tiles, which a CPU copies several times faster."""
+        per_page, count = self.slots.shape[1], len(self.page_index)
+        first, end = self.first_slot, self.first_slot + count
+        starts = range(first // per_page * per_page, end, per_page)
+        runs = [
+            self.slots[pages[start // per_page], max(first - start, 0) : end - start]
+            for pages in state_pages.tolist()
+            for start in starts
+        ]
+        return torch.cat(runs).unflatten(0, (-1, count))
+
 
 class Arena:
     """Pages are never cleared: kernels select what they know to be written, and read no more."""
@@ -41,18 +53,28 @@ class Arena:
         max_tokens: int,
         dtypes: Mapping[Precision, torch.dtype],
         device: torch.device,
+        max_encoded: int = 0,
     ) -> None:
         self.layout = layout
         self.bytes = torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device)
-        self.state_table = torch.zeros(rows, layout.state_pages, dtype=torch.int32, device=device)
-        kv_pages = layout.kv_pages(max_tokens)
-        self.kv_table = torch.zeros(rows, kv_pages, dtype=torch.int32, device=device)
-        self.kv = {spec: self._kv_view(spec, dtypes["model"]) for spec in layout.kv_offsets}
+        widths = layout.state_pages, layout.kv_pages(max_tokens), layout.cross_pages(max_encoded)
+        self.state_table, self.kv_table, self.cross_table = (
+            torch.zeros(rows, width, dtype=torch.int32, device=device) for width in widths
+        )
+        self.kv = {
+            spec: self._kv_view(spec, offset, layout.page_tokens, dtypes["model"])
+            for spec, offset in layout.kv_offsets.items()
+        }
+        self.cross = {
+            spec: self._kv_view(spec, offset, layout.cross_page_tokens, dtypes["model"])
+            for spec, offset in layout.cross_offsets.items()
+        }
         self.tiles = {spec: self._tile_view(spec, dtypes[spec.precision]) for spec in layout.tiles}
 
-    def _kv_view(self, spec: KVSpec, dtype: torch.dtype) -> PagedKV:
-        shape = (2, self.layout.page_tokens, spec.heads, spec.head_size)
-        first = self.layout.kv_offsets[spec] // dtype.itemsize
+    def _kv_view(
+        self, spec: KVSpec | CrossSpec, offset: int, page_tokens: int, dtype: torch.dtype
+    ) -> PagedKV:
+        shape, first = (2, page_tokens, spec.heads, spec.head_size), offset // dtype.itemsize
         layer = self.bytes.view(dtype)[:, first : first + prod(shape)].unflatten(1, shape)
         return PagedKV(*layer.unbind(1))
 

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from stateline.kernels.arena import Arena
@@ -30,6 +32,14 @@ class Span(NamedTuple):
     start: int  # the position of the first token
     folded: int  # the checkpoint's position; at 0 there is none, and the state is zero
     fold_to: int  # where this step leaves the checkpoint
+
+
+class Run(NamedTuple):
+    """Neighbouring tokens of one sequence, and the keys that they attend to."""
+
+    row: int
+    tokens: range
+    keys: range
 
 
 class Progress(NamedTuple):
@@ -60,10 +70,13 @@ class Step(Context):
     positions: Tensor
     kv_slots: Tensor  # page * page_tokens + token in the page; -1 for padding
     cross_ranges: Tensor  # [token, (first, end)]: the encoder's keys that each token sees
+    # The host's copies. Here a span's start is known only if the host supplied its tokens.
+    planned_spans: np.ndarray
+    planned_ranges: np.ndarray
     # The decoder sets these two for its layers.
     embedded: Tensor | None = None
     rope_angles: Tensor | None = None  # [token, cosine or sine, frequency]
-    _derived: dict[Callable[..., Any], Any] = field(default_factory=dict)
+    _derived: dict[Callable[..., Any], Any] = field(default_factory=dict, init=False)
 
     @property
     def long_count(self) -> int:
@@ -73,6 +86,26 @@ class Step(Context):
     def host_spans(self) -> list[Span]:
         """For the PyTorch forms only: on a GPU this waits for the device."""
         return [Span(*fields) for fields in self.spans.tolist()]
+
+    def causal_runs(self, first_span: int) -> list[Run]:
+        return [
+            Run(
+                span.row,
+                range(span.first_token, span.first_token + span.size),
+                range(span.start + span.size),
+            )
+            for span in map(Span._make, self.planned_spans[first_span:].tolist())
+        ]
+
+    def cross_runs(self, first_span: int) -> list[Run]:
+        """Spans cut wherever the range of keys changes, without the tokens that see none."""
+        runs, ranges = [], self.planned_ranges
+        for row, tokens, _ in self.causal_runs(first_span):
+            own = ranges[tokens.start : tokens.stop]
+            changes = tokens.start + 1 + np.flatnonzero((own[1:] != own[:-1]).any(axis=1))
+            for first, end in pairwise([tokens.start, *changes, tokens.stop]):
+                runs.append(Run(row, range(first, end), range(*ranges[first])))
+        return [run for run in runs if run.keys]
 
     def once(self, derive: Callable[["Step"], T]) -> T:
         """Share `derive(self)` among the step's layers."""

@@ -2,7 +2,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 
-from stateline.kernels import Context
+from stateline.kernels import Context, Kernels
 from stateline.layers.weight import Weight, uniform
 
 
@@ -24,6 +24,10 @@ class Linear(nn.Module):
         biases = {f"{name}.bias": rows for name, rows in outputs.items()}
         self.weight = Weight(weights, width, arrange=arrange)
         self.bias = Weight(biases, dummy=uniform(-0.1, 0.1), arrange=arrange) if bias else None
+
+    def pack(self, kernels: Kernels) -> None:
+        """From here on, only `kernels.linear` can read the weight."""
+        self.weight.data = kernels.pack(self.weight.data)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return context.kernels.linear(x, self.weight.data, self.bias.data if self.bias else None)

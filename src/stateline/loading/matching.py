@@ -1,9 +1,11 @@
 """Pairs a checkpoint's tensors with those that a model declares, and names every mismatch."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
 
 import torch
+from torch import Tensor
 
 from stateline.errors import ModelLoadError
 from stateline.layers.weight import weights_of
@@ -23,7 +25,7 @@ def match_tensors(
         for name, rows in weight.segments.items()
     }
     copies: dict[str, list[StoredTensor]] = defaultdict(list)
-    for tensor in stored:
+    for tensor in _unstack(model, stored):
         if not model.ignores(tensor.name):
             copies[model.declared_name(tensor.name)].append(tensor)
 
@@ -32,6 +34,27 @@ def match_tensors(
     for tensors in copies.values():
         _check_equal(tensors, source)
     return {name: tensors[0] for name, tensors in copies.items()}
+
+
+def _unstack(model: Model, stored: Iterable[StoredTensor]) -> Iterator[StoredTensor]:
+    """Lists a stack of experts as the matrices that it holds."""
+    read_stack = lru_cache(maxsize=1)(lambda stack: stack.read())  # its parts are copied in turn
+
+    def read_part(stack: StoredTensor, expert: int, first: int, rows: int) -> Tensor:
+        return read_stack(stack)[expert, first : first + rows]
+
+    for tensor in stored:
+        suffix = next(filter(tensor.name.endswith, model.stacked), "")
+        parts = model.stacked.get(suffix)
+        if not parts or len(tensor.shape) != 3 or tensor.shape[1] % len(parts):
+            yield tensor
+            continue
+        count, rows, width = tensor.shape[0], tensor.shape[1] // len(parts), tensor.shape[2]
+        for expert in range(count):
+            for index, part in enumerate(parts):
+                name = tensor.name.removesuffix(suffix) + part.format(expert)
+                read = partial(read_part, tensor, expert, index * rows, rows)
+                yield StoredTensor(name, (rows, width), tensor.dtype, read)
 
 
 def _check_dtypes(tensors: list[StoredTensor], source: str) -> None:

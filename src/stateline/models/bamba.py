@@ -1,18 +1,16 @@
 """Bamba: Mamba-2 layers with a few attention layers among them, each followed by an MLP."""
 
-import math
-
 from stateline.layers.attention import Attention
 from stateline.layers.decoder import Block, Decoder
-from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
+from stateline.layers.mamba2 import Mamba2Mixer
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
-from stateline.models.config import Config, divide
+from stateline.models.config import Config
 from stateline.models.model import Blueprint
 from stateline.models.parts import (
-    check_mamba_width,
     embedding_and_head,
     read_attention,
+    read_mamba2,
     require_silu,
 )
 from stateline.models.rope import ROTATED_SHARE, read_rope
@@ -23,7 +21,7 @@ def build(config: Config) -> Blueprint:
     width = config.size("hidden_size", 4096)
     eps = config.number("rms_norm_eps", 1e-5)
     mlp_width, mlp_bias = config.size("intermediate_size", 14336), config.flag("mlp_bias", False)
-    mamba = _read_mamba(config, width, eps)
+    mamba = read_mamba2(config, width, eps)
     attention = read_attention(config, width, default_kv_heads=8)
     # transformers overwrites a top-level share with 0.5, and obeys one among the RoPE settings.
     config.refuse_unless("partial_rotary_factor", 0.5, feature="this key in Bamba")
@@ -53,24 +51,3 @@ def build(config: Config) -> Blueprint:
     embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
     decoder = Decoder(embedding, blocks, RMSNorm("model.final_layernorm", width, eps), head, rope)
     return Blueprint(decoder, max_length)
-
-
-def _read_mamba(config: Config, width: int, eps: float) -> Mamba2Config:
-    inner = config.size("mamba_expand", 2) * width
-    heads, groups = config.size("mamba_n_heads", 128), config.size("mamba_n_groups", 1)
-    divide(heads, groups, "mamba_n_heads", "mamba_n_groups")
-    head_size = divide(inner, heads, "mamba_expand * hidden_size", "mamba_n_heads")
-    if config.get("mamba_d_head") != "auto":
-        check_mamba_width(inner, heads, config.size("mamba_d_head", head_size))
-    return Mamba2Config(
-        width=width,
-        heads=heads,
-        head_size=head_size,
-        state_size=config.size("mamba_d_state", 256),
-        groups=groups,
-        conv_size=config.size("mamba_d_conv", 4),
-        eps=eps,
-        conv_bias=config.flag("mamba_conv_bias", True),
-        proj_bias=config.flag("mamba_proj_bias", False),
-        dt_limits=config.interval("time_step_limit", (0.0, math.inf)),
-    )

@@ -1,6 +1,6 @@
 """What a model file builds, and what the engine knows about a model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -21,6 +21,9 @@ class Blueprint:
     renamed: Mapping[str, str] = field(default_factory=dict)
     # Glob patterns of stored tensors that are no weights. Old checkpoints hold RoPE's frequencies.
     ignored: tuple[str, ...] = ("*.rotary_emb.inv_freq",)
+    # Experts that are declared one by one, but may be stored as [expert, output, input]:
+    # {that tensor's suffix: the suffixes of each expert's parts, with {} for its number}.
+    stacked: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def ignores(self, stored_name: str) -> bool:
         return any(fnmatchcase(stored_name, pattern) for pattern in self.ignored)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stateline.kernels.transfer import upload
 from stateline.plan import Admission
-from stateline.worker.transfer import upload
 
 _ALWAYS = 2**31 - 1
 
@@ -55,10 +55,10 @@ class Penalties:
         self.amounts.pop(row, None)
         if amounts != (1, 0, 0):
             self.amounts[row] = amounts
-            token_ids = upload(admission.token_ids, self.device)
-            prompt, output = token_ids.tensor_split([admission.prompt_length])
-            seen = self.seen[row].zero_().index_fill_(0, prompt, 1)
-            seen.index_add_(0, output, torch.full_like(output, 2, dtype=torch.int32))
+            prompt, output = np.split(np.array(admission.token_ids), [admission.prompt_length])
+            prompt = prompt[prompt < self.seen.shape[1]]  # an image's mark has no logit
+            seen = self.seen[row].zero_().index_fill_(0, upload(prompt, self.device), 1)
+            seen.index_add_(0, upload(output, self.device), seen.new_full(output.shape, 2))
 
     def apply(self, logits: Tensor, rows: list[int]) -> None:
         if not (found := self._find(rows)):

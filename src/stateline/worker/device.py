@@ -11,6 +11,7 @@ from stateline.cache.layout import Precision
 from stateline.config import EngineConfig
 from stateline.errors import InvalidArgumentError
 from stateline.kernels import Kernels
+from stateline.kernels.backends import with_backend
 from stateline.models import Model
 
 _OLDEST_GPU = (8, 0)  # Ampere: the first with bfloat16 products
@@ -54,13 +55,19 @@ def choose_dtypes(
 
 
 def choose_kernels(config: EngineConfig, device: torch.device) -> tuple[str, Kernels]:
-    name = config.kernels
+    name, backend = config.kernels, config.attention_backend
     if name == "auto":
-        name = "triton" if device.type == "cuda" else "torch"
+        name = "triton" if device.type == "cuda" or backend == "triton" else "torch"
+    if backend == "triton" != name:
+        raise InvalidArgumentError("attention_backend='triton' needs kernels='triton' or 'auto'.")
+    if backend in ("flash_attn", "xformers") and device.type != "cuda":
+        raise InvalidArgumentError(
+            f"attention_backend='{backend}' needs a CUDA GPU. On the CPU, use 'auto' or 'torch'."
+        )
     if name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         raise InvalidArgumentError(
-            "kernels='triton' needs a CUDA GPU, or TRITON_INTERPRET=1 for Triton's slow "
-            "interpreter. On the CPU, leave kernels at 'auto'."
+            "The triton kernels need a CUDA GPU, or TRITON_INTERPRET=1 for Triton's slow "
+            "interpreter. On the CPU, leave kernels and attention_backend at 'auto'."
         )
     too_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < _OLDEST_GPU
     if name == "triton" and too_old:
@@ -68,4 +75,5 @@ def choose_kernels(config: EngineConfig, device: torch.device) -> tuple[str, Ker
             f"The Triton kernels need compute capability 8.0, which the {device_name(device)} "
             "lacks. Pass kernels='torch' (slower), or device='cpu'."
         )
-    return name, cast(Kernels, importlib.import_module(f"stateline.kernels.{name}"))
+    kernels = cast(Kernels, importlib.import_module(f"stateline.kernels.{name}"))
+    return name, kernels if backend in ("auto", name) else with_backend(kernels, backend)

@@ -4,11 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stateline.kernels import Arena, Kernels, Progress
+from stateline.kernels import Arena, Context, Kernels, Progress
+from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
 from stateline.plan import StepPlan
-from stateline.worker.batch import Batch, BatchShape
-from stateline.worker.transfer import upload
+from stateline.worker.batch import Batch, Packed
+from stateline.worker.cross_memory import CrossMemory
 
 
 class Forward:
@@ -17,6 +18,7 @@ class Forward:
         self.kernels = kernels
         self.arena = arena
         self.device = arena.bytes.device
+        self.cross = CrossMemory(decoder, Context(kernels), arena) if decoder.encoder else None
         rows = len(arena.state_table)
         self.progress = Progress(
             *(torch.zeros(rows, dtype=torch.int32, device=self.device) for _ in Progress._fields)
@@ -29,6 +31,9 @@ class Forward:
             self.arena.state_table[rows] = upload(pages, self.device, np.int32)
             self.progress.lengths.index_fill_(0, rows, 0)
             self.progress.folded.index_fill_(0, rows, 0)
+        if self.cross:
+            for admission in plan.admissions:
+                self.cross.admit(admission)
         if plan.kv_pages:
             entries = [
                 (row, index, page)
@@ -40,10 +45,10 @@ class Forward:
 
     def run(self, batch: Batch) -> Tensor:
         """The final hidden state of every token."""
-        shape, packed = batch.pack()
-        return self.run_packed(shape, upload(packed, self.device, np.int32))
+        packed = batch.pack()
+        return self.run_packed(packed, upload(packed.array, self.device, np.int32))
 
-    def run_packed(self, shape: BatchShape, packed: Tensor) -> Tensor:
-        step = shape.unpack(packed, self.kernels, self.arena)
+    def run_packed(self, packed: Packed, on_device: Tensor) -> Tensor:
+        step = packed.step(on_device, self.kernels, self.arena)
         self.kernels.locate(step, self.progress)
         return self.decoder(step)

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stateline.kernels.transfer import staged, upload
 from stateline.plan import StepPlan
 from stateline.worker.batch import Batch
 from stateline.worker.forward import Forward
-from stateline.worker.transfer import staged, upload
 
 
 def batch_buckets(largest: int) -> list[int]:
@@ -40,12 +40,12 @@ class DecodeGraphs:
         pool = torch.cuda.graph_pool_handle()
         # Largest first, so that the others fit in its memory.
         for size in reversed(self.buckets):
-            shape, packed = Batch(StepPlan()).pack(padding=size)
-            graph, inputs = torch.cuda.CUDAGraph(), upload(packed, forward.device, np.int32)
+            packed = Batch(StepPlan()).pack(padding=size)
+            graph, inputs = torch.cuda.CUDAGraph(), upload(packed.array, forward.device, np.int32)
             with torch.cuda.stream(capture_stream(forward.device)):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
-                    self.hidden[:size] = forward.run_packed(shape, inputs)
+                    self.hidden[:size] = forward.run_packed(packed, inputs)
                 finally:
                     graph.capture_end()
             self.graphs[size] = graph, inputs
@@ -53,7 +53,7 @@ class DecodeGraphs:
     def run(self, batch: Batch) -> Tensor:
         size = self.buckets[bisect_left(self.buckets, batch.tokens)]
         graph, inputs = self.graphs[size]
-        _, packed = batch.pack(padding=size - batch.tokens)
-        inputs.copy_(staged(packed, inputs.device, np.int32), non_blocking=True)
+        packed = batch.pack(padding=size - batch.tokens)
+        inputs.copy_(staged(packed.array, inputs.device, np.int32), non_blocking=True)
         graph.replay()
         return self.hidden[: batch.tokens]

@@ -14,13 +14,25 @@ _DEMANDING = SamplingParams(
 def rehearse(runner: Runner, limits: Limits) -> None:
     """All page tables point to page 0, so an arena of one page will do. The results are junk."""
     budget = limits.max_num_batched_tokens
-    rows = min(limits.max_num_seqs, budget)
-    longest = limits.max_model_len or budget
-    even_split = [min((budget + row) // rows, longest) for row in range(rows)]
-    # Kernels choose their configuration by the next power of two of the batch.
-    decode_steps = [[1] * min(1 << power, rows) for power in range(rows.bit_length() + 1)]
-    for sizes in (even_split, [min(budget, longest)], *decode_steps):
-        runner.submit(_plan(sizes, runner.forward.arena.layout.state_pages)).wait()
+    rows, longest = min(limits.max_num_seqs, budget), limits.max_model_len or budget
+
+    def split(tokens: int, ways: int) -> list[int]:
+        return [min((tokens + row) // ways, longest) for row in range(ways)]
+
+    # A kernel chooses its configuration by the next power of two of the tokens, or of the singles.
+    steps = [split(budget, rows)]
+    steps += [split(size, min(rows, -(-size // longest))) for size in _powers_of_two(budget)]
+    steps += [[1] * size for size in _powers_of_two(rows)]
+    plans = [_plan(sizes, runner.forward.arena.layout.state_pages) for sizes in steps]
+    if (encoder := runner.forward.decoder.encoder) and limits.max_encoder_inputs:
+        plans[0].admissions[-1].encoder_inputs = (encoder.largest_input(),)
+    for plan in plans:
+        runner.submit(plan).wait()
+
+
+def _powers_of_two(largest: int) -> list[int]:
+    """From the top, so that the allocator's first blocks serve all the rest."""
+    return [largest, *(1 << power for power in reversed(range((largest - 1).bit_length())))]
 
 
 def _plan(sizes: list[int], state_pages: int) -> StepPlan:

@@ -34,7 +34,11 @@ class PendingResult:
         token_ids: Tensor,
         of_prompt: bool,
     ) -> None:
-        chosen = logprobs.gather(1, token_ids[:, None].long())
+        # A prompt may hold a token that the head can't produce, such as an image's mark.
+        possible = token_ids[:, None] < logprobs.shape[1]
+        chosen = logprobs.gather(1, token_ids[:, None].long() * possible).where(
+            possible, -torch.inf
+        )
         ranks = (logprobs > chosen).sum(1, dtype=torch.int32) + 1
         top = logprobs.topk(max(top_counts))
         columns = self._download(token_ids, chosen[:, 0], ranks, top.indices, top.values)

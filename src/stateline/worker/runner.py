@@ -23,7 +23,7 @@ class Runner:
         """Queue the step on the device, without waiting for it or for the step before."""
         self.forward.update_rows(plan)
         self.sampler.admit(plan.admissions)
-        batch = Batch(plan)
+        batch = Batch(plan, self.forward.cross)
         if self.graphs and batch.singles == batch.tokens:
             return self.sampler.run(self.graphs.run(batch), batch)
         return self.sampler.run(self.forward.run(batch), batch)

@@ -6,13 +6,13 @@ from torch import Tensor
 
 from stateline.kernels import Context, Kernels, Progress
 from stateline.kernels.interface.core import SamplingRows
+from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
 from stateline.plan import Admission
 from stateline.sampling_params import SamplingParams
 from stateline.worker.adjustments import Biases, Penalties
 from stateline.worker.batch import Batch
 from stateline.worker.results import PendingResult
-from stateline.worker.transfer import upload
 
 ROWS_AT_ONCE = 256  # bounds the memory of logits, for a long scored prompt or a large batch
 

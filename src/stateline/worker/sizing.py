@@ -1,10 +1,11 @@
 """What fits in a given amount of memory. Arithmetic only: nothing here touches a device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stateline.cache.layout import Layout
 from stateline.config import EngineConfig
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
+from stateline.models import Model
 
 SHORTEST_USEFUL_LENGTH = 16
 _DEFAULT_LIMITS = {"cuda": (1024, 16384), "cpu": (256, 1024)}  # sequences, and tokens a step
@@ -15,40 +16,65 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     max_model_len: int | None
+    max_encoder_inputs: int = 0
+    encoder_length: int = 0  # of the largest input
+
+    @property
+    def max_encoded(self) -> int:
+        return self.max_encoder_inputs * self.encoder_length
 
 
-def requested_limits(config: EngineConfig, model_length: int | None, device_type: str) -> Limits:
+def requested_limits(config: EngineConfig, model: Model, device_type: str) -> Limits:
+    model_length, encoder = model.max_length, model.decoder.encoder
     if config.max_model_len and model_length and config.max_model_len > model_length:
         raise InvalidArgumentError(
             f"max_model_len={config.max_model_len} is more than the {model_length} positions in "
             "the model's config. Lower it, or raise max_position_embeddings through hf_overrides."
         )
     sequences, tokens = _DEFAULT_LIMITS[device_type]
-    return Limits(
+    limits = Limits(
         config.max_num_seqs or sequences,
         config.max_num_batched_tokens or tokens,
         config.max_model_len or model_length,
     )
+    if encoder is None:
+        return limits
+    # An encoder that takes a single input can't do without it, so no limit applies.
+    inputs = (
+        encoder.max_inputs
+        if config.max_images is None or encoder.max_inputs == 1
+        else config.max_images
+    )
+    return replace(limits, max_encoder_inputs=inputs, encoder_length=encoder.largest_input().length)
 
 
 def fit(config: EngineConfig, limits: Limits, layout: Layout, room: int) -> tuple[int, Limits]:
     """The arena's pages, given `room` bytes, and the limits cut to what those pages hold."""
-    length = limits.max_model_len
-    pages = max(room, 0) // layout.page_bytes
+    length, pages = limits.max_model_len, max(room, 0) // layout.page_bytes
+    longest = layout.sequence_pages(length or 0)
     if config.kv_cache_memory_bytes is None:  # take no more than could ever be used
-        pages = min(pages, limits.max_num_seqs * layout.sequence_pages(length or 0))
+        pages = min(pages, limits.max_num_seqs * (longest + layout.cross_pages(limits.max_encoded)))
+
+    # Any one request must fit alone. If its text and its images can't both, each gets half.
+    inputs, input_pages = limits.max_encoder_inputs, layout.cross_pages(limits.encoder_length)
+    if inputs:
+        share = pages - longest if config.max_model_len else max(pages - longest, pages // 2)
+        inputs = min(inputs, max(share // input_pages, 1))
+    text_pages = pages - inputs * input_pages
 
     required = config.max_model_len or min(SHORTEST_USEFUL_LENGTH, length or SHORTEST_USEFUL_LENGTH)
-    if layout.sequence_pages(required) > pages:
-        needed = layout.sequence_pages(required) * layout.page_bytes
+    if layout.sequence_pages(required) > text_pages:
+        needed = (layout.sequence_pages(required) + inputs * input_pages) * layout.page_bytes
         raise NotEnoughMemoryError(
             f"One sequence of {required:,} tokens needs {readable(needed)}, but the arena has "
-            f"{readable(max(room, 0))}. {_remedy(config, layout, pages)}"
+            f"{readable(max(room, 0))}. {_remedy(config, layout, text_pages)}"
         )
     if length and layout.page_tokens:
-        length = min(length, _longest(layout, pages))
+        length = min(length, _longest(layout, text_pages))
     sequences = min(limits.max_num_seqs, pages // layout.sequence_pages(1))
-    return pages, Limits(sequences, limits.max_num_batched_tokens, length)
+    return pages, replace(
+        limits, max_num_seqs=sequences, max_model_len=length, max_encoder_inputs=inputs
+    )
 
 
 def readable(size: float) -> str:

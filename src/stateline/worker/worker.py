@@ -12,6 +12,7 @@ from stateline.config import EngineConfig
 from stateline.errors import NotEnoughMemoryError
 from stateline.kernels import Arena
 from stateline.layers.attention import PagedAttention
+from stateline.layers.linear import Linear
 from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
 from stateline.loading.weights import load_weights
@@ -39,7 +40,7 @@ class Worker:
         itemsizes = {precision: dtype.itemsize for precision, dtype in self.dtypes.items()}
         self.layout = lay_out(decoder.memory_specs(), itemsizes)
         self.weight_bytes = sum(w.nbytes(self.dtypes["model"]) for w in weights_of(decoder))
-        requested = requested_limits(config, self.model.max_length, self.device.type)
+        requested = requested_limits(config, self.model, self.device.type)
 
         with self._on_device(), self._explaining_out_of_memory():
             room = self._load(files, requested)
@@ -77,7 +78,9 @@ class Worker:
         self._require(self.weight_bytes + (config.kv_cache_memory_bytes or 0), allowance, free)
 
         load_weights(self.model, files, config.load_format, self.device, self.dtypes["model"])
-        self.model.decoder.to(self.device)
+        for layer in self.model.decoder.to(self.device).modules():
+            if isinstance(layer, Linear):
+                layer.pack(self.kernels)
         if not on_gpu:
             return config.kv_cache_memory_bytes or (free - self.weight_bytes) // 2
         torch.cuda.empty_cache()
@@ -105,7 +108,9 @@ class Worker:
 
     def _runner(self, pages: int, limits: Limits) -> Runner:
         rows, length = limits.max_num_seqs, limits.max_model_len or 0
-        arena = Arena(self.layout, pages, rows, length, self.dtypes, self.device)
+        arena = Arena(
+            self.layout, pages, rows, length, self.dtypes, self.device, limits.max_encoded
+        )
         return Runner(self.model.decoder, self.kernels, arena)
 
     @contextmanager
@@ -149,12 +154,15 @@ class Worker:
             state_bytes=state_elements * self.dtypes["state"].itemsize,
             kv_bytes_per_token=kv_elements * self.dtypes["model"].itemsize,
             attention_width=sum(config.heads * config.head_size for config in attention),
+            max_encoder_inputs=limits.max_encoder_inputs,
         )
 
     def _report(self, requested: Limits, limits: Limits) -> None:
         facts, layout, length = self.facts, self.layout, limits.max_model_len
         dtypes = facts.dtype + (f", {facts.state_dtype} state" if layout.state_pages else "")
         kernels = f"{self.kernels_name} kernels" + (", CUDA graphs" if self._uses_graphs else "")
+        if self.config.attention_backend != "auto":
+            kernels += f", {self.config.attention_backend} attention"
         logger.info(f"{facts.architecture} on {facts.device} ({facts.device_name})")
         logger.info(f"Running in {dtypes}, with {kernels}")
 
@@ -170,6 +178,11 @@ class Worker:
         else:
             origin = "as asked" if self.config.max_model_len else "from the config"
             logger.info(f"max_model_len: {length:,}, {origin}" if length else "No length limit")
+
+        if (inputs := limits.max_encoder_inputs) < requested.max_encoder_inputs:
+            logger.warning(
+                f"Images in a request are cut from {requested.max_encoder_inputs} to the {inputs} that fit"
+            )
 
         fitting = f"{self.pages // layout.sequence_pages(length or 0):,} sequences"
         size = f"of {length:,} tokens" if layout.page_tokens else "of any length"

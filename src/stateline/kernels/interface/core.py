@@ -27,6 +27,9 @@ class CoreKernels(Protocol):
     def locate(self, step: Step, progress: Progress) -> None:
         """Fill in the step's positions, KV slots and unseen tokens, and advance its rows."""
 
+    def pack(self, weight: Tensor) -> Tensor:
+        """The matrix in the form that `linear` reads fastest."""
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:

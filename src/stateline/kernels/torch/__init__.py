@@ -3,11 +3,12 @@
 from stateline.kernels.torch.attention import attention, cross_attention, encoder_attention
 from stateline.kernels.torch.conv import causal_conv
 from stateline.kernels.torch.delta_net import delta_net_scan
-from stateline.kernels.torch.dense import activate, add_norm, gated_rms_norm, linear, logits
+from stateline.kernels.torch.dense import activate, add_norm, gated_rms_norm
 from stateline.kernels.torch.experts import run_experts
 from stateline.kernels.torch.locate import locate
 from stateline.kernels.torch.mamba1 import mamba1_scan
 from stateline.kernels.torch.mamba2 import mamba2_scan
+from stateline.kernels.torch.products import linear, logits, pack
 from stateline.kernels.torch.rope import rope_and_store
 from stateline.kernels.torch.sampling import sample
 
@@ -25,6 +26,7 @@ __all__ = [
     "logits",
     "mamba1_scan",
     "mamba2_scan",
+    "pack",
     "rope_and_store",
     "run_experts",
     "sample",

@@ -12,33 +12,38 @@ from stateline.kernels.torch.groups import attention_groups
 class _Lookup(NamedTuple):
     tokens: Tensor  # [span, token]
     keys: tuple[Tensor, Tensor]  # the page and the place in it, each [span, key]
-    visible: Tensor | None  # [span, 1, token, key]; None for a prompt with no past
+    visible: Tensor | None = None  # [span, 1, token, key]
+    causal: bool = False
 
 
 def attention(query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
-    out = torch.empty(query.shape, dtype=query.dtype, device=query.device)
-    for tokens, slots, visible in step.once(_lookups):
+    return _attend(query, kv, scale, step.once(_causal_lookups))
+
+
+def cross_attention(query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
+    return _attend(query, kv, scale, step.once(_cross_lookups))
+
+
+def encoder_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    by_head = (tensor.transpose(0, 1)[None] for tensor in (query, keys, values))
+    return F.scaled_dot_product_attention(*by_head, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+
+
+def _attend(query: Tensor, kv: PagedKV, scale: float, lookups: list[_Lookup]) -> Tensor:
+    out = query.new_zeros(query.shape)
+    for tokens, slots, visible, causal in lookups:
         keys, values = (stored[slots].transpose(1, 2) for stored in kv)
-        queries = query[tokens].transpose(1, 2)
-        # For one token, the heads that share keys go through as if they were several tokens.
-        stacked = queries.unflatten(1, (keys.shape[1], -1))[..., 0, :]
+        queries = given = query[tokens].transpose(1, 2)
+        if tokens.shape[1] == 1:  # heads that share keys go through as if they were tokens
+            queries = queries[:, :, 0].unflatten(1, (keys.shape[1], -1))
         attended = F.scaled_dot_product_attention(
-            stacked if tokens.shape[1] == 1 else queries,
-            keys,
-            values,
-            visible,
-            is_causal=visible is None,
-            scale=scale,
-            enable_gqa=True,
+            queries, keys, values, visible, is_causal=causal, scale=scale, enable_gqa=True
         )
-        out[tokens] = attended.reshape(queries.shape).transpose(1, 2)
+        out[tokens] = attended.reshape(given.shape).transpose(1, 2)
     return out
 
 
-cross_attention = encoder_attention = None
-
-
-def _lookups(step: Step) -> list[_Lookup]:
+def _causal_lookups(step: Step) -> list[_Lookup]:
     page_tokens, lookups = step.arena.layout.page_tokens, []
     for group in attention_groups(step):
         length = max(span.start + span.size for span in group.spans)
@@ -47,7 +52,21 @@ def _lookups(step: Step) -> list[_Lookup]:
         written = key_positions.minimum(group.positions[:, -1:])
         table = step.arena.kv_table[[span.row for span in group.spans]]
         slots = table.gather(1, written // page_tokens).long(), written % page_tokens
-        fresh_prompt = length == group.spans[0].size > 1
-        visible = None if fresh_prompt else key_positions <= group.positions[:, None, :, None]
-        lookups.append(_Lookup(group.tokens, slots, visible))
+        if length == group.spans[0].size > 1:  # a prompt with no past
+            lookups.append(_Lookup(group.tokens, slots, causal=True))
+        else:
+            visible = key_positions <= group.positions[:, None, :, None]
+            lookups.append(_Lookup(group.tokens, slots, visible))
+    return lookups
+
+
+def _cross_lookups(step: Step) -> list[_Lookup]:
+    table, page_tokens = step.arena.cross_table, step.arena.layout.cross_page_tokens
+    lookups = []
+    for run in step.cross_runs(first_span=0):
+        tokens = torch.arange(run.tokens.start, run.tokens.stop, device=table.device)[None]
+        keys = torch.arange(run.keys.start, run.keys.stop, device=table.device)[None]
+        lookups.append(
+            _Lookup(tokens, (table[run.row, keys // page_tokens].long(), keys % page_tokens))
+        )
     return lookups

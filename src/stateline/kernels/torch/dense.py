@@ -1,4 +1,4 @@
-"""Operations that treat every token alike."""
+"""Norms and activations."""
 
 from collections.abc import Callable
 
@@ -13,14 +13,6 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: x.relu().square_(),
     "sigmoid": F.sigmoid,
 }
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias)
-
-
-def logits(x: Tensor, weight: Tensor) -> Tensor:
-    return F.linear(x, weight).float()
 
 
 def add_norm(x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWeights) -> Tensor:
@@ -49,4 +41,4 @@ def activate(x: Tensor, activation: Activation, factor: Tensor | None) -> Tensor
 
 
 def _normalise(x: Tensor, eps: float) -> Tensor:
-    return x * x.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+    return x * x.norm(dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()

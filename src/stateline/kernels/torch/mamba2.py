@@ -113,7 +113,7 @@ def _read_state(state: Tensor, c: Tensor) -> Tensor:
 
 
 def _read_checkpoint(tiles: Tiles, group: SpanGroup, groups: int) -> Tensor:
-    state = tiles.slots[tiles.index(group.state_pages)].float()
+    state = tiles.gather(group.state_pages).float()
     for index, span in enumerate(group.spans):
         if not span.folded:
             state[index] = 0

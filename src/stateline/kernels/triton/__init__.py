@@ -11,7 +11,7 @@ from stateline.kernels.triton.experts import run_experts
 from stateline.kernels.triton.locate import locate
 from stateline.kernels.triton.mamba1 import mamba1_scan
 from stateline.kernels.triton.mamba2 import mamba2_scan
-from stateline.kernels.triton.products import linear, logits
+from stateline.kernels.triton.products import linear, logits, pack
 from stateline.kernels.triton.rope import rope_and_store
 from stateline.kernels.triton.sampling import sample
 
@@ -29,6 +29,7 @@ __all__ = [
     "logits",
     "mamba1_scan",
     "mamba2_scan",
+    "pack",
     "rope_and_store",
     "run_experts",
     "sample",

@@ -8,12 +8,11 @@ from torch import Tensor
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.kernels.step import CHUNK, Step
 from stateline.kernels.triton.common import ceil_div, dot_width, power_of_two
-from stateline.kernels.triton.mamba2_decode import decode
+from stateline.kernels.triton.mamba2_decode import COLUMNS, decode
 from stateline.kernels.triton.mamba2_prefill import DECAY_ROWS, fill_ring, prepare_decays, scan
 
 SCAN = {"num_warps": 4, "num_stages": 2}
-DECODE = {"num_warps": 4, "STAGES": 3}
-DECODE_HEADS = [16]
+DECODE = {"num_warps": 4, "STAGES": 3, "maxnreg": 168}
 _HEADS_TO_PREPARE = 32
 _PROGRAMS_TO_FILL_A_GPU = 256
 
@@ -80,7 +79,7 @@ def _heads_to_a_program(sequences: int, heads_in_group: int, memory: Mamba2Memor
     heads = len(memory.x.page_index)
     in_two_pages = min(tiles.slots.shape[1] for tiles in (memory.checkpoint, memory.x)) + 1
     wanted = min(power_of_two(sequences) * heads // _PROGRAMS_TO_FILL_A_GPU, in_two_pages)
-    block = DECODE_HEADS[0]
+    block = COLUMNS.value
     while block > 1 and (block > wanted or heads_in_group % block):
         block //= 2
     return block

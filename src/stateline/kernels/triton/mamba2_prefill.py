@@ -64,7 +64,6 @@ def scan(
     decays: tensor, first_span: tensor,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr, X_STRIDE: constexpr, B_STRIDE: constexpr,
     H: constexpr, G: constexpr, P: constexpr, N: constexpr, BLOCK_P: constexpr, BLOCK_N: constexpr,
-    TRANSPOSED: constexpr = True,
 ) -> None:  # fmt: skip
     head, span = tl.program_id(0), first_span + tl.program_id(1)
     group = head // (H // G)
@@ -100,14 +99,10 @@ def scan(
 
         between = tl.exp2(log_decay[:, None] - log_decay[None, :]) * step[None, :]
         scores = tl.where(t[:, None] >= t[None, :], dot(cs, tl.trans(bs)) * between, 0.0)
-        if TRANSPOSED:
-            out = dot(state.to(cs.dtype), tl.trans(cs)) * tl.exp2(log_decay)[None, :]
-            out = dot(tl.trans(xs), tl.trans(scores.to(xs.dtype)), out + tl.trans(xs) * skipped)
-            tl.store(y + y_at, tl.trans(out.to(xs.dtype)), in_x)
-        else:
-            out = dot(cs, tl.trans(state.to(cs.dtype))) * tl.exp2(log_decay)[:, None]
-            out = dot(scores.to(xs.dtype), xs, out + xs * skipped)
-            tl.store(y + y_at, out, in_x)
+        # Transposed, so that the state is a left operand, which can stay in registers.
+        out = dot(state.to(cs.dtype), tl.trans(cs)) * tl.exp2(log_decay)[None, :]
+        out = dot(tl.trans(xs), tl.trans(scores.to(xs.dtype)), out + tl.trans(xs) * skipped)
+        tl.store(y + y_at, tl.trans(out.to(xs.dtype)), in_x)
         weighted = (tl.trans(xs) * weight[None, :]).to(xs.dtype)
         state = dot(weighted, bs, state * decay[:, None])
     tl.store(tile + cell, state, only_if(fold_to > folded, in_tile))

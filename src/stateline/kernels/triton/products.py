@@ -12,17 +12,21 @@ from stateline.kernels.triton.common import ceil_div, power_of_two
 _WEIGHTS_TO_A_LOAD = 4096
 
 
+def pack(weight: Tensor) -> Tensor:
+    return weight
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.shape[0] == 1 and x.is_cuda:
+    if x.shape[0] == 1:
         return matrix_vector(x, weight, bias, x.dtype)
     return F.linear(x, weight, bias)
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
-    if not x.is_cuda or x.dtype == torch.float32:
-        return F.linear(x, weight).float()
     if x.shape[0] == 1:
         return matrix_vector(x, weight, None, torch.float32)
+    if not x.is_cuda or x.dtype == torch.float32:
+        return F.linear(x, weight).float()
     return torch.mm(x, weight.T, out_dtype=torch.float32)  # unrounded, so ties are rare
 
 

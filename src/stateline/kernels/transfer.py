@@ -10,7 +10,7 @@ from torch import Tensor
 
 def staged(values: Any, device: torch.device, dtype: DTypeLike = np.int64) -> Tensor:
     """`values` on the host, pinned if need be: a copy from other memory blocks."""
-    tensor = torch.from_numpy(np.asarray(values, dtype))
+    tensor = torch.from_numpy(np.require(values, dtype, ["C", "W"]))
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 

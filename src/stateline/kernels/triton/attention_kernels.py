@@ -1,0 +1,204 @@
+"""Attention by the online softmax of FlashAttention, over pages or over a dense tensor.
+
+Blocks have sides that are powers of two, so a head is a tuple of slices: 160 is 128 and 32.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from stateline.kernels.triton.common import CHUNK, dot, load_block, load_span
+
+PART_EXTRAS = constexpr(16)  # after a split's sum: its largest score, its mass, and alignment
+_LOWEST = constexpr(-1e30)  # finite, so that a query that sees nothing gets zeros and no NaN
+
+
+@triton.jit
+def _head_slices(D: constexpr) -> tl.tuple:
+    """The channels of each slice, as [1, width]."""
+    PADDED: constexpr = (D + 15) // 16 * 16
+    tl.static_assert(PADDED < 1024)
+    slices = ()
+    for bit in tl.static_range(9, 3, -1):
+        if PADDED & (1 << bit):
+            slices += (tl.arange(0, 1 << bit)[None, :] + (PADDED - PADDED % (2 << bit)),)
+    return slices
+
+
+@triton.jit
+def _load_heads(rows: tensor, real: tensor, D: constexpr) -> tl.tuple:
+    slices, loaded = _head_slices(D), ()
+    for i in tl.static_range(len(slices)):
+        loaded += (tl.load(rows[:, None] + slices[i], real[:, None] & (slices[i] < D), 0.0),)
+    return loaded
+
+
+@triton.jit
+def _store_heads(rows: tensor, real: tensor, totals: tl.tuple, mass: tensor, D: constexpr) -> None:
+    slices, share = _head_slices(D), 1 / tl.maximum(mass, 1e-30)[:, None]
+    for i in tl.static_range(len(slices)):
+        tl.store(rows[:, None] + slices[i], totals[i] * share, real[:, None] & (slices[i] < D))
+
+
+@triton.jit
+def _nothing_yet(queries: tl.tuple) -> tl.tuple:
+    """Each query's largest score, sum of weights and weighted sum of values."""
+    totals = ()
+    for i in tl.static_range(len(queries)):
+        totals += (tl.zeros(queries[i].shape, tl.float32),)
+    mass = tl.zeros((queries[0].shape[0],), tl.float32)
+    return mass + _LOWEST, mass, totals
+
+
+@triton.jit
+def _attend(
+    running: tl.tuple, queries: tl.tuple, visible: tl.tuple, source: tl.tuple,
+    first: tensor, end: tensor, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
+    TOKEN_STRIDE: constexpr, D: constexpr, KEYS: constexpr, MASKED: constexpr, PAGED: constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Take in keys `first` to `end`. If MASKED, each query sees only its `visible` range."""
+    largest, mass, totals = running
+    keys, values, pages, scale = source
+    for block in range(first, end, KEYS):
+        key = block + tl.arange(0, KEYS)
+        real, page = key < end, key
+        if PAGED:
+            page = tl.load(pages + key // PAGE_TOKENS, real, 0)
+        at = page.to(tl.int64) * PAGE_STRIDE + key % PAGE_TOKENS * TOKEN_STRIDE
+        block_keys = _load_heads(keys + at, real, D)
+        scores = dot(queries[0], tl.trans(block_keys[0]))
+        for i in tl.static_range(1, len(queries)):
+            scores = dot(queries[i], tl.trans(block_keys[i]), scores)
+        if MASKED:
+            seen = (key[None, :] >= visible[0][:, None]) & (key[None, :] < visible[1][:, None])
+            scores = tl.where(seen, scores, -float("inf"))
+
+        new_largest = tl.maximum(largest, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_largest[:, None])
+        kept = tl.exp2(largest - new_largest)
+        largest, mass = new_largest, mass * kept + tl.sum(weights, 1)
+        block_values, rounded, sums = (
+            _load_heads(values + at, real, D),
+            weights.to(queries[0].dtype),
+            (),
+        )
+        for i in tl.static_range(len(queries)):
+            sums += (dot(rounded, block_values[i], totals[i] * kept[:, None]),)
+        totals = sums
+    return largest, mass, totals
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def attend_single(
+    query: tensor, keys: tensor, values: tensor, out: tensor, spans: tensor, ranges: tensor,
+    table: tensor, table_width: tensor, scale: tensor, parts: tensor,
+    Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
+    HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, QUERIES: constexpr,
+) -> None:  # fmt: skip
+    """A program takes the query heads of one KV head, over one split of one sequence's keys."""
+    kv_head, span, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    row, token, size, position = load_span(spans, span)
+    if size == 0:
+        return
+    first, end = tl.zeros((), tl.int32), position + 1
+    if ranges is not None:
+        first, end = tl.load(ranges + 2 * token), tl.load(ranges + 2 * token + 1)
+    share = tl.cdiv(end - first, tl.num_programs(2) * KEYS) * KEYS
+    first, end = first + split * share, tl.minimum(first + (split + 1) * share, end)
+
+    member = tl.arange(0, QUERIES)
+    head, real = kv_head * (HEADS // KV_HEADS) + member, member < HEADS // KV_HEADS
+    queries = _load_heads(query + token * Q_STRIDE + head * D, real, D)
+    visible = tl.zeros_like(member), tl.zeros_like(member) + end
+    source = keys + kv_head * D, values + kv_head * D, table + row * table_width, scale
+    largest, mass, totals = _attend(
+        _nothing_yet(queries), queries, visible, source, first, end,
+        PAGE_STRIDE, PAGE_TOKENS, KV_HEADS * D, D, KEYS, MASKED=True, PAGED=True,
+    )  # fmt: skip
+    if parts is None:
+        _store_heads(out + (token * HEADS + head) * D, real, totals, mass, D)
+    else:
+        part = parts + ((span * HEADS + head) * tl.num_programs(2) + split) * (D + PART_EXTRAS)
+        _store_heads(part, real, totals, mass, D)
+        tl.store(part + D, largest, real)
+        tl.store(part + D + 1, mass, real)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def join_splits(
+    parts: tensor, out: tensor, spans: tensor, splits: tensor,
+    HEADS: constexpr, D: constexpr, BLOCK_D: constexpr, MAX_SPLITS: constexpr,
+) -> None:  # fmt: skip
+    head, span = tl.program_id(0), tl.program_id(1)
+    _, token, size, _ = load_span(spans, span)
+    if size == 0:
+        return
+    split, d = tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_D)
+    part = parts + ((span * HEADS + head) * splits + split) * (D + PART_EXTRAS)
+    real = split < splits
+    means = tl.load(part[:, None] + d[None, :], real[:, None] & (d < D)[None, :], 0.0)
+    largest = tl.load(part + D, real, _LOWEST)
+    mass = tl.load(part + D + 1, real, 0.0) * tl.exp2(largest - tl.max(largest))
+    joined = tl.sum(means * mass[:, None], 0) / tl.maximum(tl.sum(mass), 1e-30)
+    tl.store(out + (token * HEADS + head) * D + d, joined, d < D)
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def attend_long(
+    query: tensor, keys: tensor, values: tensor, out: tensor, spans: tensor, ranges: tensor,
+    table: tensor, table_width: tensor, scale: tensor, blocks: tensor,
+    Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
+    HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr,
+) -> None:  # fmt: skip
+    """A program takes one head over one chunk. The last chunks have most keys, so they go first."""
+    head = tl.program_id(0)
+    span, ordinal = load_block(blocks, tl.num_programs(1) - 1 - tl.program_id(1))
+    row, first_token, size, start = load_span(spans, span)
+    boundary = (start // CHUNK + ordinal) * CHUNK
+    position = boundary + tl.arange(0, CHUNK)
+    token, real = first_token + position - start, (position >= start) & (position < start + size)
+    queries = _load_heads(query + token * Q_STRIDE + head * D, real, D)
+    kv_offset = head // (HEADS // KV_HEADS) * D
+    source = keys + kv_offset, values + kv_offset, table + row * table_width, scale
+
+    running = _nothing_yet(queries)
+    if ranges is None:  # causal: only the chunk's own keys need a mask
+        visible = tl.zeros_like(position), position + 1
+        first, end = boundary, tl.minimum(boundary + CHUNK, start + size)
+        running = _attend(
+            running, queries, visible, source, 0, first,
+            PAGE_STRIDE, PAGE_TOKENS, KV_HEADS * D, D, KEYS, MASKED=False, PAGED=True,
+        )  # fmt: skip
+    else:
+        visible = tl.load(ranges + 2 * token, real, 0), tl.load(ranges + 2 * token + 1, real, 0)
+        end = tl.max(visible[1])
+        first = tl.min(tl.where(visible[1] > visible[0], visible[0], end))
+    _, mass, totals = _attend(
+        running, queries, visible, source, first, end,
+        PAGE_STRIDE, PAGE_TOKENS, KV_HEADS * D, D, KEYS, MASKED=True, PAGED=True,
+    )  # fmt: skip
+    _store_heads(out + (token * HEADS + head) * D, real, totals, mass, D)
+
+
+@triton.jit(do_not_specialize=["query_count", "key_count"])
+def attend_dense(
+    query: tensor, keys: tensor, values: tensor, out: tensor,
+    query_count: tensor, key_count: tensor, scale: tensor,
+    Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
+    HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, QUERIES: constexpr,
+) -> None:  # fmt: skip
+    """Each key counts as a page of one token, and the pages are in order."""
+    token, head = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES), tl.program_id(1)
+    queries = _load_heads(query + token * Q_STRIDE + head * D, token < query_count, D)
+    visible = tl.zeros((QUERIES,), tl.int32), tl.zeros((QUERIES,), tl.int32) + key_count
+    kv_offset, whole = head // (HEADS // KV_HEADS) * D, key_count // KEYS * KEYS
+    source = keys + kv_offset, values + kv_offset, keys, scale
+    running = _attend(
+        _nothing_yet(queries), queries, visible, source, 0, whole,
+        PAGE_STRIDE, PAGE_TOKENS, 0, D, KEYS, MASKED=False, PAGED=False,
+    )  # fmt: skip
+    _, mass, totals = _attend(
+        running, queries, visible, source, whole, key_count,
+        PAGE_STRIDE, PAGE_TOKENS, 0, D, KEYS, MASKED=True, PAGED=False,
+    )  # fmt: skip
+    _store_heads(out + (token * HEADS + head) * D, token < query_count, totals, mass, D)

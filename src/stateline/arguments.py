@@ -42,6 +42,23 @@ def _overrides(name: str, value: object) -> dict[str, Any]:
     return dict(value)
 
 
+def _backend(name: str, value: object) -> str:
+    spelling = str(getattr(value, "name", value)).lower()  # vLLM also takes a member of its enum
+    spelling = spelling.removesuffix("_vllm_v1")
+    spelling = {"triton_attn": "triton", "torch_sdpa": "torch"}.get(spelling, spelling)
+    return checks.one_of(name, spelling, ("auto", "triton", "flash_attn", "xformers", "torch"))
+
+
+def _image_limit(name: str, value: object) -> int | None:
+    if not isinstance(value, Mapping):
+        raise checks.invalid(name, 'a dict such as {"image": 4}', value)
+    if others := [kind for kind, limit in value.items() if kind != "image" and limit]:
+        raise UnsupportedArgumentError(
+            f"{name} allows {others[0]!r}, but only 'image' is supported. Leave it out."
+        )
+    return checks.optional_integer(f"{name}['image']", value.get("image"), low=0)
+
+
 def _choice(*choices: str) -> Callable[[str, Any], str]:
     return partial(checks.one_of, choices=choices)
 
@@ -65,6 +82,8 @@ ARGUMENTS = {
     "mamba_ssm_cache_dtype": Argument(_dtype, str, "The recurrent state's dtype."),
     "device": Argument(_choice("auto", "cpu", "cuda"), str, "auto, cpu or cuda."),
     "kernels": Argument(_choice("auto", "torch", "triton"), str, "auto, torch or triton."),
+    "attention_backend": Argument(_backend, str, "auto, triton, flash_attn, xformers or torch."),
+    "limit_mm_per_prompt": Argument(_image_limit, dict, 'The most images, as {"image": 4}.'),
     "seed": Argument(checks.integer, int, "Makes sampling repeatable."),
     "max_model_len": Argument(_count, int, "The most tokens in a prompt and its output."),
     "max_num_seqs": Argument(_count, int, "The most sequences that run at once."),
@@ -76,7 +95,6 @@ ARGUMENTS = {
 
 _ONE_DEVICE = "a model runs on one device, in this process"
 FIXED = {
-    "attention_backend": Fixed((None, "auto"), "Stateline has its own attention kernels"),
     "cpu_offload_gb": Fixed((0,), "all weights stay on the device"),
     "data_parallel_size": Fixed((1,), _ONE_DEVICE),
     "disable_custom_all_reduce": Fixed((False, True), "it takes True or False"),
@@ -101,7 +119,6 @@ FIXED = {
 def check_arguments(model: object, arguments: Mapping[str, object]) -> Settings:
     """Turn `LLM`'s arguments into settings. `None` asks for an argument's default."""
     others = {name: value for name, value in arguments.items() if name not in ARGUMENTS}
-    _refuse_media(others.pop("limit_mm_per_prompt", None))
     checks.other_arguments("LLM", others, FIXED, ARGUMENTS)
 
     checked = {
@@ -109,6 +126,7 @@ def check_arguments(model: object, arguments: Mapping[str, object]) -> Settings:
         for name, value in arguments.items()
         if name in ARGUMENTS and value is not None
     }
+    checked["max_images"] = checked.pop("limit_mm_per_prompt", None)
     own = {
         field.name: checked.pop(field.name) for field in fields(Settings) if field.name in checked
     }
@@ -118,10 +136,3 @@ def check_arguments(model: object, arguments: Mapping[str, object]) -> Settings:
             "tokenizer names one to load, and skip_tokenizer_init=True loads none. Leave one out."
         )
     return settings
-
-
-def _refuse_media(limits: object) -> None:
-    if limits is not None and (not isinstance(limits, Mapping) or any(limits.values())):
-        raise UnsupportedArgumentError(
-            f"limit_mm_per_prompt={limits!r} isn't supported: prompts are text only. Leave it out."
-        )

@@ -7,12 +7,18 @@ from collections.abc import Callable
 
 from stateline.arguments import Settings
 from stateline.engine.core import Engine
-from stateline.frontend.defaults import default_sampling_params, find_eos_token_ids
+from stateline.frontend.choose_reader import choose_reader
+from stateline.frontend.defaults import (
+    default_sampling_params,
+    find_eos_token_ids,
+    overridden,
+    warn_of_unapplied_settings,
+)
 from stateline.frontend.job import Job
 from stateline.frontend.metrics import Totals
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.tokenizer import load_tokenizer
-from stateline.frontend.validation import check_batch
+from stateline.frontend.validation import check_params
 from stateline.loading.files import ModelFiles
 from stateline.outputs import Metric
 from stateline.sampling_params import SamplingParams
@@ -29,8 +35,11 @@ class Driver:
         self.tokenizer = None if settings.skip_tokenizer_init else load_tokenizer(settings, files)
         self._engine = Engine(config, files)
         self.facts = self._engine.facts
+        self.reader = choose_reader(config, files, self.facts)
+        # Older checkpoints keep their generation settings in config.json.
+        warn_of_unapplied_settings(files.generation_config or files.config)
         self._eos_token_ids = find_eos_token_ids(
-            [files.config | config.hf_overrides, files.generation_config],
+            [overridden(files.config, config.hf_overrides), files.generation_config],
             self.tokenizer,
             self.facts.vocab_size,
         )
@@ -49,7 +58,11 @@ class Driver:
         """Check a whole batch. Nothing is queued yet, so a refusal leaves nothing behind."""
         if params is None:
             params = self.default_params()
-        checked = check_batch(prompts, params, self.facts, self.tokenizer)
+        checked = check_params(params, len(prompts), self.facts, self.tokenizer)
+        prompts = [
+            self.reader.read("The prompt" if len(prompts) == 1 else f"Prompt {index}", prompt)
+            for index, prompt in enumerate(prompts)
+        ]
         return [
             Job(str(next(self._job_ids)), prompt, prompt_params, self.tokenizer)
             for prompt, prompt_params in zip(prompts, checked, strict=True)

@@ -42,6 +42,11 @@ class LLM:
         """What was chosen at start-up: the device, the dtypes and the limits."""
         return self._driver.facts
 
+    @property
+    def image_token_id(self) -> int | None:
+        """The token that marks an image's place in a prompt. None if the model takes no images."""
+        return self._driver.reader.image_token_id
+
     def generate(
         self,
         prompts: PromptArgument | Sequence[PromptArgument],
@@ -51,7 +56,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue each prompt, and return the results in the prompts' order.
 
-        A prompt is a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
+        A prompt is a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A dict may add
+        `"multi_modal_data": {"image": images}`. An encoder-decoder also takes
+        `{"encoder_prompt": prompt, "decoder_prompt": prompt}`.
         """
         checks.other_arguments("generate", others, _FIXED, ["sampling_params", "use_tqdm"])
         return self._run(read_prompts(prompts, self._driver.tokenizer), sampling_params, use_tqdm)

@@ -53,6 +53,9 @@ class RequestOutput:
     metrics: RequestMetrics
     finished: bool = False
     num_cached_tokens: int = 0
+    # For an encoder-decoder, whose `prompt` and `prompt_token_ids` are the decoder's.
+    encoder_prompt: str | None = None
+    encoder_prompt_token_ids: list[int] | None = None
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,7 @@ from stateline.config import EngineConfig
         ("distributed_executor_backend", None, "ray"),
         ("quantization", None, "fp8"),
         ("cpu_offload_gb", 0.0, 4),
-        ("attention_backend", "auto", "XFORMERS"),
-        ("limit_mm_per_prompt", {"image": 0}, {"image": 1}),
+        ("limit_mm_per_prompt", {"video": 0}, {"video": 1}),
         ("kv_cache_dtype", "auto", "fp8"),
         ("mamba_cache_dtype", "auto", "float32"),
         ("tokenizer_mode", "auto", "slow"),
@@ -45,6 +44,9 @@ def test_an_argument_may_only_ask_for_what_happens(tmp_path, name, harmless, ref
         ("load_format", "gguf"),
         ("device", "tpu"),
         ("kernels", "cutlass"),
+        ("attention_backend", "FLASHINFER"),
+        ("limit_mm_per_prompt", {"image": -1}),
+        ("limit_mm_per_prompt", 4),
         ("seed", 0.5),
         ("max_model_len", 0),
         ("max_num_seqs", "8"),
@@ -77,8 +79,24 @@ def test_dtypes_have_vllms_spellings(spelling, dtype):
     assert settings.engine == EngineConfig("folder", dtype=dtype)
 
 
+@pytest.mark.parametrize(
+    ("spelling", "backend"),
+    [
+        ("FLASH_ATTN", "flash_attn"),
+        ("XFORMERS", "xformers"),
+        ("TRITON_ATTN", "triton"),
+        ("TORCH_SDPA", "torch"),
+        ("triton", "triton"),
+    ],
+)
+def test_attention_backends_have_vllms_spellings(spelling, backend):
+    settings = check_arguments("model", {"attention_backend": spelling})
+    assert settings.engine.attention_backend == backend
+
+
 def test_every_engine_setting_is_an_argument():
-    assert {field.name for field in fields(EngineConfig)} <= {"model", *ARGUMENTS}
+    assert check_arguments("model", {"limit_mm_per_prompt": {"image": 3}}).engine.max_images == 3
+    assert {field.name for field in fields(EngineConfig)} <= {"model", "max_images", *ARGUMENTS}
 
 
 def test_every_argument_is_in_the_manual():

@@ -6,7 +6,7 @@ import pytest
 
 from stateline import StatelineError
 from stateline.bench.limits import Speeds, computed_limit
-from stateline.bench.workloads import Stopwatch, find_workload
+from stateline.bench.workloads import Lengths, Stopwatch, find_workload
 from stateline.plan import ModelFacts
 
 H100 = Speeds(bytes_per_s=3.0e12, flop_per_s=786e12)
@@ -66,6 +66,7 @@ def test_the_mixed_lengths_never_change():
 
 class RecordingLLM:
     facts = CODESTRAL
+    image_token_id = None
 
     def __init__(self, cached=0, missing=0):
         self.prompts, self.cached, self.missing = [], cached, missing
@@ -106,6 +107,16 @@ def test_json_from_a_bare_config(bench):
     assert report["startup_s"]["total"] > 0
 
 
+def test_images_from_a_bare_config(stateline, checkpoint, tmp_path, monkeypatch):
+    shutil.copy(checkpoint("mllama") / "config.json", tmp_path)
+    few = find_workload("images")._replace(requests=[Lengths(8, 4)] * 2)
+    monkeypatch.setattr("stateline.bench.suite.find_workload", lambda _: few)
+    flags = ["--load-format", "dummy", "--device", "cpu", "--max-num-seqs", "2", "--repeats", "1"]
+    run = stateline("bench", tmp_path, *flags, "--workloads", "images", "--json")
+    images = json.loads(run.out)["workloads"]["images"]
+    assert images["output_tok_s"] == pytest.approx(2 * 4 / images["seconds"][0])
+
+
 def test_the_table(bench):
     run = bench("--workloads", "prefill")
     assert run.status == 0
@@ -117,6 +128,7 @@ def test_the_table(bench):
     [
         (["--workloads", "decode0"], "decodeN"),
         (["--workloads", "prefill", "--max-model-len", "512"], "2049 tokens"),
+        (["--workloads", "images"], "a model that takes images"),
     ],
 )
 def test_a_workload_that_cannot_run_is_refused(bench, arguments, complaint):

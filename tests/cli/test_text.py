@@ -6,8 +6,10 @@ import pytest
 
 from stateline import LLM, SamplingParams, __version__
 from stateline.engine.core import Engine
+from tests.api.image_model import write_image_model
 from tests.api.processes import run_python
 from tests.api.text_model import SMALL, write_text_model
+from tests.encoders import picture
 
 # Flags may be spelt with underscores, as here, or with hyphens.
 FLAGS = [f"--{name}={value}" for name, value in SMALL.items()]
@@ -35,6 +37,22 @@ def test_generate_prints_only_the_result_on_stdout(model, llm):
     out, err = run_python("-m", "stateline", "generate", model, "Hi", *FLAGS)
     assert out == llm.generate("Hi", GREEDY)[0].outputs[0].text + "\n"
     assert "float32" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "prompt"),
+    [
+        (["Hi"], "<|image|><s>Hi"),
+        (["Hi<|image|>"], "Hi<|image|>"),
+        (["Hi", "--chat"], "<s><|image|>Hi<|end|>"),
+    ],
+)
+def test_generate_looks_at_an_image(stateline, tmp_path, arguments, prompt):
+    folder, image = write_image_model(tmp_path), picture(30, 20)
+    image.save(tmp_path / "cat.png")
+    run = stateline("generate", folder, *arguments, "--image", tmp_path / "cat.png", *FLAGS)
+    given = {"prompt": prompt, "multi_modal_data": {"image": image}}
+    assert run.out == LLM(folder, **SMALL).generate(given, GREEDY)[0].outputs[0].text + "\n"
 
 
 def test_a_streamed_stop_string_is_never_shown(stateline, model, llm):

@@ -8,7 +8,14 @@ from typing import Any
 
 from stateline import __version__
 from stateline.bench.limits import computed_limit
-from stateline.bench.workloads import FIGURES, Lengths, Stopwatch, check_length, find_workload
+from stateline.bench.workloads import (
+    FIGURES,
+    Lengths,
+    Stopwatch,
+    check_images,
+    check_length,
+    find_workload,
+)
 from stateline.console import logger
 
 
@@ -27,6 +34,7 @@ def run_suite(
     facts = llm.facts
     for workload in workloads:
         check_length(workload, facts.max_model_len)
+        check_images(workload, llm)
         if workload.figure == "ms_per_step" and len(workload.requests) > facts.max_num_seqs:
             logger.warning(
                 "Only %d sequences run at once, so each step of %s is really several.",

@@ -6,6 +6,8 @@ import statistics
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from stateline import checks
 from stateline.errors import InvalidArgumentError, StatelineError
 from stateline.sampling_params import SamplingParams
@@ -19,6 +21,7 @@ FIGURES = {
     "input_tok_s": "input tokens/s",
     "output_tok_s": "output tokens/s",
 }
+_PICTURE_SHAPE = (1024, 1024, 3)  # large enough to fill all of Llama 3.2 Vision's tiles
 
 
 class Lengths(NamedTuple):
@@ -30,6 +33,7 @@ class Workload(NamedTuple):
     name: str
     requests: list[Lengths]
     figure: str  # one of FIGURES
+    with_images: bool = False  # one in each request
 
 
 def find_workload(name: str) -> Workload:
@@ -39,9 +43,11 @@ def find_workload(name: str) -> Workload:
         draw = random.Random(0).randint  # the same lengths for every engine that is compared
         requests = [Lengths(draw(100, 1024), draw(100, 512)) for _ in range(512)]
         return Workload(name, requests, "output_tok_s")
+    if name == "images":
+        return Workload(name, [Lengths(128, 128)] * 64, "output_tok_s", with_images=True)
     if match := re.fullmatch(r"decode([1-9][0-9]*)", name):
         return Workload(name, [Lengths(128, 256)] * int(match[1]), "ms_per_step")
-    raise checks.invalid("A workload", "decodeN (such as decode64), prefill or mixed", name)
+    raise checks.invalid("A workload", "decodeN (such as decode64), prefill, mixed or images", name)
 
 
 def check_length(workload: Workload, max_model_len: int | None) -> None:
@@ -53,18 +59,27 @@ def check_length(workload: Workload, max_model_len: int | None) -> None:
         )
 
 
+def check_images(workload: Workload, llm: "LLM") -> None:
+    if workload.with_images and llm.image_token_id is None:
+        raise InvalidArgumentError(
+            f"{workload.name} needs a model that takes images, and Stateline runs "
+            f"{llm.facts.architecture} on text only. Choose other workloads."
+        )
+
+
 class Stopwatch:
-    """Times greedy batches of random token ids. No prompt is ever sent twice."""
+    """Times greedy batches of random tokens and pictures. No prompt is ever sent twice."""
 
     def __init__(self, llm: "LLM") -> None:
         self._llm = llm
         self._random = random.Random(0)
+        self._pixels = np.random.default_rng(0)
 
     def measure(self, workload: Workload, repeats: int) -> dict[str, Any]:
         requests = workload.requests
         # The long workload's runs vary little, so it gets one fewer.
         runs = max(1, repeats - 1) if workload.name == "mixed" else repeats
-        samples = self._samples(requests, runs)
+        samples = self._samples(requests, runs, workload.with_images)
         seconds = statistics.median(samples)
         result: dict[str, Any] = {"figure": workload.figure, "seconds": samples}
         if workload.figure == "input_tok_s":
@@ -78,12 +93,8 @@ class Stopwatch:
             result["first_token_seconds"] = prefills
         return result
 
-    def time(self, requests: list[Lengths]) -> float:
-        vocabulary = range(self._llm.facts.vocab_size)
-        prompts = [
-            {"prompt_token_ids": self._random.choices(vocabulary, k=prompt)}
-            for prompt, _ in requests
-        ]
+    def time(self, requests: list[Lengths], with_images: bool = False) -> float:
+        prompts = [self._prompt(length, with_images) for length, _ in requests]
         params = [
             SamplingParams(temperature=0, max_tokens=output, ignore_eos=True, detokenize=False)
             for _, output in requests
@@ -101,6 +112,19 @@ class Stopwatch:
                 )
         return seconds
 
-    def _samples(self, requests: list[Lengths], runs: int) -> list[float]:
-        self.time([Lengths(prompt, min(output, 8)) for prompt, output in requests[:256]])  # warm-up
-        return [self.time(requests) for _ in range(runs)]
+    def _prompt(self, length: int, with_image: bool) -> dict[str, Any]:
+        vocab_size, mark = self._llm.facts.vocab_size, self._llm.image_token_id
+        token_ids = self._random.choices(range(min(vocab_size, mark or vocab_size)), k=length)
+        if not with_image:
+            return {"prompt_token_ids": token_ids}
+        return {
+            "prompt_token_ids": [mark, *token_ids[1:]],
+            "multi_modal_data": {"image": self._pixels.integers(0, 256, _PICTURE_SHAPE, np.uint8)},
+        }
+
+    def _samples(
+        self, requests: list[Lengths], runs: int, with_images: bool = False
+    ) -> list[float]:
+        warm_up = [Lengths(prompt, min(output, 8)) for prompt, output in requests[:256]]
+        self.time(warm_up, with_images)
+        return [self.time(requests, with_images) for _ in range(runs)]

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -27,6 +28,12 @@ def generate(
     as_chat: Annotated[
         bool, typer.Option("--chat", help="Send the prompt as a message, and print the answer.")
     ] = False,
+    image_files: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--image", exists=True, dir_okay=False, help="An image to look at. May be repeated."
+        ),
+    ] = None,
     *,
     sampling: Flags,
     engine: Flags,
@@ -36,10 +43,18 @@ def generate(
     from stateline.frontend.chat import render_conversations
     from stateline.frontend.prompts import read_prompts
 
+    images = [file.read_bytes() for file in image_files or ()]
     if as_chat:
-        prompts = render_conversations([{"role": "user", "content": prompt}], driver.tokenizer)
+        parts = [{"type": "image_pil", "image_pil": image} for image in images]
+        message = {"role": "user", "content": [*parts, prompt]}
+        prompts = render_conversations([message], driver.tokenizer)
     else:
-        prompts = read_prompts(prompt, driver.tokenizer)
+        given = {"prompt": prompt, "multi_modal_data": {"image": images}}
+        (read,) = read_prompts(given, driver.tokenizer)
+        mark = driver.reader.image_token_id
+        if mark is not None and mark not in read.token_ids:
+            read = read._replace(token_ids=[mark] * len(images) + read.token_ids)
+        prompts = [read]
     (job,) = driver.prepare(prompts, params)
     _stream(driver, job)
 

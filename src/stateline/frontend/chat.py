@@ -11,6 +11,11 @@ from stateline.frontend.tokenizer import Tokenizer, require_tokenizer
 Conversation = Sequence[Mapping[str, Any]]
 
 _MESSAGES = 'a list of messages such as {"role": "user", "content": "Hello"}'
+_PARTS = {
+    "text": '{"type": "text", "text": ...}',
+    "image_url": '{"type": "image_url", "image_url": {"url": "data:..."}}',
+    "image_pil": '{"type": "image_pil", "image_pil": image}',
+}
 
 
 def render_conversations(
@@ -42,9 +47,7 @@ def render_conversations(
 
     listed = checks.items("messages", messages, _MESSAGES)
     conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
-    texts = [tokenizer.render_chat(_read_messages(each), options) for each in conversations]
-    # A template writes its own BOS.
-    return [Prompt(text, tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+    return [_render(conversation, tokenizer, options) for conversation in conversations]
 
 
 def require_chat_template(tokenizer: Tokenizer | None, given: str | None) -> Tokenizer:
@@ -59,32 +62,46 @@ def require_chat_template(tokenizer: Tokenizer | None, given: str | None) -> Tok
     return tokenizer
 
 
-def _read_messages(conversation: object) -> list[dict[str, Any]]:
+def _render(conversation: object, tokenizer: Tokenizer, options: Mapping[str, Any]) -> Prompt:
     messages = checks.items("A conversation", conversation, _MESSAGES)
     if not messages:
         raise InvalidArgumentError("A conversation is empty. Give it at least one message.")
-    return [_read_message(message) for message in messages]
+    read = [_read_message(message) for message in messages]
+    text = tokenizer.render_chat([message for message, _ in read], options)
+    token_ids = tokenizer.encode(text, add_special_tokens=False)  # a template writes its own BOS
+    return Prompt(text, token_ids, tuple(image for _, images in read for image in images))
 
 
-def _read_message(message: object) -> dict[str, Any]:
+def _read_message(message: object) -> tuple[dict[str, Any], list[object]]:
+    """Return the message as a template takes it, and its images."""
     if not isinstance(message, Mapping):
         raise checks.invalid("A message", 'a dict with "role" and "content"', message)
     checks.text("A message's role", message.get("role"))
-    content = message.get("content")
+    content, images = message.get("content"), []
     if content is None and message.get("tool_calls"):
         content = ""
     elif not isinstance(content, str):
-        parts = checks.items("A message's content", content, "a string or a list of parts")
-        content = "\n".join(map(_read_part, parts))
-    return {**message, "content": content}
+        given = checks.items("A message's content", content, "a string or a list of parts")
+        parts = [_read_part(part) for part in given]
+        images = [part.pop("image") for part in parts if part["type"] == "image"]
+        # Only the templates that know images know parts.
+        content = parts if images else "\n".join(part["text"] for part in parts)
+    return {**message, "content": content}, images
 
 
-def _read_part(part: object) -> str:
+def _read_part(part: object) -> dict[str, Any]:
     match part:
         case str(text) | {"type": "text", "text": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
+            return {"type": "text", "text": text}
+        case {"type": "image_url", "image_url": {"url": str(image)} | str(image)} | {
+            "type": "image_pil",
+            "image_pil": image,
+        }:
+            return {"type": "image", "image": image}
+        case {"type": str(kind)} if kind not in _PARTS:
             raise UnsupportedArgumentError(
-                f"Content of type {kind!r} isn't supported: prompts are text only. Leave it out."
+                f"Content of type {kind!r} isn't supported. Use one of {', '.join(_PARTS)}."
             )
-    raise checks.invalid("A part of a message", '{"type": "text", "text": ...}', part)
+        case {"type": str(kind)}:
+            raise checks.invalid("A part of a message", _PARTS[kind], part)
+    raise checks.invalid("A part of a message", _PARTS["text"], part)

@@ -19,6 +19,7 @@ class Job:
         self, request_id: str, prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | None
     ) -> None:
         self._params = params
+        self._encoder_inputs = prompt.encoder_inputs
         self._tokenizer = tokenizer = tokenizer if params.detokenize else None
         self._detokenizers = [
             None if tokenizer is None else Detokenizer(tokenizer, params) for _ in range(params.n)
@@ -34,12 +35,14 @@ class Job:
                 for index in range(params.n)
             ],
             metrics=RequestMetrics(arrival_time=time.time()),
+            encoder_prompt=prompt.source.text if prompt.source else None,
+            encoder_prompt_token_ids=prompt.source.token_ids if prompt.source else None,
         )
 
     def requests(self, ids: Iterator[int], eos_token_ids: frozenset[int]) -> list[Request]:
         prompt = self.output.prompt_token_ids
         return [
-            Request(next(ids), prompt, self._params, eos_token_ids, choice)
+            Request(next(ids), prompt, self._params, eos_token_ids, choice, self._encoder_inputs)
             for choice in range(self._params.n)
         ]
 

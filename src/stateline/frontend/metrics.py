@@ -15,6 +15,7 @@ class Totals:
     def count(self, finished: RequestOutput) -> None:
         self.requests += 1
         self.prompt_tokens += len(finished.prompt_token_ids)
+        self.prompt_tokens += len(finished.encoder_prompt_token_ids or ())
         self.generation_tokens += sum(len(each.token_ids) for each in finished.outputs)
 
     def report(self, model_name: str, stats: EngineStats) -> list[Metric]:

@@ -4,19 +4,23 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from stateline import checks
-from stateline.checks import Fixed
+from stateline.errors import UnsupportedArgumentError
 from stateline.frontend.tokenizer import Tokenizer, require_tokenizer
+from stateline.plan import EncoderInput
 
 PromptArgument = str | Mapping[str, Any]
 
 _FORMS = 'a string, {"prompt": text} or {"prompt_token_ids": ids}'
-_KEYS = ("prompt", "prompt_token_ids")
-_FIXED = {"multi_modal_data": Fixed((None, {}), "prompts are text only")}
+_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data")
+_TWO_PART_KEYS = ("encoder_prompt", "decoder_prompt")
 
 
 class Prompt(NamedTuple):
     text: str | None
     token_ids: list[int]
+    images: tuple[object, ...] = ()  # as given: they are decoded once they have been counted
+    source: "Prompt | None" = None  # an encoder's prompt, beside which this is the decoder's
+    encoder_inputs: tuple[EncoderInput, ...] = ()  # a reader fills these in
 
 
 def read_prompts(prompts: object, tokenizer: Tokenizer | None) -> list[Prompt]:
@@ -27,24 +31,57 @@ def read_prompts(prompts: object, tokenizer: Tokenizer | None) -> list[Prompt]:
 
 
 def _read_prompt(prompt: object, tokenizer: Tokenizer | None) -> Prompt:
+    if not isinstance(prompt, Mapping) or "encoder_prompt" not in prompt:
+        return _read_part(prompt, tokenizer, add_special_tokens=True)
+    _refuse_other_keys(prompt, _TWO_PART_KEYS)
+    source = _read_part(prompt["encoder_prompt"], tokenizer, add_special_tokens=True)
+    if (begun := prompt.get("decoder_prompt")) is None:
+        return Prompt(None, [], source=source)
+    # The tokenizer would end the text with an EOS, and it is to be continued.
+    return _read_part(begun, tokenizer, add_special_tokens=False)._replace(source=source)
+
+
+def _read_part(prompt: object, tokenizer: Tokenizer | None, *, add_special_tokens: bool) -> Prompt:
     if isinstance(prompt, str):
         prompt = {"prompt": prompt}
     if not isinstance(prompt, Mapping):
         raise checks.invalid("A prompt", _FORMS, prompt)
-    others = {key: value for key, value in prompt.items() if key not in _KEYS}
-    checks.other_arguments("A prompt", others, _FIXED, _KEYS)
+    _refuse_other_keys(prompt, _KEYS)
 
+    images = _read_media(prompt.get("multi_modal_data"))
     text = prompt.get("prompt")
     if text is not None and not isinstance(text, str):
         raise checks.invalid("prompt", "a string", text)
     if prompt.get("prompt_token_ids") is not None:
-        return Prompt(text, _read_token_ids(prompt["prompt_token_ids"]))
+        return Prompt(text, _read_token_ids(prompt["prompt_token_ids"]), images)
     if text is None:
         raise checks.invalid("A prompt", _FORMS, prompt)
     if not text:
-        return Prompt(text, [])  # to be refused as empty, even where a BOS would be added
+        return Prompt(text, [], images)  # to be refused as empty, even where a BOS would be added
     tokenizer = require_tokenizer(tokenizer, "A text prompt")
-    return Prompt(text, tokenizer.encode(text, add_special_tokens=True))
+    if images and tokenizer.bos_token and tokenizer.bos_token in text:
+        add_special_tokens = False  # as in Meta's "<|image|><|begin_of_text|>..."
+    return Prompt(text, tokenizer.encode(text, add_special_tokens=add_special_tokens), images)
+
+
+def _refuse_other_keys(prompt: Mapping[str, object], known: tuple[str, ...]) -> None:
+    others = {key: value for key, value in prompt.items() if key not in known}
+    checks.other_arguments("A prompt", others, {}, known)
+
+
+def _read_media(media: object) -> tuple[object, ...]:
+    if media is None:
+        return ()
+    if not isinstance(media, Mapping):
+        raise checks.invalid("multi_modal_data", '{"image": one image or a list}', media)
+    if others := [kind for kind in media if kind != "image"]:
+        raise UnsupportedArgumentError(
+            f"multi_modal_data has {others[0]!r}, but only 'image' is supported. Leave it out."
+        )
+    images: Any = media.get("image")
+    if isinstance(images, list | tuple) or getattr(images, "ndim", None) == 4:
+        return tuple(images)
+    return () if images is None else (images,)
 
 
 def _read_token_ids(given: object) -> list[int]:

@@ -14,7 +14,7 @@ from tokenizers.decoders import DecodeStream
 
 from stateline.arguments import Settings
 from stateline.errors import InvalidArgumentError, ModelLoadError
-from stateline.loading.files import ModelFiles
+from stateline.loading.files import ModelFiles, read_json
 
 _STATE_SPACES_TOKENIZER = "EleutherAI/gpt-neox-20b"
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -25,6 +25,7 @@ class Tokenizer:
     def __init__(self, pretrained: Any) -> None:
         self.pretrained = pretrained
         self.backend = pretrained.backend_tokenizer
+        self.bos_token: str | None = pretrained.bos_token
         self.eos_token_id: int | None = pretrained.eos_token_id
         # SentencePiece drops the space before a text's first word. Output continues a prompt, so
         # it is decoded behind this anchor. The prompt's own end won't do: it may split a character.
@@ -97,7 +98,11 @@ def load_tokenizer(settings: Settings, model: ModelFiles) -> Tokenizer:
     if not _has_tokenizer(files.folder):
         raise ModelLoadError(f"{files.name} has no tokenizer files. {_REMEDY}")
     try:
-        return Tokenizer(_from_folder(files.folder))
+        pretrained = _from_folder(files.folder)
+        # A model that takes images keeps the template that marks them in its processor's file.
+        if (template := files.folder / "chat_template.json").is_file():
+            pretrained.chat_template = read_json(template)["chat_template"]
+        return Tokenizer(pretrained)
     except Exception as error:  # tokenizers reports a damaged file as a bare Exception
         raise ModelLoadError(
             f"Can't load the tokenizer of {files.name}: {_first_line(error)} {_REMEDY}"

@@ -4,56 +4,58 @@ from collections.abc import Collection
 
 from stateline import checks
 from stateline.errors import InvalidArgumentError
-from stateline.frontend.prompts import Prompt
 from stateline.frontend.tokenizer import Tokenizer, require_tokenizer
 from stateline.plan import ModelFacts
 from stateline.sampling_params import WHOLE_VOCABULARY, SamplingParams
 
 
-def check_batch(
-    prompts: list[Prompt], params: object, facts: ModelFacts, tokenizer: Tokenizer | None
+def check_params(
+    params: object, count: int, facts: ModelFacts, tokenizer: Tokenizer | None
 ) -> list[SamplingParams]:
-    """Return each prompt's parameters, as copies that the caller can no longer change."""
-    for index, prompt in enumerate(prompts):
-        name = "The prompt" if len(prompts) == 1 else f"Prompt {index}"
-        _check_prompt(name, prompt.token_ids, facts)
-
+    """Return the parameters of `count` prompts, as copies that the caller can no longer change."""
     if isinstance(params, SamplingParams):
-        return [_check_params(params, facts.vocab_size, tokenizer)] * len(prompts)
+        return [_checked_copy(params, facts.vocab_size, tokenizer)] * count
     listed = checks.items("sampling_params", params, "a SamplingParams or a list of them")
-    if len(listed) != len(prompts):
+    if len(listed) != count:
         raise InvalidArgumentError(
-            f"There are {len(prompts)} prompts and {len(listed)} sampling_params. "
+            f"There are {count} prompts and {len(listed)} sampling_params. "
             "Pass one SamplingParams, or one for each prompt."
         )
-    return [_check_params(each, facts.vocab_size, tokenizer) for each in listed]
+    return [_checked_copy(each, facts.vocab_size, tokenizer) for each in listed]
 
 
-def _check_prompt(name: str, token_ids: list[int], facts: ModelFacts) -> None:
+def check_not_empty(name: str, token_ids: list[int]) -> None:
     if not token_ids:
         raise InvalidArgumentError(f"{name} is empty. Give it at least one token.")
+
+
+def check_prompt(
+    name: str, token_ids: list[int], facts: ModelFacts, image_token_id: int | None = None
+) -> None:
+    """The image token may lie beyond the vocabulary, which is what the model can write."""
+    check_not_empty(name, token_ids)
     if facts.max_model_len is not None and len(token_ids) >= facts.max_model_len:
         raise InvalidArgumentError(
             f"{name} has {len(token_ids)} tokens, which leaves no room for output within "
             f"max_model_len ({facts.max_model_len}). Shorten it, or raise max_model_len."
         )
-    _check_in_vocabulary(name, token_ids, facts.vocab_size)
+    check_in_vocabulary(name, set(token_ids) - {image_token_id}, facts.vocab_size)
 
 
-def _check_params(given: object, vocab_size: int, tokenizer: Tokenizer | None) -> SamplingParams:
+def _checked_copy(given: object, vocab_size: int, tokenizer: Tokenizer | None) -> SamplingParams:
     if not isinstance(given, SamplingParams):
         raise checks.invalid("Each of sampling_params", "a stateline.SamplingParams", given)
     params = given.clone()
     if params.stop:
         require_tokenizer(tokenizer, "A stop string")
-    _check_in_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size)
-    _check_in_vocabulary("logit_bias", params.logit_bias or (), vocab_size)
+    check_in_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size)
+    check_in_vocabulary("logit_bias", params.logit_bias or (), vocab_size)
     params.logprobs = _logprob_count("logprobs", params.logprobs, vocab_size)
     params.prompt_logprobs = _logprob_count("prompt_logprobs", params.prompt_logprobs, vocab_size)
     return params
 
 
-def _check_in_vocabulary(name: str, token_ids: Collection[int], vocab_size: int) -> None:
+def check_in_vocabulary(name: str, token_ids: Collection[int], vocab_size: int) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < vocab_size:
             raise InvalidArgumentError(

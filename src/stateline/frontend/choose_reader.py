@@ -1,0 +1,42 @@
+"""Chooses the reader that a model's config calls for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stateline.config import EngineConfig
+from stateline.errors import ModelLoadError
+from stateline.frontend.defaults import overridden
+from stateline.frontend.readers import SourceReader, TextReader
+from stateline.loading.files import ModelFiles, read_json
+from stateline.plan import ModelFacts
+
+
+def choose_reader(engine: EngineConfig, files: ModelFiles, facts: ModelFacts) -> TextReader:
+    config = overridden(files.config, engine.hf_overrides)
+    if config.get("model_type") == "mllama":
+        # Only a model that takes images pays for importing Pillow.
+        from stateline.frontend.image_reader import ImageReader
+        from stateline.frontend.tiles import PUBLISHED
+
+        preprocessor = _find_preprocessor(files)
+        if preprocessor is None and engine.load_format == "dummy":
+            preprocessor = PUBLISHED
+        return ImageReader(facts, config, preprocessor)
+    if config.get("is_encoder_decoder", config.get("model_type") == "bart"):
+        return SourceReader(facts, config | files.generation_config | engine.hf_overrides)
+    if facts.max_encoder_inputs:
+        raise ModelLoadError(
+            f"{facts.architecture} has an encoder, but its config doesn't say what that reads. "
+            "Set model_type or is_encoder_decoder in config.json."
+        )
+    return TextReader(facts)
+
+
+def _find_preprocessor(files: ModelFiles) -> Mapping[str, Any] | None:
+    """Published models have the first file, and transformers 5 saves a processor as the second."""
+    for name in ("preprocessor_config.json", "processor_config.json"):
+        path = files.folder / name
+        if path.is_file() or (files.snapshot and files.snapshot.fetch(name)):
+            content = read_json(path)
+            return content.get("image_processor") if name == "processor_config.json" else content
+    return None

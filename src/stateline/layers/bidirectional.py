@@ -1,0 +1,29 @@
+"""Self-attention inside an encoder, where tokens see one another in both directions."""
+
+import torch
+from torch import Tensor, nn
+
+from stateline.kernels import Context
+from stateline.layers.attention import AttentionConfig
+from stateline.layers.linear import Linear
+
+
+class BidirectionalAttention(nn.Module):
+    """Tokens from `real_count` on are padding: all see them, but they don't see one another."""
+
+    def __init__(self, name: str, config: AttentionConfig) -> None:
+        super().__init__()
+        self.head_size = config.head_size
+        width = config.heads * config.head_size
+        outputs = {f"{name}.{part}_proj": width for part in "qkv"}
+        self.qkv = Linear(config.width, outputs, config.bias)
+        self.out = Linear(width, {f"{name}.{config.output_name}": config.width}, config.bias)
+
+    def forward(self, x: Tensor, context: Context, real_count: int | None = None) -> Tensor:
+        query, keys, values = self.qkv(x, context).unflatten(1, (3, -1, self.head_size)).unbind(1)
+        attend, scale = context.kernels.encoder_attention, self.head_size**-0.5
+        mixed = attend(query[:real_count], keys, values, scale)
+        if real_count is not None:
+            padding = attend(query[real_count:], keys[:real_count], values[:real_count], scale)
+            mixed = torch.cat((mixed, padding))
+        return self.out(mixed.flatten(1), context)

@@ -1,0 +1,123 @@
+"""BART: an encoder reads the prompt, and a decoder with learned positions writes the output."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stateline.kernels import Context, Step
+from stateline.layers.attention import Attention, AttentionConfig
+from stateline.layers.bidirectional import BidirectionalAttention
+from stateline.layers.cross_attention import ProjectedCrossAttention
+from stateline.layers.decoder import Block, Decoder
+from stateline.layers.encoder import Encoder
+from stateline.layers.mlp import MLP
+from stateline.layers.norm import LayerNorm
+from stateline.layers.weight import Weight
+from stateline.models.config import Config, divide
+from stateline.models.model import Blueprint
+from stateline.plan import EncoderInput
+
+EPS = 1e-5
+FIRST_POSITION = 2  # fairseq keeps the rows before it for padding
+EMBEDDING = "model.shared."
+# What comes before the MLP in each layer, by stored name.
+MIXERS: dict[str, dict[str, Callable[[str, AttentionConfig], nn.Module]]] = {
+    "encoder": {"self_attn": BidirectionalAttention},
+    "decoder": {"self_attn": Attention, "encoder_attn": ProjectedCrossAttention},
+}
+
+
+class PostNormBlock(Block):
+    """The norm is the one that ends the layer before, and its result is the new residual."""
+
+    def forward(self, x: Tensor, residual: Tensor, step: Context) -> Tensor:
+        return self.layer(residual.copy_(self.norm(x, residual, step)), step)
+
+
+class Positions(nn.Module):
+    """A stack's first block: it scales the embeddings, and adds a vector for each position."""
+
+    def __init__(self, name: str, count: int, width: int, scale: float) -> None:
+        super().__init__()
+        self.count = count
+        self.scale = scale
+        self.table = Weight({f"{name}.embed_positions.weight": FIRST_POSITION + count}, width)
+
+    def add(self, x: Tensor, positions: Tensor) -> Tensor:
+        return self.table.data[FIRST_POSITION:].index_select(0, positions).add_(x, alpha=self.scale)
+
+    def forward(self, x: Tensor, residual: Tensor, step: Step) -> Tensor:
+        return self.add(x, step.positions.clamp(0, self.count - 1))  # padding's may be anything
+
+
+class TextEncoder(Encoder):
+    """An input's data are its `token_ids`."""
+
+    max_inputs = 1
+
+    def __init__(
+        self, embedding: Weight, positions: Positions, blocks: list[Block], final_norm: LayerNorm
+    ) -> None:
+        super().__init__()
+        self.embedding = embedding
+        self.positions = positions
+        self.blocks = nn.ModuleList(blocks)
+        self.final_norm = final_norm
+
+    def largest_input(self) -> EncoderInput:
+        count = self.positions.count
+        return EncoderInput({"token_ids": np.zeros(count, np.int64)}, count)
+
+    def forward(self, data: Mapping[str, Tensor], length: int, context: Context) -> Tensor:
+        x = nn.functional.embedding(data["token_ids"], self.embedding.data)
+        x = self.positions.add(x, torch.arange(length, device=x.device))
+        residual = torch.zeros_like(x)
+        for block in self.blocks:
+            x = block(x, residual, context)
+        return self.final_norm(x, residual, context)
+
+
+def build(config: Config) -> Blueprint:
+    config.refuse_unless("activation_function", "gelu", feature='activations other than "gelu"')
+    config.refuse_unless("tie_word_embeddings", True, feature="an untied head in BART")
+    config.refuse_unless("is_encoder_decoder", True, feature="BART without its encoder")
+    for key in ("normalize_before", "add_final_layer_norm", "static_position_embeddings"):
+        config.refuse_unless(key, False, feature="mBART's or Marian's layout")
+    config.refuse_unless("normalize_embedding", True, feature="Marian's layout")
+
+    width = config.size(("d_model", "hidden_size"), 1024)
+    embedding = Weight({f"{EMBEDDING}weight": config.size("vocab_size", 50265)}, width)
+    encoder = TextEncoder(embedding, *_stack(config, "encoder", width))
+    positions, blocks, final_norm = _stack(config, "decoder", width)
+    decoder = Decoder(embedding, [positions, *blocks], final_norm, embedding, encoder=encoder)
+    return Blueprint(
+        decoder,
+        positions.count,
+        renamed={f"model.{side}.embed_tokens.": EMBEDDING for side in ("encoder", "decoder")},
+        # The bias is a buffer of zeros that training never changes, and some checkpoints lack it.
+        ignored=("model.*coder.version", "final_logits_bias"),
+    )
+
+
+def _stack(config: Config, side: str, width: int) -> tuple[Positions, list[Block], LayerNorm]:
+    heads_key = f"{side}_attention_heads"
+    heads, mlp_width = config.size(heads_key, 16), config.size(f"{side}_ffn_dim", 4096)
+    head_size = divide(width, heads, "d_model", heads_key)
+    attention = AttentionConfig(width, heads, heads, head_size, bias=True, output_name="out_proj")
+
+    blocks: list[Block] = []
+    norm = LayerNorm(f"model.{side}.layernorm_embedding", width, EPS)
+    for index in range(config.size((f"{side}_layers", "num_hidden_layers"), 12)):
+        name = f"model.{side}.layers.{index}"
+        for part, mixer in MIXERS[side].items():
+            blocks.append(PostNormBlock(norm, mixer(f"{name}.{part}", attention)))
+            norm = LayerNorm(f"{name}.{part}_layer_norm", width, EPS)
+        mlp = MLP(f"{name}.fc1", f"{name}.fc2", width, mlp_width, "gelu", bias=True)
+        blocks.append(PostNormBlock(norm, mlp))
+        norm = LayerNorm(f"{name}.final_layer_norm", width, EPS)
+
+    scale = width**0.5 if config.flag("scale_embedding", False) else 1.0
+    count = config.size("max_position_embeddings", 1024)
+    return Positions(f"model.{side}", count, width, scale), blocks, norm

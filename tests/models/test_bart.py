@@ -1,0 +1,70 @@
+"""BART beyond the suite: its configs, and the published weights."""
+
+import math
+
+import pytest
+import torch
+
+from stateline import LLM, ModelLoadError, SamplingParams
+from stateline.models import build_model
+from tests.engine.parity import make_llm, scored
+
+ARTICLES = [
+    "The town council voted on Tuesday to rebuild the harbour wall, which was breached twice "
+    "during last winter's storms. The work will cost 4.2 million pounds and take eighteen months. "
+    "Fishermen welcomed the decision, but said that closing the east quay during construction "
+    "would force them to land their catch twenty miles away. The council has promised to pay for "
+    "the extra fuel. Work begins in March.",
+    "Astronomers have found water vapour around a planet 120 light years from Earth. The planet "
+    "is twice the size of ours, and circles a cool red star once every month. The team, which "
+    "used a space telescope, warned that the finding is no evidence of life.",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_greedy_summaries_equal_those_of_transformers():
+    from transformers import BartForConditionalGeneration
+
+    name = "facebook/bart-large-cnn"
+    llm = LLM(name, dtype="float32", max_num_seqs=2, kv_cache_memory_bytes=2**29)
+    results = llm.generate(ARTICLES, SamplingParams(temperature=0, max_tokens=80))
+    tokenizer = llm.get_tokenizer()
+    del llm
+
+    oracle = BartForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
+    greedy = {"num_beams": 1, "no_repeat_ngram_size": 0, "min_length": 0, "max_length": 82}
+    oracle.generation_config.update(**greedy, forced_eos_token_id=None)
+    for article, result in zip(ARTICLES, results, strict=True):
+        (expected,) = oracle.generate(**tokenizer(article, return_tensors="pt")).tolist()
+        (output,) = result.outputs
+        assert result.prompt_token_ids + output.token_ids == expected
+        assert output.text == tokenizer.decode(expected, skip_special_tokens=True)
+        assert output.finish_reason == "stop"
+
+
+def test_dummy_weights_run_when_cut_short(checkpoint):
+    llm = make_llm(checkpoint("bart"), load_format="dummy", hf_overrides={"num_hidden_layers": 1})
+    (result,) = llm.generate({"prompt_token_ids": [5, 6]}, scored(2), False)
+    assert math.isfinite(result.outputs[0].cumulative_logprob)
+
+
+def test_each_stacks_own_depth_wins_over_a_stored_num_hidden_layers():
+    config = {"model_type": "bart", "num_hidden_layers": 12, "decoder_layers": 6}
+    decoder = build_model(config, {}).decoder
+    assert (len(decoder.encoder.blocks), len(decoder.blocks)) == (12 * 2, 1 + 6 * 3)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("activation_function", "relu"),
+        ("tie_word_embeddings", False),
+        ("normalize_before", True),
+        ("static_position_embeddings", True),
+        ("decoder_attention_heads", 7),
+    ],
+)
+def test_a_config_that_cannot_run_is_refused_by_name(key, value):
+    with pytest.raises(ModelLoadError, match=key):
+        build_model({"model_type": "bart", key: value}, {})

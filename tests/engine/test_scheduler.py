@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import astuple
+from itertools import chain
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -150,7 +151,7 @@ class Serving(RuleBasedStateMachine):
     def every_page_and_row_has_one_owner(self):
         scheduler = self.scheduler
         holders = set(scheduler.running.values()).union(*scheduler.in_flight)
-        held = [page for holder in holders for page in sum(astuple(holder.holding), [])]
+        held = [page for holder in holders for page in chain(*astuple(holder.holding))]
         assert sorted(held + self.pool.free) == list(range(self.pool.size))
         assert sorted([holder.row for holder in holders] + scheduler.free_rows) == list(
             range(self.rows)

@@ -4,9 +4,12 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from stateline import LLM, ModelLoadError, SamplingParams
 from stateline.models import build_model
+from tests.checkpoints import random_prompts
+from tests.encoders import write_bart
 from tests.engine.parity import make_llm, scored
 
 ARTICLES = [
@@ -68,3 +71,18 @@ def test_each_stacks_own_depth_wins_over_a_stored_num_hidden_layers():
 def test_a_config_that_cannot_run_is_refused_by_name(key, value):
     with pytest.raises(ModelLoadError, match=key):
         build_model({"model_type": "bart", key: value}, {})
+
+
+def test_a_stored_logit_bias_counts_and_an_absent_one_is_zero(tmp_path):
+    def first_token():
+        (result,) = make_llm(tmp_path).generate(random_prompts(5), scored(1), use_tqdm=False)
+        return result.outputs[0].token_ids[0]
+
+    path = write_bart(tmp_path) / "model.safetensors"
+    tensors, unbiased = load_file(path), first_token()
+    bias = tensors.pop("final_logits_bias")
+    save_file(tensors, path)
+    assert first_token() == unbiased
+    bias[0, unbiased - 1] = 50
+    save_file(tensors | {"final_logits_bias": bias}, path)
+    assert first_token() == unbiased - 1

@@ -13,9 +13,6 @@ from transformers import AutoConfig, AutoModel
 from stateline.errors import ModelLoadError
 from stateline.layers.weight import weights_of
 from stateline.loading.files import read_json
-from stateline.loading.formats import list_tensors
-from stateline.loading.matching import match_tensors
-from stateline.loading.stacks import unstack_experts
 from stateline.models import build_model
 from tests.checkpoints import edit_config, random_prompts
 from tests.engine.parity import assert_matches, make_llm, scored
@@ -23,7 +20,7 @@ from tests.families.delta_net import QWEN, write_qwen
 from tests.minimind import CONFIG as MINIMIND
 from tests.minimind import minimind_logprobs, write_minimind
 from tests.models.test_configs import summary
-from tests.oracle import load_oracle, oracle_logprobs
+from tests.oracle import oracle_logprobs
 
 NEXT = {"model_type": "qwen3_next", "num_hidden_layers": 1}
 NESTED = {"model_type": "qwen3_5", "text_config": {"num_hidden_layers": 8, "hidden_size": 64}}
@@ -106,16 +103,6 @@ def test_qwen3_next_as_published(tmp_path):
     path = tmp_path / "model.safetensors"
     save_file(load_file(path) | {"mtp.fc.weight": torch.ones(2, 2)}, path, {"format": "pt"})
     check(tmp_path)
-
-
-def test_stacked_experts_are_read_as_those_saved_apart(tmp_path):
-    folder, stacked = write_qwen("qwen3_5_moe_text", tmp_path / "apart"), tmp_path / "s.safetensors"
-    save_file(load_oracle(folder).state_dict(), stacked)
-    assert any(tensor.name.endswith("experts.gate_up_proj") for tensor in list_tensors(stacked))
-    model = build_model(read_json(folder / "config.json"), {})
-    found = match_tensors(model, unstack_experts(list_tensors(stacked)), "stacked")
-    for name, apart in load_file(folder / "model.safetensors").items():
-        assert torch.equal(found[name].read(), apart)
 
 
 @pytest.mark.parametrize(

@@ -65,9 +65,10 @@ def test_preempted(checkpoint, kind, path, run):
     assert scheduler.preemptions == 2 and scheduler.pool.usage == 0
 
 
-@pytest.mark.parametrize("_", [pytest.param(None, id="", marks=[] if ON_GPU else pytest.mark.slow)])
-def test_triton(checkpoint, kind, run, _):
-    """Without a GPU, this is the whole engine in Triton's interpreter."""
+@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="the other tests run these kernels on the GPU")
+def test_triton(checkpoint, kind, run):
+    """The whole engine in Triton's interpreter."""
     llm = make_llm(checkpoint(kind), TRITON, max_num_batched_tokens=7)
     run(llm, [6, 9], [scored(4), scored(2)])
 
@@ -76,3 +77,18 @@ def test_triton(checkpoint, kind, run, _):
 def test_bfloat16_is_right_to_rounding(checkpoint, kind, path, run):
     llm = make_llm(checkpoint(kind), path, dtype="bfloat16", max_num_batched_tokens=50)
     run(llm, [70, 3], scored(20), tolerance="bfloat16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("backend", "dtype", "tolerance"),
+    [
+        ("triton", "float32", 1e-3),
+        ("torch", "float32", 1e-3),
+        ("xformers", "float32", 1e-3),
+        ("flash_attn", "bfloat16", "bfloat16"),  # it has no float32
+    ],
+)
+def test_attention_backends(checkpoint, kind, run, backend, dtype, tolerance):
+    arguments = {"attention_backend": backend, "dtype": dtype, "max_num_batched_tokens": 50}
+    run(make_llm(checkpoint(kind), TRITON, **arguments), [70, 3, 30], scored(10), tolerance)

@@ -30,12 +30,14 @@ class Weight(nn.Module):
         dtype: torch.dtype | None = None,
         dummy: Filler | None = None,
         arrange: Callable[[Tensor], Tensor] | None = None,
+        optional: bool = False,
     ) -> None:
         super().__init__()
         self.segments = dict(segments)
         self.shape = (sum(segments.values()), *rest)
         self.dtype = dtype  # None: the model's
         self.arrange = arrange
+        self.optional = optional  # zero if the checkpoint lacks it
         bound = (3 / prod(rest)) ** 0.5  # a product with such a matrix keeps its input's scale
         self.dummy = dummy or uniform(-bound, bound)
 

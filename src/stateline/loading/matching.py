@@ -19,15 +19,16 @@ def match_tensors(
     model: Model, stored: Iterable[StoredTensor], source: str
 ) -> dict[str, StoredTensor]:
     """The stored tensor for each declared name, in the order of the files."""
-    shapes = {
-        name: (rows, *weight.shape[1:])
-        for weight in weights_of(model.decoder)
-        for name, rows in weight.segments.items()
-    }
     copies: dict[str, list[StoredTensor]] = defaultdict(list)
     for tensor in _unstack(model, stored):
         if not model.ignores(tensor.name):
             copies[model.declared_name(tensor.name)].append(tensor)
+    shapes = {
+        name: (rows, *weight.shape[1:])
+        for weight in weights_of(model.decoder)
+        for name, rows in weight.segments.items()
+        if name in copies or not weight.optional
+    }
 
     _check_dtypes([tensor for name in copies if name in shapes for tensor in copies[name]], source)
     _check_names_and_shapes(shapes, copies, source)

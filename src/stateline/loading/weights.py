@@ -37,7 +37,8 @@ def load_weights(
 
 def _allocate(weights: list[Weight], device: torch.device, dtype: torch.dtype) -> None:
     for weight in weights:
-        weight.data = torch.empty(weight.shape, dtype=weight.dtype or dtype, device=device)
+        allocate = torch.zeros if weight.optional else torch.empty
+        weight.data = allocate(weight.shape, dtype=weight.dtype or dtype, device=device)
 
 
 def _copy(sources: dict[str, StoredTensor], weights: list[Weight]) -> None:

@@ -91,13 +91,21 @@ def build(config: Config) -> Blueprint:
     embedding = Weight({f"{EMBEDDING}weight": config.size("vocab_size", 50265)}, width)
     encoder = TextEncoder(embedding, *_stack(config, "encoder", width))
     positions, blocks, final_norm = _stack(config, "decoder", width)
-    decoder = Decoder(embedding, [positions, *blocks], final_norm, embedding, encoder=encoder)
+    logit_bias = Weight({"final_logits_bias": 1}, embedding.shape[0], optional=True)
+    decoder = Decoder(
+        embedding,
+        [positions, *blocks],
+        final_norm,
+        embedding,
+        logit_bias=logit_bias,
+        encoder=encoder,
+    )
     return Blueprint(
         decoder,
         positions.count,
         renamed={f"model.{side}.embed_tokens.": EMBEDDING for side in ("encoder", "decoder")},
         # The bias is a buffer of zeros that training never changes, and some checkpoints lack it.
-        ignored=("model.*coder.version", "final_logits_bias"),
+        ignored=("model.*coder.version",),
     )
 
 

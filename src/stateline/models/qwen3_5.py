@@ -9,12 +9,14 @@ from dataclasses import replace
 
 from torch import nn
 
+from stateline.layers.experts import ExpertNames
 from stateline.layers.mlp import GatedMLP
 from stateline.models.config import Config, config_error
 from stateline.models.model import Blueprint
 from stateline.models.qwen3_next import Defaults, build_hybrid, read_experts
 
 TEXT = "text_config"
+STACKED = {"experts.gate_up_proj": ExpertNames().up, "experts.down_proj": [ExpertNames().down]}
 
 
 def build(config: Config) -> Blueprint:
@@ -39,7 +41,8 @@ def build_moe_text(config: Config) -> Blueprint:
     def experts(_: int, name: str, width: int) -> nn.Module:
         return read_experts(config, name, width, default_count=256, default_chosen=8)
 
-    return _without_vision(build_hybrid(config, Defaults(248320, 2048, 40, 2), experts, False))
+    blueprint = build_hybrid(config, Defaults(248320, 2048, 40, 2), experts, False)
+    return _without_vision(replace(blueprint, stacked=STACKED))
 
 
 def _without_vision(blueprint: Blueprint) -> Blueprint:

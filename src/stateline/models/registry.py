@@ -81,6 +81,8 @@ DTYPES = {
     "float16": torch.float16,
     "bfloat16": torch.bfloat16,
 }
+DTYPE_KEYS = ("dtype", "torch_dtype", "text_config.dtype", "text_config.torch_dtype")
+STATE_DTYPE_KEYS = ("mamba_ssm_cache_dtype", "mamba_ssm_dtype", "text_config.mamba_ssm_dtype")
 GENERATION_KEYS = {"bos_token_id", "eos_token_id", "pad_token_id"}  # no model file reads these
 
 
@@ -92,10 +94,8 @@ def build_model(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Mode
     model = Model(
         **vars(architecture.build(reader)),
         architecture=architecture.name,
-        dtype=DTYPES[reader.choice(("dtype", "torch_dtype"), DTYPES, "auto")],
-        state_dtype=DTYPES[
-            reader.choice(("mamba_ssm_cache_dtype", "mamba_ssm_dtype"), DTYPES, "auto")
-        ],
+        dtype=DTYPES[reader.choice(DTYPE_KEYS, DTYPES, "auto")],
+        state_dtype=DTYPES[reader.choice(STATE_DTYPE_KEYS, DTYPES, "auto")],
     )
     if unknown := overrides.keys() - config.keys() - reader.keys_read - GENERATION_KEYS:
         raise ModelLoadError(

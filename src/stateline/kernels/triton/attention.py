@@ -15,11 +15,13 @@ from stateline.kernels.triton.attention_kernels import (
     join_splits,
 )
 from stateline.kernels.triton.common import LOG2_E, ceil_div, dot_width, power_of_two
+from stateline.kernels.triton.overlap import overlapped
 
 _PROGRAMS_TO_FILL_A_GPU = 512
 _MAX_SPLITS = 32
 SINGLE = {"num_warps": 4, "num_stages": 3}
-LONG = {"num_warps": 4, "num_stages": 3}
+LONG = {"num_stages": 3}
+PACK = [1]
 DENSE = {"QUERIES": 2 * CHUNK, "num_warps": 8, "num_stages": 3}
 
 
@@ -56,14 +58,30 @@ def _paged(
             shape = (singles, heads, splits, head_size + PART_EXTRAS.value)
             parts = query.new_empty(shape, dtype=torch.float32)
         attend_single[(kv_heads, singles, splits)](
-            *arguments, parts, QUERIES=dot_width(heads // kv_heads), **sizes, **SINGLE
+            *arguments,
+            parts,
+            QUERIES=dot_width(heads // kv_heads),
+            **sizes,
+            **SINGLE,
+            **overlapped(),
         )
         if splits > 1:
             join_splits[(heads, singles)](
-                parts, out, step.spans, splits, heads, head_size, dot_width(head_size), _MAX_SPLITS
+                parts,
+                out,
+                step.spans,
+                splits,
+                heads,
+                head_size,
+                dot_width(head_size),
+                _MAX_SPLITS,
+                **overlapped(),
             )
     if step.long_count:
-        attend_long[(heads, step.blocks.shape[0])](*arguments, step.blocks, **sizes, **LONG)
+        pack = PACK[0] if heads // kv_heads % PACK[0] == 0 else 1
+        attend_long[(heads // pack, step.blocks.shape[0])](
+            *arguments, step.blocks, PACK=pack, num_warps=4 * pack, **sizes, **LONG
+        )
     return out
 
 

@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from stateline.kernels.triton.common import CHUNK, dot, load_block, load_span
+from stateline.kernels.triton.overlap import let_next_start, wait_for_inputs
 
 PART_EXTRAS = constexpr(16)  # after a split's sum: its largest score, its mass, and alignment
 _LOWEST = constexpr(-1e30)  # finite, so that a query that sees nothing gets zeros and no NaN
@@ -96,6 +97,7 @@ def attend_single(
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, QUERIES: constexpr,
 ) -> None:  # fmt: skip
     """A program takes the query heads of one KV head, over one split of one sequence's keys."""
+    let_next_start()
     kv_head, span, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     row, token, size, position = load_span(spans, span)
     if size == 0:
@@ -106,6 +108,7 @@ def attend_single(
     share = tl.cdiv(end - first, tl.num_programs(2) * KEYS) * KEYS
     first, end = first + split * share, tl.minimum(first + (split + 1) * share, end)
 
+    wait_for_inputs()
     member = tl.arange(0, QUERIES)
     head, real = kv_head * (HEADS // KV_HEADS) + member, member < HEADS // KV_HEADS
     queries = _load_heads(query + token * Q_STRIDE + head * D, real, D)
@@ -129,6 +132,7 @@ def join_splits(
     parts: tensor, out: tensor, spans: tensor, splits: tensor,
     HEADS: constexpr, D: constexpr, BLOCK_D: constexpr, MAX_SPLITS: constexpr,
 ) -> None:  # fmt: skip
+    let_next_start()
     head, span = tl.program_id(0), tl.program_id(1)
     _, token, size, _ = load_span(spans, span)
     if size == 0:
@@ -136,6 +140,7 @@ def join_splits(
     split, d = tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_D)
     part = parts + ((span * HEADS + head) * splits + split) * (D + PART_EXTRAS)
     real = split < splits
+    wait_for_inputs()
     means = tl.load(part[:, None] + d[None, :], real[:, None] & (d < D)[None, :], 0.0)
     largest = tl.load(part + D, real, _LOWEST)
     mass = tl.load(part + D + 1, real, 0.0) * tl.exp2(largest - tl.max(largest))
@@ -148,17 +153,18 @@ def attend_long(
     query: tensor, keys: tensor, values: tensor, out: tensor, spans: tensor, ranges: tensor,
     table: tensor, table_width: tensor, scale: tensor, blocks: tensor,
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
-    HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr,
+    HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, PACK: constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one head over one chunk. The last chunks have most keys, so they go first."""
-    head = tl.program_id(0)
+    """A program takes one chunk of PACK heads that share keys. Late chunks, the longest, go first."""
+    first_head, member = tl.program_id(0) * PACK, tl.arange(0, PACK * CHUNK)
+    head = first_head + member // CHUNK
     span, ordinal = load_block(blocks, tl.num_programs(1) - 1 - tl.program_id(1))
     row, first_token, size, start = load_span(spans, span)
     boundary = (start // CHUNK + ordinal) * CHUNK
-    position = boundary + tl.arange(0, CHUNK)
+    position = boundary + member % CHUNK
     token, real = first_token + position - start, (position >= start) & (position < start + size)
     queries = _load_heads(query + token * Q_STRIDE + head * D, real, D)
-    kv_offset = head // (HEADS // KV_HEADS) * D
+    kv_offset = first_head // (HEADS // KV_HEADS) * D
     source = keys + kv_offset, values + kv_offset, table + row * table_width, scale
 
     running = _nothing_yet(queries)

@@ -16,6 +16,7 @@ from stateline.kernels.triton.common import (
     only_if,
     silu,
 )
+from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
 
 SINGLE = {"BLOCK": 512, "TOKENS": 1, "num_warps": 2}
 LONG = {"BLOCK": 512, "TOKENS": 8, "num_warps": 4}
@@ -30,6 +31,7 @@ def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, ste
                 x, taps, bias, out, step.spans, blocks, step.arena.state_table,
                 window.slots, window.first_slot, layout.state_pages, layout.page_bytes,
                 x.stride(0), channels, taps.shape[0], window.slots.shape[2], **config,
+                **overlapped(),
             )  # fmt: skip
     return out
 
@@ -45,6 +47,7 @@ def _causal_conv(
 
     Without `blocks`, each span is one token.
     """
+    let_next_start()
     span, first = tl.program_id(1), tl.zeros((), tl.int32)
     if blocks is not None:
         span, ordinal = load_block(blocks, span)
@@ -59,6 +62,8 @@ def _causal_conv(
     weights, recent = (), ()
     for tap in tl.static_range(TAPS):
         weights += (tl.load(taps + tap * CHANNELS + channel, real, 0.0).to(tl.float32),)
+    if first > 0:  # a later block takes its history from this step's inputs
+        wait_for_inputs()
     for back in tl.static_range(TAPS - 1, 0, -1):
         at = window + (start + ENTRIES - back) % ENTRIES * CHANNELS
         if first > 0:
@@ -66,6 +71,7 @@ def _causal_conv(
         value = tl.load(at + channel, only_if(start + first >= back, real), 0.0)
         recent += (value.to(tl.float32),)
     offset = 0.0 if bias is None else tl.load(bias + channel, real, 0.0).to(tl.float32)
+    wait_for_inputs()
 
     for index in range(first, 1 if blocks is None else tl.minimum(size, first + CHUNK), TOKENS):
         inputs, token = recent, first_token + index

@@ -7,6 +7,7 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels.interface.core import Activation, NormWeights
 from stateline.kernels.triton.common import activation_of, ceil_div, power_of_two, silu
+from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
 
 _ACTIVATION_BLOCK = 1024
 
@@ -15,7 +16,8 @@ def add_norm(x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWe
     out, (tokens, width) = x.new_empty(x.shape), x.shape
     block = power_of_two(width)
     _add_norm[(tokens,)](
-        x, float(x_scale), residual, *weights, out, x.stride(0), width, block, num_warps=_warps(block)
+        x, float(x_scale), residual, *weights, out, x.stride(0), width, block,
+        num_warps=_warps(block), **overlapped()
     )  # fmt: skip
     return out
 
@@ -29,7 +31,8 @@ def gated_rms_norm(
     block = power_of_two(width // groups)
     _gated_rms_norm[(tokens * groups,)](
         x, gate, weight, out, eps, x.stride(0), gate.stride(0),
-        groups, width // groups, norm_before_gate, block, num_warps=_warps(block),
+        groups, width // groups, norm_before_gate, block,
+        num_warps=_warps(block), **overlapped(),
     )  # fmt: skip
     return out
 
@@ -38,7 +41,7 @@ def activate(x: Tensor, activation: Activation, factor: Tensor | None) -> Tensor
     out, (tokens, width) = x.new_empty(x.shape), x.shape
     _activate[(tokens * ceil_div(width, _ACTIVATION_BLOCK),)](
         x, factor, out, x.stride(0), 0 if factor is None else factor.stride(0),
-        width, activation, _ACTIVATION_BLOCK,
+        width, activation, _ACTIVATION_BLOCK, **overlapped(),
     )  # fmt: skip
     return out
 
@@ -53,9 +56,11 @@ def _add_norm(
     OFFSET: constexpr, CENTRED: constexpr, out: tensor,
     X_STRIDE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
+    let_next_start()
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     at, real = token * WIDTH + channel, channel < WIDTH
     scale = tl.load(weight + channel, real).to(tl.float32) + OFFSET
+    wait_for_inputs()
     total = tl.load(x + token * X_STRIDE + channel, real, 0.0).to(tl.float32) * x_scale
     if residual is not None:
         total += tl.load(residual + at, real, 0.0)
@@ -74,9 +79,11 @@ def _gated_rms_norm(
     X_STRIDE: constexpr, GATE_STRIDE: constexpr,
     GROUPS: constexpr, WIDTH: constexpr, NORM_BEFORE_GATE: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
+    let_next_start()
     token, group = (tl.program_id(0) // GROUPS).to(tl.int64), tl.program_id(0) % GROUPS
     channel, real = group * WIDTH + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < WIDTH
     scale = tl.load(weight + channel, real)
+    wait_for_inputs()
     y = tl.load(x + token * X_STRIDE + channel, real, 0.0).to(tl.float32)
     opening = silu(tl.load(gate + token * GATE_STRIDE + channel, real, 0.0).to(tl.float32))
     if not NORM_BEFORE_GATE:
@@ -92,6 +99,8 @@ def _activate(
     x: tensor, factor: tensor, out: tensor, X_STRIDE: constexpr, FACTOR_STRIDE: constexpr,
     WIDTH: constexpr, ACTIVATION: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
+    let_next_start()
+    wait_for_inputs()
     BLOCKS: constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)

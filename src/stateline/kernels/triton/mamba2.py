@@ -10,6 +10,7 @@ from stateline.kernels.step import CHUNK, Step
 from stateline.kernels.triton.common import ceil_div, dot_width, power_of_two
 from stateline.kernels.triton.mamba2_decode import COLUMNS, decode
 from stateline.kernels.triton.mamba2_prefill import DECAY_ROWS, fill_ring, prepare_decays, scan
+from stateline.kernels.triton.overlap import overlapped
 
 SCAN = {"num_warps": 4, "num_stages": 2}
 DECODE = {"num_warps": 4, "STAGES": 3, "maxnreg": 168}
@@ -57,7 +58,9 @@ def mamba2_scan(
 
     if singles := step.single_count:
         block = _heads_to_a_program(singles, heads // groups, memory)
-        decode[(heads // block, singles)](*arguments, *raw_dt, HEADS=block, **sizes, **DECODE)
+        decode[(heads // block, singles)](
+            *arguments, *raw_dt, HEADS=block, **sizes, **DECODE, **overlapped()
+        )
     if step.long_count:
         blocks = step.blocks.shape[0]
         decays = x.new_empty(blocks, heads, DECAY_ROWS.value, CHUNK, dtype=torch.float32)

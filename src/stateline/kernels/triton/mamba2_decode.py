@@ -15,6 +15,7 @@ from stateline.kernels.triton.common import (
     tile_in_run,
 )
 from stateline.kernels.triton.mamba2_ring import RING_BLOCK, decay_rate, time_step
+from stateline.kernels.triton.overlap import let_next_start, wait_for_inputs
 
 COLUMNS = constexpr(16)  # the most heads to a program
 
@@ -34,6 +35,7 @@ def decode(
     Each head has a column of the small matrices. So the loop over heads is two matrix products on
     tiles that stream through shared memory, and no thread waits for another's sum.
     """
+    let_next_start()
     row, token, size, position = load_span(spans, tl.program_id(1))
     folded, fold_to = load_folds(spans, tl.program_id(1))
     if size == 0:
@@ -52,17 +54,20 @@ def decode(
     past_b = tl.load(bs + entry[:, None] * N + n, live[:, None] & (n < N), 0.0)
     past_dt = tl.load(dts + entry[:, None] * H + head, live[:, None] & used, 0.0)
     rate = decay_rate(tl.load(a_log + head, used, 0.0))
-    query = tl.load(c + token * B_STRIDE + group * N + n, n < N, 0.0)
-    new_b = tl.load(b + token * B_STRIDE + group * N + n, n < N, 0.0)
-    new_x = tl.load(x + token * X_STRIDE + head * P + p, used & (p < P), 0.0)
-    raw_dt = tl.load(dt + token * DT_STRIDE + head, used, 0.0)
-    new_dt = time_step(raw_dt, tl.load(dt_bias + head, used, 0.0), dt_low, dt_high)
+    bias = tl.load(dt_bias + head, used, 0.0)
     skipped = tl.load(skip + head, used, 0.0)
 
     # What is left of the checkpoint, and of each entry, just before this token.
     total = tl.sum(past_dt, 0, keep_dims=True)
     decay = tl.exp2(rate * total)
     weights = past_dt * tl.exp2(rate * (total - tl.cumsum(past_dt, 0)))
+
+    wait_for_inputs()
+    query = tl.load(c + token * B_STRIDE + group * N + n, n < N, 0.0)
+    new_b = tl.load(b + token * B_STRIDE + group * N + n, n < N, 0.0)
+    new_x = tl.load(x + token * X_STRIDE + head * P + p, used & (p < P), 0.0)
+    raw_dt = tl.load(dt + token * DT_STRIDE + head, used, 0.0)
+    new_dt = time_step(raw_dt, bias, dt_low, dt_high)
     scores = (weights * tl.sum(past_b.to(tl.float32) * query, 1, keep_dims=True)).to(query.dtype)
     queries = tl.broadcast_to(tl.trans(query), (BLOCK_N, COLUMNS))
 

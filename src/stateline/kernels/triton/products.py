@@ -8,8 +8,10 @@ from torch.nn import functional as F
 from triton.language import constexpr, tensor
 
 from stateline.kernels.triton.common import ceil_div, power_of_two
+from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
 
-_WEIGHTS_TO_A_LOAD = 4096
+WEIGHTS_TO_A_PROGRAM = 8192
+_WIDEST_VECTOR = 32768  # a program holds whole rows in its registers
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -17,7 +19,7 @@ def pack(weight: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.shape[0] == 1:
+    if x.shape[0] == 1 and x.shape[1] <= _WIDEST_VECTOR:
         return matrix_vector(x, weight, bias, x.dtype)
     return F.linear(x, weight, bias)
 
@@ -33,9 +35,11 @@ def logits(x: Tensor, weight: Tensor) -> Tensor:
 def matrix_vector(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Thousands of small programs keep the memory busier than cuBLAS's tiles do."""
     rows, width = weight.shape
-    out, columns = x.new_empty(1, rows, dtype=dtype), min(power_of_two(width), 2048)
-    block = _WEIGHTS_TO_A_LOAD // columns
-    _matrix_vector[(ceil_div(rows, block),)](x, weight, bias, out, rows, width, block, columns)
+    out, columns = x.new_empty(1, rows, dtype=dtype), min(power_of_two(width), 1024)
+    block = max(WEIGHTS_TO_A_PROGRAM // power_of_two(width), 1)
+    _matrix_vector[(ceil_div(rows, block),)](
+        x, weight, bias, out, rows, width, block, columns, **overlapped()
+    )
     return out
 
 
@@ -44,13 +48,18 @@ def _matrix_vector(
     x: tensor, weight: tensor, bias: tensor, out: tensor,
     ROWS: constexpr, WIDTH: constexpr, BLOCK: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
+    let_next_start()
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK, COLUMNS), tl.float32)
+    column, tiles = tl.arange(0, COLUMNS)[None, :], ()
     for first in tl.static_range(0, WIDTH, COLUMNS):
-        column = tl.arange(0, COLUMNS)[None, :] + first
-        at, real = weight + row[:, None] * WIDTH + column, (row < ROWS)[:, None] & (column < WIDTH)
-        tile = tl.load(at, real, 0.0, eviction_policy="evict_first")
-        total += tile.to(tl.float32) * tl.load(x + column, column < WIDTH, 0.0)
+        real = (row < ROWS)[:, None] & (column + first < WIDTH)
+        at = weight + row[:, None] * WIDTH + column + first
+        tiles += (tl.load(at, real, 0.0, eviction_policy="evict_first"),)
+    wait_for_inputs()
+    total = tl.zeros((BLOCK, COLUMNS), tl.float32)
+    for index in tl.static_range(len(tiles)):
+        part = column + index * COLUMNS
+        total += tiles[index].to(tl.float32) * tl.load(x + part, part < WIDTH, 0.0)
     y = tl.sum(total, 1)
     if bias is not None:
         y += tl.load(bias + row, row < ROWS)

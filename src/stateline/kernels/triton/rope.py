@@ -9,6 +9,7 @@ from stateline.kernels.arena import PagedKV
 from stateline.kernels.interface.attention import HeadNorms
 from stateline.kernels.step import Step
 from stateline.kernels.triton.common import ceil_div, power_of_two
+from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
 
 _HEADS_TO_A_PROGRAM = 8
 
@@ -23,6 +24,7 @@ def rope_and_store(
         qkv, *(norms or (None, None, 0.0, 0.0)), angles, step.kv_slots, *kv,
         qkv.stride(0), kv.keys.stride(0), page_tokens,
         heads, kv_heads, head_size, half, power_of_two(head_size), _HEADS_TO_A_PROGRAM,
+        **overlapped(),
     )  # fmt: skip
     return qkv[:, :heads]
 
@@ -35,6 +37,7 @@ def _rope_and_store(
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, HALF: constexpr,
     BLOCK_D: constexpr, BLOCK_HEADS: constexpr,
 ) -> None:  # fmt: skip
+    let_next_start()
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(kv_slots + token).to(tl.int64)
     if slot < 0:
@@ -43,6 +46,7 @@ def _rope_and_store(
     d = tl.arange(0, BLOCK_D)[None, :]
     real, is_value = (head < HEADS + 2 * KV_HEADS) & (d < D), head >= HEADS + KV_HEADS
     at = qkv + token * STRIDE + head * D + d
+    wait_for_inputs()
     given = tl.load(at, real, 0.0)
     x = given.to(tl.float32)
 

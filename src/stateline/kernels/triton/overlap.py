@@ -1,0 +1,33 @@
+"""Lets a kernel start while the one before it finishes (Hopper's dependent launch).
+
+A kernel that is launched with `overlapped()` calls `let_next_start` and then `wait_for_inputs`.
+Before that wait it may write nothing, and read only what is older than the step's first layer:
+weights, spans, page tables, and its own layer's memory. At batch 1 this keeps the memory busy with
+the next matrix while the small kernels run.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language import target_info
+
+
+@cache
+def overlapped() -> dict[str, Any]:
+    hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+    return {"launch_pdl": hopper}
+
+
+@triton.jit
+def let_next_start() -> None:
+    if target_info.cuda_capability_geq(9, 0):
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_inputs() -> None:
+    if target_info.cuda_capability_geq(9, 0):
+        tl.extra.cuda.gdc_wait()

@@ -6,15 +6,14 @@ from dataclasses import dataclass, fields
 from stateline import checks
 from stateline.checks import Fixed
 from stateline.errors import InvalidArgumentError
+from stateline.structured_outputs import StructuredOutputsParams
 
 WHOLE_VOCABULARY = -1  # as `logprobs` or `prompt_logprobs`
 
 _GREEDY_BELOW = 1e-5
 _INT32_MAX = 2**31 - 1
-_NO_GRAMMARS = Fixed((None,), "output can't be held to a grammar yet")
 _FIXED = {
-    "structured_outputs": _NO_GRAMMARS,
-    "guided_decoding": _NO_GRAMMARS,
+    "guided_decoding": Fixed((None,), "structured_outputs has taken its place"),
     "allowed_token_ids": Fixed((None,), "only logit_bias steers single tokens"),
     "bad_words": Fixed((None, []), "only logit_bias steers single tokens"),
     "best_of": Fixed((None, 1), "all n sequences are returned"),
@@ -50,6 +49,7 @@ class SamplingParams:
     detokenize: bool
     skip_special_tokens: bool
     include_stop_str_in_output: bool
+    structured_outputs: StructuredOutputsParams | None
 
     def __init__(
         self,
@@ -74,6 +74,7 @@ class SamplingParams:
         detokenize: bool = True,
         skip_special_tokens: bool = True,
         include_stop_str_in_output: bool = False,
+        structured_outputs: StructuredOutputsParams | None = None,
         **others: object,
     ) -> None:
         checks.other_arguments("SamplingParams", others, _FIXED, (f.name for f in fields(self)))
@@ -105,6 +106,11 @@ class SamplingParams:
         self.include_stop_str_in_output = checks.flag(
             "include_stop_str_in_output", include_stop_str_in_output
         )
+        if not isinstance(structured_outputs, StructuredOutputsParams | None):
+            raise checks.invalid(
+                "structured_outputs", "a StructuredOutputsParams", structured_outputs
+            )
+        self.structured_outputs = structured_outputs
 
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidArgumentError(

@@ -8,6 +8,7 @@ from stateline.config import EngineConfig
 from stateline.engine.messages import EngineStats, Request, Update
 from stateline.engine.scheduler import Scheduler
 from stateline.engine.sequence import Sequence
+from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.files import ModelFiles
 from stateline.worker.results import PendingResult
 from stateline.worker.worker import Worker
@@ -16,7 +17,9 @@ STEPS_IN_FLIGHT = 2  # the host plans and launches one step while the device run
 
 
 class Engine:
-    def __init__(self, config: EngineConfig, files: ModelFiles) -> None:
+    def __init__(
+        self, config: EngineConfig, files: ModelFiles, vocabulary: Vocabulary | None = None
+    ) -> None:
         self.worker = Worker(config, files)
         self.facts = self.worker.facts
         self.scheduler = self._new_scheduler()

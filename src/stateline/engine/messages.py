@@ -32,6 +32,7 @@ class Update:
     first_scheduled_time: float
     finish_reason: FinishReason | None = None
     stop_token_id: int | None = None  # set for one of `stop_token_ids`, not for an EOS
+    error: str | None = None  # why its grammar failed; the request has ended, with no finish_reason
 
 
 @dataclass(frozen=True, slots=True)

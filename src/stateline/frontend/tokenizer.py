@@ -6,7 +6,7 @@ transformers takes seconds to import, so that waits until a tokenizer is loaded.
 import shutil
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tokenizers.decoders import DecodeStream
 
 from stateline.arguments import Settings
 from stateline.errors import InvalidArgumentError, ModelLoadError
+from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.files import ModelFiles, read_json
 
 _STATE_SPACES_TOKENIZER = "EleutherAI/gpt-neox-20b"
@@ -62,6 +63,14 @@ class Tokenizer:
 
     def is_ordinary_text(self, token_id: int) -> bool:
         return bool(self.decode([token_id], skip_special_tokens=True))
+
+    def vocabulary(self, eos_token_ids: Iterable[int]) -> Vocabulary:
+        with self._encoding:
+            # A file may ask for both, which would spoil the text that a grammar forces.
+            self.backend.no_padding()
+            self.backend.no_truncation()
+            text = self.backend.to_str()
+        return Vocabulary(text, self.backend.get_vocab_size(), tuple(sorted(eos_token_ids)))
 
     @property
     def has_chat_template(self) -> bool:

@@ -1,0 +1,1 @@
+"""Holds output to a grammar. llguidance is imported only once a request has one."""

@@ -1,0 +1,102 @@
+"""Reads text that is still arriving.
+
+A parser is a generator that reads as if it had the whole reply, and is suspended whenever an answer
+depends on text to come. So its result can't depend on where the chunks end. Nothing is read twice.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+Result = TypeVar("Result")
+Reading = Generator[None, None, Result]
+Sink = Callable[[str], None]
+
+_SPACE = re.compile(r"\s*")
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.ended = False
+        self._text = ""
+        self._position = 0
+        self._unclaimed: list[str] = []
+
+    def add(self, text: str) -> None:
+        self._text, self._position = self._text[self._position :] + text, 0
+
+    def claim(self) -> str:
+        """Return what was read since the last claim, apart from the text that went to a sink."""
+        text = "".join(self._unclaimed)
+        self._unclaimed.clear()
+        return text
+
+    def peek(self) -> Reading[str]:
+        """The next character, or "" at the end."""
+        while self._position == len(self._text) and not self.ended:
+            yield
+        return self._text[self._position : self._position + 1]
+
+    def take(self, sink: Sink | None = None) -> Reading[str]:
+        character = yield from self.peek()
+        return self._advance(self._position + len(character), sink)
+
+    def sees(self, literal: str) -> Reading[bool]:
+        while True:
+            ahead = self._text[self._position : self._position + len(literal)]
+            if ahead == literal or self.ended or not literal.startswith(ahead):
+                return ahead == literal
+            yield
+
+    def accept(self, literal: str) -> Reading[bool]:
+        """Read `literal` if it comes next."""
+        if found := (yield from self.sees(literal)):
+            self._advance(self._position + len(literal), None)
+        return found
+
+    def accept_after_space(self, literal: str) -> Reading[bool]:
+        yield from self.skip_space()
+        return (yield from self.accept(literal))
+
+    def skip_space(self) -> Reading[str]:
+        return self.span(_SPACE)
+
+    def span(self, run: re.Pattern[str], sink: Sink | None = None) -> Reading[str]:
+        """Read all that `run` matches, which is a class of characters with a star."""
+        pieces = []
+        while True:
+            match = run.match(self._text, self._position)
+            assert match
+            pieces.append(self._advance(match.end(), sink))
+            if self._position < len(self._text) or self.ended:
+                return "".join(pieces)
+            yield
+
+    def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[bool]:
+        """Pass on the text before the first marker. Return False if the reply ends first."""
+        pattern = re.compile("|".join(map(re.escape, markers)))
+        while not (match := pattern.search(self._text, self._position)):
+            if self.ended:
+                self._advance(len(self._text), sink)
+                return False
+            self._advance(self._start_of_partial(markers), sink)
+            yield
+        self._advance(match.start(), sink)
+        return True
+
+    def rest(self, sink: Sink) -> Reading[None]:
+        while (yield from self.peek()):
+            self._advance(len(self._text), sink)
+
+    def _start_of_partial(self, markers: tuple[str, ...]) -> int:
+        end = len(self._text)
+        for start in range(max(self._position, end - max(map(len, markers))), end):
+            if any(marker.startswith(self._text[start:]) for marker in markers):
+                return start
+        return end
+
+    def _advance(self, end: int, sink: Sink | None) -> str:
+        text, self._position = self._text[self._position : end], end
+        if text:
+            (sink or self._unclaimed.append)(text)
+        return text

@@ -148,10 +148,7 @@ def test_nemotron_hs_drafting_layers_are_skipped(checkpoint, tmp_path):
     assert_runs_like(load_oracle(folder), tmp_path)
 
 
-IGNORED_SETTING = pytest.mark.xfail(strict=True, reason="the tokenizer always adds a leading space")
-
-
-@pytest.mark.parametrize("dummy_prefix", [True, pytest.param(False, marks=IGNORED_SETTING)])
+@pytest.mark.parametrize("dummy_prefix", [True, False])
 def test_nemotron_with_only_a_sentencepiece_file(tmp_path, dummy_prefix):
     """Its special ids are not Llama's, and its chat markers are user-defined symbols."""
     folder = write("nemotron", tmp_path, vocab_size=320, bos_token_id=2, eos_token_id=3)

@@ -123,6 +123,7 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def _from_folder(folder: Path) -> Any:
+    from sentencepiece import SentencePieceProcessor
     from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
     present = {name for name in _VOCABULARY_FILES if (folder / name).exists()}
@@ -132,9 +133,14 @@ def _from_folder(folder: Path) -> Any:
     if "tokenizer.json" in present:
         return PreTrainedTokenizerFast.from_pretrained(folder)
     # Mistral numbers its SentencePiece files (tokenizer.model.v3); transformers reads one name.
+    file = max(folder.glob("tokenizer.model*"))
+    # transformers doesn't read the file's add_dummy_prefix.
+    adds_space = SentencePieceProcessor(str(file)).normalize("a") != "a"
     with tempfile.TemporaryDirectory() as renamed:
-        shutil.copyfile(max(folder.glob("tokenizer.model*")), Path(renamed, "tokenizer.model"))
-        return LlamaTokenizer.from_pretrained(renamed, add_bos_token=True)
+        shutil.copyfile(file, Path(renamed, "tokenizer.model"))
+        return LlamaTokenizer.from_pretrained(
+            renamed, add_bos_token=True, add_prefix_space=adds_space
+        )
 
 
 def _first_line(error: Exception) -> str:

@@ -70,6 +70,13 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
 
 
+class TokenMasks(NamedTuple):
+    """What grammars allow in a step. It follows the plan, since it depends on the step before."""
+
+    rows: list[int]
+    bits: np.ndarray  # bytes, a line for each row: bit t % 8 of byte t // 8 allows token t
+
+
 @dataclass(slots=True)
 class StepResult:
     """Everything is keyed by row."""

@@ -34,6 +34,10 @@ class Update:
     stop_token_id: int | None = None  # set for one of `stop_token_ids`, not for an EOS
     error: str | None = None  # why its grammar failed; the request has ended, with no finish_reason
 
+    @classmethod
+    def failure(cls, request_id: int, error: str) -> "Update":
+        return cls(request_id, [], [], [], 0.0, error=error)
+
 
 @dataclass(frozen=True, slots=True)
 class EngineStats:

@@ -19,7 +19,9 @@ class Sequence:
         self.max_length = min(
             len(request.prompt) + (params.max_tokens or math.inf), max_model_len or math.inf
         )
-        self.eos_token_ids = frozenset() if params.ignore_eos else request.eos_token_ids
+        # Nothing can follow the end of a grammar.
+        ignores_eos = params.ignore_eos and params.structured_outputs is None
+        self.eos_token_ids = frozenset() if ignores_eos else request.eos_token_ids
         self.stop_token_ids = self.eos_token_ids.union(params.stop_token_ids)
         scores_prompt = params.prompt_logprobs is not None and request.choice == 0
         self.next_to_score = 1 if scores_prompt else len(request.prompt)

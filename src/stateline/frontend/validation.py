@@ -1,10 +1,12 @@
 """Holds prompts and sampling parameters to one model's limits. The engine trusts the result."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from stateline import checks
 from stateline.errors import InvalidArgumentError
 from stateline.frontend.tokenizer import Tokenizer, require_tokenizer
+from stateline.grammar.notation import as_lark
 from stateline.plan import ModelFacts
 from stateline.sampling_params import WHOLE_VOCABULARY, SamplingParams
 
@@ -48,6 +50,10 @@ def _checked_copy(given: object, vocab_size: int, tokenizer: Tokenizer | None) -
     params = given.clone()
     if params.stop:
         require_tokenizer(tokenizer, "A stop string")
+    if structured := params.structured_outputs:
+        require_tokenizer(tokenizer, "Structured output")
+        if structured.grammar:
+            params.structured_outputs = replace(structured, grammar=as_lark(structured.grammar))
     check_in_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size)
     check_in_vocabulary("logit_bias", params.logit_bias or (), vocab_size)
     params.logprobs = _logprob_count("logprobs", params.logprobs, vocab_size)

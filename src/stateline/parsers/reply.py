@@ -50,7 +50,7 @@ class ReplyParser:
         if reasoning_parser is not None:
             checks.one_of("reasoning_parser", reasoning_parser, REASONING_PARSERS)
             self._think_block = think_block_after(prompt_text)
-        form = formats.call_list if self._required else None
+        form: formats.Format | None = formats.call_list if self._required else None
         if tool_parser is not None:
             checks.one_of("tool_parser", tool_parser, TOOL_PARSERS)
             if tool_choice == "auto" and self._tools:

@@ -1,4 +1,4 @@
-"""Changes to the logits before sampling: biases, `min_tokens` and the penalties."""
+"""Changes to the logits before sampling: biases, `min_tokens`, penalties and grammars."""
 
 import math
 
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from stateline.kernels.transfer import upload
-from stateline.plan import Admission
+from stateline.plan import Admission, TokenMasks
 
 _ALWAYS = 2**31 - 1
+_LEAST_LOGIT = -1e30
 
 
 class Biases:
@@ -78,3 +79,17 @@ class Penalties:
 
     def _find(self, rows: list[int]) -> list[tuple[int, int]]:
         return [(index, row) for index, row in enumerate(rows) if row in self.amounts]
+
+
+def apply_masks(logits: Tensor, rows: list[int], masks: TokenMasks) -> None:
+    """This comes last, and has the last word: if a grammar allows only tokens that `min_tokens`
+    has banned, one of those is chosen."""
+    lines = {row: line for line, row in enumerate(masks.rows)}
+    if not (found := [index for index, row in enumerate(rows) if row in lines]):
+        return
+    device = logits.device
+    bits = upload(masks.bits[[lines[rows[index]] for index in found]], device, np.uint8)
+    places = torch.arange(8, dtype=torch.uint8, device=device)
+    forbidden = (bits[:, :, None] >> places & 1).flatten(1)[:, : logits.shape[1]] == 0
+    index = upload(found, device)
+    logits[index] = logits[index].clamp_(min=_LEAST_LOGIT).masked_fill_(forbidden, -math.inf)

@@ -1,8 +1,10 @@
 """Runs steps over one arena."""
 
+from torch import Tensor
+
 from stateline.kernels import Arena, Kernels
 from stateline.layers.decoder import Decoder
-from stateline.plan import StepPlan
+from stateline.plan import StepPlan, TokenMasks
 from stateline.worker.batch import Batch
 from stateline.worker.forward import Forward
 from stateline.worker.graphs import DecodeGraphs
@@ -15,15 +17,27 @@ class Runner:
         self.forward = Forward(decoder, kernels, arena)
         self.sampler = Sampler(decoder, kernels, self.forward.progress)
         self.graphs: DecodeGraphs | None = None
+        self._unsampled: tuple[Tensor, Batch] | None = None
 
     def capture_graphs(self, largest_batch: int) -> None:
         self.graphs = DecodeGraphs(self.forward, largest_batch)
 
     def submit(self, plan: StepPlan) -> PendingResult:
         """Queue the step on the device, without waiting for it or for the step before."""
+        self.launch(plan)
+        return self.sample(None)
+
+    def launch(self, plan: StepPlan) -> None:
+        """Queue the forward pass alone. `sample` must follow before the next one."""
         self.forward.update_rows(plan)
         self.sampler.admit(plan.admissions)
         batch = Batch(plan, self.forward.cross)
         if self.graphs and batch.singles == batch.tokens:
-            return self.sampler.run(self.graphs.run(batch), batch)
-        return self.sampler.run(self.forward.run(batch), batch)
+            self._unsampled = self.graphs.run(batch), batch
+        else:
+            self._unsampled = self.forward.run(batch), batch
+
+    def sample(self, masks: TokenMasks | None) -> PendingResult:
+        assert self._unsampled
+        (hidden, batch), self._unsampled = self._unsampled, None
+        return self.sampler.run(hidden, batch, masks)

@@ -8,9 +8,9 @@ from stateline.kernels import Context, Kernels, Progress
 from stateline.kernels.interface.core import SamplingRows
 from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
-from stateline.plan import Admission
+from stateline.plan import Admission, TokenMasks
 from stateline.sampling_params import SamplingParams
-from stateline.worker.adjustments import Biases, Penalties
+from stateline.worker.adjustments import Biases, Penalties, apply_masks
 from stateline.worker.batch import Batch
 from stateline.worker.results import PendingResult
 
@@ -45,7 +45,7 @@ class Sampler:
         self.sampling.settings[rows] = upload(settings, self.device, np.float32)
         self.sampling.seeds[rows] = seeds
 
-    def run(self, hidden: Tensor, batch: Batch) -> PendingResult:
+    def run(self, hidden: Tensor, batch: Batch, masks: TokenMasks | None = None) -> PendingResult:
         result = PendingResult()
         self._score_prompts(hidden, batch, result)
         rows, tokens = list(batch.decode_rows), list(range(len(batch.decode_rows)))
@@ -56,10 +56,12 @@ class Sampler:
         if len(tokens) < len(hidden):
             hidden = hidden[upload(tokens, self.device)]
         for part in _parts(len(rows)):
-            self._sample(hidden[part], rows[part], result)
+            self._sample(hidden[part], rows[part], masks, result)
         return result
 
-    def _sample(self, hidden: Tensor, rows: list[int], result: PendingResult) -> None:
+    def _sample(
+        self, hidden: Tensor, rows: list[int], masks: TokenMasks | None, result: PendingResult
+    ) -> None:
         logits = self._logits(hidden)
         # Log-probabilities are the model's own, so they are taken before any adjustment.
         top_counts = {
@@ -73,6 +75,8 @@ class Sampler:
 
         self.biases.apply(logits, rows, self.progress.lengths)
         self.penalties.apply(logits, rows)
+        if masks:
+            apply_masks(logits, rows, masks)
         device_rows = upload(rows, self.device)
         token_ids = self.kernels.sample(logits, device_rows, self.sampling, self.progress)
         self.penalties.count(token_ids, rows)

@@ -17,7 +17,7 @@ from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
 from stateline.loading.weights import load_weights
 from stateline.models import build_model
-from stateline.plan import ModelFacts, StepPlan
+from stateline.plan import ModelFacts, StepPlan, TokenMasks
 from stateline.worker import device as devices
 from stateline.worker.rehearsal import rehearse
 from stateline.worker.results import PendingResult
@@ -60,6 +60,14 @@ class Worker:
     def submit(self, plan: StepPlan) -> PendingResult:
         with self._on_device():
             return self.runner.submit(plan)
+
+    def launch(self, plan: StepPlan) -> None:
+        with self._on_device():
+            self.runner.launch(plan)
+
+    def sample(self, masks: TokenMasks | None) -> PendingResult:
+        with self._on_device():
+            return self.runner.sample(masks)
 
     @property
     def _uses_graphs(self) -> bool:

@@ -1,0 +1,100 @@
+"""The requests that have a grammar: they wait here until it is compiled, then get masks."""
+
+from collections import OrderedDict
+from concurrent.futures import FIRST_COMPLETED, wait
+
+from stateline.engine.messages import Update
+from stateline.engine.sequence import Sequence
+from stateline.grammar.compiler import Compilation, Compiler
+from stateline.grammar.masks import Constraint, Masker
+from stateline.grammar.vocabulary import Vocabulary
+from stateline.plan import TokenMasks
+from stateline.structured_outputs import StructuredOutputsParams
+
+KEPT_GRAMMARS = 32  # a client sends the same schema again and again
+_WAIT_SECONDS = 0.005  # short, since the engine's caller may have new requests for it
+
+
+class Grammars:
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
+        self._compiler = Compiler(vocabulary, vocab_size)
+        self._masker = Masker(self._compiler.tokenizer.vocab_size)
+        self._compiled: OrderedDict[StructuredOutputsParams, Compilation] = OrderedDict()
+        self._compiling: dict[StructuredOutputsParams, Compilation] = {}
+        self._waiting: dict[Compilation, dict[int, Sequence]] = {}
+        self.constraints: dict[int, Constraint] = {}  # by request, from compiled until finished
+
+    @property
+    def waiting(self) -> int:
+        return sum(map(len, self._waiting.values()))
+
+    def add(self, sequence: Sequence, params: StructuredOutputsParams) -> None:
+        if params not in self._compiling:
+            kept = self._compiled.pop(params, None)
+            self._compiling[params] = kept or self._compiler.start(params)
+        self._waiting.setdefault(self._compiling[params], {})[sequence.request.id] = sequence
+
+    def abort(self, request_id: int) -> None:
+        self.constraints.pop(request_id, None)
+        for params, compilation in self._compiling.items():
+            sequences = self._waiting[compilation]
+            if sequences.pop(request_id, None) and not sequences:
+                compilation.cancel()
+                del self._waiting[compilation], self._compiling[params]
+                return
+
+    def clear(self) -> None:
+        for compilation in self._compiling.values():
+            compilation.cancel()
+        self._compiling, self._waiting, self.constraints = {}, {}, {}
+
+    def wait_briefly(self) -> None:
+        wait([each.future for each in self._waiting], _WAIT_SECONDS, FIRST_COMPLETED)
+
+    def take_compiled(self) -> tuple[list[Sequence], list[Update]]:
+        """Return the sequences that may now run, and the errors of those that never will."""
+        ready, failed = [], []
+        for params in [params for params, each in self._compiling.items() if each.future.done()]:
+            compilation = self._compiling.pop(params)
+            sequences = self._waiting.pop(compilation)
+            if error := compilation.future.exception():
+                message = f"The grammar can't be compiled: {error}"
+                failed += [Update.failure(request_id, message) for request_id in sequences]
+                continue
+            matcher = compilation.future.result()
+            for request_id, sequence in sequences.items():
+                self.constraints[request_id] = Constraint(matcher, sequence.stop_token_ids)
+                ready.append(sequence)
+            self._compiled[params] = compilation
+            if len(self._compiled) > KEPT_GRAMMARS:
+                self._compiled.popitem(last=False)
+        return ready, failed
+
+    def constrained(self, members: list[Sequence]) -> list[Sequence]:
+        """Those of a step's sequences that sample a token under a grammar."""
+        if not self.constraints:
+            return []
+        return [seq for seq in members if seq.decoding and seq.request.id in self.constraints]
+
+    def masks(self, members: list[Sequence]) -> TokenMasks | None:
+        if not (sequences := self.constrained(members)):
+            return None
+        bits = self._masker.masks([self.constraints[seq.request.id] for seq in sequences])
+        return TokenMasks([sequence.row for sequence in sequences], bits)
+
+    def advance(self, updates: list[Update]) -> list[int]:
+        """Follow the new tokens. Return the requests that failed, whose updates now say why."""
+        failed = []
+        for index, update in enumerate(updates if self.constraints else ()):
+            request_id = update.request_id
+            if not (update.token_ids and (constraint := self.constraints.get(request_id))):
+                continue
+            if update.finish_reason != "stop":
+                for token_id in update.token_ids:
+                    constraint.advance(token_id)
+            if error := constraint.error:
+                updates[index] = Update.failure(request_id, error)
+                failed.append(request_id)
+            elif update.finish_reason:
+                del self.constraints[request_id]
+        return failed

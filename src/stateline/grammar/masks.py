@@ -1,0 +1,52 @@
+"""Follows each sequence through its grammar, and says which tokens may come next."""
+
+from functools import cached_property
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+
+from stateline.grammar.compiler import error_of
+
+
+class Constraint:
+    """One sequence's place in its grammar. A preemption keeps the output, and so leaves it be."""
+
+    def __init__(self, compiled: LLMatcher, stop_token_ids: frozenset[int]) -> None:
+        self._compiled = compiled
+        self.stop_token_ids = stop_token_ids
+
+    @cached_property
+    def matcher(self) -> LLMatcher:
+        """Copied on first use, so that a long queue takes no memory."""
+        return self._compiled.deep_copy()
+
+    def advance(self, token_id: int) -> None:
+        self.matcher.consume_token(token_id)
+
+    @property
+    def error(self) -> str | None:
+        if not self.matcher.is_error():
+            return None
+        return f"The grammar can't be followed any further: {error_of(self.matcher)}"
+
+
+class Masker:
+    def __init__(self, tokens: int) -> None:
+        self._tokens = tokens
+        self._threads = LLExecutor()
+
+    def masks(self, constraints: list[Constraint]) -> np.ndarray:
+        """A row of bytes for each, in which bit t % 8 of byte t // 8 allows token t.
+
+        A grammar that has failed allows only an EOS.
+        """
+        words = allocate_token_bitmask(len(constraints), self._tokens)
+        matchers = [(constraint.matcher, index) for index, constraint in enumerate(constraints)]
+        fill_next_token_bitmask_par(self._threads, matchers, words)
+        masks = words.view(np.uint8)
+        for mask, constraint in zip(masks, constraints, strict=True):
+            if constraint.matcher.is_accepting():
+                for token_id in constraint.stop_token_ids:
+                    mask[token_id // 8] |= 1 << token_id % 8
+        return masks

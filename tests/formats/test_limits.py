@@ -1,0 +1,63 @@
+"""What is refused before it reaches the engine."""
+
+import json
+
+import pytest
+
+from stateline import SamplingParams
+from stateline.errors import InvalidArgumentError
+from stateline.grammar.notation import MAX_GBNF_RULES, as_lark
+from stateline.structured_outputs import MAX_CHARACTERS, MAX_CHOICES, StructuredOutputsParams
+
+
+def nested(depth):
+    schema = {}
+    for _ in range(depth - 1):
+        schema = {"items": schema}
+    return schema
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({}, "given none"),
+        ({"regex": "a", "json_object": True}, "regex and json_object"),
+        ({"json": "{"}, "isn't valid JSON"),
+        ({"json": "[]"}, "a JSON schema"),
+        ({"json": {"const": float("nan")}}, "can't be written"),
+        ({"json": nested(65)}, "more than 64 deep"),
+        ({"json": "[" * 10**5}, "more than 64 deep"),
+        ({"json": {"title": "a" * MAX_CHARACTERS}}, "the limit is"),
+        ({"json": {"items": {"$ref": "other.json"}}}, "in the same schema"),
+        ({"regex": "\ud800"}, "Unicode"),
+        ({"choice": "ab"}, "a list of strings"),
+        ({"choice": []}, "at least 1"),
+        ({"choice": ["a"] * (MAX_CHOICES + 1)}, "at most 4096"),
+        ({"choice": ["a" * MAX_CHARACTERS, "b"]}, "the limit is"),
+        ({"regexp": "a"}, "Did you mean 'regex'"),
+    ],
+)
+def test_refusals_name_the_cause(arguments, cause):
+    with pytest.raises(InvalidArgumentError, match=cause):
+        StructuredOutputsParams(**arguments)
+
+
+def test_a_schema_from_a_windows_file_is_the_same_schema():
+    text = "\ufeff" + json.dumps(nested(64), indent=1).replace("\n", "\r\n")
+    assert StructuredOutputsParams(json=text) == StructuredOutputsParams(json=nested(64))
+
+
+def test_bad_gbnf():
+    pytest.importorskip("llguidance")
+    with pytest.raises(InvalidArgumentError, match="'missing' not found"):
+        as_lark("root ::= missing")
+    with pytest.raises(InvalidArgumentError, match="Write it in Lark"):
+        as_lark('root ::= "a"\n' * (MAX_GBNF_RULES + 1))
+
+
+def test_the_parameters_cross_processes():
+    msgpack = pytest.importorskip("msgspec.msgpack")
+    form = StructuredOutputsParams(choice=["a", "b"], think_block="open")
+    params = SamplingParams(structured_outputs=form)
+    received = msgpack.decode(msgpack.encode(params), type=SamplingParams)
+    assert received == params and hash(received.structured_outputs) == hash(form)

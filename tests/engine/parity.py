@@ -58,10 +58,10 @@ def assert_matches(oracle, result, tolerance=1e-3):
         ours, row = torch.tensor([entry.logprob for entry in entries.values()]), row.float()
         errors += [*(ours - row[list(entries)]), ours.max() - row.max()]
     errors = torch.stack(errors).abs()
-    if tolerance == "bfloat16":
+    if isinstance(tolerance, torch.dtype):
         # Rounding may send a token to another expert, so the bound is on the mean. Logits have a
-        # spread of one, so a wrong result is off by about that much, and bfloat16 keeps 8 bits.
-        assert errors.mean() < 2**-4
+        # spread of one, so a wrong result is off by about that much.
+        assert errors.mean() < 8 * torch.finfo(tolerance).eps
     else:
         assert errors.max() <= tolerance
 

@@ -12,6 +12,7 @@ from stateline import LLM, SamplingParams
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 from tests.checkpoints import edit_config, random_prompts, write_checkpoint
 from tests.engine.parity import TRITON, engine_of, make_llm, scored
+from tests.families import families
 
 
 @pytest.fixture
@@ -85,10 +86,11 @@ def test_on_the_cpu_the_arena_takes_only_what_it_uses(checkpoint):
 def test_scoring_a_long_prompt_never_holds_all_its_logits(checkpoint):
     """They would take 2 GiB. Peak memory only ever rises, so this needs a process of its own."""
     program = f"""
-import resource, torch
+import resource
 from stateline import LLM, SamplingParams
-llm = LLM({str(checkpoint("mamba2"))!r}, device="cpu", load_format="dummy", skip_tokenizer_init=True,
-          hf_overrides={{"vocab_size": 65536}}, max_num_batched_tokens=8192)
+llm = LLM({str(checkpoint("mamba2"))!r}, device="cpu", load_format="dummy",
+          hf_overrides={{"vocab_size": 65536}}, skip_tokenizer_init=True,
+          max_num_batched_tokens=8192)
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 (result,) = llm.generate({{"prompt_token_ids": [*range(8192)]}}, SamplingParams(prompt_logprobs=1))
 print(len(result.prompt_logprobs), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
@@ -112,10 +114,11 @@ def test_a_dropped_engine_gives_its_memory_back_to_the_card(checkpoint):
 
 
 @pytest.mark.gpu
-def test_no_step_compiles_or_waits_for_the_device(checkpoint, monkeypatch):
+@pytest.mark.parametrize("kind", ["bamba", "jamba", "qwen3_next", "mllama"])
+def test_no_step_compiles_or_waits_for_the_device(checkpoint, kind, monkeypatch):
     from triton import knobs
 
-    llm = make_llm(checkpoint("bamba"), TRITON, max_num_seqs=100, kv_cache_memory_bytes=2**26)
+    llm = make_llm(checkpoint(kind), TRITON, max_num_seqs=100, kv_cache_memory_bytes=2**26)
     compiled = []
     monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event))
     params = [
@@ -131,7 +134,7 @@ def test_no_step_compiles_or_waits_for_the_device(checkpoint, monkeypatch):
     ]
     torch.cuda.set_sync_debug_mode("error")  # lets through only the wait for a result's event
     try:
-        llm.generate(random_prompts(*range(1, 150)), params, use_tqdm=False)
+        llm.generate(families()[kind].prompts(*range(1, 150)), params, use_tqdm=False)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not compiled

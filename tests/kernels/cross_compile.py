@@ -1,6 +1,6 @@
 """Compiles a hybrid model's kernels for a GPU that need not be present, and prints them as JSON.
 
-    python -m tests.kernels.cross_compile CAPABILITY [DTYPE]
+    python -m tests.kernels.cross_compile CAPABILITY [DTYPE] [MODEL]
 
 The interpreter must be off, so this is a process of its own. Launches compile and do nothing else.
 """
@@ -25,21 +25,21 @@ from stateline.worker.rehearsal import rehearse
 from stateline.worker.runner import Runner
 from stateline.worker.sizing import Limits
 
-# Bamba-9B's heads, in a model narrow enough for the CPU's matrix products.
-CONFIG = {
-    "architectures": ["BambaForCausalLM"],
+# The heads of published models, in models narrow enough for the CPU's matrix products.
+SMALL = {
     "vocab_size": 9000,
     "hidden_size": 1024,
     "intermediate_size": 256,
     "num_hidden_layers": 3,
-    "attn_layer_indices": [1],
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
-    "mamba_n_heads": 32,
-    "mamba_d_head": 64,
-    "mamba_d_state": 128,
-    "mamba_n_groups": 2,
 }
+OWN = {
+    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 32, "mamba_d_state": 128},
+    "jamba": {"attn_layer_offset": 1, "num_experts": 4},
+    "qwen3_next": {"full_attention_interval": 3, "num_experts": 32},
+}
+CONFIGS = {name: {"model_type": name, **SMALL, **own} for name, own in OWN.items()}
 LIMITS = Limits(max_num_seqs=300, max_num_batched_tokens=600, max_model_len=512)
 
 
@@ -62,8 +62,8 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def make_runner(dtype):
-    model = build_model(CONFIG, {})
+def make_runner(config, dtype):
+    model = build_model(config, {})
     load_weights(model, None, "dummy", torch.device("cpu"), dtype)
     decoder = model.decoder
     dtypes = {"model": dtype, "state": dtype, "float32": torch.float32}
@@ -74,10 +74,10 @@ def make_runner(dtype):
     return runner
 
 
-def main(capability, dtype="bfloat16"):
+def main(capability, dtype="bfloat16", model="bamba"):
     compiled, runner = (
         compile_instead_of_launching(int(capability)),
-        make_runner(getattr(torch, dtype)),
+        make_runner(CONFIGS[model], getattr(torch, dtype)),
     )
     rehearse(runner, LIMITS)
     at_start_up, rng = len(compiled), random.Random(0)

@@ -4,28 +4,29 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 
 SHARED_MEMORY = {90: 227 * 1024, 80: 163 * 1024, 89: 99 * 1024}  # the most that a block may have
 
 
+QUICK, *SLOW = [
+    *product(SHARED_MEMORY, ["bfloat16"], ["bamba", "jamba", "qwen3_next"]),
+    (90, "float32", "bamba"),
+]
+
+
 @pytest.mark.parametrize(
-    ("capability", "dtype"),
-    [
-        (90, "bfloat16"),
-        pytest.param(90, "float32", marks=pytest.mark.slow),
-        pytest.param(80, "bfloat16", marks=pytest.mark.slow),
-        pytest.param(89, "bfloat16", marks=pytest.mark.slow),
-        pytest.param(89, "float32", marks=pytest.mark.slow),
-    ],
+    ("capability", "dtype", "model"),
+    [QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW)],
 )
-def test_every_kernel_compiles_at_start_up_and_fits_in_shared_memory(capability, dtype):
-    command = [sys.executable, "-m", "tests.kernels.cross_compile", str(capability), dtype]
+def test_every_kernel_compiles_at_start_up_and_fits_in_shared_memory(capability, dtype, model):
+    command = [sys.executable, "-m", "tests.kernels.cross_compile", str(capability), dtype, model]
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     kernels = json.loads(run.stdout)
-    assert {"scan", "decode", "attend_long", "_sample"} <= {kernel["name"] for kernel in kernels}
+    assert {"attend_single", "attend_long", "_sample"} <= {kernel["name"] for kernel in kernels}
     assert [kernel for kernel in kernels if kernel["late"]] == []
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[capability]] == []

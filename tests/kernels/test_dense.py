@@ -48,7 +48,7 @@ def test_activations(form, dtype, name):
     assert_close(kernels_of(form).activate(x, name, factor), expected * factor, dtype)
 
 
-@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize("groups", [1, 3, 12])
 @pytest.mark.parametrize("mode", ["gate first", "norm first", "gate only"])
 def test_gated_norm(form, dtype, mode, groups):
     growing = torch.linspace(0.2, 3, 2 * WIDTH, device=randn(1).device)  # so that groups differ

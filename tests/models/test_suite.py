@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+import torch
 
 from tests.engine.parity import (
     FAST_PATHS,
@@ -76,7 +77,7 @@ def test_triton(checkpoint, kind, run):
 @pytest.mark.parametrize("path", FAST_PATHS[:2])
 def test_bfloat16_is_right_to_rounding(checkpoint, kind, path, run):
     llm = make_llm(checkpoint(kind), path, dtype="bfloat16", max_num_batched_tokens=50)
-    run(llm, [70, 3], scored(20), tolerance="bfloat16")
+    run(llm, [70, 3], scored(20), tolerance=torch.bfloat16)
 
 
 @pytest.mark.gpu
@@ -86,7 +87,7 @@ def test_bfloat16_is_right_to_rounding(checkpoint, kind, path, run):
         ("triton", "float32", 1e-3),
         ("torch", "float32", 1e-3),
         ("xformers", "float32", 1e-3),
-        ("flash_attn", "bfloat16", "bfloat16"),  # it has no float32
+        ("flash_attn", "float16", torch.float16),  # it has no float32
     ],
 )
 def test_attention_backends(checkpoint, kind, run, backend, dtype, tolerance):

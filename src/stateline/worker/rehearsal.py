@@ -1,5 +1,7 @@
 """Made-up steps that compile every kernel and show how much memory the largest step takes."""
 
+import gc
+
 from stateline.plan import Admission, Chunk, StepPlan
 from stateline.sampling_params import SamplingParams
 from stateline.worker.runner import Runner
@@ -28,6 +30,7 @@ def rehearse(runner: Runner, limits: Limits) -> None:
         plans[0].admissions[-1].encoder_inputs = (encoder.largest_input(),)
     for plan in plans:
         runner.submit(plan).wait()
+    gc.collect()  # start-up leaves a full collection due, which would stall an early step
 
 
 def _powers_of_two(largest: int) -> list[int]:

@@ -189,7 +189,8 @@ class Worker:
 
         if (inputs := limits.max_encoder_inputs) < requested.max_encoder_inputs:
             logger.warning(
-                f"Images in a request are cut from {requested.max_encoder_inputs} to the {inputs} that fit"
+                f"Images in a request are cut from {requested.max_encoder_inputs} "
+                f"to the {inputs} that fit"
             )
 
         fitting = f"{self.pages // layout.sequence_pages(length or 0):,} sequences"

@@ -25,8 +25,8 @@ def cross_attention(query: Tensor, kv: PagedKV, scale: float, step: Step) -> Ten
 
 
 def encoder_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    by_head = (tensor.transpose(0, 1)[None] for tensor in (query, keys, values))
-    return F.scaled_dot_product_attention(*by_head, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, keys, values))
+    return F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True)[0].transpose(0, 1)
 
 
 def _attend(query: Tensor, kv: PagedKV, scale: float, lookups: list[_Lookup]) -> Tensor:

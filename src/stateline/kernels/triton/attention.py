@@ -14,15 +14,11 @@ from stateline.kernels.triton.attention_kernels import (
     attend_single,
     join_splits,
 )
-from stateline.kernels.triton.common import LOG2_E, ceil_div, dot_width, power_of_two
+from stateline.kernels.triton.common import LOG2_E, ceil_div, dot_width, power_of_two, shared_memory
 from stateline.kernels.triton.overlap import overlapped
 
 _PROGRAMS_TO_FILL_A_GPU = 512
 _MAX_SPLITS = 32
-SINGLE = {"num_warps": 4, "num_stages": 3}
-LONG = {"num_stages": 3}
-PACK = [1]
-DENSE = {"QUERIES": 2 * CHUNK, "num_warps": 8, "num_stages": 3}
 
 
 def attention(query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
@@ -37,9 +33,9 @@ def encoder_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float)
     out = query.new_empty(query.shape)
     if keys.stride() != values.stride():
         keys, values = keys.contiguous(), values.contiguous()
-    attend_dense[(ceil_div(len(query), DENSE["QUERIES"]), query.shape[1])](
+    attend_dense[(ceil_div(len(query), CHUNK), query.shape[1])](
         query, keys, values, out, len(query), len(keys), scale * LOG2_E.value,
-        **_sizes(query, keys[:, None]), **DENSE,
+        QUERIES=CHUNK, **_sizes(query, keys[:, None]), **_prompt_tiles(query, 1),
     )  # fmt: skip
     return out
 
@@ -62,7 +58,7 @@ def _paged(
             parts,
             QUERIES=dot_width(heads // kv_heads),
             **sizes,
-            **SINGLE,
+            KEYS=32 if head_size * query.element_size() <= 512 else 16,
             **overlapped(),
         )
         if splits > 1:
@@ -78,16 +74,17 @@ def _paged(
                 **overlapped(),
             )
     if step.long_count:
-        pack = PACK[0] if heads // kv_heads % PACK[0] == 0 else 1
+        # Two wide heads that share keys go together, as one alone would leave half the SM idle.
+        wide = head_size > 192 and query.element_size() == 2
+        pack = 2 if wide and heads // kv_heads % 2 == 0 and shared_memory() > 2**17 else 1
         attend_long[(heads // pack, step.blocks.shape[0])](
-            *arguments, step.blocks, PACK=pack, num_warps=4 * pack, **sizes, **LONG
+            *arguments, step.blocks, PACK=pack, **sizes, **_prompt_tiles(query, pack)
         )
     return out
 
 
 def _sizes(query: Tensor, keys: Tensor) -> dict[str, Any]:
     _, page_tokens, kv_heads, head_size = keys.shape
-    head_bytes = head_size * keys.element_size()
     return {
         "Q_STRIDE": query.stride(0),
         "PAGE_STRIDE": keys.stride(0),
@@ -95,5 +92,14 @@ def _sizes(query: Tensor, keys: Tensor) -> dict[str, Any]:
         "HEADS": query.shape[1],
         "KV_HEADS": kv_heads,
         "D": head_size,
-        "KEYS": 64 if head_bytes <= 256 else 32 if head_bytes <= 448 else 16,  # for shared memory
     }
+
+
+def _prompt_tiles(query: Tensor, pack: int) -> dict[str, Any]:
+    """As many keys at a time as shared memory holds twice over, beside the queries."""
+    head_bytes = query.shape[2] * query.element_size()
+    room = (shared_memory() - 2**11) // head_bytes - pack * CHUNK
+    keys = next((keys for keys in (64, 32) if 4 * keys <= room), 16)
+    if query.dtype == torch.float32:  # multiplied in registers, not on the tensor cores
+        keys = 16
+    return {"KEYS": keys, "num_warps": 4 * pack, "num_stages": 3 if head_bytes <= 256 else 2}

@@ -19,7 +19,7 @@ def _head_slices(D: constexpr) -> tl.tuple:
     """The channels of each slice, as [1, width]."""
     PADDED: constexpr = (D + 15) // 16 * 16
     tl.static_assert(PADDED < 1024)
-    slices = ()
+    slices: tl.tuple = ()
     for bit in tl.static_range(9, 3, -1):
         if PADDED & (1 << bit):
             slices += (tl.arange(0, 1 << bit)[None, :] + (PADDED - PADDED % (2 << bit)),)
@@ -28,7 +28,8 @@ def _head_slices(D: constexpr) -> tl.tuple:
 
 @triton.jit
 def _load_heads(rows: tensor, real: tensor, D: constexpr) -> tl.tuple:
-    slices, loaded = _head_slices(D), ()
+    slices = _head_slices(D)
+    loaded: tl.tuple = ()
     for i in tl.static_range(len(slices)):
         loaded += (tl.load(rows[:, None] + slices[i], real[:, None] & (slices[i] < D), 0.0),)
     return loaded
@@ -44,7 +45,7 @@ def _store_heads(rows: tensor, real: tensor, totals: tl.tuple, mass: tensor, D: 
 @triton.jit
 def _nothing_yet(queries: tl.tuple) -> tl.tuple:
     """Each query's largest score, sum of weights and weighted sum of values."""
-    totals = ()
+    totals: tl.tuple = ()
     for i in tl.static_range(len(queries)):
         totals += (tl.zeros(queries[i].shape, tl.float32),)
     mass = tl.zeros((queries[0].shape[0],), tl.float32)
@@ -78,11 +79,8 @@ def _attend(
         weights = tl.exp2(scores * scale - new_largest[:, None])
         kept = tl.exp2(largest - new_largest)
         largest, mass = new_largest, mass * kept + tl.sum(weights, 1)
-        block_values, rounded, sums = (
-            _load_heads(values + at, real, D),
-            weights.to(queries[0].dtype),
-            (),
-        )
+        block_values, rounded = _load_heads(values + at, real, D), weights.to(queries[0].dtype)
+        sums: tl.tuple = ()
         for i in tl.static_range(len(queries)):
             sums += (dot(rounded, block_values[i], totals[i] * kept[:, None]),)
         totals = sums
@@ -155,7 +153,7 @@ def attend_long(
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, PACK: constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one chunk of PACK heads that share keys. Late chunks, the longest, go first."""
+    """A program takes one chunk of PACK heads that share keys. The longest chunks go first."""
     first_head, member = tl.program_id(0) * PACK, tl.arange(0, PACK * CHUNK)
     head = first_head + member // CHUNK
     span, ordinal = load_block(blocks, tl.num_programs(1) - 1 - tl.program_id(1))

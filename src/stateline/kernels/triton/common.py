@@ -1,8 +1,10 @@
 """What the kernels share: finding a span and a tile, and a few functions."""
 
+from functools import cache
+
 import triton
 import triton.language as tl
-from triton.language import constexpr, tensor
+from triton.language import constexpr, target_info, tensor
 
 from stateline.cache import layout
 from stateline.kernels import step
@@ -13,6 +15,13 @@ RING = constexpr(step.RING)
 SPAN_FIELDS = constexpr(len(step.Span._fields))
 LOG2_E = constexpr(1.4426950408889634)
 _ALIGNMENT = constexpr(layout.ALIGNMENT)
+
+
+@cache
+def shared_memory() -> int:
+    """The bytes that one program may have. Any other GPU, and the interpreter, get the least."""
+    target = target_info.current_target()
+    return {80: 163, 90: 227, 100: 227}.get(target.arch if target else 0, 99) * 1024
 
 
 def power_of_two(size: int, least: int = 1) -> int:

@@ -59,7 +59,8 @@ def _causal_conv(
     real = channel < CHANNELS
     window = find_tile(arena, table + row * STATE_PAGES, slot, ENTRIES * CHANNELS, PAGE_BYTES)
 
-    weights, recent = (), ()
+    weights: tl.tuple = ()
+    recent: tl.tuple = ()
     for tap in tl.static_range(TAPS):
         weights += (tl.load(taps + tap * CHANNELS + channel, real, 0.0).to(tl.float32),)
     if first > 0:  # a later block takes its history from this step's inputs

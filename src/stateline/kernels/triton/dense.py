@@ -10,6 +10,7 @@ from stateline.kernels.triton.common import activation_of, ceil_div, power_of_tw
 from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
 
 _ACTIVATION_BLOCK = 1024
+_NORM_BLOCK = 1024
 
 
 def add_norm(x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWeights) -> Tensor:
@@ -29,10 +30,10 @@ def gated_rms_norm(
         return activate(gate, "silu", x)
     out, (tokens, width) = x.new_empty(x.shape), x.shape
     block = power_of_two(width // groups)
-    _gated_rms_norm[(tokens * groups,)](
-        x, gate, weight, out, eps, x.stride(0), gate.stride(0),
-        groups, width // groups, norm_before_gate, block,
-        num_warps=_warps(block), **overlapped(),
+    together = min(max(_NORM_BLOCK // block, 1), groups & -groups)  # narrow groups share a program
+    _gated_rms_norm[(tokens * groups // together,)](
+        x, gate, weight, out, eps, x.stride(0), gate.stride(0), groups, width // groups,
+        norm_before_gate, together, block, num_warps=_warps(together * block), **overlapped(),
     )  # fmt: skip
     return out
 
@@ -77,18 +78,21 @@ def _add_norm(
 def _gated_rms_norm(
     x: tensor, gate: tensor, weight: tensor, out: tensor, eps: tensor,
     X_STRIDE: constexpr, GATE_STRIDE: constexpr,
-    GROUPS: constexpr, WIDTH: constexpr, NORM_BEFORE_GATE: constexpr, BLOCK: constexpr,
+    GROUPS: constexpr, WIDTH: constexpr, NORM_BEFORE_GATE: constexpr,
+    TOGETHER: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     let_next_start()
-    token, group = (tl.program_id(0) // GROUPS).to(tl.int64), tl.program_id(0) % GROUPS
-    channel, real = group * WIDTH + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < WIDTH
+    PROGRAMS: constexpr = GROUPS // TOGETHER
+    token, within = (tl.program_id(0) // PROGRAMS).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    group = tl.program_id(0) % PROGRAMS * TOGETHER + tl.arange(0, TOGETHER)[:, None]
+    channel, real = group * WIDTH + within, within < WIDTH
     scale = tl.load(weight + channel, real)
     wait_for_inputs()
     y = tl.load(x + token * X_STRIDE + channel, real, 0.0).to(tl.float32)
     opening = silu(tl.load(gate + token * GATE_STRIDE + channel, real, 0.0).to(tl.float32))
     if not NORM_BEFORE_GATE:
         y *= opening
-    y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * scale
+    y = y * tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / WIDTH + eps) * scale
     if NORM_BEFORE_GATE:
         y *= opening
     tl.store(out + token * (GROUPS * WIDTH) + channel, y, real)

@@ -10,7 +10,7 @@ from triton.language import constexpr, tensor
 from stateline.kernels.triton.common import ceil_div, power_of_two
 from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
 
-WEIGHTS_TO_A_PROGRAM = 8192
+_WEIGHTS_TO_A_PROGRAM = 8192
 _WIDEST_VECTOR = 32768  # a program holds whole rows in its registers
 
 
@@ -36,7 +36,7 @@ def matrix_vector(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.d
     """Thousands of small programs keep the memory busier than cuBLAS's tiles do."""
     rows, width = weight.shape
     out, columns = x.new_empty(1, rows, dtype=dtype), min(power_of_two(width), 1024)
-    block = max(WEIGHTS_TO_A_PROGRAM // power_of_two(width), 1)
+    block = max(_WEIGHTS_TO_A_PROGRAM // power_of_two(width), 1)
     _matrix_vector[(ceil_div(rows, block),)](
         x, weight, bias, out, rows, width, block, columns, **overlapped()
     )
@@ -50,7 +50,8 @@ def _matrix_vector(
 ) -> None:  # fmt: skip
     let_next_start()
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    column, tiles = tl.arange(0, COLUMNS)[None, :], ()
+    column = tl.arange(0, COLUMNS)[None, :]
+    tiles: tl.tuple = ()
     for first in tl.static_range(0, WIDTH, COLUMNS):
         real = (row < ROWS)[:, None] & (column + first < WIDTH)
         at = weight + row[:, None] * WIDTH + column + first

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,22 @@ from stateline.cache.layout import CrossSpec, KVSpec, Layout, Precision, TileSpe
 class PagedKV(NamedTuple):
     keys: Tensor  # [page, token, head, channel]
     values: Tensor
+
+    def gather(self, page: Tensor, place: Tensor) -> tuple[Tensor, Tensor]:
+        """`keys[page, place]` and the values likewise, copied by rows, which is far faster."""
+        pages, tokens, *token_shape = self.keys.shape
+        page_stride, token_stride = self.keys.stride()[:2]
+        row = gcd(page_stride, token_stride)
+        first = page * (page_stride // row) + place * (token_stride // row)
+        index = (first[..., None] + torch.arange(token_stride // row, device=page.device)).flatten()
+        count = ((pages - 1) * page_stride + tokens * token_stride) // row
+        keys, values = (
+            stored.as_strided((count, row), (row, 1))
+            .index_select(0, index)
+            .view(*page.shape, *token_shape)
+            for stored in self
+        )
+        return keys, values
 
 
 @dataclass(frozen=True)

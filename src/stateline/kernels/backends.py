@@ -112,7 +112,7 @@ def _paged(
     if step.long_count:
         out[step.single_count :] = 0
     if gather := step.once(plan_gather):
-        keys, values = (stored[gather.slots] for stored in kv)
+        keys, values = kv.gather(*gather.slots)
         out[gather.tokens] = packed(query[gather.tokens], keys, values, gather.packing, scale)
     return out
 

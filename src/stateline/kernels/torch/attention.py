@@ -32,7 +32,7 @@ def encoder_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float)
 def _attend(query: Tensor, kv: PagedKV, scale: float, lookups: list[_Lookup]) -> Tensor:
     out = query.new_zeros(query.shape)
     for tokens, slots, visible, causal in lookups:
-        keys, values = (stored[slots].transpose(1, 2) for stored in kv)
+        keys, values = (tensor.transpose(1, 2) for tensor in kv.gather(*slots))
         queries = given = query[tokens].transpose(1, 2)
         if tokens.shape[1] == 1:  # heads that share keys go through as if they were tokens
             queries = queries[:, :, 0].unflatten(1, (keys.shape[1], -1))

@@ -1,6 +1,7 @@
 """BART beyond the suite: its configs, and the published weights."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from stateline import LLM, ModelLoadError, SamplingParams
 from stateline.models import build_model
 from tests.checkpoints import random_prompts
-from tests.encoders import write_bart
-from tests.engine.parity import make_llm, scored
+from tests.encoders import bart_oracle, write_bart
+from tests.engine.parity import assert_matches, make_llm, scored
 
 ARTICLES = [
     "The town council voted on Tuesday to rebuild the harbour wall, which was breached twice "
@@ -44,6 +45,16 @@ def test_greedy_summaries_equal_those_of_transformers():
         assert result.prompt_token_ids + output.token_ids == expected
         assert output.text == tokenizer.decode(expected, skip_special_tokens=True)
         assert output.finish_reason == "stop"
+
+
+def test_a_checkpoint_saved_without_its_head(checkpoint, tmp_path):
+    """As facebook/bart-base is. The head is the embedding, so nothing is missing."""
+    from transformers import BartModel
+
+    BartModel.from_pretrained(checkpoint("bart")).save_pretrained(tmp_path)
+    (prompt,) = random_prompts(20)
+    (result,) = make_llm(tmp_path).generate(prompt, scored(5), use_tqdm=False)
+    assert_matches(partial(bart_oracle, checkpoint("bart"), prompt), result)
 
 
 def test_dummy_weights_run_when_cut_short(checkpoint):

@@ -222,6 +222,7 @@ def test_keys_that_change_nothing_are_accepted(config, harmless):
         (LLAMA | {"rope_interleaved": True}, "interleaved RoPE"),
         (LLAMA | {"partial_rotary_factor": 0.5}, "partial RoPE"),
         (BAMBA | {"partial_rotary_factor": 1.0}, "partial_rotary_factor"),
+        (BAMBA | {"attn_rotary_emb": 128}, "attn_rotary_emb to 128.*other than 64"),
         (MAMBA2 | {"rms_norm": False}, "LayerNorm"),
         (NATIVE | {"attn_layer_idx": [0]}, "attn_layer_idx"),
         (NATIVE | {"d_intermediate": 1024}, "d_intermediate"),

@@ -97,6 +97,12 @@ def test_a_nested_override_keeps_the_rest_of_its_section():
     assert (len(decoder.blocks), decoder.vocab_size) == (4, 128_255)
 
 
+@pytest.mark.parametrize("section", ["text_config", "vision_config"])
+def test_a_mistyped_nested_override_is_refused(section):
+    with pytest.raises(ModelLoadError, match=f"hf_overrides sets {section}.num_layers,"):
+        build_model(MLLAMA, {section: {"num_layers": 2, "eos_token_id": 1}})
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -28,6 +28,9 @@ def build(config: Config) -> Blueprint:
     max_positions = config.size("max_position_embeddings", 262144)
     rotated_share = config.number(ROTATED_SHARE, 0.5)
     rope, max_length = read_rope(config, attention.head_size, max_positions, rotated_share)
+    # IBM's converter records the rotated channels here, and transformers ignores them.
+    rotated = 2 * len(rope.frequencies)
+    config.refuse_unless("attn_rotary_emb", rotated, feature=f"values other than {rotated} here")
 
     # Indices past the last layer are allowed, so that hf_overrides can cut a model short.
     attention_layers = config.indices("attn_layer_indices")

@@ -91,6 +91,7 @@ def build(config: Config) -> Blueprint:
     embedding = Weight({f"{EMBEDDING}weight": config.size("vocab_size", 50265)}, width)
     encoder = TextEncoder(embedding, *_stack(config, "encoder", width))
     positions, blocks, final_norm = _stack(config, "decoder", width)
+    # The bias is a buffer of zeros that training never changes, and some checkpoints lack it.
     logit_bias = Weight({"final_logits_bias": 1}, embedding.shape[0], optional=True)
     decoder = Decoder(
         embedding,
@@ -100,13 +101,10 @@ def build(config: Config) -> Blueprint:
         logit_bias=logit_bias,
         encoder=encoder,
     )
-    return Blueprint(
-        decoder,
-        positions.count,
-        renamed={f"model.{side}.embed_tokens.": EMBEDDING for side in ("encoder", "decoder")},
-        # The bias is a buffer of zeros that training never changes, and some checkpoints lack it.
-        ignored=("model.*coder.version",),
-    )
+    # The pretrained checkpoints are saved as a BartModel, whose names lack the "model.".
+    renamed = {f"{part}.": f"model.{part}." for part in ("shared", *MIXERS)}
+    renamed |= {f"model.{side}.embed_tokens.": EMBEDDING for side in MIXERS}
+    return Blueprint(decoder, positions.count, renamed, ignored=("*coder.version",))
 
 
 def _stack(config: Config, side: str, width: int) -> tuple[Positions, list[Block], LayerNorm]:

@@ -11,6 +11,7 @@ from stateline.errors import ModelLoadError
 Key = str | tuple[str, ...]
 
 _ABSENT: Any = object()
+_GENERATION_KEYS = {"bos_token_id", "eos_token_id", "pad_token_id"}  # no model file reads these
 
 
 class Config:
@@ -26,6 +27,7 @@ class Config:
         self.overrides = overrides
         self.prefix = prefix
         self.keys_read: set[str] = set()
+        self._nested: dict[str, Config] = {}
 
     def size(self, key: Key, default: int | None = None) -> int:
         return self._read(key, default, "a positive integer", lambda v: _is_integer(v) and v > 0)
@@ -62,6 +64,28 @@ class Config:
     def section(self, key: Key) -> "Config":
         values = self._read(key, {}, "an object", lambda v: isinstance(v, Mapping))
         return Config(values, {}, prefix=f"{self._find(key)[0]}.")
+
+    def nested(self, key: str, *, takes_outer_overrides: bool = False) -> "Config":
+        """A part's own config, whose keys are overridden one by one, and not as a whole."""
+        stored, overrides = (
+            Config(values, {}).section(key).stored for values in (self.stored, self.overrides)
+        )
+        outer = self.overrides if takes_outer_overrides else {}
+        part = self._nested[key] = Config(stored, {**outer, **overrides}, prefix=f"{key}.")
+        self.keys_read.add(key)
+        if takes_outer_overrides:
+            part.keys_read = self.keys_read
+        return part
+
+    def unknown_overrides(self) -> list[str]:
+        """The overridden keys that the file doesn't have, and that nothing has read."""
+        levels = [(self, self.overrides)]
+        levels += [(part, self.overrides.get(key) or {}) for key, part in self._nested.items()]
+        return sorted(
+            f"{level.prefix}{key}"
+            for level, given in levels
+            for key in given.keys() - level.stored.keys() - level.keys_read - _GENERATION_KEYS
+        )
 
     def get(self, key: Key) -> Any:
         """The value unchecked, or None."""

@@ -39,7 +39,7 @@ def _sees_no_image(step: Step) -> Tensor:
 
 
 def build(config: Config) -> Blueprint:
-    text = _nested(config, "text_config", takes_outer_overrides=True)
+    text = config.nested("text_config", takes_outer_overrides=True)
     require_silu(text)
     text.refuse_unless((*ROTATED_SHARE, "partial_rotary_factor"), 1, feature="partial RoPE here")
     text.refuse_unless("attention_bias", False, feature="biases in Mllama's attention")
@@ -75,7 +75,7 @@ def build(config: Config) -> Blueprint:
     rows = vocab_size + INPUT_ONLY_TOKENS
     if (image_token := config.size("image_token_index", 128_256)) >= rows:
         raise config_error(f"image_token_index ({image_token}) is beyond the embedding ({rows})")
-    tower = _vision_tower(_nested(config, "vision_config"), width)
+    tower = _vision_tower(config.nested("vision_config"), width)
     sees = any(isinstance(block.layer, ImageBranch) for block in blocks)  # unless it is cut short
     decoder = Decoder(
         Weight({f"{TEXT}.embed_tokens.weight": rows}, width),
@@ -127,18 +127,6 @@ def _vision_tower(config: Config, text_width: int) -> VisionTower:
     )
     projector = Linear(features, {"multi_modal_projector": text_width}, bias=True)
     return VisionTower("vision_model", vision, projector)
-
-
-def _nested(config: Config, key: str, takes_outer_overrides: bool = False) -> Config:
-    """A section whose keys are overridden one by one, and not as a whole."""
-    stored = Config(config.stored, {}).section(key).stored
-    overrides = Config(config.overrides, {}).section(key).stored
-    outer = config.overrides if takes_outer_overrides else {}
-    section = Config(stored, {**outer, **overrides}, prefix=f"{key}.")
-    config.keys_read.add(key)
-    if takes_outer_overrides:
-        section.keys_read = config.keys_read
-    return section
 
 
 def _indices(config: Config, key: str, default: list[int]) -> list[int]:

@@ -4,27 +4,25 @@ Its RoPE gives an image's tokens three coordinates. For text the three are equal
 RoPE, so `mrope_section` and `mrope_interleaved` change nothing.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from torch import nn
 
 from stateline.layers.experts import ExpertNames
 from stateline.layers.mlp import GatedMLP
-from stateline.models.config import Config, config_error
+from stateline.models.config import Config
 from stateline.models.model import Blueprint
 from stateline.models.qwen3_next import Defaults, build_hybrid, read_experts
 
-TEXT = "text_config"
 STACKED = {"experts.gate_up_proj": ExpertNames().up, "experts.down_proj": [ExpertNames().down]}
 
 
 def build(config: Config) -> Blueprint:
-    return _language_model_of(config, build_text)
+    return build_text(_text_config(config))
 
 
 def build_moe(config: Config) -> Blueprint:
-    return _language_model_of(config, build_moe_text)
+    return build_moe_text(_text_config(config))
 
 
 def build_text(config: Config) -> Blueprint:
@@ -50,16 +48,8 @@ def _without_vision(blueprint: Blueprint) -> Blueprint:
     return replace(blueprint, renamed={"model.language_model.": "model."}, ignored=ignored)
 
 
-def _language_model_of(config: Config, build_inner: Callable[[Config], Blueprint]) -> Blueprint:
-    """An override reaches the nested config from the top level, or from under its own key."""
-    stored, overrides = (
-        Config(values, {}).section(TEXT).stored for values in (config.stored, config.overrides)
-    )
+def _text_config(config: Config) -> Config:
+    text = config.nested("text_config", takes_outer_overrides=True)
     if config.has("tie_word_embeddings"):  # the outer model owns the head
-        stored = {**stored, "tie_word_embeddings": config.get("tie_word_embeddings")}
-    text = Config(stored, {**config.overrides, **overrides}, prefix=f"{TEXT}.")
-    blueprint = build_inner(text)
-    config.keys_read |= text.keys_read
-    if unknown := overrides.keys() - stored.keys() - text.keys_read:
-        raise config_error(f"{TEXT} has no {', '.join(sorted(unknown))} to override")
-    return blueprint
+        text.stored = {**text.stored, "tie_word_embeddings": config.get("tie_word_embeddings")}
+    return text

@@ -48,6 +48,7 @@ class Plugin(Architecture):
 ARCHITECTURES = [
     Architecture("BambaForCausalLM", "bamba", "stateline.models.bamba:build"),
     Architecture("BartForConditionalGeneration", "bart", "stateline.models.bart:build"),
+    Architecture("BartModel", "bart", "stateline.models.bart:build"),
     Architecture("FalconMambaForCausalLM", "falcon_mamba", "stateline.models.mamba:build_falcon"),
     Architecture(
         "GraniteMoeHybridForCausalLM", "granitemoehybrid", "stateline.models.granite:build"
@@ -83,7 +84,6 @@ DTYPES = {
 }
 DTYPE_KEYS = ("dtype", "torch_dtype", "text_config.dtype", "text_config.torch_dtype")
 STATE_DTYPE_KEYS = ("mamba_ssm_cache_dtype", "mamba_ssm_dtype", "text_config.mamba_ssm_dtype")
-GENERATION_KEYS = {"bos_token_id", "eos_token_id", "pad_token_id"}  # no model file reads these
 
 
 def build_model(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Model:
@@ -97,9 +97,9 @@ def build_model(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Mode
         dtype=DTYPES[reader.choice(DTYPE_KEYS, DTYPES, "auto")],
         state_dtype=DTYPES[reader.choice(STATE_DTYPE_KEYS, DTYPES, "auto")],
     )
-    if unknown := overrides.keys() - config.keys() - reader.keys_read - GENERATION_KEYS:
+    if unknown := reader.unknown_overrides():
         raise ModelLoadError(
-            f"hf_overrides sets {', '.join(sorted(map(str, unknown)))}, which this model's config "
+            f"hf_overrides sets {', '.join(unknown)}, which this model's config "
             "doesn't have and Stateline doesn't read. Check the spelling against config.json."
         )
     return model

@@ -1,5 +1,10 @@
 """Llama, and the models that share its layout, such as SmolLM2."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import nn
+
 from stateline.layers.attention import Attention
 from stateline.layers.decoder import Block, Decoder
 from stateline.layers.mlp import GatedMLP
@@ -24,21 +29,30 @@ def build(config: Config) -> Blueprint:
         config, attention.head_size, config.size("max_position_embeddings", 2048)
     )
 
+    mixers = [partial(Attention, config=attention)] * config.size("num_hidden_layers", 32)
+    blocks = llama_blocks(mixers, width, eps, mlp_width, mlp_bias)
+    vocab_size, tied = config.size("vocab_size", 32000), config.flag("tie_word_embeddings", False)
+    embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
+    decoder = Decoder(embedding, blocks, RMSNorm("model.norm", width, eps), head, rope)
+    return Blueprint(decoder, max_length)
+
+
+def llama_blocks(
+    mixers: Sequence[Callable[[str], nn.Module]],
+    width: int,
+    eps: float,
+    mlp_width: int,
+    mlp_bias: bool = False,
+) -> list[Block]:
+    """A layer for each mixer, which is built from its stored name, with a gated MLP after it."""
     blocks = []
-    for index in range(config.size("num_hidden_layers", 32)):
+    for index, mixer in enumerate(mixers):
         name = f"model.layers.{index}"
         blocks += [
-            Block(
-                RMSNorm(f"{name}.input_layernorm", width, eps),
-                Attention(f"{name}.self_attn", attention),
-            ),
+            Block(RMSNorm(f"{name}.input_layernorm", width, eps), mixer(f"{name}.self_attn")),
             Block(
                 RMSNorm(f"{name}.post_attention_layernorm", width, eps),
                 GatedMLP(f"{name}.mlp", width, mlp_width, mlp_bias),
             ),
         ]
-
-    vocab_size, tied = config.size("vocab_size", 32000), config.flag("tie_word_embeddings", False)
-    embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
-    decoder = Decoder(embedding, blocks, RMSNorm("model.norm", width, eps), head, rope)
-    return Blueprint(decoder, max_length)
+    return blocks

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from stateline.layers.attention import Attention
-from stateline.layers.decoder import Block, Decoder
+from stateline.layers.decoder import Decoder
 from stateline.layers.delta_net import DeltaNetConfig, RotaryDeltaNet
-from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.layers.rope import Rope
 from stateline.models.config import Config, config_error
+from stateline.models.llama import llama_blocks
 from stateline.models.model import Blueprint
 from stateline.models.parts import embedding_and_head, first_layers, read_attention, require_silu
 from stateline.models.rope import ROTATED_SHARE, SETTINGS, THETA, TRAINED_LENGTH
@@ -27,24 +28,13 @@ def build(config: Config) -> Blueprint:
     attention, size = replace(attention, qk_norm_eps=eps), attention.head_size
     delta_net = DeltaNetConfig(width, attention.heads, attention.kv_heads, size, size, eps)
 
-    blocks = []
     kinds = config.names("layer_types") or ["full"] * config.size("num_hidden_layers", 8)
-    for index, kind in enumerate(first_layers(config, kinds, "layer_types")):
-        if kind not in IS_LINEAR:
-            raise config_error(f'layer_types holds "{kind}", but a layer is linear or full')
-        name = f"model.layers.{index}"
-        mixer = (
-            RotaryDeltaNet(f"{name}.self_attn", delta_net)
-            if IS_LINEAR[kind]
-            else Attention(f"{name}.self_attn", attention)
-        )
-        blocks += [
-            Block(RMSNorm(f"{name}.input_layernorm", width, eps), mixer),
-            Block(
-                RMSNorm(f"{name}.post_attention_layernorm", width, eps),
-                GatedMLP(f"{name}.mlp", width, mlp_width),
-            ),
-        ]
+    kinds = first_layers(config, kinds, "layer_types")
+    if unknown := [kind for kind in kinds if kind not in IS_LINEAR]:
+        raise config_error(f'layer_types holds "{unknown[0]}", but a layer is linear or full')
+    linear, full = partial(RotaryDeltaNet, config=delta_net), partial(Attention, config=attention)
+    mixers = [linear if IS_LINEAR[kind] else full for kind in kinds]
+    blocks = llama_blocks(mixers, width, eps, mlp_width)
 
     vocab_size, tied = config.size("vocab_size", 6400), config.flag("tie_word_embeddings", True)
     embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)

@@ -1,12 +1,13 @@
 """Qwen3: Llama's layout, with each query and key head normalised before RoPE."""
 
 from dataclasses import replace
+from functools import partial
 
 from stateline.layers.attention import Attention
-from stateline.layers.decoder import Block, Decoder
-from stateline.layers.mlp import GatedMLP
+from stateline.layers.decoder import Decoder
 from stateline.layers.norm import RMSNorm
 from stateline.models.config import Config
+from stateline.models.llama import llama_blocks
 from stateline.models.model import Blueprint
 from stateline.models.parts import embedding_and_head, read_attention, require_silu
 from stateline.models.rope import ROTATED_SHARE, read_rope
@@ -28,20 +29,8 @@ def build(config: Config) -> Blueprint:
         config, attention.head_size, config.size("max_position_embeddings", 32768)
     )
 
-    blocks = []
-    for index in range(config.size("num_hidden_layers", 32)):
-        name = f"model.layers.{index}"
-        blocks += [
-            Block(
-                RMSNorm(f"{name}.input_layernorm", width, eps),
-                Attention(f"{name}.self_attn", attention),
-            ),
-            Block(
-                RMSNorm(f"{name}.post_attention_layernorm", width, eps),
-                GatedMLP(f"{name}.mlp", width, mlp_width),
-            ),
-        ]
-
+    mixers = [partial(Attention, config=attention)] * config.size("num_hidden_layers", 32)
+    blocks = llama_blocks(mixers, width, eps, mlp_width)
     vocab_size, tied = config.size("vocab_size", 151936), config.flag("tie_word_embeddings", False)
     embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
     decoder = Decoder(embedding, blocks, RMSNorm("model.norm", width, eps), head, rope)

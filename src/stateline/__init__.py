@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from stateline.errors import (
+    EngineDeadError,
     InvalidArgumentError,
     ModelLoadError,
     NotEnoughMemoryError,
@@ -12,11 +13,14 @@ from stateline.errors import (
 from stateline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from stateline.plugins import register_model
 from stateline.sampling_params import SamplingParams
+from stateline.structured_outputs import StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CompletionOutput",
+    "EngineDeadError",
     "InvalidArgumentError",
     "Logprob",
     "ModelLoadError",
@@ -25,11 +29,13 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StatelineError",
+    "StructuredOutputsParams",
     "UnsupportedArgumentError",
     "register_model",
 ]
 
 if TYPE_CHECKING:
+    from stateline.async_llm import AsyncLLM
     from stateline.llm import LLM
 else:
 
@@ -39,4 +45,8 @@ else:
             from stateline.llm import LLM
 
             return LLM
+        if name == "AsyncLLM":
+            from stateline.async_llm import AsyncLLM
+
+            return AsyncLLM
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -19,3 +19,7 @@ class ModelLoadError(StatelineError, ValueError):
 
 class NotEnoughMemoryError(StatelineError, RuntimeError):
     """The model, or one request for it, doesn't fit on the device."""
+
+
+class EngineDeadError(StatelineError, RuntimeError):
+    """The engine's process has ended, so no request can be answered."""

@@ -10,21 +10,15 @@ import typer
 
 from stateline import __version__
 from stateline.cli.bench import bench
+from stateline.cli.bench_serve import bench_serve_app
+from stateline.cli.flags import APP_SETTINGS, repeat_list_flags
+from stateline.cli.serve import LIST_FLAGS, run_batch, serve
 from stateline.cli.text import chat, generate
 from stateline.console import console
 from stateline.errors import StatelineError
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # rich's tables cut long flags short
-    context_settings={
-        "help_option_names": ["-h", "--help"],
-        "token_normalize_func": lambda flag: flag.replace("_", "-"),
-    },
-)
-for command in (generate, chat, bench):
+app = typer.Typer(no_args_is_help=True, **APP_SETTINGS)
+for command in (generate, chat, serve, run_batch, bench):
     app.command()(command)
 
 
@@ -44,8 +38,12 @@ def _stateline(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    arguments = repeat_list_flags(sys.argv[1:] if arguments is None else arguments, LIST_FLAGS)
     try:
-        app(arguments, prog_name="stateline")
+        if arguments[:2] == ["bench", "serve"]:  # `bench` itself takes a model there
+            bench_serve_app(arguments[2:], prog_name="stateline bench serve")
+        else:
+            app(arguments, prog_name="stateline")
     except StatelineError as error:
         console.print(f"Error: {error}", style="red", soft_wrap=True)
         sys.exit(1)

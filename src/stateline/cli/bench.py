@@ -23,7 +23,10 @@ def bench(
     *,
     engine: Flags,
 ) -> None:
-    """Time standard workloads, and give each figure beside the device's computed limit."""
+    """Time standard workloads, and give each figure beside the device's computed limit.
+
+    To load a running server, see `stateline bench serve --help`.
+    """
     names = [name.strip() for name in workloads.split(",") if name.strip()]
     report = run_suite(model, engine, names, repeats)
     if as_json:

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -14,6 +14,15 @@ Flags = dict[str, Any]  # those that were given, under their Python names
 Command = Callable[..., None]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")]
 
+APP_SETTINGS: dict[str, Any] = {
+    "add_completion": False,
+    "pretty_exceptions_enable": False,
+    "rich_markup_mode": None,  # rich's tables cut long flags short
+    "context_settings": {
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda flag: flag.replace("_", "-"),
+    },
+}
 _SHORT_NAMES = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
 
 
@@ -59,11 +68,39 @@ _SAMPLING = [
         ("repetition_penalty", float, "Above 1, discourages tokens already in the text."),
     ]
 ]
-_GROUPS = {"sampling": _SAMPLING, "engine": _ENGINE}
+_SERVICE = [
+    _flag(name, kind, help=text)
+    for name, kind, text in [
+        ("served_model_name", list[str], "The names that requests may give as their model."),
+        ("chat_template", str, "A chat template's file, or its text."),
+        ("enable_auto_tool_choice", bool, "Let the model choose tools. Needs a parser."),
+        ("tool_call_parser", str, "The format of tool calls, such as hermes."),
+        ("reasoning_parser", str, "The format of reasoning, such as qwen3."),
+        ("allowed_media_domains", list[str], "The hosts that images may be fetched from."),
+        ("allowed_local_media_path", str, "The folder that file: URLs may read."),
+        ("max_logprobs", int, "The most log-probabilities at a position (20)."),
+        ("max_queued_sequences", int, "The most sequences that run or wait (8192)."),
+        ("enable_log_requests", bool, "Write prompts to the log."),
+    ]
+]
+_GROUPS = {"sampling": _SAMPLING, "service": _SERVICE, "engine": _ENGINE}
+
+
+def repeat_list_flags(arguments: list[str], flags: Collection[str]) -> list[str]:
+    """vLLM takes `--flag a b`, and typer only `--flag a --flag b`."""
+    spelt_out: list[str] = []
+    flag = None
+    for argument in arguments:
+        if argument.startswith("-"):
+            flag = argument if argument.replace("_", "-") in flags else None
+        elif flag and spelt_out[-1] != flag:
+            spelt_out.append(flag)
+        spelt_out.append(argument)
+    return spelt_out
 
 
 def with_shared_flags(command: Command) -> Command:
-    """Show typer a command's `engine` and `sampling` parameters as their groups of flags."""
+    """Show typer a command's `engine`, `sampling` and `service` parameters as groups of flags."""
     parameters = inspect.signature(command).parameters
     groups = {name: flags for name, flags in _GROUPS.items() if name in parameters}
     own = [parameter for name, parameter in parameters.items() if name not in groups]

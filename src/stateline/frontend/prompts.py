@@ -23,16 +23,18 @@ class Prompt(NamedTuple):
     encoder_inputs: tuple[EncoderInput, ...] = ()  # a reader fills these in
 
 
-def read_prompts(prompts: object, tokenizer: Tokenizer | None) -> list[Prompt]:
+def read_prompts(
+    prompts: object, tokenizer: Tokenizer | None, *, add_special_tokens: bool = True
+) -> list[Prompt]:
     if isinstance(prompts, str | Mapping):
         prompts = [prompts]
     listed = checks.items("prompts", prompts, f"{_FORMS}, or a list of them")
-    return [_read_prompt(prompt, tokenizer) for prompt in listed]
+    return [_read_prompt(prompt, tokenizer, add_special_tokens) for prompt in listed]
 
 
-def _read_prompt(prompt: object, tokenizer: Tokenizer | None) -> Prompt:
+def _read_prompt(prompt: object, tokenizer: Tokenizer | None, add_special_tokens: bool) -> Prompt:
     if not isinstance(prompt, Mapping) or "encoder_prompt" not in prompt:
-        return _read_part(prompt, tokenizer, add_special_tokens=True)
+        return _read_part(prompt, tokenizer, add_special_tokens=add_special_tokens)
     _refuse_other_keys(prompt, _TWO_PART_KEYS)
     source = _read_part(prompt["encoder_prompt"], tokenizer, add_special_tokens=True)
     if (begun := prompt.get("decoder_prompt")) is None:

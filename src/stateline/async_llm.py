@@ -1,0 +1,103 @@
+"""The streaming interface, for programs that use asyncio."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+from stateline import checks
+from stateline.arguments import check_arguments
+from stateline.async_driver import AsyncDriver, Run
+from stateline.errors import InvalidArgumentError
+from stateline.frontend.job import Job
+from stateline.frontend.prompts import PromptArgument, read_prompts
+from stateline.frontend.tokenizer import require_tokenizer
+from stateline.outputs import Metric, RequestOutput
+from stateline.plan import ModelFacts
+from stateline.sampling_params import SamplingParams
+
+
+class AsyncLLM:
+    """A model loaded in a process of its own. It takes `LLM`'s arguments, and blocks until the
+    model is ready. Requests from the tasks of one event loop run together."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        tokenizer: str | os.PathLike[str] | None = None,
+        **arguments: Any,
+    ) -> None:
+        self._driver = AsyncDriver(check_arguments(model, {"tokenizer": tokenizer, **arguments}))
+        self._runs: dict[str, Run] = {}
+
+    @property
+    def facts(self) -> ModelFacts:
+        """What was chosen at start-up: the device, the dtypes and the limits."""
+        return self._driver.facts
+
+    async def generate(
+        self,
+        prompt: PromptArgument,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yield the output so far whenever it grows. Closing the generator stops the work."""
+        job = await asyncio.to_thread(self._prepare, prompt, sampling_params)
+        if request_id is not None:
+            job.output.request_id = checks.text("request_id", request_id)
+        if (name := job.output.request_id) in self._runs:
+            raise InvalidArgumentError(f"The request {name!r} is still running. Use another id.")
+        with self._driver.running([job]) as run:
+            self._runs[name] = run
+            try:
+                async for _ in run:
+                    yield _snapshot(job)
+            finally:
+                del self._runs[name]
+
+    async def abort(self, request_id: str) -> None:
+        """End a request's stream, if it is running. Its last output isn't `finished`."""
+        if run := self._runs.get(request_id):
+            self._driver.abort(run)
+
+    async def check_health(self) -> None:
+        """Raise `EngineDeadError` if the engine's process has ended."""
+        self._driver.check_health()
+
+    def get_tokenizer(self) -> Any:
+        """Return the model's transformers tokenizer."""
+        return require_tokenizer(self._driver.tokenizer, "get_tokenizer()").pretrained
+
+    def get_metrics(self) -> list[Metric]:
+        """Return counters and gauges under vLLM's names."""
+        return self._driver.metrics()
+
+    def shutdown(self) -> None:
+        """End the engine's process. Open requests raise `EngineDeadError`."""
+        self._driver.close()
+
+    def __enter__(self) -> "AsyncLLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _prepare(self, prompt: PromptArgument, params: SamplingParams | None) -> Job:
+        return self._driver.prepare(read_prompts([prompt], self._driver.tokenizer), params)[0]
+
+
+def _snapshot(job: Job) -> RequestOutput:
+    """A copy that later updates leave alone."""
+    output = job.output
+    choices = [
+        replace(
+            choice,
+            text=job.settled_text(choice.index),
+            token_ids=copy(choice.token_ids),
+            logprobs=copy(choice.logprobs),
+        )
+        for choice in output.outputs
+    ]
+    return replace(output, outputs=choices, metrics=copy(output.metrics))

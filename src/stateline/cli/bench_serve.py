@@ -1,0 +1,68 @@
+"""`stateline bench serve`."""
+
+import json
+import math
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+
+from stateline import checks
+from stateline.bench.workloads import Lengths
+from stateline.cli.flags import APP_SETTINGS
+from stateline.errors import StatelineError
+
+_LATENCIES = {
+    "ttft_ms": "to the first token",
+    "itl_ms": "between chunks",
+    "tpot_ms": "a token, by request",
+    "e2e_ms": "to the last token",
+}
+
+bench_serve_app = typer.Typer(**APP_SETTINGS)
+
+
+@bench_serve_app.command(context_settings=APP_SETTINGS["context_settings"])
+def bench_serve(
+    base_url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
+    model: Annotated[str | None, typer.Option(help="By default, the server's first.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY")] = None,
+    num_prompts: Annotated[int, typer.Option(min=1, help="Requests to send.")] = 256,
+    random_input_len: Annotated[int, typer.Option(min=1, help="Tokens in each prompt.")] = 128,
+    random_output_len: Annotated[int, typer.Option(min=1, help="Tokens in each answer.")] = 256,
+    request_rate: Annotated[float, typer.Option(help="Requests a second.")] = math.inf,
+    max_concurrency: Annotated[int | None, typer.Option(min=1, help="The most at once.")] = None,
+    seed: Annotated[int, typer.Option(help="For the prompts and their moments.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Stream random prompts from a running server, and report latency and throughput."""
+    import uvloop
+
+    from stateline.bench.serving import Load, measure
+
+    if not request_rate > 0:
+        raise checks.invalid("--request-rate", "above 0", request_rate)
+    requests = [Lengths(random_input_len, random_output_len)] * num_prompts
+    load = Load(requests, request_rate, max_concurrency, seed)
+    report = uvloop.run(measure(base_url, model, api_key, load))
+    if as_json:
+        print(json.dumps(report, indent=1))
+    else:
+        _print_table(report)
+    if report["failed"]:
+        raise StatelineError(f"{report['failed']} failed, the first with {report['first_error']}.")
+
+
+def _print_table(report: dict[str, Any]) -> None:
+    latencies = report["latencies"]
+    table = Table("ms", *(Column(name, justify="right") for name in latencies["ttft_ms"]))
+    for name, spread in latencies.items():
+        table.add_row(_LATENCIES[name], *(f"{value:,.1f}" for value in spread.values()))
+    out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    out.print(
+        f"{report['completed']} requests in {report['seconds']:.1f} s: "
+        f"{report['requests_s']:,.2f} requests/s, {report['input_tok_s']:,.0f} input tokens/s, "
+        f"{report['output_tok_s']:,.0f} output tokens/s"
+    )
+    out.print(table)

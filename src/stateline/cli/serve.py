@@ -1,0 +1,105 @@
+"""`stateline serve` and `stateline run-batch`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stateline import checks
+from stateline.arguments import Settings, check_arguments
+from stateline.cli.flags import Flags, with_shared_flags
+from stateline.console import logger
+
+if TYPE_CHECKING:
+    from stateline.server.options import Options
+
+LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-media-domains")
+
+_Model = Annotated[str | None, typer.Argument(metavar="MODEL", help="A hub name or a folder.")]
+_ModelFlag = Annotated[str | None, typer.Option("--model", help="Another way to give MODEL.")]
+
+
+@with_shared_flags
+def serve(
+    model: _Model = None,
+    model_flag: _ModelFlag = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(envvar=["STATELINE_API_KEY", "VLLM_API_KEY"], help="The keys to accept."),
+    ] = None,
+    shutdown_timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds that open requests get after SIGTERM.")
+    ] = 30,
+    disable_log_requests: Annotated[
+        bool, typer.Option("--disable-log-requests", hidden=True)
+    ] = False,
+    mamba_cache_mode: Annotated[str | None, typer.Option(hidden=True)] = None,
+    *,
+    service: Flags,
+    engine: Flags,
+) -> None:
+    """Serve a model through OpenAI's API."""
+    for flag, given, reason in [
+        ("--swap-space", engine.pop("swap_space", None), "preempted sequences are recomputed"),
+        ("--disable-log-requests", disable_log_requests or None, "prompts are unlogged by default"),
+        ("--mamba-cache-mode", mamba_cache_mode, "recurrent state is kept in one way"),
+    ]:
+        if given is not None:
+            logger.warning("%s has no effect: %s.", flag, reason)
+    keys = [checks.text("--api-key", key) for key in api_key or ()]
+    settings, options = _read_flags(model, model_flag, service, engine)
+    from stateline.server import lifetime
+
+    lifetime.serve(
+        settings,
+        options,
+        host=checks.text("--host", host),
+        port=port,
+        api_keys=keys,
+        drain_seconds=shutdown_timeout,
+        logs_status=not engine.get("disable_log_stats"),
+    )
+
+
+@with_shared_flags
+def run_batch(
+    source: Annotated[
+        Path,
+        typer.Option("--input-file", "-i", exists=True, dir_okay=False, help="Requests, as JSONL."),
+    ],
+    target: Annotated[
+        Path, typer.Option("--output-file", "-o", dir_okay=False, help="Results. A rerun resumes.")
+    ],
+    model: _Model = None,
+    model_flag: _ModelFlag = None,
+    *,
+    service: Flags,
+    engine: Flags,
+) -> None:
+    """Answer a file of requests in OpenAI's batch format."""
+    settings, options = _read_flags(model, model_flag, service, engine)
+    from stateline.server import batch
+
+    batch.run_batch(settings, options, source, target)
+
+
+def _read_flags(
+    model: str | None, model_flag: str | None, service: Flags, engine: Flags
+) -> tuple[Settings, "Options"]:
+    from stateline.server.options import Options
+
+    if (model is None) == (model_flag is None):
+        raise typer.BadParameter("Name the model once, as MODEL or with --model.")
+    settings = check_arguments(model or model_flag, engine)
+    _keep_torch_out()
+    return settings, Options(**{"served_model_name": [settings.engine.model]} | service)
+
+
+def _keep_torch_out() -> None:
+    """Only the engine's process needs torch, but transformers imports it wherever it can."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing

@@ -1,0 +1,89 @@
+"""Starts the engine's process, talks to it, and ends it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import weakref
+from pathlib import Path
+
+import zmq
+import zmq.asyncio
+
+from stateline import errors, plugins
+from stateline.config import EngineConfig
+from stateline.console import logger
+from stateline.errors import EngineDeadError, InvalidArgumentError
+from stateline.grammar.vocabulary import Vocabulary
+from stateline.plan import ModelFacts
+from stateline.process import wire
+
+_LIFE_CHECK_MS = 100
+_EXIT_SECONDS = 5
+
+
+class EngineProcess:
+    def __init__(self) -> None:
+        folder = Path(tempfile.mkdtemp(prefix="stateline-"))  # which only this user can enter
+        self._commands, self._reports = wire.open_sockets(
+            folder, sends="commands", receives="reports"
+        )
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "stateline.process.child", folder],
+            stdin=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # to find plug-ins
+            start_new_session=True,  # Ctrl-C is for this process to act on
+        )
+        self.close = weakref.finalize(
+            self, _end, self._process, folder, [self._commands, self._reports]
+        )
+
+    def start(self, config: EngineConfig, vocabulary: Vocabulary | None) -> ModelFacts:
+        """Wait for the model to load. Raise here what the engine raises there."""
+        self.send(wire.Start(config, vocabulary, plugins.registered, logger.getEffectiveLevel()))
+        while not self._reports.poll(_LIFE_CHECK_MS):
+            self.check_alive()
+        report = wire.decode_report(self._reports.recv())
+        if isinstance(report, wire.Refused):
+            raise getattr(errors, report.error_class)(report.message)
+        return report.facts
+
+    def send(self, command: wire.Start | list[wire.Add] | wire.Abort) -> None:
+        try:
+            message = wire.encode(command)
+        except (OverflowError, UnicodeEncodeError):
+            raise InvalidArgumentError(
+                "Integers such as seed and max_tokens must fit in 64 bits, and text must be "
+                "valid Unicode."
+            ) from None
+        self._commands.send(message)
+
+    def listen(self) -> zmq.asyncio.Socket:
+        """Return the socket for `receive`, tied to the running event loop."""
+        return zmq.asyncio.Socket.from_socket(self._reports)
+
+    async def receive(self, socket: zmq.asyncio.Socket) -> list[wire.Stepped]:
+        """Wait for a step's report, and return it with any others that have come."""
+        while not await socket.poll(_LIFE_CHECK_MS):
+            self.check_alive()
+        reports = []
+        while self._reports.poll(0):
+            reports.append(wire.decode_report(self._reports.recv()))
+        return reports
+
+    def check_alive(self) -> None:
+        if (status := self._process.poll()) is not None:
+            how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+            raise EngineDeadError(f"The engine's process {how}. See its log, and start it again.")
+
+
+def _end(process: subprocess.Popen[bytes], folder: Path, sockets: list[zmq.Socket]) -> None:
+    try:
+        process.communicate(timeout=_EXIT_SECONDS)  # closes its input, which tells it to end
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+    for socket in sockets:
+        socket.close()
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,71 @@
+"""What crosses between the two processes. It is typed MessagePack, which can run no code."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import zmq
+
+from stateline.config import EngineConfig
+from stateline.engine.messages import EngineStats, Request, Update
+from stateline.grammar.vocabulary import Vocabulary
+from stateline.plan import ModelFacts
+
+
+class Start(msgspec.Struct, tag=True):
+    config: EngineConfig
+    vocabulary: Vocabulary | None
+    registered_models: dict[str, str]
+    log_level: int
+
+
+class Add(msgspec.Struct, tag=True):
+    """A prompt and its images cross once, however many choices they have."""
+
+    first: Request
+    ids: list[int]  # of every choice, in order
+
+
+class Abort(msgspec.Struct, tag=True):
+    ids: list[int]
+
+
+class Started(msgspec.Struct, tag=True):
+    facts: ModelFacts
+
+
+class Refused(msgspec.Struct, tag=True):
+    """The engine can't start."""
+
+    error_class: str  # a name in stateline.errors
+    message: str
+
+
+class Stepped(msgspec.Struct, tag=True):
+    updates: list[Update]
+    stats: EngineStats
+
+
+def _pack_array(array: np.ndarray) -> object:
+    return array.dtype.str, array.shape, array.tobytes()
+
+
+def _unpack_array(_: type, packed: Any) -> np.ndarray:
+    dtype, shape, data = packed
+    return np.frombuffer(data, dtype).reshape(shape).copy()  # torch wants it writable
+
+
+encode = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
+decode_command = msgspec.msgpack.Decoder(Start | list[Add] | Abort, dec_hook=_unpack_array).decode
+decode_report = msgspec.msgpack.Decoder(Started | Refused | Stepped).decode
+
+
+def open_sockets(folder: Path, *, sends: str, receives: str) -> tuple[zmq.Socket, zmq.Socket]:
+    """Return the sender and the receiver. No send ever blocks, or drops a message."""
+    context = zmq.Context.instance()
+    sender, receiver = context.socket(zmq.PUSH), context.socket(zmq.PULL)
+    sender.hwm = receiver.hwm = sender.linger = 0
+    receiver.bind(f"ipc://{folder / receives}")
+    sender.connect(f"ipc://{folder / sends}")
+    return sender, receiver

@@ -1,0 +1,139 @@
+"""Writes one sequence's output as a reply's choice.
+
+A stream asks for what is new many times, and a plain reply asks once, so the two can't differ.
+"""
+
+import uuid
+from abc import ABC, abstractmethod
+
+from stateline.frontend.job import Job
+from stateline.frontend.tokenizer import Tokenizer
+from stateline.parsers import ContentDelta, Delta, ReasoningDelta, ReplyParser
+from stateline.server import logprobs
+from stateline.server.bodies import Chat, Completion, Generation, Object
+from stateline.server.logprobs import Position
+
+
+class Choice(ABC):
+    def __init__(self, body: Generation, job: Job, choice: int, index: int) -> None:
+        self.tokens_written = 0
+        self._job, self._index = job, index
+        self._completion = job.output.outputs[choice]
+        self._characters_written = 0
+        self._begun = False
+        self._returns_ids = body.return_token_ids
+        self._returns_prompt_logprobs = body.prompt_logprobs is not None
+        self._only_scores = body.max_tokens == 0  # the engine samples a token all the same
+
+    def news(self) -> Object:
+        """Return what has come since the last call."""
+        completion, output = self._completion, self._job.output
+        text = self._job.settled_text(completion.index)[self._characters_written :]
+        token_ids = completion.token_ids[self.tokens_written :]
+        scores = None if completion.logprobs is None else completion.logprobs[self.tokens_written :]
+        piece = {
+            "index": self._index,
+            "logprobs": None,
+            "finish_reason": completion.finish_reason,
+            "stop_reason": completion.stop_reason,
+        }
+        if self._only_scores:
+            text, token_ids, scores = "", [], scores and []
+            piece.update(finish_reason="length", stop_reason=None)
+        self._characters_written += len(text)
+        self.tokens_written += len(token_ids)
+
+        self._write(piece, text, scores)
+        if self._returns_ids:
+            piece["token_ids"] = token_ids
+        if not self._begun:
+            self._begun = True
+            if self._returns_ids:
+                piece["prompt_token_ids"] = output.prompt_token_ids
+            if self._returns_prompt_logprobs:
+                piece["prompt_logprobs"] = output.prompt_logprobs
+        return piece
+
+    def whole(self) -> Object:
+        return self.news()
+
+    @abstractmethod
+    def _write(self, piece: Object, text: str, scores: list[Position] | None) -> None: ...
+
+
+class TextChoice(Choice):
+    def __init__(
+        self, body: Completion, job: Job, choice: int, index: int, tokenizer: Tokenizer | None
+    ) -> None:
+        super().__init__(body, job, choice, index)
+        self._body, self._tokenizer = body, tokenizer
+        self._offset = 0
+
+    def _write(self, piece: Object, text: str, scores: list[Position] | None) -> None:
+        echoes = self._body.echo and not self._begun
+        piece["text"] = (self._job.output.prompt or "") + text if echoes else text
+        if scores is None:
+            return
+        as_ids = self._body.return_tokens_as_token_ids
+        if echoes:
+            output = self._job.output
+            first_id = output.prompt_token_ids[0]
+            first_text = self._tokenizer.token_text(first_id) if self._tokenizer else None
+            first = logprobs.token_name(first_id, first_text, as_ids)
+            scored = [position for position in output.prompt_logprobs or () if position]
+            lists = logprobs.for_completion(scored + scores, len(first), as_ids)
+            for column, value in zip(lists.values(), (first, None, None, 0), strict=True):
+                column.insert(0, value)  # nothing comes before the first token to score it
+        else:
+            lists = logprobs.for_completion(scores, self._offset, as_ids)
+        self._offset += sum(map(len, lists["tokens"]))
+        piece["logprobs"] = lists
+
+
+class ChatChoice(Choice):
+    def __init__(self, body: Chat, job: Job, choice: int, parser: ReplyParser) -> None:
+        super().__init__(body, job, choice, choice)
+        self._body, self._parser = body, parser
+        self._has_calls = False
+
+    def whole(self) -> Object:
+        piece = self.news()
+        message = {"reasoning": None, "tool_calls": []} | piece.pop("delta")
+        for call in message["tool_calls"]:
+            del call["index"]
+        if message["tool_calls"] or message["reasoning"]:
+            message["content"] = message["content"] or None
+        return piece | {"message": message}
+
+    def _write(self, piece: Object, text: str, scores: list[Position] | None) -> None:
+        body = self._body
+        deltas = self._parser.feed(text)
+        if piece["finish_reason"]:
+            deltas += self._parser.finish()
+        delta = {} if self._begun else {"role": "assistant", "content": ""}
+        piece["delta"] = _gather(deltas, delta)
+        self._has_calls |= "tool_calls" in delta
+        # OpenAI ends the call of a named function with "stop".
+        named = not isinstance(body.tool_choice, str)
+        if piece["finish_reason"] == "stop" and self._has_calls and not named:
+            piece["finish_reason"] = "tool_calls"
+        if scores is not None:
+            as_ids = body.return_tokens_as_token_ids
+            piece["logprobs"] = logprobs.for_chat(scores, body.top_logprobs, as_ids)
+
+
+def _gather(deltas: list[Delta], message: Object) -> Object:
+    for delta in deltas:
+        if isinstance(delta, ContentDelta | ReasoningDelta):
+            key = "content" if isinstance(delta, ContentDelta) else "reasoning"
+            message[key] = message.get(key, "") + delta.text
+            continue
+        calls = message.setdefault("tool_calls", [])
+        if not calls or calls[-1]["index"] != delta.index:
+            calls.append({"index": delta.index, "function": {"arguments": ""}})
+        if delta.name is not None:
+            # Mistral's templates take back only ids of nine letters or digits.
+            calls[-1].update(id=uuid.uuid4().hex[:9], type="function")
+            calls[-1]["function"]["name"] = delta.name
+        calls[-1]["function"]["arguments"] += delta.arguments
+    return message

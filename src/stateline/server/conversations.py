@@ -1,0 +1,50 @@
+"""Takes OpenAI's messages to the form that chat templates expect, and renders them."""
+
+from contextlib import suppress
+
+from stateline.errors import InvalidArgumentError
+from stateline.frontend.chat import render_conversations
+from stateline.frontend.prompts import Prompt
+from stateline.frontend.tokenizer import Tokenizer
+from stateline.server.bodies import Conversation, Object, read_json
+
+# transformers would take these as orders, and not as a template's variables.
+_RESERVED = {"chat_template", "conversation", "return_assistant_tokens_mask", "tokenize", "tools"}
+
+
+def render(
+    body: Conversation, tokenizer: Tokenizer | None, template: str | None, add_special_tokens: bool
+) -> Prompt:
+    if reserved := _RESERVED.intersection(body.chat_template_kwargs):
+        raise InvalidArgumentError(f"chat_template_kwargs can't set {min(reserved)!r}.")
+    opens_reply = body.add_generation_prompt
+    (prompt,) = render_conversations(
+        [_for_template(message) for message in body.messages],
+        tokenizer,
+        tools=body.tools or None,
+        chat_template=template,
+        chat_template_kwargs=body.chat_template_kwargs,
+        add_generation_prompt=not body.continue_final_message
+        if opens_reply is None
+        else opens_reply,
+        continue_final_message=body.continue_final_message,
+    )
+    if add_special_tokens and tokenizer and prompt.text:
+        return prompt._replace(token_ids=tokenizer.encode(prompt.text, add_special_tokens=True))
+    return prompt
+
+
+def _for_template(given: Object) -> Object:
+    # Clients send a reply back as they got it, and templates ask only whether a key is there.
+    message = {key: value for key, value in given.items() if value not in (None, [])}
+    if message.get("role") == "assistant":
+        message.setdefault("content", "")
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message["reasoning"])
+    calls = message.get("tool_calls")
+    for call in calls if isinstance(calls, list) else ():
+        match call:
+            case {"function": {"arguments": str(text)} as function}:
+                with suppress(InvalidArgumentError):  # a call that was cut short stays text
+                    function["arguments"] = read_json(text or "{}")
+    return message

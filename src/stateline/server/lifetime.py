@@ -1,0 +1,115 @@
+"""Starts the server and its engine, watches them, and stops them."""
+
+import asyncio
+import gc
+import signal
+import socket
+import sys
+import time
+from contextlib import closing
+
+import uvicorn
+import uvloop
+
+from stateline.arguments import Settings
+from stateline.async_driver import AsyncDriver
+from stateline.console import logger
+from stateline.errors import EngineDeadError, InvalidArgumentError
+from stateline.server.gate import Gate
+from stateline.server.metrics import Metrics
+from stateline.server.options import Options
+from stateline.server.routes import build_app
+from stateline.server.service import Service
+
+_WATCH_SECONDS = 0.1
+_STATUS_SECONDS = 10
+_LAST_WORDS_SECONDS = 2  # for clients to read the error that ends their request
+
+
+def serve(
+    settings: Settings,
+    options: Options,
+    *,
+    host: str,
+    port: int,
+    api_keys: list[str],
+    drain_seconds: float,
+    logs_status: bool,
+) -> None:
+    # For start-up. uvicorn takes the signal over while it serves, and passes it on once drained.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with _bind(host, port) as listener, closing(AsyncDriver(settings)) as driver:
+        service = Service(driver, options, settings.engine.model)
+        driver.observer = metrics = Metrics(driver, service.name)
+        config = uvicorn.Config(
+            Gate(build_app(service, metrics), api_keys),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            timeout_keep_alive=75,  # longer than clients keep theirs, or a request can meet a close
+        )
+        gc.freeze()  # a full collection would otherwise walk every module, and stall the streams
+        server = uvicorn.Server(config)
+        uvloop.run(_run(server, listener, driver, metrics if logs_status else None, drain_seconds))
+        driver.check_health()
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is reported at once."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise InvalidArgumentError(
+            f"Can't listen on {host}, port {port}: {error.strerror}. Change --host or --port."
+        ) from None
+    return listener
+
+
+async def _run(
+    server: uvicorn.Server,
+    listener: socket.socket,
+    driver: AsyncDriver,
+    metrics: Metrics | None,
+    drain_seconds: float,
+) -> None:
+    host, port = listener.getsockname()[:2]
+    listener.listen(server.config.backlog)
+    logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    tasks = [asyncio.create_task(_supervise(server, driver, drain_seconds))]
+    if metrics:
+        tasks.append(asyncio.create_task(_log_status(metrics)))
+    try:
+        await server.serve([listener])
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _supervise(server: uvicorn.Server, driver: AsyncDriver, drain_seconds: float) -> None:
+    """End the server if the engine dies, or if draining takes too long."""
+    deadline = None
+    try:
+        while deadline is None or time.monotonic() < deadline:
+            await asyncio.sleep(_WATCH_SECONDS)
+            driver.check_health()
+            if server.should_exit and deadline is None:
+                logger.info("Finishing %d open sequence(s) before stopping.", driver.open_sequences)
+                deadline = time.monotonic() + drain_seconds
+        driver.fail("The server was stopped before the request finished.")
+    except EngineDeadError as error:
+        driver.fail(str(error))
+    server.should_exit = True
+    await asyncio.sleep(_LAST_WORDS_SECONDS)
+    for connection in list(server.server_state.connections):
+        connection.transport.abort()
+
+
+async def _log_status(metrics: Metrics) -> None:
+    while True:
+        await asyncio.sleep(_STATUS_SECONDS)
+        if line := metrics.status_line():
+            logger.info("%s", line)

@@ -1,0 +1,44 @@
+"""Turns a request's fields into sampling parameters."""
+
+from dataclasses import replace
+from typing import Any
+
+from stateline import checks
+from stateline.errors import InvalidArgumentError
+from stateline.sampling_params import SamplingParams
+from stateline.server import limits
+from stateline.server.bodies import Generation, Sampling
+from stateline.structured_outputs import StructuredOutputsParams
+
+_FIELDS = set(Sampling.model_fields)
+
+
+def sampling_params(
+    body: Generation, defaults: SamplingParams, max_logprobs: int, **chosen: Any
+) -> SamplingParams:
+    """`chosen` has the parameters that each route works out in its own way."""
+    given = body.model_dump(include=_FIELDS, exclude_none=True)
+    params = replace(defaults, **(given | {"stop": body.stop or None} | chosen))
+    for count in (params.logprobs, params.prompt_logprobs):
+        checks.integer("The number of log-probabilities", count or 0, high=max_logprobs)
+    stop_length = sum(map(len, params.stop))
+    checks.integer("The stop strings' total length", stop_length, high=limits.STOP_CHARACTERS)
+    return params
+
+
+def requested_form(body: Generation) -> StructuredOutputsParams | None:
+    form = body.response_format
+    if form is None or form.type == "text":
+        if body.structured_outputs is None:
+            return None
+        given = {key: value for key, value in body.structured_outputs.items() if value is not None}
+        if "self" in given:  # which Python would take for the constructor's own argument
+            raise InvalidArgumentError("structured_outputs doesn't take 'self'. Leave it out.")
+        return StructuredOutputsParams(**given)
+    if body.structured_outputs is not None:
+        raise InvalidArgumentError("Give response_format or structured_outputs, but not both.")
+    if form.type == "json_object":
+        return StructuredOutputsParams(json_object=True)
+    if form.json_schema is None:
+        raise InvalidArgumentError('response_format needs "json_schema": {"schema": ...}.')
+    return StructuredOutputsParams(json=form.json_schema.definition)

@@ -10,6 +10,7 @@ from stateline.structured_outputs import StructuredOutputsParams
 
 WHOLE_VOCABULARY = -1  # as `logprobs` or `prompt_logprobs`
 
+_LARGEST_FACTOR = 1e6  # logits are multiplied or divided by these in float32
 _GREEDY_BELOW = 1e-5
 _INT32_MAX = 2**31 - 1
 _FIXED = {
@@ -79,7 +80,7 @@ class SamplingParams:
     ) -> None:
         checks.other_arguments("SamplingParams", others, _FIXED, (f.name for f in fields(self)))
         self.n = checks.integer("n", n, 1)
-        temperature = checks.number("temperature", temperature, 0)
+        temperature = checks.number("temperature", temperature, 0, _LARGEST_FACTOR)
         self.temperature = 0.0 if temperature < _GREEDY_BELOW else temperature
         self.top_p = checks.number("top_p", top_p, 0, 1, exclude_low=True)
         self.top_k = checks.integer("top_k", top_k, -1, _INT32_MAX)
@@ -94,7 +95,7 @@ class SamplingParams:
         self.presence_penalty = checks.number("presence_penalty", presence_penalty, -2, 2)
         self.frequency_penalty = checks.number("frequency_penalty", frequency_penalty, -2, 2)
         self.repetition_penalty = checks.number(
-            "repetition_penalty", repetition_penalty, 0, exclude_low=True
+            "repetition_penalty", repetition_penalty, 1 / _LARGEST_FACTOR, _LARGEST_FACTOR
         )
         self.logit_bias = _logit_bias(logit_bias)
         self.logprobs = checks.optional_integer("logprobs", logprobs, WHOLE_VOCABULARY)
@@ -149,6 +150,9 @@ def _logit_bias(biases: object) -> dict[int, float] | None:
         raise checks.invalid("logit_bias", "a dict from token id to bias", biases)
     checked = {}
     for key, bias in biases.items():
+        key = (
+            int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        )  # as JSON has it
         token_id = checks.integer("Each key of logit_bias", key, 0)
         checked[token_id] = checks.number(f"logit_bias[{token_id}]", bias, -100, 100)
     return checked or None

@@ -9,7 +9,13 @@ import pytest
 import torch
 
 from stateline import LLM, SamplingParams
+from stateline.cache.layout import lay_out
+from stateline.config import EngineConfig
+from stateline.engine.messages import Request
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
+from stateline.models import build_model
+from stateline.worker import device
+from stateline.worker.sizing import fit, requested_limits
 from tests.checkpoints import edit_config, random_prompts, write_checkpoint
 from tests.engine.parity import TRITON, engine_of, make_llm, scored
 from tests.families import families
@@ -114,7 +120,7 @@ def test_a_dropped_engine_gives_its_memory_back_to_the_card(checkpoint):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["bamba", "jamba", "qwen3_next", "mllama"])
+@pytest.mark.parametrize("kind", ["llama", "bamba", "jamba", "qwen3_next", "mllama"])
 def test_no_step_compiles_or_waits_for_the_device(checkpoint, kind, monkeypatch):
     from triton import knobs
 
@@ -138,3 +144,58 @@ def test_no_step_compiles_or_waits_for_the_device(checkpoint, kind, monkeypatch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not compiled
+
+
+def test_as_many_run_at_once_as_the_log_says(checkpoint):
+    llm = make_llm(
+        checkpoint("llama"), kv_cache_memory_bytes=None, max_num_seqs=4, max_model_len=32
+    )
+    engine = engine_of(llm)
+    for request_id in range(4):
+        engine.add(Request(request_id, [1] * 20, scored(12)))
+    engine.step()
+    assert engine.stats().running == 4
+
+
+def test_384_codestral_sequences_fit_in_56_gib():
+    """That is less than an 80 GB card has left beside the weights and a step."""
+    config, model = EngineConfig("codestral"), build_model({"model_type": "mamba2"}, {})
+    layout = lay_out(model.decoder.memory_specs(), {"model": 2, "state": 2, "float32": 4})
+    _, limits = fit(config, requested_limits(config, model, "cuda"), layout, 56 * 2**30)
+    assert 384 <= limits.max_num_seqs < 56 * 1024 / 128  # a checkpoint alone is 128 MiB
+
+
+@pytest.mark.parametrize("arguments", [{"max_model_len": 1}, {"max_num_seqs": 20000}])
+def test_limits_out_of_range(checkpoint, arguments):
+    with pytest.raises(InvalidArgumentError, match=f"{next(iter(arguments))} must be from"):
+        make_llm(checkpoint("llama"), **arguments)
+
+
+def test_a_containers_limit_counts(checkpoint, tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text(f"{psutil.Process().memory_info().rss + 2**28}\n")
+    monkeypatch.setattr(device, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+    with pytest.raises(NotEnoughMemoryError):
+        make_llm(checkpoint("llama"), kv_cache_memory_bytes=2**30)
+
+
+@pytest.mark.parametrize(("multiplies", "expected"), [(True, "bfloat16"), (False, "float32")])
+def test_auto_widens_on_a_cpu_without_16_bit_products(
+    checkpoint, monkeypatch, multiplies, expected
+):
+    monkeypatch.setattr(device, "_cpu_multiplies", lambda dtype: multiplies)
+    llm = make_llm(checkpoint("llama"), dtype="auto", hf_overrides={"dtype": "bfloat16"})
+    assert llm.facts.dtype == expected
+
+
+@pytest.mark.gpu
+def test_two_engines_each_keep_to_their_share_of_the_card(checkpoint):
+    share, before = 0.03 * torch.cuda.mem_get_info()[1], torch.cuda.memory_reserved()
+    long = {"hf_overrides": {"max_position_embeddings": 2**20}, "kv_cache_memory_bytes": None}
+    engines = [
+        make_llm(checkpoint("llama"), TRITON, gpu_memory_utilization=0.03, **long) for _ in range(2)
+    ]
+    assert torch.cuda.memory_reserved() - before < 2 * share
+    first, second = (
+        llm.generate(random_prompts(9), scored(5), use_tqdm=False)[0] for llm in engines
+    )
+    assert first.outputs[0].token_ids == second.outputs[0].token_ids

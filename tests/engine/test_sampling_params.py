@@ -7,8 +7,8 @@ import torch
 
 from stateline import SamplingParams
 from tests.checkpoints import random_prompts
-from tests.engine.parity import FAST_PATHS, engine_of, make_llm, scored
-from tests.oracle import oracle_logprobs
+from tests.engine.parity import FAST_PATHS, assert_matches_oracle, engine_of, make_llm, scored
+from tests.oracle import load_oracle, oracle_logprobs
 
 (PROMPT,) = random_prompts(30)
 
@@ -35,8 +35,6 @@ def oracle_rows(model, output):
 
 
 def greedy_with_penalties(model, prompt, params):
-    from tests.oracle import load_oracle
-
     oracle, output = load_oracle(model), []
     for _ in range(params.max_tokens):
         logits = oracle(torch.tensor([prompt + output])).logits[0, -1].detach()
@@ -130,3 +128,16 @@ def test_min_tokens_holds_back_a_stop_token_for_just_that_long(llm):
     (output,) = generate(llm, params)
     assert list(output.token_ids).index(9) == 6 == len(output.token_ids) - 1
     assert (output.finish_reason, output.stop_reason) == ("stop", 9)
+
+
+def test_each_request_gets_its_own_number_of_logprobs(llm, model):
+    params = [scored(3, logprobs=count, prompt_logprobs=count) for count in (1, 200, 1)]
+    results = llm.generate([PROMPT] * 3, params, use_tqdm=False)
+    assert [len(result.outputs[0].logprobs[0]) for result in results] == [1, 200, 1]
+    assert_matches_oracle(model, results)
+
+
+@pytest.mark.parametrize("options", [{"temperature": 1e39}, {"repetition_penalty": 1e-39}])
+def test_values_that_float32_cannot_hold_are_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        SamplingParams(**options)

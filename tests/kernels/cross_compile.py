@@ -35,7 +35,7 @@ SMALL = {
     "num_key_value_heads": 2,
 }
 OWN = {
-    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 32, "mamba_d_state": 128},
+    "bamba": {"attn_layer_indices": [0, 2], "mamba_n_heads": 32, "mamba_d_state": 128},
     "jamba": {"attn_layer_offset": 1, "num_experts": 4},
     "qwen3_next": {"full_attention_interval": 3, "num_experts": 32},
 }
@@ -62,24 +62,23 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def make_runner(config, dtype):
+def make_runner(config, dtype, pages):
     model = build_model(config, {})
     load_weights(model, None, "dummy", torch.device("cpu"), dtype)
     decoder = model.decoder
     dtypes = {"model": dtype, "state": dtype, "float32": torch.float32}
     layout = lay_out(decoder.memory_specs(), {name: of.itemsize for name, of in dtypes.items()})
-    arena = Arena(layout, 1, LIMITS.max_num_seqs, LIMITS.max_model_len, dtypes, torch.device("cpu"))
-    runner = Runner(decoder, kernels, arena)
-    kernels.sample = lambda *args, sample=kernels.sample: sample(*args).zero_()
-    return runner
+    arena = Arena(
+        layout, pages, LIMITS.max_num_seqs, LIMITS.max_model_len, dtypes, torch.device("cpu")
+    )
+    return Runner(decoder, kernels, arena)
 
 
 def main(capability, dtype="bfloat16", model="bamba"):
-    compiled, runner = (
-        compile_instead_of_launching(int(capability)),
-        make_runner(CONFIGS[model], getattr(torch, dtype)),
-    )
-    rehearse(runner, LIMITS)
+    compiled = compile_instead_of_launching(int(capability))
+    kernels.sample = lambda *args, sample=kernels.sample: sample(*args).zero_()
+    rehearse(make_runner(CONFIGS[model], getattr(torch, dtype), pages=1), LIMITS)
+    runner = make_runner(CONFIGS[model], getattr(torch, dtype), pages=8)
     at_start_up, rng = len(compiled), random.Random(0)
     for singles in (0, 1, 3, 16, 17, 48, 65, 150, 290):
         sizes = [1] * singles + [rng.randint(2, 99) for _ in range(rng.randint(not singles, 2))]

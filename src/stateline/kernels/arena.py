@@ -90,17 +90,26 @@ class Arena:
     def _kv_view(
         self, spec: KVSpec | CrossSpec, offset: int, page_tokens: int, dtype: torch.dtype
     ) -> PagedKV:
-        shape, first = (2, page_tokens, spec.heads, spec.head_size), offset // dtype.itemsize
-        layer = self.bytes.view(dtype)[:, first : first + prod(shape)].unflatten(1, shape)
-        return PagedKV(*layer.unbind(1))
+        shape = (2, page_tokens, spec.heads, spec.head_size)
+        return PagedKV(
+            *self._view(shape, prod(shape[1:]) * dtype.itemsize, offset, dtype).unbind(1)
+        )
+
+    def _view(self, shape: tuple[int, ...], stride: int, offset: int, dtype: torch.dtype) -> Tensor:
+        """[page, *shape], with `stride` bytes along the first dimension of `shape`.
+
+        Kernels are compiled for these strides, so they must not depend on the number of pages.
+        """
+        inner = [prod(shape[end:]) for end in range(2, len(shape) + 1)]
+        strides = (self.layout.page_bytes // dtype.itemsize, stride // dtype.itemsize, *inner)
+        pages = self.bytes.view(dtype)
+        return pages.as_strided((len(pages), *shape), strides, offset // dtype.itemsize)
 
     def _tile_view(self, spec: TileSpec, dtype: torch.dtype) -> Tiles:
         place = self.layout.tiles[spec]
-        stride = place.stride_bytes // dtype.itemsize
-        slots = self.bytes.view(dtype)[:, : place.per_page * stride].unflatten(1, (-1, stride))
         tiles = place.first_slot + torch.arange(spec.count, device=self.bytes.device)
         return Tiles(
-            slots[:, :, : prod(spec.shape)].unflatten(2, spec.shape),
+            self._view((place.per_page, *spec.shape), place.stride_bytes, 0, dtype),
             place.first_slot,
             tiles // place.per_page,
             tiles % place.per_page,

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stateline.kernels.transfer import upload
 from stateline.plan import Scores, StepResult
 
 
 class _ScoreTable(NamedTuple):
     rows: list[int]
-    top_counts: list[int]
     columns: list[Tensor]  # the fields of Scores
 
 
@@ -40,10 +40,16 @@ class PendingResult:
             possible, -torch.inf
         )
         ranks = (logprobs > chosen).sum(1, dtype=torch.int32) + 1
-        top = logprobs.topk(max(top_counts))
-        columns = self._download(token_ids, chosen[:, 0], ranks, top.indices, top.values)
         tables = self._prompt_logprobs if of_prompt else self._logprobs
-        tables.append(_ScoreTable(rows, top_counts, columns))
+        # Apart by count, so that one request for the whole vocabulary costs the others nothing.
+        for count in set(top_counts):
+            members = [index for index, wanted in enumerate(top_counts) if wanted == count]
+            at = slice(None) if len(members) == len(rows) else upload(members, logprobs.device)
+            top = logprobs[at].topk(count)
+            columns = self._download(
+                token_ids[at], chosen[at, 0], ranks[at], top.indices, top.values
+            )
+            tables.append(_ScoreTable([rows[index] for index in members], columns))
 
     def wait(self) -> StepResult:
         if self._copied:
@@ -64,9 +70,7 @@ class PendingResult:
 
 def _read(tables: list[_ScoreTable]) -> list[tuple[int, Scores]]:
     return [
-        (row, Scores(token_id, logprob, rank, top_ids[:count], top_logprobs[:count]))
-        for rows, top_counts, columns in tables
-        for row, count, token_id, logprob, rank, top_ids, top_logprobs in zip(
-            rows, top_counts, *(column.tolist() for column in columns), strict=True
-        )
+        (row, Scores(*fields))
+        for rows, columns in tables
+        for row, *fields in zip(rows, *(column.tolist() for column in columns), strict=True)
     ]

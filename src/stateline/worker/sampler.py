@@ -104,7 +104,8 @@ class Sampler:
 
     def _settings(self, params: SamplingParams) -> tuple[float, float, int, float]:
         top_k = params.top_k if 0 < params.top_k < self.decoder.vocab_size else 0
-        return params.temperature, params.min_p, top_k, params.top_p
+        temperature = 0 if top_k == 1 else params.temperature  # so that a tie breaks as in greedy
+        return temperature, params.min_p, top_k, params.top_p
 
 
 def _parts(rows: int) -> list[slice]:

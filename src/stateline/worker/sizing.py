@@ -9,6 +9,12 @@ from stateline.models import Model
 
 SHORTEST_USEFUL_LENGTH = 16
 _DEFAULT_LIMITS = {"cuda": (1024, 16384), "cpu": (256, 1024)}  # sequences, and tokens a step
+# A prompt needs room for one more token, positions are 32-bit, and a grid has at most 65,535 rows.
+_RANGES = {
+    "max_model_len": (2, 2**31 - 1),
+    "max_num_seqs": (1, 2**14),
+    "max_num_batched_tokens": (1, 2**20),
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,9 @@ def requested_limits(config: EngineConfig, model: Model, device_type: str) -> Li
             f"max_model_len={config.max_model_len} is more than the {model_length} positions in "
             "the model's config. Lower it, or raise max_position_embeddings through hf_overrides."
         )
+    for name, (least, most) in _RANGES.items():
+        if not least <= (getattr(config, name) or least) <= most:
+            raise InvalidArgumentError(f"{name} must be from {least:,} to {most:,}.")
     sequences, tokens = _DEFAULT_LIMITS[device_type]
     limits = Limits(
         config.max_num_seqs or sequences,
@@ -53,7 +62,10 @@ def fit(config: EngineConfig, limits: Limits, layout: Layout, room: int) -> tupl
     length, pages = limits.max_model_len, max(room, 0) // layout.page_bytes
     longest = layout.sequence_pages(length or 0)
     if config.kv_cache_memory_bytes is None:  # take no more than could ever be used
-        pages = min(pages, limits.max_num_seqs * (longest + layout.cross_pages(limits.max_encoded)))
+        spare = bool(layout.page_tokens)  # admission leaves each running sequence a page to grow
+        pages = min(
+            pages, limits.max_num_seqs * (longest + layout.cross_pages(limits.max_encoded) + spare)
+        )
 
     # Any one request must fit alone. If its text and its images can't both, each gets half.
     inputs, input_pages = limits.max_encoder_inputs, layout.cross_pages(limits.encoder_length)
@@ -91,7 +103,7 @@ def _longest(layout: Layout, pages: int) -> int:
 
 
 def _remedy(config: EngineConfig, layout: Layout, pages: int) -> str:
-    more = "free some memory, raise gpu_memory_utilization or lower max_num_batched_tokens"
+    more = "free some memory or, on a GPU, raise gpu_memory_utilization"
     if config.kv_cache_memory_bytes is not None:
         more = "raise kv_cache_memory_bytes"
     if (longest := _longest(layout, pages)) > 0:

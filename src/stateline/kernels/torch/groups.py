@@ -1,5 +1,6 @@
 """Sorts a step's spans into groups of one size, each of which is one set of batched operations."""
 
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from stateline.kernels.step import Span, Step
 
 _MAX_GROUP = 8  # few enough that the group's states stay in the processor's cache
+_SHORT = 32  # below this, padding costs less than another call
 
 
 class SpanGroup(NamedTuple):
@@ -27,10 +29,10 @@ def recurrent_groups(step: Step) -> list[SpanGroup]:
 
 
 def attention_groups(step: Step) -> list[SpanGroup]:
-    """Single tokens are batched with those of a like length, to keep the padding small."""
+    """Single tokens are batched with those within 1.4 times their length, to bound the padding."""
     by_length = defaultdict(list)
     for span in step.host_spans[: step.single_count]:
-        by_length[(span.start**2 // 1024).bit_length()].append(span)
+        by_length[int(2 * math.log2(max(span.start, _SHORT)))].append(span)
     longer = [[span] for span in step.host_spans[step.single_count :]]
     return [_group(step, group) for group in [*by_length.values(), *longer]]
 

@@ -2,8 +2,10 @@
 
 A kernel that is launched with `overlapped()` calls `let_next_start` and then `wait_for_inputs`.
 Before that wait it may write nothing, and read only what is older than the step's first layer:
-weights, spans, page tables, and its own layer's memory. At batch 1 this keeps the memory busy with
-the next matrix while the small kernels run.
+weights, spans, page tables, and its own layer's memory. At least one of its programs must reach
+the wait, or the next kernel's would not cover the earlier ones; a real step has a real span.
+
+At batch 1 this keeps the memory busy with the next matrix while the small kernels run.
 """
 
 from functools import cache

@@ -20,7 +20,7 @@ BAD_VALUES = {
     "presence_penalty": [2.1, math.nan],
     "frequency_penalty": [-2.1],
     "repetition_penalty": [0, math.inf],
-    "logit_bias": [[1], {-1: 0}, {"1": 0}, {1: math.nan}, {1: 101}],
+    "logit_bias": [[1], {-1: 0}, {"one": 0}, {1: math.nan}, {1: 101}],
     "logprobs": [-2, True],
     "prompt_logprobs": [-2],
 }

@@ -84,3 +84,9 @@ def test_without_a_tokenizer_the_configs_are_trusted():
         2,
         3,
     }
+
+
+def test_a_tokenizer_loads_beside_a_config_that_transformers_would_reject(tmp_path):
+    write_byte_tokenizer(tmp_path)
+    config = {"model_type": "minimind", "num_hidden_layers": 2, "layer_types": ["linear", "full"]}
+    assert load_from(tmp_path, config).encode("hi", add_special_tokens=True) == [BOS, *b"hi"]

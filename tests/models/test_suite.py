@@ -1,10 +1,13 @@
 """Every architecture against its oracle: alone and batched, at any budget, under preemption."""
 
+import json
+import shutil
 from functools import partial
 
 import pytest
 import torch
 
+from tests.checkpoints import edit_config
 from tests.engine.parity import (
     FAST_PATHS,
     ON_GPU,
@@ -24,11 +27,13 @@ def run(checkpoint, kind):
     """Generates from prompts of the given lengths, and holds the results to the oracle."""
     family = families()[kind]
 
-    def generate_and_check(llm, lengths, params, tolerance=1e-3):
+    def generate_and_check(llm, lengths, params, tolerance=1e-3, folder=None):
         prompts = family.prompts(*lengths)
         results = llm.generate(prompts, params, use_tqdm=False)
         for prompt, result in zip(prompts, results, strict=True):
-            assert_matches(partial(family.oracle, checkpoint(kind), prompt), result, tolerance)
+            assert_matches(
+                partial(family.oracle, folder or checkpoint(kind), prompt), result, tolerance
+            )
 
     return generate_and_check
 
@@ -80,6 +85,20 @@ def test_bfloat16_is_right_to_rounding(checkpoint, kind, path, run):
     run(llm, [70, 3], scored(20), tolerance=torch.bfloat16)
 
 
+def with_every_expert(folder, copy):
+    """Rounding can then send no token to another expert, which would swamp attention's error."""
+    config = json.loads((folder / "config.json").read_text())
+    counts = [
+        config[key]
+        for key in ("n_routed_experts", "num_local_experts", "num_experts")
+        if config.get(key)
+    ]
+    every = (
+        {"num_experts_per_tok": counts[0], "topk_group": config.get("n_group")} if counts else {}
+    )
+    return edit_config(shutil.copytree(folder, copy, dirs_exist_ok=True), **every)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("backend", "dtype", "tolerance"),
@@ -90,6 +109,9 @@ def test_bfloat16_is_right_to_rounding(checkpoint, kind, path, run):
         ("flash_attn", "float16", torch.float16),  # it has no float32
     ],
 )
-def test_attention_backends(checkpoint, kind, run, backend, dtype, tolerance):
+def test_attention_backends(checkpoint, kind, run, tmp_path, backend, dtype, tolerance):
+    folder = (
+        checkpoint(kind) if dtype == "float32" else with_every_expert(checkpoint(kind), tmp_path)
+    )
     arguments = {"attention_backend": backend, "dtype": dtype, "max_num_batched_tokens": 50}
-    run(make_llm(checkpoint(kind), TRITON, **arguments), [70, 3, 30], scored(10), tolerance)
+    run(make_llm(folder, TRITON, **arguments), [70, 3, 30], scored(10), tolerance, folder)

@@ -62,7 +62,7 @@ def _from_data_url(name: str, url: str) -> bytes:
 def _open(name: str, given: object) -> Image.Image:
     if isinstance(given, Image.Image):
         return given
-    if isinstance(given, bytes):
+    if isinstance(given, bytes | bytearray):
         if len(given) > MAX_BYTES:
             raise _too_large(name, f"{MAX_BYTES >> 20} MiB")
         return Image.open(io.BytesIO(given), formats=FORMATS)

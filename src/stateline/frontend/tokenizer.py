@@ -128,7 +128,9 @@ def _from_folder(folder: Path) -> Any:
 
     present = {name for name in _VOCABULARY_FILES if (folder / name).exists()}
     if "vocab.json" in present or (present and (folder / "tokenizer_config.json").exists()):
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(
+            folder, config=_config(folder), trust_remote_code=False
+        )
     # With no tokenizer_config.json, transformers would guess a class from the architecture.
     if "tokenizer.json" in present:
         return PreTrainedTokenizerFast.from_pretrained(folder)
@@ -141,6 +143,17 @@ def _from_folder(folder: Path) -> Any:
         return LlamaTokenizer.from_pretrained(
             renamed, add_bos_token=True, add_prefix_space=adds_space
         )
+
+
+def _config(folder: Path) -> Any:
+    """What transformers chooses a tokenizer class by. It would reject the keys of other models."""
+    from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+    path = folder / "config.json"
+    known = path.is_file() and read_json(path).get("model_type") in CONFIG_MAPPING
+    return (
+        AutoConfig.from_pretrained(folder, trust_remote_code=False) if known else PreTrainedConfig()
+    )
 
 
 def _first_line(error: Exception) -> str:

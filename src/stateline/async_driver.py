@@ -13,6 +13,7 @@ from stateline.console import logger
 from stateline.engine.messages import EngineStats, Update
 from stateline.errors import EngineDeadError, InvalidArgumentError, StatelineError
 from stateline.frontend.base import Frontend
+from stateline.frontend.concurrent_tokenizer import ConcurrentTokenizer
 from stateline.frontend.job import Job
 from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.files import ModelFiles
@@ -82,6 +83,7 @@ class AsyncDriver(Frontend):
         except BaseException:
             self._engine.close()
             raise
+        self.tokenizer = self.tokenizer and ConcurrentTokenizer(self.tokenizer)
         self.stats = EngineStats(running=0, waiting=0, arena_usage=0.0, preemptions=0)
         self.failure: str | None = None
         self.observer: Observer | None = None

@@ -96,7 +96,8 @@ def _read_flags(
         raise typer.BadParameter("Name the model once, as MODEL or with --model.")
     settings = check_arguments(model or model_flag, engine)
     _keep_torch_out()
-    return settings, Options(**{"served_model_name": [settings.engine.model]} | service)
+    service.setdefault("served_model_name", [settings.engine.model])
+    return settings, Options(**service)
 
 
 def _keep_torch_out() -> None:

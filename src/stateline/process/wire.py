@@ -63,7 +63,7 @@ decode_report = msgspec.msgpack.Decoder(Started | Refused | Stepped).decode
 
 def open_sockets(folder: Path, *, sends: str, receives: str) -> tuple[zmq.Socket, zmq.Socket]:
     """Return the sender and the receiver. No send ever blocks, or drops a message."""
-    context = zmq.Context.instance()
+    context: zmq.Context = zmq.Context.instance()
     sender, receiver = context.socket(zmq.PUSH), context.socket(zmq.PULL)
     sender.hwm = receiver.hwm = sender.linger = 0
     receiver.bind(f"ipc://{folder / receives}")

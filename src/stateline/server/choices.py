@@ -31,7 +31,7 @@ class Choice(ABC):
         text = self._job.settled_text(completion.index)[self._characters_written :]
         token_ids = completion.token_ids[self.tokens_written :]
         scores = None if completion.logprobs is None else completion.logprobs[self.tokens_written :]
-        piece = {
+        piece: Object = {
             "index": self._index,
             "logprobs": None,
             "finish_reason": completion.finish_reason,

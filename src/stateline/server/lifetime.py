@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import uvicorn
@@ -21,6 +22,7 @@ from stateline.server.options import Options
 from stateline.server.routes import build_app
 from stateline.server.service import Service
 
+_THREADS = 64  # more than there are cores, or a few long prompts would leave none for short ones
 _WATCH_SECONDS = 0.1
 _STATUS_SECONDS = 10
 _LAST_WORDS_SECONDS = 2  # for clients to read the error that ends their request
@@ -76,6 +78,7 @@ async def _run(
     metrics: Metrics | None,
     drain_seconds: float,
 ) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     host, port = listener.getsockname()[:2]
     listener.listen(server.config.backlog)
     logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)

@@ -25,7 +25,7 @@ class Reply:
     ) -> None:
         self.jobs, self.choices, self.streams = jobs, choices, body.stream
         chat = isinstance(body, Chat)
-        self._head = {
+        self._head: Object = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": "chat.completion" if chat else "text_completion",
             "created": int(time.time()),

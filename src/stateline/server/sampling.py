@@ -18,7 +18,8 @@ def sampling_params(
 ) -> SamplingParams:
     """`chosen` has the parameters that each route works out in its own way."""
     given = body.model_dump(include=_FIELDS, exclude_none=True)
-    params = replace(defaults, **(given | {"stop": body.stop or None} | chosen))
+    given["stop"] = body.stop or None  # some clients send "" for none
+    params = replace(defaults, **(given | chosen))
     for count in (params.logprobs, params.prompt_logprobs):
         checks.integer("The number of log-probabilities", count or 0, high=max_logprobs)
     stop_length = sum(map(len, params.stop))

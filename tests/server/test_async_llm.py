@@ -1,0 +1,48 @@
+import asyncio
+from contextlib import aclosing
+
+import pytest
+
+import stateline
+from stateline import LLM, EngineDeadError, InvalidArgumentError, SamplingParams, plugins
+from stateline import StructuredOutputsParams as Form
+from tests.api.text_model import SMALL
+
+
+def test_streams_equal_the_offline_results_and_can_be_ended(folder):
+    params = SamplingParams(2, seed=1, max_tokens=9, structured_outputs=Form(regex="[a-z]{20}"))
+    offline = LLM(folder, **SMALL)
+    (expected,) = offline.generate("Hi", params, use_tqdm=False)
+    broken = SamplingParams(structured_outputs=Form(regex="("))
+    with pytest.raises(InvalidArgumentError, match="grammar"):
+        offline.generate("Hi", broken, use_tqdm=False)
+    long = SamplingParams(max_tokens=120, ignore_eos=True)
+
+    async def use(llm):
+        outputs = [output async for output in llm.generate("Hi", params, "mine")]
+        assert outputs[-1].outputs == expected.outputs and outputs[-1].request_id == "mine"
+        assert [output.finished for output in outputs[-2:]] == [False, True]
+
+        async for output in llm.generate("Hi", long, "aborted"):
+            await llm.abort("aborted")
+            assert not output.finished
+        with pytest.raises(InvalidArgumentError, match="grammar"):
+            await anext(llm.generate("Hi", broken))
+        with pytest.raises(InvalidArgumentError, match="Unicode"):
+            await anext(llm.generate("\ud800"))
+        async with aclosing(llm.generate("Hi", long, "open")) as stream:
+            await anext(stream)
+            with pytest.raises(InvalidArgumentError, match="still running"):
+                await anext(llm.generate("Hi", long, "open"))
+            llm.shutdown()
+            with pytest.raises(EngineDeadError):
+                await anext(stream)
+
+    with stateline.AsyncLLM(folder, **SMALL) as llm:
+        asyncio.run(use(llm))
+
+
+def test_the_engines_process_gets_registered_models_and_reports_its_errors(folder, monkeypatch):
+    monkeypatch.setitem(plugins.registered, "BambaForCausalLM", "absent_package:build")
+    with pytest.raises(stateline.ModelLoadError, match="absent_package"):
+        stateline.AsyncLLM(folder, **SMALL, skip_tokenizer_init=True)

@@ -1,0 +1,123 @@
+"""A tiny Mllama, and where its images may come from. Every host here is on loopback."""
+
+import asyncio
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from stateline import LLM, InvalidArgumentError, SamplingParams
+from tests.api.image_model import write_image_model
+from tests.api.text_model import SMALL
+from tests.encoders import picture
+from tests.frontend.test_images import data_url, saved
+from tests.server.running import Server
+from tests.server.test_replies import both_ways
+
+CAT = saved(picture(30, 20))
+
+
+class Host(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        if self.path == "/slow":
+            self.server.closing.wait()
+            return
+        # The same host under a name that isn't allowed.
+        outside = f"http://localhost:{self.server.server_port}/outside"
+        target = {"/moved": "/cat", "/away": outside, "/loop": "/loop"}.get(self.path)
+        self.send_response(302 if target else 404 if self.path == "/missing" else 200)
+        self.send_header("Location", target or "")
+        self.end_headers()
+        with suppress(ConnectionError):
+            self.wfile.write(bytes(2**25 + 1) if self.path == "/huge" else CAT)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def host():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Host) as host:
+        host.asked, host.closing = [], threading.Event()
+        host.url = f"http://127.0.0.1:{host.server_port}"
+        threading.Thread(target=host.serve_forever).start()
+        yield host
+        host.closing.set()
+        host.shutdown()
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("seeing")
+    for name in ("model", "open"):
+        (root / name).mkdir()
+    write_image_model(root / "model")
+    (root / "open" / "a cat.png").write_bytes(CAT)
+    (root / "private.png").write_bytes(CAT)
+    (root / "open" / "link.png").symlink_to(root / "private.png")
+    return root
+
+
+@pytest.fixture(scope="module")
+def seeing(root):
+    flags = ["--allowed-media-domains", "127.0.0.1", "--allowed-local-media-path", root / "open"]
+    with Server(root / "log", root / "model", *flags, "--max-model-len", 128) as server:
+        yield server
+
+
+def showing(url, text="What?"):
+    return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, text]}]
+
+
+def test_every_source_gives_the_offline_answer(seeing, root, host):
+    params = {"temperature": 0, "max_tokens": 4}
+    (result,) = LLM(root / "model", **SMALL).chat(
+        showing(data_url(CAT)), SamplingParams(logprobs=0, **params), use_tqdm=False
+    )
+    for url in (data_url(CAT), f"{host.url}/moved", (root / "open" / "a cat.png").as_uri()):
+        create = seeing.client.chat.completions.create
+        (choice,) = both_ways(create, messages=showing(url), logprobs=True, **params)
+        total = sum(token["logprob"] for token in choice["logprobs"]["content"])
+        assert total == pytest.approx(result.outputs[0].cumulative_logprob)
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("{host}/away", "--allowed-media-domains"),
+        ("{host}/loop", "redirected"),
+        ("{host}/huge", "32 MiB"),
+        ("{host}/missing", "404"),
+        ("file://{root}/open/link.png", "--allowed-local-media-path"),
+        ("file://{root}/open/%2E%2E/private.png", "--allowed-local-media-path"),
+        ("file://{root}/open", "isn't a file"),
+        ("data:image/png;base64,AAAA", "damaged"),
+    ],
+)
+def test_a_bad_source_gets_400(seeing, root, host, url, words):
+    messages = showing(url.format(host=host.url, root=root))
+    status, content = seeing.send("/v1/chat/completions", {"messages": messages})
+    assert status == 400 and words in content["error"]["message"]
+    assert "/outside" not in host.asked
+
+
+def test_more_marks_than_images_get_400(seeing):
+    messages = showing(data_url(CAT), "<|image|>")
+    status, content = seeing.send("/v1/chat/completions", {"messages": messages})
+    assert status == 400 and "2 image token(s)" in content["error"]["message"]
+    assert seeing.send("/v1/completions", {"prompt": "Hi"})[0] == 200
+
+
+def test_hosts_and_folders_are_closed_by_default_and_time_is_limited(root, host, monkeypatch):
+    from stateline.server import limits
+    from stateline.server.media import Media
+
+    for url in (f"{host.url}/outside", (root / "private.png").as_uri()):
+        with pytest.raises(InvalidArgumentError, match="outside the server's"):
+            asyncio.run(Media([], None, 1).load_into(showing(url)))
+    assert "/outside" not in host.asked
+    monkeypatch.setattr(limits, "FETCH_SECONDS", 0.1)
+    with pytest.raises(InvalidArgumentError, match="took over"):
+        asyncio.run(Media(["127.0.0.1"], None, 1).load_into(showing(f"{host.url}/slow")))

@@ -1,0 +1,73 @@
+"""Starting, draining, and the death of either process."""
+
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.server.running import ENDLESS, ENVIRONMENT, LONG, STATELINE, Server, wait_until
+
+
+@pytest.fixture
+def bare(folder, tmp_path):
+    """A server of a folder that has only a config."""
+    shutil.copy(folder / "config.json", tmp_path)
+    flags = ["--load-format", "dummy", "--skip-tokenizer-init", "--shutdown-timeout", 4, *LONG]
+    with Server(tmp_path / "log", "--model", tmp_path, *flags) as server:
+        yield server
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def rest_of(connection):
+    with connection:
+        return connection.makefile("rb").read()
+
+
+def test_sigterm_drains_until_the_timeout(bare):
+    endless = bare.begin(ENDLESS)
+    bare.wait_for(running=1)
+    short = bare.begin(ENDLESS | {"max_tokens": 40, "stream": True})
+    short.recv(1)
+    bare.engine.terminate()  # a service manager signals both
+    bare.process.terminate()
+    assert b'"finish_reason":"length"' in rest_of(short)
+    assert b"stopped before the request finished" in rest_of(endless)
+    assert bare.process.wait(60) == 0 and has_ended(bare.engine)
+    assert "Traceback" not in bare.log.read_text()
+
+
+def test_the_engines_death_fails_open_requests_and_the_server(bare):
+    plain, streamed = bare.begin(ENDLESS), bare.begin(ENDLESS | {"stream": True})
+    streamed.recv(1)
+    bare.wait_for(running=2)
+    bare.engine.kill()
+    assert rest_of(plain).startswith(b"HTTP/1.1 503")
+    assert b'data: {"error":{"message":"The engine' in rest_of(streamed)
+    assert bare.process.wait(60) == 1
+    assert "ended by signal 9" in bare.log.read_text()
+
+
+def test_the_engine_ends_with_a_killed_server(bare):
+    sockets = Path(bare.engine.cmdline()[-1])
+    assert sockets.stat().st_mode & 0o077 == 0
+    with bare.begin(ENDLESS):
+        bare.wait_for(running=1)
+        bare.process.kill()
+        wait_until(lambda: has_ended(bare.engine))
+    assert not sockets.exists()
+
+
+def test_a_port_in_use_is_named(folder):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        command = [*STATELINE, "serve", folder, "--port", str(taken.getsockname()[1])]
+        run = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    assert run.returncode == 1 and "Can't listen on 127.0.0.1" in run.stderr

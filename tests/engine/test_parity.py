@@ -1,6 +1,8 @@
 """The oracle's results in a full arena, in Triton's interpreter, and on real weights."""
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from tests.checkpoints import KINDS, random_prompts
 from tests.engine.parity import (
@@ -13,6 +15,7 @@ from tests.engine.parity import (
     make_llm,
     scored,
 )
+from tests.oracle import apply_corrections, forward_logprobs, oracle_logprobs
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -68,11 +71,28 @@ def test_triton_briefly(checkpoint, kind):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("path", FAST_PATHS)
-def test_half_precision_is_right_to_rounding(checkpoint, path, dtype):
-    llm = make_llm(checkpoint("bamba"), path, dtype=dtype, max_num_batched_tokens=50)
-    results = llm.generate(random_prompts(70, 3), scored(20), use_tqdm=False)
-    # Logits have a spread of one; bfloat16 keeps 8 bits of each activation, and float16 keeps 11.
-    assert_matches_oracle(checkpoint("bamba"), results, 2**-3 if dtype == "bfloat16" else 2**-6)
+def test_half_precision_errs_at_most_half_again_as_much_as_transformers(checkpoint, path, dtype):
+    model, errors = checkpoint("bamba"), []
+    llm = make_llm(model, path, dtype=dtype, max_num_batched_tokens=50)
+    rounded = apply_corrections(AutoModelForCausalLM.from_pretrained(model, dtype=dtype))
+    for result in llm.generate(random_prompts(70, 3), scored(20), use_tqdm=False):
+        tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids[:-1]]
+        exact, theirs = oracle_logprobs(model, tokens), forward_logprobs(rounded, tokens)
+        errors += [
+            (
+                entry.logprob - exact[position, token],
+                theirs[position, token] - exact[position, token],
+            )
+            for position, reported in enumerate(
+                result.prompt_logprobs[1:] + result.outputs[0].logprobs
+            )
+            for token, entry in reported.items()
+        ]
+    our_error, their_error = torch.tensor(errors).square().mean(0).sqrt()
+    print(
+        f"RMS {our_error:.4f} and {their_error:.4f}, largest {torch.tensor(errors).abs().amax(0)}"
+    )
+    assert our_error <= 1.5 * their_error
 
 
 @pytest.mark.hub

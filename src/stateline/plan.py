@@ -100,7 +100,7 @@ class ModelFacts:
     max_num_seqs: int
     max_num_batched_tokens: int
     weight_bytes: int
-    # The parameters that every token multiplies by: all but the embedding and the output head.
+    # The parameters of the blocks, with a shared one counted for each use, and every expert.
     block_parameters: int
     head_parameters: int
     state_bytes: int  # one sequence's recurrent checkpoint, without its ring

@@ -157,7 +157,9 @@ class Worker:
             max_num_seqs=limits.max_num_seqs,
             max_num_batched_tokens=limits.max_num_batched_tokens,
             weight_bytes=self.weight_bytes,
-            block_parameters=sum(prod(weight.shape) for weight in weights_of(decoder.blocks)),
+            block_parameters=sum(
+                prod(w.shape) for block in decoder.blocks for w in weights_of(block)
+            ),
             head_parameters=prod(decoder.head.shape),
             state_bytes=state_elements * self.dtypes["state"].itemsize,
             kv_bytes_per_token=kv_elements * self.dtypes["model"].itemsize,

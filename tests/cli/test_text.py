@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from stateline import LLM, SamplingParams, __version__
+from stateline.driver import Driver
 from stateline.engine.core import Engine
 from tests.api.image_model import write_image_model
 from tests.api.processes import run_python
@@ -142,3 +143,35 @@ def test_chat_at_a_terminal_survives_an_overlong_message(stateline, model, llm, 
 def test_chat_refuses_a_base_model_before_the_first_message(stateline, checkpoint, tmp_path):
     run = stateline("chat", write_text_model(checkpoint("llama"), tmp_path, None), *FLAGS)
     assert run.status == 1 and "no chat template" in run.err
+
+
+def test_chat_drops_the_oldest_turns_and_keeps_the_system_prompt(
+    stateline, model, monkeypatch, caplog
+):
+    prepare, prompts = Driver.prepare, []
+
+    def recorded(driver, given, params):
+        prompts.append(given[0].text)
+        return prepare(driver, given, params)
+
+    monkeypatch.setattr(Driver, "prepare", recorded)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"Turn {n}\n" for n in range(8))))
+    run = stateline("chat", model, *FLAGS, "--max-tokens", "2", "--system", "Be brief")
+    assert run.status == 0 and "Dropped the oldest 1 turn(s)" in caplog.text
+    assert all(words in prompts[-1] for words in ("Be brief", "Turn 6", "Turn 7"))
+    assert "Turn 0" not in prompts[-1]
+
+
+def test_an_overlong_message_costs_no_history(stateline, model, llm, monkeypatch):
+    terminal = io.StringIO("Hi\n" + "a" * 200 + "\nMore\n")
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdin", terminal)
+    first = answer(llm, "Hi")
+    run = stateline("chat", model, *FLAGS)
+    assert run.out == f"{first}\n{answer(llm, 'Hi', first, 'More')}\n"
+
+
+@pytest.mark.parametrize(("length", "flag"), [(2, "--max-tokens"), (120, "--max-model-len")])
+def test_a_cut_answer_names_the_limit_that_cut_it(stateline, model, caplog, length, flag):
+    stateline("generate", model, "a" * length, *FLAGS)
+    assert caplog.messages[-1].endswith(f"See {flag}.")

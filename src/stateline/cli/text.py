@@ -16,6 +16,9 @@ from stateline.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from stateline.driver import Driver
     from stateline.frontend.job import Job
+    from stateline.frontend.prompts import Prompt
+
+Messages = list[dict[str, str]]
 
 _GENERATE_TOKENS = 256
 _CHAT_TOKENS = 1024
@@ -69,25 +72,41 @@ def chat(
 ) -> None:
     """Talk to a model, a line a message. Ctrl-C interrupts an answer, and Ctrl-D leaves."""
     driver, params = _start(model, engine, {"max_tokens": _CHAT_TOKENS} | sampling)
-    from stateline.frontend.chat import render_conversations, require_chat_template
+    from stateline.frontend.chat import require_chat_template
 
     require_chat_template(driver.tokenizer, None)
-    history = [] if system is None else [{"role": "system", "content": system}]
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    history: Messages = []
     logger.info("Ctrl-C interrupts an answer, and Ctrl-D leaves.")
     while (line := _read_message()) is not None:
         asked = [*history, {"role": "user", "content": line}]
         try:
-            (job,) = driver.prepare(render_conversations(asked, driver.tokenizer), params)
+            kept, prompt = _fit(driver, opening, asked)
+            (job,) = driver.prepare([prompt], params)
         except InvalidArgumentError as error:
             if not sys.stdin.isatty():
                 raise
             logger.error("%s", error)  # someone at a terminal can try a shorter message
             continue
+        if dropped := (len(asked) - len(kept)) // 2:
+            logger.info("Dropped the oldest %d turn(s) to fit max_model_len.", dropped)
         try:
             _stream(driver, job)
         except KeyboardInterrupt:
             logger.info("Interrupted.")
-        history = [*asked, {"role": "assistant", "content": job.settled_text()}]
+        history = [*kept, {"role": "assistant", "content": job.settled_text()}]
+
+
+def _fit(driver: "Driver", opening: Messages, messages: Messages) -> tuple[Messages, "Prompt"]:
+    """Drop the oldest turns until there is room to answer. The newest message always stays."""
+    from stateline.frontend.chat import render_conversations
+
+    limit = driver.facts.max_model_len
+    while True:
+        (prompt,) = render_conversations(opening + messages, driver.tokenizer)
+        if limit is None or len(prompt.token_ids) < limit or len(messages) == 1:
+            return messages, prompt
+        messages = messages[2:]  # a message and its answer
 
 
 def _start(model: str, engine: Flags, sampling: Flags) -> tuple["Driver", SamplingParams]:
@@ -127,7 +146,7 @@ def _stream(driver: "Driver", job: "Job") -> None:
         print(flush=True)
     completion = job.output.outputs[0]
     if completion.finish_reason == "length":
-        logger.info(
-            "Stopped at the length limit, after %d tokens. See --max-tokens.",
-            len(completion.token_ids),
-        )
+        count = len(completion.token_ids)
+        is_full = len(job.output.prompt_token_ids) + count == driver.facts.max_model_len
+        flag = "--max-model-len" if is_full else "--max-tokens"
+        logger.info("Stopped at the length limit, after %d tokens. See %s.", count, flag)

@@ -96,11 +96,11 @@ class Job:
             text = None if self._tokenizer is None else self._tokenizer.token_text(token_id)
             return Logprob(logprob, rank, text)
 
-        # Clients take the first key for the token that was chosen.
+        # Clients take the first key for the token that was chosen. A tie leaves its rank alone.
         entries = {scores.token_id: entry(scores.token_id, scores.logprob, scores.rank)}
         top = zip(scores.top_token_ids, scores.top_logprobs, strict=True)
         for rank, (token_id, logprob) in enumerate(top, start=1):
-            entries[token_id] = entry(token_id, logprob, rank)
+            entries.setdefault(token_id, entry(token_id, logprob, rank))
         return entries
 
     def _note_times(self, update: Update, now: float) -> None:

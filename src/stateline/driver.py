@@ -42,6 +42,8 @@ class Driver(Frontend):
     ) -> None:
         """Fill in every job's output. `on_finished` is told how many jobs a step completed."""
         with self._lock:
+            if self._engine.has_work:  # a second Ctrl-C cut the last run's reset short
+                self._engine.reset()
             try:
                 sequences = self._submit(jobs)
                 while self._engine.has_work:

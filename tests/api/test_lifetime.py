@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from stateline import LLM, SamplingParams
+from stateline.engine.core import Engine
 from stateline.engine.scheduler import Scheduler
 from stateline.frontend.job import Job
 from stateline.outputs import Gauge
@@ -44,6 +45,18 @@ def test_ctrl_c_leaves_the_llm_usable(llm, monkeypatch, owner, method):
         tokens(llm)
     gauges = [each.value for each in llm.get_metrics() if isinstance(each, Gauge)]
     assert gauges == [0, 0, 0]
+    assert tokens(llm) == expected
+
+
+def test_a_second_ctrl_c_during_the_reset_leaves_the_llm_usable(llm, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    expected = tokens(llm)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Job, "absorb", interrupted)
+        patch.setattr(Engine, "reset", interrupted)
+        tokens(llm)
     assert tokens(llm) == expected
 
 

@@ -59,6 +59,12 @@ def _image_limit(name: str, value: object) -> int | None:
     return checks.optional_integer(f"{name}['image']", value.get("image"), low=0)
 
 
+def _model_length(name: str, value: object) -> int | None:
+    if checks.integer(name, value) == -1:  # vLLM's spelling of "what fits", which is the default
+        return None
+    return checks.integer(name, value, low=1)
+
+
 def _choice(*choices: str) -> Callable[[str, Any], str]:
     return partial(checks.one_of, choices=choices)
 
@@ -85,7 +91,7 @@ ARGUMENTS = {
     "attention_backend": Argument(_backend, str, "auto, triton, flash_attn, xformers or torch."),
     "limit_mm_per_prompt": Argument(_image_limit, dict, 'The most images, as {"image": 4}.'),
     "seed": Argument(checks.integer, int, "Makes sampling repeatable."),
-    "max_model_len": Argument(_count, int, "The most tokens in a prompt and its output."),
+    "max_model_len": Argument(_model_length, int, "The most tokens in a prompt and its output."),
     "max_num_seqs": Argument(_count, int, "The most sequences that run at once."),
     "max_num_batched_tokens": Argument(_count, int, "The most tokens in one step."),
     "gpu_memory_utilization": Argument(_fraction, float, "The share of the GPU's memory to use."),
@@ -106,6 +112,7 @@ FIXED = {
     "generation_config": Fixed(("auto",), "defaults come from the model's generation_config.json"),
     "kv_cache_dtype": Fixed(("auto",), "keys and values have the model's dtype"),
     "mamba_cache_dtype": Fixed(("auto",), "mamba_ssm_cache_dtype sets the state's dtype"),
+    "mm_processor_kwargs": Fixed((None, {}), "images are prepared as the model's files say"),
     "pipeline_parallel_size": Fixed((1,), _ONE_DEVICE),
     "quantization": Fixed((None,), "weights are float32, float16 or bfloat16"),
     "speculative_config": Fixed((None,), "speculative decoding isn't available yet"),

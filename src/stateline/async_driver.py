@@ -13,8 +13,8 @@ from stateline.console import logger
 from stateline.engine.messages import EngineStats, Update
 from stateline.errors import EngineDeadError, InvalidArgumentError, StatelineError
 from stateline.frontend.base import Frontend
-from stateline.frontend.concurrent_tokenizer import ConcurrentTokenizer
 from stateline.frontend.job import Job
+from stateline.frontend.tokenizer import ConcurrentTokenizer
 from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.files import ModelFiles
 from stateline.outputs import Metric, RequestOutput

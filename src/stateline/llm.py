@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stateline import checks
-from stateline.arguments import check_arguments
+from stateline.arguments import FIXED, check_arguments
 from stateline.checks import Fixed
 from stateline.console import progress
 from stateline.driver import Driver
@@ -16,9 +16,16 @@ from stateline.outputs import Metric, RequestOutput
 from stateline.plan import ModelFacts
 from stateline.sampling_params import SamplingParams
 
-_FIXED = {
+_FIXED_IN_GENERATE = {
     "lora_request": Fixed((None,), "adapters can't be loaded"),
     "priority": Fixed((None,), "requests run in the order given"),
+    "mm_processor_kwargs": FIXED["mm_processor_kwargs"],
+    "tokenization_kwargs": Fixed(
+        (None, {}), "prompts are encoded whole, as the tokenizer is set up"
+    ),
+}
+_FIXED_IN_CHAT = _FIXED_IN_GENERATE | {
+    "chat_template_content_format": Fixed(("auto",), "only a message with images keeps its parts"),
 }
 
 
@@ -60,24 +67,26 @@ class LLM:
         `"multi_modal_data": {"image": images}`. An encoder-decoder also takes
         `{"encoder_prompt": prompt, "decoder_prompt": prompt}`.
         """
-        checks.other_arguments("generate", others, _FIXED, ["sampling_params", "use_tqdm"])
+        checks.other_arguments(
+            "generate", others, _FIXED_IN_GENERATE, ["sampling_params", "use_tqdm"]
+        )
         return self._run(read_prompts(prompts, self._driver.tokenizer), sampling_params, use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-        use_tqdm: bool = True,
         **others: object,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several, through the model's chat template."""
-        checks.other_arguments("chat", others, _FIXED, ["sampling_params", "use_tqdm"])
+        checks.other_arguments("chat", others, _FIXED_IN_CHAT, ["sampling_params", "use_tqdm"])
         prompts = render_conversations(
             messages,
             self._driver.tokenizer,

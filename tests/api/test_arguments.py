@@ -8,6 +8,7 @@ import torch
 from stateline import LLM, InvalidArgumentError, UnsupportedArgumentError
 from stateline.arguments import ARGUMENTS, FIXED, check_arguments
 from stateline.config import EngineConfig
+from tests.api.text_model import SMALL
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,7 @@ from stateline.config import EngineConfig
         ("quantization", None, "fp8"),
         ("cpu_offload_gb", 0.0, 4),
         ("limit_mm_per_prompt", {"video": 0}, {"video": 1}),
+        ("mm_processor_kwargs", None, {"do_resize": False}),
         ("kv_cache_dtype", "auto", "fp8"),
         ("mamba_cache_dtype", "auto", "float32"),
         ("tokenizer_mode", "auto", "slow"),
@@ -49,6 +51,7 @@ def test_an_argument_may_only_ask_for_what_happens(tmp_path, name, harmless, ref
         ("limit_mm_per_prompt", 4),
         ("seed", 0.5),
         ("max_model_len", 0),
+        ("max_model_len", -2),
         ("max_num_seqs", "8"),
         ("max_num_batched_tokens", True),
         ("gpu_memory_utilization", 1.5),
@@ -63,6 +66,17 @@ def test_an_argument_may_only_ask_for_what_happens(tmp_path, name, harmless, ref
 def test_a_bad_argument_is_refused_by_name(tmp_path, name, value):
     with pytest.raises(InvalidArgumentError, match=name):
         LLM(tmp_path, **{name: value})
+
+
+def test_a_length_of_minus_one_is_the_default():
+    assert check_arguments("model", {"max_model_len": -1}) == check_arguments("model", {})
+
+
+@pytest.mark.parametrize("name", ["revision", "tokenizer_revision"])
+def test_a_revision_of_a_folder_gets_one_warning(text_model, caplog, name):
+    LLM(text_model, **SMALL, **{name: "v2"})
+    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert warning.startswith(f"{name}='v2' has no effect")
 
 
 def test_a_tokenizer_is_not_both_named_and_skipped(tmp_path):

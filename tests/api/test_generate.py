@@ -222,3 +222,24 @@ def test_progress_goes_to_stderr_when_wanted(llm, capsys):
     llm.generate(["a", "b"], GREEDY)
     out, err = capsys.readouterr()
     assert out == "" and "2/2" in err
+
+
+def test_vllms_calls_may_ask_for_what_happens(llm):
+    hello = [{"role": "user", "content": "Hi"}]
+    harmless = {"tokenization_kwargs": None, "mm_processor_kwargs": None}
+    (result,) = llm.chat(hello, GREEDY, False, chat_template_content_format="auto", **harmless)
+    assert result.outputs == llm.chat(hello, GREEDY)[0].outputs
+    assert llm.generate("Hi", GREEDY, **harmless)[0].outputs[0] == completion(llm, GREEDY)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("chat_template_content_format", "openai"),
+        ("tokenization_kwargs", {"truncation": True}),
+        ("mm_processor_kwargs", {"do_resize": False}),
+    ],
+)
+def test_a_chat_that_asks_for_something_else_is_refused(llm, name, value):
+    with pytest.raises(InvalidArgumentError, match=name):
+        llm.chat([{"role": "user", "content": "Hi"}], **{name: value})

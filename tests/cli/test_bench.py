@@ -127,6 +127,7 @@ def test_the_table(bench):
     ("arguments", "complaint"),
     [
         (["--workloads", "decode0"], "decodeN"),
+        (["--workloads", ""], "at least one name"),
         (["--workloads", "prefill", "--max-model-len", "512"], "2049 tokens"),
         (["--workloads", "images"], "a model that takes images"),
     ],

@@ -73,6 +73,10 @@ def test_every_mode_becomes_rgb_on_white(mode, value, file_format, colour):
     assert (read(saved(Image.new(mode, (3, 2), value), file_format)) == colour).all()
 
 
+def test_premultiplied_grey_is_laid_on_white():
+    assert (read(Image.new("La", (3, 2), (20, 51))) == 20 + 204).all()
+
+
 def test_a_palettes_transparent_entry_is_white():
     assert (read(saved(Image.new("P", (3, 2), (10, 20, 30)), transparency=0)) == 255).all()
 

@@ -7,6 +7,7 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
+from stateline import checks
 from stateline.bench.suite import run_suite
 from stateline.bench.workloads import DEFAULT_WORKLOADS, FIGURES
 from stateline.cli.flags import Flags, Model, with_shared_flags
@@ -28,6 +29,8 @@ def bench(
     To load a running server, see `stateline bench serve --help`.
     """
     names = [name.strip() for name in workloads.split(",") if name.strip()]
+    if not names:
+        raise checks.invalid("--workloads", "at least one name, such as decode1", workloads)
     report = run_suite(model, engine, names, repeats)
     if as_json:
         print(json.dumps(report, indent=1))

@@ -30,6 +30,7 @@ class Frontend(ABC):
     def __init__(self, settings: Settings) -> None:
         config = settings.engine
         self._files = files = ModelFiles.open(config.model, config.revision, config.download_dir)
+        files.warn_of_unused_revision("revision", config.revision)
         configs = [overridden(files.config, config.hf_overrides), files.generation_config]
         # Before the weights, which take far longer to fail.
         self.tokenizer = None if settings.skip_tokenizer_init else load_tokenizer(settings, files)

@@ -1,9 +1,11 @@
 """Turns conversations into prompts."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from stateline import checks
+from stateline.console import logger
 from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.tokenizer import Tokenizer, require_tokenizer
@@ -15,6 +17,7 @@ _PARTS = {
     "text": '{"type": "text", "text": ...}',
     "image_url": '{"type": "image_url", "image_url": {"url": "data:..."}}',
     "image_pil": '{"type": "image_pil", "image_pil": image}',
+    "image": '{"type": "image", "image": image}, with a PIL image and not a path or a URL',
 }
 
 
@@ -29,7 +32,6 @@ def render_conversations(
     continue_final_message: bool = False,
 ) -> list[Prompt]:
     """Render one conversation, or each of a list of them."""
-    tokenizer = require_chat_template(tokenizer, chat_template)
     if not isinstance(chat_template_kwargs, Mapping | None):
         raise checks.invalid("chat_template_kwargs", "a dict", chat_template_kwargs)
     options = {
@@ -39,6 +41,7 @@ def render_conversations(
         "continue_final_message": checks.flag("continue_final_message", continue_final_message),
         **(chat_template_kwargs or {}),
     }
+    tokenizer = require_chat_template(tokenizer, options["chat_template"])
     if options["add_generation_prompt"] and options["continue_final_message"]:
         raise InvalidArgumentError(
             "continue_final_message=True can't start a new message. "
@@ -47,19 +50,41 @@ def render_conversations(
 
     listed = checks.items("messages", messages, _MESSAGES)
     conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
-    return [_render(conversation, tokenizer, options) for conversation in conversations]
+    prompts = [_render(conversation, tokenizer, options) for conversation in conversations]
+    if options["tools"]:
+        _warn_if_tools_are_unused(tokenizer.template_source(options))
+    return prompts
 
 
-def require_chat_template(tokenizer: Tokenizer | None, given: str | None) -> Tokenizer:
+def require_chat_template(tokenizer: Tokenizer | None, given: object) -> Tokenizer:
     tokenizer = require_tokenizer(tokenizer, "A chat")
     if given is not None:
-        checks.text("chat_template", given)
+        _check_template(checks.text("chat_template", given), tokenizer)
     elif not tokenizer.has_chat_template:
         raise InvalidArgumentError(
             "The tokenizer has no chat template, as is usual for a base model. "
             "Use generate, an instruction-tuned model, or LLM.chat's chat_template."
         )
     return tokenizer
+
+
+def _check_template(template: str, tokenizer: Tokenizer) -> None:
+    """Plain text, such as a path, is a valid template that takes the conversation's place."""
+    if (
+        "{{" not in template
+        and "{%" not in template
+        and template not in tokenizer.chat_template_names
+    ):
+        raise checks.invalid("chat_template", "Jinja source (of a file, pass its text)", template)
+
+
+@cache  # a server would otherwise repeat it for every request
+def _warn_if_tools_are_unused(template: str) -> None:
+    if "tools" not in template:
+        logger.warning(
+            "The chat template doesn't use tools, so the model isn't told of them. "
+            "Use a model or a template that does."
+        )
 
 
 def _render(conversation: object, tokenizer: Tokenizer, options: Mapping[str, Any]) -> Prompt:
@@ -97,6 +122,8 @@ def _read_part(part: object) -> dict[str, Any]:
             "type": "image_pil",
             "image_pil": image,
         }:
+            return {"type": "image", "image": image}
+        case {"type": "image", "image": image} if not isinstance(image, str):  # transformers' form
             return {"type": "image", "image": image}
         case {"type": str(kind)} if kind not in _PARTS:
             raise UnsupportedArgumentError(

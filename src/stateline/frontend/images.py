@@ -91,6 +91,8 @@ def _from_array(name: str, array: np.ndarray) -> Image.Image:
 
 
 def _to_rgb(name: str, image: Image.Image) -> Image.Image:
+    if image.mode == "La":  # premultiplied grey, which Pillow converts to nothing else
+        image = image.convert("LA")
     # Pillow's own conversion would clip deep greys to white, and not scale them.
     if image.mode.startswith("I"):
         image = _from_array(name, np.asarray(image).clip(0, 0xFFFF).astype(np.uint16))

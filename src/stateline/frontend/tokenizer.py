@@ -10,12 +10,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from stateline.arguments import Settings
 from stateline.errors import InvalidArgumentError, ModelLoadError
 from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.files import ModelFiles, read_json
+from stateline.loading.hub import first_line
+
+MAX_CHARACTERS = 2**23  # in a prompt that shares the tokenizer with others
 
 _STATE_SPACES_TOKENIZER = "EleutherAI/gpt-neox-20b"
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -76,13 +80,47 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self.pretrained.chat_template)
 
+    @property
+    def chat_template_names(self) -> list[str]:
+        """A tokenizer with several templates knows each by a name."""
+        templates = self.pretrained.chat_template
+        return list(templates) if isinstance(templates, dict) else []
+
+    def template_source(self, options: Mapping[str, Any]) -> str:
+        """Return the template that `render_chat` uses with these options."""
+        return self.pretrained.get_chat_template(options["chat_template"], options["tools"])
+
     def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
         try:
             return self.pretrained.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidArgumentError(
-                f"The chat template refused the conversation: {_first_line(error)}"
+                f"The chat template refused the conversation: {first_line(error)}."
             ) from error
+
+
+class ConcurrentTokenizer(Tokenizer):
+    """Encodes with neither a lock nor the GIL held, so that a long text delays no other."""
+
+    def __init__(self, loaded: Tokenizer) -> None:
+        super().__init__(loaded.pretrained)
+        # A copy, which transformers can't reconfigure in the middle of a text.
+        self._encoder = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        self._encoder.no_padding()
+        self._encoder.no_truncation()
+        self._encoder.encode_special_tokens = self.pretrained.split_special_tokens
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if len(text) > MAX_CHARACTERS:
+            raise InvalidArgumentError(
+                f"A prompt has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. "
+                "Shorten it."
+            )
+        try:
+            batch = self._encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        except TypeError:  # how tokenizers reports a lone surrogate
+            raise InvalidArgumentError("A prompt isn't valid Unicode. Pass it as UTF-8.") from None
+        return batch[0].ids
 
 
 def require_tokenizer(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:
@@ -103,6 +141,7 @@ def load_tokenizer(settings: Settings, model: ModelFiles) -> Tokenizer:
         files = model
     else:
         files = ModelFiles.open(name or model.name, revision, settings.engine.download_dir)
+        files.warn_of_unused_revision("tokenizer_revision", revision)
 
     if not _has_tokenizer(files.folder):
         raise ModelLoadError(f"{files.name} has no tokenizer files. {_REMEDY}")
@@ -114,7 +153,7 @@ def load_tokenizer(settings: Settings, model: ModelFiles) -> Tokenizer:
         return Tokenizer(pretrained)
     except Exception as error:  # tokenizers reports a damaged file as a bare Exception
         raise ModelLoadError(
-            f"Can't load the tokenizer of {files.name}: {_first_line(error)} {_REMEDY}"
+            f"Can't load the tokenizer of {files.name}: {first_line(error)}. {_REMEDY}"
         ) from error
 
 
@@ -154,7 +193,3 @@ def _config(folder: Path) -> Any:
     return (
         AutoConfig.from_pretrained(folder, trust_remote_code=False) if known else PreTrainedConfig()
     )
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(". ") + "."

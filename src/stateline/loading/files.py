@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from stateline.console import logger
 from stateline.errors import ModelLoadError
 from stateline.loading.hub import Snapshot
 
@@ -35,6 +36,15 @@ class ModelFiles:
             return cls(name_or_folder, path.absolute())
         snapshot = Snapshot.with_small_files(name_or_folder, revision, download_dir)
         return cls(name_or_folder, snapshot.folder, snapshot)
+
+    def warn_of_unused_revision(self, argument: str, revision: str | None) -> None:
+        if revision is not None and self.snapshot is None:
+            logger.warning(
+                "%s=%r has no effect: %s is a folder, and is read as it is.",
+                argument,
+                revision,
+                self.name,
+            )
 
     @cached_property
     def config(self) -> dict[str, Any]:

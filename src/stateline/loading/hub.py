@@ -99,15 +99,16 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
     except errors.LocalEntryNotFoundError as error:
         raise ModelLoadError(
             f"{name!r} is not a folder, isn't fully cached, and couldn't be fetched from the hub "
-            f"({_first_line(error.__cause__ or error)}). Check the name, the revision, the "
+            f"({first_line(error.__cause__ or error)}). Check the name, the revision, the "
             "connection and HF_HUB_OFFLINE, or give a local folder."
         ) from error
     except Exception as error:  # The hub's HTTP client and its errors change between releases.
         raise ModelLoadError(
-            f"Downloading {name} failed ({_first_line(error)}). Check the connection, and that "
+            f"Downloading {name} failed ({first_line(error)}). Check the connection, and that "
             "the cache (download_dir or HF_HOME) is writable and has room, then try again."
         ) from error
 
 
-def _first_line(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
+    """Return another library's complaint, to be quoted within one of our own sentences."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

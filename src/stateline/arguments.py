@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 
 from stateline import checks
 from stateline.checks import Fixed
-from stateline.config import DTypeName, EngineConfig
+from stateline.config import MOST_DRAFTS, DTypeName, EngineConfig, SpeculativeConfig
 from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
 
 
@@ -65,6 +65,44 @@ def _model_length(name: str, value: object) -> int | None:
     return checks.integer(name, value, low=1)
 
 
+def _speculation(name: str, value: object) -> SpeculativeConfig:
+    if not isinstance(value, Mapping):
+        raise checks.invalid(name, 'a dict such as {"method": "ngram", ...}', value)
+    given = {key: entry for key, entry in value.items() if entry is not None}
+    if given.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling
+        given["method"] = "ngram"
+        del given["model"]
+    method = given.pop("method", "draft_model" if "model" in given else None)
+    if method not in ("ngram", "draft_model"):
+        raise UnsupportedArgumentError(
+            f"{name}'s method {method!r} isn't supported. Use 'ngram' or 'draft_model'."
+        )
+    drafts = _count("num_speculative_tokens", given.pop("num_speculative_tokens", None))
+    if drafts > MOST_DRAFTS:
+        raise InvalidArgumentError(
+            f"num_speculative_tokens={drafts} is more than the {MOST_DRAFTS} drafts that a "
+            "recurrent state's ring can take back. Lower it."
+        )
+    source = _ngram_lengths(given) if method == "ngram" else _draft_model(given)
+    adaptive = checks.flag("adaptive", given.pop("adaptive", True))
+    checks.other_arguments(f"{name} with method {method!r}", given, {})
+    return SpeculativeConfig(drafts, adaptive=adaptive, **source)
+
+
+def _ngram_lengths(given: dict[str, Any]) -> dict[str, Any]:
+    """As in vLLM, each defaults to the other, and both to 5."""
+    shortest = given.pop("prompt_lookup_min", given.get("prompt_lookup_max", 5))
+    longest = checks.integer("prompt_lookup_max", given.pop("prompt_lookup_max", shortest), 1, 32)
+    shortest = checks.integer("prompt_lookup_min", shortest, 1, longest)
+    return {"shortest_ngram": shortest, "longest_ngram": longest}
+
+
+def _draft_model(given: dict[str, Any]) -> dict[str, Any]:
+    model = _name_or_path("The draft's model", given.pop("model", None))
+    revision = checks.text("revision", given.pop("revision")) if "revision" in given else None
+    return {"model": model, "revision": revision}
+
+
 def _choice(*choices: str) -> Callable[[str, Any], str]:
     return partial(checks.one_of, choices=choices)
 
@@ -97,27 +135,30 @@ ARGUMENTS = {
     "gpu_memory_utilization": Argument(_fraction, float, "The share of the GPU's memory to use."),
     "kv_cache_memory_bytes": Argument(_count, int, "The bytes for KV and recurrent state."),
     "enforce_eager": Argument(checks.flag, bool, "Don't use CUDA graphs."),
+    "enable_prefix_caching": Argument(checks.flag, bool, "Reuse what prompts share (the default)."),
+    "speculative_config": Argument(_speculation, dict, "Speculative decoding's method and sizes."),
+    "tensor_parallel_size": Argument(_count, int, "The devices that share each layer."),
+    "pipeline_parallel_size": Argument(_count, int, "The stages that the layers are dealt to."),
+    "distributed_executor_backend": Argument(
+        _choice("uni", "mp", "ray"), str, "mp on one machine, or ray on several."
+    ),
+    "quantization": Argument(_choice("fp8"), str, "fp8 quantises the weights as they load."),
+    "cpu_offload_gb": Argument(
+        partial(checks.number, low=0), float, "The GiB of each GPU's weights kept on the host."
+    ),
 }
 
-_ONE_DEVICE = "a model runs on one device, in this process"
 FIXED = {
-    "cpu_offload_gb": Fixed((0,), "all weights stay on the device"),
-    "data_parallel_size": Fixed((1,), _ONE_DEVICE),
+    "data_parallel_size": Fixed((1,), "an engine runs one copy of a model"),
     "disable_custom_all_reduce": Fixed((False, True), "it takes True or False"),
     "disable_log_stats": Fixed((False, True), "it takes True or False"),
-    "distributed_executor_backend": Fixed((None, "uni"), _ONE_DEVICE),
     "enable_chunked_prefill": Fixed((None, True), "long prompts are always computed in chunks"),
     "enable_lora": Fixed((False,), "adapters can't be loaded"),
-    "enable_prefix_caching": Fixed((None, False), "prefixes aren't reused yet"),
     "generation_config": Fixed(("auto",), "defaults come from the model's generation_config.json"),
     "kv_cache_dtype": Fixed(("auto",), "keys and values have the model's dtype"),
     "mamba_cache_dtype": Fixed(("auto",), "mamba_ssm_cache_dtype sets the state's dtype"),
     "mm_processor_kwargs": Fixed((None, {}), "images are prepared as the model's files say"),
-    "pipeline_parallel_size": Fixed((1,), _ONE_DEVICE),
-    "quantization": Fixed((None,), "weights are float32, float16 or bfloat16"),
-    "speculative_config": Fixed((None,), "speculative decoding isn't available yet"),
     "swap_space": Fixed((0,), "preempted sequences are recomputed, not swapped"),
-    "tensor_parallel_size": Fixed((1,), _ONE_DEVICE),
     "tokenizer_mode": Fixed(("auto", "hf"), "tokenizers are loaded through transformers"),
     "trust_remote_code": Fixed((False, True), "it takes True or False"),  # none is ever run
 }

@@ -5,6 +5,21 @@ from typing import Any, Literal
 
 DTypeName = Literal["auto", "float32", "float16", "bfloat16"]
 
+CACHE_BYTES = 2 * 2**30  # for prefixes: the least that an arena adds, and on a CPU the most
+MOST_DRAFTS = 8  # with one more, a ring's past would not fit the kernels' 16 entries
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    """Drafts come from `model`, or without one from the sequence's own earlier n-grams."""
+
+    drafts: int  # tokens proposed in a step
+    model: str | None = None
+    revision: str | None = None
+    shortest_ngram: int = 0
+    longest_ngram: int = 0
+    adaptive: bool = True
+
 
 @dataclass(frozen=True)
 class EngineConfig:
@@ -28,3 +43,14 @@ class EngineConfig:
     enforce_eager: bool = False
     attention_backend: Literal["auto", "triton", "flash_attn", "xformers", "torch"] = "auto"
     max_images: int | None = None  # in one request
+    enable_prefix_caching: bool = True
+    speculative_config: SpeculativeConfig | None = None
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    distributed_executor_backend: Literal["auto", "uni", "mp", "ray"] = "auto"
+    quantization: Literal["fp8"] | None = None
+    cpu_offload_gb: float = 0.0  # GiB of each GPU's weights
+
+    @property
+    def drafts(self) -> int:
+        return self.speculative_config.drafts if self.speculative_config else 0

@@ -14,14 +14,9 @@ from tests.api.text_model import SMALL
 @pytest.mark.parametrize(
     ("name", "harmless", "refused"),
     [
-        ("enable_prefix_caching", False, True),
         ("enable_chunked_prefill", True, False),
-        ("speculative_config", None, {"method": "ngram"}),
-        ("tensor_parallel_size", 1, 2),
-        ("pipeline_parallel_size", 1, 2),
-        ("distributed_executor_backend", None, "ray"),
-        ("quantization", None, "fp8"),
-        ("cpu_offload_gb", 0.0, 4),
+        ("speculative_config", None, {"method": "mtp"}),
+        ("data_parallel_size", 1, 2),
         ("limit_mm_per_prompt", {"video": 0}, {"video": 1}),
         ("mm_processor_kwargs", None, {"do_resize": False}),
         ("kv_cache_dtype", "auto", "fp8"),
@@ -61,6 +56,12 @@ def test_an_argument_may_only_ask_for_what_happens(tmp_path, name, harmless, ref
         ("hf_overrides", "{}"),
         ("tokenizer", ""),
         ("max_model_length", 8),
+        ("enable_prefix_caching", "yes"),
+        ("tensor_parallel_size", 0),
+        ("pipeline_parallel_size", 1.5),
+        ("distributed_executor_backend", "external_launcher"),
+        ("quantization", "awq"),
+        ("cpu_offload_gb", -1),
     ],
 )
 def test_a_bad_argument_is_refused_by_name(tmp_path, name, value):

@@ -41,6 +41,10 @@ class TileSpec:
     count: int
     shape: tuple[int, ...]
     precision: Precision
+    rows_per_draft: int = 0  # added to the first dimension, so that drafts can be taken back
+
+    def widened(self, drafts: int) -> tuple[int, ...]:
+        return self.shape[0] + drafts * self.rows_per_draft, *self.shape[1:]
 
 
 PagedSpec = TypeVar("PagedSpec", KVSpec, CrossSpec)
@@ -65,6 +69,7 @@ class Layout:
     tiles: Mapping[TileSpec, TilePlacement]
     cross_page_tokens: int = 0
     cross_offsets: Mapping[CrossSpec, int] = field(default_factory=dict)
+    drafts: int = 0  # the most that a step verifies for one sequence
 
     def cross_pages(self, keys: int) -> int:
         return _ceil_div(keys, self.cross_page_tokens) if keys else 0
@@ -76,11 +81,13 @@ class Layout:
         return self.state_pages + self.kv_pages(tokens)
 
 
-def lay_out(specs: Sequence[MemorySpec], itemsizes: Mapping[Precision, int]) -> Layout:
+def lay_out(
+    specs: Sequence[MemorySpec], itemsizes: Mapping[Precision, int], drafts: int = 0
+) -> Layout:
     token_bytes = _token_bytes(specs, KVSpec, itemsizes["model"])
     cross_bytes = _token_bytes(specs, CrossSpec, itemsizes["model"])
     tile_bytes = {
-        spec: _ceil_div(prod(spec.shape) * itemsizes[spec.precision], ALIGNMENT) * ALIGNMENT
+        spec: _aligned(prod(spec.widened(drafts)) * itemsizes[spec.precision])
         for spec in specs
         if isinstance(spec, TileSpec)
     }
@@ -91,7 +98,14 @@ def lay_out(specs: Sequence[MemorySpec], itemsizes: Mapping[Precision, int]) -> 
     kv_offsets = _offsets(token_bytes, page_tokens)
     cross_offsets = _offsets(cross_bytes, cross_page_tokens)
     return Layout(
-        page_bytes, page_tokens, state_pages, kv_offsets, tiles, cross_page_tokens, cross_offsets
+        page_bytes,
+        page_tokens,
+        state_pages,
+        kv_offsets,
+        tiles,
+        cross_page_tokens,
+        cross_offsets,
+        drafts,
     )
 
 
@@ -131,6 +145,10 @@ def _pack_tiles(
         page, slot = divmod(first_slot + spec.count, per_page)
         used = slot * size
     return placements, page + (used > 0)
+
+
+def _aligned(size: int) -> int:
+    return _ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
 def _ceil_div(numerator: int, denominator: int) -> int:

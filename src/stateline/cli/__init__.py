@@ -11,15 +11,19 @@ import typer
 from stateline import __version__
 from stateline.cli.bench import bench
 from stateline.cli.bench_serve import bench_serve_app
+from stateline.cli.evaluate import evaluate
 from stateline.cli.flags import APP_SETTINGS, repeat_list_flags
+from stateline.cli.plan import plan
 from stateline.cli.serve import LIST_FLAGS, run_batch, serve
 from stateline.cli.text import chat, generate
+from stateline.cli.verify import verify
 from stateline.console import console
 from stateline.errors import StatelineError
 
 app = typer.Typer(no_args_is_help=True, **APP_SETTINGS)
-for command in (generate, chat, serve, run_batch, bench):
+for command in (generate, chat, serve, run_batch, bench, plan, verify):
     app.command()(command)
+app.command("eval")(evaluate)
 
 
 def _print_version(wanted: bool) -> None:

@@ -10,10 +10,10 @@ from stateline.engine.messages import EngineStats, Request, Update
 from stateline.engine.scheduler import Scheduler
 from stateline.engine.sequence import Sequence
 from stateline.errors import InvalidArgumentError
+from stateline.executor import start_workers
 from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.files import ModelFiles
 from stateline.worker.results import PendingResult
-from stateline.worker.worker import Worker
 
 if TYPE_CHECKING:
     from stateline.engine.grammars import Grammars
@@ -25,7 +25,7 @@ class Engine:
     def __init__(
         self, config: EngineConfig, files: ModelFiles, vocabulary: Vocabulary | None = None
     ) -> None:
-        self.worker = Worker(config, files)
+        self.worker = start_workers(config, files)
         self.facts = self.worker.facts
         self.scheduler = self._new_scheduler()
         self._pending: deque[PendingResult] = deque()

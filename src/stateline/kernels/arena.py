@@ -108,8 +108,9 @@ class Arena:
     def _tile_view(self, spec: TileSpec, dtype: torch.dtype) -> Tiles:
         place = self.layout.tiles[spec]
         tiles = place.first_slot + torch.arange(spec.count, device=self.bytes.device)
+        shape = spec.widened(self.layout.drafts)
         return Tiles(
-            self._view((place.per_page, *spec.shape), place.stride_bytes, 0, dtype),
+            self._view((place.per_page, *shape), place.stride_bytes, 0, dtype),
             place.first_slot,
             tiles // place.per_page,
             tiles % place.per_page,

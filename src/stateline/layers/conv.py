@@ -12,7 +12,7 @@ class CausalConv(nn.Module):
         super().__init__()
         self.taps = Weight({f"{name}.weight": channels}, 1, size, arrange=lambda w: w[:, 0].T)
         self.bias = Weight({f"{name}.bias": channels}, dummy=uniform(-0.1, 0.1)) if bias else None
-        self.window = TileSpec(1, (size - 1 + UNDO, channels), "model")
+        self.window = TileSpec(1, (size - 1 + UNDO, channels), "model", rows_per_draft=1)
         self.memory = (self.window,)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:

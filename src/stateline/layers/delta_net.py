@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stateline.cache.layout import TileSpec
-from stateline.kernels import RING, Step
+from stateline.kernels import Step
 from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.layers.conv import CausalConv
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
+from stateline.layers.ring import ring_tiles
 from stateline.layers.weight import Weight, uniform
 
 
@@ -39,9 +40,9 @@ class DeltaRule(nn.Module):
         )
         self.memory = (
             TileSpec(heads, (config.value_size, config.key_size), "state"),
-            TileSpec(heads, (RING, config.value_size), "model"),
-            TileSpec(config.key_heads, (RING, config.key_size), "model"),
-            TileSpec(1, (RING, heads), "float32"),
+            ring_tiles(heads, config.value_size, "model"),
+            ring_tiles(config.key_heads, config.key_size, "model"),
+            ring_tiles(1, heads, "float32"),
         )
 
     def forward(self, qk: Tensor, value: Tensor, beta: Tensor, dt: Tensor, step: Step) -> Tensor:

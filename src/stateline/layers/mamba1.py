@@ -5,12 +5,13 @@ import torch
 from torch import Tensor, nn
 
 from stateline.cache.layout import TileSpec
-from stateline.kernels import RING, Context, Step
+from stateline.kernels import Context, Step
 from stateline.kernels.interface.core import NormWeights
 from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
 from stateline.layers.conv import CausalConv
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
+from stateline.layers.ring import ring_tiles
 from stateline.layers.weight import Weight, uniform
 
 _CHANNELS_TO_A_TILE = 64
@@ -67,7 +68,7 @@ class Mamba1Mixer(nn.Module):
         block = math.gcd(inner, _CHANNELS_TO_A_TILE)
         self.memory = (
             TileSpec(inner // block, (block, state_size), "state"),
-            TileSpec(inner // block, (RING, 2 * block + state_size), "model"),
+            ring_tiles(inner // block, 2 * block + state_size, "model"),
         )
 
     def forward(self, hidden: Tensor, step: Step) -> Tensor:

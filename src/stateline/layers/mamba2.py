@@ -5,11 +5,12 @@ import torch
 from torch import Tensor, nn
 
 from stateline.cache.layout import TileSpec
-from stateline.kernels import RING, Step
+from stateline.kernels import Step
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.layers.conv import CausalConv
 from stateline.layers.linear import Linear
 from stateline.layers.norm import GatedRMSNorm
+from stateline.layers.ring import ring_tiles
 from stateline.layers.weight import Weight, uniform
 
 
@@ -57,9 +58,9 @@ class Mamba2Mixer(nn.Module):
 
         self.memory = (
             TileSpec(heads, (config.head_size, state_size), "state"),
-            TileSpec(heads, (RING, config.head_size), "model"),
-            TileSpec(groups, (RING, state_size), "model"),
-            TileSpec(1, (RING, heads), "float32"),
+            ring_tiles(heads, config.head_size, "model"),
+            ring_tiles(groups, state_size, "model"),
+            ring_tiles(1, heads, "float32"),
         )
 
     def forward(self, hidden: Tensor, step: Step) -> Tensor:

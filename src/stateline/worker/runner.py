@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from stateline.config import SpeculativeConfig
 from stateline.kernels import Arena, Kernels
 from stateline.layers.decoder import Decoder
 from stateline.plan import StepPlan, TokenMasks
@@ -13,14 +14,21 @@ from stateline.worker.sampler import Sampler
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, kernels: Kernels, arena: Arena) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        kernels: Kernels,
+        arena: Arena,
+        speculation: SpeculativeConfig | None = None,
+        draft: Decoder | None = None,
+    ) -> None:
         self.forward = Forward(decoder, kernels, arena)
         self.sampler = Sampler(decoder, kernels, self.forward.progress)
         self.graphs: DecodeGraphs | None = None
         self._unsampled: tuple[Tensor, Batch] | None = None
 
-    def capture_graphs(self, largest_batch: int) -> None:
-        self.graphs = DecodeGraphs(self.forward, largest_batch)
+    def capture_graphs(self, rows: int, token_budget: int) -> None:
+        self.graphs = DecodeGraphs(self.forward, min(rows, token_budget))
 
     def submit(self, plan: StepPlan) -> PendingResult:
         """Queue the step on the device, without waiting for it or for the step before."""
@@ -36,6 +44,10 @@ class Runner:
             self._unsampled = self.graphs.run(batch), batch
         else:
             self._unsampled = self.forward.run(batch), batch
+
+    def drafts(self) -> dict[int, list[int]]:
+        """The launched step's drafts by row, which a grammar needs for its masks."""
+        return {}
 
     def sample(self, masks: TokenMasks | None) -> PendingResult:
         assert self._unsampled

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from stateline.cache.layout import Layout
-from stateline.config import EngineConfig
+from stateline.config import CACHE_BYTES, EngineConfig
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 from stateline.models import Model
 
@@ -63,9 +63,9 @@ def fit(config: EngineConfig, limits: Limits, layout: Layout, room: int) -> tupl
     longest = layout.sequence_pages(length or 0)
     if config.kv_cache_memory_bytes is None:  # take no more than could ever be used
         spare = bool(layout.page_tokens)  # admission leaves each running sequence a page to grow
-        pages = min(
-            pages, limits.max_num_seqs * (longest + layout.cross_pages(limits.max_encoded) + spare)
-        )
+        usable = limits.max_num_seqs * (longest + layout.cross_pages(limits.max_encoded) + spare)
+        cached = max(usable, CACHE_BYTES // layout.page_bytes) * config.enable_prefix_caching
+        pages = min(pages, usable + cached)
 
     # Any one request must fit alone. If its text and its images can't both, each gets half.
     inputs, input_pages = limits.max_encoder_inputs, layout.cross_pages(limits.encoder_length)

@@ -9,16 +9,17 @@ import torch
 
 from stateline.cache.layout import lay_out
 from stateline.config import EngineConfig
+from stateline.distributed import ALONE, Ranks
 from stateline.errors import NotEnoughMemoryError
 from stateline.kernels import Arena
 from stateline.layers.attention import PagedAttention
-from stateline.layers.linear import Linear
 from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
-from stateline.loading.weights import load_weights
 from stateline.models import build_model
 from stateline.plan import ModelFacts, StepPlan, TokenMasks
 from stateline.worker import device as devices
+from stateline.worker.draft import open_draft
+from stateline.worker.placement import place_weights, weight_bytes
 from stateline.worker.rehearsal import rehearse
 from stateline.worker.results import PendingResult
 from stateline.worker.runner import Runner
@@ -30,16 +31,20 @@ _GRAPH_RESERVE = 512 * 2**20  # graphs hold the arena's address, so they come af
 
 
 class Worker:
-    def __init__(self, config: EngineConfig, files: ModelFiles) -> None:
+    def __init__(self, config: EngineConfig, files: ModelFiles, ranks: Ranks = ALONE) -> None:
         self.config = config
+        self.ranks = ranks
         self.device = devices.choose_device(config)
         self.model = build_model(files.config, config.hf_overrides)
+        self.draft = open_draft(config, self.model)
         self.dtypes = devices.choose_dtypes(config, self.model, self.device)
         self.kernels_name, self.kernels = devices.choose_kernels(config, self.device)
-        decoder = self.model.decoder
+        # A draft model keeps in step with its target, so the two share every page.
+        models = [self.model, self.draft.model] if self.draft else [self.model]
+        specs = [spec for model in models for spec in model.decoder.memory_specs()]
         itemsizes = {precision: dtype.itemsize for precision, dtype in self.dtypes.items()}
-        self.layout = lay_out(decoder.memory_specs(), itemsizes)
-        self.weight_bytes = sum(w.nbytes(self.dtypes["model"]) for w in weights_of(decoder))
+        self.layout = lay_out(specs, itemsizes, config.drafts)
+        self.weight_bytes = sum(weight_bytes(model, self.dtypes["model"]) for model in models)
         requested = requested_limits(config, self.model, self.device.type)
 
         with self._on_device(), self._explaining_out_of_memory():
@@ -47,7 +52,7 @@ class Worker:
             self.pages, limits = fit(config, requested, self.layout, room)
             self.runner = self._runner(self.pages, limits)
             if self._uses_graphs:
-                self.runner.capture_graphs(min(limits.max_num_seqs, limits.max_num_batched_tokens))
+                self.runner.capture_graphs(limits.max_num_seqs, limits.max_num_batched_tokens)
         self.facts = self._facts(limits)
         self._report(requested, limits)
 
@@ -64,6 +69,10 @@ class Worker:
     def launch(self, plan: StepPlan) -> None:
         with self._on_device():
             self.runner.launch(plan)
+
+    def drafts(self) -> dict[int, list[int]]:
+        with self._on_device():
+            return self.runner.drafts()
 
     def sample(self, masks: TokenMasks | None) -> PendingResult:
         with self._on_device():
@@ -85,10 +94,8 @@ class Worker:
             allowance = min(free, int(config.gpu_memory_utilization * total))
         self._require(self.weight_bytes + (config.kv_cache_memory_bytes or 0), allowance, free)
 
-        load_weights(self.model, files, config.load_format, self.device, self.dtypes["model"])
-        for layer in self.model.decoder.to(self.device).modules():
-            if isinstance(layer, Linear):
-                layer.pack(self.kernels)
+        for model, source in filter(None, [(self.model, files), self.draft]):
+            place_weights(model, source, config, self.device, self.dtypes["model"], self.kernels)
         if not on_gpu:
             return config.kv_cache_memory_bytes or (free - self.weight_bytes) // 2
         torch.cuda.empty_cache()
@@ -119,7 +126,10 @@ class Worker:
         arena = Arena(
             self.layout, pages, rows, length, self.dtypes, self.device, limits.max_encoded
         )
-        return Runner(self.model.decoder, self.kernels, arena)
+        draft = self.draft.model.decoder if self.draft else None
+        return Runner(
+            self.model.decoder, self.kernels, arena, self.config.speculative_config, draft
+        )
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:

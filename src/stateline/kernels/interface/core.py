@@ -27,6 +27,9 @@ class CoreKernels(Protocol):
     def locate(self, step: Step, progress: Progress) -> None:
         """Fill in the step's positions, KV slots and unseen tokens, and advance its rows."""
 
+    def copy_pages(self, pages: Tensor, moves: Tensor) -> None:
+        """`moves` is [move, (source, target)], in int64. No target is a source, or comes twice."""
+
     def pack(self, weight: Tensor) -> Tensor:
         """The matrix in the form that `linear` reads fastest."""
 

@@ -8,6 +8,7 @@ from stateline.kernels.torch.experts import run_experts
 from stateline.kernels.torch.locate import locate
 from stateline.kernels.torch.mamba1 import mamba1_scan
 from stateline.kernels.torch.mamba2 import mamba2_scan
+from stateline.kernels.torch.pages import copy_pages
 from stateline.kernels.torch.products import linear, logits, pack
 from stateline.kernels.torch.rope import rope_and_store
 from stateline.kernels.torch.sampling import sample
@@ -17,6 +18,7 @@ __all__ = [
     "add_norm",
     "attention",
     "causal_conv",
+    "copy_pages",
     "cross_attention",
     "delta_net_scan",
     "encoder_attention",

@@ -11,6 +11,7 @@ from stateline.kernels.triton.experts import run_experts
 from stateline.kernels.triton.locate import locate
 from stateline.kernels.triton.mamba1 import mamba1_scan
 from stateline.kernels.triton.mamba2 import mamba2_scan
+from stateline.kernels.triton.pages import copy_pages
 from stateline.kernels.triton.products import linear, logits, pack
 from stateline.kernels.triton.rope import rope_and_store
 from stateline.kernels.triton.sampling import sample
@@ -20,6 +21,7 @@ __all__ = [
     "add_norm",
     "attention",
     "causal_conv",
+    "copy_pages",
     "cross_attention",
     "delta_net_scan",
     "encoder_attention",

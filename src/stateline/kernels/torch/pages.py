@@ -1,0 +1,6 @@
+from torch import Tensor
+
+
+def copy_pages(pages: Tensor, moves: Tensor) -> None:
+    for source, target in moves.tolist():
+        pages[target] = pages[source]

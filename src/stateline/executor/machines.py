@@ -1,0 +1,75 @@
+"""Where the ranks run: the interface, and this machine."""
+
+import os
+from concurrent.futures import Future
+from threading import Thread
+from typing import Protocol
+
+import torch
+
+from stateline.config import EngineConfig
+from stateline.errors import InvalidArgumentError
+from stateline.executor.process import RankProcess
+from stateline.executor.wire import Seat
+from stateline.worker.device import choose_device
+
+LOOPBACK = "127.0.0.1"
+
+
+class Machines(Protocol):
+    seats: list[Seat]
+    engine_host: str | None  # where the ranks reach the engine; None if all are on its machine
+
+    def start(self, rank: int, arguments: list[str], environment: dict[str, str]) -> Future[str]:
+        """Start a rank's process. The future says how it ended."""
+
+    def release(self) -> None:
+        """End every process, and give back what was reserved."""
+
+
+def sharing_gpu() -> bool:
+    """For tests on one card: every rank uses it, and they talk over gloo."""
+    return os.environ.get("STATELINE_SHARE_GPU") == "1"
+
+
+def too_few(config: EngineConfig, what: str, found: str, remedy: str) -> InvalidArgumentError:
+    tensor, stages = config.tensor_parallel_size, config.pipeline_parallel_size
+    return InvalidArgumentError(
+        f"tensor_parallel_size={tensor} and pipeline_parallel_size={stages} need "
+        f"{tensor * stages} {what}, but {found}. Lower them, or {remedy}."
+    )
+
+
+class ThisMachine:
+    engine_host: str | None = None
+
+    def __init__(self, config: EngineConfig) -> None:
+        ranks = config.tensor_parallel_size * config.pipeline_parallel_size
+        threads = max(1, torch.get_num_threads() // ranks)
+        self.seats = [Seat(LOOPBACK, gpu, threads) for gpu in _choose_gpus(config, ranks)]
+        self._processes: list[RankProcess] = []
+
+    def start(self, rank: int, arguments: list[str], environment: dict[str, str]) -> Future[str]:
+        process, ending = RankProcess(), Future[str]()
+        process.start(arguments, environment)
+        self._processes.append(process)
+        Thread(target=lambda: ending.set_result(process.wait()), daemon=True).start()
+        return ending
+
+    def release(self) -> None:
+        while self._processes:
+            self._processes.pop().kill()
+
+
+def _choose_gpus(config: EngineConfig, ranks: int) -> list[int | None]:
+    """It only counts them: a CUDA context here would take memory from the first rank."""
+    gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
+    if not gpus:
+        choose_device(config)  # refuses device="cuda"
+        return [None] * ranks
+    if sharing_gpu():
+        return [0] * ranks
+    if gpus < ranks:
+        remedy = "use distributed_executor_backend='ray' with more machines"
+        raise too_few(config, "GPUs", f"this machine shows {gpus}", remedy)
+    return list(range(ranks))

@@ -1,0 +1,138 @@
+"""A rank's process: one `Worker` that does as the engine says."""
+
+import gc
+import logging
+import os
+import shutil
+import sys
+import traceback
+from queue import SimpleQueue
+from threading import Thread
+
+import torch
+import zmq
+
+from stateline import errors, plugins
+from stateline.console import console, logger
+from stateline.distributed.join import join
+from stateline.executor import wire
+from stateline.executor.interface import Pending
+from stateline.loading.files import ModelFiles
+from stateline.packing import pack
+from stateline.worker.worker import Worker
+
+
+class Outbox(logging.Handler):
+    """Sends reports in order. Its thread waits for each step, while the next ones are launched."""
+
+    def __init__(self, rank: int, socket: zmq.Socket, gpu: int | None) -> None:
+        super().__init__()
+        self._rank = rank
+        self._queue = SimpleQueue[wire.Report | tuple[int, Pending]]()
+        self.put = self._queue.put
+        Thread(target=self._deliver, args=[socket, gpu], daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._rank == 0 or record.levelno >= logging.WARNING:
+            self.put(wire.Logged(record.levelno, self.format(record)))
+
+    def _deliver(self, socket: zmq.Socket, gpu: int | None) -> None:
+        try:
+            if gpu is not None:
+                torch.cuda.set_device(gpu)  # each thread has its own
+            while True:
+                report = self._queue.get()
+                if isinstance(report, tuple):
+                    ticket, pending = report
+                    report = wire.Stepped(ticket, pending.wait())
+                socket.send(pack(report))
+        except Exception as error:
+            socket.send(pack(_failure(self._rank, error)))
+
+
+def main(rank: int, calls_address: str, reports_address: str, folder: str | None = None) -> None:
+    watcher = Thread(target=_end_with_parent, args=[folder], daemon=True)
+    watcher.start()
+    calls = _connect(zmq.SUB, calls_address)
+    calls.subscribe(b"")
+    start = wire.unpack_call(calls.recv())
+    outbox = Outbox(rank, _connect(zmq.PUSH, reports_address), start.seats[rank].gpu)
+    logger.handlers, logger.propagate = [outbox], False
+    logger.setLevel(start.log_level)
+    console.quiet = rank > 0  # one progress bar is enough
+    try:
+        worker = _start_worker(rank, start)
+        gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of a step
+        outbox.put(wire.Started(rank, worker.facts, worker.layout, worker.pages))
+        _obey(worker, calls, outbox)
+    except Exception as error:
+        # Not through the outbox, which may be waiting for a step that will never finish.
+        reports = _connect(zmq.PUSH, reports_address)
+        reports.send(pack(_failure(rank, error)))
+        watcher.join()  # leaving would make the other ranks fail too, and hide the cause
+
+
+def _end_with_parent(folder: str | None) -> None:
+    os.read(sys.stdin.fileno(), 1)  # returns when the parent dies
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _connect(kind: int, address: str) -> zmq.Socket:
+    socket: zmq.Socket = zmq.Context.instance().socket(kind)
+    socket.hwm = 0
+    socket.reconnect_ivl = -1  # a rank that has missed a call must not go on
+    socket.connect(address)
+    return socket
+
+
+def _start_worker(rank: int, start: wire.Start) -> Worker:
+    seat, config = start.seats[rank], start.config
+    plugins.registered.update(start.registered_models)
+    torch.set_num_threads(seat.threads)
+    if seat.gpu is not None:
+        torch.cuda.set_device(seat.gpu)
+    sizes = config.tensor_parallel_size, config.pipeline_parallel_size
+    ranks = join(start.store, seat.host, rank, *sizes, nccl=start.nccl)
+    return Worker(config, _on_this_machine(start.files), ranks)
+
+
+def _on_this_machine(files: ModelFiles) -> ModelFiles:
+    if files.folder.is_dir():
+        return files
+    if files.snapshot:  # whose folder is named after its commit
+        return ModelFiles.open(files.name, files.folder.name, files.snapshot.cache_dir)
+    raise errors.ModelLoadError(
+        f"{files.folder} is missing on {os.uname().nodename}. Put the model at that path on "
+        "every machine, or give its hub name."
+    )
+
+
+def _obey(worker: Worker, calls: zmq.Socket, outbox: Outbox) -> None:
+    tensor, pipeline = worker.ranks.tensor, worker.ranks.pipeline
+    tells_drafts = tensor.rank == 0 and pipeline.rank == 0
+    tells_results = tensor.rank == 0 and pipeline.rank == pipeline.size - 1
+    while True:
+        call = wire.unpack_call(calls.recv())
+        if isinstance(call, wire.Launch):
+            worker.launch(call.plan)
+        elif isinstance(call, wire.AskDrafts):
+            drafts = worker.drafts()
+            if tells_drafts:
+                outbox.put(wire.Drafted(call.ticket, drafts))
+        else:
+            whole = isinstance(call, wire.Submit)
+            pending = worker.submit(call.plan) if whole else worker.sample(call.masks)
+            if tells_results:
+                outbox.put((call.ticket, pending))
+
+
+def _failure(rank: int, error: Exception) -> wire.Failed:
+    name = type(error).__name__
+    trace = None if type(error) is getattr(errors, name, None) else traceback.format_exc()
+    return wire.Failed(rank, name, str(error), trace)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), *sys.argv[2:])

@@ -1,0 +1,45 @@
+"""Starts the ranks' processes, and ends them all as soon as one of them ends."""
+
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from threading import Event, Lock, Thread
+
+from stateline.executor.machines import Machines
+
+# NCCL would listen on an outer interface, and for its diagnostics on a fixed port.
+_ON_ONE_MACHINE = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_SOCKET_FAMILY": "AF_INET"}
+_EVERYWHERE = {"NCCL_RAS_ENABLE": "0"}
+
+
+class Supervisor:
+    """It has a thread of its own, so that an idle engine leaves no process behind either."""
+
+    def __init__(self, machines: Machines) -> None:
+        self._machines = machines
+        self._ending = Lock()
+        self._died = Event()
+        self._death: str | None = None
+
+    def start(self, arguments: list[str]) -> None:
+        machines = self._machines
+        environment = _EVERYWHERE | ({} if machines.engine_host else _ON_ONE_MACHINE)
+        endings = [
+            machines.start(rank, [str(rank), *arguments], environment)
+            for rank in range(len(machines.seats))
+        ]
+        Thread(target=self._watch, args=[endings], daemon=True).start()
+
+    def death(self, patience: float = 0) -> str | None:
+        """Which rank ended first and how, if one has within `patience` seconds."""
+        self._died.wait(patience)
+        return self._death
+
+    def end(self) -> None:
+        with self._ending:
+            self._machines.release()
+
+    def _watch(self, endings: list[Future[str]]) -> None:
+        first = wait(endings, return_when=FIRST_COMPLETED).done.pop()
+        how = "was lost with its Ray actor or node" if first.exception() else first.result()
+        self._death = f"Rank {endings.index(first)} {how}"
+        self._died.set()
+        self.end()

@@ -1,0 +1,81 @@
+"""What the engine and its ranks tell each other."""
+
+from msgspec import Struct
+
+from stateline.cache.layout import Layout
+from stateline.config import EngineConfig
+from stateline.loading.files import ModelFiles
+from stateline.packing import unpacker
+from stateline.plan import ModelFacts, StepPlan, StepResult, TokenMasks
+
+
+class Seat(Struct):
+    """What a rank has of its machine."""
+
+    host: str  # the address that other ranks reach it at
+    gpu: int | None
+    threads: int
+
+
+class Start(Struct, tag=True):
+    config: EngineConfig
+    files: ModelFiles
+    seats: list[Seat]  # by rank: a stage's ranks are neighbours
+    store: str  # where the ranks find each other
+    nccl: bool
+    registered_models: dict[str, str]
+    log_level: int
+
+
+class Submit(Struct, tag=True):
+    ticket: int
+    plan: StepPlan
+
+
+class Launch(Struct, tag=True):
+    plan: StepPlan
+
+
+class AskDrafts(Struct, tag=True):
+    ticket: int
+
+
+class Sample(Struct, tag=True):
+    ticket: int
+    masks: TokenMasks | None
+
+
+class Logged(Struct, tag=True):
+    level: int
+    message: str
+
+
+class Started(Struct, tag=True):
+    rank: int
+    facts: ModelFacts
+    layout: Layout
+    pages: int
+
+
+class Stepped(Struct, tag=True):
+    ticket: int
+    answer: StepResult
+
+
+class Drafted(Struct, tag=True):
+    ticket: int
+    answer: dict[int, list[int]]
+
+
+class Failed(Struct, tag=True):
+    rank: int
+    error_class: str
+    message: str
+    traceback: str | None  # None for one of stateline.errors, whose message says it all
+
+
+Call = Start | Submit | Launch | AskDrafts | Sample
+Report = Logged | Started | Stepped | Drafted | Failed
+
+unpack_call = unpacker(Call)
+unpack_report = unpacker(Report)

@@ -10,6 +10,7 @@ from stateline.kernels.interface.attention import AttentionKernels
 from stateline.kernels.interface.core import CoreKernels
 from stateline.kernels.interface.delta_net import DeltaNetKernels
 from stateline.kernels.interface.experts import ExpertKernels
+from stateline.kernels.interface.fp8 import Fp8Kernels
 from stateline.kernels.interface.mamba1 import Mamba1Kernels
 from stateline.kernels.interface.mamba2 import Mamba2Kernels
 
@@ -21,6 +22,7 @@ class Kernels(
     Mamba2Kernels,
     DeltaNetKernels,
     ExpertKernels,
+    Fp8Kernels,
     Protocol,
 ):
     pass

@@ -3,6 +3,7 @@ from typing import Literal, NamedTuple, Protocol
 from torch import Tensor
 
 from stateline.kernels.interface.core import Activation
+from stateline.kernels.interface.fp8 import ScaledMatrix
 
 
 class Routing(NamedTuple):
@@ -21,8 +22,8 @@ class Routing(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    up: Tensor  # [expert, inner, width], or with 2 * inner rows for gated experts, the gate first
-    down: Tensor  # [expert, width, inner]
+    up: Tensor | ScaledMatrix  # [expert, inner, width]; gated experts have the gate's rows first
+    down: Tensor | ScaledMatrix  # [expert, width, inner]
     activation: Activation
     choice_bias: Tensor | None  # [expert]: added to the scores for choosing, but not for weighing
 

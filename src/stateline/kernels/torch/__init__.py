@@ -5,6 +5,7 @@ from stateline.kernels.torch.conv import causal_conv
 from stateline.kernels.torch.delta_net import delta_net_scan
 from stateline.kernels.torch.dense import activate, add_norm, gated_rms_norm
 from stateline.kernels.torch.experts import run_experts
+from stateline.kernels.torch.fp8 import quantise, scaled_linear
 from stateline.kernels.torch.locate import locate
 from stateline.kernels.torch.mamba1 import mamba1_scan
 from stateline.kernels.torch.mamba2 import mamba2_scan
@@ -29,7 +30,9 @@ __all__ = [
     "mamba1_scan",
     "mamba2_scan",
     "pack",
+    "quantise",
     "rope_and_store",
     "run_experts",
     "sample",
+    "scaled_linear",
 ]

@@ -5,7 +5,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
+from stateline.kernels.interface.fp8 import ScaledMatrix
 from stateline.kernels.torch.dense import activate
+from stateline.kernels.torch.fp8 import scaled_linear
 
 
 def run_experts(
@@ -17,13 +19,19 @@ def run_experts(
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert, choices in zip(used, order.split(counts), strict=True):
         tokens = choices // routing.chosen
-        hidden = F.linear(x[tokens], weights.up[expert])
+        hidden = _multiply(x[tokens], weights.up, expert)
         hidden, factor = hidden.chunk(2, dim=1) if weights.gated else (hidden, None)
-        y = F.linear(activate(hidden, weights.activation, factor), weights.down[expert])
+        y = _multiply(activate(hidden, weights.activation, factor), weights.down, expert)
         total.index_add_(0, tokens, y * shares.view(-1, 1)[choices])
     if shared:
         total += shared.output * (1 if shared.gate is None else F.linear(x, shared.gate).sigmoid_())
     return total.to(x.dtype)
+
+
+def _multiply(x: Tensor, matrices: Tensor | ScaledMatrix, expert: int) -> Tensor:
+    if isinstance(matrices, ScaledMatrix):
+        return scaled_linear(x, matrices.select(expert), None)
+    return F.linear(x, matrices[expert])
 
 
 def _route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:

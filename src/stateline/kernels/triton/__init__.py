@@ -8,6 +8,7 @@ from stateline.kernels.triton.conv import causal_conv
 from stateline.kernels.triton.delta_net import delta_net_scan
 from stateline.kernels.triton.dense import activate, add_norm, gated_rms_norm
 from stateline.kernels.triton.experts import run_experts
+from stateline.kernels.triton.fp8 import quantise, scaled_linear
 from stateline.kernels.triton.locate import locate
 from stateline.kernels.triton.mamba1 import mamba1_scan
 from stateline.kernels.triton.mamba2 import mamba2_scan
@@ -32,7 +33,9 @@ __all__ = [
     "mamba1_scan",
     "mamba2_scan",
     "pack",
+    "quantise",
     "rope_and_store",
     "run_experts",
     "sample",
+    "scaled_linear",
 ]

@@ -9,8 +9,11 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels.interface.core import Activation
 from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
+from stateline.kernels.interface.fp8 import ScaledMatrix
 from stateline.kernels.triton.common import activation_of, ceil_div, dot, dot_width, power_of_two
 from stateline.kernels.triton.experts_routing import TILE_FIELDS, TILE_GROUP, Choices, route
+from stateline.kernels.triton.fp8 import quantise
+from stateline.kernels.triton.fp8_tiles import depth_step, narrows, scaled_product, stored
 
 
 class Tiling(NamedTuple):
@@ -62,7 +65,7 @@ def _choose_tiling(tokens: int, chosen: int, experts: int, itemsize: int) -> Til
 def _multiply(
     x: Tensor,
     choices_to_a_row: int,
-    matrices: Tensor,
+    matrices: Tensor | ScaledMatrix,
     choices: Choices,
     tiling: Tiling,
     activation: Activation | None = None,
@@ -72,21 +75,29 @@ def _multiply(
     (tokens, chosen), (_, columns, depth) = choices.experts.shape, matrices.shape
     out = x.new_empty(tokens * chosen, columns // (1 + gated))
     tiles, group = (len(out), chosen) if choices.tiles is None else (len(choices.tiles), TILE_GROUP)
+    x_scales = scales = block = None
+    if isinstance(matrices, ScaledMatrix):
+        if tiling in (SOME, MANY) and narrows(x, matrices):  # the others wait for memory alone
+            x, x_scales = quantise(x)
+        step = depth_step(matrices, tiling.depth_bytes // x.itemsize)
+        matrices, scales, block = stored(matrices), matrices.scales, matrices.block
+    else:
+        step = min(tiling.depth_bytes // x.itemsize, dot_width(depth))
     # A group of tiles sweeps the columns together, so both operands are mostly in the cache.
     _grouped_product[(group, ceil_div(columns, tiling.columns), tiles // group)](
-        x, matrices, out, choices.experts, choices.members, choices.tiles, tokens,
-        x.stride(0), choices_to_a_row, out.shape[1], depth, activation, gated,
-        tiling.rows, tiling.columns, min(tiling.depth_bytes // x.itemsize, dot_width(depth)),
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        x, x_scales, matrices, scales, out, choices.experts, choices.members, choices.tiles, tokens,
+        x.stride(0), choices_to_a_row, out.shape[1], depth, block, activation, gated,
+        tiling.rows, tiling.columns, step, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped_product(
-    x: tensor, matrices: tensor, out: tensor, experts: tensor, members: tensor, tiles: tensor,
-    tokens: tensor, X_STRIDE: constexpr, CHOICES_TO_A_ROW: constexpr,
-    OUTPUTS: constexpr, DEPTH: constexpr, ACTIVATION: constexpr, GATED: constexpr,
+    x: tensor, x_scales: tensor, matrices: tensor, scales: tensor, out: tensor,
+    experts: tensor, members: tensor, tiles: tensor, tokens: tensor,
+    X_STRIDE: constexpr, CHOICES_TO_A_ROW: constexpr,
+    OUTPUTS: constexpr, DEPTH: constexpr, BLOCK: constexpr, ACTIVATION: constexpr, GATED: constexpr,
     ROWS: constexpr, COLUMNS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     tile, row = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, ROWS)
@@ -105,16 +116,14 @@ def _grouped_product(
     PARTS: constexpr = 2 if GATED else 1
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     matrix_row = (expert * PARTS + column % PARTS) * OUTPUTS + column // PARTS
-    depth, real = tl.arange(0, STEP), column < PARTS * OUTPUTS
-    left = x + (choice // CHOICES_TO_A_ROW).to(tl.int64)[:, None] * X_STRIDE + depth[None, :]
-    right = matrices + matrix_row[None, :] * DEPTH + depth[:, None]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for done in range(0, DEPTH, STEP):
-        in_left, in_right = live[:, None], real[None, :]
-        if DEPTH % STEP:
-            inside = depth + done < DEPTH
-            in_left, in_right = in_left & inside[None, :], in_right & inside[:, None]
-        total = dot(tl.load(left + done, in_left, 0.0), tl.load(right + done, in_right, 0.0), total)
+    x_row, real = (choice // CHOICES_TO_A_ROW).to(tl.int64), column < PARTS * OUTPUTS
+    if scales is None:
+        total = _product(x, x_row, live, matrices, matrix_row, real, X_STRIDE, DEPTH, STEP)
+    else:
+        total = scaled_product(
+            x, x_scales, x_row, live, matrices, scales, matrix_row, real,
+            X_STRIDE, DEPTH, BLOCK, STEP,
+        )  # fmt: skip
 
     if GATED:
         gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
@@ -124,6 +133,24 @@ def _grouped_product(
     output = tl.program_id(1) * (COLUMNS // PARTS) + tl.arange(0, COLUMNS // PARTS)[None, :]
     at = out + choice.to(tl.int64)[:, None] * OUTPUTS + output
     tl.store(at, y, live[:, None] & (output < OUTPUTS))
+
+
+@triton.jit
+def _product(
+    x: tensor, x_row: tensor, live: tensor, matrices: tensor, matrix_row: tensor, real: tensor,
+    X_STRIDE: constexpr, DEPTH: constexpr, STEP: constexpr,
+) -> tensor:  # fmt: skip
+    depth = tl.arange(0, STEP)
+    left = x + x_row[:, None] * X_STRIDE + depth[None, :]
+    right = matrices + matrix_row[None, :] * DEPTH + depth[:, None]
+    total = tl.zeros((x_row.shape[0], matrix_row.shape[0]), tl.float32)
+    for done in range(0, DEPTH, STEP):
+        in_left, in_right = live[:, None], real[None, :]
+        if DEPTH % STEP:
+            inside = depth + done < DEPTH
+            in_left, in_right = in_left & inside[None, :], in_right & inside[:, None]
+        total = dot(tl.load(left + done, in_left, 0.0), tl.load(right + done, in_right, 0.0), total)
+    return total
 
 
 @triton.jit

@@ -3,10 +3,14 @@
 A KV page holds `page_tokens` tokens of every attention layer, and a cross-attention page likewise.
 A recurrent state is a fixed number of pages, packed with tiles: pieces, such as one head's
 checkpoint, that never cross a page's end.
+
+Each stage of a pipeline has an arena of its own, but there is one free list. So a page holds the
+same tokens, or the same part of a state, on every stage, in as many bytes as that stage needs.
 """
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from math import prod
 from typing import Literal, TypeVar
@@ -63,7 +67,7 @@ class TilePlacement:
 @dataclass(frozen=True)
 class Layout:
     page_bytes: int
-    page_tokens: int  # 0 for a model without attention
+    page_tokens: int  # 0 for a model without attention; a stage may lack it, and have no offsets
     state_pages: int  # 0 for a model without recurrent layers
     kv_offsets: Mapping[KVSpec, int]  # bytes into a page
     tiles: Mapping[TileSpec, TilePlacement]
@@ -86,11 +90,7 @@ def lay_out(
 ) -> Layout:
     token_bytes = _token_bytes(specs, KVSpec, itemsizes["model"])
     cross_bytes = _token_bytes(specs, CrossSpec, itemsizes["model"])
-    tile_bytes = {
-        spec: _aligned(prod(spec.widened(drafts)) * itemsizes[spec.precision])
-        for spec in specs
-        if isinstance(spec, TileSpec)
-    }
+    tile_bytes = _tile_bytes(specs, itemsizes, drafts)
     cross_unit = _PAGE_TOKEN_CHOICES[0] * sum(cross_bytes.values())
     page_bytes, page_tokens = _choose_page(sum(token_bytes.values()), tile_bytes, cross_unit)
     cross_page_tokens = page_bytes // cross_unit * _PAGE_TOKEN_CHOICES[0] if cross_unit else 0
@@ -107,6 +107,57 @@ def lay_out(
         cross_offsets,
         drafts,
     )
+
+
+def lay_out_stages(
+    stages: Sequence[Sequence[MemorySpec]], itemsizes: Mapping[Precision, int], drafts: int = 0
+) -> list[Layout]:
+    """Layouts that agree on how many pages a sequence takes, and differ in what those hold."""
+    whole = lay_out([spec for specs in stages for spec in specs], itemsizes, drafts)
+    if len(stages) == 1:
+        return [whole]
+    layouts = [_narrowed(whole, specs, itemsizes) for specs in stages]
+    state_pages = max(layout.state_pages for layout in layouts)
+    return [replace(layout, state_pages=state_pages) for layout in layouts]
+
+
+def _narrowed(
+    whole: Layout, specs: Sequence[MemorySpec], itemsizes: Mapping[Precision, int]
+) -> Layout:
+    """The smallest pages for one stage, of which a sequence takes no more than of `whole`'s."""
+    token_bytes = _token_bytes(specs, KVSpec, itemsizes["model"])
+    cross_bytes = _token_bytes(specs, CrossSpec, itemsizes["model"])
+    tile_bytes = _tile_bytes(specs, itemsizes, whole.drafts)
+    least = max(
+        ALIGNMENT,
+        whole.page_tokens * sum(token_bytes.values()),
+        whole.cross_page_tokens * sum(cross_bytes.values()),
+        *tile_bytes.values(),
+    )
+    sizes = range(least, whole.page_bytes, ALIGNMENT)
+    too_small = bisect_left(
+        sizes, True, key=lambda size: _pack_tiles(tile_bytes, size)[1] <= whole.state_pages
+    )
+    page_bytes = least + too_small * ALIGNMENT
+    tiles, state_pages = _pack_tiles(tile_bytes, page_bytes)
+    return replace(
+        whole,
+        page_bytes=page_bytes,
+        state_pages=state_pages,
+        kv_offsets=_offsets(token_bytes, whole.page_tokens),
+        tiles=tiles,
+        cross_offsets=_offsets(cross_bytes, whole.cross_page_tokens),
+    )
+
+
+def _tile_bytes(
+    specs: Sequence[MemorySpec], itemsizes: Mapping[Precision, int], drafts: int
+) -> dict[TileSpec, int]:
+    return {
+        spec: _aligned(prod(spec.widened(drafts)) * itemsizes[spec.precision])
+        for spec in specs
+        if isinstance(spec, TileSpec)
+    }
 
 
 def _token_bytes(

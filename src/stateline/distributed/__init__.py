@@ -1,5 +1,6 @@
-"""How a worker talks to the others that hold the rest of its model."""
+"""Which part of a model a worker holds, and how it talks to those that hold the rest."""
 
 from stateline.distributed.group import ALONE, Group, Ranks
+from stateline.distributed.share import Share
 
-__all__ = ["ALONE", "Group", "Ranks"]
+__all__ = ["ALONE", "Group", "Ranks", "Share"]

@@ -1,16 +1,34 @@
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Work
+from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOptions
 
 
 @dataclass(frozen=True)
 class Group:
-    """Workers that act together. One without `processes` serves to size a share, but can't talk."""
+    """Workers that act together. One without `processes` serves to size a share, but can't talk.
+
+    NCCL's collectives are queued on the current stream, like any kernel. gloo's wait on the host.
+    """
 
     rank: int = 0
     size: int = 1
     processes: ProcessGroup | None = None
+    _sending: deque[list[tuple[Work, Tensor]]] = field(
+        default_factory=deque, init=False, repr=False, compare=False
+    )
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.rank == self.size - 1
 
     @property
     def capturable(self) -> bool:
@@ -19,10 +37,58 @@ class Group:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum `x` over the group, in place."""
-        if self.size > 1:
-            assert self.processes
-            self.processes.allreduce([x]).wait()
-        return x
+        if self.size == 1:
+            return x
+        assert self.processes
+        total, options = x.to(self._wire(x)).contiguous(), AllreduceOptions()
+        options.asyncOp = False
+        _finish(self.processes.allreduce([total], options))
+        return x if total is x else x.copy_(total)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, joined along the last dimension."""
+        if self.size == 1:
+            return x
+        assert self.processes
+        own, options = x.to(self._wire(x)).contiguous(), AllgatherOptions()
+        options.asyncOp = False
+        stacked = own.new_empty(self.size * x.numel())
+        _finish(self.processes._allgather_base(stacked, own.view(-1), options))
+        by_rank = stacked.to(x.device).view(self.size, *x.shape)
+        return by_rank.movedim(0, -2).flatten(-2).contiguous()
+
+    def send(self, tensors: Sequence[Tensor], rank: int) -> None:
+        """Send copies. This waits for the receiver only once `size` messages are on their way.
+
+        NCCL keeps one queue for both directions between two ranks, so they must agree on its order.
+        """
+        assert self.processes
+        self.flush(keep=self.size - 1)
+        copies = [x.to(self._wire(x), copy=True).contiguous() for x in tensors]
+        self._sending.append([(self.processes.send([x], rank, 0), x) for x in copies])
+
+    def recv(self, tensors: Sequence[Tensor], rank: int) -> None:
+        """Fill `tensors` from the next message that `rank` sends."""
+        assert self.processes
+        for x in tensors:
+            received = x.to(self._wire(x)).contiguous()
+            self.processes.recv([received], rank, 0).wait()
+            if received is not x:
+                x.copy_(received)
+
+    def flush(self, keep: int = 0) -> None:
+        """Wait until all but the last `keep` messages have been received."""
+        while len(self._sending) > keep:
+            for work, _ in self._sending.popleft():
+                work.wait()
+
+    def _wire(self, x: Tensor) -> torch.device:
+        return x.device if self.capturable else torch.device("cpu")
+
+
+def _finish(work: Work | None) -> None:
+    if work is not None:  # NCCL returns none for what it has put on the current stream
+        work.wait()
 
 
 @dataclass(frozen=True)
@@ -31,6 +97,21 @@ class Ranks:
 
     tensor: Group = Group()
     pipeline: Group = Group()
+
+    @property
+    def size(self) -> int:
+        return self.tensor.size * self.pipeline.size
+
+    @property
+    def capturable(self) -> bool:
+        return self.tensor.capturable and self.pipeline.capturable
+
+    def gather(self, number: int) -> list[int]:
+        """Every worker's `number`, stage by stage. It goes over gloo, and waits for all of them."""
+        if self.size == 1:
+            return [number]
+        own = torch.tensor([number])
+        return self.pipeline.all_gather(self.tensor.all_gather(own)).tolist()
 
 
 ALONE = Ranks()

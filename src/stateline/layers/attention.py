@@ -1,14 +1,16 @@
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from stateline.cache.layout import KVSpec
+from stateline.distributed import Group, Share
 from stateline.kernels import Step
 from stateline.kernels.interface.attention import HeadNorms
 from stateline.layers.linear import Linear
 from stateline.layers.norm import norm_scale
+from stateline.layers.splittable import Splittable
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,15 @@ class AttentionConfig:
     qk_norm_offset: float = 0.0
     gated: bool = False  # q_proj also gives each head a sigmoid gate for its output
     output_name: str = "o_proj"
+
+    def shares(self, group: Group) -> tuple[Share, Share]:
+        """A rank's channels of the queries, and of the keys or values that they read."""
+        keys = Share.serving(self.kv_heads, self.heads, group)
+        return Share.even(self.heads, group) * self.head_size, keys * self.head_size
+
+    def on_rank(self, group: Group) -> "AttentionConfig":
+        heads, kv_heads = (len(share) // self.head_size for share in self.shares(group))
+        return replace(self, heads=heads, kv_heads=kv_heads)
 
 
 class PagedAttention(nn.Module):
@@ -41,7 +52,7 @@ class PagedAttention(nn.Module):
         return step.kernels.attention(query, kv, self.scale, step).flatten(1)
 
 
-class Attention(nn.Module):
+class Attention(Splittable):
     """Self-attention with its projections. It uses RoPE if the decoder has one."""
 
     def __init__(self, name: str, config: AttentionConfig) -> None:
@@ -61,6 +72,19 @@ class Attention(nn.Module):
             self.k_norm = norm_scale(f"{name}.k_norm", config.head_size, config.qk_norm_offset)
         self.attend = PagedAttention(config)
         self.out = Linear(query_width, {f"{name}.{config.output_name}": config.width}, config.bias)
+
+    @property
+    def divided(self) -> Mapping[str, int]:
+        return {"attention heads": self.config.heads}
+
+    def split(self, group: Group) -> None:
+        queries, keys = self.config.shares(group)
+        self.config = config = self.config.on_rank(group)
+        self.gate_width = len(queries) * config.gated
+        arrange = _gates_first(config) if config.gated else None
+        self.qkv.split_outputs(queries * (1 + config.gated) + keys + keys, arrange)
+        self.attend = PagedAttention(config)
+        self.out.split_inputs(queries, group)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         config, qkv, norms = self.config, self.qkv(x, step), None

@@ -1,23 +1,36 @@
 """Self-attention inside an encoder, where tokens see one another in both directions."""
 
-import torch
-from torch import Tensor, nn
+from collections.abc import Mapping
 
+import torch
+from torch import Tensor
+
+from stateline.distributed import Group, Share
 from stateline.kernels import Context
 from stateline.layers.attention import AttentionConfig
 from stateline.layers.linear import Linear
+from stateline.layers.splittable import Splittable
 
 
-class BidirectionalAttention(nn.Module):
+class BidirectionalAttention(Splittable):
     """Tokens from `real_count` on are padding: all see them, but they don't see one another."""
 
     def __init__(self, name: str, config: AttentionConfig) -> None:
         super().__init__()
-        self.head_size = config.head_size
+        self.heads, self.head_size = config.heads, config.head_size
         width = config.heads * config.head_size
         outputs = {f"{name}.{part}_proj": width for part in "qkv"}
         self.qkv = Linear(config.width, outputs, config.bias)
         self.out = Linear(width, {f"{name}.{config.output_name}": config.width}, config.bias)
+
+    @property
+    def divided(self) -> Mapping[str, int]:
+        return {"attention heads in the encoder": self.heads}
+
+    def split(self, group: Group) -> None:
+        channels = Share.even(self.heads, group) * self.head_size
+        self.qkv.split_outputs(channels.repeated(3))
+        self.out.split_inputs(channels, group)
 
     def forward(self, x: Tensor, context: Context, real_count: int | None = None) -> Tensor:
         query, keys, values = self.qkv(x, context).unflatten(1, (3, -1, self.head_size)).unbind(1)

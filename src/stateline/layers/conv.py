@@ -1,6 +1,7 @@
 from torch import Tensor, nn
 
 from stateline.cache.layout import TileSpec
+from stateline.distributed import Share
 from stateline.kernels import UNDO, Step
 from stateline.layers.weight import Weight, uniform
 
@@ -12,6 +13,15 @@ class CausalConv(nn.Module):
         super().__init__()
         self.taps = Weight({f"{name}.weight": channels}, 1, size, arrange=lambda w: w[:, 0].T)
         self.bias = Weight({f"{name}.bias": channels}, dummy=uniform(-0.1, 0.1)) if bias else None
+        self._declare_memory()
+
+    def keep(self, channels: Share) -> None:
+        for weight in filter(None, (self.taps, self.bias)):
+            weight.keep(channels)
+        self._declare_memory()
+
+    def _declare_memory(self) -> None:
+        channels, _, size = self.taps.shape
         self.window = TileSpec(1, (size - 1 + UNDO, channels), "model", rows_per_draft=1)
         self.memory = (self.window,)
 

@@ -1,17 +1,22 @@
+from collections.abc import Mapping
+
 from torch import Tensor
 
+from stateline.distributed import Group
 from stateline.kernels import Context, Step
 from stateline.layers.attention import AttentionConfig
 from stateline.layers.encoder import CrossAttention
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
+from stateline.layers.splittable import Splittable
 
 
-class ProjectedCrossAttention(CrossAttention):
+class ProjectedCrossAttention(CrossAttention, Splittable):
     """Cross-attention with its projections. Without biases, a token that sees nothing gets 0."""
 
     def __init__(self, name: str, config: AttentionConfig) -> None:
         super().__init__(config.kv_heads, config.head_size)
+        self.config = config
         self.head_size = size = config.head_size
         width, bias, eps = config.width, config.bias, config.qk_norm_eps
         self.query = Linear(width, {f"{name}.q_proj": config.heads * size}, bias)
@@ -20,6 +25,19 @@ class ProjectedCrossAttention(CrossAttention):
         self.out = Linear(config.heads * size, {f"{name}.{config.output_name}": width}, bias)
         self.q_norm = RMSNorm(f"{name}.q_norm", size, eps) if eps else None
         self.k_norm = RMSNorm(f"{name}.k_norm", size, eps) if eps else None
+
+    @property
+    def divided(self) -> Mapping[str, int]:
+        return {"attention heads": self.config.heads}
+
+    def split(self, group: Group) -> None:
+        queries, keys = self.config.shares(group)
+        self.config = self.config.on_rank(group)
+        self.declare_memory(self.config.kv_heads, self.head_size)
+        self.query.split_outputs(queries)
+        self.key.split_outputs(keys)
+        self.value.split_outputs(keys)
+        self.out.split_inputs(queries, group)
 
     def keys_and_values(self, encoded: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         keys = self._heads(self.key(encoded, context), self.k_norm, context)

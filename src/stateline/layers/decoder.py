@@ -6,11 +6,23 @@ import torch
 from torch import Tensor, nn
 
 from stateline.cache.layout import MemorySpec
+from stateline.distributed import Group
 from stateline.kernels import Context, Step
 from stateline.layers.encoder import Encoder
 from stateline.layers.norm import RMSNorm
+from stateline.layers.relay import EncoderRelay
 from stateline.layers.rope import Rope, RopeAngles
+from stateline.layers.vocabulary import Vocabulary
 from stateline.layers.weight import Weight
+
+# What passes from block to block, each [token, width]: the last block's output, the residual
+# stream, and the embeddings if a block reads them.
+Carry = Sequence[Tensor]
+
+
+def memory_of(module: nn.Module) -> list[MemorySpec]:
+    """What one sequence keeps in the arena: each layer lists its part as `memory`."""
+    return [spec for layer in module.modules() for spec in getattr(layer, "memory", ())]
 
 
 class Block(nn.Module):
@@ -29,6 +41,19 @@ class Decoder(nn.Module):
     """A tied model passes one weight as both `embedding` and `head`.
 
     A block is called as `Block` is. It may replace what `residual` holds, in place.
+
+    In a pipeline, a decoder has only the blocks of its `stage`, and can't be called. For each
+    step, every stage builds its own `Step` from the same plan, over its own arena, and then does:
+
+        carry = decoder.begin(step)            # on the first stage, the only one to read token ids
+        carry = decoder.empty_carry(tokens)    # on the others, filled by `stage.recv`
+        carry = decoder.advance(carry, step)   # in place, in part
+        stage.send(carry, stage.rank + 1)      # on all but the last stage
+        hidden = decoder.finish(carry, step)   # on the last, the only one with `logits`
+
+    None of the decoder's methods talks to another stage, so a graph can hold them. Its `encoder`
+    does: every stage must call that for each input, in the same order. A stage keeps the ends
+    that it doesn't use as weights with no rows, so `head.data` has its width and dtype on all.
     """
 
     def __init__(
@@ -54,26 +79,55 @@ class Decoder(nn.Module):
         self.logit_scale = logit_scale
         self.logit_bias = logit_bias
         self.encoder = encoder
+        self.inputs, self.outputs = Vocabulary(embedding), Vocabulary(head)
+        self.stage = Group()
+        self.carries_embedded = True
 
     @property
     def vocab_size(self) -> int:
-        return self.head.shape[0]
+        return self.outputs.size
+
+    @property
+    def residual_dtype(self) -> torch.dtype | None:
+        return torch.float32 if self.float32_residual else None
 
     def memory_specs(self) -> list[MemorySpec]:
-        """What one sequence keeps in the arena: each layer lists its part as `memory`."""
-        return [spec for layer in self.modules() for spec in getattr(layer, "memory", ())]
+        return memory_of(self)
+
+    def keep_stage(self, stage: Group, blocks: slice, carries_embedded: bool) -> None:
+        self.stage, self.carries_embedded = stage, carries_embedded
+        self.blocks = self.blocks[blocks]
+        if self.encoder:
+            self.encoder = EncoderRelay(self.encoder, stage, like=self.head)
 
     def forward(self, step: Step) -> Tensor:
+        assert self.stage.size == 1
+        return self.finish(self.advance(self.begin(step), step), step)
+
+    def begin(self, step: Step) -> Carry:
+        x = self.inputs.embed(step.token_ids)
+        return x, torch.zeros_like(x, dtype=self.residual_dtype), *[x] * self.carries_embedded
+
+    def empty_carry(self, tokens: int) -> Carry:
+        like = self.head.data
+        dtypes = [None, self.residual_dtype, *[None] * self.carries_embedded]
+        return [like.new_empty(tokens, like.shape[1], dtype=dtype) for dtype in dtypes]
+
+    def advance(self, carry: Carry, step: Step) -> Carry:
+        x, residual, *embedded = carry
+        step.embedded = embedded[0] if embedded else None
         if self.rope_angles:
             step.rope_angles = self.rope_angles(step.positions)
-        x = step.embedded = nn.functional.embedding(step.token_ids, self.embedding.data)
-        residual = torch.zeros_like(x, dtype=torch.float32 if self.float32_residual else None)
         for block in self.blocks:
             x = block(x, residual, step)
+        return x, residual, *embedded
+
+    def finish(self, carry: Carry, step: Step) -> Tensor:
+        x, residual, *_ = carry
         return self.final_norm(x, residual, step)
 
     def logits(self, hidden: Tensor, context: Context) -> Tensor:
-        logits = context.kernels.logits(hidden, self.head.data)
+        logits = self.outputs.logits(hidden, context)
         if self.logit_scale != 1:
             logits *= self.logit_scale
         return logits.add_(self.logit_bias.data) if self.logit_bias else logits

@@ -1,6 +1,7 @@
 """Gated DeltaNet layers (Yang, Kautz and Hatamizadeh, 2024)."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stateline.cache.layout import TileSpec
+from stateline.distributed import Group, Share
 from stateline.kernels import Step
 from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.layers.conv import CausalConv
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
 from stateline.layers.ring import ring_tiles
+from stateline.layers.splittable import Splittable
 from stateline.layers.weight import Weight, uniform
 
 
@@ -26,18 +29,30 @@ class DeltaNetConfig:
     value_size: int
     eps: float
 
+    def shares(self, group: Group) -> tuple[Share, Share]:
+        """A rank's heads, and the key heads that they read."""
+        return Share.even(self.heads, group), Share.serving(self.key_heads, self.heads, group)
+
 
 class DeltaRule(nn.Module):
     """The recurrence between a layer's projections, given the stored names of its decay."""
 
     def __init__(self, config: DeltaNetConfig, dt_bias: str, a_log: str | None = None) -> None:
         super().__init__()
-        self.config = config
         heads = config.heads
         self.dt_bias = Weight({dt_bias: heads}, dtype=torch.float32, dummy=uniform(-5.0, -2.0))
         self.a_log = (
             Weight({a_log: heads}, dtype=torch.float32, dummy=uniform(-2.0, 1.0)) if a_log else None
         )
+        self._configure(config)
+
+    def keep(self, heads: Share, key_heads: Share) -> None:
+        for weight in filter(None, (self.dt_bias, self.a_log)):
+            weight.keep(heads)
+        self._configure(replace(self.config, heads=len(heads), key_heads=len(key_heads)))
+
+    def _configure(self, config: DeltaNetConfig) -> None:
+        self.config, heads = config, config.heads
         self.memory = (
             TileSpec(heads, (config.value_size, config.key_size), "state"),
             ring_tiles(heads, config.value_size, "model"),
@@ -57,7 +72,7 @@ class DeltaRule(nn.Module):
         )
 
 
-class GatedDeltaNet(nn.Module):
+class GatedDeltaNet(Splittable):
     """Qwen's layer: a projection, a short convolution, the rule, a norm and a gate.
 
     Neighbouring heads share a query and a key. An `interleaved` checkpoint stores two projections,
@@ -68,13 +83,9 @@ class GatedDeltaNet(nn.Module):
         self, name: str, config: DeltaNetConfig, conv_size: int, interleaved: bool
     ) -> None:
         super().__init__()
-        self.config = config
-        heads, keys = config.heads, config.key_heads * config.key_size
-        values = heads * config.value_size
-        channels = 2 * keys + values
-        self.projected_widths = (channels, values, heads, heads)
-        self.convolved_widths = (2 * keys, values)
-
+        self._configure(config)
+        self.interleaved = interleaved
+        channels, values, heads, _ = self.projected_widths
         if interleaved:
             stored = {"qkvz": channels + values, "ba": 2 * heads}
         else:
@@ -87,9 +98,34 @@ class GatedDeltaNet(nn.Module):
         self.norm = Weight(
             {f"{name}.norm.weight": config.value_size},
             dummy=uniform(0.5, 1.5),
-            arrange=lambda scale: scale.repeat(heads),
+            arrange=partial(_for_each, heads),
         )
         self.out_proj = Linear(values, {f"{name}.out_proj": config.width})
+
+    @property
+    def divided(self) -> Mapping[str, int]:
+        return {"DeltaNet heads": self.config.heads}
+
+    def split(self, group: Group) -> None:
+        whole = self.config
+        heads, key_heads = whole.shares(group)
+        keys, values = key_heads * whole.key_size, heads * whole.value_size
+        self.rule.keep(heads, key_heads)
+        self._configure(self.rule.config)
+        if self.interleaved:
+            rows = _interleaved_share(whole, heads, key_heads)
+            self.in_proj.split_outputs(rows, partial(_separate, self.config))
+        else:
+            self.in_proj.split_outputs(keys + keys + values + values + heads + heads)
+        self.conv.keep(keys + keys + values)
+        self.norm.arrange = partial(_for_each, len(heads))
+        self.out_proj.split_inputs(values, group)
+
+    def _configure(self, config: DeltaNetConfig) -> None:
+        self.config = config
+        keys, values = config.key_heads * config.key_size, config.heads * config.value_size
+        self.projected_widths = (2 * keys + values, values, config.heads, config.heads)
+        self.convolved_widths = (2 * keys, values)
 
     def forward(self, hidden: Tensor, step: Step) -> Tensor:
         qkv, gate, beta, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
@@ -101,7 +137,7 @@ class GatedDeltaNet(nn.Module):
         return self.out_proj(gated, step)
 
 
-class RotaryDeltaNet(nn.Module):
+class RotaryDeltaNet(Splittable):
     """MiniMind's layer: attention's projections, norms and RoPE, with the rule for the softmax.
 
     Neighbouring heads share a key and a value. There is no convolution and no output gate.
@@ -109,16 +145,9 @@ class RotaryDeltaNet(nn.Module):
 
     def __init__(self, name: str, config: DeltaNetConfig) -> None:
         super().__init__()
-        self.config = config
+        self._configure(config)
         heads, key_heads, size = config.heads, config.key_heads, config.key_size
-        values = key_heads * config.value_size
-        self.projected_widths = ((heads + key_heads) * size, values, heads, heads)
-
-        def for_each_head(scales: Tensor) -> Tensor:
-            query, key = scales.chunk(2)
-            return torch.stack([query] * heads + [key] * key_heads)
-
-        stored = {"q": heads * size, "k": key_heads * size, "v": values}
+        stored = {"q": heads * size, "k": key_heads * size, "v": key_heads * config.value_size}
         stored |= {"beta": heads, "decay": heads}
         outputs = {f"{name}.{part}_proj": rows for part, rows in stored.items()}
         self.in_proj = Linear(config.width, outputs)
@@ -126,11 +155,31 @@ class RotaryDeltaNet(nn.Module):
             {f"{name}.q_norm.weight": size, f"{name}.k_norm.weight": size},
             dtype=torch.float32,
             dummy=uniform(0.5, 1.5),
-            arrange=for_each_head,
+            arrange=partial(_for_queries_and_keys, config),
         )
         self.rule = DeltaRule(config, f"{name}.decay_bias")
         self.norm = RMSNorm(f"{name}.out_norm", config.value_size, config.eps)
         self.out_proj = Linear(heads * config.value_size, {f"{name}.o_proj": config.width})
+
+    @property
+    def divided(self) -> Mapping[str, int]:
+        return {"DeltaNet heads": self.config.heads}
+
+    def split(self, group: Group) -> None:
+        key_size, value_size = self.config.key_size, self.config.value_size
+        heads, key_heads = self.config.shares(group)
+        self.rule.keep(heads, key_heads)
+        self._configure(self.rule.config)
+        qk = (heads + key_heads) * key_size
+        self.in_proj.split_outputs(qk + key_heads * value_size + heads + heads)
+        self.qk_norm.arrange = partial(_for_queries_and_keys, self.config)
+        self.out_proj.split_inputs(heads * value_size, group)
+
+    def _configure(self, config: DeltaNetConfig) -> None:
+        self.config = config
+        heads, key_heads = config.heads, config.key_heads
+        qk = (heads + key_heads) * config.key_size
+        self.projected_widths = (qk, key_heads * config.value_size, heads, heads)
 
     def forward(self, hidden: Tensor, step: Step) -> Tensor:
         size, eps = self.config.key_size, self.config.eps
@@ -140,6 +189,30 @@ class RotaryDeltaNet(nn.Module):
         rotated = (halves * cos).addcmul_(halves.flip(2), sin).flatten(1).to(qk.dtype)
         y = self.rule(rotated, value, beta, dt, step)
         return self.out_proj(self.norm(y.flatten(0, 1), None, step).view(len(y), -1), step)
+
+
+def _for_each(heads: int, scale: Tensor) -> Tensor:
+    return scale.repeat(heads)
+
+
+def _for_queries_and_keys(config: DeltaNetConfig, scales: Tensor) -> Tensor:
+    query, key = scales.chunk(2)
+    return torch.stack([query] * config.heads + [key] * config.key_heads)
+
+
+def _interleaved_share(config: DeltaNetConfig, heads: Share, key_heads: Share) -> Share:
+    """The stored rows that make an interleaved projection for these heads alone."""
+    neighbours, own_neighbours = config.heads // config.key_heads, len(heads) // len(key_heads)
+    qk, size = Share.all(2 * config.key_size), config.value_size
+    qkvz: list[range] = []
+    ba: list[range] = []
+    qkvz_rows = qk.whole + 2 * neighbours * size
+    for first_head in heads.runs[0][::own_neighbours]:
+        key_head, first = divmod(first_head, neighbours)
+        own = Share(neighbours, (range(first, first + own_neighbours),)).repeated(2)
+        qkvz += (qk + own * size).moved(key_head * qkvz_rows)
+        ba += own.moved(key_head * own.whole)
+    return Share(config.key_heads * qkvz_rows, tuple(qkvz)) + Share(2 * config.heads, tuple(ba))
 
 
 def _separate(config: DeltaNetConfig, rows: Tensor) -> Tensor:

@@ -29,6 +29,9 @@ class CrossAttention(nn.Module, ABC):
 
     def __init__(self, kv_heads: int, head_size: int) -> None:
         super().__init__()
+        self.declare_memory(kv_heads, head_size)
+
+    def declare_memory(self, kv_heads: int, head_size: int) -> None:
         self.kv = CrossSpec(kv_heads, head_size)
         self.memory = (self.kv,)
 

@@ -1,16 +1,19 @@
 """A mixture of experts: a router sends each token through a few of many MLPs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from stateline.distributed import Group, Share
 from stateline.kernels import Context
 from stateline.kernels.interface.core import Activation
 from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
 from stateline.layers.linear import Linear
+from stateline.layers.mlp import MLP, GatedMLP
+from stateline.layers.splittable import Splittable
 from stateline.layers.weight import Weight, uniform
 
 __all__ = ["ExpertNames", "Experts", "ExpertsConfig", "LatentExperts", "Routing"]
@@ -40,7 +43,7 @@ class ExpertNames(NamedTuple):
     shared_gate: str | None = None
 
 
-class Experts(nn.Module):
+class Experts(Splittable):
     """Every token also passes through `shared`, an MLP, if there is one."""
 
     def __init__(
@@ -59,11 +62,34 @@ class Experts(nn.Module):
         self.choice_bias = bias if names.choice_bias else None
         gate = Weight({f"{name}.{names.shared_gate}": 1}, width)
         self.shared_gate = gate if names.shared_gate else None
+        self.group = Group()
+        self.adds_shared = True
+
+    @property
+    def divided(self) -> Mapping[str, int]:
+        return {"channels in an expert": self.config.inner}
+
+    def split(self, group: Group) -> None:
+        """Each rank has some channels of every expert, so any routing leaves them equal work."""
+        config, self.group = self.config, group
+        channels = Share.even(config.inner, group)
+        rows = channels.repeated(1 + config.gated)
+        if len(self.up.shape) == 3:
+            self.up.keep(rows, dim=1)
+        else:
+            self.up.keep(rows.repeated(config.count))
+        self.down.keep(channels, dim=len(self.down.shape) - 1)
+        if isinstance(self.shared, MLP | GatedMLP) and type(self.shared) in (MLP, GatedMLP):
+            self.shared.down.combine = None  # one sum over the ranks serves both
+        else:
+            self.adds_shared = group.is_first  # every rank gets its whole output
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         gate = self.shared_gate.data if self.shared_gate else None
         shared = SharedExpert(self.shared(x, context), gate) if self.shared else None
-        return self._mix(x, context.kernels.logits(x, self.router.data), shared, context)
+        logits = context.kernels.logits(x, self.router.data)
+        mixed = self._mix(x, logits, shared if self.adds_shared else None, context)
+        return self.group.all_reduce(mixed)
 
     def _mix(
         self, x: Tensor, logits: Tensor, shared: SharedExpert | None, context: Context
@@ -83,7 +109,7 @@ class LatentExperts(Experts):
         name: str,
         config: ExpertsConfig,
         names: ExpertNames,
-        shared: nn.Module,
+        shared: MLP,
         latent_width: int,
         bias: bool = False,
     ) -> None:
@@ -92,11 +118,15 @@ class LatentExperts(Experts):
         self.narrow = Linear(config.width, {f"{name}.fc1_latent_proj": latent_width}, bias)
         self.widen = Linear(latent_width, {f"{name}.fc2_latent_proj": config.width}, bias)
 
+    def split(self, group: Group) -> None:
+        super().split(group)
+        self.widen.adds_bias = group.is_first  # it widens each rank's part of the sum
+
     def forward(self, x: Tensor, context: Context) -> Tensor:
         assert self.shared
         logits = context.kernels.logits(x, self.router.data)
         mixed = self._mix(self.narrow(x, context), logits, None, context)
-        return self.widen(mixed, context).add_(self.shared(x, context))
+        return self.group.all_reduce(self.widen(mixed, context).add_(self.shared(x, context)))
 
 
 def _stack(name: str, parts: Sequence[str], count: int, rows: int, width: int) -> Weight:

@@ -2,6 +2,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 
+from stateline.distributed import Group, Share
 from stateline.kernels import Context, Kernels
 from stateline.layers.weight import Weight, uniform
 
@@ -24,10 +25,34 @@ class Linear(nn.Module):
         biases = {f"{name}.bias": rows for name, rows in outputs.items()}
         self.weight = Weight(weights, width, arrange=arrange)
         self.bias = Weight(biases, dummy=uniform(-0.1, 0.1), arrange=arrange) if bias else None
+        self.adds_bias = True
+        self.combine: Callable[[Tensor], Tensor] | None = None  # with the other ranks' results
+
+    def split_outputs(
+        self, share: Share, arrange: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        """Compute only `share` of the outputs, which need an `arrange` of their own."""
+        for weight in filter(None, (self.weight, self.bias)):
+            weight.keep(share)
+            weight.arrange = arrange
+
+    def split_inputs(self, share: Share, group: Group) -> None:
+        """Take only `share` of the inputs, and sum the ranks' results."""
+        self.weight.keep(share, dim=1)
+        self.adds_bias, self.combine = group.is_first, group.all_reduce
+
+    def split_alone(self, group: Group) -> None:
+        """Compute some of the outputs, and gather the rest. An awkward matrix stays whole."""
+        outputs = self.weight.whole_shape[0]
+        if outputs % group.size == 0 and not self.weight.arrange:
+            self.split_outputs(Share.even(outputs, group))
+            self.combine = group.all_gather
 
     def pack(self, kernels: Kernels) -> None:
         """From here on, only `kernels.linear` can read the weight."""
         self.weight.data = kernels.pack(self.weight.data)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return context.kernels.linear(x, self.weight.data, self.bias.data if self.bias else None)
+        bias = self.bias.data if self.bias and self.adds_bias else None
+        y = context.kernels.linear(x, self.weight.data, bias)
+        return self.combine(y) if self.combine else y

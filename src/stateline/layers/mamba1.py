@@ -1,10 +1,12 @@
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from stateline.cache.layout import TileSpec
+from stateline.distributed import Group, Share
 from stateline.kernels import Context, Step
 from stateline.kernels.interface.core import NormWeights
 from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
@@ -12,6 +14,7 @@ from stateline.layers.conv import CausalConv
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
 from stateline.layers.ring import ring_tiles
+from stateline.layers.splittable import Splittable
 from stateline.layers.weight import Weight, uniform
 
 _CHANNELS_TO_A_TILE = 64
@@ -30,7 +33,7 @@ class Mamba1Config:
     norm_weights: bool = False
 
 
-class Mamba1Mixer(nn.Module):
+class Mamba1Mixer(Splittable):
     """The Mamba layer (Gu and Dao, 2023): a projection, a short convolution, a scan, a gate."""
 
     def __init__(self, name: str, config: Mamba1Config) -> None:
@@ -64,7 +67,25 @@ class Mamba1Mixer(nn.Module):
         )
         self.skip = Weight({f"{name}.D": inner}, dtype=torch.float32, dummy=uniform(0.5, 1.5))
         self.out_proj = Linear(inner, {f"{name}.out_proj": config.width}, config.proj_bias)
+        self._declare_memory()
 
+    @property
+    def divided(self) -> Mapping[str, int]:
+        return {"Mamba channels": self.config.inner}
+
+    def split(self, group: Group) -> None:
+        channels = Share.even(self.config.inner, group)
+        self.in_proj.split_outputs(channels + channels)
+        self.conv.keep(channels)
+        self.x_proj.split_inputs(channels, group)  # dt, B and C depend on every channel
+        self.dt_proj.split_outputs(channels)
+        for weight in (self.dt_bias, self.a, self.skip):
+            weight.keep(channels)
+        self.out_proj.split_inputs(channels, group)
+        self._declare_memory()
+
+    def _declare_memory(self) -> None:
+        inner, state_size = self.a.shape
         block = math.gcd(inner, _CHANNELS_TO_A_TILE)
         self.memory = (
             TileSpec(inner // block, (block, state_size), "state"),

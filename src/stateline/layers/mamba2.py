@@ -1,16 +1,19 @@
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stateline.cache.layout import TileSpec
+from stateline.distributed import Group, Share
 from stateline.kernels import Step
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.layers.conv import CausalConv
 from stateline.layers.linear import Linear
 from stateline.layers.norm import GatedRMSNorm
 from stateline.layers.ring import ring_tiles
+from stateline.layers.splittable import Splittable
 from stateline.layers.weight import Weight, uniform
 
 
@@ -30,17 +33,13 @@ class Mamba2Config:
     norm_before_gate: bool = False
 
 
-class Mamba2Mixer(nn.Module):
+class Mamba2Mixer(Splittable):
     """The Mamba-2 layer (Dao and Gu, 2024): a projection, a short convolution, a scan, a gate."""
 
     def __init__(self, name: str, config: Mamba2Config) -> None:
         super().__init__()
-        self.config = config
-        heads, groups, state_size = config.heads, config.groups, config.state_size
-        inner = heads * config.head_size
-        channels = inner + 2 * groups * state_size
-        self.projected_widths = (inner, channels, heads)
-        self.convolved_widths = (inner, groups * state_size, groups * state_size)
+        self._configure(config)
+        inner, channels, heads = self.projected_widths
 
         def per_head(stored_name: str, low: float, high: float) -> Weight:
             segments = {f"{name}.{stored_name}": heads}
@@ -53,9 +52,34 @@ class Mamba2Mixer(nn.Module):
         self.dt_bias = per_head("dt_bias", -5.0, -2.0)
         self.skip = per_head("D", 0.5, 1.5)
         norm_name = f"{name}.norm" if config.normalise else None
-        self.norm = GatedRMSNorm(norm_name, inner, groups, config.eps, config.norm_before_gate)
+        self.norm = GatedRMSNorm(
+            norm_name, inner, config.groups, config.eps, config.norm_before_gate
+        )
         self.out_proj = Linear(inner, {f"{name}.out_proj": config.width}, config.proj_bias)
 
+    @property
+    def divided(self) -> Mapping[str, int]:
+        return {"Mamba heads": self.config.heads}
+
+    def split(self, group: Group) -> None:
+        config = self.config
+        heads = Share.even(config.heads, group)
+        groups = Share.serving(config.groups, config.heads, group)
+        x, b = heads * config.head_size, groups * config.state_size
+        self.in_proj.split_outputs(x + x + b + b + heads)  # the gate, x, B, C and dt
+        self.conv.keep(x + b + b)
+        for weight in (self.a_log, self.dt_bias, self.skip):
+            weight.keep(heads)
+        self.norm.keep(x, len(groups), group)
+        self.out_proj.split_inputs(x, group)
+        self._configure(replace(config, heads=len(heads), groups=len(groups)))
+
+    def _configure(self, config: Mamba2Config) -> None:
+        self.config = config
+        heads, groups, state_size = config.heads, config.groups, config.state_size
+        inner = heads * config.head_size
+        self.convolved_widths = (inner, groups * state_size, groups * state_size)
+        self.projected_widths = (inner, sum(self.convolved_widths), heads)
         self.memory = (
             TileSpec(heads, (config.head_size, state_size), "state"),
             ring_tiles(heads, config.head_size, "model"),

@@ -1,13 +1,15 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from stateline.distributed import Group, Share
 from stateline.kernels import Context
 from stateline.kernels.interface.core import Activation
 from stateline.layers.linear import Linear
+from stateline.layers.splittable import Splittable
 
 
-class GatedMLP(nn.Module):
+class GatedMLP(Splittable):
     """down(activation(gate(x)) * up(x)). With one name in `inputs`, it stores gate and then up."""
 
     def __init__(
@@ -22,26 +24,46 @@ class GatedMLP(nn.Module):
         output: str = "down_proj",
     ) -> None:
         super().__init__()
+        self.inner = inner
         self.activation = activation
         outputs = {f"{name}.{stored}": 2 * inner // len(inputs) for stored in inputs}
         self.gate_up = Linear(width, outputs, bias)
         self.down = Linear(inner, {f"{name}.{output}": width}, bias)
+
+    @property
+    def divided(self) -> Mapping[str, int]:
+        return {"MLP channels": self.inner}
+
+    def split(self, group: Group) -> None:
+        channels = Share.even(self.inner, group)
+        self.gate_up.split_outputs(channels + channels)
+        self.down.split_inputs(channels, group)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         gate, up = self.gate_up(x, context).chunk(2, dim=1)
         return self.down(context.kernels.activate(gate, self.activation, up), context)
 
 
-class MLP(nn.Module):
+class MLP(Splittable):
     """down(activation(up(x))), given the two projections' whole names."""
 
     def __init__(
         self, up: str, down: str, width: int, inner: int, activation: Activation, bias: bool = False
     ) -> None:
         super().__init__()
+        self.inner = inner
         self.activation = activation
         self.up = Linear(width, {up: inner}, bias)
         self.down = Linear(inner, {down: width}, bias)
+
+    @property
+    def divided(self) -> Mapping[str, int]:
+        return {"MLP channels": self.inner}
+
+    def split(self, group: Group) -> None:
+        channels = Share.even(self.inner, group)
+        self.up.split_outputs(channels)
+        self.down.split_inputs(channels, group)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         hidden = context.kernels.activate(self.up(x, context), self.activation, None)

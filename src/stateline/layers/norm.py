@@ -1,7 +1,10 @@
+from functools import partial
+
 from torch import Tensor, nn
 
+from stateline.distributed import Group, Share
 from stateline.kernels import Context
-from stateline.kernels.interface.core import NormWeights
+from stateline.kernels.interface.core import NormWeights, WiderGroups
 from stateline.layers.weight import Weight, uniform
 
 
@@ -51,9 +54,28 @@ class GatedRMSNorm(nn.Module):
         self.groups = groups
         self.eps = eps
         self.norm_before_gate = norm_before_gate
+        self.wider: WiderGroups | None = None
+
+    def keep(self, channels: Share, parts: int, ranks: Group) -> None:
+        """Normalise only `channels`, which are equal `parts` that each lie within one group."""
+        if self.weight:
+            self.weight.keep(channels)
+        if self.groups % ranks.size:
+            total = partial(_group_totals, self.groups, ranks)
+            self.wider = WiderGroups(channels.whole // self.groups, total)
+        self.groups = parts
 
     def forward(self, x: Tensor, gate: Tensor, context: Context) -> Tensor:
         weight = self.weight.data if self.weight else None
         return context.kernels.gated_rms_norm(
-            x, gate, weight, self.groups, self.eps, self.norm_before_gate
+            x, gate, weight, self.groups, self.eps, self.norm_before_gate, self.wider
         )
+
+
+def _group_totals(groups: int, ranks: Group, sums: Tensor) -> Tensor:
+    if groups == 1:
+        return ranks.all_reduce(sums)
+    # Side by side, all ranks' parts are in the order of the channels, so a group is a run of them.
+    parts = ranks.all_gather(sums).unflatten(1, (groups, -1))
+    totals = parts.sum(2, keepdim=True).expand_as(parts).flatten(1)
+    return totals.chunk(ranks.size, dim=1)[ranks.rank].clone()

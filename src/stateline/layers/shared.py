@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from stateline.distributed import Group, Share
 from stateline.kernels import Context, Step
 from stateline.kernels.interface.core import Activation
 from stateline.layers.attention import AttentionConfig, PagedAttention
 from stateline.layers.decoder import Block
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
+from stateline.layers.splittable import Splittable
 from stateline.layers.weight import Weight, uniform
 
 
@@ -58,6 +60,15 @@ class AdaptedLinear(nn.Module):
         }
         self.seconds = Weight(seconds, rank) if adapters else None
 
+    def split_outputs(self, share: Share) -> None:
+        """Every rank needs the whole of the adapters' first matrices."""
+        self.widths = (len(share), self.widths[1])
+        self.linear.weight.keep(share + Share.all(self.widths[1]))
+        if self.linear.bias:
+            self.linear.bias.keep(share)
+        if self.seconds:
+            self.seconds.keep(share.repeated(len(self.uses)))
+
     def forward(self, x: Tensor, use: int, context: Context) -> Tensor:
         y = self.linear(x, context)
         if self.seconds is None:
@@ -73,7 +84,7 @@ class AdaptedLinear(nn.Module):
         return nn.functional.pad(bias, (0, self.widths[1]))  # adapters have no bias
 
 
-class SharedBlock(nn.Module):
+class SharedBlock(Splittable):
     """Attention and then an MLP, with no residual stream. `uses` are its adapters' numbers."""
 
     def __init__(self, name: str, config: SharedBlockConfig, uses: Sequence[int]) -> None:
@@ -98,6 +109,19 @@ class SharedBlock(nn.Module):
         )
         self.down = Linear(inner, {f"{name}.feed_forward.down_proj": width}, config.mlp_bias)
 
+    @property
+    def divided(self) -> Mapping[str, int]:
+        config = self.config
+        return {"attention heads": config.attention.heads, "MLP channels": config.mlp_width}
+
+    def split(self, group: Group) -> None:
+        queries, keys = self.config.attention.shares(group)
+        self.qkv.split_outputs(queries + keys + keys)
+        self.out.split_inputs(queries, group)
+        channels = Share.even(self.config.mlp_width, group)
+        self.gate_up.split_outputs(channels + channels)
+        self.down.split_inputs(channels, group)
+
     def forward(self, hidden: Tensor, use: int, attend: PagedAttention, step: Step) -> Tensor:
         assert step.embedded is not None
         x = self.input_norm(torch.cat((hidden, step.embedded), dim=1), None, step)
@@ -106,8 +130,10 @@ class SharedBlock(nn.Module):
         return self.down(step.kernels.activate(gate, self.config.activation, up), step)
 
 
-class HybridBlock(nn.Module):
+class HybridBlock(Splittable):
     """One use of a shared block, with its own KV. It feeds `block`, but not the residual."""
+
+    reads_embedded = True
 
     def __init__(self, name: str, shared: SharedBlock, use: int, block: Block) -> None:
         super().__init__()
@@ -116,6 +142,14 @@ class HybridBlock(nn.Module):
         self.attend = PagedAttention(shared.config.attention)
         self.linear = Linear(shared.config.width, {f"{name}.linear": shared.config.width})
         self.block = block
+
+    @property
+    def divided(self) -> Mapping[str, int]:
+        return self.shared.divided
+
+    def split(self, group: Group) -> None:
+        self.attend = PagedAttention(self.attend.config.on_rank(group))
+        self.linear.split_alone(group)
 
     def forward(self, x: Tensor, residual: Tensor, step: Step) -> Tensor:
         residual += x

@@ -18,14 +18,17 @@ EXAMPLES_SHOWN = 4
 def match_tensors(
     model: Model, stored: Iterable[StoredTensor], source: str
 ) -> dict[str, StoredTensor]:
-    """The stored tensor for each declared name, in the order of the files."""
+    """The stored tensor for each declared name, in the order of the files.
+
+    It checks the whole model, whatever part this rank holds, so all ranks find the same faults.
+    """
     copies: dict[str, list[StoredTensor]] = defaultdict(list)
     for tensor in _unstack(model, stored):
         if not model.ignores(tensor.name):
             copies[model.declared_name(tensor.name)].append(tensor)
     shapes = {
-        name: (rows, *weight.shape[1:])
-        for weight in weights_of(model.decoder)
+        name: (rows, *weight.whole_shape[1:])
+        for weight in (*weights_of(model.decoder), *model.elsewhere)
         for name, rows in weight.segments.items()
         if name in copies or not weight.optional
     }

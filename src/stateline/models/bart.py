@@ -14,6 +14,7 @@ from stateline.layers.decoder import Block, Decoder
 from stateline.layers.encoder import Encoder
 from stateline.layers.mlp import MLP
 from stateline.layers.norm import LayerNorm
+from stateline.layers.vocabulary import Vocabulary
 from stateline.layers.weight import Weight
 from stateline.models.config import Config, divide
 from stateline.models.model import Blueprint
@@ -61,7 +62,7 @@ class TextEncoder(Encoder):
         self, embedding: Weight, positions: Positions, blocks: list[Block], final_norm: LayerNorm
     ) -> None:
         super().__init__()
-        self.embedding = embedding
+        self.tokens = Vocabulary(embedding)
         self.positions = positions
         self.blocks = nn.ModuleList(blocks)
         self.final_norm = final_norm
@@ -71,7 +72,7 @@ class TextEncoder(Encoder):
         return EncoderInput({"token_ids": np.zeros(count, np.int64)}, count)
 
     def forward(self, data: Mapping[str, Tensor], length: int, context: Context) -> Tensor:
-        x = nn.functional.embedding(data["token_ids"], self.embedding.data)
+        x = self.tokens.embed(data["token_ids"])
         x = self.positions.add(x, torch.arange(length, device=x.device))
         residual = torch.zeros_like(x)
         for block in self.blocks:

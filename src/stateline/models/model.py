@@ -6,7 +6,9 @@ from fnmatch import fnmatchcase
 
 import torch
 
+from stateline.cache.layout import MemorySpec
 from stateline.layers.decoder import Decoder
+from stateline.layers.weight import Weight
 
 HEAD = "lm_head.weight"
 
@@ -45,3 +47,10 @@ class Model(Blueprint):
     architecture: str
     dtype: torch.dtype | None
     state_dtype: torch.dtype | None
+    # If the decoder is one stage of a pipeline: the weights that only other stages hold,
+    elsewhere: Sequence[Weight] = ()
+    # and what a sequence keeps on each stage, this one included.
+    stage_memory: Sequence[Sequence[MemorySpec]] = ()
+
+    def memory_by_stage(self) -> list[list[MemorySpec]]:
+        return [list(specs) for specs in self.stage_memory] or [self.decoder.memory_specs()]

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from stateline import plugins
+from stateline.distributed import ALONE, Ranks
 from stateline.errors import ModelLoadError, StatelineError
 from stateline.models import mamba2
 from stateline.models.config import Config
 from stateline.models.model import Blueprint, Model
+from stateline.models.split import split_model
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,10 @@ DTYPE_KEYS = ("dtype", "torch_dtype", "text_config.dtype", "text_config.torch_dt
 STATE_DTYPE_KEYS = ("mamba_ssm_cache_dtype", "mamba_ssm_dtype", "text_config.mamba_ssm_dtype")
 
 
-def build_model(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Model:
-    """The model that config.json describes, under `hf_overrides`. No weight is allocated."""
+def build_model(
+    config: Mapping[str, Any], overrides: Mapping[str, Any], ranks: Ranks = ALONE
+) -> Model:
+    """A rank's part of what config.json describes, under `hf_overrides`. Nothing is allocated."""
     reader = Config(config, overrides)
     architecture = _identify(reader)
     reader.refuse_unless("quantization_config", {}, feature="quantised checkpoints")
@@ -102,7 +106,7 @@ def build_model(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Mode
             f"hf_overrides sets {', '.join(unknown)}, which this model's config "
             "doesn't have and Stateline doesn't read. Check the spelling against config.json."
         )
-    return model
+    return split_model(model, ranks)
 
 
 def _identify(config: Config) -> Architecture:

@@ -3,22 +3,21 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from math import prod
+from dataclasses import replace
 
 import torch
 
-from stateline.cache.layout import lay_out
-from stateline.config import EngineConfig
+from stateline.cache.layout import Layout, Precision, lay_out_stages
+from stateline.config import DTypeName, EngineConfig
 from stateline.distributed import ALONE, Ranks
 from stateline.errors import NotEnoughMemoryError
 from stateline.kernels import Arena
-from stateline.layers.attention import PagedAttention
-from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
-from stateline.models import build_model
-from stateline.plan import ModelFacts, StepPlan, TokenMasks
+from stateline.models import Model, build_model, split_model
+from stateline.plan import StepPlan, TokenMasks
 from stateline.worker import device as devices
-from stateline.worker.draft import open_draft
+from stateline.worker.draft import Draft, open_draft
+from stateline.worker.facts import describe, dtype_name
 from stateline.worker.placement import place_weights, weight_bytes
 from stateline.worker.rehearsal import rehearse
 from stateline.worker.results import PendingResult
@@ -31,29 +30,39 @@ _GRAPH_RESERVE = 512 * 2**20  # graphs hold the arena's address, so they come af
 
 
 class Worker:
+    """`facts` describe the whole model, and `model`, `layout` and `weight_bytes` this rank's part.
+
+    All ranks start together, and end up with the same `pages` and limits.
+    """
+
     def __init__(self, config: EngineConfig, files: ModelFiles, ranks: Ranks = ALONE) -> None:
         self.config = config
         self.ranks = ranks
         self.device = devices.choose_device(config)
-        self.model = build_model(files.config, config.hf_overrides)
-        self.draft = open_draft(config, self.model)
-        self.dtypes = devices.choose_dtypes(config, self.model, self.device)
+        whole = build_model(files.config, config.hf_overrides)
+        draft = open_draft(config, whole)
+        self.dtypes = self._choose_dtypes(whole)
         self.kernels_name, self.kernels = devices.choose_kernels(config, self.device)
-        # A draft model keeps in step with its target, so the two share every page.
-        models = [self.model, self.draft.model] if self.draft else [self.model]
-        specs = [spec for model in models for spec in model.decoder.memory_specs()]
-        itemsizes = {precision: dtype.itemsize for precision, dtype in self.dtypes.items()}
-        self.layout = lay_out(specs, itemsizes, config.drafts)
-        self.weight_bytes = sum(weight_bytes(model, self.dtypes["model"]) for model in models)
-        requested = requested_limits(config, self.model, self.device.type)
+        facts_with = describe(whole, self._weight_bytes(whole, draft), self.dtypes, self.device)
+        requested = requested_limits(config, whole, self.device.type)
+
+        self.model = split_model(whole, ranks)
+        self.draft = draft if ranks.pipeline.is_first else None
+        self.layout = self._lay_out(draft)
+        self.weight_bytes = self._weight_bytes(self.model, self.draft)
+        self.weight_bytes_by_rank = ranks.gather(self.weight_bytes)
 
         with self._on_device(), self._explaining_out_of_memory():
-            room = self._load(files, requested)
-            self.pages, limits = fit(config, requested, self.layout, room)
+            self.pages, limits = self._fit(requested, self._load(files, requested))
             self.runner = self._runner(self.pages, limits)
             if self._uses_graphs:
                 self.runner.capture_graphs(limits.max_num_seqs, limits.max_num_batched_tokens)
-        self.facts = self._facts(limits)
+        self.facts = facts_with(
+            max_model_len=limits.max_model_len,
+            max_num_seqs=limits.max_num_seqs,
+            max_num_batched_tokens=limits.max_num_batched_tokens,
+            max_encoder_inputs=limits.max_encoder_inputs,
+        )
         self._report(requested, limits)
 
     def __del__(self) -> None:
@@ -79,9 +88,45 @@ class Worker:
             return self.runner.sample(masks)
 
     @property
-    def _uses_graphs(self) -> bool:
+    def _wants_graphs(self) -> bool:
         capturable = self.device.type == "cuda" and self.kernels_name == "triton"
         return capturable and not self.config.enforce_eager
+
+    @property
+    def _uses_graphs(self) -> bool:
+        return self._wants_graphs and self.ranks.tensor.capturable
+
+    def _choose_dtypes(self, model: Model) -> dict[Precision, torch.dtype]:
+        """On a CPU, "auto" widens a model if memory allows, which every rank must find."""
+        dtypes = devices.choose_dtypes(self.config, model, self.device)
+        itemsize = dtypes["model"].itemsize
+        if min(self.ranks.gather(itemsize)) == itemsize:
+            return dtypes
+        stored: DTypeName = "float16" if model.dtype == torch.float16 else "bfloat16"
+        return devices.choose_dtypes(replace(self.config, dtype=stored), model, self.device)
+
+    def _weight_bytes(self, model: Model, draft: Draft | None) -> int:
+        models = [model, draft.model] if draft else [model]
+        return sum(weight_bytes(model, self.dtypes["model"]) for model in models)
+
+    def _lay_out(self, draft: Draft | None) -> Layout:
+        stages = self.model.memory_by_stage()
+        if draft:  # it keeps in step with its target, so the two share every page
+            stages[0] += draft.model.decoder.memory_specs()
+        itemsizes = {precision: dtype.itemsize for precision, dtype in self.dtypes.items()}
+        return lay_out_stages(stages, itemsizes, self.config.drafts)[self.ranks.pipeline.rank]
+
+    def _fit(self, requested: Limits, room: int) -> tuple[int, Limits]:
+        """The pages and the limits of the tightest rank."""
+        page_bytes = self.layout.page_bytes
+
+        def agreed(own: int) -> int:
+            pages = min(self.ranks.gather(own // page_bytes))
+            return own if pages == own // page_bytes else pages * page_bytes
+
+        # Agreeing first makes all ranks refuse together. Then each may still want fewer pages.
+        pages, _ = fit(self.config, requested, self.layout, agreed(room))
+        return fit(self.config, requested, self.layout, agreed(pages * page_bytes))
 
     def _load(self, files: ModelFiles, limits: Limits) -> int:
         """Load the weights, and return the bytes that are left for the arena."""
@@ -97,19 +142,26 @@ class Worker:
         for model, source in filter(None, [(self.model, files), self.draft]):
             place_weights(model, source, config, self.device, self.dtypes["model"], self.kernels)
         if not on_gpu:
-            return config.kv_cache_memory_bytes or (free - self.weight_bytes) // 2
+            # The ranks may all be on this machine.
+            return (
+                config.kv_cache_memory_bytes or (free - self.weight_bytes) // 2 // self.ranks.size
+            )
         torch.cuda.empty_cache()
         rehearse(self._runner(1, limits), limits)
         # The allocator still holds all that the rehearsal needed.
         used = free - devices.free_bytes(self.device)
+        if not self.ranks.capturable:  # ranks that share a card see one another's memory go
+            used = torch.cuda.memory_reserved(self.device)
         torch.cuda.empty_cache()
         return config.kv_cache_memory_bytes or allowance - used - _GRAPH_RESERVE
 
     def _require(self, needed: int, allowance: int, free: int) -> None:
         if needed <= allowance:
             return
-        dtype, what = _dtype_name(self.dtypes["model"]), "The weights"
+        dtype, what = dtype_name(self.dtypes["model"]), "The weights"
         remedies = ["choose a smaller model"]
+        if self.device.type == "cuda":
+            remedies.append("split it over more GPUs (`stateline plan` says how)")
         if dtype == "float32":
             remedies.append("pass dtype='bfloat16'")
         if self.config.kv_cache_memory_bytes:
@@ -148,39 +200,12 @@ class Worker:
                 "memory, or lower max_num_batched_tokens, max_num_seqs or kv_cache_memory_bytes."
             ) from error
 
-    def _facts(self, limits: Limits) -> ModelFacts:
-        decoder, layout = self.model.decoder, self.layout
-        attention = [
-            layer.config for layer in decoder.modules() if isinstance(layer, PagedAttention)
-        ]
-        checkpoints = [spec for spec in layout.tiles if spec.precision == "state"]
-        state_elements = sum(spec.count * prod(spec.shape) for spec in checkpoints)
-        kv_elements = sum(2 * spec.heads * spec.head_size for spec in layout.kv_offsets)
-        return ModelFacts(
-            architecture=self.model.architecture,
-            device=str(self.device),
-            device_name=devices.device_name(self.device),
-            dtype=_dtype_name(self.dtypes["model"]),
-            state_dtype=_dtype_name(self.dtypes["state"]),
-            vocab_size=decoder.vocab_size,
-            max_model_len=limits.max_model_len,
-            max_num_seqs=limits.max_num_seqs,
-            max_num_batched_tokens=limits.max_num_batched_tokens,
-            weight_bytes=self.weight_bytes,
-            block_parameters=sum(
-                prod(w.shape) for block in decoder.blocks for w in weights_of(block)
-            ),
-            head_parameters=prod(decoder.head.shape),
-            state_bytes=state_elements * self.dtypes["state"].itemsize,
-            kv_bytes_per_token=kv_elements * self.dtypes["model"].itemsize,
-            attention_width=sum(config.heads * config.head_size for config in attention),
-            max_encoder_inputs=limits.max_encoder_inputs,
-        )
-
     def _report(self, requested: Limits, limits: Limits) -> None:
         facts, layout, length = self.facts, self.layout, limits.max_model_len
         dtypes = facts.dtype + (f", {facts.state_dtype} state" if layout.state_pages else "")
         kernels = f"{self.kernels_name} kernels" + (", CUDA graphs" if self._uses_graphs else "")
+        if self._wants_graphs and not self._uses_graphs:
+            kernels += ", eagerly (a CUDA graph can't hold gloo's collectives)"
         if self.config.attention_backend != "auto":
             kernels += f", {self.config.attention_backend} attention"
         logger.info(f"{facts.architecture} on {facts.device} ({facts.device_name})")
@@ -189,6 +214,9 @@ class Worker:
         arena = readable(self.pages * layout.page_bytes)
         lazily = ", taken as it is used" if self.device.type == "cpu" else ""
         logger.info(f"Memory: weights {readable(self.weight_bytes)}, arena {arena}{lazily}")
+        if self.ranks.size > 1:
+            each = ", ".join(map(readable, self.weight_bytes_by_rank))
+            logger.info(f"That is the first rank's. Weights by rank: {each}")
 
         if length != requested.max_model_len:
             logger.warning(
@@ -210,7 +238,3 @@ class Worker:
         fewer = limits.max_num_seqs < requested.max_num_seqs
         cut = f" (max_num_seqs is cut from {requested.max_num_seqs:,})" if fewer else ""
         logger.info(f"{fitting} {size} fit; up to {limits.max_num_seqs:,} run at once{cut}")
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
@@ -16,6 +17,14 @@ class NormWeights(NamedTuple):
     eps: float
     offset: float
     centred: bool
+
+
+class WiderGroups(NamedTuple):
+    """A norm's groups are only parts of groups of `width` channels, which span several ranks."""
+
+    width: int
+    # From each part's sum of squares, in float32 [token, part], to that of its whole group.
+    total: Callable[[Tensor], Tensor]
 
 
 class SamplingRows(NamedTuple):
@@ -51,6 +60,7 @@ class CoreKernels(Protocol):
         groups: int,
         eps: float,
         norm_before_gate: bool,
+        wider: WiderGroups | None = None,
     ) -> Tensor:
         """Each group's norm of x * silu(gate), or of x before the gate. No weight, no norm."""
 

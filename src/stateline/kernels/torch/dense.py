@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.nn import functional as F
 
-from stateline.kernels.interface.core import Activation, NormWeights
+from stateline.kernels.interface.core import Activation, NormWeights, WiderGroups
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -25,13 +25,23 @@ def add_norm(x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWe
 
 
 def gated_rms_norm(
-    x: Tensor, gate: Tensor, weight: Tensor | None, groups: int, eps: float, norm_before_gate: bool
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    groups: int,
+    eps: float,
+    norm_before_gate: bool,
+    wider: WiderGroups | None = None,
 ) -> Tensor:
     if weight is None:
         return activate(gate, "silu", x)
     opening = F.silu(gate.float())
-    y = x.float() if norm_before_gate else x * opening
-    y = _normalise(y.unflatten(1, (groups, -1)), eps).flatten(1).mul_(weight)
+    y = (x.float() if norm_before_gate else x * opening).unflatten(1, (groups, -1))
+    if wider:
+        y = y * (wider.total(y.square().sum(2)) / wider.width + eps).rsqrt_()[..., None]
+    else:
+        y = _normalise(y, eps)
+    y = y.flatten(1).mul_(weight)
     return (y * opening if norm_before_gate else y).to(x.dtype)
 
 

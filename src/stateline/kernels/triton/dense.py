@@ -1,11 +1,12 @@
 """Norms and activations."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from stateline.kernels.interface.core import Activation, NormWeights
+from stateline.kernels.interface.core import Activation, NormWeights, WiderGroups
 from stateline.kernels.triton.common import activation_of, ceil_div, power_of_two, silu
 from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
 
@@ -24,17 +25,33 @@ def add_norm(x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWe
 
 
 def gated_rms_norm(
-    x: Tensor, gate: Tensor, weight: Tensor | None, groups: int, eps: float, norm_before_gate: bool
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    groups: int,
+    eps: float,
+    norm_before_gate: bool,
+    wider: WiderGroups | None = None,
 ) -> Tensor:
     if weight is None:
         return activate(gate, "silu", x)
     out, (tokens, width) = x.new_empty(x.shape), x.shape
     block = power_of_two(width // groups)
     together = min(max(_NORM_BLOCK // block, 1), groups & -groups)  # narrow groups share a program
-    _gated_rms_norm[(tokens * groups // together,)](
-        x, gate, weight, out, eps, x.stride(0), gate.stride(0), groups, width // groups,
-        norm_before_gate, together, block, num_warps=_warps(together * block), **overlapped(),
-    )  # fmt: skip
+
+    def launch(result: Tensor | None, squares: Tensor | None) -> None:
+        _gated_rms_norm[(tokens * groups // together,)](
+            x, gate, weight, result, squares, eps, x.stride(0), gate.stride(0), groups,
+            width // groups, wider.width if wider else width // groups, norm_before_gate,
+            together, block, num_warps=_warps(together * block), **overlapped(),
+        )  # fmt: skip
+
+    if wider:
+        squares = x.new_empty(tokens, groups, dtype=torch.float32)
+        launch(None, squares)
+        launch(out, wider.total(squares))
+    else:
+        launch(out, None)
     return out
 
 
@@ -76,11 +93,12 @@ def _add_norm(
 
 @triton.jit
 def _gated_rms_norm(
-    x: tensor, gate: tensor, weight: tensor, out: tensor, eps: tensor,
+    x: tensor, gate: tensor, weight: tensor, out: tensor, squares: tensor, eps: tensor,
     X_STRIDE: constexpr, GATE_STRIDE: constexpr,
-    GROUPS: constexpr, WIDTH: constexpr, NORM_BEFORE_GATE: constexpr,
+    GROUPS: constexpr, WIDTH: constexpr, WHOLE_WIDTH: constexpr, NORM_BEFORE_GATE: constexpr,
     TOGETHER: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
+    """Without `out`, it only stores each group's sum in `squares`. With both, it uses those."""
     let_next_start()
     PROGRAMS: constexpr = GROUPS // TOGETHER
     token, within = (tl.program_id(0) // PROGRAMS).to(tl.int64), tl.arange(0, BLOCK)[None, :]
@@ -92,10 +110,16 @@ def _gated_rms_norm(
     opening = silu(tl.load(gate + token * GATE_STRIDE + channel, real, 0.0).to(tl.float32))
     if not NORM_BEFORE_GATE:
         y *= opening
-    y = y * tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / WIDTH + eps) * scale
-    if NORM_BEFORE_GATE:
-        y *= opening
-    tl.store(out + token * (GROUPS * WIDTH) + channel, y, real)
+    total = tl.sum(y * y, 1, keep_dims=True)
+    if out is None:
+        tl.store(squares + token * GROUPS + group, total)
+    else:
+        if squares is not None:
+            total = tl.load(squares + token * GROUPS + group)
+        y = y * tl.rsqrt(total / WHOLE_WIDTH + eps) * scale
+        if NORM_BEFORE_GATE:
+            y *= opening
+        tl.store(out + token * (GROUPS * WIDTH) + channel, y, real)
 
 
 @triton.jit

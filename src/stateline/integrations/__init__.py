@@ -1,0 +1,1 @@
+"""Adapters for other people's tools. Each needs its own extra."""

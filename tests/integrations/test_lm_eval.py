@@ -1,0 +1,153 @@
+"""StatelineLM against lm-eval's own transformers backend, on tiny models."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("lm_eval")
+
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+
+from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
+from stateline.integrations.lm_eval import StatelineLM
+from tests.api.text_model import write_text_model
+from tests.cli.conftest import stateline  # noqa: F401
+from tests.frontend.tiny_tokenizers import END_OF_TURN, write_byte_tokenizer
+
+STORY = "The ferry left at nine, and nobody on the quay had thought to count the sheep. "
+PAIRS = [
+    (STORY + "How many?", " Twelve."),
+    (STORY + "How many?", " None at all."),
+    ("A context that ends in a space ", "follows"),
+    ("", "No context"),
+    ("<s>It has its own BOS", "."),
+    (STORY * 3, "This context is too long."),
+]
+SETTINGS = {"dtype": "float32", "device": "cpu", "max_length": 120}
+
+
+def requests(*arguments):
+    return [Instance("loglikelihood", {}, each, index) for index, each in enumerate(arguments)]
+
+
+@pytest.fixture(scope="module")
+def folder(checkpoint, tmp_path_factory):
+    return write_text_model(checkpoint("llama"), tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture(scope="module")
+def ours(folder):
+    return StatelineLM(pretrained=folder, **SETTINGS)
+
+
+@pytest.fixture(scope="module")
+def theirs(folder):
+    return HFLM(str(folder), **SETTINGS)
+
+
+def assert_scores_agree(ours, theirs, pairs):
+    found, expected = (lm.loglikelihood(requests(*pairs)) for lm in (ours, theirs))
+    assert [score for score, _ in found] == pytest.approx([s for s, _ in expected], abs=1e-3)
+    assert [greedy for _, greedy in found] == [greedy for _, greedy in expected]
+
+
+def test_log_likelihoods(ours, theirs):
+    assert_scores_agree(ours, theirs, PAIRS)
+
+
+def test_an_encoder_reads_the_context(checkpoint, tmp_path):
+    shutil.copytree(checkpoint("bart"), tmp_path, dirs_exist_ok=True)
+    folder = str(write_byte_tokenizer(tmp_path))
+    ours, theirs = StatelineLM(folder, **SETTINGS), HFLM(folder, backend="seq2seq", **SETTINGS)
+    assert_scores_agree(ours, theirs, PAIRS)
+
+
+def test_the_greedy_continuation_is_known_as_such(ours):
+    context = ours.tok_encode(STORY)
+    scores = ours._loglikelihood_tokens([(None, context, [token]) for token in range(256)])
+    assert [score for score, is_greedy in scores if is_greedy] == [max(scores)[0]]
+
+
+def test_rolling_windows(ours, theirs):
+    texts = requests(("Short.",), (STORY * 4,))
+    assert ours.loglikelihood_rolling(texts) == pytest.approx(
+        theirs.loglikelihood_rolling(texts), abs=1e-2
+    )
+
+
+def test_generation_and_its_stop_strings(ours, theirs):
+    (free,) = ours.generate_until(requests((STORY, {"max_gen_toks": 24})))
+    stop = next(character for character in free[4:] if character.isascii())
+    asked = requests(
+        (STORY, {"until": [stop], "max_gen_toks": 24, "do_sample": False}),
+        (STORY * 3, {"until": "never", "max_gen_toks": 8}),
+    )
+    texts = ours.generate_until(asked)
+    assert texts == theirs.generate_until(asked)
+    assert texts[0] == free.partition(stop)[0]
+
+
+def test_a_special_token_stops_generation(ours):
+    params = ours._sampling_params(until=["<|end|>", "\n", None], max_gen_toks=4, do_sample=False)
+    assert params.stop_token_ids == [END_OF_TURN]
+
+
+def test_sampling_settings_reach_the_engine(ours):
+    sampled = (STORY, {"do_sample": True, "temperature": 2.0, "max_gen_toks": 16})
+    assert len(set(ours.generate_until(requests(sampled, sampled)))) == 2
+    with pytest.raises(UnsupportedArgumentError, match="beam search"):
+        ours.generate_until(requests((STORY, {"num_beams": 4, "max_gen_toks": 4})))
+    with pytest.raises(InvalidArgumentError, match="Lower max_gen_toks"):
+        ours.generate_until(requests((STORY, {"max_gen_toks": 120})))
+
+
+@pytest.mark.parametrize("begins_an_answer", [True, False])
+def test_chat_templates(ours, theirs, begins_an_answer):
+    chat = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One, two"}]
+    text = ours.apply_chat_template(chat, begins_an_answer)
+    assert text == theirs.apply_chat_template(chat, begins_an_answer)
+    assert ours.tok_encode(text) == theirs.tok_encode(text)
+
+
+def test_engine_arguments_are_checked(folder):
+    with pytest.raises(UnsupportedArgumentError, match="Did you mean 'max_model_len'"):
+        StatelineLM(folder, max_model_length=64)
+
+
+def test_a_missing_extra_is_explained(folder):
+    program = "import sys; sys.modules['lm_eval'] = None; from stateline.cli import main; main()"
+    command = [sys.executable, "-c", program, "eval", str(folder), "--tasks", "gsm8k"]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert run.returncode == 1
+    assert "pip install 'stateline[eval]'" in run.stderr
+    assert "Traceback" not in run.stderr
+
+
+@pytest.mark.slow  # lm-eval reads thousands of task files as it starts
+def test_the_command(stateline, folder, tmp_path):  # noqa: F811
+    (tmp_path / "rows.py").write_text(
+        "from datasets import Dataset\n"
+        "def load(**_):\n"
+        "    return {'test': Dataset.from_list([{'question': 'Up?'}, {'question': 'Down?'}])}\n"
+    )
+    (tmp_path / "task.yaml").write_text(
+        "task: directions\ncustom_dataset: !function rows.load\ntest_split: test\n"
+        "output_type: multiple_choice\ndoc_to_text: question\ndoc_to_target: 0\n"
+        "doc_to_choice: ['yes', 'no']\nmetric_list: [{metric: acc}]\n"
+    )
+    flags = ["--include_path", tmp_path, "--output-path", tmp_path / "out", "--apply-chat-template"]
+    flags += ["--max-model-len", 64, "--", "--system_instruction", "Be brief."]
+    run = stateline("eval", folder, "--tasks", "directions", *flags)
+    assert run.status == 0, run.err
+    assert "|directions|" in run.out
+    (saved,) = (json.loads(file.read_text()) for file in tmp_path.glob("out/*/results*.json"))
+    assert saved["config"]["model_args"]["max_model_len"] == 64
+    assert saved["system_instruction"] == "Be brief."
+
+    unknown = stateline("eval", folder, "--tasks", "directions")
+    assert unknown.status == 1
+    assert "Error: lm-eval stopped" in unknown.err

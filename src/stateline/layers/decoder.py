@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from stateline.cache.layout import MemorySpec
 from stateline.distributed import Group
+from stateline.errors import ModelLoadError
 from stateline.kernels import Context, Step
 from stateline.layers.encoder import Encoder
 from stateline.layers.norm import RMSNorm
@@ -120,6 +121,11 @@ class Decoder(nn.Module):
             step.rope_angles = self.rope_angles(step.positions)
         for block in self.blocks:
             x = block(x, residual, step)
+        if not self.stage.is_last and (x.shape, x.dtype) != (residual.shape, self.head.data.dtype):
+            raise ModelLoadError(
+                f"{type(self.blocks[-1]).__name__} ends a stage, but doesn't return [token, width] "
+                "in the model's dtype, which the next one expects. Use no pipeline_parallel_size."
+            )
         return x, residual, *embedded
 
     def finish(self, carry: Carry, step: Step) -> Tensor:

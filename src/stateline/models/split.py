@@ -56,7 +56,7 @@ def _divided(model: Model) -> list[tuple[str, int]]:
 def _splittable(decoder: Decoder) -> list[Splittable]:
     """Inner layers first. What a plug-in's own class may look inside has to stay whole."""
     layers = list(decoder.modules())
-    exposed = {child for layer in filter(_is_foreign, layers) for child in layer.children()}
+    exposed = {weight for layer in filter(_is_foreign, layers) for weight in weights_of(layer)}
     return [
         layer
         for layer in reversed(layers)

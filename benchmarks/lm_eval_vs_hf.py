@@ -10,7 +10,7 @@ import argparse
 import json
 import time
 from functools import cache
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +100,9 @@ def compare_texts(ours: Run, theirs: Run, options: argparse.Namespace) -> list[f
     for prompt, *texts in zip(ours["prompts"], ours["answers"], theirs["answers"], strict=True):
         if texts[0] != texts[1]:
             hf = load("hf", options.model, options.device, options.batch_size)
-            shared = commonprefix([hf.tok_encode(text, add_special_tokens=False) for text in texts])
+            encoded = (hf.tok_encode(text, add_special_tokens=False) for text in texts)
+            pairs = zip(*encoded, strict=False)
+            shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
             token_ids = torch.tensor([hf.tok_encode(prompt) + shared], device=hf.device)
             with torch.no_grad():
                 first, second = hf.model(token_ids).logits[0, -1].topk(2).values

@@ -33,6 +33,11 @@ class Driver(Frontend):
     def metrics(self) -> list[Metric]:
         return self._totals.report(self._files.name, self._engine.stats())
 
+    def reset_prefix_cache(self) -> bool:
+        with self._lock:
+            self._engine.reset()  # nothing runs, and unlike a clearing this is safe from Ctrl-C
+        return True
+
     def run(
         self,
         jobs: list[Job],

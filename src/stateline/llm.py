@@ -64,7 +64,7 @@ class LLM:
         """Continue each prompt, and return the results in the prompts' order.
 
         A prompt is a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A dict may add
-        `"multi_modal_data": {"image": images}`. An encoder-decoder also takes
+        `"multi_modal_data": {"image": images}` and a `"cache_salt"`. An encoder-decoder also takes
         `{"encoder_prompt": prompt, "decoder_prompt": prompt}`.
         """
         checks.other_arguments(
@@ -111,8 +111,8 @@ class LLM:
         return self._driver.metrics()
 
     def reset_prefix_cache(self) -> bool:
-        """Return True: nothing outlives its request, so the next one starts cold already."""
-        return True
+        """Forget every prefix and image, so that the next request starts cold. Return True."""
+        return self._driver.reset_prefix_cache()
 
     def _run(self, prompts: list[Prompt], params: object, use_tqdm: bool) -> list[RequestOutput]:
         enabled = checks.flag("use_tqdm", use_tqdm) and bool(prompts)

@@ -1,5 +1,6 @@
 """What the scheduler and the worker tell each other. Plain data, so it can cross processes."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,11 +27,29 @@ class EncoderInput:
     length: int  # the keys that it leaves in the cross-attention memory
     first_position: int = 0  # the first of the sequence's positions that sees it
     end_position: int | None = None  # the first that no longer does; None for never
+    digest: bytes = b""  # of the data, which `of` works out
+
+    @classmethod
+    def of(
+        cls, data: dict[str, np.ndarray], length: int, first: int = 0, end: int | None = None
+    ) -> "EncoderInput":
+        digest = hashlib.sha256()
+        for array in data.values():
+            digest.update(repr(array.shape).encode())
+            digest.update(np.ascontiguousarray(array).data)
+        return cls(data, length, first, end, digest.digest())
+
+
+class KeptInput(NamedTuple):
+    """Where the cache has an encoder input's keys and values, or wants them."""
+
+    pages: list[int]  # empty if it has no room
+    filled: bool
 
 
 @dataclass(slots=True)
 class Admission:
-    """Gives a sequence one of the worker's rows, where it starts from position 0."""
+    """Gives a sequence one of the worker's rows, where it starts from `position`."""
 
     row: int
     state_pages: list[int]
@@ -41,6 +60,9 @@ class Admission:
     stop_token_ids: frozenset[int]
     cross_pages: list[int] = field(default_factory=list)
     encoder_inputs: tuple[EncoderInput, ...] = ()
+    kept_inputs: list[KeptInput] = field(default_factory=list)
+    position: int = 0
+    max_length: int = 2**31 - 1
 
 
 @dataclass(slots=True)
@@ -67,23 +89,29 @@ class StepPlan:
     kv_pages: list[PageAssignment] = field(default_factory=list)
     # Rows that continue from their last sampled token, which the host may not have seen yet.
     decode_rows: list[int] = field(default_factory=list)
+    width: int = 1  # the most tokens of each of those rows: its last one, and then drafts
     chunks: list[Chunk] = field(default_factory=list)
+    # Pages to copy, as (source, target): from the cache before the pass, and to it afterwards.
+    restores: list[tuple[int, int]] = field(default_factory=list)
+    saves: list[tuple[int, int]] = field(default_factory=list)
 
 
 class TokenMasks(NamedTuple):
     """What grammars allow in a step. It follows the plan, since it depends on the step before."""
 
-    rows: list[int]
-    bits: np.ndarray  # bytes, a line for each row: bit t % 8 of byte t // 8 allows token t
+    first_lines: dict[int, int]  # by row; one that verifies drafts has the step's width of lines
+    bits: np.ndarray  # [line, byte]: bit t % 8 of byte t // 8 allows token t
 
 
 @dataclass(slots=True)
 class StepResult:
     """Everything is keyed by row."""
 
-    token_ids: dict[int, int]
-    logprobs: dict[int, Scores] = field(default_factory=dict)
+    token_ids: dict[int, list[int]]  # the accepted drafts, and then one more
+    logprobs: dict[int, list[Scores]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
+    drafted: dict[int, int] = field(default_factory=dict)  # how many were proposed, even if none
+    seconds: float | None = None  # taken only where speculation needs it
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,6 +42,37 @@ def poison(llm):
     engine_of(llm).worker.runner.forward.arena.bytes.fill_(0xFF)
 
 
+def counters(llm):
+    return {metric.name.removeprefix("vllm:"): metric.value for metric in llm.get_metrics()}
+
+
+def ngrams(drafts=4, **options):
+    lookup = {"prompt_lookup_min": 1, "prompt_lookup_max": 3, "adaptive": False, **options}
+    return {"method": "ngram", "num_speculative_tokens": drafts, **lookup}
+
+
+def draft_model(folder, drafts=3, **options):
+    given = {"model": folder, "num_speculative_tokens": drafts, "adaptive": False, **options}
+    return {"method": "draft_model", **given}
+
+
+def preempt_at(llm, lengths):
+    """The arena seems full when the youngest has reached each length, even if it has no KV."""
+    scheduler, lengths = engine_of(llm).scheduler, list(lengths)
+    grow = scheduler._grow_running
+
+    def grow_unless_full():
+        last = next(reversed(scheduler.running.values()), None)
+        reached = last and (len(last.token_ids) if last.decoding else last.computed)
+        if not (lengths and reached and reached >= lengths[0]):
+            return grow()
+        if not scheduler.in_flight:
+            lengths.pop(0)
+        return False
+
+    scheduler._grow_running = grow_unless_full
+
+
 def scored(max_tokens, **options):
     defaults = {"temperature": 0, "logprobs": 3, "prompt_logprobs": 3, "ignore_eos": True}
     return SamplingParams(max_tokens=max_tokens, **{**defaults, **options})
@@ -51,9 +82,10 @@ def assert_matches(oracle, result, tolerance=1e-3):
     """Every reported token, in the prompt and the output, and that the top ones are the top."""
     (output,) = result.outputs
     tokens = [*result.prompt_token_ids, *output.token_ids]
-    reported = [*result.prompt_logprobs[1:], *output.logprobs]
-    errors = []
-    for token, entries, row in zip(tokens[1:], reported, oracle(tokens[:-1]), strict=True):
+    first = 1 if result.prompt_logprobs else len(result.prompt_token_ids)
+    reported = [*(result.prompt_logprobs or [None])[1:], *output.logprobs]
+    errors, rows = [], oracle(tokens[:-1])[first - 1 :]
+    for token, entries, row in zip(tokens[first:], reported, rows, strict=True):
         assert token in entries
         ours, row = torch.tensor([entry.logprob for entry in entries.values()]), row.float()
         errors += [*(ours - row[list(entries)]), ours.max() - row.max()]

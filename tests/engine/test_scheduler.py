@@ -1,113 +1,94 @@
-"""Hypothesis drives the scheduler and the page pool against a worker that only keeps books."""
+"""Hypothesis drives the scheduler and the cache against a worker that only keeps books."""
 
-from collections import deque
-from dataclasses import astuple
-from itertools import chain
+import random
+from collections import Counter, deque
 
-from hypothesis import given, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from stateline import SamplingParams
-from stateline.cache.layout import ALIGNMENT, KVSpec, Layout, TileSpec, lay_out
+from stateline.cache import branches, memory
+from stateline.cache.layout import Layout
 from stateline.cache.pages import PagePool
+from stateline.engine import reuse
 from stateline.engine.messages import Request
 from stateline.engine.scheduler import Scheduler
 from stateline.engine.sequence import Sequence
-from stateline.plan import EncoderInput, Scores, StepResult
+from stateline.plan import EncoderInput
+from tests.engine.fake_worker import FakeWorker, next_token, seen_by
 
 MAX_LENGTH, EOS = 24, 0
-
-
-def next_token(history):
-    return hash(tuple(history)) % 13
 
 
 def expected_output(request):
     tokens = list(request.prompt)
     while len(tokens) < min(MAX_LENGTH, len(request.prompt) + request.params.max_tokens):
-        tokens.append(next_token(tokens))
+        tokens.append(next_token(seen_by(request, tokens)))
         if tokens[-1] == EOS:
             break
     return tokens[len(request.prompt) :]
 
 
-class FakeWorker:
-    """Keeps each history in its pages, so a page that is shared wrongly changes the output."""
+def entries_under(parent):
+    for child in parent.children.values():
+        yield child
+        yield from entries_under(child)
 
-    def __init__(self, layout):
-        self.layout = layout
-        self.pages, self.state_pages, self.kv_pages, self.lengths, self.last = {}, {}, {}, {}, {}
 
-    def run(self, plan):
-        for admission in plan.admissions:
-            row = admission.row
-            self.state_pages[row], self.kv_pages[row] = list(admission.state_pages), []
-            self.lengths[row] = 0
-            encoded = sum(given.length for given in admission.encoder_inputs)
-            assert len(admission.cross_pages) == self.layout.cross_pages(encoded)
-            self.pages.update({page: ["encoded"] for page in admission.cross_pages})
-        for row, first_index, pages in plan.kv_pages:
-            assert first_index == len(self.kv_pages[row])
-            self.kv_pages[row] += pages
-        result = StepResult({})
-        for row in plan.decode_rows:
-            result.token_ids[row] = self.feed(row, [self.last[row]])
-        for chunk in plan.chunks:
-            assert chunk.token_ids and chunk.start == self.lengths[chunk.row]
-            token = self.feed(chunk.row, chunk.token_ids)
-            if chunk.samples:
-                result.token_ids[chunk.row] = token
-            after = chunk.token_ids[chunk.first_scored :]
-            result.prompt_logprobs[chunk.row] = [
-                Scores(target, after[index], 1, [], [])
-                for index, target in enumerate(chunk.targets)
-            ]
-        self.last.update(result.token_ids)
-        return result
-
-    def feed(self, row, tokens):
-        start, size, histories = self.lengths[row], self.layout.page_tokens, []
-        self.lengths[row] += len(tokens)
-        for page in self.state_pages[row]:
-            self.pages[page] = [*(self.pages[page] if start else []), *tokens]
-            histories.append(self.pages[page])
-        if size:
-            for position, token in enumerate(tokens, start):
-                page = self.kv_pages[row][position // size]
-                self.pages[page] = [*self.pages.get(page, [])[: position % size], token]
-            written = self.kv_pages[row][: self.layout.kv_pages(self.lengths[row])]
-            histories.append([token for page in written for token in self.pages[page]])
-        assert all(history == histories[0] for history in histories)
-        return next_token(histories[0])
+class CountingPool(PagePool):
+    def _evict(self):
+        Serving.seen["evictions"] += 1
+        super()._evict()
 
 
 class Serving(RuleBasedStateMachine):
-    preemptions_seen = 0
+    seen = Counter()  # noqa: RUF012 (over all runs)
 
     @initialize(
-        kinds=st.sampled_from([(2, 0), (0, 3), (2, 3), (1, 1)]),
-        spare_pages=st.integers(0, 12),
+        kinds=st.sampled_from([(2, 0), (0, 3), (2, 3), (1, 1), (4, 1), (4, 0)]),
+        spare_pages=st.sampled_from([0, 1, 4, 12, 40]),
+        most_idle=st.sampled_from([None, None, 5]),
         rows=st.integers(1, 5),
         budget=st.sampled_from([1, 2, 7, 64]),
+        drafts=st.sampled_from([0, 2, 3]),
+        reuses=st.sampled_from([True, True, True, False]),
     )
-    def start(self, kinds, spare_pages, rows, budget):
-        layout = Layout(16, *kinds, kv_offsets={}, tiles={}, cross_page_tokens=2)
-        self.pool = PagePool(layout, layout.sequence_pages(MAX_LENGTH) + 2 + spare_pages)
-        self.scheduler, self.worker = Scheduler(self.pool, rows, budget), FakeWorker(layout)
+    def start(self, kinds, spare_pages, most_idle, rows, budget, drafts, reuses):
+        layout = Layout(16, *kinds, kv_offsets={}, tiles={}, cross_page_tokens=2, drafts=drafts)
+        pages = layout.sequence_pages(MAX_LENGTH) + 2 + spare_pages
+        self.pool = CountingPool(layout, pages, most_idle)
+        self.scheduler = Scheduler(self.pool, rows, budget, reuses=reuses)
+        self.worker = FakeWorker(layout, random.Random(0))
         self.rows, self.budget, self.plans = rows, budget, deque()
         self.requests, self.outputs, self.scores, self.open = [], [], [], set()
 
     @rule(
-        prompts=st.lists(st.lists(st.integers(1, 12), min_size=1, max_size=12), max_size=3),
+        tails=st.lists(st.lists(st.integers(1, 3), max_size=6), min_size=1, max_size=3),
+        stem=st.tuples(st.integers(0, 99), st.integers(0, 17)),
         max_tokens=st.integers(1, MAX_LENGTH),
-        encoded=st.lists(st.integers(1, 2), max_size=2),
+        images=st.sampled_from([(), (), (1,), (2,), (1, 2)]),
+        salt=st.sampled_from([None, None, "salt"]),
+        first_scored=st.sampled_from([None, None, 1, 5]),
+        boundary=st.integers(0, 12),
     )
-    def arrive(self, prompts, max_tokens, encoded):
-        for prompt in prompts:
-            params = SamplingParams(max_tokens=max_tokens, prompt_logprobs=0)
-            inputs = tuple(EncoderInput({}, length) for length in encoded)
-            request = Request(len(self.requests), prompt, params, frozenset([EOS]), 0, inputs)
+    def arrive(self, tails, stem, max_tokens, images, salt, first_scored, boundary):
+        """Prompts begin as an earlier request and its answer did."""
+        earlier, (which, length) = [1] * 17, stem
+        if self.requests:
+            which %= len(self.requests)
+            earlier = self.requests[which].prompt + self.outputs[which]
+        params = SamplingParams(max_tokens=max_tokens, prompt_logprobs=first_scored and 0)
+        for tail in tails:
+            prompt = earlier[:length] + tail or [1]
+            inputs = tuple(
+                EncoderInput({}, image, min(3 * index, len(prompt) - 1), digest=bytes([image]))
+                for index, image in enumerate(images)
+            )
+            request = Request(
+                len(self.requests), prompt, params, frozenset([EOS]), 0,
+                inputs, salt, (boundary,), first_scored or 1,
+            )  # fmt: skip
             self.scheduler.add(Sequence(request, 0, MAX_LENGTH))
             self.requests.append(request)
             self.outputs.append([])
@@ -121,15 +102,22 @@ class Serving(RuleBasedStateMachine):
         self.scheduler.abort(request_id)
         self.open.discard(request_id)
 
-    @rule(count=st.integers(1, 8))
+    @rule()
+    def clear_the_cache(self):
+        self.scheduler.reuse.clear()
+        assert self.pool.idle == 0
+
+    @rule(count=st.integers(1, 12))
     def step(self, count):
         """A plan runs only as it retires, so a page that is freed too early does harm."""
         for _ in range(count):
             while len(self.plans) < 2 and (plan := self.scheduler.schedule()):
                 sizes = [len(chunk.token_ids) for chunk in plan.chunks]
-                assert 0 < len(plan.decode_rows) + sum(sizes) <= self.budget
+                assert 0 < len(plan.decode_rows) * plan.width + sum(sizes) <= self.budget
                 self.plans.append(plan)
                 self.every_page_and_row_has_one_owner()
+                self.seen["restores"] += bool(plan.restores)
+                self.seen["waits"] += any(seq.awaited for seq in self.scheduler.running.values())
             assert self.plans or not self.open, "requests are waiting, and nothing runs"
             if self.plans:
                 self.take(self.scheduler.retire(self.worker.run(self.plans.popleft())))
@@ -143,19 +131,31 @@ class Serving(RuleBasedStateMachine):
             if update.finish_reason:
                 self.open.remove(request.id)
                 assert self.outputs[request.id] == expected_output(request)
-                assert (update.finish_reason == "stop") == (update.token_ids == [EOS])
-                pairs = zip(request.prompt[1:], request.prompt, strict=False)
-                assert self.scores[request.id] == list(pairs)
+                assert (update.finish_reason == "stop") == (update.token_ids[-1] == EOS)
+                pairs = list(zip(request.prompt[1:], request.prompt, strict=False))
+                scored = request.params.prompt_logprobs is not None
+                assert self.scores[request.id] == pairs[request.first_scored - 1 :] * scored
+                kin = [other for other in self.requests if other.cache_salt == request.cache_salt]
+                assert len(kin) > 1 or not update.cached_tokens
 
     @invariant()
     def every_page_and_row_has_one_owner(self):
-        scheduler = self.scheduler
+        scheduler, pool = self.scheduler, self.pool
         holders = set(scheduler.running.values()).union(*scheduler.in_flight)
-        held = [page for holder in holders for page in chain(*astuple(holder.holding))]
-        assert sorted(held + self.pool.free) == list(range(self.pool.size))
-        assert sorted([holder.row for holder in holders] + scheduler.free_rows) == list(
-            range(self.rows)
-        )
+        roots = scheduler.memory.prefixes, scheduler.memory.encoded
+        entries = [entry for root in roots for entry in entries_under(root)]
+        pages, users = [page for entry in entries for page in entry.pages], Counter()
+        for holding in (holder.holding for holder in holders):
+            shared = [page for block in holding.blocks for page in block.pages]
+            assert holding.kv[: len(shared)] == shared
+            pages += holding.state + holding.kv[len(shared) :] + holding.cross
+            users.update([*holding.blocks, holding.checkpoint])
+        assert sorted(pages + pool.free) == list(range(pool.size))
+        assert all(entry.users == users[entry] for entry in entries)
+        idle = sum(len(entry.pages) for entry in entries if not entry.users)
+        assert idle == pool.idle <= pool.most_idle
+        rows = [holder.row for holder in holders] + scheduler.free_rows
+        assert sorted(rows) == list(range(self.rows))
 
     @invariant()
     def nobody_is_overtaken(self):
@@ -168,41 +168,19 @@ class Serving(RuleBasedStateMachine):
         # The oldest request gains a token at least every other step.
         self.step(2 * MAX_LENGTH * len(self.open) + 2)
         assert not self.open and not self.scheduler.has_work
-        assert self.pool.usage == 0
-        Serving.preemptions_seen += self.scheduler.preemptions
+        assert self.pool.usage == 0 and self.scheduler.reuse.clear()
+        assert len(self.pool.free) == self.pool.size
+        self.seen.update(vars(self.scheduler.counts))
 
 
-def test_arrivals_aborts_and_preemptions():
+def test_arrivals_aborts_preemptions_hits_evictions_and_drafts(monkeypatch):
+    monkeypatch.setattr(reuse, "LEAST_GAIN", 2)
+    monkeypatch.setattr(branches, "STRIDE", 3)
+    monkeypatch.setattr(memory, "_BLOCK_WITHOUT_KV", 3)
     Serving.TestCase.settings = settings(max_examples=200, stateful_step_count=25)
     Serving.TestCase().runTest()
-    assert Serving.preemptions_seen > 20
 
-
-tile_specs = st.builds(
-    TileSpec,
-    st.integers(1, 40),
-    st.tuples(st.integers(1, 9), st.integers(1, 70)),
-    st.sampled_from(["model", "state", "float32"]),
-)
-kv_specs = st.builds(KVSpec, st.integers(1, 3), st.integers(1, 20))
-
-
-@given(st.lists(tile_specs | kv_specs, min_size=1, max_size=8))
-def test_no_tile_overlaps_another_or_leaves_its_page(specs):
-    itemsizes = {"model": 2, "state": 4, "float32": 4}
-    layout, extents = lay_out(specs, itemsizes), []
-    for spec, place in layout.tiles.items():
-        size = spec.shape[0] * spec.shape[1] * itemsizes[spec.precision]
-        for slot in range(place.first_slot, place.first_slot + spec.count):
-            page, offset = slot // place.per_page, slot % place.per_page * place.stride_bytes
-            assert page < layout.state_pages and offset + size <= layout.page_bytes
-            extents.append((page * layout.page_bytes + offset, size))
-    for spec, offset in layout.kv_offsets.items():
-        size = layout.page_tokens * 2 * spec.heads * spec.head_size * itemsizes["model"]
-        assert offset + size <= layout.page_bytes
-        extents.append((layout.state_pages * layout.page_bytes + offset, size))
-
-    end = 0
-    for start, size in sorted(extents):
-        assert start >= end and start % ALIGNMENT == 0
-        end = start + size
+    seen = Serving.seen
+    assert all(seen[event] > 20 for event in ("preemptions", "evictions", "restores", "waits"))
+    assert seen["prefix_cache_hits"] > 200
+    assert 20 < seen["spec_decode_num_accepted_tokens"] < seen["spec_decode_num_draft_tokens"] - 20

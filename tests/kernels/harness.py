@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from stateline.cache.layout import lay_out
-from stateline.kernels import Arena, Progress
+from stateline.kernels import FOLD, Arena, Progress
 from stateline.plan import Chunk, StepPlan
-from stateline.worker.batch import Batch
+from stateline.worker.batch import Batch, Proposal
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FORMS = ("torch", "triton")
@@ -18,6 +18,28 @@ DTYPES = (torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytes
 # Each step gives every row's number of tokens. Between them they hold a one-token prompt, folds in
 # decoding, scans from a full ring and from none, scans that reach no fold, and chunk boundaries.
 SCHEDULE = [(1, 70, 5), (1, 1, 2), (6, 1, 1), (1, 1, 3), (58, 0, 1), (1, 55, 4), (2, 1, 1)]
+
+
+class Drafted(tuple):
+    """A step that verifies drafts. It holds the number of tokens that each row keeps."""
+
+    def __new__(cls, *rows):
+        drafted = super().__new__(cls, (kept for _, kept in rows))
+        drafted.sizes = [size for size, _ in rows]
+        return drafted
+
+
+DRAFTS = 8
+# The longest past that a ring can have, met by each kind of kernel; and drafts that are taken back.
+DRAFTED = [
+    (15, 7, 15),
+    Drafted((9, 9), (9, 9), (9, 9)),
+    (0, 1, 3),
+    Drafted((9, 2), (3, 1), (1, 1)),
+    Drafted((4, 4), (9, 7), (6, 5)),
+    (1, 1, 1),
+    (2, 9, 1),
+]
 
 
 def kernels_of(form):
@@ -41,8 +63,10 @@ class Harness:
         self.kernels, self.schedule = kernels_of(form), schedule
         self.lengths = [sum(sizes) for sizes in zip(*schedule, strict=True)]
         dtypes = {"model": dtype, "state": state_dtype or dtype, "float32": torch.float32}
-        layout = lay_out(specs, {name: dtype.itemsize for name, dtype in dtypes.items()})
-        rows, longest = len(self.lengths), max(self.lengths)
+        drafts = DRAFTS * any(isinstance(sizes, Drafted) for sizes in schedule)
+        layout = lay_out(specs, {name: of.itemsize for name, of in dtypes.items()}, drafts)
+        rows, longest = len(self.lengths), max(self.lengths) + drafts
+        self.longest, self.real = longest, slice(None)
         pages = rows * (layout.sequence_pages(longest) + layout.cross_pages(encoded))
         self.arena = Arena(layout, first_page + pages, rows, longest, dtypes, DEVICE, encoded)
         self.arena.bytes[first_page:] = 0xFF
@@ -52,11 +76,13 @@ class Harness:
             tables, shuffled.split([t.shape[1] for t in tables], 1), strict=True
         ):
             table[:] = part
-        self.progress = Progress(*(torch.zeros(rows, device=DEVICE).int() for _ in range(3)))
+        self.progress = Progress.of(self.arena)
 
     def step(self, sizes, padding=0):
         """The step, and the (row, position) of each of its tokens."""
-        starts = self.progress.lengths.tolist()
+        starts, self.real = self.progress.lengths.tolist(), slice(None)
+        if isinstance(sizes, Drafted):
+            return self._drafted_step(sizes, starts)
         chunks = [
             Chunk(row, starts[row], [0] * n, False, [], 0) for row, n in enumerate(sizes) if n
         ]
@@ -71,6 +97,30 @@ class Harness:
         ]
         return step, tuple(torch.tensor(places, device=DEVICE).unbind(1))
 
+    def _drafted_step(self, kept, starts):
+        rows, width = list(range(len(kept))), DRAFTS + 1
+        packed = Batch(StepPlan(decode_rows=rows, width=width)).pack()
+        on_device = torch.from_numpy(packed.array.copy()).to(DEVICE)
+        sizes, starts = (torch.tensor(each, device=DEVICE) for each in (kept.sizes, starts))
+        packed.add_proposal(on_device, Proposal(sizes.new_zeros(len(rows), width), sizes - 1))
+        step = packed.step(on_device, self.kernels, self.arena)
+        self.kernels.locate(step, self.progress)
+        self.progress.lengths[:] = starts + torch.tensor(kept, device=DEVICE)
+        offsets = torch.arange(width, device=DEVICE)
+        self.real = (offsets < sizes[:, None]).flatten()
+        owners = torch.tensor(rows, device=DEVICE).repeat_interleave(width)
+        return step, (owners, (starts[:, None] + offsets).flatten())
+
+    def assert_close(self, actual, expected, dtype):
+        """For the last step's tokens, without its padding."""
+        assert_close(actual[self.real], expected[self.real], dtype)
+
+    def folded(self):
+        """Each row, and its checkpoint's position."""
+        positions = self.progress.folded[self.arena.state_table[:, 0]].tolist()
+        assert all(end - at <= FOLD for end, at in zip(self.lengths, positions, strict=True))
+        return enumerate(positions)
+
     def inputs(self, *shape, dtype):
         """Random [row, position, *shape]."""
-        return randn(len(self.lengths), max(self.lengths), *shape, dtype=dtype)
+        return randn(len(self.lengths), self.longest, *shape, dtype=dtype)

@@ -7,7 +7,16 @@ from stateline.cache.layout import CrossSpec, KVSpec
 from stateline.kernels.backends import with_backend
 from stateline.kernels.interface.attention import HeadNorms
 from stateline.layers.rope import Rope, RopeAngles
-from tests.kernels.harness import DEVICE, DTYPES, FORMS, Harness, assert_close, kernels_of, randn
+from tests.kernels.harness import (
+    DEVICE,
+    DRAFTED,
+    DTYPES,
+    FORMS,
+    Harness,
+    assert_close,
+    kernels_of,
+    randn,
+)
 
 FEW_STEPS = [(1, 70, 5), (1, 1, 66), (3, 60, 1)]
 
@@ -52,7 +61,7 @@ def check_attention(
         angles = RopeAngles(Rope(frequencies)).to(DEVICE)(step.positions) if half else None
         kv = harness.arena.kv[spec]
         query = harness.kernels.rope_and_store(qkv[at], norms, angles, kv, step)
-        assert_close(
+        harness.assert_close(
             harness.kernels.attention(query, kv, head_size**-0.5, step), expected[at], dtype
         )
 
@@ -61,6 +70,13 @@ def check_attention(
 @pytest.mark.parametrize("form", FORMS)
 def test_grouped_queries_with_half_of_each_head_rotated(form, dtype):
     check_attention(form, dtype, heads=4, kv_heads=2, head_size=16, half=4, schedule=FEW_STEPS)
+
+
+@pytest.mark.parametrize(("heads", "head_size"), [(2, 16), (6, 128)], ids=["whole", "in parts"])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_draft_sees_only_those_before_it(form, heads, head_size):
+    schedule = [(30, 2, 15), *DRAFTED[3:5]]
+    check_attention(form, torch.float16, heads, 1, head_size, 4, schedule=schedule)
 
 
 @pytest.mark.parametrize("half", [0, 12])
@@ -78,8 +94,8 @@ def test_pages_past_two_to_the_31_elements(form):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "schedule",
-    [[(700, 3), (1, 1), (300, 900), (1, 1)], [tuple(range(1, 81)), (1,) * 80]],
-    ids=["split", "whole"],
+    [[(700, 3), (1, 1), (300, 900), (1, 1)], [tuple(range(1, 81)), (1,) * 80], DRAFTED],
+    ids=["split", "whole", "drafts"],
 )
 def test_bambas_shape(schedule):
     check_attention("triton", torch.bfloat16, 32, 8, 128, 32, schedule=schedule)

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from stateline.cache.layout import lay_out
 from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.layers.delta_net import DeltaNetConfig, DeltaRule
-from tests.kernels.harness import DTYPES, FORMS, SCHEDULE, Harness, assert_close, randn
+from tests.kernels.harness import DRAFTED, DTYPES, FORMS, SCHEDULE, Harness, assert_close, randn
 
 SMALL = (2, 2, 4, 16, 16)  # query heads, key heads, value heads, key size, value size
 QWEN, MINIMIND = (16, 16, 32, 128, 128), (8, 4, 4, 96, 96)
@@ -34,7 +34,7 @@ def recurrence(inputs, weights):
         error = v[:, t] - (state * k[:, t, :, None]).sum(-1)
         state = state + (beta[:, t, :, None] * error)[..., None] * k[:, t, :, None]
         outputs.append((state * q[:, t, :, None]).sum(-1) / q.shape[-1] ** 0.5)
-        if (t + 1) % 8 == 0:
+        if (t + 1) % 8 == 0 or t < 48:  # after drafts, anywhere
             states[t + 1] = state
     return torch.stack(outputs, dim=1), states
 
@@ -59,11 +59,10 @@ def check_scan(form, shape, dtype, state_dtype=None, edit=None, **options):
         step, at = harness.step(sizes)
         new = DeltaNetInputs(*(tensor[at] for tensor in inputs))
         y = harness.kernels.delta_net_scan(new, weights, memory, step)
-        assert_close(y, expected[at], dtype)
+        harness.assert_close(y, expected[at], dtype)
     tiles = memory.checkpoint
     stored = tiles.slots[tiles.index(harness.arena.state_table)]
-    for row, folded in enumerate(harness.progress.folded.tolist()):
-        assert harness.lengths[row] - folded <= 8
+    for row, folded in harness.folded():
         assert_close(stored[row], states[folded][row], dtype)
 
 
@@ -71,6 +70,12 @@ def check_scan(form, shape, dtype, state_dtype=None, edit=None, **options):
 @pytest.mark.parametrize("form", FORMS)
 def test_scan_follows_the_recurrence(form, dtype):
     check_scan(form, SMALL, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("form", FORMS)
+def test_drafts_are_taken_back(form, dtype):
+    check_scan(form, SMALL, dtype, schedule=DRAFTED)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -110,7 +115,7 @@ def test_pages_past_two_to_the_31_elements(form):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("schedule", [SCHEDULE, MANY_ROWS], ids=["few", "many"])
+@pytest.mark.parametrize("schedule", [SCHEDULE, MANY_ROWS, DRAFTED], ids=["few", "many", "drafts"])
 @pytest.mark.parametrize("shape", [QWEN, MINIMIND], ids=["qwen", "minimind"])
 def test_scan_at_published_shapes(shape, schedule, state_dtype):
     check_scan("triton", shape, torch.bfloat16, state_dtype, schedule=schedule)

@@ -8,7 +8,7 @@ from stateline.cache.layout import lay_out
 from stateline.kernels import FOLD
 from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
 from stateline.layers.mamba1 import Mamba1Config, Mamba1Mixer
-from tests.kernels.harness import DTYPES, FORMS, SCHEDULE, Harness, assert_close, randn
+from tests.kernels.harness import DRAFTED, DTYPES, FORMS, SCHEDULE, Harness, assert_close, randn
 
 SMALL, FALCON = (128, 16), (8192, 16)  # channels, state size
 MANY_ROWS = [tuple(2 + row % 9 for row in range(70)), *[(1,) * 70] * 9]
@@ -34,7 +34,7 @@ def recurrence(inputs, weights):
         added = dt[:, t] * x[:, t, :, None] * b[:, t, None]
         state = state * torch.exp(weights.a * dt[:, t]) + added
         outputs.append((state * c[:, t, None]).sum(-1) + weights.skip * x[:, t])
-        if (t + 1) % FOLD == 0:
+        if (t + 1) % FOLD == 0 or t < 48:  # after drafts, anywhere
             states[t + 1] = state
     return torch.stack(outputs, dim=1) * F.silu(gate), states
 
@@ -51,11 +51,10 @@ def check_scan(form, shape, dtype, state_dtype=None, schedule=SHORT, first_page=
     for sizes in schedule:
         step, at = harness.step(sizes)
         y = harness.kernels.mamba1_scan(*inputs[at].split(widths, dim=1), weights, memory, step)
-        assert_close(y, expected[at], dtype)
+        harness.assert_close(y, expected[at], dtype)
     tiles = memory.checkpoint
     stored = tiles.slots[tiles.index(harness.arena.state_table)]
-    for row, folded in enumerate(harness.progress.folded.tolist()):
-        assert harness.lengths[row] - folded <= FOLD
+    for row, folded in harness.folded():
         assert_close(stored[row], states[folded][row].view_as(stored[row]), dtype)
 
 
@@ -63,6 +62,12 @@ def check_scan(form, shape, dtype, state_dtype=None, schedule=SHORT, first_page=
 @pytest.mark.parametrize("form", FORMS)
 def test_scan_follows_the_recurrence(form, dtype):
     check_scan(form, SMALL, dtype, schedule=SCHEDULE if form == "torch" else SHORT)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("form", FORMS)
+def test_drafts_are_taken_back(form, dtype):
+    check_scan(form, SMALL, dtype, schedule=DRAFTED)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -9,7 +9,16 @@ from torch.nn import functional as F
 from stateline.cache.layout import lay_out
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
-from tests.kernels.harness import DEVICE, DTYPES, FORMS, SCHEDULE, Harness, assert_close, randn
+from tests.kernels.harness import (
+    DEVICE,
+    DRAFTED,
+    DTYPES,
+    FORMS,
+    SCHEDULE,
+    Harness,
+    assert_close,
+    randn,
+)
 
 SMALL = (4, 16, 16, 2)  # heads, head size, state size, groups
 CODESTRAL, BAMBA = (128, 64, 128, 8), (128, 64, 128, 1)
@@ -31,7 +40,7 @@ def recurrence(x, b, c, dt, weights):
         decay = torch.exp(-weights.a_log.double().exp()[:, None, None] * dt[:, t])
         state = state * decay + dt[:, t] * x[:, t, :, :, None] * b_t
         outputs.append((state * c_t).sum(-1) + weights.skip[:, None] * x[:, t])
-        if (t + 1) % 8 == 0:
+        if (t + 1) % 8 == 0 or t < 48:  # after drafts, anywhere
             states[t + 1] = state
     return torch.stack(outputs, dim=1), states
 
@@ -50,11 +59,10 @@ def check_scan(form, shape, dtype, state_dtype=None, limits=(0.0, math.inf), **o
     for sizes in harness.schedule:
         step, at = harness.step(sizes)
         y = harness.kernels.mamba2_scan(x[at], b[at], c[at], dt[at], weights, memory, step)
-        assert_close(y, expected[at], dtype)
+        harness.assert_close(y, expected[at], dtype)
     tiles = memory.checkpoint
     stored = tiles.slots[tiles.index(harness.arena.state_table)]
-    for row, folded in enumerate(harness.progress.folded.tolist()):
-        assert harness.lengths[row] - folded <= 8
+    for row, folded in harness.folded():
         assert_close(stored[row], states[folded][row], dtype)
 
 
@@ -62,6 +70,12 @@ def check_scan(form, shape, dtype, state_dtype=None, limits=(0.0, math.inf), **o
 @pytest.mark.parametrize("form", FORMS)
 def test_scan_follows_the_recurrence(form, dtype):
     check_scan(form, SMALL, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("form", FORMS)
+def test_drafts_are_taken_back(form, dtype):
+    check_scan(form, SMALL, dtype, schedule=DRAFTED)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -81,20 +95,22 @@ def test_pages_past_two_to_the_31_elements(form):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("schedule", [SCHEDULE, MANY_ROWS], ids=["few", "many"])
+@pytest.mark.parametrize("schedule", [SCHEDULE, MANY_ROWS, DRAFTED], ids=["few", "many", "drafts"])
 @pytest.mark.parametrize("shape", [CODESTRAL, BAMBA], ids=["codestral", "bamba"])
 def test_scan_at_published_shapes(shape, schedule, state_dtype):
     check_scan("triton", shape, torch.bfloat16, state_dtype, schedule=schedule)
 
 
-@pytest.mark.parametrize(("taps", "biased"), [(4, True), (2, False)])
+@pytest.mark.parametrize(
+    ("taps", "biased", "schedule"), [(4, True, SCHEDULE), (2, False, SCHEDULE), (4, True, DRAFTED)]
+)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("form", FORMS)
-def test_convolution_sees_its_history(form, dtype, taps, biased):
+def test_convolution_sees_its_history(form, dtype, taps, biased, schedule):
     torch.manual_seed(0)
     window = mixer_of((5, 120, 16, 1), taps).conv.window
     channels = window.shape[1]
-    harness = Harness(form, [window], dtype)
+    harness = Harness(form, [window], dtype, schedule=schedule)
     x = harness.inputs(channels, dtype=dtype)
     weight, bias = randn(taps, channels, dtype=dtype), randn(channels, dtype=dtype) * biased
     padded = F.pad(x.double(), (0, 0, taps - 1, 0))
@@ -104,7 +120,7 @@ def test_convolution_sees_its_history(form, dtype, taps, biased):
         step, at = harness.step(sizes)
         tiles = harness.arena.tiles[window]
         y = harness.kernels.causal_conv(x[at], weight, bias if biased else None, tiles, step)
-        assert_close(y, expected[at], dtype)
+        harness.assert_close(y, expected[at], dtype)
 
 
 def test_padding_changes_no_live_state():

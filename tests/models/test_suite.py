@@ -13,8 +13,9 @@ from tests.engine.parity import (
     ON_GPU,
     TRITON,
     assert_matches,
-    engine_of,
+    counters,
     make_llm,
+    preempt_at,
     scored,
 )
 from tests.families import families
@@ -53,22 +54,10 @@ def test_batched(checkpoint, kind, path, budget, run):
 
 @pytest.mark.parametrize("path", FAST_PATHS)
 def test_preempted(checkpoint, kind, path, run):
-    """The arena seems full at fixed times, so that a model with no KV is preempted too."""
-    llm = make_llm(checkpoint(kind), path, max_num_batched_tokens=16)
-    scheduler = engine_of(llm).scheduler
-    grow, moments = scheduler._grow_running, [12, 5]
-
-    def grow_unless_full():
-        youngest = next(reversed(scheduler.running.values()), None)
-        if not (moments and youngest and youngest.computed >= moments[-1]):
-            return grow()
-        if not scheduler.in_flight:
-            moments.pop()
-        return False
-
-    scheduler._grow_running = grow_unless_full
+    llm = make_llm(checkpoint(kind), path, max_num_batched_tokens=16, enable_prefix_caching=False)
+    preempt_at(llm, [5, 12])
     run(llm, [10, 3, 14], scored(20))
-    assert scheduler.preemptions == 2 and scheduler.pool.usage == 0
+    assert counters(llm)["num_preemptions"] == 2 and counters(llm)["kv_cache_usage_perc"] == 0
 
 
 @pytest.mark.slow

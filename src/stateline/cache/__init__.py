@@ -1,1 +1,1 @@
-"""The arena as the host sees it: where things lie in a page, and who holds which pages."""
+"""The arena as the host sees it: where things lie in a page, who holds which, and what is kept."""

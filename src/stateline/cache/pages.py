@@ -1,49 +1,133 @@
-"""One free list for every kind of memory."""
+"""One free list for every kind of memory, and the cached pages that give way when it runs out."""
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
+from itertools import count
 
 from stateline.cache.layout import Layout
 
 
-@dataclass(slots=True)
-class Holding:
-    """The pages of one sequence."""
+@dataclass(eq=False, slots=True)
+class Entry:
+    """Cached pages, which never change. An entry is of no use without its parent."""
 
-    state: list[int] = field(default_factory=list)
-    kv: list[int] = field(default_factory=list)
-    cross: list[int] = field(default_factory=list)
+    parent: "Entry | None" = None
+    key: Hashable = None
+    pages: list[int] = field(default_factory=list)
+    worth: float = 0.0  # tokens of recomputation saved by each page; 0 if only its children save
+    children: "dict[Hashable, Entry]" = field(default_factory=dict)
+    users: int = 0
+    proven: bool = False  # whether it has had a hit
+    priority: float = 0.0
+    last_used: int = -1
 
 
 class PagePool:
-    def __init__(self, layout: Layout, size: int) -> None:
+    """Evicts by GreedyDual-Size: an entry's priority is its worth plus that of the last victim
+    before it was used, so one that isn't used is overtaken in the end, whatever it is worth."""
+
+    def __init__(self, layout: Layout, size: int, most_idle: int | None = None) -> None:
         self.layout = layout
         self.size = size
         # A stack: a page that was used before is used first, so a CPU arena touches little memory.
         self.free = list(reversed(range(size)))
+        self.idle = 0  # the pages of entries that nobody uses
+        self.most_idle = size if most_idle is None else most_idle
+        self._leaves: list[tuple[float, int, Entry]] = []  # a heap, with outdated items too
+        self._tidy_at = 0
+        self._age = 0.0
+        self._ticks = count()
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + self.idle
 
     @property
     def usage(self) -> float:
-        return 1 - len(self.free) / self.size
+        return 1 - self.available / self.size
 
-    def admit(self, tokens: int, encoded: int, spare: int) -> Holding | None:
-        """Every kind of page for a new sequence, if that leaves `spare` pages. All or nothing."""
-        layout = self.layout
-        counts = layout.state_pages, layout.kv_pages(tokens), layout.cross_pages(encoded)
-        return Holding(*map(self._take, counts)) if sum(counts) + spare <= len(self.free) else None
-
-    def grow(self, holding: Holding, tokens: int) -> bool:
-        missing = self.layout.kv_pages(tokens) - len(holding.kv)
-        if 0 < missing <= len(self.free):
-            holding.kv += self._take(missing)
-            return True
-        return missing <= 0
-
-    def release(self, holding: Holding) -> None:
-        self.free += reversed(holding.state + holding.kv + holding.cross)
-        holding.state, holding.kv, holding.cross = [], [], []
-
-    def _take(self, count: int) -> list[int]:
-        first = len(self.free) - count
-        pages = self.free[first:]
+    def take(self, pages: int) -> list[int]:
+        """The caller has checked that they are `available`."""
+        while len(self.free) < pages:
+            self._evict()
+        first = len(self.free) - pages
+        taken = self.free[first:]
         del self.free[first:]
-        return pages[::-1]
+        return taken[::-1]
+
+    def take_for_cache(self, pages: int, worth: float) -> list[int] | None:
+        """A newcomer may never be used, so it displaces no better entry that has been."""
+        if pages > min(self.available, self.most_idle):
+            return None
+        while len(self.free) < pages:
+            victim = self._next_victim()
+            if victim.proven and victim.priority > self._age + worth:
+                return None
+            self._evict()
+        return self.take(pages)
+
+    def give(self, pages: list[int]) -> None:
+        self.free += reversed(pages)
+
+    def cache(self, parent: Entry, key: Hashable, pages: list[int], worth: float) -> Entry:
+        """The caller is the new entry's first user, and a user of its parent."""
+        entry = parent.children[key] = Entry(parent, key, pages, worth, users=1)
+        return entry
+
+    def use(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if not entry.users:
+                self.idle -= len(entry.pages)
+            entry.users += 1
+
+    def leave(self, entries: Iterable[Entry]) -> None:
+        """Children come before their parents."""
+        for entry in entries:
+            entry.users -= 1
+            if not entry.users:
+                self.idle += len(entry.pages)
+                entry.priority, entry.last_used = self._age + entry.worth, next(self._ticks)
+                self._offer(entry)
+
+    def trim(self, most_idle: int) -> None:
+        while self.idle > most_idle:
+            self._evict()
+
+    def _offer(self, entry: Entry) -> None:
+        """If nothing needs the entry, queue it for eviction, or drop it if it is worth nothing."""
+        while entry.parent and not entry.users and not entry.children:
+            if entry.worth:
+                self._queue(entry)
+                return
+            entry = self._drop(entry)
+
+    def _queue(self, entry: Entry) -> None:
+        if len(self._leaves) > self._tidy_at:
+            self._leaves = [item for item in dict.fromkeys(self._leaves) if _is_current(*item[1:])]
+            heapify(self._leaves)
+            self._tidy_at = 2 * len(self._leaves) + 64
+        heappush(self._leaves, (entry.priority, entry.last_used, entry))
+
+    def _next_victim(self) -> Entry:
+        while not _is_current(*self._leaves[0][1:]):
+            heappop(self._leaves)
+        return self._leaves[0][2]
+
+    def _evict(self) -> None:
+        victim = self._next_victim()
+        self._age = max(self._age, victim.priority)
+        self._offer(self._drop(victim))
+
+    def _drop(self, entry: Entry) -> Entry:
+        parent, entry.parent = entry.parent, None
+        assert parent
+        del parent.children[entry.key]
+        self.idle -= len(entry.pages)
+        self.give(entry.pages)
+        return parent
+
+
+def _is_current(queued_at: int, entry: Entry) -> bool:
+    unneeded = not entry.users and not entry.children
+    return entry.parent is not None and entry.last_used == queued_at and unneeded

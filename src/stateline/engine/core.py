@@ -5,7 +5,8 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from stateline.cache.pages import PagePool
-from stateline.config import EngineConfig
+from stateline.config import CACHE_BYTES, EngineConfig
+from stateline.engine.backoff import Backoff
 from stateline.engine.messages import EngineStats, Request, Update
 from stateline.engine.scheduler import Scheduler
 from stateline.engine.sequence import Sequence
@@ -25,6 +26,7 @@ class Engine:
     def __init__(
         self, config: EngineConfig, files: ModelFiles, vocabulary: Vocabulary | None = None
     ) -> None:
+        self.config = config
         self.worker = start_workers(config, files)
         self.facts = self.worker.facts
         self.scheduler = self._new_scheduler()
@@ -80,11 +82,15 @@ class Engine:
     def reset(self) -> None:
         """Drop every request. An interrupt can strike anywhere, so no bookkeeping is trusted."""
         scheduler = self._new_scheduler()
-        scheduler.preemptions = self.scheduler.preemptions
+        scheduler.counts = self.scheduler.counts
         self.scheduler, self._pending = scheduler, deque()
         self._refusals = {}
         if self._grammars:
             self._grammars.clear()
+
+    def reset_prefix_cache(self) -> bool:
+        """Return False if running requests keep a part of it alive."""
+        return self.scheduler.reuse.clear()
 
     def stats(self) -> EngineStats:
         scheduler = self.scheduler
@@ -92,7 +98,7 @@ class Engine:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + self._compiling,
             arena_usage=scheduler.pool.usage,
-            preemptions=scheduler.preemptions,
+            **vars(scheduler.counts),
         )
 
     @property
@@ -113,21 +119,37 @@ class Engine:
             members = self.scheduler.in_flight[-1]
             self.worker.launch(plan)
             if self._pending and grammars.constrained(members):
-                unsampled = members
+                unsampled = members, plan.width
                 break
-            self._pending.append(self.worker.sample(grammars.masks(members)))
+            self._sample(grammars, members, plan.width)
 
         updates = self._retire()
         for request_id in grammars.advance(updates):
             self.abort(request_id)
         if unsampled:
             assert not self._pending, "a mask needs every earlier token"
-            self._pending.append(self.worker.sample(grammars.masks(unsampled)))
+            self._sample(grammars, *unsampled)
         return failures + updates
+
+    def _sample(self, grammars: "Grammars", members: list[Sequence], width: int) -> None:
+        masks = None
+        if sequences := grammars.constrained(members):
+            masks = grammars.masks(sequences, self.worker.drafts() if width > 1 else {}, width)
+        self._pending.append(self.worker.sample(masks))
 
     def _retire(self) -> list[Update]:
         return self.scheduler.retire(self._pending.popleft().wait()) if self._pending else []
 
     def _new_scheduler(self) -> Scheduler:
-        pool = PagePool(self.worker.layout, self.worker.pages)
-        return Scheduler(pool, self.facts.max_num_seqs, self.facts.max_num_batched_tokens)
+        config, facts, layout = self.config, self.facts, self.worker.layout
+        # A CPU's arena takes memory as it is used, and the cache would go on to use it all.
+        bounded = facts.device == "cpu" and config.kv_cache_memory_bytes is None
+        most_idle = CACHE_BYTES // layout.page_bytes if bounded else None
+        adaptive = config.speculative_config and config.speculative_config.adaptive
+        return Scheduler(
+            PagePool(layout, self.worker.pages, most_idle),
+            facts.max_num_seqs,
+            facts.max_num_batched_tokens,
+            reuses=config.enable_prefix_caching,
+            backoff=Backoff(config.drafts + 1) if adaptive else None,
+        )

@@ -76,11 +76,14 @@ class Grammars:
             return []
         return [seq for seq in members if seq.decoding and seq.request.id in self.constraints]
 
-    def masks(self, members: list[Sequence]) -> TokenMasks | None:
-        if not (sequences := self.constrained(members)):
-            return None
-        bits = self._masker.masks([self.constraints[seq.request.id] for seq in sequences])
-        return TokenMasks([sequence.row for sequence in sequences], bits)
+    def masks(
+        self, sequences: list[Sequence], drafts: dict[int, list[int]], width: int
+    ) -> TokenMasks:
+        constraints = [self.constraints[sequence.request.id] for sequence in sequences]
+        ahead = [drafts.get(sequence.row, []) for sequence in sequences]
+        bits = self._masker.masks_along(constraints, ahead, width)
+        first_lines = {sequence.row: index * width for index, sequence in enumerate(sequences)}
+        return TokenMasks(first_lines, bits.reshape(-1, bits.shape[2]))
 
     def advance(self, updates: list[Update]) -> list[int]:
         """Follow the new tokens. Return the requests that failed, whose updates now say why."""

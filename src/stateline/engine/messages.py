@@ -19,6 +19,9 @@ class Request:
     eos_token_ids: frozenset[int] = frozenset()
     choice: int = 0  # which of `params.n`; only the first has its prompt scored
     encoder_inputs: tuple[EncoderInput, ...] = ()
+    cache_salt: str | None = None
+    boundaries: tuple[int, ...] = ()  # positions up to which later prompts will likely agree
+    first_scored: int = 1  # the first position that `params.prompt_logprobs` covers
 
 
 @dataclass(slots=True)
@@ -28,20 +31,32 @@ class Update:
     request_id: int
     token_ids: list[int]
     logprobs: list[Scores]  # one for each token, if asked for
-    prompt_logprobs: list[Scores]  # the next prompt tokens', from the second on, if asked for
+    prompt_logprobs: list[Scores]  # the next prompt tokens', if asked for
     first_scheduled_time: float
     finish_reason: FinishReason | None = None
     stop_token_id: int | None = None  # set for one of `stop_token_ids`, not for an EOS
     error: str | None = None  # why its grammar failed; the request has ended, with no finish_reason
+    cached_tokens: int = 0  # of the prompt
 
     @classmethod
     def failure(cls, request_id: int, error: str) -> "Update":
         return cls(request_id, [], [], [], 0.0, error=error)
 
 
-@dataclass(frozen=True, slots=True)
-class EngineStats:
+@dataclass(kw_only=True)
+class Counts:
+    """Totals since the start. Those of reuse and speculation have the names of their metrics."""
+
+    preemptions: int = 0
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
+    spec_decode_num_drafts: int = 0
+    spec_decode_num_draft_tokens: int = 0
+    spec_decode_num_accepted_tokens: int = 0
+
+
+@dataclass
+class EngineStats(Counts):
     running: int
     waiting: int
-    arena_usage: float
-    preemptions: int
+    arena_usage: float  # without the cached pages that would give way

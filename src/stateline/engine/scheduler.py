@@ -7,33 +7,54 @@ a token budget. Prefill, chunked prefill, decoding and recovery from a preemptio
 import time
 from collections import OrderedDict, deque
 
+from stateline.cache.memory import Memory
 from stateline.cache.pages import PagePool
-from stateline.engine.messages import Update
+from stateline.engine.backoff import Backoff
+from stateline.engine.messages import Counts, Update
+from stateline.engine.reuse import Reuse
 from stateline.engine.sequence import Sequence
 from stateline.plan import PageAssignment, StepPlan, StepResult
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_num_seqs: int, token_budget: int) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        max_num_seqs: int,
+        token_budget: int,
+        *,
+        reuses: bool = False,
+        backoff: Backoff | None = None,
+    ) -> None:
         self.pool = pool
+        self.memory = Memory(pool)
+        self.reuse = Reuse(self.memory, reuses)
         self.token_budget = token_budget
+        self.backoff = backoff
+        self.full_width = pool.layout.drafts + 1
         self.free_rows = list(reversed(range(max_num_seqs)))
         # Both are oldest first, and every running sequence is older than every waiting one.
         self.running: dict[int, Sequence] = {}
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.in_flight: deque[list[Sequence]] = deque()
-        self.preemptions = 0
+        self.counts = Counts()
 
     @property
     def has_work(self) -> bool:
         return bool(self.running or self.waiting or self.in_flight)
 
+    @property
+    def preemptions(self) -> int:
+        return self.counts.preemptions
+
     def add(self, sequence: Sequence) -> None:
+        self.reuse.note(sequence)
         self.waiting[sequence.request.id] = sequence
 
     def abort(self, request_id: int) -> None:
-        if request_id in self.running:
-            self._finish(self.running[request_id])
+        if sequence := self.running.get(request_id):
+            sequence.final_length = len(sequence.token_ids)
+            self._finish(sequence)
         else:
             self.waiting.pop(request_id, None)
 
@@ -44,35 +65,50 @@ class Scheduler:
                 return None  # those steps may free pages, and may still write a victim's
             self._preempt_youngest()
 
-        plan, budget = StepPlan(), self.token_budget
-        members = [seq for seq in self.running.values() if seq.length < seq.max_length]
-        # Only the youngest can be behind by several tokens, so the budget reaches them all.
-        for sequence in members:
-            budget -= self._advance(sequence, plan, budget)
-        while budget > 0 and (admitted := self._admit_oldest(plan)):
-            members.append(admitted)
-            budget -= self._advance(admitted, plan, budget) + admitted.encoded_length
-        if not members:
+        decoding = self._decoding()
+        plan = StepPlan(width=self._width(len(decoding)))
+        for sequence in decoding:
+            sequence.unseen += 1
+            plan.decode_rows.append(self._enrol(sequence, plan))
+        prefilled = self._prefill(plan, self.token_budget - len(decoding) * plan.width)
+        self.reuse.commit(prefilled, plan)
+        if not (members := decoding + prefilled):
             return None
         self.in_flight.append(members)
         return plan
 
     def retire(self, result: StepResult) -> list[Update]:
         """Take in the result of the oldest step in flight."""
+        if self.backoff:
+            self.backoff.observe(result)
         updates = []
         for sequence in self.in_flight.popleft():
             sequence.steps_in_flight -= 1
-            if sequence.finished:  # this step was planned before the stop was seen
+            if token_ids := result.token_ids.get(sequence.row, []):
+                sequence.append(token_ids)
+            if sequence.final_length:  # this step was planned before the stop was seen
                 self._release_if_idle(sequence)
-            elif update := self._update(sequence, result):
-                updates.append(update)
+            elif token_ids or result.prompt_logprobs.get(sequence.row):
+                updates.append(self._update(sequence, token_ids, result))
         return updates
+
+    def _decoding(self) -> list[Sequence]:
+        """Each step in flight adds a token at least, so some sequences are known to be ending."""
+        return [
+            sequence
+            for sequence in self.running.values()
+            if sequence.decoding and len(sequence.token_ids) + sequence.unseen < sequence.max_length
+        ]
+
+    def _width(self, rows: int) -> int:
+        if not 0 < rows * self.full_width <= self.token_budget:
+            return 1
+        return self.full_width if not self.backoff or self.backoff.speculates(rows) else 1
 
     def _grow_running(self) -> bool:
         return not self.pool.layout.page_tokens or all(
-            self.pool.grow(sequence.holding, sequence.length)
-            for sequence in self.running.values()
-            if sequence.length < sequence.max_length
+            self.memory.grow(sequence.holding, sequence.reach(self.full_width))
+            for sequence in self._decoding()
         )
 
     def _preempt_youngest(self) -> None:
@@ -80,55 +116,80 @@ class Scheduler:
         self._release_if_idle(sequence)
         self.waiting[request_id] = sequence
         self.waiting.move_to_end(request_id, last=False)
-        self.preemptions += 1
+        self.counts.preemptions += 1
 
-    def _admit_oldest(self, plan: StepPlan) -> Sequence | None:
+    def _prefill(self, plan: StepPlan, budget: int) -> list[Sequence]:
+        """Spend the budget on the sequences that are behind, and then on new ones."""
+        behind, prefilled = (seq for seq in list(self.running.values()) if not seq.decoding), []
+        while budget > 0 and (sequence := next(behind, None) or self._admit_oldest()):
+            encoded = 0
+            if not sequence.started:
+                if not self.reuse.begin(sequence, plan):
+                    continue
+                encoded = self._start(sequence, plan)
+            self._enrol(sequence, plan)
+            plan.chunks.append(sequence.take_chunk(budget))
+            budget -= len(plan.chunks[-1].token_ids) + encoded
+            prefilled.append(sequence)
+        return prefilled
+
+    def _admit_oldest(self) -> Sequence | None:
         if not (self.waiting and self.free_rows):
             return None
         request_id, sequence = next(iter(self.waiting.items()))
         # Leave the others a page each to grow into, or the newcomer would be preempted at once.
         spare = len(self.running) if self.pool.layout.page_tokens else 0
-        holding = self.pool.admit(sequence.length, sequence.encoded_length, spare)
+        needs = len(sequence.token_ids), sequence.encoded_length, spare
+        holding = self.memory.admit(hit := self.reuse.match(sequence), *needs)
+        if holding is None and not (self.running or self.in_flight):
+            # Only a sequence is sure to fit, and not the checkpoint that it would copy as well.
+            self.memory.clear()
+            holding = self.memory.admit(hit := self.reuse.match(sequence), *needs)
         if holding is None:
             return None
         self.running[request_id] = self.waiting.pop(request_id)
-        plan.admissions.append(sequence.admit(self.free_rows.pop(), holding, time.time()))
+        sequence.admit(self.free_rows.pop(), holding, hit.position)
         return sequence
 
-    def _advance(self, sequence: Sequence, plan: StepPlan, budget: int) -> int:
-        """Add the sequence's next tokens to the plan, and return how many."""
+    def _start(self, sequence: Sequence, plan: StepPlan) -> int:
+        """Return the length of the inputs that the encoder must run on."""
+        if self.reuse.enabled and not sequence.first_scheduled_time:
+            self.counts.prefix_cache_queries += len(sequence.token_ids)
+            self.counts.prefix_cache_hits += sequence.computed
+        kept = self.reuse.keep_inputs(sequence)
+        plan.admissions.append(sequence.start(kept, time.time()))
+        inputs = zip(sequence.request.encoder_inputs, kept, strict=True)
+        return sum(given.length for given, place in inputs if not place.filled)
+
+    def _enrol(self, sequence: Sequence, plan: StepPlan) -> int:
+        """Bring the sequence's page table up to date for this step, and return its row."""
         sequence.steps_in_flight += 1
         sent, pages = sequence.kv_pages_sent, sequence.holding.kv
         if sent < len(pages):
             plan.kv_pages.append(PageAssignment(sequence.row, sent, pages[sent:]))
             sequence.kv_pages_sent = len(pages)
-        if sequence.decoding:
-            plan.decode_rows.append(sequence.take_decode())
-            return 1
-        plan.chunks.append(sequence.take_chunk(budget))
-        return len(plan.chunks[-1].token_ids)
+        return sequence.row
 
-    def _update(self, sequence: Sequence, result: StepResult) -> Update | None:
-        row = sequence.row
-        token_id, prompt_logprobs = result.token_ids.get(row), result.prompt_logprobs.get(row, [])
-        if token_id is None and not prompt_logprobs:
-            return None
-        logprobs = [result.logprobs[row]] if row in result.logprobs else []
-        update = Update(
-            sequence.request.id, [], logprobs, prompt_logprobs, sequence.first_scheduled_time
-        )
-        if token_id is not None:
-            sequence.append(token_id, update)
+    def _update(self, sequence: Sequence, token_ids: list[int], result: StepResult) -> Update:
+        row, scheduled = sequence.row, sequence.first_scheduled_time
+        update = Update(sequence.request.id, [], [], result.prompt_logprobs.get(row, []), scheduled)
+        update.cached_tokens = sequence.cached_tokens
+        sequence.report(token_ids, update)
+        if row in result.logprobs:
+            update.logprobs = result.logprobs[row][: len(update.token_ids)]
+        if drafted := result.drafted.get(row):
+            self.counts.spec_decode_num_drafts += 1
+            self.counts.spec_decode_num_draft_tokens += drafted
+            self.counts.spec_decode_num_accepted_tokens += len(token_ids) - 1
         if update.finish_reason:
             self._finish(sequence)
         return update
 
     def _finish(self, sequence: Sequence) -> None:
-        sequence.finished = True
         del self.running[sequence.request.id]
         self._release_if_idle(sequence)
 
     def _release_if_idle(self, sequence: Sequence) -> None:
         if not sequence.steps_in_flight:
-            self.pool.release(sequence.holding)
+            self.reuse.release(sequence)
             self.free_rows.append(sequence.row)

@@ -1,80 +1,139 @@
 """One request's progress."""
 
-import math
+from collections.abc import Hashable
+from typing import NamedTuple
 
-from stateline.cache.pages import Holding
+from stateline.cache.memory import Holding, Keys
 from stateline.engine.messages import Request, Update
-from stateline.plan import Admission, Chunk
+from stateline.plan import Admission, Chunk, KeptInput
+
+_LONGEST = 2**31 - 1  # positions are 32-bit
+
+
+class Stop(NamedTuple):
+    """A place for a checkpoint."""
+
+    position: int
+    prefix: int  # the hash of all that comes before
 
 
 class Sequence:
-    """Its counts run ahead of its tokens: they include the steps that are still in flight."""
+    """It is admitted when it gets a row and its pages, and starts when it first computes."""
 
     def __init__(self, request: Request, seed: int, max_model_len: int | None) -> None:
-        params = request.params
+        params, prompt = request.params, request.prompt
         self.request = request
         self.seed = seed
-        self.token_ids = list(request.prompt)
+        self.token_ids = list(prompt)
         self.encoded_length = sum(given.length for given in request.encoder_inputs)
         self.max_length = min(
-            len(request.prompt) + (params.max_tokens or math.inf), max_model_len or math.inf
+            len(prompt) + (params.max_tokens or _LONGEST), max_model_len or _LONGEST
         )
         # Nothing can follow the end of a grammar.
         ignores_eos = params.ignore_eos and params.structured_outputs is None
         self.eos_token_ids = frozenset() if ignores_eos else request.eos_token_ids
         self.stop_token_ids = self.eos_token_ids.union(params.stop_token_ids)
         scores_prompt = params.prompt_logprobs is not None and request.choice == 0
-        self.next_to_score = 1 if scores_prompt else len(request.prompt)
+        self.next_to_score = request.first_scored if scores_prompt else len(prompt)
         self.first_scheduled_time = 0.0
-        self.finished = False
+        self.cached_tokens = 0
+        self.prefixes: list[int] = []  # as `Branches` knows them
+        self.final_length: int | None = None  # once it has finished; the device may run on
         self.steps_in_flight = 0
-        self.holding = Holding()
-        self.row = -1
-        self.length = len(self.token_ids)  # known tokens, counting those being sampled
-        self.computed = 0
-        self.kv_pages_sent = 0
-        self.decoding = False  # whether the worker's row holds the next token to compute
+        self.unseen = 0  # how many of those steps sample for it
+        self.admit(-1, Holding(), 0)
 
-    def admit(self, row: int, holding: Holding, now: float) -> Admission:
+    def admit(self, row: int, holding: Holding, position: int) -> None:
         self.row, self.holding = row, holding
-        self.computed = self.kv_pages_sent = 0
-        self.decoding = False
-        self.first_scheduled_time = self.first_scheduled_time or now
+        self.computed = position  # by chunks, counting those in flight
+        self.kv_pages_sent = 0
+        self.awaited: Stop | None = None  # another sequence's, to start from
+        self.started = False
+        self.stops: list[Stop] = []
+        self.last_checkpoint = 0
+        self.decoding = False  # whether the worker's row holds the next token to compute
+        self._last_step_start = 0
+
+    @property
+    def keys(self) -> Keys:
+        request = self.request
+        if not request.encoder_inputs and request.cache_salt is None:
+            return self.token_ids
+        keys: list[Hashable] = list(self.token_ids)
+        keys[0] = keys[0], request.cache_salt
+        for given in request.encoder_inputs:
+            keys[given.first_position] = keys[given.first_position], given.digest
+        return keys
+
+    @property
+    def reusable(self) -> int:
+        """A position is scored or sampled from the output before it, which must be computed."""
+        unscored = self.next_to_score < len(self.request.prompt)
+        return (self.next_to_score if unscored else len(self.token_ids)) - 1
+
+    @property
+    def final_position(self) -> int:
+        """With no step in flight, the position that its memory serves best. Only the last step's
+        tokens can be taken back."""
+        if not self.decoding:
+            return self.computed
+        wanted = (self.final_length or len(self.token_ids)) - 1
+        return max(wanted, self._last_step_start, self.computed)
+
+    def reach(self, width: int) -> int:
+        """The most positions that it has filled after one more step, if each adds `width`."""
+        return min(len(self.token_ids) + (self.unseen + 1) * width - 1, self.max_length)
+
+    def start(self, kept_inputs: list[KeptInput], now: float) -> Admission:
+        self.started = True
+        if not self.first_scheduled_time:
+            self.first_scheduled_time, self.cached_tokens = now, self.computed
         return Admission(
-            row,
+            self.row,
             self.holding.state,
             self.request.params,
             self.seed,
             list(self.token_ids),
             len(self.request.prompt),
             self.stop_token_ids,
-            holding.cross,
+            self.holding.cross,
             self.request.encoder_inputs,
+            kept_inputs,
+            self.computed,
+            self.max_length,
         )
 
     def take_chunk(self, budget: int) -> Chunk:
-        start, end = self.computed, min(self.length, self.computed + budget)
+        start, end = self.computed, min(len(self.token_ids), self.computed + budget)
+        if self.stops and self.holding.state:  # a state can be taken back by one token only
+            end = min(end, self.stops[0].position + 1)
         # Position p is scored from the output at p - 1, and once, even after a preemption.
         targets = self.request.prompt[self.next_to_score : end + 1]
         first_scored = self.next_to_score - 1 - start
         self.next_to_score += len(targets)
         self.computed = end
-        self.decoding = end == self.length
-        self.length += self.decoding
+        self.decoding = end == len(self.token_ids)
+        self.unseen += self.decoding
         tokens = self.token_ids[start:end]
         return Chunk(self.row, start, tokens, self.decoding, targets, first_scored)
 
-    def take_decode(self) -> int:
-        self.computed += 1
-        self.length += 1
-        return self.row
+    def append(self, token_ids: list[int]) -> None:
+        """Take in what a step sampled, even past the end: the memory has it too."""
+        self.unseen -= 1
+        self._last_step_start = len(self.token_ids) - 1
+        self.token_ids += token_ids
 
-    def append(self, token_id: int, update: Update) -> None:
-        """Add a sampled token, and say in `update` if it ends the sequence."""
-        self.token_ids.append(token_id)
-        update.token_ids.append(token_id)
-        if token_id in self.stop_token_ids:
-            update.finish_reason = "stop"
-            update.stop_token_id = None if token_id in self.eos_token_ids else token_id
-        elif len(self.token_ids) >= self.max_length:
-            update.finish_reason = "length"
+    def report(self, token_ids: list[int], update: Update) -> None:
+        """Put the tokens just appended in `update`, up to one that ends the sequence."""
+        length = len(self.token_ids) - len(token_ids)
+        for token_id in token_ids:
+            update.token_ids.append(token_id)
+            length += 1
+            if token_id in self.stop_token_ids:
+                update.finish_reason = "stop"
+                update.stop_token_id = None if token_id in self.eos_token_ids else token_id
+            elif length >= self.max_length:
+                update.finish_reason = "length"
+            if update.finish_reason:
+                self.final_length = length
+                return

@@ -7,6 +7,7 @@ from typing import Any
 from stateline import checks
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
+from stateline.frontend.boundaries import find_boundaries
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.tokenizer import Tokenizer, require_tokenizer
 
@@ -92,9 +93,12 @@ def _render(conversation: object, tokenizer: Tokenizer, options: Mapping[str, An
     if not messages:
         raise InvalidArgumentError("A conversation is empty. Give it at least one message.")
     read = [_read_message(message) for message in messages]
-    text = tokenizer.render_chat([message for message, _ in read], options)
+    messages = [message for message, _ in read]
+    text = tokenizer.render_chat(messages, options)
     token_ids = tokenizer.encode(text, add_special_tokens=False)  # a template writes its own BOS
-    return Prompt(text, token_ids, tuple(image for _, images in read for image in images))
+    images = tuple(image for _, images in read for image in images)
+    boundaries = find_boundaries(messages, text, token_ids, tokenizer, options)
+    return Prompt(text, token_ids, images, boundaries=boundaries)
 
 
 def _read_message(message: object) -> tuple[dict[str, Any], list[object]]:

@@ -38,7 +38,9 @@ class ImageReader(TextReader):
         inputs = []
         for index, (given, first) in enumerate(zip(prompt.images, marks, strict=True)):
             image = read_image(f"{name}'s image" + f" {index}" * (len(marks) > 1), given)
-            inputs.append(EncoderInput(*self.tiler.cut(image), first, _end_of_view(marks, index)))
+            inputs.append(
+                EncoderInput.of(*self.tiler.cut(image), first, _end_of_view(marks, index))
+            )
         return prompt._replace(images=(), encoder_inputs=tuple(inputs))
 
     def _check_count(self, name: str, images: int, marks: int) -> None:

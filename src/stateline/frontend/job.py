@@ -19,17 +19,18 @@ class Job:
         self, request_id: str, prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | None
     ) -> None:
         self._params = params
-        self._encoder_inputs = prompt.encoder_inputs
+        self._prompt = prompt
         self._tokenizer = tokenizer = tokenizer if params.detokenize else None
         self._detokenizers = [
             None if tokenizer is None else Detokenizer(tokenizer, params) for _ in range(params.n)
         ]
         self._unfinished = params.n
+        unscored: list[dict[int, Logprob] | None] = [None] * prompt.first_scored
         self.output = RequestOutput(
             request_id=request_id,
             prompt=prompt.text,
             prompt_token_ids=prompt.token_ids,
-            prompt_logprobs=None if params.prompt_logprobs is None else [None],
+            prompt_logprobs=None if params.prompt_logprobs is None else unscored,
             outputs=[
                 CompletionOutput(index, logprobs=None if params.logprobs is None else [])
                 for index in range(params.n)
@@ -40,9 +41,21 @@ class Job:
         )
 
     def requests(self, ids: Iterator[int], eos_token_ids: frozenset[int]) -> list[Request]:
-        prompt = self.output.prompt_token_ids
+        prompt = self._prompt
+        # The choices of an evaluation share all before the first position that they have scored.
+        boundaries = (*prompt.boundaries, prompt.first_scored - 1)
         return [
-            Request(next(ids), prompt, self._params, eos_token_ids, choice, self._encoder_inputs)
+            Request(
+                next(ids),
+                prompt.token_ids,
+                self._params,
+                eos_token_ids,
+                choice,
+                prompt.encoder_inputs,
+                prompt.cache_salt,
+                boundaries,
+                prompt.first_scored,
+            )
             for choice in range(self._params.n)
         ]
 
@@ -50,6 +63,8 @@ class Job:
         """Take in an update. Return whether a stop string ended its sequence, which the engine
         doesn't know until it is told to abort it."""
         self._note_times(update, now)
+        if choice == 0:
+            self.output.num_cached_tokens = update.cached_tokens
         if update.prompt_logprobs and self.output.prompt_logprobs is not None:
             self.output.prompt_logprobs += map(self._logprobs, update.prompt_logprobs)
 

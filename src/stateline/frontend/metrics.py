@@ -27,6 +27,11 @@ class Totals:
             (Counter, "generation_tokens", self.generation_tokens),
             (Counter, "request_success", self.requests),
             (Counter, "num_preemptions", stats.preemptions),
+            (Counter, "prefix_cache_queries", stats.prefix_cache_queries),
+            (Counter, "prefix_cache_hits", stats.prefix_cache_hits),
+            (Counter, "spec_decode_num_drafts", stats.spec_decode_num_drafts),
+            (Counter, "spec_decode_num_draft_tokens", stats.spec_decode_num_draft_tokens),
+            (Counter, "spec_decode_num_accepted_tokens", stats.spec_decode_num_accepted_tokens),
         ]
         return [
             kind(f"vllm:{name}", value, {"model_name": model_name})

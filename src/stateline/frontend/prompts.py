@@ -11,8 +11,8 @@ from stateline.plan import EncoderInput
 PromptArgument = str | Mapping[str, Any]
 
 _FORMS = 'a string, {"prompt": text} or {"prompt_token_ids": ids}'
-_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data")
-_TWO_PART_KEYS = ("encoder_prompt", "decoder_prompt")
+_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "cache_salt")
+_TWO_PART_KEYS = ("encoder_prompt", "decoder_prompt", "cache_salt")
 
 
 class Prompt(NamedTuple):
@@ -21,6 +21,9 @@ class Prompt(NamedTuple):
     images: tuple[object, ...] = ()  # as given: they are decoded once they have been counted
     source: "Prompt | None" = None  # an encoder's prompt, beside which this is the decoder's
     encoder_inputs: tuple[EncoderInput, ...] = ()  # a reader fills these in
+    cache_salt: str | None = None  # only prompts with the same one share anything
+    boundaries: tuple[int, ...] = ()  # positions up to which later prompts will likely agree
+    first_scored: int = 1  # prompt log-probabilities start here, so what is before can be reused
 
 
 def read_prompts(
@@ -29,7 +32,15 @@ def read_prompts(
     if isinstance(prompts, str | Mapping):
         prompts = [prompts]
     listed = checks.items("prompts", prompts, f"{_FORMS}, or a list of them")
-    return [_read_prompt(prompt, tokenizer, add_special_tokens) for prompt in listed]
+    return [
+        _read_prompt(prompt, tokenizer, add_special_tokens)._replace(cache_salt=_read_salt(prompt))
+        for prompt in listed
+    ]
+
+
+def _read_salt(prompt: object) -> str | None:
+    salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    return None if salt is None else checks.text("cache_salt", salt)
 
 
 def _read_prompt(prompt: object, tokenizer: Tokenizer | None, add_special_tokens: bool) -> Prompt:

@@ -66,8 +66,9 @@ class SourceReader(TextReader):
 
         token_ids = self._open(begun)
         check_prompt(f"{name}'s decoder_prompt", token_ids, self.facts)
-        encoded = EncoderInput({"token_ids": np.array(source.token_ids, np.int64)}, length)
-        return Prompt(begun.text, token_ids, source=source, encoder_inputs=(encoded,))
+        encoded = EncoderInput.of({"token_ids": np.array(source.token_ids, np.int64)}, length)
+        opened = Prompt(begun.text, token_ids, source=source, encoder_inputs=(encoded,))
+        return opened._replace(cache_salt=prompt.cache_salt)
 
     def _open(self, begun: Prompt) -> list[int]:
         """Text follows the forced token. Ids say for themselves what follows the start token."""

@@ -21,6 +21,10 @@ class Constraint:
         """Copied on first use, so that a long queue takes no memory."""
         return self._compiled.deep_copy()
 
+    def fork(self) -> "Constraint":
+        """Not every grammar can be rolled back, so drafts are tried on a copy."""
+        return Constraint(self.matcher, self.stop_token_ids)
+
     def advance(self, token_id: int) -> None:
         self.matcher.consume_token(token_id)
 
@@ -49,4 +53,26 @@ class Masker:
             if constraint.matcher.is_accepting():
                 for token_id in constraint.stop_token_ids:
                     mask[token_id // 8] |= 1 << token_id % 8
+        return masks
+
+    def masks_along(
+        self, constraints: list[Constraint], drafts: list[list[int]], width: int
+    ) -> np.ndarray:
+        """[constraint, drafts taken, byte]. Past a draft that can't be taken, all is allowed."""
+        masks = self.masks(constraints)[:, None].repeat(width, axis=1)
+        masks[:, 1:] = 0xFF
+        following = dict(enumerate(constraints))
+        for taken in range(width - 1):
+            following = {
+                index: constraint if taken else constraint.fork()
+                for index, constraint in following.items()
+                if taken < len(drafts[index])
+                and (token_id := drafts[index][taken]) not in constraint.stop_token_ids
+                and masks[index, taken, token_id // 8] >> token_id % 8 & 1
+            }
+            if not following:
+                break
+            for index, constraint in following.items():
+                constraint.advance(drafts[index][taken])
+            masks[list(following), taken + 1] = self.masks(list(following.values()))
         return masks

@@ -110,7 +110,7 @@ def _paged(
 ) -> Tensor:
     out = attend_paged(query, kv, scale, step.once(_singles_only))
     if step.long_count:
-        out[step.single_count :] = 0
+        out[step.short_count * step.width :] = 0
     if gather := step.once(plan_gather):
         keys, values = kv.gather(*gather.slots)
         out[gather.tokens] = packed(query[gather.tokens], keys, values, gather.packing, scale)
@@ -124,17 +124,17 @@ def _dense(
 
 
 def _singles_only(step: Step) -> Step:
-    singles = slice(step.single_count)
+    singles = slice(step.short_count)
     return replace(step, spans=step.spans[singles], planned_spans=step.planned_spans[singles])
 
 
 def _causal_gather(step: Step) -> _Gather | None:
-    runs = step.causal_runs(first_span=step.single_count)
+    runs = step.causal_runs(first_span=step.short_count)
     return _gather(runs, step.arena.kv_table, step.arena.layout.page_tokens, causal=True)
 
 
 def _cross_gather(step: Step) -> _Gather | None:
-    runs = step.cross_runs(first_span=step.single_count)
+    runs = step.cross_runs(first_span=step.short_count)
     return _gather(runs, step.arena.cross_table, step.arena.layout.cross_page_tokens, causal=False)
 
 

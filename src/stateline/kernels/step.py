@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from stateline.kernels.arena import Arena
@@ -14,9 +15,9 @@ from stateline.kernels.arena import Arena
 if TYPE_CHECKING:
     from stateline.kernels.interface import Kernels
 
-FOLD = 8  # a checkpoint sits at a multiple of this
-UNDO = 1  # the newest token of a decode step is not folded, so it can be taken back
-RING = FOLD + UNDO  # position p is in the ring's entry p % RING
+FOLD = 8  # a checkpoint moves on when a multiple of this has been passed
+UNDO = 1  # a span's newest token is not folded, so it can be taken back
+RING = FOLD + UNDO  # entries, without those for drafts; position p is in entry p % their number
 CHUNK = 64  # the scan's chunks start at multiples of this; FOLD divides it
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class Span(NamedTuple):
     first_token: int
     size: int  # 0 for padding
     first_block: int
+    settled: int  # how many of its tokens may be folded; -1 if not even those before it may
     start: int  # the position of the first token
     folded: int  # the checkpoint's position; at 0 there is none, and the state is zero
     fold_to: int  # where this step leaves the checkpoint
@@ -46,8 +48,13 @@ class Progress(NamedTuple):
     """Each row's place, kept on the device because the host plans a step ahead of it."""
 
     lengths: Tensor
-    folded: Tensor
+    folded: Tensor  # by a state's first page and not by row, since a state can outlive its row
     last_token_ids: Tensor
+
+    @classmethod
+    def of(cls, arena: Arena) -> "Progress":
+        rows, pages, device = len(arena.state_table), len(arena.bytes), arena.bytes.device
+        return cls(*(torch.zeros(n, dtype=torch.int32, device=device) for n in (rows, pages, rows)))
 
 
 @dataclass
@@ -59,11 +66,12 @@ class Context:
 
 @dataclass
 class Step(Context):
-    """The first `single_count` spans have one token each (or none), and the others have more."""
+    """The first `short_count` spans each have `width` places for tokens, and may not fill them."""
 
     arena: Arena
     spans: Tensor  # [span, field of Span]
-    single_count: int
+    short_count: int
+    width: int  # 1, unless drafts are verified
     # The work list of the longer spans: (span, n) for the n-th of the chunks that a span touches.
     blocks: Tensor
     token_ids: Tensor  # -1 stands for the row's last sampled token, until `locate` has run
@@ -80,7 +88,11 @@ class Step(Context):
 
     @property
     def long_count(self) -> int:
-        return self.spans.shape[0] - self.single_count
+        return self.spans.shape[0] - self.short_count
+
+    @property
+    def ring_entries(self) -> int:
+        return RING + 2 * self.arena.layout.drafts
 
     @cached_property
     def host_spans(self) -> list[Span]:

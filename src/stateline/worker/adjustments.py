@@ -1,16 +1,33 @@
 """Changes to the logits before sampling: biases, `min_tokens`, penalties and grammars."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from stateline.kernels import Progress
+from stateline.kernels.interface.core import SamplingRows
 from stateline.kernels.transfer import upload
 from stateline.plan import Admission, TokenMasks
 
 _ALWAYS = 2**31 - 1
 _LEAST_LOGIT = -1e30
+
+
+class Lines(NamedTuple):
+    """Whose each line of the logits is. A row with drafts has a line, and then one for each."""
+
+    rows: list[int]
+    indices: Tensor  # into the next two
+    sampling: SamplingRows
+    progress: Progress
+    drafts: Tensor | None = None  # [row, draft]
+
+    @property
+    def width(self) -> int:
+        return 1 if self.drafts is None else self.drafts.shape[1] + 1
 
 
 class Biases:
@@ -29,15 +46,16 @@ class Biases:
         if entries:
             self.entries[admission.row] = np.array(entries)
 
-    def apply(self, logits: Tensor, rows: list[int], lengths: Tensor) -> None:
-        found = [(index, row) for index, row in enumerate(rows) if row in self.entries]
+    def apply(self, logits: Tensor, lines: Lines) -> None:
+        found = [(index, row) for index, row in enumerate(lines.rows) if row in self.entries]
         if not found:
             return
         entries = [self.entries[row] for _, row in found]
         owners = np.repeat(found, [len(of_row) for of_row in entries], axis=0)
         table = upload(np.hstack((owners, np.vstack(entries))), logits.device, np.float64)
-        index, row, token, amount, until = table.unbind(1)
-        amount = amount.float().where(lengths[row.long()] < until, 0)
+        index, _, token, amount, until = table.unbind(1)
+        lengths = lines.progress.lengths[lines.indices[index.long()]]
+        amount = amount.float().where(lengths < until, 0)
         logits.view(-1).index_add_(0, (index * logits.shape[1] + token).long(), amount)
 
 
@@ -61,34 +79,42 @@ class Penalties:
             seen = self.seen[row].zero_().index_fill_(0, upload(prompt, self.device), 1)
             seen.index_add_(0, upload(output, self.device), seen.new_full(output.shape, 2))
 
-    def apply(self, logits: Tensor, rows: list[int]) -> None:
-        if not (found := self._find(rows)):
+    def apply(self, logits: Tensor, lines: Lines) -> None:
+        if not (found := self._find(lines.rows)):
             return
         index, row = upload(found, self.device).unbind(1)
         amounts = upload([self.amounts[row] for _, row in found], self.device, np.float32)
         repetition, frequency, presence = amounts.split(1, dim=1)
         values, seen = logits[index], self.seen[row]
+        if lines.drafts is not None:
+            taken = torch.arange(lines.width - 1, device=self.device) < index[:, None] % lines.width
+            seen.scatter_add_(1, lines.drafts[index // lines.width].long(), 2 * taken.int())
         values *= torch.where(values > 0, 1 / repetition, repetition).masked_fill_(seen == 0, 1)
         seen >>= 1
         logits[index] = values.addcmul_(seen, -frequency).addcmul_(seen.clamp_(max=1), -presence)
 
-    def count(self, token_ids: Tensor, rows: list[int]) -> None:
+    def count(self, token_ids: Tensor, rows: list[int], accepted: Tensor | None = None) -> None:
+        """`token_ids` is [row, token]. Each row's first counts, and `accepted` more."""
         if found := self._find(rows):
             index, row = upload(found, self.device).unbind(1)
-            self.seen[row, token_ids[index]] += 2
+            places = row[:, None] * self.seen.shape[1] + token_ids[index]
+            counts = self.seen.new_full(places.shape, 2)
+            if accepted is not None:
+                counts *= torch.arange(places.shape[1], device=self.device) <= accepted[index]
+            self.seen.view(-1).index_add_(0, places.flatten(), counts.flatten())
 
     def _find(self, rows: list[int]) -> list[tuple[int, int]]:
         return [(index, row) for index, row in enumerate(rows) if row in self.amounts]
 
 
-def apply_masks(logits: Tensor, rows: list[int], masks: TokenMasks) -> None:
+def apply_masks(logits: Tensor, lines: Lines, masks: TokenMasks) -> None:
     """This comes last, and has the last word: if a grammar allows only tokens that `min_tokens`
     has banned, one of those is chosen."""
-    lines = {row: line for line, row in enumerate(masks.rows)}
-    if not (found := [index for index, row in enumerate(rows) if row in lines]):
+    rows, first_lines, device = lines.rows, masks.first_lines, logits.device
+    if not (found := [index for index, row in enumerate(rows) if row in first_lines]):
         return
-    device = logits.device
-    bits = upload(masks.bits[[lines[rows[index]] for index in found]], device, np.uint8)
+    own = [first_lines[rows[index]] + index % lines.width for index in found]
+    bits = upload(masks.bits[own], device, np.uint8)
     places = torch.arange(8, dtype=torch.uint8, device=device)
     forbidden = (bits[:, :, None] >> places & 1).flatten(1)[:, : logits.shape[1]] == 0
     index = upload(found, device)

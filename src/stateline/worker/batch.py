@@ -14,6 +14,13 @@ from stateline.worker.cross_memory import CrossMemory
 Array = TypeVar("Array", np.ndarray, Tensor)
 
 
+class Proposal(NamedTuple):
+    """What the decoding rows verify. It is made on the device, so the host doesn't know it."""
+
+    token_ids: Tensor  # [row, width]: the last token, and then the drafts
+    drafts: Tensor  # [row]: how many of them are real
+
+
 class Sections(NamedTuple, Generic[Array]):
     spans: Array
     blocks: Array
@@ -26,8 +33,8 @@ class Sections(NamedTuple, Generic[Array]):
 class Packed:
     """The host's array. A copy of it on the device has the same sections."""
 
-    def __init__(self, singles: int, spans: int, blocks: int, tokens: int) -> None:
-        self.singles = singles
+    def __init__(self, short: int, width: int, spans: int, blocks: int, tokens: int) -> None:
+        self.short, self.width = short, width
         self.shapes = [(spans, len(Span._fields)), (blocks, 2), (tokens, 2), *[(tokens,)] * 3]
         # Triton compiles anew for a pointer that is not aligned to 16 bytes.
         sizes = (prod(shape) + -prod(shape) % 4 for shape in self.shapes)
@@ -35,11 +42,18 @@ class Packed:
         self.array = np.zeros(self.offsets[-1], np.int32)
         self.sections = self._cut(self.array)
 
+    def add_proposal(self, on_device: Tensor, proposal: Proposal | None) -> None:
+        if proposal:
+            sections, (token_ids, drafts) = self._cut(on_device), proposal
+            sections.spans[: len(drafts), Span._fields.index("size")] = drafts + 1
+            sections.token_ids[: token_ids.numel()] = token_ids.flatten()
+
     def step(self, on_device: Tensor, kernels: Kernels, arena: Arena) -> Step:
         return Step(
             kernels,
             arena,
-            single_count=self.singles,
+            short_count=self.short,
+            width=self.width,
             planned_spans=self.sections.spans,
             planned_ranges=self.sections.cross_ranges,
             **self._cut(on_device)._asdict(),
@@ -53,41 +67,52 @@ class Packed:
 
 
 class Batch:
-    """The order of a step's tokens: the decoding rows, then the chunks, shortest first."""
+    """The order of a step's tokens: `width` for each decoding row, then the chunks, shortest first.
 
-    def __init__(self, plan: StepPlan, cross: CrossMemory | None = None) -> None:
+    A draft model's rows are `guessing` when tokens that may yet be taken back come before theirs.
+    """
+
+    def __init__(
+        self, plan: StepPlan, cross: CrossMemory | None = None, guessing: bool = False
+    ) -> None:
         self.cross = cross
-        self.decode_rows = plan.decode_rows
+        self.guessing = guessing
+        self.proposal: Proposal | None = None
+        self.decode_rows, self.width = plan.decode_rows, plan.width
         self.chunks: list[tuple[Chunk, int]] = []  # each with the index of its first token
-        self.tokens = self.singles = len(plan.decode_rows)
+        self.short = len(plan.decode_rows)
+        self.tokens = self.short * self.width
         for chunk in sorted(plan.chunks, key=lambda chunk: len(chunk.token_ids)):
             self.chunks.append((chunk, self.tokens))
             self.tokens += len(chunk.token_ids)
-            self.singles += len(chunk.token_ids) == 1
+            self.short += self._is_short(chunk)
+
+    @property
+    def all_short(self) -> bool:
+        return self.tokens == self.short * self.width
 
     def pack(self, padding: int = 0) -> Packed:
-        """Only a batch of single tokens can take `padding`, a number of empty spans."""
-        decoding = len(self.decode_rows)
-        block_counts = [_count_blocks(chunk) for chunk, _ in self.chunks]
-        span_count = decoding + len(self.chunks) + padding
-        packed = Packed(
-            self.singles + padding, span_count, sum(block_counts), self.tokens + padding
-        )
+        """Only a batch that is `all_short` can take `padding`, a number of empty spans."""
+        decoding, width = len(self.decode_rows), self.width
+        block_counts = [self._count_blocks(chunk) for chunk, _ in self.chunks]
+        span_count, tokens = decoding + len(self.chunks) + padding, self.tokens + padding * width
+        packed = Packed(self.short + padding, width, span_count, sum(block_counts), tokens)
         spans, blocks, cross_ranges, token_ids, _, kv_slots = packed.sections
 
         spans[:decoding, 0] = self.decode_rows
-        spans[:decoding, 1] = np.arange(decoding)
-        spans[:decoding, 2] = 1
-        token_ids[:decoding] = -1
-        kv_slots[self.tokens :] = -1
+        spans[:decoding, 1] = np.arange(0, decoding * width, width)
+        spans[:decoding, 2:5] = width, 0, -self.guessing
+        token_ids[: decoding * width] = -1
+        kv_slots[:] = -1
         if self.cross:
-            cross_ranges[:decoding] = self.cross.generated_ranges[self.decode_rows]
+            ranges = self.cross.generated_ranges[self.decode_rows]
+            cross_ranges[: decoding * width] = ranges.repeat(width, axis=0)
         block = 0
         for index, ((chunk, first), count) in enumerate(
             zip(self.chunks, block_counts, strict=True), start=decoding
         ):
             size = len(chunk.token_ids)
-            spans[index, :5] = chunk.row, first, size, block, chunk.start
+            spans[index, :6] = chunk.row, first, size, block, size - 1, chunk.start
             token_ids[first : first + size] = chunk.token_ids
             blocks[block : block + count, 0] = index
             blocks[block : block + count, 1] = np.arange(count)
@@ -96,7 +121,10 @@ class Batch:
                 cross_ranges[first : first + size] = self.cross.ranges(chunk.row, chunk.start, size)
         return packed
 
+    def _is_short(self, chunk: Chunk) -> bool:
+        return len(chunk.token_ids) == self.width == 1
 
-def _count_blocks(chunk: Chunk) -> int:
-    size = len(chunk.token_ids)
-    return 0 if size == 1 else -(-(chunk.start % CHUNK + size) // CHUNK)
+    def _count_blocks(self, chunk: Chunk) -> int:
+        if self._is_short(chunk):
+            return 0
+        return -(-(chunk.start % CHUNK + len(chunk.token_ids)) // CHUNK)

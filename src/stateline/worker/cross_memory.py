@@ -1,13 +1,16 @@
 """Runs the encoder for new sequences, and knows which of its keys each token sees."""
 
+from itertools import zip_longest
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from stateline.kernels import Arena, Context
 from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
 from stateline.layers.encoder import CrossAttention
-from stateline.plan import Admission, EncoderInput
+from stateline.plan import Admission, EncoderInput, KeptInput
 
 _FOREVER = 2**31 - 1
 
@@ -24,14 +27,13 @@ class CrossMemory:
         self.generated_ranges = np.zeros((len(arena.cross_table), 2), np.int32)
 
     def admit(self, admission: Admission) -> None:
-        row, table = admission.row, self.arena.cross_table
-        table[row, : len(admission.cross_pages)] = upload(admission.cross_pages, table.device)
+        row = admission.row
         self.views[row], first_key = [], 0
-        for given in admission.encoder_inputs:
+        for given, kept in zip_longest(admission.encoder_inputs, admission.kept_inputs):
             keys = range(first_key, first_key + given.length)
             end = _FOREVER if given.end_position is None else given.end_position
             self.views[row].append((range(given.first_position, end), keys))
-            self._encode(given, row, keys)
+            self._fill(given, kept or KeptInput([], False), row, keys)
             first_key = keys.stop
         self.generated_ranges[row] = self.ranges(row, _FOREVER - 1, 1)
 
@@ -44,15 +46,31 @@ class CrossMemory:
             seeing[:, 1] = keys.stop
         return ranges
 
-    def _encode(self, given: EncoderInput, row: int, keys: range) -> None:
-        assert self.encoder is not None
-        table, page_tokens = self.arena.cross_table, self.arena.layout.cross_page_tokens
-        data = {
-            name: upload(array, table.device, array.dtype) for name, array in given.data.items()
-        }
-        encoded = self.encoder(data, given.length, self.context)
-        key = torch.arange(keys.start, keys.stop, device=table.device)
-        slots = table[row][key // page_tokens].long(), key % page_tokens
+    def _fill(self, given: EncoderInput, kept: KeptInput, row: int, keys: range) -> None:
+        """An input need not start at a page's start, so a kept one is copied and not shared."""
+        table = self.arena.cross_table
+        own = self._slots(table[row], keys)
+        places = [own]
+        if kept.pages:
+            places.append(self._slots(upload(kept.pages, table.device), range(len(keys))))
+        if kept.filled:
+            for stored in (self.arena.cross[layer.kv] for layer in self.layers):
+                stored.keys[own], stored.values[own] = stored.gather(*places[1])
+            return
+        encoded = self._encode(given)
         for layer in self.layers:
             stored = self.arena.cross[layer.kv]
-            stored.keys[slots], stored.values[slots] = layer.keys_and_values(encoded, self.context)
+            keys_and_values = layer.keys_and_values(encoded, self.context)
+            for slots in places:
+                stored.keys[slots], stored.values[slots] = keys_and_values
+
+    def _encode(self, given: EncoderInput) -> Tensor:
+        assert self.encoder is not None
+        device = self.arena.bytes.device
+        data = {name: upload(array, device, array.dtype) for name, array in given.data.items()}
+        return self.encoder(data, given.length, self.context)
+
+    def _slots(self, pages: Tensor, keys: range) -> tuple[Tensor, Tensor]:
+        key = torch.arange(keys.start, keys.stop, device=pages.device)
+        page_tokens = self.arena.layout.cross_page_tokens
+        return pages[key // page_tokens].long(), key % page_tokens

@@ -1,15 +1,15 @@
-"""The forward pass, and the rows on the device that it continues from."""
+"""One model's forward pass, and the rows on the device that it continues from."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from stateline.kernels import Arena, Context, Kernels, Progress
 from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
-from stateline.plan import StepPlan
+from stateline.plan import Admission
 from stateline.worker.batch import Batch, Packed
 from stateline.worker.cross_memory import CrossMemory
+from stateline.worker.graphs import DecodeGraphs
 
 
 class Forward:
@@ -19,36 +19,31 @@ class Forward:
         self.arena = arena
         self.device = arena.bytes.device
         self.cross = CrossMemory(decoder, Context(kernels), arena) if decoder.encoder else None
-        rows = len(arena.state_table)
-        self.progress = Progress(
-            *(torch.zeros(rows, dtype=torch.int32, device=self.device) for _ in Progress._fields)
-        )
+        self.progress = Progress.of(arena)
+        self.graphs: dict[int, DecodeGraphs] = {}  # by width
 
-    def update_rows(self, plan: StepPlan) -> None:
-        if plan.admissions:
-            rows = upload([admission.row for admission in plan.admissions], self.device)
-            pages = [admission.state_pages for admission in plan.admissions]
-            self.arena.state_table[rows] = upload(pages, self.device, np.int32)
-            self.progress.lengths.index_fill_(0, rows, 0)
-            self.progress.folded.index_fill_(0, rows, 0)
+    def capture_graphs(self, most_rows: int, width: int = 1) -> None:
+        self.graphs[width] = DecodeGraphs(self._run_packed, self.device, most_rows, width)
+
+    def admit(self, admissions: list[Admission]) -> None:
+        if admissions:
+            places = [(admission.row, admission.position) for admission in admissions]
+            rows, positions = upload(places, self.device).unbind(1)
+            self.progress.lengths[rows] = positions.int()
         if self.cross:
-            for admission in plan.admissions:
+            for admission in admissions:
                 self.cross.admit(admission)
-        if plan.kv_pages:
-            entries = [
-                (row, index, page)
-                for row, first_index, pages in plan.kv_pages
-                for index, page in enumerate(pages, first_index)
-            ]
-            rows, indices, page_ids = upload(entries, self.device).unbind(1)
-            self.arena.kv_table[rows, indices] = page_ids.int()
 
     def run(self, batch: Batch) -> Tensor:
         """The final hidden state of every token."""
+        if (graphs := self.graphs.get(batch.width)) and graphs.hold(batch):
+            return graphs.run(batch)
         packed = batch.pack()
-        return self.run_packed(packed, upload(packed.array, self.device, np.int32))
+        on_device = upload(packed.array, self.device, np.int32)
+        packed.add_proposal(on_device, batch.proposal)
+        return self._run_packed(packed, on_device)
 
-    def run_packed(self, packed: Packed, on_device: Tensor) -> Tensor:
+    def _run_packed(self, packed: Packed, on_device: Tensor) -> Tensor:
         step = packed.step(on_device, self.kernels, self.arena)
         self.kernels.locate(step, self.progress)
         return self.decoder(step)

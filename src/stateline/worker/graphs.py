@@ -1,6 +1,7 @@
-"""Steps of single tokens, replayed as CUDA graphs."""
+"""Steps that only decode or verify, replayed as CUDA graphs."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -9,8 +10,7 @@ from torch import Tensor
 
 from stateline.kernels.transfer import staged, upload
 from stateline.plan import StepPlan
-from stateline.worker.batch import Batch
-from stateline.worker.forward import Forward
+from stateline.worker.batch import Batch, Packed
 
 
 def batch_buckets(largest: int) -> list[int]:
@@ -29,31 +29,42 @@ def capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class DecodeGraphs:
-    """Every kernel must have run before, because a capture can't compile or load one."""
+    """Every kernel must have run before, because a capture can't compile or load one. The graphs
+    hold the addresses of all that `run` uses, so that must outlive them."""
 
-    def __init__(self, forward: Forward, largest: int) -> None:
-        self.forward = forward  # the graphs hold its tensors' addresses
-        self.buckets = batch_buckets(largest)
-        head = forward.decoder.head.data
-        self.hidden = head.new_empty(largest, head.shape[1])
+    def __init__(
+        self,
+        run: Callable[[Packed, Tensor], Tensor],
+        device: torch.device,
+        most_rows: int,
+        width: int,
+    ) -> None:
+        self.buckets = batch_buckets(most_rows)
         self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         pool = torch.cuda.graph_pool_handle()
-        # Largest first, so that the others fit in its memory.
+        # Largest first, so that the others fit in its memory, and can write to its result.
         for size in reversed(self.buckets):
-            packed = Batch(StepPlan()).pack(padding=size)
-            graph, inputs = torch.cuda.CUDAGraph(), upload(packed.array, forward.device, np.int32)
-            with torch.cuda.stream(capture_stream(forward.device)):
+            packed = Batch(StepPlan(width=width)).pack(padding=size)
+            graph, inputs = torch.cuda.CUDAGraph(), upload(packed.array, device, np.int32)
+            with torch.cuda.stream(capture_stream(device)):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
-                    self.hidden[:size] = forward.run_packed(packed, inputs)
+                    if size == most_rows:
+                        self.hidden = run(packed, inputs)
+                    else:
+                        self.hidden[: size * width] = run(packed, inputs)
                 finally:
                     graph.capture_end()
             self.graphs[size] = graph, inputs
 
+    def hold(self, batch: Batch) -> bool:
+        return batch.all_short and batch.short <= self.buckets[-1]
+
     def run(self, batch: Batch) -> Tensor:
-        size = self.buckets[bisect_left(self.buckets, batch.tokens)]
+        size = self.buckets[bisect_left(self.buckets, batch.short)]
         graph, inputs = self.graphs[size]
-        packed = batch.pack(padding=size - batch.tokens)
+        packed = batch.pack(padding=size - batch.short)
         inputs.copy_(staged(packed.array, inputs.device, np.int32), non_blocking=True)
+        packed.add_proposal(inputs, batch.proposal)
         graph.replay()
         return self.hidden[: batch.tokens]

@@ -28,6 +28,11 @@ def rehearse(runner: Runner, limits: Limits) -> None:
     plans = [_plan(sizes, runner.forward.arena.layout.state_pages) for sizes in steps]
     if (encoder := runner.forward.decoder.encoder) and limits.max_encoder_inputs:
         plans[0].admissions[-1].encoder_inputs = (encoder.largest_input(),)
+    plans[0].saves = [(0, 0)]
+    if 1 < (width := runner.forward.arena.layout.drafts + 1) <= budget:
+        for size in _powers_of_two(min(rows, budget // width)):
+            plans.append(_plan([1] * size, runner.forward.arena.layout.state_pages, longest))
+            plans.append(StepPlan(decode_rows=list(range(size)), width=width))
     for plan in plans:
         runner.submit(plan).wait()
     gc.collect()  # start-up leaves a full collection due, which would stall an early step
@@ -38,11 +43,13 @@ def _powers_of_two(largest: int) -> list[int]:
     return [largest, *(1 << power for power in reversed(range((largest - 1).bit_length())))]
 
 
-def _plan(sizes: list[int], state_pages: int) -> StepPlan:
+def _plan(sizes: list[int], state_pages: int, max_length: int = 0) -> StepPlan:
     plan = StepPlan()
     for row, size in enumerate(sizes):
         plan.admissions.append(
-            Admission(row, [0] * state_pages, _DEMANDING, 0, [0], 1, frozenset())
+            Admission(
+                row, [0] * state_pages, _DEMANDING, 0, [0], 1, frozenset(), max_length=max_length
+            )
         )
         plan.chunks.append(Chunk(row, 0, [0] * size, samples=True, targets=[0], first_scored=0))
     return plan

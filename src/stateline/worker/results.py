@@ -1,5 +1,6 @@
 """A step's results, on their way to the host."""
 
+import time
 from typing import NamedTuple
 
 import torch
@@ -7,24 +8,57 @@ from torch import Tensor
 
 from stateline.kernels.transfer import upload
 from stateline.plan import Scores, StepResult
+from stateline.worker.batch import Proposal
 
 
-class _ScoreTable(NamedTuple):
+class _Table(NamedTuple):
     rows: list[int]
-    columns: list[Tensor]  # the fields of Scores
+    columns: list[Tensor]
+
+    def read(self) -> list[tuple]:
+        return list(zip(self.rows, *(column.tolist() for column in self.columns), strict=True))
+
+
+class _Moment:
+    """When the device has finished all that has been queued so far."""
+
+    def __init__(self, device: torch.device, timed: bool = False) -> None:
+        self.event, self.time = None, time.perf_counter()
+        if device.type == "cuda":
+            self.event = torch.cuda.Event(enable_timing=timed)
+            self.event.record(torch.cuda.current_stream(device))
+
+    def wait(self) -> None:
+        if self.event:
+            self.event.synchronize()
+
+    def seconds_until(self, later: "_Moment") -> float:
+        if self.event and later.event:
+            return self.event.elapsed_time(later.event) / 1e3
+        return later.time - self.time
 
 
 class PendingResult:
-    """Each copy is queued behind the work that it needs. Only `wait` blocks."""
+    """Each copy is queued behind the work that it needs. Only `drafts` and `wait` block."""
 
-    def __init__(self) -> None:
-        self._sampled: list[tuple[list[int], Tensor]] = []
-        self._logprobs: list[_ScoreTable] = []
-        self._prompt_logprobs: list[_ScoreTable] = []
-        self._copied: torch.cuda.Event | None = None
+    def __init__(self, device: torch.device, timed: bool = False) -> None:
+        self._device = device
+        self._began = _Moment(device, timed) if timed else None
+        self._proposal = _Table([], [])
+        self._sampled: list[_Table] = []
+        self._verified: list[_Table] = []
+        self._logprobs: list[_Table] = []
+        self._prompt_logprobs: list[_Table] = []
+
+    def add_proposal(self, rows: list[int], proposal: Proposal) -> None:
+        self._proposal = _download(rows, *proposal)
+        self._proposed = _Moment(self._device)
 
     def add_tokens(self, rows: list[int], token_ids: Tensor) -> None:
-        self._sampled.append((rows, self._download(token_ids)[0]))
+        self._sampled.append(_download(rows, token_ids[:, None]))
+
+    def add_verified(self, rows: list[int], token_ids: Tensor, accepted: Tensor) -> None:
+        self._verified.append(_download(rows, token_ids, accepted))
 
     def add_scores(
         self,
@@ -46,31 +80,36 @@ class PendingResult:
             members = [index for index, wanted in enumerate(top_counts) if wanted == count]
             at = slice(None) if len(members) == len(rows) else upload(members, logprobs.device)
             top = logprobs[at].topk(count)
-            columns = self._download(
-                token_ids[at], chosen[at, 0], ranks[at], top.indices, top.values
-            )
-            tables.append(_ScoreTable([rows[index] for index in members], columns))
+            fields = token_ids[at], chosen[at, 0], ranks[at], top.indices, top.values
+            tables.append(_download([rows[index] for index in members], *fields))
+
+    def close(self) -> None:
+        self._ended = _Moment(self._device, timed=self._began is not None)
+
+    def drafts(self) -> dict[int, list[int]]:
+        self._proposed.wait()
+        return {row: token_ids[1 : 1 + count] for row, token_ids, count in self._proposal.read()}
 
     def wait(self) -> StepResult:
-        if self._copied:
-            self._copied.synchronize()
-        result = StepResult({}, dict(_read(self._logprobs)))
-        for rows, token_ids in self._sampled:
-            result.token_ids.update(zip(rows, token_ids.tolist(), strict=True))
-        for row, scores in _read(self._prompt_logprobs):
-            result.prompt_logprobs.setdefault(row, []).append(scores)
+        self._ended.wait()
+        result = StepResult({}, _scores(self._logprobs), _scores(self._prompt_logprobs))
+        for table in self._sampled:
+            result.token_ids.update(table.read())
+        for table in self._verified:
+            result.token_ids.update((row, ids[: count + 1]) for row, ids, count in table.read())
+        result.drafted = {row: count for row, _, count in self._proposal.read()}
+        if self._began:
+            result.seconds = self._began.seconds_until(self._ended)
         return result
 
-    def _download(self, *tensors: Tensor) -> list[Tensor]:
-        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        if tensors[0].is_cuda:
-            self._copied = torch.cuda.current_stream(tensors[0].device).record_event()
-        return copies
+
+def _download(rows: list[int], *tensors: Tensor) -> _Table:
+    return _Table(rows, [tensor.to("cpu", non_blocking=True) for tensor in tensors])
 
 
-def _read(tables: list[_ScoreTable]) -> list[tuple[int, Scores]]:
-    return [
-        (row, Scores(*fields))
-        for rows, columns in tables
-        for row, *fields in zip(rows, *(column.tolist() for column in columns), strict=True)
-    ]
+def _scores(tables: list[_Table]) -> dict[int, list[Scores]]:
+    by_row: dict[int, list[Scores]] = {}
+    for table in tables:
+        for row, *fields in table.read():
+            by_row.setdefault(row, []).append(Scores(*fields))
+    return by_row

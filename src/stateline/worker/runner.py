@@ -4,13 +4,17 @@ from torch import Tensor
 
 from stateline.config import SpeculativeConfig
 from stateline.kernels import Arena, Kernels
+from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
 from stateline.plan import StepPlan, TokenMasks
 from stateline.worker.batch import Batch
 from stateline.worker.forward import Forward
-from stateline.worker.graphs import DecodeGraphs
+from stateline.worker.proposers import DraftModel, NgramLookup, Proposer
 from stateline.worker.results import PendingResult
 from stateline.worker.sampler import Sampler
+from stateline.worker.tables import update_tables
+
+_MOST_VERIFIED_IN_A_GRAPH = 1024  # tokens; with more, the device is slower than the launches
 
 
 class Runner:
@@ -22,13 +26,24 @@ class Runner:
         speculation: SpeculativeConfig | None = None,
         draft: Decoder | None = None,
     ) -> None:
-        self.forward = Forward(decoder, kernels, arena)
-        self.sampler = Sampler(decoder, kernels, self.forward.progress)
-        self.graphs: DecodeGraphs | None = None
-        self._unsampled: tuple[Tensor, Batch] | None = None
+        self.forward = forward = Forward(decoder, kernels, arena)
+        self.sampler = Sampler(decoder, kernels, forward.progress)
+        self.forwards = [forward, Forward(draft, kernels, arena)] if draft else [forward]
+        self.proposer: Proposer | None = None
+        if draft:
+            self.proposer = DraftModel(forward, self.forwards[1], self.sampler.sampling)
+        elif speculation:
+            self.proposer = NgramLookup(forward, speculation)
+        self._times_steps = bool(speculation and speculation.adaptive)
+        self._unsampled: tuple[Tensor, Batch, PendingResult] | None = None
 
     def capture_graphs(self, rows: int, token_budget: int) -> None:
-        self.graphs = DecodeGraphs(self.forward, min(rows, token_budget))
+        for forward in self.forwards:
+            forward.capture_graphs(min(rows, token_budget))
+        width = self.forward.arena.layout.drafts + 1
+        if 1 < width <= token_budget:
+            tokens = min(token_budget, _MOST_VERIFIED_IN_A_GRAPH)
+            self.forward.capture_graphs(min(rows, tokens // width), width)
 
     def submit(self, plan: StepPlan) -> PendingResult:
         """Queue the step on the device, without waiting for it or for the step before."""
@@ -37,19 +52,36 @@ class Runner:
 
     def launch(self, plan: StepPlan) -> None:
         """Queue the forward pass alone. `sample` must follow before the next one."""
-        self.forward.update_rows(plan)
+        result = PendingResult(self.forward.device, timed=self._times_steps and not plan.chunks)
+        update_tables(self.forward.arena, plan)
+        self._copy(plan.restores)
+        for forward in self.forwards:
+            forward.admit(plan.admissions)
         self.sampler.admit(plan.admissions)
         batch = Batch(plan, self.forward.cross)
-        if self.graphs and batch.singles == batch.tokens:
-            self._unsampled = self.graphs.run(batch), batch
-        else:
-            self._unsampled = self.forward.run(batch), batch
+        if self.proposer and (proposal := self.proposer.propose(plan)):
+            batch.proposal = proposal
+            result.add_proposal(plan.decode_rows, proposal)
+        self._unsampled = self.forward.run(batch), batch, result
+        self._copy(plan.saves)
 
     def drafts(self) -> dict[int, list[int]]:
         """The launched step's drafts by row, which a grammar needs for its masks."""
-        return {}
+        assert self._unsampled
+        return self._unsampled[2].drafts()
 
     def sample(self, masks: TokenMasks | None) -> PendingResult:
         assert self._unsampled
-        (hidden, batch), self._unsampled = self._unsampled, None
-        return self.sampler.run(hidden, batch, masks)
+        (hidden, batch, result), self._unsampled = self._unsampled, None
+        self.sampler.run(hidden, batch, masks, result)
+        result.close()
+        return result
+
+    def _copy(self, moves: list[tuple[int, int]]) -> None:
+        if not moves:
+            return
+        on_device = upload(moves, self.forward.device)
+        self.forward.kernels.copy_pages(self.forward.arena.bytes, on_device)
+        sources, targets = on_device.unbind(1)
+        for forward in self.forwards:
+            forward.progress.folded[targets] = forward.progress.folded[sources]

@@ -10,8 +10,8 @@ from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
 from stateline.plan import Admission, TokenMasks
 from stateline.sampling_params import SamplingParams
-from stateline.worker.adjustments import Biases, Penalties, apply_masks
-from stateline.worker.batch import Batch
+from stateline.worker.adjustments import Biases, Lines, Penalties, apply_masks
+from stateline.worker.batch import Batch, Proposal
 from stateline.worker.results import PendingResult
 
 ROWS_AT_ONCE = 256  # bounds the memory of logits, for a long scored prompt or a large batch
@@ -45,24 +45,75 @@ class Sampler:
         self.sampling.settings[rows] = upload(settings, self.device, np.float32)
         self.sampling.seeds[rows] = seeds
 
-    def run(self, hidden: Tensor, batch: Batch, masks: TokenMasks | None = None) -> PendingResult:
-        result = PendingResult()
+    def run(
+        self, hidden: Tensor, batch: Batch, masks: TokenMasks | None, result: PendingResult
+    ) -> None:
         self._score_prompts(hidden, batch, result)
-        rows, tokens = list(batch.decode_rows), list(range(len(batch.decode_rows)))
+        rows = list(batch.decode_rows)
+        if proposal := batch.proposal:
+            verified = hidden[: proposal.token_ids.numel()].unflatten(0, (-1, batch.width))
+            for part in row_parts(len(rows), batch.width):
+                own = Proposal(*(tensor[part] for tensor in proposal))
+                self._verify(verified[part], rows[part], own, masks, result)
+            rows = []
+        tokens = list(range(len(rows)))
         for chunk, first_token in batch.chunks:
             if chunk.samples:
                 rows.append(chunk.row)
                 tokens.append(first_token + len(chunk.token_ids) - 1)
         if len(tokens) < len(hidden):
             hidden = hidden[upload(tokens, self.device)]
-        for part in _parts(len(rows)):
+        for part in row_parts(len(rows)):
             self._sample(hidden[part], rows[part], masks, result)
-        return result
 
     def _sample(
         self, hidden: Tensor, rows: list[int], masks: TokenMasks | None, result: PendingResult
     ) -> None:
-        logits = self._logits(hidden)
+        lines = Lines(rows, upload(rows, self.device), self.sampling, self.progress)
+        token_ids = self._draw(hidden, lines, masks, result)
+        self.penalties.count(token_ids[:, None], rows)
+        result.add_tokens(rows, token_ids)
+
+    def _verify(
+        self,
+        hidden: Tensor,
+        rows: list[int],
+        proposal: Proposal,
+        masks: TokenMasks | None,
+        result: PendingResult,
+    ) -> None:
+        """Sample after every draft, and accept drafts for as long as they are what was sampled.
+
+        The noise depends on the position alone, so these are the tokens that plain steps draw.
+        """
+        (given, drafts), device_rows = proposal, upload(rows, self.device)
+        width, progress = given.shape[1], self.progress
+        offsets = torch.arange(width, dtype=torch.int32, device=self.device)
+        real = offsets <= drafts[:, None]
+        positions = (progress.lengths[device_rows] - drafts)[:, None] + offsets
+        # For the kernel, each line is a row of its own.
+        owners = device_rows[:, None].expand(-1, width).flatten()
+        lines = Lines(
+            [row for row in rows for _ in range(width)],
+            torch.arange(len(owners), device=self.device),
+            SamplingRows(*(table[owners] for table in self.sampling)),
+            progress._replace(lengths=positions.flatten(), last_token_ids=given.flatten().clone()),
+            given[:, 1:],
+        )
+        hidden = hidden.where(real[..., None], 0).flatten(0, 1)  # padding may hold anything
+        token_ids = self._draw(hidden, lines, masks, result).view(-1, width)
+
+        wrong = (token_ids[:, :-1] != given[:, 1:]) | ~real[:, 1:]
+        accepted = (wrong.cumsum(1) == 0).sum(1, keepdim=True)
+        progress.lengths[device_rows] = positions.gather(1, accepted)[:, 0]
+        progress.last_token_ids[device_rows] = token_ids.gather(1, accepted)[:, 0]
+        self.penalties.count(token_ids, rows, accepted)
+        result.add_verified(rows, token_ids, accepted[:, 0])
+
+    def _draw(
+        self, hidden: Tensor, lines: Lines, masks: TokenMasks | None, result: PendingResult
+    ) -> Tensor:
+        logits, rows = self._logits(hidden), lines.rows
         # Log-probabilities are the model's own, so they are taken before any adjustment.
         top_counts = {
             index: count
@@ -73,18 +124,15 @@ class Sampler:
             scored = upload(list(top_counts), self.device)
             logprobs = logits[scored].log_softmax(1)
 
-        self.biases.apply(logits, rows, self.progress.lengths)
-        self.penalties.apply(logits, rows)
+        self.biases.apply(logits, lines)
+        self.penalties.apply(logits, lines)
         if masks:
-            apply_masks(logits, rows, masks)
-        device_rows = upload(rows, self.device)
-        token_ids = self.kernels.sample(logits, device_rows, self.sampling, self.progress)
-        self.penalties.count(token_ids, rows)
-
-        result.add_tokens(rows, token_ids)
+            apply_masks(logits, lines, masks)
+        token_ids = self.kernels.sample(logits, lines.indices, lines.sampling, lines.progress)
         if top_counts:
             scored_rows, counts = [rows[index] for index in top_counts], list(top_counts.values())
             result.add_scores(scored_rows, counts, logprobs, token_ids[scored], of_prompt=False)
+        return token_ids
 
     def _score_prompts(self, hidden: Tensor, batch: Batch, result: PendingResult) -> None:
         wanted = [
@@ -92,7 +140,7 @@ class Sampler:
             for chunk, first_token in batch.chunks
             for token, target in enumerate(chunk.targets, first_token + chunk.first_scored)
         ]
-        for part in _parts(len(wanted)):
+        for part in row_parts(len(wanted)):
             rows = [row for row, _, _ in wanted[part]]
             _, tokens, targets = upload(wanted[part], self.device).unbind(1)
             logprobs = self._logits(hidden[tokens]).log_softmax(1)
@@ -108,5 +156,6 @@ class Sampler:
         return temperature, params.min_p, top_k, params.top_p
 
 
-def _parts(rows: int) -> list[slice]:
-    return [slice(first, first + ROWS_AT_ONCE) for first in range(0, rows, ROWS_AT_ONCE)]
+def row_parts(rows: int, width: int = 1) -> list[slice]:
+    size = ROWS_AT_ONCE // width // 4 * 4  # a multiple of 4 keeps each part aligned for Triton
+    return [slice(first, first + size) for first in range(0, rows, size)]

@@ -16,7 +16,7 @@ from stateline.kernels.interface.delta_net import (
     DeltaNetMemory,
     DeltaNetWeights,
 )
-from stateline.kernels.step import CHUNK, FOLD, RING, Step
+from stateline.kernels.step import CHUNK, Step
 from stateline.kernels.torch.groups import SpanGroup, recurrent_groups
 
 _LEAST_LOG_DECAY = -60  # keeps exp off the denormal numbers, which are slow
@@ -142,7 +142,7 @@ def _write_checkpoint(tiles: Tiles, state_pages: Tensor, state: Tensor) -> None:
 
 def _read_ring(memory: DeltaNetMemory, group: SpanGroup) -> _Entries:
     """The entries before the group's tokens in order, and then zeros."""
-    positions = group.folded + torch.arange(FOLD, device=group.folded.device)
+    positions = group.folded + torch.arange(group.ring - 1, device=group.folded.device)
     live = (positions < group.positions[:, :1])[..., None, None]
     update, key, log_decay = (
         tiles.slots[_ring_index(tiles, group, positions)].where(live, 0) for tiles in memory[1:]
@@ -152,17 +152,17 @@ def _read_ring(memory: DeltaNetMemory, group: SpanGroup) -> _Entries:
 
 
 def _write_ring(memory: DeltaNetMemory, group: SpanGroup, entries: _Entries) -> None:
-    update, key, log_decay = (tensor[:, :, -RING:].transpose(1, 2) for tensor in entries)
+    update, key, log_decay = (tensor[:, :, -group.ring :].transpose(1, 2) for tensor in entries)
     neighbours = key.shape[2] // len(memory.keys.page_index)
     stored = update, key[:, :, ::neighbours], log_decay.mT
     for tiles, values in zip(memory[1:], stored, strict=True):
-        index = _ring_index(tiles, group, group.positions[:, -RING:])
+        index = _ring_index(tiles, group, group.positions[:, -group.ring :])
         tiles.slots[index] = values.to(tiles.slots.dtype)
 
 
 def _ring_index(tiles: Tiles, group: SpanGroup, positions: Tensor) -> tuple[Tensor, ...]:
     page, slot = tiles.index(group.state_pages)
-    return page[:, None], slot, positions[..., None] % RING
+    return page[:, None], slot, positions[..., None] % group.ring
 
 
 def _for_each_head(tensor: Tensor, heads: int) -> Tensor:

@@ -19,22 +19,27 @@ class SpanGroup(NamedTuple):
     positions: Tensor  # [span, token]
     folded: Tensor  # [span, 1]
     state_pages: Tensor  # [span, page]
+    ring: int  # the entries in a ring
 
 
 def recurrent_groups(step: Step) -> list[SpanGroup]:
     """Single tokens are batched. A longer span has work enough to go alone."""
-    spans, singles = step.host_spans, step.host_spans[: step.single_count]
+    singles = [span for span in step.host_spans if span.size == 1]
     groups = [singles[first : first + _MAX_GROUP] for first in range(0, len(singles), _MAX_GROUP)]
-    return [_group(step, group) for group in groups + [[span] for span in spans[len(singles) :]]]
+    return [_group(step, group) for group in groups + _longer(step)]
 
 
 def attention_groups(step: Step) -> list[SpanGroup]:
     """Single tokens are batched with those within 1.4 times their length, to bound the padding."""
     by_length = defaultdict(list)
-    for span in step.host_spans[: step.single_count]:
-        by_length[int(2 * math.log2(max(span.start, _SHORT)))].append(span)
-    longer = [[span] for span in step.host_spans[step.single_count :]]
-    return [_group(step, group) for group in [*by_length.values(), *longer]]
+    for span in step.host_spans:
+        if span.size == 1:
+            by_length[int(2 * math.log2(max(span.start, _SHORT)))].append(span)
+    return [_group(step, group) for group in [*by_length.values(), *_longer(step)]]
+
+
+def _longer(step: Step) -> list[list[Span]]:
+    return [[span] for span in step.host_spans if span.size > 1]
 
 
 def _group(step: Step, spans: list[Span]) -> SpanGroup:
@@ -43,4 +48,6 @@ def _group(step: Step, spans: list[Span]) -> SpanGroup:
     row, first_token, start, folded = torch.tensor(fields, device=device).split(1, dim=1)
     offsets = torch.arange(spans[0].size, device=device)
     state_pages = step.arena.state_table[row[:, 0]].long()
-    return SpanGroup(spans, first_token + offsets, start + offsets, folded, state_pages)
+    return SpanGroup(
+        spans, first_token + offsets, start + offsets, folded, state_pages, step.ring_entries
+    )

@@ -4,21 +4,25 @@ from stateline.kernels.step import FOLD, Progress, Span, Step
 
 
 def locate(step: Step, progress: Progress) -> None:
-    spans = step.spans
-    row, first_token, size = spans[:, :3].long().unbind(1)
-    start = progress.lengths[row]
-    end = start + size
-    fold_to = torch.where(size == 1, start, end) // FOLD * FOLD
-    spans[:, Span._fields.index("start") :] = torch.stack((start, progress.folded[row], fold_to), 1)
-    progress.lengths[row] = end.int()
-    progress.folded[row] = fold_to.int()
+    spans, arena = step.spans, step.arena
+    row, first_token, size, _, settled = spans[:, :5].long().unbind(1)
+    start = progress.lengths[row].long()
+    progress.lengths[row] = (start + size).int()
+    folded = fold_to = torch.zeros_like(start)
+    if arena.layout.state_pages:
+        state = arena.state_table[row, 0]
+        folded = progress.folded[state].long() * (start > 0)
+        passed = (start + settled) // FOLD * FOLD
+        fold_to = passed.maximum(start).where((passed > folded) & (settled >= 0), folded)
+        progress.folded[state] = fold_to.int()
+    spans[:, Span._fields.index("start") :] = torch.stack((start, folded, fold_to), 1)
 
-    token_rows = row.repeat_interleave(size)
-    tokens = torch.arange(len(token_rows), device=row.device)
-    positions = (start - first_token).repeat_interleave(size) + tokens
-    step.positions.copy_(positions)
-    unseen = step.token_ids < 0
-    step.token_ids[unseen] = progress.last_token_ids[token_rows[unseen]]
-    if page_tokens := step.arena.layout.page_tokens:
-        pages = step.arena.kv_table[token_rows, positions // page_tokens]
-        step.kv_slots.copy_(pages * page_tokens + positions % page_tokens)
+    span = torch.repeat_interleave(size)
+    offsets = torch.arange(len(span), device=row.device) - (size.cumsum(0) - size)[span]
+    tokens, positions, token_rows = first_token[span] + offsets, start[span] + offsets, row[span]
+    step.positions[tokens] = positions.int()
+    token_ids = step.token_ids[tokens]
+    step.token_ids[tokens] = token_ids.where(token_ids >= 0, progress.last_token_ids[token_rows])
+    if page_tokens := arena.layout.page_tokens:
+        pages = arena.kv_table[token_rows, positions // page_tokens]
+        step.kv_slots[tokens] = (pages * page_tokens + positions % page_tokens).int()

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from stateline.kernels.arena import Tiles
 from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
-from stateline.kernels.step import RING, Step
+from stateline.kernels.step import Step
 from stateline.kernels.torch.groups import SpanGroup, recurrent_groups
 
 _CHUNK = 8  # every token of a chunk has a whole state, and they should stay in the cache
@@ -46,8 +46,8 @@ def _scan(
         past = group.folded.T + torch.arange(backlog, device=c.device)[:, None]
         ring = memory.ring.slots[_ring_index(memory.ring, group, past)]
         state = _advance(state, ring, weights, live=past < group.positions[:, 0])[-1]
-    newest = _ring_index(memory.ring, group, group.positions.T[-RING:])
-    memory.ring.slots[newest] = entries[-RING:]
+    newest = _ring_index(memory.ring, group, group.positions.T[-group.ring :])
+    memory.ring.slots[newest] = entries[-group.ring :]
 
     # A single token folds only what came before it, and a longer span is alone in its group.
     final = max(spans[0].fold_to - spans[0].start, 0)
@@ -91,4 +91,4 @@ def _advance(
 
 
 def _ring_index(ring: Tiles, group: SpanGroup, positions: Tensor) -> tuple[Tensor, ...]:
-    return *ring.index(group.state_pages), positions[..., None] % RING
+    return *ring.index(group.state_pages), positions[..., None] % group.ring

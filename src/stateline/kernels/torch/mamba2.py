@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from stateline.kernels.arena import Tiles
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
-from stateline.kernels.step import CHUNK, FOLD, RING, Step
+from stateline.kernels.step import CHUNK, Step
 from stateline.kernels.torch.groups import SpanGroup, recurrent_groups
 
 
@@ -57,7 +57,9 @@ def _decode(
     y = _read_state(state, c) * decay + (weighted_x * (ring.b @ c.mT)).sum(-2, keepdim=True)
 
     if full := [index for index, span in enumerate(group.spans) if span.fold_to > span.folded]:
-        final = _Inputs(*(tensor[full] for tensor in ring)).between(0, FOLD)
+        earlier = torch.arange(group.ring, device=c.device) < (group.positions - group.folded)[full]
+        x, b, dt = (tensor[full] for tensor in ring)
+        final = _Inputs(x, b, dt * earlier[:, None, None, :, None])
         _write_checkpoint(
             memory.checkpoint, group.state_pages[full], _fold(state[full], final, rate)
         )
@@ -126,16 +128,16 @@ def _write_checkpoint(tiles: Tiles, state_pages: Tensor, state: Tensor) -> None:
 
 def _read_ring(memory: Mamba2Memory, group: SpanGroup, until: Tensor) -> _Inputs:
     """The entries in order. Those from `until` on repeat the last, with a dt of zero."""
-    positions = group.folded + torch.arange(RING, device=until.device)
-    entries = positions.minimum(until - 1) % RING
+    positions = group.folded + torch.arange(group.ring, device=until.device)
+    entries = positions.minimum(until - 1) % group.ring
     x, b, dt = (tiles.slots[_ring_index(tiles, group, entries)] for tiles in memory[1:])
     return _arrange(x, b, dt[:, :, 0].where((positions < until)[..., None], 0))
 
 
 def _write_ring(memory: Mamba2Memory, group: SpanGroup, x: Tensor, b: Tensor, dt: Tensor) -> None:
-    entries = group.positions[:, -RING:] % RING
+    entries = group.positions[:, -group.ring :] % group.ring
     for tiles, values in zip(memory[1:], (x, b, dt[:, :, None]), strict=True):
-        tiles.slots[_ring_index(tiles, group, entries)] = values[:, -RING:]
+        tiles.slots[_ring_index(tiles, group, entries)] = values[:, -group.ring :]
 
 
 def _ring_index(tiles: Tiles, group: SpanGroup, entries: Tensor) -> tuple[Tensor, ...]:

@@ -20,11 +20,13 @@ def rope_and_store(
         half, (cos, sin) = angles.shape[2], angles.split(1, dim=1)
         first, second = qkv[:, :-kv_heads, :half], qkv[:, :-kv_heads, half : 2 * half]
         first[:], second[:] = first * cos - second * sin, second * cos + first * sin
-    slots = step.once(_kv_slots)
-    kv.keys[slots], kv.values[slots] = keys, values
+    real, slots = step.once(_kv_slots)
+    kv.keys[slots], kv.values[slots] = keys[real], values[real]
     return query
 
 
-def _kv_slots(step: Step) -> tuple[Tensor, Tensor]:
-    slots, page_tokens = step.kv_slots.long(), step.arena.layout.page_tokens
-    return slots // page_tokens, slots % page_tokens
+def _kv_slots(step: Step) -> tuple[Tensor | slice, tuple[Tensor, Tensor]]:
+    """The tokens that are no padding, and each one's page and place."""
+    real = step.kv_slots >= 0 if step.width > 1 else slice(None)
+    slots, page_tokens = step.kv_slots[real].long(), step.arena.layout.page_tokens
+    return real, (slots // page_tokens, slots % page_tokens)

@@ -11,7 +11,7 @@ from stateline.kernels.triton.attention_kernels import (
     PART_EXTRAS,
     attend_dense,
     attend_long,
-    attend_single,
+    attend_short,
     join_splits,
 )
 from stateline.kernels.triton.common import LOG2_E, ceil_div, dot_width, power_of_two, shared_memory
@@ -19,6 +19,7 @@ from stateline.kernels.triton.overlap import overlapped
 
 _PROGRAMS_TO_FILL_A_GPU = 512
 _MAX_SPLITS = 32
+_QUERY_BYTES = 2**13  # to a program, if a span has several tokens; their sums must fit in registers
 
 
 def attention(query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
@@ -46,33 +47,25 @@ def _paged(
     out, (_, heads, head_size) = query.new_empty(query.shape), query.shape
     kv_heads, sizes = kv.keys.shape[2], _sizes(query, kv.keys)
     arguments = (query, *kv, out, step.spans, ranges, table, table.shape[1], scale * LOG2_E.value)
-    if singles := step.single_count:
+    if short := step.short_count:
+        group, width = heads // kv_heads, step.width
+        tokens = min(max(_QUERY_BYTES // (group * head_size * query.element_size()), 1), width)
+        programs = kv_heads * ceil_div(width, tokens)
         # A small batch has too few heads to fill the GPU, so its keys are split among programs.
-        splits = _PROGRAMS_TO_FILL_A_GPU // power_of_two(singles) // power_of_two(kv_heads)
+        splits = _PROGRAMS_TO_FILL_A_GPU // power_of_two(short) // power_of_two(programs)
         splits, parts = min(max(splits, 1), _MAX_SPLITS), None
         if splits > 1:
-            shape = (singles, heads, splits, head_size + PART_EXTRAS.value)
+            shape = (short * width, heads, splits, head_size + PART_EXTRAS.value)
             parts = query.new_empty(shape, dtype=torch.float32)
-        attend_single[(kv_heads, singles, splits)](
-            *arguments,
-            parts,
-            QUERIES=dot_width(heads // kv_heads),
-            **sizes,
-            KEYS=32 if head_size * query.element_size() <= 512 else 16,
-            **overlapped(),
-        )
+        attend_short[(programs, short, splits)](
+            *arguments, parts, QUERIES=dot_width(group * tokens), TOKENS=tokens, WIDTH=width,
+            KEYS=32 if head_size * query.element_size() <= 512 else 16, **sizes, **overlapped(),
+        )  # fmt: skip
         if splits > 1:
-            join_splits[(heads, singles)](
-                parts,
-                out,
-                step.spans,
-                splits,
-                heads,
-                head_size,
-                dot_width(head_size),
-                _MAX_SPLITS,
-                **overlapped(),
-            )
+            join_splits[(heads, short * width)](
+                parts, out, step.spans, splits, heads, head_size, dot_width(head_size),
+                _MAX_SPLITS, width, **overlapped(),
+            )  # fmt: skip
     if step.long_count:
         # Two wide heads that share keys go together, as one alone would leave half the SM idle.
         wide = head_size > 192 and query.element_size() == 2

@@ -88,29 +88,40 @@ def _attend(
 
 
 @triton.jit(do_not_specialize=["table_width"])
-def attend_single(
+def attend_short(
     query: tensor, keys: tensor, values: tensor, out: tensor, spans: tensor, ranges: tensor,
     table: tensor, table_width: tensor, scale: tensor, parts: tensor,
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, QUERIES: constexpr,
+    TOKENS: constexpr, WIDTH: constexpr,
 ) -> None:  # fmt: skip
-    """A program takes the query heads of one KV head, over one split of one sequence's keys."""
+    """A program takes one KV head's queries for TOKENS tokens, over one split of their keys."""
     let_next_start()
-    kv_head, span, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    row, token, size, position = load_span(spans, span)
-    if size == 0:
+    GROUP: constexpr = HEADS // KV_HEADS
+    kv_head, skipped = tl.program_id(0), 0
+    if TOKENS < WIDTH:
+        kv_head, skipped = kv_head % KV_HEADS, kv_head // KV_HEADS * TOKENS
+    row, first_token, size, start = load_span(spans, tl.program_id(1))
+    if size <= skipped:
         return
-    first, end = tl.zeros((), tl.int32), position + 1
-    if ranges is not None:
-        first, end = tl.load(ranges + 2 * token), tl.load(ranges + 2 * token + 1)
+    split, first, end = tl.program_id(2), tl.zeros((), tl.int32), start + size
+    if ranges is not None:  # generated tokens all see the same keys
+        first, end = tl.load(ranges + 2 * first_token), tl.load(ranges + 2 * first_token + 1)
     share = tl.cdiv(end - first, tl.num_programs(2) * KEYS) * KEYS
     first, end = first + split * share, tl.minimum(first + (split + 1) * share, end)
 
     wait_for_inputs()
     member = tl.arange(0, QUERIES)
-    head, real = kv_head * (HEADS // KV_HEADS) + member, member < HEADS // KV_HEADS
+    head, real, token = kv_head * GROUP + member, member < GROUP, first_token
+    seen = tl.zeros_like(member) + end
+    if WIDTH > 1:
+        offset = skipped + member // GROUP
+        head, token = kv_head * GROUP + member % GROUP, first_token + offset
+        real = (member < TOKENS * GROUP) & (offset < size)
+        if ranges is None:
+            seen = tl.minimum(seen, start + offset + 1)
     queries = _load_heads(query + token * Q_STRIDE + head * D, real, D)
-    visible = tl.zeros_like(member), tl.zeros_like(member) + end
+    visible = tl.zeros_like(member), seen
     source = keys + kv_head * D, values + kv_head * D, table + row * table_width, scale
     largest, mass, totals = _attend(
         _nothing_yet(queries), queries, visible, source, first, end,
@@ -119,7 +130,7 @@ def attend_single(
     if parts is None:
         _store_heads(out + (token * HEADS + head) * D, real, totals, mass, D)
     else:
-        part = parts + ((span * HEADS + head) * tl.num_programs(2) + split) * (D + PART_EXTRAS)
+        part = parts + ((token * HEADS + head) * tl.num_programs(2) + split) * (D + PART_EXTRAS)
         _store_heads(part, real, totals, mass, D)
         tl.store(part + D, largest, real)
         tl.store(part + D + 1, mass, real)
@@ -128,15 +139,15 @@ def attend_single(
 @triton.jit(do_not_specialize=["splits"])
 def join_splits(
     parts: tensor, out: tensor, spans: tensor, splits: tensor,
-    HEADS: constexpr, D: constexpr, BLOCK_D: constexpr, MAX_SPLITS: constexpr,
+    HEADS: constexpr, D: constexpr, BLOCK_D: constexpr, MAX_SPLITS: constexpr, WIDTH: constexpr,
 ) -> None:  # fmt: skip
     let_next_start()
-    head, span = tl.program_id(0), tl.program_id(1)
-    _, token, size, _ = load_span(spans, span)
-    if size == 0:
+    head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    _, _, size, _ = load_span(spans, token // WIDTH)
+    if size <= token % WIDTH:
         return
     split, d = tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_D)
-    part = parts + ((span * HEADS + head) * splits + split) * (D + PART_EXTRAS)
+    part = parts + ((token * HEADS + head) * splits + split) * (D + PART_EXTRAS)
     real = split < splits
     wait_for_inputs()
     means = tl.load(part[:, None] + d[None, :], real[:, None] & (d < D)[None, :], 0.0)

@@ -11,7 +11,6 @@ from stateline.kernels import step
 
 CHUNK = constexpr(step.CHUNK)
 FOLD = constexpr(step.FOLD)
-RING = constexpr(step.RING)
 SPAN_FIELDS = constexpr(len(step.Span._fields))
 LOG2_E = constexpr(1.4426950408889634)
 _ALIGNMENT = constexpr(layout.ALIGNMENT)
@@ -42,14 +41,14 @@ def load_span(spans: tensor, index: tensor) -> tuple[tensor, tensor, tensor, ten
     """A span's row, first token, size and start. The first two are 64-bit, as they make offsets."""
     span = spans + index * SPAN_FIELDS
     row, first_token = tl.load(span).to(tl.int64), tl.load(span + 1).to(tl.int64)
-    return row, first_token, tl.load(span + 2), tl.load(span + 4)
+    return row, first_token, tl.load(span + 2), tl.load(span + 5)
 
 
 @triton.jit
 def load_folds(spans: tensor, index: tensor) -> tuple[tensor, tensor]:
     """The position of a span's checkpoint before this step, and after it."""
     span = spans + index * SPAN_FIELDS
-    return tl.load(span + 5), tl.load(span + 6)
+    return tl.load(span + 6), tl.load(span + 7)
 
 
 @triton.jit

@@ -18,13 +18,14 @@ from stateline.kernels.triton.common import (
 )
 from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
 
-SINGLE = {"BLOCK": 512, "TOKENS": 1, "num_warps": 2}
+SHORT = {"BLOCK": 512, "num_warps": 2}
 LONG = {"BLOCK": 512, "TOKENS": 8, "num_warps": 4}
 
 
 def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, step: Step) -> Tensor:
     out, channels, layout = x.new_empty(x.shape), x.shape[1], step.arena.layout
-    work = ((step.single_count, None, SINGLE), (step.blocks.shape[0], step.blocks, LONG))
+    short = {**SHORT, "TOKENS": step.width}
+    work = ((step.short_count, None, short), (step.blocks.shape[0], step.blocks, LONG))
     for count, blocks, config in work:
         if count:
             _causal_conv[(ceil_div(channels, config["BLOCK"]), count)](
@@ -45,7 +46,7 @@ def _causal_conv(
 ) -> None:  # fmt: skip
     """A thread slides its channels along a block, TOKENS loads at a time.
 
-    Without `blocks`, each span is one token.
+    Without `blocks`, no span has more than TOKENS.
     """
     let_next_start()
     span, first = tl.program_id(1), tl.zeros((), tl.int32)
@@ -89,7 +90,7 @@ def _causal_conv(
 
     # Only the first block reads the window, so it can also rewrite it.
     if first == 0:
-        for age in tl.static_range(1 if blocks is None else ENTRIES):
+        for age in tl.static_range(TOKENS if blocks is None else ENTRIES):
             last, kept = size - 1 - age, only_if(age < size, real)
             newest = tl.load(x + (first_token + last) * X_STRIDE + channel, kept)
             tl.store(window + (start + last) % ENTRIES * CHANNELS + channel, newest, kept)

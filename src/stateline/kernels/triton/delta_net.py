@@ -16,22 +16,26 @@ from stateline.kernels.triton.delta_net_prefill import (
     scan,
     solve_chunks,
 )
+from stateline.kernels.triton.delta_net_verify import verify
 
 
 class _Tuning(NamedTuple):
     decode: dict[str, Any]
+    verify: dict[str, Any]
     solve: dict[str, Any]
     scan: dict[str, Any]
 
 
 _SIXTEEN_BITS = _Tuning(
     decode={"ROWS": 16, "STAGES": 3, "num_warps": 1},
+    verify={"ROWS": 16, "num_warps": 1},
     solve={"num_warps": 4, "maxnreg": 128},
     scan={"ROWS": 64, "STAGES": 2, "num_warps": 4},
 )
 # Float32 products don't use the matrix units, so they need more threads to fit in registers.
 _FLOAT32 = _Tuning(
     decode={"ROWS": 16, "STAGES": 2, "num_warps": 8},
+    verify={"ROWS": 16, "num_warps": 4},
     solve={"num_warps": 16},
     scan={"ROWS": 16, "STAGES": 1, "num_warps": 8},
 )
@@ -62,15 +66,21 @@ def delta_net_scan(
         "K": key.shape[2],
         "V": value_size,
         "BLOCK_K": dot_width(key.shape[2]),
+        "RING": step.ring_entries,
     }
 
     def sizes_of(kernel: Any) -> dict[str, Any]:
         return {name: size for name, size in sizes.items() if name in kernel.arg_names}
 
-    if singles := step.single_count:
+    short = step.short_count
+    if short and step.width > 1:
+        verify[(ceil_div(value_size, tuning.verify["ROWS"]), heads, short)](
+            *inputs, y, *weights, *tables, *tiles, **sizes, **tuning.verify
+        )
+    elif short:
         all_strips = ceil_div(value_size, tuning.decode["ROWS"])
-        strips = _strips_to_a_program(singles, heads, all_strips)
-        decode[(ceil_div(all_strips, strips), heads, singles)](
+        strips = _strips_to_a_program(short, heads, all_strips)
+        decode[(ceil_div(all_strips, strips), heads, short)](
             *inputs, y, *weights, *tables, *tiles, STRIPS=strips, **sizes, **tuning.decode
         )
     if spans := step.long_count:
@@ -82,12 +92,12 @@ def delta_net_scan(
             **sizes_of(solve_chunks), **tuning.solve,
         )  # fmt: skip
         scan[(ceil_div(value_size, tuning.scan["ROWS"]), heads, spans)](
-            query, key, value, y, matrices, vectors, *tables, singles, *tiles,
+            query, key, value, y, matrices, vectors, *tables, short, *tiles,
             **sizes_of(scan), **tuning.scan,
         )  # fmt: skip
         # Apart from the scan, since several of its programs read each of the old entries.
         fill_ring[(heads, spans)](
-            key, dt, *weights, *tables, singles, *tiles[-4:], **sizes_of(fill_ring)
+            key, dt, *weights, *tables, short, *tiles[-4:], **sizes_of(fill_ring)
         )
     return y
 

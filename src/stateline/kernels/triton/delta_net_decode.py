@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import RING, dot, find_tile, load_folds, load_span, only_if
+from stateline.kernels.triton.common import dot, find_tile, load_folds, load_span, only_if
 from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of, read_ring
 
 MAX_STRIPS = constexpr(8)  # two columns each, of the narrowest matrix product
@@ -20,7 +20,7 @@ def decode(
     Q_STRIDE: constexpr, K_STRIDE: constexpr, V_STRIDE: constexpr,
     BETA_STRIDE: constexpr, DT_STRIDE: constexpr,
     H: constexpr, QH: constexpr, KH: constexpr, VH: constexpr, K: constexpr, V: constexpr,
-    BLOCK_K: constexpr, ROWS: constexpr, STRIPS: constexpr, STAGES: constexpr,
+    BLOCK_K: constexpr, RING: constexpr, ROWS: constexpr, STRIPS: constexpr, STAGES: constexpr,
 ) -> None:  # fmt: skip
     """A program takes STRIPS strips, each ROWS value channels, of one head of one sequence.
 
@@ -48,7 +48,7 @@ def decode(
     share = tl.sigmoid(tl.load(beta + token * BETA_STRIDE + head).to(tl.float32))
     log_decay = log_decay_of(tl.load(dt + token * DT_STRIDE + head), a_log, dt_bias, head)
     entry, live, past_keys, left, decay = read_ring(
-        keys, log_decays, folded, position, H, K, BLOCK_K
+        keys, log_decays, folded, position, H, K, BLOCK_K, RING
     )
 
     column = tl.arange(0, 2 * MAX_STRIPS)[None, :]

@@ -13,7 +13,6 @@ from stateline.kernels.triton.common import (
     CHUNK,
     FOLD,
     LOG2_E,
-    RING,
     dot,
     find_tile,
     load_block,
@@ -111,7 +110,7 @@ def scan(
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr,
     Q_STRIDE: constexpr, K_STRIDE: constexpr, V_STRIDE: constexpr,
     H: constexpr, QH: constexpr, KH: constexpr, VH: constexpr, K: constexpr, V: constexpr,
-    BLOCK_K: constexpr, ROWS: constexpr, STAGES: constexpr,
+    BLOCK_K: constexpr, RING: constexpr, ROWS: constexpr, STAGES: constexpr,
 ) -> None:  # fmt: skip
     """A program walks ROWS value channels of one head through one span.
 
@@ -129,7 +128,7 @@ def scan(
     entry, live, past_keys, left, decay = read_ring(
         find_tile(ring_keys, pages, key_slot + key_head, RING * K, PAGE_BYTES),
         find_tile(ring_decays, pages, decay_slot, RING * H, PAGE_BYTES) + head,
-        folded, start, H, K, BLOCK_K,
+        folded, start, H, K, BLOCK_K, RING,
     )  # fmt: skip
     in_tile = (v < V) & (k < K)
     state = tl.load(tile + (v * K + k), only_if(folded > 0, in_tile), 0.0).to(tl.float32)
@@ -178,7 +177,7 @@ def fill_ring(
     spans: tensor, table: tensor, first_span: tensor,
     ring_keys: tensor, key_slot: tensor, ring_decays: tensor, decay_slot: tensor,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr, K_STRIDE: constexpr, DT_STRIDE: constexpr,
-    H: constexpr, KH: constexpr, K: constexpr, BLOCK_K: constexpr,
+    H: constexpr, KH: constexpr, K: constexpr, BLOCK_K: constexpr, RING: constexpr,
 ) -> None:  # fmt: skip
     """Put the keys and decays of a span's tokens past its new checkpoint into the ring."""
     head, span = tl.program_id(0), first_span + tl.program_id(1)

@@ -9,10 +9,12 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from stateline.kernels.interface import delta_net
-from stateline.kernels.triton.common import RING, softplus
+from stateline.kernels.triton.common import softplus
 
 L2_EPS = constexpr(delta_net.L2_EPS)
-RING_BLOCK = constexpr(16)  # the ring, padded to the smallest side of a matrix product
+RING_BLOCK = constexpr(
+    16
+)  # the most entries that wait to be folded, and the smallest side of a matrix product
 
 
 @triton.jit
@@ -32,7 +34,7 @@ def inverse_length(x: tensor) -> tensor:
 @triton.jit
 def read_ring(
     keys: tensor, log_decays: tensor, first: tensor, last: tensor,
-    H: constexpr, K: constexpr, BLOCK_K: constexpr,
+    H: constexpr, K: constexpr, BLOCK_K: constexpr, RING: constexpr,
 ) -> tl.tuple:  # fmt: skip
     """One head's entries from position `first` to `last`.
 

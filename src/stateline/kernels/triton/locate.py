@@ -7,10 +7,11 @@ from stateline.kernels.triton.common import FOLD, SPAN_FIELDS
 
 
 def locate(step: Step, progress: Progress) -> None:
-    table = step.arena.kv_table
+    arena, table = step.arena, step.arena.kv_table
     _locate[(step.spans.shape[0],)](
         step.spans, step.token_ids, step.positions, step.kv_slots, *progress,
-        table, table.shape[1], step.arena.layout.page_tokens, BLOCK=512,
+        arena.state_table, table, table.shape[1],
+        arena.layout.state_pages, arena.layout.page_tokens, BLOCK=512,
     )  # fmt: skip
 
 
@@ -18,22 +19,30 @@ def locate(step: Step, progress: Progress) -> None:
 def _locate(
     spans: tensor, token_ids: tensor, positions: tensor, kv_slots: tensor,
     lengths: tensor, folded: tensor, last_token_ids: tensor,
-    kv_table: tensor, table_width: tensor, PAGE_TOKENS: constexpr, BLOCK: constexpr,
+    state_table: tensor, kv_table: tensor, table_width: tensor,
+    STATE_PAGES: constexpr, PAGE_TOKENS: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     span = spans + tl.program_id(0) * SPAN_FIELDS
     row, first_token, size = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 2)
     if size == 0:
         return
-    start, was_folded = tl.load(lengths + row), tl.load(folded + row)
+    settled, start = tl.load(span + 4), tl.load(lengths + row)
+    was_folded = tl.zeros((), tl.int32)
+    if STATE_PAGES:
+        folded += tl.load(state_table + row * STATE_PAGES)
+        was_folded = tl.where(start > 0, tl.load(folded), 0)
     unseen = tl.load(token_ids + first_token) < 0
     tl.debug_barrier()  # every warp reads before one writes
 
-    fold_to = tl.where(size == 1, start, start + size) // FOLD * FOLD
-    tl.store(span + 4, start)
-    tl.store(span + 5, was_folded)
-    tl.store(span + 6, fold_to)
+    # Kernels fold a ring whole, so after accepted drafts a checkpoint lies past the multiple.
+    passed = tl.where(settled >= 0, (start + settled) // FOLD * FOLD, 0)
+    fold_to = tl.where(passed > was_folded, tl.maximum(passed, start), was_folded)
+    tl.store(span + 5, start)
+    tl.store(span + 6, was_folded)
+    tl.store(span + 7, fold_to)
     tl.store(lengths + row, start + size)
-    tl.store(folded + row, fold_to)
+    if STATE_PAGES:
+        tl.store(folded, fold_to)
     tl.store(token_ids + first_token, tl.load(last_token_ids + row), unseen)
 
     for first in range(0, size, BLOCK):

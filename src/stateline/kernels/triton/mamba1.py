@@ -6,11 +6,9 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
-from stateline.kernels.step import Step
+from stateline.kernels.step import FOLD, Step
 from stateline.kernels.triton.common import (
-    FOLD,
     LOG2_E,
-    RING,
     find_tile,
     load_folds,
     load_span,
@@ -36,13 +34,15 @@ def mamba1_scan(
     y, layout, inputs = x.new_empty(x.shape), step.arena.layout, (x, dt, b, c, gate)
     (channels, state_size), block = weights.a.shape, memory.checkpoint.slots.shape[2]
     tiles = [value for tiles in memory for value in (tiles.slots, tiles.first_slot)]
-    work = ((0, step.single_count, 1), (step.single_count, step.long_count, TOKENS_TO_A_LOAD))
+    short, at_once = step.short_count, min(power_of_two(step.width), TOKENS_TO_A_LOAD)
+    work = ((0, short, at_once), (short, step.long_count, TOKENS_TO_A_LOAD))
     for first_span, count, tokens in work:
         if count:
             _selective_scan[(channels // block, count)](
                 *inputs, y, *weights, step.spans, first_span, step.arena.state_table, *tiles,
                 layout.state_pages, layout.page_bytes, *(each.stride(0) for each in inputs),
                 channels, block, state_size, power_of_two(state_size), tokens,
+                step.ring_entries, FOLD + layout.drafts,
             )  # fmt: skip
     return y
 
@@ -55,6 +55,7 @@ def _selective_scan(
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr, X_STRIDE: constexpr, DT_STRIDE: constexpr,
     B_STRIDE: constexpr, C_STRIDE: constexpr, GATE_STRIDE: constexpr,
     CHANNELS: constexpr, BLOCK: constexpr, N: constexpr, BLOCK_N: constexpr, TOKENS: constexpr,
+    RING: constexpr, PAST: constexpr,
 ) -> None:  # fmt: skip
     """A program keeps one block of one sequence's state in registers. TOKENS is 1 for decoding."""
     block, span = tl.program_id(0), first_span + tl.program_id(1)
@@ -75,12 +76,12 @@ def _selective_scan(
 
     # All the loads go first, so that they wait for memory together.
     past: tl.tuple = ()
-    for age in tl.static_range(FOLD):
+    for age in tl.static_range(PAST):
         entry, live = ring + (folded + age) % RING * ENTRY, folded + age < start
         past_x = tl.load(entry + within, only_if(live, within < BLOCK), 0.0)
         past_dt = tl.load(entry + BLOCK + within, only_if(live, within < BLOCK), 0.0)
         past += ((past_x, past_dt, tl.load(entry + 2 * BLOCK + n, only_if(live, real), 0.0)),)
-    for age in tl.static_range(FOLD):
+    for age in tl.static_range(PAST):
         if folded + age < start:
             past_x, past_dt, past_b = past[age]
             state = _update(state, rate, past_x, softplus(past_dt + bias), past_b)

@@ -10,10 +10,12 @@ from stateline.kernels.step import CHUNK, Step
 from stateline.kernels.triton.common import ceil_div, dot_width, power_of_two
 from stateline.kernels.triton.mamba2_decode import COLUMNS, decode
 from stateline.kernels.triton.mamba2_prefill import DECAY_ROWS, fill_ring, prepare_decays, scan
+from stateline.kernels.triton.mamba2_verify import verify
 from stateline.kernels.triton.overlap import overlapped
 
 SCAN = {"num_warps": 4, "num_stages": 2}
 DECODE = {"num_warps": 4, "STAGES": 3, "maxnreg": 168}
+VERIFY = {"num_warps": 4}
 _HEADS_TO_PREPARE = 32
 _PROGRAMS_TO_FILL_A_GPU = 256
 
@@ -53,12 +55,16 @@ def mamba2_scan(
         "N": state_size,
         "BLOCK_P": dot_width(head_size),
         "BLOCK_N": dot_width(state_size),
+        "RING": step.ring_entries,
     }
     raw_dt = (dt, weights.dt_bias, *weights.dt_limits, dt.stride(0))
 
-    if singles := step.single_count:
-        block = _heads_to_a_program(singles, heads // groups, memory)
-        decode[(heads // block, singles)](
+    short = step.short_count
+    if short and step.width > 1:
+        verify[(heads, short)](*arguments, *raw_dt, **sizes, **VERIFY, **overlapped())
+    elif short:
+        block = _heads_to_a_program(short, heads // groups, memory)
+        decode[(heads // block, short)](
             *arguments, *raw_dt, HEADS=block, **sizes, **DECODE, **overlapped()
         )
     if step.long_count:
@@ -68,11 +74,11 @@ def mamba2_scan(
             decays, weights.a_log, step.spans, step.blocks, *raw_dt, heads, _HEADS_TO_PREPARE
         )
         grid = (heads, step.long_count)
-        scan[grid](*arguments, decays, singles, **sizes, **SCAN)
+        scan[grid](*arguments, decays, short, **sizes, **SCAN)
         # Apart from the scan, since all of a group's heads must first have read its old entries.
         block = _heads_to_a_program(_PROGRAMS_TO_FILL_A_GPU, heads // groups, memory)
         fill_ring[(heads // block, step.long_count)](
-            *arguments, singles, *raw_dt, HEADS=block, **sizes
+            *arguments, short, *raw_dt, HEADS=block, **sizes
         )
     return y
 

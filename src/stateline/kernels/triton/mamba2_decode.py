@@ -5,7 +5,6 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from stateline.kernels.triton.common import (
-    RING,
     dot,
     find_run,
     find_tile,
@@ -29,7 +28,7 @@ def decode(
     dt: tensor, dt_bias: tensor, dt_low: tensor, dt_high: tensor, DT_STRIDE: constexpr,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr, X_STRIDE: constexpr, B_STRIDE: constexpr,
     H: constexpr, G: constexpr, P: constexpr, N: constexpr, BLOCK_P: constexpr, BLOCK_N: constexpr,
-    HEADS: constexpr, STAGES: constexpr,
+    RING: constexpr, HEADS: constexpr, STAGES: constexpr,
 ) -> None:  # fmt: skip
     """A program takes HEADS heads of one group of one sequence.
 

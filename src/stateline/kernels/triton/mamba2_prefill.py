@@ -7,7 +7,6 @@ from triton.language import constexpr, tensor
 from stateline.kernels.triton.common import (
     CHUNK,
     FOLD,
-    RING,
     dot,
     find_tile,
     load_block,
@@ -65,6 +64,7 @@ def scan(
     decays: tensor, first_span: tensor,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr, X_STRIDE: constexpr, B_STRIDE: constexpr,
     H: constexpr, G: constexpr, P: constexpr, N: constexpr, BLOCK_P: constexpr, BLOCK_N: constexpr,
+    RING: constexpr,
 ) -> None:  # fmt: skip
     head, span = tl.program_id(0), first_span + tl.program_id(1)
     group = head // (H // G)
@@ -80,7 +80,7 @@ def scan(
         find_tile(ring_x, pages, x_slot + head, RING * P, PAGE_BYTES),
         find_tile(ring_b, pages, b_slot + group, RING * N, PAGE_BYTES),
         find_tile(ring_dt, pages, dt_slot, RING * H, PAGE_BYTES) + head,
-        decay_rate(tl.load(a_log + head)), folded, start, H, P, N,
+        decay_rate(tl.load(a_log + head)), folded, start, H, P, N, RING,
     )  # fmt: skip
 
     skipped = tl.load(skip + head)
@@ -119,7 +119,7 @@ def fill_ring(
     dt: tensor, dt_bias: tensor, dt_low: tensor, dt_high: tensor, DT_STRIDE: constexpr,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr, X_STRIDE: constexpr, B_STRIDE: constexpr,
     H: constexpr, G: constexpr, P: constexpr, N: constexpr, BLOCK_P: constexpr, BLOCK_N: constexpr,
-    HEADS: constexpr,
+    RING: constexpr, HEADS: constexpr,
 ) -> None:  # fmt: skip
     """Put a span's tokens past its new checkpoint into the ring."""
     span = first_span + tl.program_id(1)

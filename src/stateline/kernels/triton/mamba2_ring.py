@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import LOG2_E, RING, dot, softplus
+from stateline.kernels.triton.common import LOG2_E, dot, softplus
 
-RING_BLOCK = constexpr(16)  # the ring, padded to the smallest side of a matrix product
+RING_BLOCK = constexpr(
+    16
+)  # the most entries that wait to be folded, and the smallest side of a matrix product
 
 
 @triton.jit
@@ -26,7 +28,7 @@ def decay_rate(a_log: tensor) -> tensor:
 @triton.jit
 def fold_ring(
     state: tensor, xs: tensor, bs: tensor, dts: tensor, rate: tensor, first: tensor, last: tensor,
-    H: constexpr, P: constexpr, N: constexpr,
+    H: constexpr, P: constexpr, N: constexpr, RING: constexpr,
 ) -> tensor:  # fmt: skip
     """One head's state at position `first`, carried to `last` through its ring's tiles."""
     p, n = tl.arange(0, state.shape[0]), tl.arange(0, state.shape[1])

@@ -1,0 +1,67 @@
+"""A token and its drafts in the gated delta rule. They go to the ring, and no further."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from stateline.kernels.triton.common import dot, find_tile, load_folds, load_span, only_if
+from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of, read_ring
+
+
+@triton.jit(do_not_specialize=["state_slot", "update_slot", "key_slot", "decay_slot"])
+def verify(
+    query: tensor, key: tensor, value: tensor, beta: tensor, dt: tensor, y: tensor,
+    a_log: tensor, dt_bias: tensor, spans: tensor, table: tensor,
+    states: tensor, state_slot: tensor, ring_updates: tensor, update_slot: tensor,
+    ring_keys: tensor, key_slot: tensor, ring_decays: tensor, decay_slot: tensor,
+    STATE_PAGES: constexpr, PAGE_BYTES: constexpr,
+    Q_STRIDE: constexpr, K_STRIDE: constexpr, V_STRIDE: constexpr,
+    BETA_STRIDE: constexpr, DT_STRIDE: constexpr,
+    H: constexpr, QH: constexpr, KH: constexpr, VH: constexpr, K: constexpr, V: constexpr,
+    BLOCK_K: constexpr, RING: constexpr, ROWS: constexpr,
+) -> None:  # fmt: skip
+    """A program keeps ROWS value channels of one head in registers, and goes token by token."""
+    part, head = tl.program_id(0), tl.program_id(1)
+    row, first_token, size, start = load_span(spans, tl.program_id(2))
+    folded, fold_to = load_folds(spans, tl.program_id(2))
+    if size == 0:
+        return
+    pages, key_head = table + row * STATE_PAGES, head // (H // KH)
+    v, k = part * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK_K)
+    tile = find_tile(states, pages, state_slot + head, V * K, PAGE_BYTES)
+    updates = find_tile(ring_updates, pages, update_slot + head, RING * V, PAGE_BYTES)
+    keys = find_tile(ring_keys, pages, key_slot + key_head, RING * K, PAGE_BYTES)
+    log_decays = find_tile(ring_decays, pages, decay_slot, RING * H, PAGE_BYTES) + head
+
+    entry, live, past_keys, left, decay = read_ring(
+        keys, log_decays, folded, start, H, K, BLOCK_K, RING
+    )
+    cells, in_tile = tile + (v[:, None] * K + k[None, :]), (v < V)[:, None] & (k < K)[None, :]
+    state = tl.load(cells, only_if(folded > 0, in_tile), 0.0).to(tl.float32)
+    past = tl.load(
+        updates + (entry[None, :] * V + v[:, None]), (v < V)[:, None] & live[None, :], 0.0
+    )
+    state = dot((past * left[None, :]).to(past.dtype), past_keys, state * decay)
+    if fold_to > folded:
+        tl.store(cells, state, in_tile)
+
+    for index in range(size):
+        token, newest = first_token + index, (start + index) % RING
+        new_query = tl.load(query + token * Q_STRIDE + head // (H // QH) * K + k, k < K, 0.0)
+        new_key = tl.load(key + token * K_STRIDE + key_head * K + k, k < K, 0.0)
+        new_value = tl.load(value + token * V_STRIDE + head // (H // VH) * V + v, v < V, 0.0)
+        share = tl.sigmoid(tl.load(beta + token * BETA_STRIDE + head).to(tl.float32))
+        log_decay = log_decay_of(tl.load(dt + token * DT_STRIDE + head), a_log, dt_bias, head)
+
+        state *= tl.exp(log_decay)
+        shrink = inverse_length(new_key)
+        update = (new_value - tl.sum(state * new_key[None, :], 1) * shrink) * (share * shrink)
+        state += update[:, None] * new_key[None, :]
+        out = tl.sum(state * new_query[None, :], 1) * (inverse_length(new_query) * K**-0.5)
+        tl.store(y + (token * H + head) * V + v, out, v < V)
+
+        # The ring has entries to spare, so no program is still reading this one.
+        tl.store(updates + newest * V + v, update, v < V)
+        if part == 0:
+            tl.store(log_decays + newest * H, log_decay)
+            tl.store(keys + newest * K + k, new_key, only_if(head % (H // KH) == 0, k < K))

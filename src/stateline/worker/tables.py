@@ -1,0 +1,27 @@
+"""Keeps the arena's page tables as the scheduler has them."""
+
+import numpy as np
+
+from stateline.kernels import Arena
+from stateline.kernels.transfer import upload
+from stateline.plan import StepPlan
+
+
+def update_tables(arena: Arena, plan: StepPlan) -> None:
+    device = arena.bytes.device
+    if plan.admissions:
+        rows = upload([admission.row for admission in plan.admissions], device)
+        pages = [admission.state_pages for admission in plan.admissions]
+        arena.state_table[rows] = upload(pages, device, np.int32)
+    for admission in plan.admissions:
+        if pages_of_inputs := admission.cross_pages:
+            table = arena.cross_table[admission.row]
+            table[: len(pages_of_inputs)] = upload(pages_of_inputs, device)
+    if plan.kv_pages:
+        entries = [
+            (row, index, page)
+            for row, first_index, pages in plan.kv_pages
+            for index, page in enumerate(pages, first_index)
+        ]
+        rows, indices, page_ids = upload(entries, device).unbind(1)
+        arena.kv_table[rows, indices] = page_ids.int()

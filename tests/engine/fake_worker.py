@@ -1,0 +1,105 @@
+"""A worker that only keeps books. Its pages hold histories, so a wrong one changes the output."""
+
+from stateline.plan import Scores, StepResult
+
+VOCABULARY = 13
+
+
+def next_token(history):
+    return hash(tuple(history)) % VOCABULARY
+
+
+def seen_by(request_or_admission, tokens):
+    """The tokens, each with the encoder inputs that its position is the first to see."""
+    seen = list(tokens)
+    for given in request_or_admission.encoder_inputs:
+        if given.first_position < len(seen):
+            seen[given.first_position] += VOCABULARY * given.digest[0]
+    return seen
+
+
+class FakeWorker:
+    def __init__(self, layout, rng):
+        self.layout, self.rng = layout, rng
+        self.pages, self.admissions, self.kv_pages, self.tokens, self.last = {}, {}, {}, {}, {}
+
+    def run(self, plan):
+        self.copy(plan.restores)
+        for admission in plan.admissions:
+            self.admit(admission)
+        for row, first_index, pages in plan.kv_pages:
+            assert first_index <= len(self.kv_pages[row])
+            self.kv_pages[row][first_index:] = pages
+        result = StepResult({})
+        for row in plan.decode_rows:
+            self.decode(row, plan.width, result)
+        for chunk in plan.chunks:
+            assert chunk.token_ids and chunk.start == len(self.tokens[chunk.row])
+            self.feed(chunk.row, chunk.token_ids, settled=len(chunk.token_ids) - 1)
+            if chunk.samples:
+                result.token_ids[chunk.row] = [self.sample(chunk.row, [])]
+            assert chunk.first_scored >= 0 or not chunk.targets
+            after = chunk.token_ids[chunk.first_scored :]
+            result.prompt_logprobs[chunk.row] = [
+                Scores(target, after[index], 1, [], [])
+                for index, target in enumerate(chunk.targets)
+            ]
+        self.last.update({row: tokens[-1] for row, tokens in result.token_ids.items()})
+        self.copy(plan.saves)
+        return result
+
+    def copy(self, moves):
+        """The real copies run side by side."""
+        targets = {target for _, target in moves}
+        assert len(targets) == len(moves) and not targets & {source for source, _ in moves}
+        self.pages.update({target: self.pages[source] for source, target in moves})
+
+    def admit(self, admission):
+        row = admission.row
+        self.admissions[row], self.kv_pages[row] = admission, []
+        self.tokens[row] = admission.token_ids[: admission.position]
+        encoded = sum(given.length for given in admission.encoder_inputs)
+        assert len(admission.cross_pages) == self.layout.cross_pages(encoded)
+        self.pages.update(dict.fromkeys(admission.cross_pages, "encoded"))
+        for given, kept in zip(admission.encoder_inputs, admission.kept_inputs, strict=True):
+            assert not kept.filled or {self.pages[page] for page in kept.pages} == {given.digest}
+            self.pages.update(dict.fromkeys(kept.pages, given.digest))
+
+    def decode(self, row, width, result):
+        """Some drafts are right, and the rest enter the memory and are taken back."""
+        start, given = len(self.tokens[row]), [self.last[row]]
+        room = max(min(width - 1, self.admissions[row].max_length - start - 2), 0)
+        drafts = self.rng.randint(0, room)
+        accepted = self.rng.randint(0, drafts)
+        for index in range(drafts):
+            given.append((self.sample(row, given) + (index >= accepted)) % VOCABULARY)
+        self.feed(row, given, settled=0)
+        del self.tokens[row][start + accepted + 1 :]
+        result.token_ids[row] = [*given[1 : accepted + 1], self.sample(row, [])]
+        if width > 1:
+            result.drafted[row] = drafts
+
+    def sample(self, row, more):
+        return next_token(seen_by(self.admissions[row], self.tokens[row] + more))
+
+    def feed(self, row, tokens, settled):
+        """Checks that every page holds this row's past, and then writes to them."""
+        admission, start, size = (
+            self.admissions[row],
+            len(self.tokens[row]),
+            self.layout.page_tokens,
+        )
+        self.tokens[row] += tokens
+        history = seen_by(admission, self.tokens[row])
+        for index, page in enumerate(admission.state_pages):
+            if start:
+                own_index, folded, stored = self.pages[page]
+                assert own_index == index and folded <= start and stored[:start] == history[:start]
+            self.pages[page] = index, start + settled, history
+        for position in range(len(history) if size else 0):
+            page, place = self.kv_pages[row][position // size], position % size
+            if position < start:
+                assert self.pages[page][place] == history[: position + 1]
+            else:
+                kept = self.pages[page][:place] if place else []
+                self.pages[page] = [*kept, history[: position + 1]]

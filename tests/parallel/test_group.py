@@ -6,6 +6,7 @@ from tests.parallel.threads import on_ranks
 def test_collectives_take_strided_tensors():
     def run(ranks):
         group, x = ranks.tensor, torch.arange(12, dtype=torch.bfloat16).view(3, 4)
+        assert not group.capturable
         gathered = group.all_gather(x[:, group.rank :: 2])
         group.all_reduce(x[:, :1])
         return gathered.tolist(), x.tolist()
@@ -17,7 +18,7 @@ def test_collectives_take_strided_tensors():
 
 def test_a_sender_goes_on_and_may_overwrite_what_it_sent():
     def run(ranks):
-        stage, x, y = ranks.pipeline, torch.zeros(2), torch.zeros(3, dtype=torch.int64)
+        stage, x, y = ranks.pipeline, torch.zeros(4)[::2], torch.zeros(3, dtype=torch.int64)
         other, received = 1 - stage.rank, []
         for number in (1, 2):  # both send first, which would be a deadlock if they waited
             stage.send([x.fill_(number), y.fill_(stage.rank)], other)

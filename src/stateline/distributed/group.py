@@ -71,9 +71,10 @@ class Group:
         """Fill `tensors` from the next message that `rank` sends."""
         assert self.processes
         for x in tensors:
-            received = x.to(self._wire(x)).contiguous()
+            in_place = x.device == self._wire(x) and x.is_contiguous()
+            received = x if in_place else x.new_empty(x.shape, device=self._wire(x))
             self.processes.recv([received], rank, 0).wait()
-            if received is not x:
+            if not in_place:
                 x.copy_(received)
 
     def flush(self, keep: int = 0) -> None:

@@ -107,12 +107,16 @@ class AsyncDriver(Frontend):
             raise EngineDeadError(self.failure)
         self._engine.check_alive()
 
+    def listen(self) -> None:
+        """Take in the engine's reports from now on, in the running event loop."""
+        if not self.failure and (self._listener is None or self._listener.done()):
+            self._listener = asyncio.create_task(self._listen())
+
     @contextmanager
     def running(self, jobs: list[Job]) -> Iterator[Run]:
         """Queue the jobs. Whatever is unfinished when the block is left is aborted."""
         self.check_health()
-        if self._listener is None or self._listener.done():
-            self._listener = asyncio.create_task(self._listen())
+        self.listen()
         run, adds, sequences = Run(), [], dict[int, _Sequence]()
         for job in jobs:
             requests = self._requests(job)

@@ -63,7 +63,8 @@ class AsyncLLM:
             self._driver.abort(run)
 
     async def check_health(self) -> None:
-        """Raise `EngineDeadError` if the engine's process has ended."""
+        """Raise `EngineDeadError` if the engine's process has ended, or it has lost a rank."""
+        self._driver.listen()
         self._driver.check_health()
 
     def get_tokenizer(self) -> Any:

@@ -22,4 +22,4 @@ class NotEnoughMemoryError(StatelineError, RuntimeError):
 
 
 class EngineDeadError(StatelineError, RuntimeError):
-    """The engine's process has ended, so no request can be answered."""
+    """The engine's process has ended, or one of its ranks has failed, so it answers no more."""

@@ -36,6 +36,18 @@ def wait_until(condition, seconds=120):
     return result
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def rest_of(connection):
+    with connection:
+        return connection.makefile("rb").read()
+
+
 class Server:
     def __init__(self, log: Path, *arguments):
         openai = pytest.importorskip("openai")

@@ -5,10 +5,18 @@ import socket
 import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 
-from tests.server.running import ENDLESS, ENVIRONMENT, LONG, STATELINE, Server, wait_until
+from tests.server.running import (
+    ENDLESS,
+    ENVIRONMENT,
+    LONG,
+    STATELINE,
+    Server,
+    has_ended,
+    rest_of,
+    wait_until,
+)
 
 
 @pytest.fixture
@@ -18,18 +26,6 @@ def bare(folder, tmp_path):
     flags = ["--load-format", "dummy", "--skip-tokenizer-init", "--shutdown-timeout", 4, *LONG]
     with Server(tmp_path / "log", "--model", tmp_path, *flags) as server:
         yield server
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def rest_of(connection):
-    with connection:
-        return connection.makefile("rb").read()
 
 
 def test_sigterm_drains_until_the_timeout(bare):

@@ -61,7 +61,9 @@ async def one_round(url, numbers, outcomes):
 @pytest.mark.slow
 def test_a_soak_ends_with_every_page_free_and_memory_flat(folder, tmp_path):
     outcomes, sizes = Counter(), []
-    with Server(tmp_path / "log", folder, *LONG, "--max-num-seqs", 64) as server:
+    flags = ["--max-num-seqs", 64, "--kv-cache-memory-bytes", 16 * 2**20, *LONG]
+    with Server(tmp_path / "log", folder, *flags) as server:
+        idle = server.engine.memory_info().rss >> 20
         processes = [psutil.Process(server.process.pid), server.engine]
         for first in range(0, ROUNDS * REQUESTS_A_ROUND, REQUESTS_A_ROUND):
             numbers = iter(range(first, first + REQUESTS_A_ROUND))
@@ -69,7 +71,7 @@ def test_a_soak_ends_with_every_page_free_and_memory_flat(folder, tmp_path):
             server.wait_until_empty()
             sizes.append([process.memory_info().rss >> 20 for process in processes])
         log = server.log.read_text()
-    print("MiB in the server and the engine after each round:", sizes)
+    print(f"MiB in the engine at first: {idle}. In the server and it after each round: {sizes}")
     assert outcomes == {"answered": 4000, "left": 500, "malformed": 500}
     assert "generated tokens/s" in log and "Traceback" not in log
     assert all(last <= 1.1 * warm for warm, last in zip(sizes[1], sizes[-1], strict=True))

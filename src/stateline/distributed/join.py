@@ -1,5 +1,6 @@
 """Makes a rank's process groups. It leaves torch's global default group alone."""
 
+import socket
 from datetime import timedelta
 from urllib.parse import urlsplit
 
@@ -16,7 +17,7 @@ _PATIENCE = timedelta(hours=1)
 
 def join(store_url: str, host: str, rank: int, tensor: int, stages: int, *, nccl: bool) -> Ranks:
     """Every rank calls this at once. `host` is its own address, the only one that gloo binds."""
-    store = _open_store(store_url)
+    store = _open_store(store_url, serves=rank == 0)
     stage, place = divmod(rank, tensor)
     return Ranks(
         tensor=_group(dist.PrefixStore(f"stage{stage}", store), host, place, tensor, nccl),
@@ -24,14 +25,17 @@ def join(store_url: str, host: str, rank: int, tensor: int, stages: int, *, nccl
     )
 
 
-def _open_store(url: str) -> dist.Store:
+def _open_store(url: str, *, serves: bool) -> dist.Store:
     if url.startswith("file://"):
         store = dist.FileStore(url.removeprefix("file://"))
         store.set_timeout(_PATIENCE)
         return store
     parts = urlsplit(url)
     assert parts.hostname and parts.port
-    return dist.TCPStore(parts.hostname, parts.port, timeout=_PATIENCE)
+    address = parts.hostname, parts.port
+    # The store's own socket would listen on every interface.
+    listener = socket.create_server(address).detach() if serves else None
+    return dist.TCPStore(*address, is_master=serves, timeout=_PATIENCE, master_listen_fd=listener)
 
 
 def _group(store: dist.Store, host: str, rank: int, size: int, nccl: bool) -> Group:

@@ -7,13 +7,12 @@ import sys
 
 class RankProcess:
     def start(self, arguments: list[str], environment: dict[str, str]) -> None:
-        search_path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # to find plug-ins
         # As a module of its own, so that the user's script needs no `if __name__` guard.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "stateline.executor.rank", *arguments],
             stdin=subprocess.PIPE,  # the rank ends when this closes, however its parent went
             stdout=2,  # what a library prints is no result
-            env=os.environ | search_path | environment,
+            env=os.environ | environment,
             start_new_session=True,  # Ctrl-C is for the engine to act on
         )
 

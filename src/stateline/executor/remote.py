@@ -6,12 +6,13 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any, NoReturn
 
 from stateline import checks, errors, plugins
 from stateline.config import EngineConfig
 from stateline.console import logger
-from stateline.errors import EngineDeadError
+from stateline.errors import EngineDeadError, InvalidArgumentError
 from stateline.executor import wire
 from stateline.executor.machines import Machines, ThisMachine, sharing_gpu
 from stateline.executor.supervisor import Supervisor
@@ -53,7 +54,7 @@ class RemoteWorkers:
         try:
             self._switchboard = Switchboard(machines.engine_host)
             self._disconnect = weakref.finalize(self, self._switchboard.close)
-            self._start(config, files, machines.seats)
+            self._start(config, files, machines)
         except BaseException:  # its traceback would keep this object, and so the ranks, alive
             self.end_processes()
             raise
@@ -91,14 +92,16 @@ class RemoteWorkers:
                     f"If a step can take that long, raise {TIMEOUT_VARIABLE}."
                 )
 
-    def _start(self, config: EngineConfig, files: ModelFiles, seats: list[wire.Seat]) -> None:
+    def _start(self, config: EngineConfig, files: ModelFiles, machines: Machines) -> None:
+        seats = machines.seats
         on_gpus = seats[0].gpu is not None
         config = replace(config, device="cuda" if on_gpus else "cpu")
         if sharing_gpu():
             share = config.gpu_memory_utilization / len(seats)
             config = replace(config, gpu_memory_utilization=share)
         nccl = on_gpus and not sharing_gpu()
-        store, level = self._switchboard.store, logger.getEffectiveLevel()
+        store = machines.store or f"file://{self._switchboard.folder}/store"
+        level = logger.getEffectiveLevel()
         self._supervisor.start(self._switchboard.rank_arguments)
         self._await_connections(len(seats))
         self._send(wire.Start(config, files, seats, store, nccl, plugins.registered, level))
@@ -160,7 +163,16 @@ class RemoteWorkers:
 
 
 def _reserve(config: EngineConfig) -> Machines:
-    return ThisMachine(config)
+    if config.distributed_executor_backend != "ray":
+        return ThisMachine(config)
+    if not find_spec("ray"):
+        raise InvalidArgumentError(
+            "distributed_executor_backend='ray' needs Ray: pip install 'stateline[ray]'. "
+            "On one machine, 'mp' does without it."
+        )
+    from stateline.executor.ray_cluster import RayCluster
+
+    return RayCluster(config)
 
 
 def _step_timeout() -> float:

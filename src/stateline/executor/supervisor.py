@@ -1,5 +1,7 @@
 """Starts the ranks' processes, and ends them all as soon as one of them ends."""
 
+import os
+import sys
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from threading import Event, Lock, Thread
 
@@ -22,6 +24,7 @@ class Supervisor:
     def start(self, arguments: list[str]) -> None:
         machines = self._machines
         environment = _EVERYWHERE | ({} if machines.engine_host else _ON_ONE_MACHINE)
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))  # for plug-ins
         endings = [
             machines.start(rank, [str(rank), *arguments], environment)
             for rank in range(len(machines.seats))

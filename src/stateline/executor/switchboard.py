@@ -1,11 +1,9 @@
 """The engine's end of its connections to the ranks."""
 
 import shutil
-import socket
 import tempfile
 
 import zmq
-from torch.distributed import TCPStore
 
 from stateline.executor import wire
 from stateline.packing import pack
@@ -21,16 +19,14 @@ class Switchboard:
         self._calls.hwm = self._reports.hwm = 0  # no send blocks, or drops its message
         self._calls.linger = 0
         self._calls.xpub_verbose = True  # tells of each rank that connects
-        self._folder = tempfile.mkdtemp(prefix="stateline-") if host is None else None
-        self._store_server: TCPStore | None = None
+        self.folder = tempfile.mkdtemp(prefix="stateline-") if host is None else None
         for name, end in ("calls", self._calls), ("reports", self._reports):
-            end.bind(f"ipc://{self._folder}/{name}" if host is None else f"tcp://{host}:*")
-        self.store = f"file://{self._folder}/store" if host is None else self._serve_store(host)
+            end.bind(f"ipc://{self.folder}/{name}" if host is None else f"tcp://{host}:*")
 
     @property
     def rank_arguments(self) -> list[str]:
         ends = [end.getsockopt_string(zmq.LAST_ENDPOINT) for end in (self._calls, self._reports)]
-        return [*ends, self._folder] if self._folder else ends
+        return [*ends, self.folder] if self.folder else ends
 
     def accept(self, seconds: float) -> bool:
         """Whether one more rank has connected. It hears only the calls that are sent later."""
@@ -47,14 +43,5 @@ class Switchboard:
     def close(self) -> None:
         self._calls.close()
         self._reports.close()
-        self._store_server = None
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _serve_store(self, host: str) -> str:
-        listener = socket.create_server((host, 0))  # the store's own would listen on every address
-        port = listener.getsockname()[1]
-        self._store_server = TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return f"tcp://{host}:{port}"
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)

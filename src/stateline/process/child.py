@@ -6,54 +6,64 @@ import shutil
 import signal
 import sys
 import threading
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import zmq
+from torch import cuda
 
 from stateline import plugins
 from stateline.console import logger
 from stateline.engine.core import Engine
 from stateline.errors import InvalidArgumentError, StatelineError
+from stateline.executor.remote import RemoteWorkers
 from stateline.loading.files import ModelFiles
+from stateline.packing import pack
 from stateline.process import wire
-from stateline.worker.device import choose_device
 
 # Every stream waits for a whole step, so on a GPU a step is kept shorter than it is offline.
-STREAMING_TOKEN_BUDGET = 2048
+STREAMING_TOKEN_BUDGET = 1536
+_LIFE_CHECK_MS = 100
 
 
 def main(folder: Path) -> None:
     # A service manager signals both processes, and the parent still needs this one to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    watcher = threading.Thread(target=_end_with_parent, args=[folder], daemon=True)
+    at_end = ExitStack()
+    at_end.callback(shutil.rmtree, folder, ignore_errors=True)
+    watcher = threading.Thread(target=_end_with_parent, args=[at_end], daemon=True)
     watcher.start()
     reports, commands = wire.open_sockets(folder, sends="reports", receives="commands")
     try:
         engine = _start(wire.decode_command(commands.recv()))
+        if isinstance(engine.worker, RemoteWorkers):
+            at_end.callback(engine.worker.end_processes)
+        gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of a step
+        reports.send(pack(wire.Started(engine.facts)))
+        while True:
+            _await_work(engine, commands)
+            _obey(engine, commands)
+            updates = engine.step()
+            reports.send(pack(wire.Stepped(updates, engine.stats())))
     except StatelineError as error:
-        reports.send(wire.encode(wire.Refused(type(error).__name__, str(error))))
+        reports.send(pack(wire.Failed(type(error).__name__, str(error))))
         watcher.join()
-        return
-    gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of a step
-    reports.send(wire.encode(wire.Started(engine.facts)))
-    while True:
-        _obey(engine, commands)
-        updates = engine.step()
-        reports.send(wire.encode(wire.Stepped(updates, engine.stats())))
 
 
-def _end_with_parent(folder: Path) -> None:
+def _end_with_parent(at_end: ExitStack) -> None:
     os.read(sys.stdin.fileno(), 1)  # returns when the parent closes the pipe, or dies
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)
+    try:
+        at_end.close()
+    finally:
+        os._exit(0)
 
 
 def _start(start: wire.Start) -> Engine:
     logger.setLevel(start.log_level)
     plugins.registered.update(start.registered_models)
     config = start.config
-    if config.max_num_batched_tokens is None and choose_device(config).type == "cuda":
+    if config.max_num_batched_tokens is None and config.device != "cpu" and cuda.is_available():
         config = replace(config, max_num_batched_tokens=STREAMING_TOKEN_BUDGET)
     files = ModelFiles.open(config.model, config.revision, config.download_dir)
     engine = Engine(config, files, start.vocabulary)
@@ -65,10 +75,14 @@ def _start(start: wire.Start) -> Engine:
     return engine
 
 
+def _await_work(engine: Engine, commands: zmq.Socket) -> None:
+    while not (engine.has_work or commands.poll(_LIFE_CHECK_MS)):
+        if isinstance(engine.worker, RemoteWorkers):
+            engine.worker.check_alive()
+
+
 def _obey(engine: Engine, commands: zmq.Socket) -> None:
-    """Carry out the commands that have come. An idle engine waits for one."""
-    if not engine.has_work:
-        commands.poll()
+    """Carry out the commands that have come."""
     while commands.poll(0):
         command = wire.decode_command(commands.recv())
         if isinstance(command, wire.Abort):

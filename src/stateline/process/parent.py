@@ -7,6 +7,7 @@ import sys
 import tempfile
 import weakref
 from pathlib import Path
+from typing import Any
 
 import zmq
 import zmq.asyncio
@@ -14,13 +15,17 @@ import zmq.asyncio
 from stateline import errors, plugins
 from stateline.config import EngineConfig
 from stateline.console import logger
-from stateline.errors import EngineDeadError, InvalidArgumentError
+from stateline.errors import EngineDeadError
 from stateline.grammar.vocabulary import Vocabulary
+from stateline.packing import pack
 from stateline.plan import ModelFacts
 from stateline.process import wire
 
 _LIFE_CHECK_MS = 100
-_EXIT_SECONDS = 5
+_EXIT_SECONDS = 15  # enough to stop its ranks
+# On a CPU, oneDNN and torch each keep the code for 1,024 shapes of product, at half a MiB apiece.
+# A step uses only a few, but each number of tokens brings its own.
+_SMALL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
 
 class EngineProcess:
@@ -29,10 +34,11 @@ class EngineProcess:
         self._commands, self._reports = wire.open_sockets(
             folder, sends="commands", receives="reports"
         )
+        search_path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # to find plug-ins
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "stateline.process.child", folder],
             stdin=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # to find plug-ins
+            env=_SMALL_CACHES | os.environ | search_path,
             start_new_session=True,  # Ctrl-C is for this process to act on
         )
         self.close = weakref.finalize(
@@ -44,20 +50,10 @@ class EngineProcess:
         self.send(wire.Start(config, vocabulary, plugins.registered, logger.getEffectiveLevel()))
         while not self._reports.poll(_LIFE_CHECK_MS):
             self.check_alive()
-        report = wire.decode_report(self._reports.recv())
-        if isinstance(report, wire.Refused):
-            raise getattr(errors, report.error_class)(report.message)
-        return report.facts
+        return self._next_report().facts
 
     def send(self, command: wire.Start | list[wire.Add] | wire.Abort) -> None:
-        try:
-            message = wire.encode(command)
-        except (OverflowError, UnicodeEncodeError):
-            raise InvalidArgumentError(
-                "Integers such as seed and max_tokens must fit in 64 bits, and text must be "
-                "valid Unicode."
-            ) from None
-        self._commands.send(message)
+        self._commands.send(pack(command))
 
     def listen(self) -> zmq.asyncio.Socket:
         """Return the socket for `receive`, tied to the running event loop."""
@@ -69,13 +65,19 @@ class EngineProcess:
             self.check_alive()
         reports = []
         while self._reports.poll(0):
-            reports.append(wire.decode_report(self._reports.recv()))
+            reports.append(self._next_report())
         return reports
 
     def check_alive(self) -> None:
         if (status := self._process.poll()) is not None:
             how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
             raise EngineDeadError(f"The engine's process {how}. See its log, and start it again.")
+
+    def _next_report(self) -> Any:
+        report = wire.decode_report(self._reports.recv())
+        if isinstance(report, wire.Failed):
+            raise getattr(errors, report.error_class)(report.message)
+        return report
 
 
 def _end(process: subprocess.Popen[bytes], folder: Path, sockets: list[zmq.Socket]) -> None:

@@ -1,15 +1,14 @@
-"""What crosses between the two processes. It is typed MessagePack, which can run no code."""
+"""What crosses between the two processes."""
 
 from pathlib import Path
-from typing import Any
 
 import msgspec
-import numpy as np
 import zmq
 
 from stateline.config import EngineConfig
 from stateline.engine.messages import EngineStats, Request, Update
 from stateline.grammar.vocabulary import Vocabulary
+from stateline.packing import unpacker
 from stateline.plan import ModelFacts
 
 
@@ -35,8 +34,8 @@ class Started(msgspec.Struct, tag=True):
     facts: ModelFacts
 
 
-class Refused(msgspec.Struct, tag=True):
-    """The engine can't start."""
+class Failed(msgspec.Struct, tag=True):
+    """The engine can't start, or has lost a rank."""
 
     error_class: str  # a name in stateline.errors
     message: str
@@ -47,18 +46,8 @@ class Stepped(msgspec.Struct, tag=True):
     stats: EngineStats
 
 
-def _pack_array(array: np.ndarray) -> object:
-    return array.dtype.str, array.shape, array.tobytes()
-
-
-def _unpack_array(_: type, packed: Any) -> np.ndarray:
-    dtype, shape, data = packed
-    return np.frombuffer(data, dtype).reshape(shape).copy()  # torch wants it writable
-
-
-encode = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
-decode_command = msgspec.msgpack.Decoder(Start | list[Add] | Abort, dec_hook=_unpack_array).decode
-decode_report = msgspec.msgpack.Decoder(Started | Refused | Stepped).decode
+decode_command = unpacker(Start | list[Add] | Abort)
+decode_report = unpacker(Started | Failed | Stepped)
 
 
 def open_sockets(folder: Path, *, sends: str, receives: str) -> tuple[zmq.Socket, zmq.Socket]:

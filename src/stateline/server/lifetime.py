@@ -82,6 +82,7 @@ async def _run(
     host, port = listener.getsockname()[:2]
     listener.listen(server.config.backlog)
     logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    driver.listen()  # an idle engine may lose a rank too
     tasks = [asyncio.create_task(_supervise(server, driver, drain_seconds))]
     if metrics:
         tasks.append(asyncio.create_task(_log_status(metrics)))

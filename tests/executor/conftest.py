@@ -1,0 +1,14 @@
+import pytest
+
+from tests.api.text_model import write_text_model
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _needs_the_sockets_packages():
+    for name in ("msgspec", "zmq"):
+        pytest.importorskip(name)
+
+
+@pytest.fixture(scope="package")
+def folder(checkpoint, tmp_path_factory):
+    return write_text_model(checkpoint("bamba"), tmp_path_factory.mktemp("ranks"))

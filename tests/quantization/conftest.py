@@ -5,6 +5,7 @@ from triton.runtime import interpreter
 
 from stateline.kernels.interface.fp8 import FP8
 from stateline.kernels.triton import fp8_tiles
+from tests.parallel.conftest import split_llm  # noqa: F401
 
 
 @pytest.fixture

@@ -1,2 +1,100 @@
-def plan() -> None:
-    raise NotImplementedError
+"""`stateline plan`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+
+from stateline import checks
+from stateline.arguments import check_arguments
+from stateline.cli.flags import Flags, Model, with_shared_flags
+
+_FIGURES = [
+    ("Weights", "weights_gib_per_gpu", "GiB"),
+    ("Weights on the host", "offloaded_gib_per_gpu", "GiB"),
+    ("Room to fetch those into", "staging_gib_per_gpu", "GiB"),
+    ("Working memory (estimated)", "working_gib_per_gpu", "GiB"),
+    ("Arena, for state and KV", "arena_gib_per_gpu", "GiB"),
+    ("State for each sequence", "state_mib_per_sequence", "MiB"),
+    ("KV for each token", "kv_kib_per_token", "KiB"),
+    ("KV for each image or encoder input", "cross_mib_per_input", "MiB"),
+]
+_ALWAYS_SHOWN = ("state_mib_per_sequence", "kv_kib_per_token")
+
+
+@with_shared_flags
+def plan(
+    model: Model,
+    gpu_memory_gib: Annotated[
+        float | None,
+        typer.Option(help="Each GPU's memory. The default is this machine's GPU's, or else 80."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    *,
+    engine: Flags,
+) -> None:
+    """Say what a model needs on each GPU, and how many sequences fit. Reads only its config."""
+    if gpu_memory_gib is not None:
+        checks.number("--gpu-memory-gib", gpu_memory_gib, low=0, high=2**20, exclude_low=True)
+    config = check_arguments(model, engine).engine
+    from stateline.planning.report import make_plan
+
+    report = make_plan(config, gpu_memory_gib)
+    if as_json:
+        print(json.dumps(report, indent=1))
+        return
+    out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    _print_memory(out, report)
+    (_print_sequences if report["fits"] else _print_alternatives)(out, report)
+
+
+def _print_memory(out: Console, report: dict[str, Any]) -> None:
+    out.print(
+        f"{report['architecture']} in {report['dtype']} on {_gpus(report)} of "
+        f"{report['gpu_memory_gib']:.4g} GiB, with {report['usable_gib_per_gpu']:.2f} GiB usable"
+    )
+    staged = len(report["stages"]) > 1
+    table = Table("On each GPU", Column("at most" if staged else "size", justify="right"))
+    for label, key, unit in _FIGURES:
+        if report[key] or key in _ALWAYS_SHOWN:
+            table.add_row(label, f"{report[key]:,.2f} {unit}")
+    out.print(table)
+    if staged:
+        weights = ", ".join(f"{stage['weights_gib_per_gpu']:,.2f}" for stage in report["stages"])
+        out.print(f"Weights on each GPU, by stage: {weights} GiB")
+
+
+def _print_sequences(out: Console, report: dict[str, Any]) -> None:
+    table = Table(*(Column(name, justify="right") for name in ("Tokens", "Sequences that fit")))
+    for row in report["sequences"]:
+        table.add_row(f"{row['length']:,}" if row["length"] else "any", f"{row['count']:,}")
+    out.print(table)
+    out.print(f"It fits, and up to {report['max_num_seqs']:,} sequences run at once.")
+
+
+def _print_alternatives(out: Console, report: dict[str, Any]) -> None:
+    out.print(f"It doesn't fit. {report['problem']}")
+    if not report["alternatives"]:
+        out.print(
+            "No split, FP8 or offload makes it fit. Lower --max-num-batched-tokens, "
+            "--max-num-seqs or --kv-cache-memory-bytes, or choose larger GPUs."
+        )
+        return
+    out.print("The smallest set-ups that do:")
+    for other in report["alternatives"]:
+        flags = [
+            f"--{name.replace('_', '-')} {str(value).removesuffix('.0')}"
+            for name, value in other["arguments"].items()
+        ]
+        out.print(f"  {_gpus(other)}: {' '.join(flags) or 'no split, FP8 or offload'}")
+        out.print(
+            f"    {other['weights_gib_per_gpu']:,.2f} GiB of weights on each, and room for "
+            f"{other['count']:,} x {other['length']:,} tokens",
+            style="dim",
+        )
+
+
+def _gpus(report: dict[str, Any]) -> str:
+    return f"{report['gpus']} GPU" + "s" * (report["gpus"] > 1)

@@ -12,6 +12,7 @@ from stateline.kernels import Context
 from stateline.kernels.interface.core import Activation
 from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
 from stateline.layers.linear import Linear
+from stateline.layers.matrix import ExpertMatrices
 from stateline.layers.mlp import MLP, GatedMLP
 from stateline.layers.splittable import Splittable
 from stateline.layers.weight import Weight, uniform
@@ -78,7 +79,7 @@ class Experts(Splittable):
             self.up.keep(rows, dim=1)
         else:
             self.up.keep(rows.repeated(config.count))
-        self.down.keep(channels, dim=len(self.down.shape) - 1)
+        self.down.keep_columns(channels, group)
         if isinstance(self.shared, MLP | GatedMLP) and type(self.shared) in (MLP, GatedMLP):
             self.shared.down.combine = None  # one sum over the ranks serves both
         else:
@@ -95,8 +96,7 @@ class Experts(Splittable):
         self, x: Tensor, logits: Tensor, shared: SharedExpert | None, context: Context
     ) -> Tensor:
         config, bias = self.config, self.choice_bias.data if self.choice_bias else None
-        up = self.up.data.view(config.count, -1, config.width)
-        down = self.down.data.view(config.count, config.width, -1)
+        up, down = self.up.by_expert(config.count), self.down.by_expert(config.count)
         weights = ExpertWeights(up, down, config.activation, bias)
         return context.kernels.run_experts(x, logits, config.routing, weights, shared)
 
@@ -129,10 +129,10 @@ class LatentExperts(Experts):
         return self.group.all_reduce(self.widen(mixed, context).add_(self.shared(x, context)))
 
 
-def _stack(name: str, parts: Sequence[str], count: int, rows: int, width: int) -> Weight:
+def _stack(name: str, parts: Sequence[str], count: int, rows: int, width: int) -> ExpertMatrices:
     """Stored in either way, the data runs over experts, then rows, then `width`."""
     if "{}" not in parts[0]:
         (whole,), bound = parts, (3 / width) ** 0.5
-        return Weight({f"{name}.{whole}": count}, rows, width, dummy=uniform(-bound, bound))
+        return ExpertMatrices({f"{name}.{whole}": count}, rows, width, dummy=uniform(-bound, bound))
     stored = (f"{name}.{part.format(expert)}" for expert in range(count) for part in parts)
-    return Weight(dict.fromkeys(stored, rows // len(parts)), width)
+    return ExpertMatrices(dict.fromkeys(stored, rows // len(parts)), width)

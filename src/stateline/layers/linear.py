@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from stateline.distributed import Group, Share
 from stateline.kernels import Context, Kernels
+from stateline.layers.matrix import Matrix
 from stateline.layers.weight import Weight, uniform
 
 
@@ -23,7 +24,7 @@ class Linear(nn.Module):
         super().__init__()
         weights = {f"{name}.weight": rows for name, rows in outputs.items()}
         biases = {f"{name}.bias": rows for name, rows in outputs.items()}
-        self.weight = Weight(weights, width, arrange=arrange)
+        self.weight = Matrix(weights, width, arrange=arrange)
         self.bias = Weight(biases, dummy=uniform(-0.1, 0.1), arrange=arrange) if bias else None
         self.adds_bias = True
         self.combine: Callable[[Tensor], Tensor] | None = None  # with the other ranks' results
@@ -38,7 +39,7 @@ class Linear(nn.Module):
 
     def split_inputs(self, share: Share, group: Group) -> None:
         """Take only `share` of the inputs, and sum the ranks' results."""
-        self.weight.keep(share, dim=1)
+        self.weight.keep_columns(share, group)
         self.adds_bias, self.combine = group.is_first, group.all_reduce
 
     def split_alone(self, group: Group) -> None:
@@ -50,9 +51,16 @@ class Linear(nn.Module):
 
     def pack(self, kernels: Kernels) -> None:
         """From here on, only `kernels.linear` can read the weight."""
-        self.weight.data = kernels.pack(self.weight.data)
+        if not (self.weight.narrow or self.weight.on_host):
+            self.weight.data = kernels.pack(self.weight.data)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         bias = self.bias.data if self.bias and self.adds_bias else None
-        y = context.kernels.linear(x, self.weight.data, bias)
+        weight, kernels = self.weight, context.kernels
+        if weight.narrow:
+            y = kernels.scaled_linear(x, weight.scaled(), bias)
+            if weight.wide:
+                y.index_add_(1, weight.wide.rows, kernels.linear(x, weight.wide.data, None))
+        else:
+            y = kernels.linear(x, weight.data, bias)
         return self.combine(y) if self.combine else y

@@ -1,6 +1,7 @@
 """A parameter, declared by the names under which checkpoints store it."""
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
 from math import prod
 
 import torch
@@ -57,6 +58,11 @@ class Weight(nn.Module):
     def drop(self) -> None:
         """Hold no row: another stage of the pipeline does."""
         self.keep(Share(self.whole_shape[0], ()))
+
+    def stored_rows(self) -> Iterator[tuple[str, int, int]]:
+        """Each segment's name, its first row in the whole stack, and its number of rows."""
+        first_rows = accumulate(self.segments.values(), initial=0)
+        return zip(self.segments, first_rows, self.segments.values(), strict=False)
 
     def pieces(self, first_row: int, rows: int) -> Iterator[tuple[Index, Index]]:
         """What is held of these rows of the stack: an index into them, and one into `data`."""

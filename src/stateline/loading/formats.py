@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,17 +17,27 @@ LFS_POINTER = b"version https://git-lfs"
 SAFETENSORS_FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 
 
+class StoredScales(NamedTuple):
+    block: int | None  # the columns that share one; None: all
+    read: Callable[[], Tensor]  # float32, with a row for each of its tensor's
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[], Tensor]  # may return a view of the mapped file
+    scales: StoredScales | None = None
 
     @property
     def is_plain_float(self) -> bool:
         """8-bit floats don't count: they mean nothing without their scales."""
         return self.dtype in SAFETENSORS_FLOATS.values()
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype in ("F8_E4M3", "float8_e4m3fn")
 
 
 def list_tensors(path: Path) -> list[StoredTensor]:

@@ -1,7 +1,7 @@
 """Pairs a checkpoint's tensors with those that a model declares, and names every mismatch."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 
 import torch
@@ -42,9 +42,9 @@ def match_tensors(
 
 def _unstack(model: Model, stored: Iterable[StoredTensor]) -> Iterator[StoredTensor]:
     """Lists a stack of experts as the matrices that it holds."""
-    read_stack = lru_cache(maxsize=1)(lambda stack: stack.read())  # its parts are copied in turn
+    read_stack = lru_cache(maxsize=2)(lambda read: read())  # its parts are copied in turn
 
-    def read_part(stack: StoredTensor, expert: int, first: int, rows: int) -> Tensor:
+    def read_part(stack: Callable[[], Tensor], expert: int, first: int, rows: int) -> Tensor:
         return read_stack(stack)[expert, first : first + rows]
 
     for tensor in stored:
@@ -57,16 +57,20 @@ def _unstack(model: Model, stored: Iterable[StoredTensor]) -> Iterator[StoredTen
         for expert in range(count):
             for index, part in enumerate(parts):
                 name = tensor.name.removesuffix(suffix) + part.format(expert)
-                read = partial(read_part, tensor, expert, index * rows, rows)
-                yield StoredTensor(name, (rows, width), tensor.dtype, read)
+                place = {"expert": expert, "first": index * rows, "rows": rows}
+                read, scales = partial(read_part, tensor.read, **place), tensor.scales
+                if scales:
+                    scales = scales._replace(read=partial(read_part, scales.read, **place))
+                yield StoredTensor(name, (rows, width), tensor.dtype, read, scales)
 
 
 def _check_dtypes(tensors: list[StoredTensor], source: str) -> None:
-    wrong = [f"{tensor.name} is {tensor.dtype}" for tensor in tensors if not tensor.is_plain_float]
+    wrong = [f"{t.name} is {t.dtype}" for t in tensors if not (t.is_plain_float or t.scales)]
     if wrong:
         raise ModelLoadError(
             f"{source} has weights that are not 16-, 32- or 64-bit floats: {_some(wrong)}. "
-            "Use a checkpoint that is not quantised."
+            "Use a checkpoint that is not quantised, or one in FP8 (E4M3) with a scale for each "
+            "such tensor, and a quantization_config."
         )
 
 

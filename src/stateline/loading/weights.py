@@ -1,19 +1,25 @@
 """Gives every weight of a model its data, from a checkpoint or at random."""
 
-from collections import defaultdict
-from itertools import accumulate
+from collections import Counter, defaultdict
 from math import prod
+from typing import TypeGuard
 from zlib import crc32
 
 import torch
 from torch import Tensor
 
 from stateline.console import progress
-from stateline.layers.weight import Index, Weight, weights_of
+from stateline.kernels.interface.fp8 import ScaledMatrix
+from stateline.kernels.torch.fp8 import widen
+from stateline.layers.matrix import Matrix
+from stateline.layers.weight import Weight, weights_of
 from stateline.loading.files import ModelFiles
-from stateline.loading.formats import StoredTensor, list_tensors
+from stateline.loading.formats import StoredScales, StoredTensor, list_tensors
 from stateline.loading.matching import match_tensors
 from stateline.models import Model
+from stateline.quantization import filling
+from stateline.quantization.declaring import Fp8Model, as_stored
+from stateline.quantization.scales import attach_scales
 
 DUMMY_CHUNK = 1 << 24  # elements drawn at once
 
@@ -27,37 +33,73 @@ def load_weights(
         _allocate(weights, device, dtype)
         _fill_at_random(weights, device)
     else:
-        paths = files.weight_files(load_format)
-        stored = [tensor for path in paths for tensor in list_tensors(path)]
-        sources = match_tensors(model, stored, files.name)
+        sources = _find_sources(model, files, load_format)
         _allocate(weights, device, dtype)
-        _copy(sources, weights)
+        _copy(sources, weights, dtype)
     for weight in weights:
-        if weight.arrange:
+        if weight.arrange and _is_narrow(weight):
+            filling.arrange(weight)
+        elif weight.arrange:
             weight.data = weight.arrange(weight.data).contiguous()
+
+
+def _find_sources(model: Model, files: ModelFiles, load_format: str) -> dict[str, StoredTensor]:
+    stored = [tensor for path in files.weight_files(load_format) for tensor in list_tensors(path)]
+    if not isinstance(model, Fp8Model):
+        return match_tensors(model, stored, files.name)
+    sources = match_tensors(model, attach_scales(stored, model.scheme, files.name), files.name)
+    as_stored(model, sources)
+    return sources
+
+
+def _is_narrow(weight: Weight) -> TypeGuard[Matrix]:
+    return isinstance(weight, Matrix) and bool(weight.narrow)
 
 
 def _allocate(weights: list[Weight], device: torch.device, dtype: torch.dtype) -> None:
     for weight in weights:
-        allocate = torch.zeros if weight.optional or weight.share.padding else torch.empty
-        weight.data = allocate(weight.shape, dtype=weight.dtype or dtype, device=device)
+        home = torch.device("cpu") if isinstance(weight, Matrix) and weight.on_host else device
+        if _is_narrow(weight):
+            filling.allocate(weight, home, device, dtype)
+        else:
+            allocate = torch.zeros if weight.optional or weight.share.padding else torch.empty
+            weight.data = allocate(weight.shape, dtype=weight.dtype or dtype, device=home)
 
 
-def _copy(sources: dict[str, StoredTensor], weights: list[Weight]) -> None:
+def _copy(sources: dict[str, StoredTensor], weights: list[Weight], dtype: torch.dtype) -> None:
     """Files are mapped, so only the pages that hold this rank's pieces are read."""
-    targets: dict[str, list[tuple[Index, Tensor]]] = defaultdict(list)
-    for weight in weights:
-        first_rows = accumulate(weight.segments.values(), initial=0)
-        for (name, rows), first_row in zip(weight.segments.items(), first_rows, strict=False):
-            for index, place in weight.pieces(first_row, rows):
-                targets[name].append((index, weight.data[place]))
-    total = sum(weight.data.nbytes for weight in weights)
-    with progress("Loading weights", total, unit="bytes") as advance:
-        for name in filter(targets.__contains__, sources):
+    targets: dict[str, list[tuple[Weight, int]]] = defaultdict(list)
+    sizes: Counter[str] = Counter()
+    for weight in filter(lambda weight: len(weight.share), weights):
+        row_bytes = weight.nbytes(dtype) / weight.whole_shape[0]
+        for name, first_row, rows in weight.stored_rows():
+            targets[name].append((weight, first_row))
+            sizes[name] += round(rows * row_bytes)
+    names = [name for name in sources if name in targets]
+    with progress("Loading weights", sum(sizes[name] for name in names), unit="bytes") as advance:
+        for name in names:
             stored = sources[name].read()
-            for index, target in targets[name]:
-                target.copy_(stored[index])
-                advance(target.nbytes)
+            for weight, first_row in targets[name]:
+                _fill(weight, name, first_row, stored, sources[name].scales)
+            advance(sizes[name])
+
+
+def _fill(
+    weight: Weight, name: str, first_row: int, rows: Tensor, scales: StoredScales | None = None
+) -> None:
+    """Take this rank's pieces of `rows`, which are of the segment `name`."""
+    if not _is_narrow(weight):
+        if scales:  # such as a router, which Stateline never keeps in 8 bits
+            scaled = ScaledMatrix(rows, scales.read(), scales.block or rows.shape[-1])
+            rows = widen(scaled, weight.data.dtype)
+        for index, place in weight.pieces(first_row, len(rows)):
+            weight.data[place].copy_(rows[index])
+    elif scales:
+        filling.copy_into(weight, first_row, rows, scales.read(), scales.block)
+    elif name in weight.narrow:
+        filling.quantise_into(weight, first_row, rows)
+    else:
+        filling.keep_wide(weight, first_row, rows)
 
 
 def _fill_at_random(weights: list[Weight], device: torch.device) -> None:
@@ -68,10 +110,10 @@ def _fill_at_random(weights: list[Weight], device: torch.device) -> None:
     generator = torch.Generator(device)
     for weight in filter(lambda weight: len(weight.share), weights):
         generator.manual_seed(crc32(next(iter(weight.segments)).encode()))
-        rows, *rest = weight.whole_shape
+        rest = weight.whole_shape[1:]
         at_once = max(1, DUMMY_CHUNK // prod(rest))
-        for first_row in range(0, rows, at_once):
-            shape = min(at_once, rows - first_row), *rest
-            drawn = weight.dummy(torch.empty(shape, dtype=torch.float32, device=device), generator)
-            for index, place in weight.pieces(first_row, len(drawn)):
-                weight.data[place] = drawn[index]
+        for name, first_row, rows in weight.stored_rows():
+            for done in range(0, rows, at_once):
+                shape = min(at_once, rows - done), *rest
+                empty = torch.empty(shape, dtype=torch.float32, device=device)
+                _fill(weight, name, first_row + done, weight.dummy(empty, generator))

@@ -14,6 +14,8 @@ from stateline.models import mamba2
 from stateline.models.config import Config
 from stateline.models.model import Blueprint, Model
 from stateline.models.split import split_model
+from stateline.quantization.declaring import as_published
+from stateline.quantization.scheme import read_scheme
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def build_model(
     """A rank's part of what config.json describes, under `hf_overrides`. Nothing is allocated."""
     reader = Config(config, overrides)
     architecture = _identify(reader)
-    reader.refuse_unless("quantization_config", {}, feature="quantised checkpoints")
+    scheme = read_scheme(reader)
     model = Model(
         **vars(architecture.build(reader)),
         architecture=architecture.name,
@@ -106,7 +108,7 @@ def build_model(
             f"hf_overrides sets {', '.join(unknown)}, which this model's config "
             "doesn't have and Stateline doesn't read. Check the spelling against config.json."
         )
-    return split_model(model, ranks)
+    return split_model(as_published(model, scheme) if scheme else model, ranks)
 
 
 def _identify(config: Config) -> Architecture:

@@ -1,13 +1,17 @@
 """What fits in a given amount of memory. Arithmetic only: nothing here touches a device."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from stateline.cache.layout import Layout
+import torch
+
+from stateline.cache.layout import Layout, Precision, lay_out_stages
 from stateline.config import CACHE_BYTES, EngineConfig
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 from stateline.models import Model
 
 SHORTEST_USEFUL_LENGTH = 16
+GRAPH_RESERVE = 512 * 2**20  # graphs hold the arena's address, so they come after it is sized
 _DEFAULT_LIMITS = {"cuda": (1024, 16384), "cpu": (256, 1024)}  # sequences, and tokens a step
 # A prompt needs room for one more token, positions are 32-bit, and a grid has at most 65,535 rows.
 _RANGES = {
@@ -55,6 +59,16 @@ def requested_limits(config: EngineConfig, model: Model, device_type: str) -> Li
         else config.max_images
     )
     return replace(limits, max_encoder_inputs=inputs, encoder_length=encoder.largest_input().length)
+
+
+def stage_layouts(
+    config: EngineConfig, model: Model, draft: Model | None, dtypes: Mapping[Precision, torch.dtype]
+) -> list[Layout]:
+    stages = model.memory_by_stage()
+    if draft:  # it keeps in step with its target, so the two share every page
+        stages[0] += draft.decoder.memory_specs()
+    itemsizes = {precision: dtype.itemsize for precision, dtype in dtypes.items()}
+    return lay_out_stages(stages, itemsizes, config.drafts)
 
 
 def fit(config: EngineConfig, limits: Limits, layout: Layout, room: int) -> tuple[int, Limits]:

@@ -80,12 +80,12 @@ def _multiply(
         if tiling in (SOME, MANY) and narrows(x, matrices):  # the others wait for memory alone
             x, x_scales = quantise(x)
         step = depth_step(matrices, tiling.depth_bytes // x.itemsize)
-        matrices, scales, block = stored(matrices), matrices.scales, matrices.block
+        values, scales, block = stored(matrices), matrices.scales, matrices.block
     else:
-        step = min(tiling.depth_bytes // x.itemsize, dot_width(depth))
+        values, step = matrices, min(tiling.depth_bytes // x.itemsize, dot_width(depth))
     # A group of tiles sweeps the columns together, so both operands are mostly in the cache.
     _grouped_product[(group, ceil_div(columns, tiling.columns), tiles // group)](
-        x, x_scales, matrices, scales, out, choices.experts, choices.members, choices.tiles, tokens,
+        x, x_scales, values, scales, out, choices.experts, choices.members, choices.tiles, tokens,
         x.stride(0), choices_to_a_row, out.shape[1], depth, block, activation, gated,
         tiling.rows, tiling.columns, step, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip

@@ -98,7 +98,7 @@ def _quantise(
     x: tensor, values: tensor, scales: tensor,
     X_STRIDE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    let_next_start()
+    # The next kernel gets no early start: it may be cuBLAS's, and take the scales for constants.
     wait_for_inputs()
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     row = tl.load(x + token * X_STRIDE + channel, channel < WIDTH, 0.0).to(tl.float32)

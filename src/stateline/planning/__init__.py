@@ -1,0 +1,1 @@
+"""What a model will need on GPUs, from its config alone."""

@@ -1,0 +1,176 @@
+"""`stateline plan`, against measured figures and against running engines."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from stateline import LLM
+from stateline.config import EngineConfig
+from stateline.loading.files import ModelFiles
+from stateline.worker.worker import Worker
+from tests.engine.parity import engine_of, make_llm
+from tests.families import families
+from tests.parallel.threads import on_ranks
+from tests.quantization.checkpoints import compressed_tensors, held_bytes
+
+H100_GIB = 79.18  # what CUDA reports of its 80 GB
+RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
+QUICK = ("zamba2", "mllama", "granitemoehybrid")
+KINDS = [k if k in QUICK else pytest.param(k, marks=pytest.mark.slow) for k in families()]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "gib"),
+    [
+        ("minitron-4b", {}, 7.81),
+        ("nemotron-3-8b", {}, 15.91),
+        ("nemotron-4-340b", {"tensor_parallel_size": 8, "quantization": "fp8"}, 40.90),
+        ("nemotron-4-340b", {"tensor_parallel_size": 8, "cpu_offload_gb": 20}, 59.38),
+    ],
+)
+def test_the_weights_that_vllm_logged(plan, folder_of, name, arguments, gib):
+    report = plan(folder_of(name), **arguments)
+    assert report["weights_gib_per_gpu"] == pytest.approx(gib, rel=0.02)
+    assert report["fits"] and report["alternatives"] == []
+
+
+def test_the_sequences_that_an_h100_ran(plan, folder_of):
+    facts = json.loads((RESULTS / "stateline-bamba-9b.json").read_text())["facts"]
+    report = plan(folder_of("bamba-9b"), H100_GIB, max_model_len=facts["max_model_len"])
+    assert report["max_num_seqs"] == pytest.approx(facts["max_num_seqs"], rel=0.05)
+    assert report["weights_gib_per_gpu"] * 2**30 == facts["weight_bytes"]
+    assert report["kv_kib_per_token"] * 2**10 == facts["kv_bytes_per_token"]
+    assert 1 < report["state_mib_per_sequence"] * 2**20 / facts["state_bytes"] < 1.15  # with rings
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("codestral-7b", {}), ("minitron-4b", {}), ("bamba-9b", {"quantization": "fp8"})],
+)
+def test_the_sequences_that_this_gpu_runs(plan, folder_of, name, arguments):
+    gib = torch.cuda.get_device_properties().total_memory / 2**30
+    report = plan(folder_of(name), gib, max_model_len=4096, **arguments)
+    arguments = arguments | {"load_format": "dummy", "enforce_eager": True, "max_model_len": 4096}
+    worker = engine_of(LLM(folder_of(name), skip_tokenizer_init=True, **arguments)).worker
+    fitting = worker.pages // worker.layout.sequence_pages(4096)
+    print(f"{name}: {report['sequences'][-1]['count']} planned, {fitting} in the engine")
+    assert report["sequences"][-1]["count"] == pytest.approx(fitting, rel=0.05)
+    assert report["max_num_seqs"] == pytest.approx(worker.facts.max_num_seqs, rel=0.05)
+
+
+@pytest.mark.parametrize("more", [{}, {"quantization": "fp8"}], ids=["wide", "fp8"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_rank_holds_what_is_planned(plan, checkpoint, kind, more):
+    folder = checkpoint(kind)
+    arguments = {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**21, "max_num_seqs": 8, **more}
+    arguments |= {"tensor_parallel_size": 2, "pipeline_parallel_size": 1 if more else 2}
+    report, config = plan(folder, **arguments), EngineConfig(str(folder), device="cpu", **arguments)
+
+    def start(ranks):
+        return Worker(config, ModelFiles.open(str(folder)), ranks)
+
+    for worker in on_ranks(start, 2, config.pipeline_parallel_size):
+        stage = report["stages"][worker.ranks.pipeline.rank]
+        assert held_bytes(worker.model) == pytest.approx(stage["weights_gib_per_gpu"] * 2**30, 0.02)
+        assert worker.pages * worker.layout.page_bytes == stage["arena_gib_per_gpu"] * 2**30
+        assert worker.facts.max_model_len == report["max_model_len"]
+
+
+def test_speculation_is_counted(plan, checkpoint):
+    target, draft = checkpoint("bamba"), checkpoint("llama")
+    ngram = {"method": "ngram", "num_speculative_tokens": 8}
+    drafted = {"model": str(draft), "num_speculative_tokens": 8}
+    arguments = {"dtype": "float32", "kv_cache_memory_bytes": 2**22, "max_num_seqs": 256}
+    plain, own = plan(target, **arguments), plan(draft, **arguments)
+    wider, both = (
+        plan(target, speculative_config=json.dumps(c), **arguments) for c in (ngram, drafted)
+    )
+    assert wider["state_mib_per_sequence"] > plain["state_mib_per_sequence"]
+    for figure in ("weights_gib_per_gpu", "kv_kib_per_token"):
+        assert both[figure] == plain[figure] + own[figure]
+    llm = make_llm(target, speculative_config=drafted, **arguments)
+    assert both["max_num_seqs"] == llm.facts.max_num_seqs < plain["max_num_seqs"]
+
+
+def test_a_published_fp8_config_is_enough(plan, folder_of):
+    quantised = plan(folder_of("minitron-4b"), quantization="fp8")["weights_gib_per_gpu"]
+    published = folder_of("minitron-4b", quantization_config=compressed_tensors())
+    assert plan(published)["weights_gib_per_gpu"] == quantised < 5.4
+
+
+def test_sequences_at_several_lengths(plan, folder_of):
+    report = plan(folder_of("minitron-4b", max_position_embeddings=5000), 24)
+    assert [row["length"] for row in report["sequences"]] == [256, 1024, 4096, 5000]
+    assert (report["kv_kib_per_token"], report["state_mib_per_sequence"]) == (128, 0)
+    assert report["sequences"][1]["count"] == int(report["arena_gib_per_gpu"] * 8)
+    parts = sum(report[f"{part}_gib_per_gpu"] for part in ("weights", "working", "arena"))
+    assert parts == pytest.approx(24 * 0.92, abs=0.01)
+    assert [row["length"] for row in plan(folder_of("codestral-7b"))["sequences"]] == [None]
+
+
+@pytest.mark.parametrize(
+    ("name", "gib", "expected"),
+    [
+        ("nemotron-3-8b", 20, [{"quantization": "fp8"}, {"tensor_parallel_size": 2}]),
+        pytest.param(
+            "nemotron-4-340b",
+            80,
+            [
+                {"tensor_parallel_size": 8, "quantization": "fp8"},
+                {"tensor_parallel_size": 8, "pipeline_parallel_size": 2},
+            ],
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_set_ups_on_offer_fit_and_are_the_smallest(plan, folder_of, name, gib, expected):
+    report = plan(folder_of(name), gib)
+    assert not report["fits"] and report["max_num_seqs"] == 0
+    offered = [other["arguments"] for other in report["alternatives"]]
+    assert all(arguments in offered for arguments in expected)
+    assert any("cpu_offload_gb" in arguments for arguments in offered)
+    for arguments in offered:
+        assert plan(folder_of(name), gib, max_model_len=4096, **arguments)["fits"]
+        if amount := arguments.get("cpu_offload_gb"):
+            less = arguments | {"cpu_offload_gb": amount - 1}
+            assert not plan(folder_of(name), gib, max_model_len=4096, **less)["fits"]
+
+
+def test_a_shorter_length_is_offered(plan, folder_of):
+    folder = folder_of("minitron-4b", num_hidden_layers=4, max_position_embeddings=2**21)
+    report = plan(folder, 16, max_model_len=2**20)
+    assert "Lower max_model_len" in report["problem"]
+    assert report["alternatives"][0]["arguments"] == {
+        "max_model_len": plan(folder, 16)["max_model_len"]
+    }
+
+
+def test_the_tables(stateline, folder_of):
+    folder = folder_of("minitron-4b", num_hidden_layers=4)
+    status, out, _ = stateline("plan", folder, "-pp", 2, "--gpu-memory-gib", 24)
+    assert status == 0 and "on 2 GPUs of 24 GiB" in out and "It fits" in out
+    assert "by stage: 1.77, 1.77 GiB" in out and "8.00 KiB" in out
+    assert (
+        "2 GPUs: --tensor-parallel-size 2\n"
+        in stateline("plan", folder, "--gpu-memory-gib", 7.5).out
+    )
+    assert "No split, FP8 or offload" in stateline("plan", folder, "--gpu-memory-gib", 0.1).out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--gpu-memory-gib", 0], "must be above 0"),
+        (["--gpu-memory-gib", "nan"], "must be above 0"),
+        (["-tp", 5], "The sizes that can are 1, 2, 3, 4, 6,"),
+        (["--quantization", "awq"], "'fp8', not 'awq'"),
+        (["--device", "cpu"], "A plan is for GPUs"),
+    ],
+)
+def test_bad_flags_get_one_error(stateline, folder_of, flags, message):
+    status, out, err = stateline("plan", folder_of("minitron-4b"), *flags)
+    assert (status, out) == (1, "") and message in err

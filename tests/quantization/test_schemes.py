@@ -1,0 +1,76 @@
+"""What a `quantization_config` says, before any weight is read."""
+
+import pytest
+
+from stateline import ModelLoadError
+from stateline.layers.matrix import matrices_of
+from stateline.models import build_model
+from tests.quantization.checkpoints import compressed_tensors
+
+LLAMA = {"model_type": "llama", "num_hidden_layers": 12}
+FP8 = {"quant_method": "fp8"}
+
+
+def wide_layers(quantization, model=LLAMA):
+    matrices = matrices_of(build_model(model, {"quantization_config": quantization}).decoder)
+    names = {name for matrix in matrices for name in matrix.segments if name not in matrix.narrow}
+    return {name.removeprefix("model.layers.").removesuffix(".weight") for name in names}
+
+
+@pytest.mark.parametrize("key", ["ignored_layers", "modules_to_not_convert"])
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [
+        ("model.layers.1.mlp.up_proj", {"1.mlp.up_proj"}),
+        ("model.layers.1.mlp", {"1.mlp.gate_proj", "1.mlp.up_proj", "1.mlp.down_proj"}),
+        ("k_proj", {f"{n}.self_attn.k_proj" for n in range(12)}),
+        ("model.layers.*.mlp.up_proj", {f"{n}.mlp.up_proj" for n in range(12)}),
+        ("model.layers.1.mlp.gate", set()),
+    ],
+)
+def test_the_ways_to_ignore_a_layer(key, entry, expected):
+    assert wide_layers(FP8 | {key: ["lm_head", entry]}) == expected
+
+
+def test_targets_and_patterns():
+    config = compressed_tensors(ignore=[r"re:.*\.10\.mlp\.up"])
+    config["config_groups"]["group_0"]["targets"] = ["re:.*mlp.*", r"re:.*\.[qkv]_proj$"]
+    assert wide_layers(config) == {"10.mlp.up_proj", *(f"{n}.self_attn.o_proj" for n in range(12))}
+
+
+def test_a_list_may_use_a_checkpoints_other_names():
+    config = FP8 | {"ignored_layers": ["model.vision_model", "model.multi_modal_projector"]}
+    wide = wide_layers(config, {"model_type": "mllama"})
+    assert {name.split(".")[0] for name in wide} == {"vision_model", "multi_modal_projector"}
+
+
+@pytest.mark.parametrize(
+    ("config", "narrowed"), [(compressed_tensors(), True), (compressed_tensors(inputs=None), False)]
+)
+def test_a_checkpoint_of_weights_alone_keeps_its_inputs_wide(config, narrowed):
+    decoder = build_model(LLAMA | {"quantization_config": config}, {}).decoder
+    assert {matrix.narrow_inputs for matrix in matrices_of(decoder)} == {narrowed}
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        *(({"quant_method": m}, m) for m in ("awq", "gptq", "bitsandbytes", "modelopt", "mxfp4")),
+        ({"bits": 4}, "no quant_method"),
+        (FP8 | {"fmt": "e5m2"}, "e5m2"),
+        (FP8 | {"weight_block_size": [128]}, "two positive integers"),
+        (FP8 | {"ignored_layers": "lm_head"}, "a list of names"),
+        (compressed_tensors(type="int"), "int8 weights"),
+        (compressed_tensors(num_bits=4), "float4 weights"),
+        (compressed_tensors(inputs={"type": "int", "num_bits": 8}), "int8 input activations"),
+        (compressed_tensors(symmetric=False), "symmetric"),
+        (compressed_tensors(ignore=["re:("]), "no pattern"),
+        (compressed_tensors() | {"format": "mxfp8-quantized"}, "mxfp8"),
+        (compressed_tensors() | {"config_groups": {}}, "no group"),
+        (compressed_tensors() | {"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bit"),
+        ("fp8", "an object"),
+    ],
+)
+def test_other_formats_are_refused_by_name(config, named):
+    with pytest.raises(ModelLoadError, match=named):
+        build_model(LLAMA | {"quantization_config": config}, {})

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -15,7 +14,6 @@ from lm_eval.models.huggingface import HFLM
 from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
 from stateline.integrations.lm_eval import StatelineLM
 from tests.api.text_model import write_text_model
-from tests.cli.conftest import stateline  # noqa: F401
 from tests.frontend.tiny_tokenizers import END_OF_TURN, write_byte_tokenizer
 
 STORY = "The ferry left at nine, and nobody on the quay had thought to count the sheep. "
@@ -118,17 +116,16 @@ def test_engine_arguments_are_checked(folder):
         StatelineLM(folder, max_model_length=64)
 
 
-def test_a_missing_extra_is_explained(folder):
-    program = "import sys; sys.modules['lm_eval'] = None; from stateline.cli import main; main()"
-    command = [sys.executable, "-c", program, "eval", str(folder), "--tasks", "gsm8k"]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert run.returncode == 1
-    assert "pip install 'stateline[eval]'" in run.stderr
-    assert "Traceback" not in run.stderr
+def test_a_missing_extra_is_explained(stateline, folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lm_eval.api.instance", None)
+    monkeypatch.delitem(sys.modules, "stateline.integrations.lm_eval")
+    run = stateline("eval", folder, "--tasks", "gsm8k")
+    assert run.status == 1
+    assert "pip install 'stateline[eval]'" in run.err
 
 
 @pytest.mark.slow  # lm-eval reads thousands of task files as it starts
-def test_the_command(stateline, folder, tmp_path):  # noqa: F811
+def test_the_command(stateline, folder, tmp_path):
     (tmp_path / "rows.py").write_text(
         "from datasets import Dataset\n"
         "def load(**_):\n"

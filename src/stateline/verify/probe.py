@@ -1,0 +1,106 @@
+"""An engine that decodes greedily, and returns traces."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stateline.arguments import Settings
+from stateline.config import EngineConfig
+from stateline.console import logger
+from stateline.driver import Driver
+from stateline.frontend.job import Job
+from stateline.frontend.prompts import Prompt
+from stateline.layers.decoder import Decoder
+from stateline.outputs import Logprob, RequestOutput
+from stateline.sampling_params import SamplingParams
+from stateline.verify.taps import Taps
+from stateline.verify.trace import TOP, Top, Trace
+from stateline.worker.worker import Worker
+
+
+class Case(NamedTuple):
+    prompt: Prompt  # already through a reader, but with its images as they were given
+    length: int  # of the output
+
+
+class Probe(Driver):
+    """Use it in a `with`, which frees the model's memory for whatever comes next."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        with _only_warnings():  # a start-up report for each of several engines would drown the rest
+            super().__init__(Settings(config, skip_tokenizer_init=True))
+        self.config = config
+
+    def __enter__(self) -> "Probe":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del self._engine
+
+    @property
+    def decoder(self) -> Decoder | None:
+        """None if the layers are in other processes."""
+        worker = self._engine.worker
+        return worker.model.decoder if isinstance(worker, Worker) else None
+
+    @property
+    def is_stored_quantised(self) -> bool:
+        return bool(self._files.config.get("quantization_config"))
+
+    def count(self, metric: str) -> int:
+        return int(sum(each.value for each in self.metrics() if each.name == f"vllm:{metric}"))
+
+    def together(self, cases: Sequence[Case], *, score_prompts: bool = True) -> list[Trace]:
+        top = min(TOP, self.facts.vocab_size)
+        jobs = []
+        for prompt, length in cases:
+            params = SamplingParams(
+                temperature=0,
+                max_tokens=length,
+                ignore_eos=True,
+                logprobs=top,
+                prompt_logprobs=top if score_prompts else None,
+            )
+            jobs.append(Job(str(next(self._job_ids)), prompt, params, None))
+        self.run(jobs)
+        return [_trace(job.output, top) for job in jobs]
+
+    def alone(self, cases: Sequence[Case]) -> list[Trace]:
+        return [trace for case in cases for trace in self.together([case])]
+
+    def tapped(self, case: Case, forced: Sequence[Tensor] = ()) -> Trace:
+        """With each layer's input, if the layers are in this process."""
+        if self.decoder is None:
+            return self.together([case])[0]
+        taps = Taps(self.decoder)
+        with taps.attached(forced):
+            (trace,) = self.together([case])
+        trace.streams, trace.encoded = taps.streams(), taps.encoded()
+        return trace
+
+
+def _trace(output: RequestOutput, count: int) -> Trace:
+    (completion,) = output.outputs
+    positions = [*(output.prompt_logprobs or ()), *(completion.logprobs or ())]
+    rows = [_likeliest(entries, count) for entries in positions if entries is not None]
+    token_ids, logprobs = zip(*rows, strict=True)
+    return Trace(completion.token_ids, Top(torch.tensor(token_ids), torch.tensor(logprobs)))
+
+
+def _likeliest(entries: dict[int, Logprob], count: int) -> tuple[list[int], list[float]]:
+    token_ids = sorted(entries, key=lambda token_id: -entries[token_id].logprob)[:count]
+    return token_ids, [entries[token_id].logprob for token_id in token_ids]
+
+
+@contextmanager
+def _only_warnings() -> Iterator[None]:
+    level = logger.level
+    logger.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

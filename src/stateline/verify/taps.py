@@ -1,0 +1,75 @@
+"""Hooks that record what enters each layer of our decoder, and can put something in its place."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stateline.layers.decoder import Decoder
+from stateline.layers.weight import weights_of
+
+
+class Taps:
+    """A layer is the blocks whose weights are stored under one number."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._encoder = decoder.encoder
+        layers = _layers(decoder)
+        self.kinds = [" + ".join(map(_kind, blocks)) for blocks in layers]
+        self._entrances = [*(blocks[0] for blocks in layers), decoder.final_norm]
+        self._streams: list[list[Tensor]] = []
+        self._encoded: list[Tensor] = []
+
+    @contextmanager
+    def attached(self, forced: Sequence[Tensor] = ()) -> Iterator[None]:
+        """For one sequence at a time. `forced` streams need all its tokens in a single step."""
+        self._streams, self._encoded = [[] for _ in self._entrances], []
+        with ExitStack() as hooks:
+            for index, entrance in enumerate(self._entrances):
+                tap = partial(self._tap, index, forced[index] if forced else None)
+                hooks.enter_context(entrance.register_forward_pre_hook(tap))
+            if self._encoder:
+                hooks.enter_context(self._encoder.register_forward_hook(self._tap_encoder))
+            yield
+
+    def streams(self) -> list[Tensor]:
+        return [torch.cat(steps) for steps in self._streams]
+
+    def encoded(self) -> Tensor | None:
+        return torch.cat(self._encoded) if self._encoded else None
+
+    def _tap(
+        self, index: int, forced: Tensor | None, entrance: nn.Module, given: tuple[Any, ...]
+    ) -> tuple[Any, ...]:
+        # The sum is what the entrance's norm is about to make.
+        x, residual, step = given
+        scale = getattr(getattr(entrance, "norm", entrance), "input_scale", 1.0)
+        self._streams[index].append(residual.add(x, alpha=scale).cpu())
+        return given if forced is None else (torch.zeros_like(x), residual.copy_(forced), step)
+
+    def _tap_encoder(self, _: nn.Module, __: object, encoded: Tensor) -> None:
+        self._encoded.append(encoded.to("cpu", copy=True))
+
+
+def _layers(decoder: Decoder) -> list[list[nn.Module]]:
+    groups = [(number, list(blocks)) for number, blocks in groupby(decoder.blocks, _number)]
+    numbered = [blocks for number, blocks in groups if number is not None]
+    return numbered or [[block] for block in decoder.blocks]  # a plug-in may name them otherwise
+
+
+def _number(block: nn.Module) -> str | None:
+    """From the block's last weight, since its first may be another layer's."""
+    names = [name for weight in weights_of(block) for name in weight.segments]
+    found = re.search(r"\blayers\.(\d+)\.", names[-1]) if names else None
+    return found[1] if found else None
+
+
+def _kind(block: nn.Module) -> str:
+    while hasattr(block, "layer"):
+        block = block.get_submodule("layer")
+    return type(block).__name__

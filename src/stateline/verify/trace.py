@@ -1,0 +1,59 @@
+"""What one side computed for one prompt, and how far two sides are apart."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+TOP = 20  # the likeliest tokens at each position, whose log-probabilities are compared
+
+
+class Top(NamedTuple):
+    """Both are [position, rank]."""
+
+    token_ids: Tensor
+    logprobs: Tensor
+
+    def rows(self, which: slice) -> "Top":
+        return Top(self.token_ids[which], self.logprobs[which])
+
+    def of(self, token_ids: Tensor, at_most: Tensor) -> Tensor:
+        """The log-probabilities of `token_ids`. One that isn't listed is below all that are, and
+        is put as near to `at_most` as that allows."""
+        listed = token_ids[:, :, None] == self.token_ids[:, None, :]
+        found = self.logprobs[:, None, :].where(listed, 0).sum(2)
+        return found.where(listed.any(2), at_most.minimum(self.logprobs[:, -1:]))
+
+
+@dataclass
+class Trace:
+    chosen: list[int]  # the token that this side takes at each position of the output
+    top: Top  # for the prompt, if it was scored, and then for the output
+    # [token, channel] on its way into each layer, and then into the final norm.
+    streams: list[Tensor] = field(default_factory=list)
+    encoded: Tensor | None = None
+
+    @property
+    def prompt_top(self) -> Top:
+        return self.top.rows(slice(-len(self.chosen)))
+
+    @property
+    def output_top(self) -> Top:
+        return self.top.rows(slice(-len(self.chosen), None))
+
+
+def logprob_errors(one: Top, other: Top) -> Tensor:
+    """At each position that both have, the root mean square over both sides' likeliest tokens."""
+    shared = slice(min(len(one.logprobs), len(other.logprobs)))
+    one, other = one.rows(shared), other.rows(shared)
+    differences = [
+        ours.logprobs - theirs.of(*ours) for ours, theirs in ((one, other), (other, one))
+    ]
+    return torch.cat(differences, dim=1).square().mean(1).sqrt()
+
+
+def relative_errors(found: Tensor, expected: Tensor) -> Tensor:
+    """For each token, the length of the difference over the length of what was expected."""
+    lengths = expected.double().norm(dim=1).clamp(min=torch.finfo(torch.float32).tiny)
+    return ((found.double() - expected).norm(dim=1) / lengths).float()

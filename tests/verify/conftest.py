@@ -1,0 +1,1 @@
+from tests.cli.conftest import stateline  # noqa: F401

@@ -1,0 +1,111 @@
+"""`stateline verify` as it is typed."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from stateline.errors import InvalidArgumentError
+from stateline.verify import run as verification
+from stateline.verify.prompts import read_prompt_file
+from tests.api.text_model import write_text_model
+from tests.encoders import picture
+from tests.verify import faults
+
+QUICK = ("--device", "cpu", "--dtype", "float32", "--max-tokens", 3)
+
+
+def test_a_mismatch_as_a_table_and_a_plot(stateline, checkpoint, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    folder = write_text_model(checkpoint("bamba"), tmp_path / "model")
+    faults.plant(monkeypatch, faults.transposed_weight)
+    run = stateline("verify", folder, *QUICK, "--prompt", "Mine", "--plot", tmp_path / "errors.png")
+    assert run.status == 1
+    assert "Verdict: mismatch. The first layer that is off is layer 1 (Attention" in run.out
+    assert "Corrected: Mamba-2's gated norm" in run.out
+    assert "not a tie\n  engine     margin" in run.out
+    assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_json_with_no_tokenizer_and_other_flags(stateline, checkpoint, tmp_path):
+    (tmp_path / "own.jsonl").write_text("[5, 6, 7]\n")
+    same, other = "--attention-backend torch", """--hf-overrides '{"rope_theta": 20}'"""
+    flags = ["--prompts", tmp_path / "own.jsonl", "--against", same, "--against", other]
+    run = stateline("verify", checkpoint("llama"), *QUICK, "--json", *flags)
+    report = json.loads(run.out)
+    checks = {check["name"]: check for check in report["checks"]}
+    assert (run.status, report["verdict"], report["first_bad_layer"]) == (1, "mismatch", None)
+    assert [name for name in checks if checks[name]["verdict"] == "mismatch"] == [
+        f"against {other}"
+    ]
+    assert checks[f"against {same}"]["verdict"] == "match"
+    assert (checks["graphs"]["verdict"], checks["graphs"]["note"]) == ("skipped", "they need a GPU")
+
+
+@pytest.mark.slow
+def test_the_users_image(stateline, checkpoint, tmp_path):
+    picture(40, 20).save(tmp_path / "own.jpg")
+    run = stateline("verify", checkpoint("mllama"), *QUICK, "--image", tmp_path / "own.jpg")
+    assert run.status == 0
+    assert "encoder" in run.out
+    refused = stateline("verify", checkpoint("llama"), *QUICK, "--image", tmp_path / "own.jpg")
+    assert "on text only" in refused.err
+
+
+def test_no_room_for_the_reference_is_no_match(stateline, checkpoint, monkeypatch):
+    monkeypatch.setattr(verification, "free_bytes", lambda _: 1000)
+    run = stateline("verify", checkpoint("llama"), *QUICK, "--json")
+    report = json.loads(run.out)
+    assert (run.status, report["verdict"]) == (3, "unverified")
+    assert "The reference needs" in report["reason"]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_nan_is_no_match(stateline, checkpoint, tmp_path):
+    file = shutil.copytree(checkpoint("llama"), tmp_path / "model") / "model.safetensors"
+    save_file(load_file(file) | {"model.norm.weight": torch.full([64], torch.nan)}, file)
+    run = stateline("verify", file.parent, *QUICK)
+    assert run.status == 3
+    assert "Verdict: unverified. The reference itself gives NaN" in run.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--against", "--dtyp float16"], "In --against: No such option"),
+        (["--against", "--dtype int4"], "dtype must be one of"),
+        (["--against", "--tokenizer 'open"], "In --against: No closing quotation"),
+        (["--against", ""], "--against is empty"),
+        (["--plot", "errors"], "End it in .png"),
+        (["--plot", "absent/errors.png"], "There is no folder absent"),
+        (["--prompt", "Text", "--skip-tokenizer-init"], "needs a tokenizer"),
+    ],
+)
+def test_mistakes(stateline, checkpoint, flags, message):
+    if "--plot" in flags:
+        pytest.importorskip("matplotlib")
+    run = stateline("verify", checkpoint("llama"), *flags)
+    assert (run.status, run.out) == (1, "")
+    assert message in run.err
+
+
+def test_a_missing_extra_is_explained(stateline, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    monkeypatch.delitem(sys.modules, "stateline.verify.plot", raising=False)
+    monkeypatch.delattr("stateline.verify.plot", raising=False)
+    assert "pip install 'stateline[plot]'" in stateline("verify", "any", "--plot", "a.png").err
+
+
+def test_prompt_files(tmp_path):
+    text, lines = tmp_path / "own.txt", tmp_path / "own.jsonl"
+    text.write_bytes(b"\xef\xbb\xbfOne\r\n\r\n[2]\r\n")
+    lines.write_bytes(b'\xef\xbb\xbf"One\\n"\r\n[2]\r\n{"prompt": "Three"}')
+    assert read_prompt_file(text) == ["One", "[2]"]
+    assert read_prompt_file(lines) == ["One\n", {"prompt_token_ids": [2]}, {"prompt": "Three"}]
+    for content, message in [("{", "Can't read the prompts"), ("\n", "has no prompts")]:
+        lines.write_text(content)
+        with pytest.raises(InvalidArgumentError, match=message):
+            read_prompt_file(lines)

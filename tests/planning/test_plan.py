@@ -14,6 +14,7 @@ from tests.engine.parity import engine_of, make_llm
 from tests.families import families
 from tests.parallel.threads import on_ranks
 from tests.quantization.checkpoints import compressed_tensors, held_bytes
+from tests.quantization.test_offload import link  # noqa: F401
 
 H100_GIB = 79.18  # what CUDA reports of its 80 GB
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
@@ -78,6 +79,28 @@ def test_each_rank_holds_what_is_planned(plan, checkpoint, kind, more):
         assert held_bytes(worker.model) == pytest.approx(stage["weights_gib_per_gpu"] * 2**30, 0.02)
         assert worker.pages * worker.layout.page_bytes == stage["arena_gib_per_gpu"] * 2**30
         assert worker.facts.max_model_len == report["max_model_len"]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"quantization": "fp8"},
+        {"cpu_offload_gb": 50 / 2**20},
+        {"quantization": "fp8", "cpu_offload_gb": 20 / 2**20, "pipeline_parallel_size": 2},
+    ],
+    ids=["fp8", "offload", "both in stages"],
+)
+def test_a_worker_counts_the_planned_weights(plan, checkpoint, link, more):  # noqa: F811
+    folder, arguments = checkpoint("bamba"), {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**21}
+    config = EngineConfig(str(folder), device="cpu", **arguments, **more)
+    stages, plain = plan(folder, **arguments, **more)["stages"], plan(folder, **arguments)
+
+    def start(ranks):
+        return Worker(config, ModelFiles.open(str(folder)), ranks)
+
+    counted = [worker.weight_bytes for worker in on_ranks(start, 1, len(stages))]
+    assert counted == [stage["weights_gib_per_gpu"] * 2**30 for stage in stages]
+    assert sum(counted) < plain["weights_gib_per_gpu"] * 2**30
 
 
 def test_speculation_is_counted(plan, checkpoint):

@@ -31,7 +31,7 @@ FORMATS = {
     "fp8 tensor": {"config": {"quant_method": "fp8"}, "block": (None, None)},
     "fp8 block": {"config": BLOCKS, "block": (16, 32), "suffix": "_scale_inv"},
 }
-QUICK = ("bamba", "zamba2", "qwen3_next", "granitemoehybrid")
+QUICK = ("bamba", "granitemoehybrid")
 KINDS = [k if k in QUICK else pytest.param(k, marks=pytest.mark.slow) for k in families()]
 
 
@@ -73,7 +73,7 @@ def test_each_published_format_matches_transformers(checkpoint, tmp_path, split_
     ("kind", "pattern"),
     [
         ("qwen3_next", r".*(in_proj_ba|k_proj|layers\.1\.mlp\.experts\.2\.up_proj)$"),
-        ("zamba2", r".*adapter_list.*"),
+        pytest.param("zamba2", r".*adapter_list.*", marks=pytest.mark.slow),
         ("bamba", r"model\.layers\.0\..*"),
     ],
 )

@@ -44,9 +44,7 @@ def place_weights(
     dtype: torch.dtype,
     kernels: Kernels,
 ) -> None:
-    if files.name == config.model:  # a draft model is left as it is stored
-        choose_format(model, config)
-        choose_homes(model, config, dtype)
+    """The model comes with its format and homes chosen. A draft model is left as it is stored."""
     link = open_link(device) if config.cpu_offload_gb else None
     on_host = offload.offloaded_bytes(model.decoder, dtype)
     if on_host and on_host > (free := free_bytes(torch.device("cpu"))):

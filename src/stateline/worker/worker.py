@@ -18,7 +18,7 @@ from stateline.plan import StepPlan, TokenMasks
 from stateline.worker import device as devices
 from stateline.worker.draft import Draft, open_draft
 from stateline.worker.facts import describe, dtype_name
-from stateline.worker.placement import place_weights, weight_bytes
+from stateline.worker.placement import choose_format, choose_homes, place_weights, weight_bytes
 from stateline.worker.rehearsal import rehearse
 from stateline.worker.results import PendingResult
 from stateline.worker.runner import Runner
@@ -40,6 +40,7 @@ class Worker:
         self.ranks = ranks
         self.device = devices.choose_device(config)
         whole = build_model(files.config, config.hf_overrides)
+        choose_format(whole, config)
         draft = open_draft(config, whole)
         self.dtypes = self._choose_dtypes(whole)
         self.kernels_name, self.kernels = devices.choose_kernels(config, self.device)
@@ -47,6 +48,7 @@ class Worker:
         requested = requested_limits(config, whole, self.device.type)
 
         self.model = split_model(whole, ranks)
+        choose_homes(self.model, config, self.dtypes["model"])
         self.draft = draft if ranks.pipeline.is_first else None
         self.layout = self._lay_out(draft)
         self.weight_bytes = self._weight_bytes(self.model, self.draft)

@@ -107,6 +107,11 @@ class AsyncDriver(Frontend):
             raise EngineDeadError(self.failure)
         self._engine.check_alive()
 
+    def reset_prefix_cache(self) -> None:
+        """Commands keep their order, so this is done before any later request starts."""
+        self.check_health()
+        self._engine.send(wire.ResetCache())
+
     def listen(self) -> None:
         """Take in the engine's reports from now on, in the running event loop."""
         if not self.failure and (self._listener is None or self._listener.done()):

@@ -67,6 +67,10 @@ class AsyncLLM:
         self._driver.listen()
         self._driver.check_health()
 
+    async def reset_prefix_cache(self) -> None:
+        """Forget every prefix and image, except those that running requests hold."""
+        self._driver.reset_prefix_cache()
+
     def get_tokenizer(self) -> Any:
         """Return the model's transformers tokenizer."""
         return require_tokenizer(self._driver.tokenizer, "get_tokenizer()").pretrained

@@ -89,6 +89,8 @@ class StepPlan:
     kv_pages: list[PageAssignment] = field(default_factory=list)
     # Rows that continue from their last sampled token, which the host may not have seen yet.
     decode_rows: list[int] = field(default_factory=list)
+    # Each one's position and token. Only a pipeline needs them, whose last stage alone samples.
+    continuations: list[tuple[int, int]] = field(default_factory=list)
     width: int = 1  # the most tokens of each of those rows: its last one, and then drafts
     chunks: list[Chunk] = field(default_factory=list)
     # Pages to copy, as (source, target): from the cache before the pass, and to it afterwards.

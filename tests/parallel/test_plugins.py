@@ -29,7 +29,6 @@ from stateline.models import build_model
 from tests.checkpoints import write_model
 from tests.engine.parity import engine_of
 from tests.models.test_plugins import BUILDER
-from tests.parallel.chain import chained_llm
 from tests.parallel.comparison import BUDGET, PROMPTS, assert_same_as_whole, scores
 
 WIDTH = 32
@@ -111,7 +110,7 @@ def test_the_guides_example_is_split_both_ways(tmp_path, monkeypatch, split_llm)
     llm = split_llm(folder, **BUDGET)
     assert_same_as_whole(llm, folder)
     assert engine_of(llm).worker.weight_bytes < 0.51 * engine_of(llm).facts.weight_bytes
-    assert_same_as_whole(chained_llm(folder, 3, **BUDGET), folder)
+    assert_same_as_whole(split_llm(folder, 1, pipeline_parallel_size=3, **BUDGET), folder)
     del sys.modules["my_gemma"]
 
 
@@ -121,9 +120,9 @@ def test_unknown_layers_on_two_ranks(folder_with, split_llm, own_decoder):
     assert_same_as_whole(split_llm(folder, **DUMMY), folder, **DUMMY)
 
 
-def test_unknown_layers_in_stages(folder_with):
+def test_unknown_layers_in_stages(folder_with, split_llm):
     folder = folder_with()
-    assert_same_as_whole(chained_llm(folder, 4, **DUMMY), folder, **DUMMY)
+    assert_same_as_whole(split_llm(folder, 1, pipeline_parallel_size=4, **DUMMY), folder, **DUMMY)
 
 
 def test_a_decoder_of_its_own_is_not_cut(folder_with):
@@ -132,6 +131,6 @@ def test_a_decoder_of_its_own_is_not_cut(folder_with):
         build_model(config, {}, Ranks(pipeline=Group(0, 2)))
 
 
-def test_a_block_whose_output_cannot_cross_is_named(folder_with):
+def test_a_block_whose_output_cannot_cross_is_named(folder_with, split_llm):
     with pytest.raises(ModelLoadError, match="Narrowing ends a stage"):
-        scores(chained_llm(folder_with(narrows=True), 5, **DUMMY), PROMPTS)
+        scores(split_llm(folder_with(narrows=True), 1, pipeline_parallel_size=5, **DUMMY), PROMPTS)

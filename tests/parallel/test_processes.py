@@ -1,11 +1,22 @@
 """Split models as users start them, with a process for each rank."""
 
+from itertools import product
+
 import pytest
 import torch
 
 from stateline import LLM, InvalidArgumentError
 from tests.checkpoints import write_checkpoint
-from tests.engine.parity import TORCH, TRITON, engine_of
+from tests.engine.parity import (
+    TORCH,
+    TRITON,
+    assert_matches_oracle,
+    counters,
+    draft_model,
+    engine_of,
+    ngrams,
+    scored,
+)
 from tests.families import families
 from tests.parallel.comparison import BUDGET, PROMPTS, assert_same_as_whole
 
@@ -15,7 +26,7 @@ SETTINGS = BUDGET | {
     "max_num_seqs": 4,
     "kv_cache_memory_bytes": 4 * 2**20,
 }
-IN_CI = ("zamba2", "mllama")
+IN_CI = {("zamba2", "tensor"), ("mllama", "pipeline")}
 NORMS = {
     "whole groups": {"mamba_n_groups": 2},
     "one group": {"mamba_n_groups": 1},
@@ -23,18 +34,34 @@ NORMS = {
 }
 
 
-def check(folder, prompts=PROMPTS, path=TORCH, tensor=2, tokens=10):
-    llm = LLM(folder, tensor_parallel_size=tensor, **SETTINGS, **path)
-    assert len(engine_of(llm).worker.ranks) == tensor
+def check(folder, prompts=PROMPTS, path=TORCH, tensor=2, tokens=10, stages=1, **more):
+    sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
+    llm = LLM(folder, **sizes, **SETTINGS, **path, **more)
+    assert len(engine_of(llm).worker.ranks) == tensor * stages
     assert_same_as_whole(llm, folder, prompts, tokens)
+    return llm
 
 
 @pytest.mark.parametrize(
-    "kind",
-    [pytest.param(kind, marks=() if kind in IN_CI else pytest.mark.slow) for kind in families()],
+    ("kind", "way"),
+    [
+        pytest.param(*case, marks=() if case in IN_CI else pytest.mark.slow)
+        for case in product(families(), ["tensor", "pipeline"])
+    ],
 )
-def test_every_architecture_on_two_ranks(checkpoint, kind):
-    check(checkpoint(kind), families()[kind].prompts(1, 21, 6))
+def test_every_architecture_on_two_ranks(checkpoint, kind, way):
+    sizes = {"tensor": 2} if way == "tensor" else {"tensor": 1, "stages": 2}
+    check(checkpoint(kind), families()[kind].prompts(1, 21, 6), **sizes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tensor", "stages"), [(2, 2), (4, 1), (1, 4)])
+def test_four_ranks_with_reuse_and_speculation(checkpoint, tensor, stages):
+    folder = checkpoint("bamba")
+    llm = check(folder, tensor=tensor, stages=stages, speculative_config=draft_model(folder))
+    (result,) = llm.generate(PROMPTS[1], scored(10, prompt_logprobs=None), use_tqdm=False)
+    assert_matches_oracle(folder, [result])
+    assert result.num_cached_tokens and counters(llm)["spec_decode_num_accepted_tokens"]
 
 
 @pytest.mark.slow
@@ -56,6 +83,16 @@ def test_an_impossible_split_is_refused_at_start_up(checkpoint):
 def test_the_triton_kernels_in_the_interpreter(checkpoint, tmp_path, kind):
     folder = three_groups(tmp_path) if kind == "bamba" else checkpoint(kind)
     check(folder, PROMPTS[::2], TRITON, tokens=4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["zamba2", "mllama"])
+def test_stages_that_share_a_card_replay_graphs(checkpoint, monkeypatch, caplog, kind):
+    monkeypatch.setenv("STATELINE_SHARE_GPU", "1")
+    prompts = families()[kind].prompts(1, 21, 6)
+    with caplog.at_level("INFO", "stateline"):
+        check(checkpoint(kind), prompts, TRITON, tensor=1, stages=3, speculative_config=ngrams())
+    assert "CUDA graphs" in caplog.text
 
 
 @pytest.mark.gpu

@@ -21,7 +21,6 @@ from stateline.loading.files import ModelFiles
 from stateline.models import build_model, most_stages
 from stateline.worker.worker import Worker
 from tests.families import families
-from tests.parallel.chain import chained_llm
 from tests.parallel.comparison import BUDGET, assert_same_as_whole
 from tests.parallel.threads import on_ranks
 
@@ -46,20 +45,23 @@ def start(folder, tensor, stages, **settings):
 
 
 @pytest.mark.parametrize("kind", families())
-def test_every_architecture_with_a_cut_after_every_block(checkpoint, kind):
+def test_every_architecture_with_a_cut_after_every_block(checkpoint, split_llm, kind):
     folder, prompts = checkpoint(kind), families()[kind].prompts(1, 21, 6)
     count = most_stages(build_model(files_of(folder).config, {}))
-    assert_same_as_whole(chained_llm(folder, count, **BUDGET), folder, prompts)
+    llm = split_llm(folder, 1, pipeline_parallel_size=count, **BUDGET)
+    assert_same_as_whole(llm, folder, prompts)
 
 
-def test_a_float32_residual_crosses_unrounded(checkpoint):
+def test_a_float32_residual_crosses_unrounded(checkpoint, split_llm):
     folder, arguments = checkpoint("mamba2"), BUDGET | {"dtype": "bfloat16"}
-    assert_same_as_whole(chained_llm(folder, 2, **arguments), folder, **arguments)
+    llm = split_llm(folder, 1, pipeline_parallel_size=2, **arguments)
+    assert_same_as_whole(llm, folder, **arguments)
 
 
-def test_dummy_weights_are_one_model_in_any_stages(checkpoint):
+def test_dummy_weights_are_one_model_in_any_stages(checkpoint, split_llm):
     folder, arguments = checkpoint("zamba2"), BUDGET | {"load_format": "dummy"}
-    assert_same_as_whole(chained_llm(folder, 3, **arguments), folder, **arguments)
+    llm = split_llm(folder, 1, pipeline_parallel_size=3, **arguments)
+    assert_same_as_whole(llm, folder, **arguments)
 
 
 @pytest.mark.parametrize(("kind", "tensors"), [("bamba", 2), ("zamba2", 3)])

@@ -48,7 +48,16 @@ class ThreadWorkers:
         return getattr(self.workers[0], name)
 
     def submit(self, plan):
-        """Ranks continue from their own samples, so those must be the same."""
-        pending = together(lambda worker: worker.submit(plan), self.workers)
-        assert all(other.wait().token_ids == pending[0].wait().token_ids for other in pending)
-        return pending[0]
+        return self._agreed(together(lambda worker: worker.submit(plan), self.workers))
+
+    def launch(self, plan):
+        together(lambda worker: worker.launch(plan), self.workers)
+
+    def sample(self, masks):
+        return self._agreed(together(lambda worker: worker.sample(masks), self.workers))
+
+    def _agreed(self, pending):
+        """Ranks continue from their own samples, so the last stage's must be the same."""
+        sampled = pending[-self.workers[0].ranks.tensor.size :]
+        assert all(other.wait().token_ids == sampled[0].wait().token_ids for other in sampled)
+        return sampled[0]

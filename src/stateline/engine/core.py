@@ -11,15 +11,12 @@ from stateline.engine.messages import EngineStats, Request, Update
 from stateline.engine.scheduler import Scheduler
 from stateline.engine.sequence import Sequence
 from stateline.errors import InvalidArgumentError
-from stateline.executor import start_workers
+from stateline.executor import Pending, start_workers
 from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.files import ModelFiles
-from stateline.worker.results import PendingResult
 
 if TYPE_CHECKING:
     from stateline.engine.grammars import Grammars
-
-STEPS_IN_FLIGHT = 2  # the host plans and launches one step while the device runs the other
 
 
 class Engine:
@@ -30,7 +27,9 @@ class Engine:
         self.worker = start_workers(config, files)
         self.facts = self.worker.facts
         self.scheduler = self._new_scheduler()
-        self._pending: deque[PendingResult] = deque()
+        self._pending: deque[Pending] = deque()
+        # The host plans and launches one step while each stage runs another.
+        self._most_pending = config.pipeline_parallel_size + 1
         self._seeds = random.Random(config.seed)
         self._vocabulary = vocabulary
         self._grammars: Grammars | None = None
@@ -75,7 +74,7 @@ class Engine:
             return list(refusals.values())
         if self._grammars and (self._grammars.constraints or self._compiling):
             return self._step_with(self._grammars)
-        while len(self._pending) < STEPS_IN_FLIGHT and (plan := self.scheduler.schedule()):
+        while len(self._pending) < self._most_pending and (plan := self.scheduler.schedule()):
             self._pending.append(self.worker.submit(plan))
         return self._retire()
 
@@ -115,10 +114,11 @@ class Engine:
             self.scheduler.add(sequence)
 
         unsampled = None
-        while len(self._pending) < STEPS_IN_FLIGHT and (plan := self.scheduler.schedule()):
+        while len(self._pending) < self._most_pending and (plan := self.scheduler.schedule()):
             members = self.scheduler.in_flight[-1]
             self.worker.launch(plan)
-            if self._pending and grammars.constrained(members):
+            # In a pipeline, a sequence's last token is known before its next step is planned.
+            if self._pending and self.scheduler.stages == 1 and grammars.constrained(members):
                 unsampled = members, plan.width
                 break
             self._sample(grammars, members, plan.width)
@@ -152,4 +152,5 @@ class Engine:
             facts.max_num_batched_tokens,
             reuses=config.enable_prefix_caching,
             backoff=Backoff(config.drafts + 1) if adaptive else None,
+            stages=config.pipeline_parallel_size,
         )

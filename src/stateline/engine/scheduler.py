@@ -25,8 +25,10 @@ class Scheduler:
         *,
         reuses: bool = False,
         backoff: Backoff | None = None,
+        stages: int = 1,
     ) -> None:
         self.pool = pool
+        self.stages = stages
         self.memory = Memory(pool)
         self.reuse = Reuse(self.memory, reuses)
         self.token_budget = token_budget
@@ -65,8 +67,10 @@ class Scheduler:
                 return None  # those steps may free pages, and may still write a victim's
             self._preempt_youngest()
 
-        decoding = self._decoding()
+        decoding = self._decoding() if self.stages == 1 else self._one_stages_share()
         plan = StepPlan(width=self._width(len(decoding)))
+        if self.stages > 1:
+            plan.continuations = [(len(seq.token_ids) - 1, seq.token_ids[-1]) for seq in decoding]
         for sequence in decoding:
             sequence.unseen += 1
             plan.decode_rows.append(self._enrol(sequence, plan))
@@ -99,6 +103,12 @@ class Scheduler:
             for sequence in self.running.values()
             if sequence.decoding and len(sequence.token_ids) + sequence.unseen < sequence.max_length
         ]
+
+    def _one_stages_share(self) -> list[Sequence]:
+        """A sequence waits for its token to leave the pipeline, and others keep the stages busy."""
+        decoding = self._decoding()
+        share = min(-(-len(decoding) // self.stages), self.token_budget)
+        return [sequence for sequence in decoding if not sequence.unseen][:share]
 
     def _width(self, rows: int) -> int:
         if not 0 < rows * self.full_width <= self.token_budget:

@@ -84,14 +84,16 @@ def _await_work(engine: Engine, commands: zmq.Socket) -> None:
 def _obey(engine: Engine, commands: zmq.Socket) -> None:
     """Carry out the commands that have come."""
     while commands.poll(0):
-        command = wire.decode_command(commands.recv())
-        if isinstance(command, wire.Abort):
-            for request_id in command.ids:
-                engine.abort(request_id)
-            continue
-        for add in command:
-            for choice, request_id in enumerate(add.ids):
-                engine.add(replace(add.first, id=request_id, choice=choice))
+        match wire.decode_command(commands.recv()):
+            case wire.Abort(ids):
+                for request_id in ids:
+                    engine.abort(request_id)
+            case wire.ResetCache():
+                engine.reset_prefix_cache()
+            case adds:
+                for add in adds:
+                    for choice, request_id in enumerate(add.ids):
+                        engine.add(replace(add.first, id=request_id, choice=choice))
 
 
 if __name__ == "__main__":

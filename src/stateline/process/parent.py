@@ -52,7 +52,7 @@ class EngineProcess:
             self.check_alive()
         return self._next_report().facts
 
-    def send(self, command: wire.Start | list[wire.Add] | wire.Abort) -> None:
+    def send(self, command: wire.Start | list[wire.Add] | wire.Abort | wire.ResetCache) -> None:
         self._commands.send(pack(command))
 
     def listen(self) -> zmq.asyncio.Socket:

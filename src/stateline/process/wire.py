@@ -30,6 +30,10 @@ class Abort(msgspec.Struct, tag=True):
     ids: list[int]
 
 
+class ResetCache(msgspec.Struct, tag=True):
+    pass
+
+
 class Started(msgspec.Struct, tag=True):
     facts: ModelFacts
 
@@ -46,7 +50,7 @@ class Stepped(msgspec.Struct, tag=True):
     stats: EngineStats
 
 
-decode_command = unpacker(Start | list[Add] | Abort)
+decode_command = unpacker(Start | list[Add] | Abort | ResetCache)
 decode_report = unpacker(Started | Failed | Stepped)
 
 

@@ -88,7 +88,7 @@ class Generation(Body, Sampling):
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    cache_salt: str | None = None
+    cache_salt: str | None = Field(None, max_length=1024)
     echo: bool = False
 
 

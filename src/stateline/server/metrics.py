@@ -9,12 +9,13 @@ from stateline.outputs import RequestOutput
 
 _SECONDS = [0.001, 0.005, 0.01, 0.02, 0.025, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1]
 _SECONDS += [2.5, 5, 10, 20, 40, 80, 160, 640, 2560]
-# Dashboards ask for these, and nothing is cached or drafted yet.
-_UNUSED_COUNTERS = {
+# The engine keeps these totals, under the same names.
+_ENGINE_COUNTERS = {
     "spec_decode_num_drafts": "Drafts that were checked.",
     "spec_decode_num_draft_tokens": "Tokens that were drafted.",
     "spec_decode_num_accepted_tokens": "Drafted tokens that were accepted.",
     "prefix_cache_queries": "Prompt tokens that were looked up in the prefix cache.",
+    "prefix_cache_hits": "Prompt tokens that were found there.",
 }
 
 
@@ -45,10 +46,9 @@ class Metrics:
         self._usage = gauge("kv_cache_usage_perc", "The share of the arena in use, from 0 to 1.")
         self._prompt = counter("prompt_tokens", "Prompt tokens.")
         self._generated = counter("generation_tokens", "Generated tokens.")
-        self._hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
-        self._preemptions = counter("num_preemptions", "Sequences that gave up their memory.")
-        for name, text in _UNUSED_COUNTERS.items():
-            counter(name, text)
+        self._from_engine = {name: counter(name, text) for name, text in _ENGINE_COUNTERS.items()}
+        preemptions = counter("num_preemptions", "Sequences that gave up their memory.")
+        self._from_engine["preemptions"] = preemptions
         finished = prometheus.Counter(
             "vllm:request_success",
             "Finished sequences.",
@@ -61,7 +61,7 @@ class Metrics:
         self._whole = histogram("e2e_request_latency", "From arrival to the last token.")
         self._queued = histogram("request_queue_time", "From arrival to the first step.")
 
-        self._preemptions_counted = 0
+        self._counted = driver.stats
         self._recent_prompt = self._recent_generated = 0
         self._recent_since = time.monotonic()
 
@@ -75,7 +75,6 @@ class Metrics:
         tokens = len(output.prompt_token_ids) + len(output.encoder_prompt_token_ids or ())
         self._prompt.inc(tokens)
         self._recent_prompt += tokens
-        self._hits.inc(output.num_cached_tokens)
         self._first_token.observe(time.time() - output.metrics.arrival_time)
         self._queued.observe(output.metrics.time_in_queue or 0)
 
@@ -89,8 +88,9 @@ class Metrics:
         self._running.set(stats.running)
         self._waiting.set(stats.waiting)
         self._usage.set(stats.arena_usage)
-        self._preemptions.inc(stats.preemptions - self._preemptions_counted)
-        self._preemptions_counted = stats.preemptions
+        for name, counter in self._from_engine.items():
+            counter.inc(getattr(stats, name) - getattr(self._counted, name))
+        self._counted = stats
         return prometheus.generate_latest(self._registry)
 
     def status_line(self) -> str | None:

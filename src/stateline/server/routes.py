@@ -79,7 +79,7 @@ def build_app(service: Service, metrics: Metrics) -> FastAPI:
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:
-        """Nothing outlives its request, so the next one starts cold already."""
+        service.driver.reset_prefix_cache()
         return Response()
 
     @app.get("/version")

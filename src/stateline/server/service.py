@@ -208,6 +208,7 @@ class Service:
             kept = most and max(most - wanted, 1)
         if kept:
             prompts = [_last_tokens(prompt, kept) for prompt in prompts]
+        prompts = [prompt._replace(cache_salt=body.cache_salt) for prompt in prompts]
         jobs = self.driver.prepare(prompts, params)
         longest = max(len(job.output.prompt_token_ids) for job in jobs)
         if most and longest + wanted > most:
@@ -224,4 +225,4 @@ class Service:
 def _last_tokens(prompt: Prompt, count: int) -> Prompt:
     if len(prompt.token_ids) <= count:
         return prompt
-    return prompt._replace(text=None, token_ids=prompt.token_ids[-count:])
+    return prompt._replace(text=None, token_ids=prompt.token_ids[-count:], boundaries=())

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from stateline.kernels import Arena, Context, Kernels, Progress
 from stateline.kernels.transfer import upload
-from stateline.layers.decoder import Decoder
+from stateline.layers.decoder import Carry, Decoder
 from stateline.plan import Admission
 from stateline.worker.batch import Batch, Packed
 from stateline.worker.cross_memory import CrossMemory
@@ -15,6 +15,7 @@ from stateline.worker.graphs import DecodeGraphs
 class Forward:
     def __init__(self, decoder: Decoder, kernels: Kernels, arena: Arena) -> None:
         self.decoder = decoder
+        self.stage = decoder.stage
         self.kernels = kernels
         self.arena = arena
         self.device = arena.bytes.device
@@ -23,7 +24,8 @@ class Forward:
         self.graphs: dict[int, DecodeGraphs] = {}  # by width
 
     def capture_graphs(self, most_rows: int, width: int = 1) -> None:
-        self.graphs[width] = DecodeGraphs(self._run_packed, self.device, most_rows, width)
+        inbox = self._inbox(most_rows * width)
+        self.graphs[width] = DecodeGraphs(self._run_packed, self.device, most_rows, width, inbox)
 
     def admit(self, admissions: list[Admission]) -> None:
         if admissions:
@@ -34,16 +36,36 @@ class Forward:
             for admission in admissions:
                 self.cross.admit(admission)
 
+    def resume(self, rows: list[int], continuations: list[tuple[int, int]]) -> None:
+        """Learn from the host what the last stage has sampled."""
+        at = upload(rows, self.device)
+        positions, token_ids = upload(continuations, self.device, np.int32).unbind(1)
+        self.progress.lengths[at], self.progress.last_token_ids[at] = positions, token_ids
+
     def run(self, batch: Batch) -> Tensor:
-        """The final hidden state of every token."""
+        """Every token's hidden state, which on the last stage is the final one."""
+        if received := self._inbox(batch.tokens):
+            self.stage.recv(received, self.stage.rank - 1)
+        outputs = self._compute(batch, received)
+        if not self.stage.is_last:
+            self.stage.send(outputs, self.stage.rank + 1)
+        return outputs[0]
+
+    def _inbox(self, tokens: int) -> Carry:
+        return () if self.stage.is_first else self.decoder.empty_carry(tokens)
+
+    def _compute(self, batch: Batch, received: Carry) -> Carry:
         if (graphs := self.graphs.get(batch.width)) and graphs.hold(batch):
-            return graphs.run(batch)
+            return graphs.run(batch, received)
         packed = batch.pack()
         on_device = upload(packed.array, self.device, np.int32)
         packed.add_proposal(on_device, batch.proposal)
-        return self._run_packed(packed, on_device)
+        return self._run_packed(packed, on_device, received)
 
-    def _run_packed(self, packed: Packed, on_device: Tensor) -> Tensor:
+    def _run_packed(self, packed: Packed, on_device: Tensor, received: Carry) -> Carry:
         step = packed.step(on_device, self.kernels, self.arena)
         self.kernels.locate(step, self.progress)
-        return self.decoder(step)
+        if self.stage.size == 1:
+            return [self.decoder(step)]
+        carry = self.decoder.advance(received or self.decoder.begin(step), step)
+        return [self.decoder.finish(carry, step)] if self.stage.is_last else carry

@@ -7,7 +7,7 @@ from stateline.kernels import Arena, Kernels
 from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
 from stateline.plan import StepPlan, TokenMasks
-from stateline.worker.batch import Batch
+from stateline.worker.batch import Batch, Proposal
 from stateline.worker.forward import Forward
 from stateline.worker.proposers import DraftModel, NgramLookup, Proposer
 from stateline.worker.results import PendingResult
@@ -32,7 +32,7 @@ class Runner:
         self.proposer: Proposer | None = None
         if draft:
             self.proposer = DraftModel(forward, self.forwards[1], self.sampler.sampling)
-        elif speculation:
+        elif speculation and decoder.stage.is_first:
             self.proposer = NgramLookup(forward, speculation)
         self._times_steps = bool(speculation and speculation.adaptive)
         self._unsampled: tuple[Tensor, Batch, PendingResult] | None = None
@@ -58,8 +58,10 @@ class Runner:
         for forward in self.forwards:
             forward.admit(plan.admissions)
         self.sampler.admit(plan.admissions)
+        if plan.continuations:
+            self.forward.resume(plan.decode_rows, plan.continuations)
         batch = Batch(plan, self.forward.cross)
-        if self.proposer and (proposal := self.proposer.propose(plan)):
+        if proposal := self._propose(plan):
             batch.proposal = proposal
             result.add_proposal(plan.decode_rows, proposal)
         self._unsampled = self.forward.run(batch), batch, result
@@ -73,9 +75,23 @@ class Runner:
     def sample(self, masks: TokenMasks | None) -> PendingResult:
         assert self._unsampled
         (hidden, batch, result), self._unsampled = self._unsampled, None
-        self.sampler.run(hidden, batch, masks, result)
+        if self.forward.stage.is_last:
+            self.sampler.run(hidden, batch, masks, result)
         result.close()
         return result
+
+    def _propose(self, plan: StepPlan) -> Proposal | None:
+        """The first stage makes the drafts, and each hands them to the next."""
+        stage, proposal = self.forward.stage, None
+        if self.proposer:
+            proposal = self.proposer.propose(plan)
+        elif plan.width > 1:
+            rows, like = len(plan.decode_rows), self.forward.progress.lengths
+            proposal = Proposal(like.new_empty(rows, plan.width), like.new_empty(rows))
+            stage.recv(proposal, stage.rank - 1)
+        if proposal and not stage.is_last:
+            stage.send([x.int() for x in proposal], stage.rank + 1)
+        return proposal
 
     def _copy(self, moves: list[tuple[int, int]]) -> None:
         if not moves:

@@ -16,6 +16,9 @@ class Speeds(NamedTuple):
 def computed_limit(workload: Workload, facts: ModelFacts, speeds: Speeds) -> float:
     """Return the limit in the unit of the workload's figure."""
     requests = workload.requests
+    if workload.shared:
+        tokens = sum(prompt for prompt, _ in requests)
+        return tokens / (tokens - workload.shared * max(1, len(requests) - 1))
     weight_bytes = (facts.block_parameters + facts.head_parameters) * _ITEM_BYTES[facts.dtype]
     weight_seconds = weight_bytes / speeds.bytes_per_s
     cache_seconds = sum(_cache_bytes(facts, each) for each in requests) / speeds.bytes_per_s

@@ -8,6 +8,7 @@ from typing import Any
 
 from stateline import __version__
 from stateline.bench.limits import computed_limit
+from stateline.bench.reuse import ReuseStopwatch
 from stateline.bench.workloads import (
     FIGURES,
     Lengths,
@@ -42,15 +43,16 @@ def run_suite(
                 workload.name,
             )
 
-    stopwatch = Stopwatch(llm)
+    stopwatch, reuse_stopwatch = Stopwatch(llm), ReuseStopwatch(llm)
     first_request = stopwatch.time([Lengths(128, 8)])
     results = {}
     for workload in workloads:
-        results[workload.name] = result = stopwatch.measure(workload, repeats)
+        measure = reuse_stopwatch.measure if workload.shared else stopwatch.measure
+        results[workload.name] = result = measure(workload, repeats)
         logger.info("%s: %.2f %s", workload.name, result[workload.figure], FIGURES[workload.figure])
 
     # Last, when the engine has given its memory back. Done first, it would warm the start-up.
-    del llm, stopwatch
+    del llm, stopwatch, reuse_stopwatch, measure
     from stateline.bench.device import measure_speeds
 
     speeds = measure_speeds(facts.device, facts.dtype)

@@ -20,6 +20,7 @@ FIGURES = {
     "ms_per_step": "ms a step",
     "input_tok_s": "input tokens/s",
     "output_tok_s": "output tokens/s",
+    "times_cold": "times as fast as cold",
 }
 _PICTURE_SHAPE = (1024, 1024, 3)  # large enough to fill all of Llama 3.2 Vision's tiles
 
@@ -34,6 +35,7 @@ class Workload(NamedTuple):
     requests: list[Lengths]
     figure: str  # one of FIGURES
     with_images: bool = False  # one in each request
+    shared: int = 0  # tokens: a batch's stem, or a single request's history
 
 
 def find_workload(name: str) -> Workload:
@@ -45,9 +47,14 @@ def find_workload(name: str) -> Workload:
         return Workload(name, requests, "output_tok_s")
     if name == "images":
         return Workload(name, [Lengths(128, 128)] * 64, "output_tok_s", with_images=True)
+    if name == "chat":
+        return Workload(name, [Lengths(3032, 1)], "times_cold", shared=3000)
+    if name == "stem":  # about the sizes of GSM8K with five shots
+        return Workload(name, [Lengths(864, 1)] * 64, "times_cold", shared=800)
     if match := re.fullmatch(r"decode([1-9][0-9]*)", name):
         return Workload(name, [Lengths(128, 256)] * int(match[1]), "ms_per_step")
-    raise checks.invalid("A workload", "decodeN (such as decode64), prefill, mixed or images", name)
+    choices = "decodeN (such as decode64), prefill, mixed, images, chat or stem"
+    raise checks.invalid("A workload", choices, name)
 
 
 def check_length(workload: Workload, max_model_len: int | None) -> None:

@@ -17,7 +17,7 @@ from stateline.cli.flags import Flags, Model, with_shared_flags
 def bench(
     model: Model,
     workloads: Annotated[
-        str, typer.Option(help="Any of decodeN, prefill, mixed and images, with commas between.")
+        str, typer.Option(help="Some of decodeN,prefill,mixed,images,chat,stem.")
     ] = ",".join(DEFAULT_WORKLOADS),
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs for each median.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,

@@ -16,7 +16,7 @@ from stateline.frontend.defaults import (
 from stateline.frontend.job import Job
 from stateline.frontend.metrics import Totals
 from stateline.frontend.prompts import Prompt
-from stateline.frontend.tokenizer import load_tokenizer
+from stateline.frontend.tokenizer import check_draft_tokenizer, load_tokenizer
 from stateline.frontend.validation import check_params
 from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.files import ModelFiles
@@ -36,6 +36,7 @@ class Frontend(ABC):
         self.tokenizer = None if settings.skip_tokenizer_init else load_tokenizer(settings, files)
         vocabulary = None
         if tokenizer := self.tokenizer:
+            check_draft_tokenizer(config, tokenizer)
             size = tokenizer.backend.get_vocab_size()
             vocabulary = tokenizer.vocabulary(find_eos_token_ids(configs, tokenizer, size))
         self.facts = self._start_engine(config, files, vocabulary)

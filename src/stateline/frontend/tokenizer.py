@@ -14,6 +14,7 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from stateline.arguments import Settings
+from stateline.config import EngineConfig
 from stateline.errors import InvalidArgumentError, ModelLoadError
 from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.files import ModelFiles, read_json
@@ -155,6 +156,26 @@ def load_tokenizer(settings: Settings, model: ModelFiles) -> Tokenizer:
         raise ModelLoadError(
             f"Can't load the tokenizer of {files.name}: {first_line(error)}. {_REMEDY}"
         ) from error
+
+
+def check_draft_tokenizer(config: EngineConfig, target: Tokenizer) -> None:
+    """Vocabularies of one size may still differ. A draft with no tokenizer has to be trusted."""
+    speculation = config.speculative_config
+    if not (speculation and speculation.model):
+        return
+    files = ModelFiles.open(speculation.model, speculation.revision, config.download_dir)
+    if not _has_tokenizer(files.folder):
+        return
+    draft = load_tokenizer(Settings(config), files).backend
+    # A fine-tuned model often renames the special tokens that its base had reserved.
+    specials = draft.get_added_tokens_decoder().keys() & target.backend.get_added_tokens_decoder()
+    for token_id in range(min(draft.get_vocab_size(), target.backend.get_vocab_size())):
+        theirs, ours = draft.id_to_token(token_id), target.backend.id_to_token(token_id)
+        if theirs != ours and token_id not in specials:
+            raise InvalidArgumentError(
+                f"In the draft model's tokenizer, id {token_id} is {theirs!r}, and in its target's "
+                f"{ours!r}. Choose a draft with the same tokenizer, or the method 'ngram'."
+            )
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -1,0 +1,62 @@
+"""Prefix reuse and speculation, as a client and a dashboard see them."""
+
+import json
+
+import pytest
+
+from tests.engine.parity import ngrams
+from tests.server.running import ENDLESS, Server
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls completions
+
+
+def cached(server, route="/v1/completions", **fields):
+    status, reply = server.send(route, {"max_tokens": 1, **fields})
+    assert status == 200, reply
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_hits_salts_and_the_reset(server):
+    prompt, counters = list(range(100)), ("prefix_cache_queries_total", "prefix_cache_hits_total")
+    queries, hits = map(server.metric, counters)
+    salts = None, None, "a", "b", "a"
+    assert [cached(server, prompt=prompt, cache_salt=it) for it in salts] == [0, 99, 0, 0, 99]
+    assert tuple(map(server.metric, counters)) == (queries + 500, hits + 198)
+    assert server.send("/reset_prefix_cache", b"")[0] == 200
+    assert cached(server, prompt=prompt) == 0
+
+
+def test_a_chats_next_turn_reuses_its_history(server):
+    messages = [{"role": "user", "content": "Tell me more. " * 10}]
+    assert cached(server, "/v1/chat/completions", messages=messages) == 0
+    messages += [{"role": "assistant", "content": "No."}, {"role": "user", "content": "Why?"}]
+    assert cached(server, "/v1/chat/completions", messages=messages) >= 140
+    assert cached(server, "/v1/chat/completions", messages=messages, cache_salt="a") == 0
+
+
+@pytest.mark.parametrize("salt", ["x" * 1025, "\ud800", 5], ids=["long", "surrogate", "number"])
+def test_a_bad_salt_is_refused(server, salt):
+    status, reply = server.send("/v1/completions", {"prompt": "Hi", "cache_salt": salt})
+    assert status == 400 and reply["error"]["message"]
+
+
+def test_a_client_that_leaves_after_a_hit_frees_its_pages(server):
+    prompt = list(range(50, 150))
+    cached(server, prompt=prompt)
+    hits = server.metric("prefix_cache_hits_total")
+    with server.begin(ENDLESS | {"prompt": prompt}):
+        server.wait_for(running=1)
+        assert server.metric("prefix_cache_hits_total") == hits + 99
+    server.wait_until_empty()
+
+
+def test_a_speculating_stream_equals_the_plain_reply(server, folder, tmp_path):
+    request = {"model": "", "prompt": "abcab", "seed": 0, "max_tokens": 60, "logprobs": 1}
+    request |= {"logit_bias": dict.fromkeys(map(str, b"abc"), 50), "stop": "abcabcab"}
+    (plain,) = server.client.completions.create(**request).choices
+    with Server(tmp_path / "log", folder, "--speculative-config", json.dumps(ngrams())) as other:
+        chunks = [it.choices[0] for it in other.client.completions.create(**request, stream=True)]
+        assert other.metric("spec_decode_num_accepted_tokens_total") > 0
+    assert "".join(chunk.text for chunk in chunks) == plain.text
+    scores = [it for chunk in chunks if chunk.logprobs for it in chunk.logprobs.token_logprobs]
+    assert scores == pytest.approx(plain.logprobs.token_logprobs, abs=1e-3)

@@ -117,6 +117,16 @@ def test_images_from_a_bare_config(stateline, checkpoint, tmp_path, monkeypatch)
     assert images["output_tok_s"] == pytest.approx(2 * 4 / images["seconds"][0])
 
 
+@pytest.mark.parametrize(("name", "requests", "cached"), [("chat", 1, 127), ("stem", 4, 3 * 128)])
+def test_shared_prompts_beside_cold_ones(bench, monkeypatch, name, requests, cached):
+    small = find_workload(name)._replace(requests=[Lengths(160, 1)] * requests, shared=128)
+    monkeypatch.setattr("stateline.bench.suite.find_workload", lambda _: small)
+    result = json.loads(bench("--json", "--workloads", name).out)["workloads"][name]
+    assert result["cached_tokens"] == [cached]
+    assert result["times_cold"] == pytest.approx(result["cold_seconds"][0] / result["seconds"][0])
+    assert result["limit"] == (5 if name == "chat" else 2.5)
+
+
 def test_the_table(bench):
     run = bench("--workloads", "prefill")
     assert run.status == 0

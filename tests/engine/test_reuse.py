@@ -118,11 +118,11 @@ def test_kv_without_a_state_is_no_hit(folder, path):
 
 def test_a_preempted_request_resumes_from_what_it_left(folder, path):
     llm = make_llm(folder, path)
-    preempt_at(llm, [110])
+    preempt_at(llm, [130])
     worker, computed = engine_of(llm).worker, []
     submit = worker.submit
     worker.submit = lambda plan: computed.extend(plan.chunks) or submit(plan)
-    run(llm, folder, random_prompts(100), scored(20, prompt_logprobs=None))
+    run(llm, folder, random_prompts(100), scored(40, prompt_logprobs=None))
     assert counters(llm)["num_preemptions"] == 1
     assert sum(len(chunk.token_ids) for chunk in computed) == 101
 

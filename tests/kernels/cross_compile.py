@@ -1,6 +1,6 @@
 """Compiles a hybrid model's kernels for a GPU that need not be present, and prints them as JSON.
 
-    python -m tests.kernels.cross_compile CAPABILITY [DTYPE] [MODEL]
+    python -m tests.kernels.cross_compile CAPABILITY [DTYPE] [MODEL] [DRAFTS]
 
 The interpreter must be off, so this is a process of its own. Launches compile and do nothing else.
 """
@@ -15,6 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from stateline.cache.layout import lay_out
+from stateline.config import SpeculativeConfig
 from stateline.kernels import Arena
 from stateline.kernels import triton as kernels
 from stateline.loading.weights import load_weights
@@ -62,28 +63,36 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def make_runner(config, dtype, pages):
+def make_runner(config, dtype, pages, drafts=0):
     model = build_model(config, {})
     load_weights(model, None, "dummy", torch.device("cpu"), dtype)
     decoder = model.decoder
     dtypes = {"model": dtype, "state": dtype, "float32": torch.float32}
-    layout = lay_out(decoder.memory_specs(), {name: of.itemsize for name, of in dtypes.items()})
+    itemsizes = {name: of.itemsize for name, of in dtypes.items()}
+    layout = lay_out(decoder.memory_specs(), itemsizes, drafts)
     arena = Arena(
         layout, pages, LIMITS.max_num_seqs, LIMITS.max_model_len, dtypes, torch.device("cpu")
     )
-    return Runner(decoder, kernels, arena)
+    speculation = SpeculativeConfig(drafts, shortest_ngram=1, longest_ngram=2)
+    return Runner(decoder, kernels, arena, speculation if drafts else None)
 
 
-def main(capability, dtype="bfloat16", model="bamba"):
+def main(capability, dtype="bfloat16", model="bamba", drafts=0):
+    options = {"dtype": getattr(torch, dtype), "drafts": int(drafts)}
     compiled = compile_instead_of_launching(int(capability))
     kernels.sample = lambda *args, sample=kernels.sample: sample(*args).zero_()
-    rehearse(make_runner(CONFIGS[model], getattr(torch, dtype), pages=1), LIMITS)
-    runner = make_runner(CONFIGS[model], getattr(torch, dtype), pages=8)
+    rehearse(make_runner(CONFIGS[model], pages=1, **options), LIMITS)
+    runner = make_runner(CONFIGS[model], pages=8, **options)
     at_start_up, rng = len(compiled), random.Random(0)
     for singles in (0, 1, 3, 16, 17, 48, 65, 150, 290):
         sizes = [1] * singles + [rng.randint(2, 99) for _ in range(rng.randint(not singles, 2))]
         chunks = [Chunk(row, 0, [0] * size, True, [], 0) for row, size in enumerate(sizes)]
         runner.forward.run(Batch(StepPlan(chunks=chunks)))
+    width = int(drafts) + 1
+    for rows in (1, 3, 17, 48) if width > 1 else ():
+        chunks = [Chunk(rows, 0, [0] * rng.randint(1, 99), True, [], 0)] * (rows % 2)
+        plan = StepPlan(decode_rows=list(range(rows)), width=width, chunks=chunks)
+        runner.forward.run(Batch(plan))
     report = [
         {"name": kernel.name, "shared": kernel.metadata.shared, "late": index >= at_start_up}
         for index, kernel in enumerate(compiled)

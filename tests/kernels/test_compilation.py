@@ -12,17 +12,21 @@ SHARED_MEMORY = {90: 227 * 1024, 80: 163 * 1024, 89: 99 * 1024}  # the most that
 
 
 QUICK, *SLOW = [
-    *product(SHARED_MEMORY, ["bfloat16"], ["bamba", "jamba", "qwen3_next"]),
-    (90, "float32", "bamba"),
+    *product(SHARED_MEMORY, ["bfloat16"], ["bamba", "jamba", "qwen3_next"], [0, 4]),
+    (90, "float32", "bamba", 0),
+    (90, "bfloat16", "bamba", 8),
 ]
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "model"),
+    ("capability", "dtype", "model", "drafts"),
     [QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW)],
 )
-def test_every_kernel_compiles_at_start_up_and_fits_in_shared_memory(capability, dtype, model):
-    command = [sys.executable, "-m", "tests.kernels.cross_compile", str(capability), dtype, model]
+def test_every_kernel_compiles_at_start_up_and_fits_in_shared_memory(
+    capability, dtype, model, drafts
+):
+    arguments = map(str, [capability, dtype, model, drafts])
+    command = [sys.executable, "-m", "tests.kernels.cross_compile", *arguments]
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

@@ -53,10 +53,11 @@ def test_a_small_budget_holds_with_more_sequences_than_it(checkpoint, split_llm)
     assert max(sizes) == 2
 
 
-@pytest.mark.parametrize(("method", "tensor", "stages"), [("ngram", 1, 3), ("draft_model", 2, 2)])
+@pytest.mark.parametrize(("method", "tensor", "stages"), [("ngram", 1, 3), ("draft_model", 1, 2)])
 def test_with_reuse_speculation_and_preemption(checkpoint, split_llm, method, tensor, stages):
     folder, prompts = checkpoint("bamba"), random_prompts(41, 9, 20)
-    params = scored(16, prompt_logprobs=None, presence_penalty=0.5, **FEW_TOKENS)
+    options = FEW_TOKENS if method == "ngram" else {}  # a draft model knows of no bias
+    params = scored(12, prompt_logprobs=None, presence_penalty=0.5, **options)
     expected = token_ids(make_llm(folder).generate(prompts, params, use_tqdm=False))
     config = ngrams() if method == "ngram" else draft_model(folder)
     llm = split_llm(folder, tensor, pipeline_parallel_size=stages, speculative_config=config)

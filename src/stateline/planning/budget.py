@@ -72,7 +72,7 @@ def draw_up(config: EngineConfig, files: ModelFiles, gpu_bytes: int) -> Budget:
     whole = whole_model(config, files)
     draft = found.model if (found := open_draft(config, whole)) else None
     dtypes = choose_dtypes(config, whole, torch.device("cuda"))
-    dtype, limits = dtypes["model"], sizing.requested_limits(config, whole, "cuda")
+    dtype, limits = dtypes["model"], sizing.requested_limits(config, whole, draft, "cuda")
 
     stages = []
     for index in range(config.pipeline_parallel_size):

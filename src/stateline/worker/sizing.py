@@ -34,7 +34,9 @@ class Limits:
         return self.max_encoder_inputs * self.encoder_length
 
 
-def requested_limits(config: EngineConfig, model: Model, device_type: str) -> Limits:
+def requested_limits(
+    config: EngineConfig, model: Model, draft: Model | None, device_type: str
+) -> Limits:
     model_length, encoder = model.max_length, model.decoder.encoder
     if config.max_model_len and model_length and config.max_model_len > model_length:
         raise InvalidArgumentError(
@@ -48,7 +50,8 @@ def requested_limits(config: EngineConfig, model: Model, device_type: str) -> Li
     limits = Limits(
         config.max_num_seqs or sequences,
         config.max_num_batched_tokens or tokens,
-        config.max_model_len or model_length,
+        # A model without KV has no limit, but then its draft's KV needs one.
+        config.max_model_len or model_length or (draft.max_length if draft else None),
     )
     if encoder is None:
         return limits

@@ -45,7 +45,9 @@ class Worker:
         self.dtypes = self._choose_dtypes(whole)
         self.kernels_name, self.kernels = devices.choose_kernels(config, self.device)
         facts_with = describe(whole, self._weight_bytes(whole, draft), self.dtypes, self.device)
-        requested = requested_limits(config, whole, self.device.type)
+        requested = requested_limits(
+            config, whole, draft.model if draft else None, self.device.type
+        )
 
         self.model = split_model(whole, ranks)
         choose_homes(self.model, config, self.dtypes["model"])

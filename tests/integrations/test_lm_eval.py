@@ -57,6 +57,17 @@ def test_log_likelihoods(ours, theirs):
     assert_scores_agree(ours, theirs, PAIRS)
 
 
+@pytest.mark.parametrize("kind", ["llama", "bamba"])
+def test_choices_share_their_context(checkpoint, tmp_path, kind):
+    folder = write_text_model(checkpoint(kind), tmp_path)
+    warm, cold = (StatelineLM(folder, enable_prefix_caching=on, **SETTINGS) for on in (True, False))
+    choices = [" Twelve.", " None at all.", " Many.", " One."]
+    assert_scores_agree(warm, cold, [(STORY + "How many?", choice) for choice in choices])
+    metrics = {each.name: each for each in warm._driver.metrics()}
+    reusable = len(warm.tok_encode(STORY + "How many?")) - 1  # its last token gives the first score
+    assert metrics["vllm:prefix_cache_hits"].value == (len(choices) - 1) * reusable
+
+
 def test_an_encoder_reads_the_context(checkpoint, tmp_path):
     shutil.copytree(checkpoint("bart"), tmp_path, dirs_exist_ok=True)
     folder = str(write_byte_tokenizer(tmp_path))

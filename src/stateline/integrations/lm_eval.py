@@ -171,7 +171,8 @@ class StatelineLM(TemplateLM):
     def _scored_prompt(self, context: list[int], ending: list[int]) -> Prompt:
         if isinstance(reader := self._driver.reader, SourceReader):
             return Prompt(None, reader.start + ending, source=Prompt(None, context))
-        return Prompt(None, context + ending)
+        # The context isn't scored, so the choices that share it can reuse it.
+        return Prompt(None, context + ending, first_scored=len(context))
 
     def _room_for_context(self, following: int) -> int:
         if following >= self.max_length:

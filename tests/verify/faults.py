@@ -63,7 +63,7 @@ def convolution_forgets_between_chunks(decoder):
     def forget(convolution, given):
         _, step = given
         if step.long_count:
-            window, rows = step.arena.tiles[convolution.window], step.spans[step.single_count :, 0]
+            window, rows = step.arena.tiles[convolution.window], step.spans[step.short_count :, 0]
             window.slots[window.index(step.arena.state_table[rows.long()].long())] = 0
 
     mixer(decoder, 0).conv.register_forward_pre_hook(forget)

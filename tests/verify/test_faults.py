@@ -11,7 +11,9 @@ from stateline.layers.decoder import Decoder
 from tests.verify import faults
 from tests.verify.faults import plant, run_verify
 
-DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+# The quick run takes bfloat16, in which a fault is harder to tell from the noise.
+FLOAT32 = pytest.param("float32", marks=pytest.mark.slow)
+DTYPES = pytest.mark.parametrize("dtype", [FLOAT32, "bfloat16"])
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 

@@ -123,6 +123,13 @@ def test_published_configs_shrunk(tmp_path, name):
     assert_passes(run_verify(tmp_path, "bfloat16"))
 
 
+def test_the_cache_is_hit_and_drafts_are_verified(checkpoint):
+    report = run_verify(checkpoint("bamba"), "float32", max_tokens=16)
+    checks = {check.name: check for check in report.checks}
+    # Either check is skipped, and not passed, unless the engine's own counters rose.
+    assert (checks["cached"].verdict, checks["speculative"].verdict) == ("match", "match")
+
+
 def test_only_one_model_is_in_memory_at_a_time(checkpoint, monkeypatch):
     loaded, load_reference = [], TransformersReference.load
 

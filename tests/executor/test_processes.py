@@ -30,7 +30,7 @@ from stateline.worker.worker import Worker
 from tests.api.text_model import SMALL
 from tests.checkpoints import edit_config
 from tests.encoders import mllama_prompts
-from tests.engine.parity import engine_of
+from tests.engine.parity import counters, engine_of, ngrams
 from tests.executor.ranks import GREEDY, assert_on_loopback, like, ranks_under, scores, start
 from tests.server.running import ENDLESS, ENVIRONMENT, LONG, Server, has_ended, rest_of, wait_until
 
@@ -61,7 +61,15 @@ def test_masks_and_seeds_reach_the_ranks(alone, pair):
     digits = StructuredOutputsParams(regex="[0-9]{6}")
     params = SamplingParams(seed=3, logprobs=0, logit_bias={7: 1.0}, structured_outputs=digits)
     assert scores(pair[0], params=params) == like(scores(alone, params=params))
-    assert engine_of(pair[0]).worker.drafts() == {}
+
+
+@pytest.mark.slow
+def test_drafts_reach_the_grammar_from_the_first_stage(alone, folder):
+    llm, _ = start(folder, pipeline_parallel_size=2, speculative_config=ngrams())
+    repeats = StructuredOutputsParams(regex="(ab|cd){6}")
+    params = SamplingParams(seed=3, logprobs=0, structured_outputs=repeats)
+    assert scores(llm, params=params) == like(scores(alone, params=params))
+    assert counters(llm)["spec_decode_num_accepted_tokens"]
 
 
 def test_a_value_that_cant_cross_is_refused(alone, pair):

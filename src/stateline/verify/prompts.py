@@ -9,7 +9,7 @@ import numpy as np
 
 from stateline.errors import InvalidArgumentError
 from stateline.frontend.prompts import Prompt
-from stateline.frontend.readers import TextReader
+from stateline.frontend.readers import SourceReader, TextReader
 from stateline.frontend.tokenizer import Tokenizer
 from stateline.verify.probe import Case
 
@@ -66,6 +66,10 @@ def make_cases(
     elif reader.image_token_id is not None and reader.facts.max_encoder_inputs:
         built_in[2] = _showing(built_in[2], [_picture(300, 700)], reader)
         built_in[3] = _showing(built_in[3], [_picture(90, 60)], reader, at=5)
+    elif isinstance(reader, SourceReader):
+        # A decoder that starts from nothing has no prompt to chunk or to reuse.
+        source = built_in[-1]
+        built_in[-1] = Prompt(None, source.token_ids[: len(source.token_ids) // 2], source=source)
 
     cases = []
     for index, given in enumerate([*own, *built_in]):

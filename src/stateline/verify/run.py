@@ -118,6 +118,5 @@ def _first_with_room(devices: Sequence[str], model: Model) -> str:
             return device
     raise IncomparableError(
         f"The reference needs {readable(needed)} in float32, and no device has that free. Use a "
-        "machine with more memory, or check the first layers alone, with "
-        "--hf-overrides '{\"num_hidden_layers\": 8}'."
+        "machine with more memory."
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from stateline.cache.layout import Layout, Precision, lay_out_stages
+from stateline.cache.layout import Precision
 from stateline.config import DTypeName, EngineConfig
 from stateline.distributed import ALONE, Ranks
 from stateline.errors import NotEnoughMemoryError
@@ -22,11 +22,10 @@ from stateline.worker.placement import choose_format, choose_homes, place_weight
 from stateline.worker.rehearsal import rehearse
 from stateline.worker.results import PendingResult
 from stateline.worker.runner import Runner
-from stateline.worker.sizing import Limits, fit, readable, requested_limits
+from stateline.worker.sizing import GRAPH_RESERVE, Limits, fit, readable, requested_limits, stage_layouts
 
 logger = logging.getLogger("stateline")
 
-_GRAPH_RESERVE = 512 * 2**20  # graphs hold the arena's address, so they come after it is sized
 
 
 class Worker:
@@ -42,17 +41,18 @@ class Worker:
         whole = build_model(files.config, config.hf_overrides)
         choose_format(whole, config)
         draft = open_draft(config, whole)
+        draft_model = draft.model if draft else None
         self.dtypes = self._choose_dtypes(whole)
         self.kernels_name, self.kernels = devices.choose_kernels(config, self.device)
         facts_with = describe(whole, self._weight_bytes(whole, draft), self.dtypes, self.device)
         requested = requested_limits(
-            config, whole, draft.model if draft else None, self.device.type
+            config, whole, draft_model, self.device.type
         )
 
         self.model = split_model(whole, ranks)
         choose_homes(self.model, config, self.dtypes["model"])
         self.draft = draft if ranks.pipeline.is_first else None
-        self.layout = self._lay_out(draft)
+        self.layout = stage_layouts(config, self.model, draft_model, self.dtypes)[ranks.pipeline.rank]
         self.weight_bytes = self._weight_bytes(self.model, self.draft)
         self.weight_bytes_by_rank = ranks.gather(self.weight_bytes)
 
@@ -113,13 +113,6 @@ class Worker:
         models = [model, draft.model] if draft else [model]
         return sum(weight_bytes(model, self.dtypes["model"]) for model in models)
 
-    def _lay_out(self, draft: Draft | None) -> Layout:
-        stages = self.model.memory_by_stage()
-        if draft:  # it keeps in step with its target, so the two share every page
-            stages[0] += draft.model.decoder.memory_specs()
-        itemsizes = {precision: dtype.itemsize for precision, dtype in self.dtypes.items()}
-        return lay_out_stages(stages, itemsizes, self.config.drafts)[self.ranks.pipeline.rank]
-
     def _fit(self, requested: Limits, room: int) -> tuple[int, Limits]:
         """The pages and the limits of the tightest rank."""
         page_bytes = self.layout.page_bytes
@@ -157,7 +150,7 @@ class Worker:
         if not self.ranks.capturable:  # ranks that share a card see one another's memory go
             used = torch.cuda.memory_reserved(self.device)
         torch.cuda.empty_cache()
-        return config.kv_cache_memory_bytes or allowance - used - _GRAPH_RESERVE
+        return config.kv_cache_memory_bytes or allowance - used - GRAPH_RESERVE
 
     def _require(self, needed: int, allowance: int, free: int) -> None:
         if needed <= allowance:

@@ -11,9 +11,11 @@ PYTEST_ARGS ?=
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 PIP_INSTALL := $(VENV)/bin/python -m pip install --constraint constraints.txt
+# A file's tests stay together, since they share servers and engines.
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 GENERATE := $(PYTHON) -m stateline generate $(DEMO_MODEL) --temperature 0
 
-.PHONY: install demo test test-gpu test-slow lint
+.PHONY: install demo test test-gpu test-slow test-accuracy lint
 
 install: $(INSTALLED)
 
@@ -22,7 +24,7 @@ demo: install
 	$(GENERATE) --chat "Write a Python function that reverses a string." --max-tokens 96
 
 test: install
-	$(PYTHON) -m pytest -m "not slow and not gpu" $(PYTEST_ARGS)
+	$(PYTHON) -m pytest -m "not slow and not gpu" $(IN_PARALLEL) $(PYTEST_ARGS)
 
 test-gpu: install
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA GPU found.')"
@@ -30,6 +32,9 @@ test-gpu: install
 
 test-slow: install
 	$(PYTHON) -m pytest -m "slow and not gpu" $(PYTEST_ARGS)
+
+test-accuracy: install
+	$(PYTHON) -m pytest tests/accuracy $(PYTEST_ARGS)
 
 lint: install
 	$(PYTHON) -m ruff check .

@@ -1,5 +1,6 @@
 """What the official client gets, streamed and plain."""
 
+import itertools
 import json
 
 import pytest
@@ -22,6 +23,7 @@ CITY = {
 }
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
+SALTS = itertools.count()
 NO_SPACES = {str(byte): -100 for byte in b" \t\r\n"}
 
 
@@ -54,9 +56,15 @@ def gist(choice):
 
 def both_ways(create, **request):
     """Check that the stream, joined, is the plain reply. Return its choices."""
-    plain = create(model="", **request).to_dict()
+
+    def cold(extra_body=None, **fields):
+        """A hit would change the usage, and the rounding."""
+        salted = (extra_body or {}) | {"cache_salt": str(next(SALTS))}
+        return create(model="", extra_body=salted, **fields)
+
+    plain = cold(**request).to_dict()
     options = {"include_usage": True}
-    *chunks, last = create(model="", stream=True, stream_options=options, **request)
+    *chunks, last = cold(stream=True, stream_options=options, **request)
     joined = {}
     for chunk in chunks:
         (piece,) = chunk.to_dict()["choices"]

@@ -22,10 +22,16 @@ from stateline.worker.placement import choose_format, choose_homes, place_weight
 from stateline.worker.rehearsal import rehearse
 from stateline.worker.results import PendingResult
 from stateline.worker.runner import Runner
-from stateline.worker.sizing import GRAPH_RESERVE, Limits, fit, readable, requested_limits, stage_layouts
+from stateline.worker.sizing import (
+    GRAPH_RESERVE,
+    Limits,
+    fit,
+    readable,
+    requested_limits,
+    stage_layouts,
+)
 
 logger = logging.getLogger("stateline")
-
 
 
 class Worker:
@@ -45,14 +51,14 @@ class Worker:
         self.dtypes = self._choose_dtypes(whole)
         self.kernels_name, self.kernels = devices.choose_kernels(config, self.device)
         facts_with = describe(whole, self._weight_bytes(whole, draft), self.dtypes, self.device)
-        requested = requested_limits(
-            config, whole, draft_model, self.device.type
-        )
+        requested = requested_limits(config, whole, draft_model, self.device.type)
 
         self.model = split_model(whole, ranks)
         choose_homes(self.model, config, self.dtypes["model"])
         self.draft = draft if ranks.pipeline.is_first else None
-        self.layout = stage_layouts(config, self.model, draft_model, self.dtypes)[ranks.pipeline.rank]
+        self.layout = stage_layouts(config, self.model, draft_model, self.dtypes)[
+            ranks.pipeline.rank
+        ]
         self.weight_bytes = self._weight_bytes(self.model, self.draft)
         self.weight_bytes_by_rank = ranks.gather(self.weight_bytes)
 

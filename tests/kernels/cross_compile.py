@@ -21,7 +21,7 @@ from stateline.kernels import triton as kernels
 from stateline.loading.weights import load_weights
 from stateline.models import build_model
 from stateline.plan import Chunk, StepPlan
-from stateline.worker.batch import Batch
+from stateline.worker.batch import Batch, Proposal
 from stateline.worker.rehearsal import rehearse
 from stateline.worker.runner import Runner
 from stateline.worker.sizing import Limits
@@ -92,7 +92,9 @@ def main(capability, dtype="bfloat16", model="bamba", drafts=0):
     for rows in (1, 3, 17, 48) if width > 1 else ():
         chunks = [Chunk(rows, 0, [0] * rng.randint(1, 99), True, [], 0)] * (rows % 2)
         plan = StepPlan(decode_rows=list(range(rows)), width=width, chunks=chunks)
-        runner.forward.run(Batch(plan))
+        batch, zeros = Batch(plan), torch.zeros(rows, width, dtype=torch.int32)
+        batch.proposal = Proposal(zeros, zeros[:, 0])
+        runner.forward.run(batch)
     report = [
         {"name": kernel.name, "shared": kernel.metadata.shared, "late": index >= at_start_up}
         for index, kernel in enumerate(compiled)

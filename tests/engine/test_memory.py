@@ -161,7 +161,7 @@ def test_384_codestral_sequences_fit_in_56_gib():
     """That is less than an 80 GB card has left beside the weights and a step."""
     config, model = EngineConfig("codestral"), build_model({"model_type": "mamba2"}, {})
     layout = lay_out(model.decoder.memory_specs(), {"model": 2, "state": 2, "float32": 4})
-    _, limits = fit(config, requested_limits(config, model, "cuda"), layout, 56 * 2**30)
+    _, limits = fit(config, requested_limits(config, model, None, "cuda"), layout, 56 * 2**30)
     assert 384 <= limits.max_num_seqs < 56 * 1024 / 128  # a checkpoint alone is 128 MiB
 
 

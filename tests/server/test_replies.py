@@ -54,6 +54,14 @@ def gist(choice):
     return choice | message | {"calls": calls}
 
 
+def to_rounding(value):
+    if isinstance(value, dict):
+        return {key: to_rounding(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(to_rounding, value))
+    return pytest.approx(value, abs=1e-5) if isinstance(value, float) else value
+
+
 def both_ways(create, **request):
     """Check that the stream, joined, is the plain reply. Return its choices."""
 
@@ -73,7 +81,10 @@ def both_ways(create, **request):
         for index, call in enumerate(choice.get("message", {}).get("tool_calls", [])):
             call["index"] = index
     choices = [gist(add({}, choice)) for choice in plain["choices"]]
-    assert [gist(joined[index]) for index in sorted(joined)] == choices
+    # A stop string reaches the engine a step sooner or later, which changes the others' batch.
+    races = request.get("stop") and len(choices) > 1
+    expected = to_rounding(choices) if races else choices
+    assert [gist(joined[index]) for index in sorted(joined)] == expected
     assert (last.choices, last.usage.to_dict()) == ([], plain["usage"])
     return choices
 

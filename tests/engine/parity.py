@@ -17,6 +17,8 @@ FAST_PATHS = [
     pytest.param(TRITON, id="triton-graphs", marks=pytest.mark.gpu),
     pytest.param({**TRITON, "enforce_eager": True}, id="triton-eager", marks=pytest.mark.gpu),
 ]
+# With three tokens to choose from, n-grams recur, and about a third of their drafts are right.
+FEW_TOKENS = {"temperature": 1, "seed": 0, "logit_bias": {5: 50, 6: 50, 7: 50}}
 
 
 def make_llm(model, path=TORCH, **arguments):

@@ -19,6 +19,7 @@ from tests.api.text_model import write_text_model
 from tests.checkpoints import random_prompts, write_checkpoint
 from tests.engine.parity import (
     FAST_PATHS,
+    FEW_TOKENS,
     assert_matches_oracle,
     counters,
     draft_model,
@@ -32,8 +33,7 @@ from tests.frontend.tiny_tokenizers import write_sentencepiece
 from tests.oracle import oracle_logprobs
 
 on_both_paths = pytest.mark.parametrize("path", FAST_PATHS[:2])
-ALLOWED = [5, 6, 7]
-FEW_TOKENS = {"temperature": 1, "seed": 0, "logit_bias": dict.fromkeys(ALLOWED, 50)}
+ALLOWED = list(FEW_TOKENS["logit_bias"])
 
 
 def answers(llm, prompts, params):

@@ -8,6 +8,7 @@ import torch
 from stateline.frontend.prompts import read_prompts
 from tests.engine.parity import (
     FAST_PATHS,
+    FEW_TOKENS,
     ON_GPU,
     TRITON,
     assert_matches,
@@ -23,8 +24,6 @@ from tests.families import families
 
 pytestmark = pytest.mark.parametrize("kind", families())
 
-# With three tokens to choose from, n-grams recur, and about a third of their drafts are right.
-FEW_TOKENS = {"temperature": 1, "seed": 0, "logit_bias": {5: 50, 6: 50, 7: 50}}
 # A model that drafts for itself is right, except where a penalty that it doesn't know decides.
 PENALISED = {"presence_penalty": 1.0, "repetition_penalty": 2.0}
 

@@ -8,6 +8,7 @@ from stateline import SamplingParams, StructuredOutputsParams
 from tests.api.text_model import write_text_model
 from tests.checkpoints import random_prompts
 from tests.engine.parity import (
+    FEW_TOKENS,
     assert_matches_oracle,
     counters,
     draft_model,
@@ -17,8 +18,6 @@ from tests.engine.parity import (
     preempt_at,
     scored,
 )
-
-FEW_TOKENS = {"temperature": 1, "seed": 0, "logit_bias": {5: 50, 6: 50, 7: 50}}
 
 
 def token_ids(results):

@@ -59,12 +59,13 @@ class Reuse:
         """Offer what the plan's chunks compute to the plans after it."""
         memory = self.memory
         for sequence in prefilled if self.enabled else ():
-            unchanged = memory.publish(sequence.holding, sequence.keys, sequence.computed)
+            keys = sequence.keys  # a copy of every token, if it has a salt or an image
+            unchanged = memory.publish(sequence.holding, keys, sequence.computed)
             sequence.kv_pages_sent = min(sequence.kv_pages_sent, unchanged)
             while sequence.stops and sequence.stops[0].position < sequence.computed:
                 position = self._pass_stop(sequence)
                 gain, sequence.last_checkpoint = position - sequence.last_checkpoint, position
-                plan.saves += memory.save(sequence.holding, sequence.keys, position, gain)
+                plan.saves += memory.save(sequence.holding, keys, position, gain)
         memory.end_plan()
 
     def release(self, sequence: Sequence) -> None:

@@ -8,7 +8,7 @@ import torch
 from stateline.cache.layout import lay_out
 from stateline.kernels import FOLD, Arena, Progress
 from stateline.plan import Chunk, StepPlan
-from stateline.worker.batch import Batch, Proposal
+from stateline.worker.batch import Batch, Proposal, Shape
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FORMS = ("torch", "triton")
@@ -18,6 +18,8 @@ DTYPES = (torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytes
 # Each step gives every row's number of tokens. Between them they hold a one-token prompt, folds in
 # decoding, scans from a full ring and from none, scans that reach no fold, and chunk boundaries.
 SCHEDULE = [(1, 70, 5), (1, 1, 2), (6, 1, 1), (1, 1, 3), (58, 0, 1), (1, 55, 4), (2, 1, 1)]
+# Steps of four tokens, padded as for a graph. The first and last rows are in neither.
+PADDED = [((0, 1, 1, 1, 0), Shape(4, 4)), ((0, 1, 2, 1, 0), Shape(4, 3, long=3, blocks=4))]
 
 
 class Drafted(tuple):
@@ -78,7 +80,7 @@ class Harness:
             table[:] = part
         self.progress = Progress.of(self.arena)
 
-    def step(self, sizes, padding=0):
+    def step(self, sizes, padded=None):
         """The step, and the (row, position) of each of its tokens."""
         starts, self.real = self.progress.lengths.tolist(), slice(None)
         if isinstance(sizes, Drafted):
@@ -87,7 +89,7 @@ class Harness:
             Chunk(row, starts[row], [0] * n, False, [], 0) for row, n in enumerate(sizes) if n
         ]
         batch = Batch(StepPlan(chunks=chunks))
-        packed = batch.pack(padding)
+        packed = batch.pack(padded)
         step = packed.step(torch.from_numpy(packed.array).to(DEVICE), self.kernels, self.arena)
         self.kernels.locate(step, self.progress)
         places = [

@@ -7,7 +7,16 @@ from torch.nn import functional as F
 from stateline.cache.layout import lay_out
 from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.layers.delta_net import DeltaNetConfig, DeltaRule
-from tests.kernels.harness import DRAFTED, DTYPES, FORMS, SCHEDULE, Harness, assert_close, randn
+from tests.kernels.harness import (
+    DRAFTED,
+    DTYPES,
+    FORMS,
+    PADDED,
+    SCHEDULE,
+    Harness,
+    assert_close,
+    randn,
+)
 
 SMALL = (2, 2, 4, 16, 16)  # query heads, key heads, value heads, key size, value size
 QWEN, MINIMIND = (16, 16, 32, 128, 128), (8, 4, 4, 96, 96)
@@ -121,8 +130,8 @@ def test_scan_at_published_shapes(shape, schedule, state_dtype):
     check_scan("triton", shape, torch.bfloat16, state_dtype, schedule=schedule)
 
 
-def test_padding_changes_no_live_state():
-    """Three rows padded to four, while the first and last states are live and not in the step."""
+@pytest.mark.parametrize(("sizes", "padded"), PADDED)
+def test_padding_changes_no_live_state(sizes, padded):
     specs = specs_of(SMALL)
     harness = Harness("triton", specs, torch.float32, schedule=[(8,) * 5])
     arena = harness.arena
@@ -130,7 +139,7 @@ def test_padding_changes_no_live_state():
     harness.progress.lengths.fill_(8)
     before = arena.bytes.clone()
 
-    step, _ = harness.step((0, 1, 1, 1, 0), padding=1)
+    step, _ = harness.step(sizes, padded)
     harness.kernels.delta_net_scan(
         DeltaNetInputs(*(randn(4, *shape) for shape in ((2, 16), (2, 16), (4, 16), (4,), (4,)))),
         DeltaNetWeights(randn(4), randn(4)),

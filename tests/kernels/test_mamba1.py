@@ -8,7 +8,16 @@ from stateline.cache.layout import lay_out
 from stateline.kernels import FOLD
 from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
 from stateline.layers.mamba1 import Mamba1Config, Mamba1Mixer
-from tests.kernels.harness import DRAFTED, DTYPES, FORMS, SCHEDULE, Harness, assert_close, randn
+from tests.kernels.harness import (
+    DRAFTED,
+    DTYPES,
+    FORMS,
+    PADDED,
+    SCHEDULE,
+    Harness,
+    assert_close,
+    randn,
+)
 
 SMALL, FALCON = (128, 16), (8192, 16)  # channels, state size
 MANY_ROWS = [tuple(2 + row % 9 for row in range(70)), *[(1,) * 70] * 9]
@@ -90,8 +99,8 @@ def test_scan_at_the_published_shape(schedule, state_dtype):
     check_scan("triton", FALCON, torch.bfloat16, state_dtype, schedule)
 
 
-def test_padding_changes_no_live_state():
-    """Three rows padded to four, while the first and last states are live and not in the step."""
+@pytest.mark.parametrize(("sizes", "padded"), PADDED)
+def test_padding_changes_no_live_state(sizes, padded):
     specs = specs_of(SMALL)
     harness = Harness("triton", specs, torch.float32, schedule=[(8,) * 5])
     arena = harness.arena
@@ -99,7 +108,7 @@ def test_padding_changes_no_live_state():
     harness.progress.lengths.fill_(8)
     before = arena.bytes.clone()
 
-    step, _ = harness.step((0, 1, 1, 1, 0), padding=1)
+    step, _ = harness.step(sizes, padded)
     inputs = (randn(4, width) for width in (128, 128, 16, 16, 128))
     memory = Mamba1Memory(*(arena.tiles[spec] for spec in specs))
     harness.kernels.mamba1_scan(*inputs, random_weights(*SMALL), memory, step)

@@ -14,6 +14,7 @@ from tests.kernels.harness import (
     DRAFTED,
     DTYPES,
     FORMS,
+    PADDED,
     SCHEDULE,
     Harness,
     assert_close,
@@ -123,8 +124,8 @@ def test_convolution_sees_its_history(form, dtype, taps, biased, schedule):
         harness.assert_close(y, expected[at], dtype)
 
 
-def test_padding_changes_no_live_state():
-    """Three rows padded to four, while the first and last states are live and not in the step."""
+@pytest.mark.parametrize(("sizes", "padded"), PADDED)
+def test_padding_changes_no_live_state(sizes, padded):
     mixer = mixer_of(SMALL)
     harness = Harness(
         "triton", mixer.memory + mixer.conv.memory, torch.float32, schedule=[(8,) * 5]
@@ -134,7 +135,7 @@ def test_padding_changes_no_live_state():
     harness.progress.lengths.fill_(8)
     before = arena.bytes.clone()
 
-    step, _ = harness.step((0, 1, 1, 1, 0), padding=1)
+    step, _ = harness.step(sizes, padded)
     channels = mixer.conv.window.shape[1]
     window = arena.tiles[mixer.conv.window]
     harness.kernels.causal_conv(randn(4, channels), randn(4, channels), None, window, step)
@@ -147,4 +148,4 @@ def test_padding_changes_no_live_state():
 
     changed = (arena.bytes != before).any(dim=1)[arena.state_table].any(dim=1)
     assert changed.tolist() == [False, True, True, True, False]
-    assert torch.equal(harness.progress.lengths, torch.tensor([8, 9, 9, 9, 8], device=DEVICE))
+    assert torch.equal(harness.progress.lengths, torch.tensor(sizes, device=DEVICE) + 8)

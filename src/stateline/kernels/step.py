@@ -81,6 +81,7 @@ class Step(Context):
     # The host's copies. Here a span's start is known only if the host supplied its tokens.
     planned_spans: np.ndarray
     planned_ranges: np.ndarray
+    wanted: Tensor | None = None  # the tokens whose final outputs are used, if not all are
     # The decoder sets these two for its layers.
     embedded: Tensor | None = None
     rope_angles: Tensor | None = None  # [token, cosine or sine, frequency]

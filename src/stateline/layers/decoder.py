@@ -1,6 +1,7 @@
 """The trunk that every model shares: an embedding, residual blocks and an output head."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from stateline.distributed import Group
 from stateline.errors import ModelLoadError
 from stateline.kernels import Context, Step
 from stateline.layers.encoder import Encoder
+from stateline.layers.experts import Experts, LatentExperts
+from stateline.layers.mlp import MLP, GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.layers.relay import EncoderRelay
 from stateline.layers.rope import Rope, RopeAngles
@@ -36,6 +39,11 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor, step: Step) -> Tensor:
         return self.layer(self.norm(x, residual, step), step)
+
+
+def _is_tokenwise(block: nn.Module) -> bool:
+    """A subclass may read the step, so it doesn't count."""
+    return type(block) is Block and type(block.layer) in (MLP, GatedMLP, Experts, LatentExperts)
 
 
 class Decoder(nn.Module):
@@ -73,6 +81,8 @@ class Decoder(nn.Module):
         super().__init__()
         self.embedding = embedding
         self.blocks = nn.ModuleList(blocks)
+        # Whether `finish` runs the last block, which then sees only the step's wanted tokens.
+        self.defers_last = bool(blocks) and _is_tokenwise(blocks[-1])
         self.final_norm = final_norm
         self.head = head
         self.rope_angles = RopeAngles(rope) if rope else None
@@ -98,6 +108,7 @@ class Decoder(nn.Module):
     def keep_stage(self, stage: Group, blocks: slice, carries_embedded: bool) -> None:
         self.stage, self.carries_embedded = stage, carries_embedded
         self.blocks = self.blocks[blocks]
+        self.defers_last &= stage.is_last and bool(self.blocks)
         if self.encoder:
             self.encoder = EncoderRelay(self.encoder, stage, like=self.head)
 
@@ -119,7 +130,7 @@ class Decoder(nn.Module):
         step.embedded = embedded[0] if embedded else None
         if self.rope_angles:
             step.rope_angles = self.rope_angles(step.positions)
-        for block in self.blocks:
+        for block in islice(self.blocks, len(self.blocks) - self.defers_last):
             x = block(x, residual, step)
         if not self.stage.is_last and (x.shape, x.dtype) != (residual.shape, self.head.data.dtype):
             raise ModelLoadError(
@@ -130,7 +141,15 @@ class Decoder(nn.Module):
 
     def finish(self, carry: Carry, step: Step) -> Tensor:
         x, residual, *_ = carry
-        return self.final_norm(x, residual, step)
+        tokens = len(x)
+        if step.wanted is not None:
+            x, residual = x[step.wanted], residual[step.wanted]
+        if self.defers_last:
+            x = self.blocks[-1](x, residual, step)
+        x = self.final_norm(x, residual, step)
+        if step.wanted is None:
+            return x
+        return x.new_empty(tokens, x.shape[1]).index_copy_(0, step.wanted, x)
 
     def logits(self, hidden: Tensor, context: Context) -> Tensor:
         logits = self.outputs.logits(hidden, context)

@@ -40,8 +40,7 @@ class GatedMLP(Splittable):
         self.down.split_inputs(channels, group)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        gate, up = self.gate_up(x, context).chunk(2, dim=1)
-        return self.down(context.kernels.activate(gate, self.activation, up), context)
+        return self.down(self.gate_up.activated(x, self.activation, True, context), context)
 
 
 class MLP(Splittable):
@@ -66,5 +65,4 @@ class MLP(Splittable):
         self.down.split_inputs(channels, group)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        hidden = context.kernels.activate(self.up(x, context), self.activation, None)
-        return self.down(hidden, context)
+        return self.down(self.up.activated(x, self.activation, False, context), context)

@@ -15,12 +15,9 @@ _LOGIT_COPIES = 6  # alive at once, with log-probabilities and penalties
 
 
 def working_bytes(decoder: Decoder, limits: Limits, dtype: torch.dtype) -> int:
-    tokens = limits.max_num_batched_tokens
-    if limits.max_model_len:
-        tokens = min(tokens, limits.max_num_seqs * limits.max_model_len)
     # The allocator keeps what one kind of block has used, and another kind seldom fits in it.
     kinds = sorted({_token_bytes(block, dtype) for block in decoder.blocks})
-    forward = tokens * sum(kinds[-2:])
+    forward = limits.most_tokens * sum(kinds[-2:])
     if decoder.encoder and limits.max_encoder_inputs:
         linears = [layer for layer in decoder.encoder.modules() if isinstance(layer, Linear)]
         widest = max((_token_bytes(layer, dtype) for layer in linears), default=0)

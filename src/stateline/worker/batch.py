@@ -21,6 +21,25 @@ class Proposal(NamedTuple):
     drafts: Tensor  # [row]: how many of them are real
 
 
+class Shape(NamedTuple):
+    """The counts that a step's launches depend on."""
+
+    tokens: int
+    short: int
+    long: int = 0
+    blocks: int = 0
+
+    def can_pad(self, real: "Shape") -> bool:
+        """Spare blocks need an empty long span to belong to. And no launch may be all padding
+        (kernels/triton/overlap.py), so a kind of span is in both shapes or in neither."""
+        return (
+            real.tokens <= self.tokens
+            and real.blocks <= self.blocks
+            and (0 < real.short <= self.short or real.short == self.short == 0)
+            and (0 < real.long < self.long or real.long == self.long == 0)
+        )
+
+
 class Sections(NamedTuple, Generic[Array]):
     spans: Array
     blocks: Array
@@ -33,9 +52,10 @@ class Sections(NamedTuple, Generic[Array]):
 class Packed:
     """The host's array. A copy of it on the device has the same sections."""
 
-    def __init__(self, short: int, width: int, spans: int, blocks: int, tokens: int) -> None:
-        self.short, self.width = short, width
-        self.shapes = [(spans, len(Span._fields)), (blocks, 2), (tokens, 2), *[(tokens,)] * 3]
+    def __init__(self, counts: Shape, width: int) -> None:
+        tokens, self.short, long, blocks = counts
+        self.width, spans = width, (self.short + long, len(Span._fields))
+        self.shapes = [spans, (blocks, 2), (tokens, 2), *[(tokens,)] * 3]
         # Triton compiles anew for a pointer that is not aligned to 16 bytes.
         sizes = (prod(shape) + -prod(shape) % 4 for shape in self.shapes)
         self.offsets = list(accumulate(sizes, initial=0))
@@ -80,23 +100,29 @@ class Batch:
         self.proposal: Proposal | None = None
         self.decode_rows, self.width = plan.decode_rows, plan.width
         self.chunks: list[tuple[Chunk, int]] = []  # each with the index of its first token
-        self.short = len(plan.decode_rows)
-        self.tokens = self.short * self.width
+        short, blocks = len(plan.decode_rows), 0
+        tokens = short * self.width
         for chunk in sorted(plan.chunks, key=lambda chunk: len(chunk.token_ids)):
-            self.chunks.append((chunk, self.tokens))
-            self.tokens += len(chunk.token_ids)
-            self.short += self._is_short(chunk)
+            self.chunks.append((chunk, tokens))
+            tokens += len(chunk.token_ids)
+            short += self._is_short(chunk)
+            blocks += self._count_blocks(chunk)
+        self.shape = Shape(tokens, short, len(plan.decode_rows) + len(plan.chunks) - short, blocks)
 
-    @property
-    def all_short(self) -> bool:
-        return self.tokens == self.short * self.width
+    def wanted_tokens(self) -> list[int]:
+        """Those whose outputs may be sampled from or scored."""
+        wanted = list(range(len(self.decode_rows) * self.width))
+        for chunk, first in self.chunks:
+            size = len(chunk.token_ids)
+            wanted += range(
+                first + (chunk.first_scored if chunk.targets else size - 1), first + size
+            )
+        return wanted
 
-    def pack(self, padding: int = 0) -> Packed:
-        """Only a batch that is `all_short` can take `padding`, a number of empty spans."""
-        decoding, width = len(self.decode_rows), self.width
-        block_counts = [self._count_blocks(chunk) for chunk, _ in self.chunks]
-        span_count, tokens = decoding + len(self.chunks) + padding, self.tokens + padding * width
-        packed = Packed(self.short + padding, width, span_count, sum(block_counts), tokens)
+    def pack(self, padded: Shape | None = None) -> Packed:
+        """Padding adds empty spans after the real ones of each kind, and tokens after all."""
+        decoding, width, shape = len(self.decode_rows), self.width, padded or self.shape
+        packed = Packed(shape, width)
         spans, blocks, cross_ranges, token_ids, _, kv_slots = packed.sections
 
         spans[:decoding, 0] = self.decode_rows
@@ -107,11 +133,10 @@ class Batch:
         if self.cross:
             ranges = self.cross.generated_ranges[self.decode_rows]
             cross_ranges[: decoding * width] = ranges.repeat(width, axis=0)
-        block = 0
-        for index, ((chunk, first), count) in enumerate(
-            zip(self.chunks, block_counts, strict=True), start=decoding
-        ):
-            size = len(chunk.token_ids)
+        block, blocks[:, 0] = 0, len(spans) - 1
+        for ordinal, (chunk, first) in enumerate(self.chunks, start=decoding):
+            size, count = len(chunk.token_ids), self._count_blocks(chunk)
+            index = ordinal + (shape.short - self.shape.short if count else 0)
             spans[index, :6] = chunk.row, first, size, block, size - 1, chunk.start
             token_ids[first : first + size] = chunk.token_ids
             blocks[block : block + count, 0] = index

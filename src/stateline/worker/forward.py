@@ -7,9 +7,9 @@ from stateline.kernels import Arena, Context, Kernels, Progress
 from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Carry, Decoder
 from stateline.plan import Admission
-from stateline.worker.batch import Batch, Packed
+from stateline.worker.batch import Batch, Packed, Shape
 from stateline.worker.cross_memory import CrossMemory
-from stateline.worker.graphs import DecodeGraphs
+from stateline.worker.graphs import Graphs
 
 
 class Forward:
@@ -21,11 +21,11 @@ class Forward:
         self.device = arena.bytes.device
         self.cross = CrossMemory(decoder, Context(kernels), arena) if decoder.encoder else None
         self.progress = Progress.of(arena)
-        self.graphs: dict[int, DecodeGraphs] = {}  # by width
+        self.graphs: dict[int, Graphs] = {}  # by width
 
-    def capture_graphs(self, most_rows: int, width: int = 1) -> None:
-        inbox = self._inbox(most_rows * width)
-        self.graphs[width] = DecodeGraphs(self._run_packed, self.device, most_rows, width, inbox)
+    def capture_graphs(self, shapes: list[Shape], width: int = 1) -> None:
+        inbox = self._inbox(max(shapes).tokens)
+        self.graphs[width] = Graphs(self._run_packed, self.device, shapes, width, inbox)
 
     def admit(self, admissions: list[Admission]) -> None:
         if admissions:
@@ -43,8 +43,8 @@ class Forward:
         self.progress.lengths[at], self.progress.last_token_ids[at] = positions, token_ids
 
     def run(self, batch: Batch) -> Tensor:
-        """Every token's hidden state, which on the last stage is the final one."""
-        if received := self._inbox(batch.tokens):
+        """The tokens' hidden states. On the last stage they are final, where they are wanted."""
+        if received := self._inbox(batch.shape.tokens):
             self.stage.recv(received, self.stage.rank - 1)
         outputs = self._compute(batch, received)
         if not self.stage.is_last:
@@ -55,15 +55,20 @@ class Forward:
         return () if self.stage.is_first else self.decoder.empty_carry(tokens)
 
     def _compute(self, batch: Batch, received: Carry) -> Carry:
-        if (graphs := self.graphs.get(batch.width)) and graphs.hold(batch):
-            return graphs.run(batch, received)
+        if (graphs := self.graphs.get(batch.width)) and (shape := graphs.find(batch)):
+            return graphs.run(shape, batch, received)
         packed = batch.pack()
         on_device = upload(packed.array, self.device, np.int32)
         packed.add_proposal(on_device, batch.proposal)
-        return self._run_packed(packed, on_device, received)
+        tokens = batch.wanted_tokens()
+        wanted = upload(tokens, self.device) if len(tokens) < batch.shape.tokens else None
+        return self._run_packed(packed, on_device, received, wanted)
 
-    def _run_packed(self, packed: Packed, on_device: Tensor, received: Carry) -> Carry:
+    def _run_packed(
+        self, packed: Packed, on_device: Tensor, received: Carry, wanted: Tensor | None = None
+    ) -> Carry:
         step = packed.step(on_device, self.kernels, self.arena)
+        step.wanted = wanted
         self.kernels.locate(step, self.progress)
         if self.stage.size == 1:
             return [self.decoder(step)]

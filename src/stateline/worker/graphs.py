@@ -1,6 +1,5 @@
-"""Steps that only decode or verify, replayed as CUDA graphs."""
+"""Steps replayed as CUDA graphs: all that only decode or verify, and small ones with prompts."""
 
-from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache
 
@@ -8,19 +7,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stateline.kernels import CHUNK
 from stateline.kernels.transfer import staged, upload
 from stateline.layers.decoder import Carry
 from stateline.plan import StepPlan
-from stateline.worker.batch import Batch, Packed
+from stateline.worker.batch import Batch, Packed, Shape
+
+# With more tokens than the last, a large model's kernels take longer than their launches.
+_MIXED_TOKENS = (32, 64, 128, 256, 384, 512)
+_FEW_SHORT = 16  # a small batch gets kernel configurations of its own
+_LONG_SPANS = 9  # the last one stays empty
 
 
-def batch_buckets(largest: int) -> list[int]:
+def decoding_shapes(most_rows: int, width: int) -> list[Shape]:
     """Every power of two, and from 32 on no gap wider than a quarter."""
-    buckets, size = [], 1
-    while size < largest:
-        buckets.append(size)
+    sizes, size = [], 1
+    while size < most_rows:
+        sizes.append(size)
         size += size if size < 8 else max(8, 1 << size.bit_length() - 3)
-    return [*buckets, largest]
+    return [Shape(size * width, size) for size in (*sizes, most_rows)]
+
+
+def mixed_shapes(most_rows: int, most_tokens: int) -> list[Shape]:
+    return [
+        Shape(tokens, short, _LONG_SPANS, tokens // CHUNK + 2 * _LONG_SPANS)
+        for tokens in {min(tokens, most_tokens) for tokens in _MIXED_TOKENS} - {1}
+        for short in {min(short, most_rows, tokens) for short in (0, _FEW_SHORT, tokens)}
+    ]
 
 
 @cache
@@ -29,7 +42,7 @@ def capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class DecodeGraphs:
+class Graphs:
     """Every kernel must have run before, because a capture can't compile or load one. The graphs
     hold the addresses of all that `run` uses, so that must outlive them.
 
@@ -40,45 +53,43 @@ class DecodeGraphs:
         self,
         run: Callable[[Packed, Tensor, Carry], Carry],
         device: torch.device,
-        most_rows: int,
+        shapes: list[Shape],
         width: int,
         inbox: Carry,
     ) -> None:
         self.inbox = inbox
-        self.buckets = batch_buckets(most_rows)
-        self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self.shapes = sorted(shapes)
+        self.graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         pool = torch.cuda.graph_pool_handle()
         # Largest first, so that the others fit in its memory, and can write to its result.
-        for size in reversed(self.buckets):
-            packed = Batch(StepPlan(width=width)).pack(padding=size)
+        for shape in reversed(self.shapes):
+            packed = Batch(StepPlan(width=width)).pack(shape)
             graph, inputs = torch.cuda.CUDAGraph(), upload(packed.array, device, np.int32)
             with torch.cuda.stream(capture_stream(device)):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
-                    outputs = run(packed, inputs, [x[: size * width] for x in inbox])
-                    if size == most_rows:
-                        self.outputs = outputs
-                    else:
+                    outputs = run(packed, inputs, [x[: shape.tokens] for x in inbox])
+                    if self.graphs:
                         _copy_to_start(self.outputs, outputs)
+                    else:
+                        self.outputs: Carry = outputs
                     del outputs  # the next graph can then use its memory
                 finally:
                     graph.capture_end()
-            self.graphs[size] = graph, inputs
+            self.graphs[shape] = graph, inputs
 
-    def hold(self, batch: Batch) -> bool:
-        return batch.all_short and batch.short <= self.buckets[-1]
+    def find(self, batch: Batch) -> Shape | None:
+        return next((shape for shape in self.shapes if shape.can_pad(batch.shape)), None)
 
-    def run(self, batch: Batch, received: Carry) -> Carry:
-        size = self.buckets[bisect_left(self.buckets, batch.short)]
-        graph, inputs = self.graphs[size]
-        packed = batch.pack(padding=size - batch.short)
+    def run(self, shape: Shape, batch: Batch, received: Carry) -> Carry:
+        (graph, inputs), packed = self.graphs[shape], batch.pack(shape)
         inputs.copy_(staged(packed.array, inputs.device, np.int32), non_blocking=True)
         packed.add_proposal(inputs, batch.proposal)
         for x in self.inbox:
             x.zero_()  # the padding's residual would grow with every replay
         _copy_to_start(self.inbox, received)
         graph.replay()
-        return [x[: batch.tokens] for x in self.outputs]
+        return [x[: batch.shape.tokens] for x in self.outputs]
 
 
 def _copy_to_start(targets: Carry, sources: Carry) -> None:

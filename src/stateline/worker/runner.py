@@ -9,9 +9,11 @@ from stateline.layers.decoder import Decoder
 from stateline.plan import StepPlan, TokenMasks
 from stateline.worker.batch import Batch, Proposal
 from stateline.worker.forward import Forward
+from stateline.worker.graphs import decoding_shapes, mixed_shapes
 from stateline.worker.proposers import DraftModel, NgramLookup, Proposer
 from stateline.worker.results import PendingResult
 from stateline.worker.sampler import Sampler
+from stateline.worker.sizing import Limits
 from stateline.worker.tables import update_tables
 
 _MOST_VERIFIED_IN_A_GRAPH = 1024  # tokens; with more, the device is slower than the launches
@@ -37,13 +39,18 @@ class Runner:
         self._times_steps = bool(speculation and speculation.adaptive)
         self._unsampled: tuple[Tensor, Batch, PendingResult] | None = None
 
-    def capture_graphs(self, rows: int, token_budget: int) -> None:
+    def capture_graphs(self, limits: Limits, with_prompts: bool) -> None:
+        token_budget = limits.max_num_batched_tokens
+        rows = min(limits.max_num_seqs, token_budget)
+        shapes = decoding_shapes(rows, 1)
+        if with_prompts:
+            shapes += mixed_shapes(rows, limits.most_tokens)
         for forward in self.forwards:
-            forward.capture_graphs(min(rows, token_budget))
+            forward.capture_graphs(shapes)
         width = self.forward.arena.layout.drafts + 1
         if 1 < width <= token_budget:
             tokens = min(token_budget, _MOST_VERIFIED_IN_A_GRAPH)
-            self.forward.capture_graphs(min(rows, tokens // width), width)
+            self.forward.capture_graphs(decoding_shapes(min(rows, tokens // width), width), width)
 
     def submit(self, plan: StepPlan) -> PendingResult:
         """Queue the step on the device, without waiting for it or for the step before."""

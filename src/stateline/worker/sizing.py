@@ -30,6 +30,12 @@ class Limits:
     encoder_length: int = 0  # of the largest input
 
     @property
+    def most_tokens(self) -> int:
+        """That one step can have."""
+        budget = self.max_num_batched_tokens
+        return min(budget, self.max_num_seqs * (self.max_model_len or budget))
+
+    @property
     def max_encoded(self) -> int:
         return self.max_encoder_inputs * self.encoder_length
 

@@ -66,7 +66,8 @@ class Worker:
             self.pages, limits = self._fit(requested, self._load(files, requested))
             self.runner = self._runner(self.pages, limits)
             if self._uses_graphs:
-                self.runner.capture_graphs(limits.max_num_seqs, limits.max_num_batched_tokens)
+                # The other backends gather a prompt's KV by lists that the host makes.
+                self.runner.capture_graphs(limits, config.attention_backend in ("auto", "triton"))
         self.facts = facts_with(
             max_model_len=limits.max_model_len,
             max_num_seqs=limits.max_num_seqs,

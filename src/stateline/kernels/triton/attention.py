@@ -14,7 +14,14 @@ from stateline.kernels.triton.attention_kernels import (
     attend_short,
     join_splits,
 )
-from stateline.kernels.triton.common import LOG2_E, ceil_div, dot_width, power_of_two, shared_memory
+from stateline.kernels.triton.common import (
+    LOG2_E,
+    ceil_div,
+    dot_width,
+    is_hopper,
+    power_of_two,
+    shared_memory,
+)
 from stateline.kernels.triton.overlap import overlapped
 
 _PROGRAMS_TO_FILL_A_GPU = 512
@@ -59,7 +66,7 @@ def _paged(
             parts = query.new_empty(shape, dtype=torch.float32)
         attend_short[(programs, short, splits)](
             *arguments, parts, QUERIES=dot_width(group * tokens), TOKENS=tokens, WIDTH=width,
-            KEYS=32 if head_size * query.element_size() <= 512 else 16, **sizes, **overlapped(),
+            KEYS=_keys_at_a_time(query, splits), **sizes, **overlapped(),
         )  # fmt: skip
         if splits > 1:
             join_splits[(heads, short * width)](
@@ -86,6 +93,14 @@ def _sizes(query: Tensor, keys: Tensor) -> dict[str, Any]:
         "KV_HEADS": kv_heads,
         "D": head_size,
     }
+
+
+def _keys_at_a_time(query: Tensor, splits: int) -> int:
+    """For short spans. Large blocks keep the memory busy while only the longest rows are left."""
+    head_bytes = query.shape[2] * query.element_size()
+    if splits == 1 and query.element_size() == 2 and head_bytes <= 256 and is_hopper():
+        return 128
+    return 32 if head_bytes <= 512 else 16
 
 
 def _prompt_tiles(query: Tensor, pack: int) -> dict[str, Any]:

@@ -23,6 +23,13 @@ def shared_memory() -> int:
     return {80: 163, 90: 227, 100: 227}.get(target.arch if target else 0, 99) * 1024
 
 
+@cache
+def is_hopper() -> bool:
+    """Our own matrix products have been timed against cuBLAS's on this generation only."""
+    target = target_info.current_target()
+    return target is not None and target.arch == 90
+
+
 def power_of_two(size: int, least: int = 1) -> int:
     return max(least, 1 << (size - 1).bit_length())
 

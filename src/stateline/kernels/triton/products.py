@@ -1,4 +1,4 @@
-"""Matrix products: cuBLAS's, except for a single token."""
+"""Matrix products: cuBLAS's, except for a few tokens."""
 
 import torch
 import triton
@@ -7,11 +7,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import ceil_div, power_of_two
+from stateline.kernels.triton.common import ceil_div, dot, is_hopper, power_of_two
 from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
 
 _WEIGHTS_TO_A_PROGRAM = 8192
 _WIDEST_VECTOR = 32768  # a program holds whole rows in its registers
+_FEW_TOKENS = 16
+_ROWS_TO_A_PROGRAM = 64
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -21,6 +23,8 @@ def pack(weight: Tensor) -> Tensor:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.shape[0] == 1 and x.shape[1] <= _WIDEST_VECTOR:
         return matrix_vector(x, weight, bias, x.dtype)
+    if x.shape[0] <= _FEW_TOKENS and x.itemsize == 2 and is_hopper():
+        return thin_product(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
@@ -40,6 +44,16 @@ def matrix_vector(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.d
     _matrix_vector[(ceil_div(rows, block),)](
         x, weight, bias, out, rows, width, block, columns, **overlapped()
     )
+    return out
+
+
+def thin_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Unlike cuBLAS's, it overlaps its start and its end with its neighbours."""
+    (rows, width), out = weight.shape, x.new_empty(len(x), len(weight))
+    _thin_product[(ceil_div(rows, _ROWS_TO_A_PROGRAM),)](
+        x, weight, bias, out, len(x), x.stride(0), rows, width, _FEW_TOKENS, _ROWS_TO_A_PROGRAM,
+        STEP=256, num_stages=4, **overlapped(),
+    )  # fmt: skip
     return out
 
 
@@ -65,3 +79,27 @@ def _matrix_vector(
     if bias is not None:
         y += tl.load(bias + row, row < ROWS)
     tl.store(out + row, y, row < ROWS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _thin_product(
+    x: tensor, weight: tensor, bias: tensor, out: tensor, tokens: tensor, X_STRIDE: constexpr,
+    ROWS: constexpr, WIDTH: constexpr, TOKENS: constexpr, BLOCK: constexpr, STEP: constexpr,
+) -> None:  # fmt: skip
+    """Tokens run along the columns, where the tensor cores allow as few as 16."""
+    let_next_start()
+    row = (tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    token, depth = tl.arange(0, TOKENS)[None, :], tl.arange(0, STEP)
+    left, right = weight + row * WIDTH + depth[None, :], x + token * X_STRIDE + depth[:, None]
+    total = tl.zeros((BLOCK, TOKENS), tl.float32)
+    wait_for_inputs()
+    for done in range(0, WIDTH, STEP):
+        in_left, in_right = row < ROWS, token < tokens
+        if WIDTH % STEP:
+            inside = depth + done < WIDTH
+            in_left, in_right = in_left & inside[None, :], in_right & inside[:, None]
+        weights = tl.load(left + done, in_left, 0.0, eviction_policy="evict_first")
+        total = dot(weights, tl.load(right + done, in_right, 0.0), total)
+    if bias is not None:
+        total += tl.load(bias + row, row < ROWS)
+    tl.store(out + token * ROWS + row, total, (row < ROWS) & (token < tokens))

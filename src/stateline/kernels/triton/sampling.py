@@ -97,9 +97,10 @@ def _draw(
     for first in range(0, V, BLOCK):
         token, values = _load(logits, first, V, BLOCK)
         kept = values > floor if STRICT else values >= floor
-        scaled = tl.where(kept, (values - largest) * (1 / temperature), -_INF)
-        mass += tl.exp(scaled)
-        best, where = _keep_better(best, where, scaled + _gumbel_noise(token, keys), token)
+        weight = tl.where(kept, tl.exp((values - largest) * (1 / temperature)), 0.0)
+        mass += weight
+        # This is the exponential of logit plus Gumbel noise, which saves a logarithm.
+        best, where = _keep_better(best, where, weight / _exponential_noise(token, keys), token)
     return tl.sum(mass), _winner(best, where)[1]
 
 
@@ -135,9 +136,9 @@ def _noise_keys(seed: tensor, position: tensor) -> tuple[tensor, tensor]:
 
 
 @triton.jit
-def _gumbel_noise(token: tensor, keys: tl.tuple) -> tensor:
+def _exponential_noise(token: tensor, keys: tl.tuple) -> tensor:
     bits = _scramble(_scramble(token.to(tl.uint32) ^ keys[0]) + keys[1])
-    return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2**-23))
+    return -tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2**-23)
 
 
 @triton.jit

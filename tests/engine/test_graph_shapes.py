@@ -1,0 +1,46 @@
+"""Which steps a graph can hold, and that its padding changes nothing."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stateline.plan import Chunk, StepPlan
+from stateline.worker.batch import Batch, Shape
+from stateline.worker.graphs import decoding_shapes, mixed_shapes
+from tests.checkpoints import random_prompts
+from tests.engine.parity import ON_GPU, TRITON, assert_matches_oracle, engine_of, make_llm, scored
+
+SHAPES = decoding_shapes(300, 1) + mixed_shapes(300, 2048)
+
+
+@given(
+    st.integers(0, 292), st.lists(st.tuples(st.integers(0, 200), st.integers(1, 99)), max_size=8)
+)
+def test_every_small_step_has_a_graph(decoding, places):
+    chunks = [Chunk(0, start, [0] * size, True, [], 0) for start, size in places]
+    real = Batch(StepPlan(decode_rows=list(range(decoding)), chunks=chunks)).shape
+    assert any(shape.can_pad(real) for shape in SHAPES) == (0 < real.tokens <= 512)
+
+
+@pytest.mark.skipif(ON_GPU, reason="there, the suite replays real graphs")
+@pytest.mark.parametrize(
+    "kind", ["bamba", *(pytest.param(it, marks=pytest.mark.slow) for it in ("jamba", "qwen3_next"))]
+)
+def test_padding_beside_prompts(checkpoint, kind, monkeypatch):
+    def padded(batch, pack=Batch.pack):
+        tokens, short, long, blocks = batch.shape
+        return pack(batch, Shape(tokens + 3, 2 * short, 2 * long, 2 * blocks))
+
+    monkeypatch.setattr(Batch, "pack", padded)
+    llm = make_llm(checkpoint(kind), TRITON, max_num_batched_tokens=8)
+    results = llm.generate(random_prompts(3, 9), [scored(2), scored(1)], use_tqdm=False)
+    assert_matches_oracle(checkpoint(kind), results)
+
+
+def test_the_last_mlp_sees_only_the_tokens_that_are_sampled_from(checkpoint):
+    llm, seen = make_llm(checkpoint("llama")), []
+    last = engine_of(llm).worker.model.decoder.blocks[-1]
+    last.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    results = llm.generate(random_prompts(30, 9), scored(1, prompt_logprobs=None), use_tqdm=False)
+    assert seen == [2]
+    assert_matches_oracle(checkpoint("llama"), results)

@@ -169,3 +169,21 @@ def test_a_repeated_image_skips_the_tower_and_another_never_hits(checkpoint, pat
         assert ours.outputs[0].cumulative_logprob == pytest.approx(score, abs=1e-3)
         seen.append((len(encoded), ours.num_cached_tokens > 0))
     assert seen == [(1, False), (1, True), (1, False), (2, False), (3, False)]
+
+
+def test_the_text_before_an_image_is_shared_with_prompts_that_have_none(checkpoint, path):
+    llm, cold = (
+        make_llm(checkpoint("mllama"), path, enable_prefix_caching=it) for it in (True, False)
+    )
+    (text,) = random_prompts(80)
+    token_ids = text["prompt_token_ids"]
+    with_image = {
+        "prompt_token_ids": [*token_ids[:70], llm.image_token_id, *token_ids[70:]],
+        "multi_modal_data": {"image": plain_image(9)},
+    }
+    llm.generate(text, PARAMS, use_tqdm=False)
+    ours, expected = (it.generate(with_image, PARAMS, use_tqdm=False)[0] for it in (llm, cold))
+    assert 70 - REACH < ours.num_cached_tokens <= 70
+    assert ours.outputs[0].token_ids == expected.outputs[0].token_ids
+    score = expected.outputs[0].cumulative_logprob
+    assert ours.outputs[0].cumulative_logprob == pytest.approx(score, abs=1e-3)

@@ -1,8 +1,11 @@
-"""Hypothesis drives the scheduler and the cache against a worker that only keeps books."""
+"""The scheduler and the cache, against a worker that only keeps books."""
 
 import random
+import sys
 from collections import Counter, deque
+from itertools import product
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -19,6 +22,7 @@ from stateline.plan import EncoderInput
 from tests.engine.fake_worker import FakeWorker, next_token, seen_by
 
 MAX_LENGTH, EOS = 24, 0
+ATTENTION, RECURRENT, HYBRID = (16, 0), (0, 8), (16, 8)  # tokens to a KV page, pages to a state
 
 
 def expected_output(request):
@@ -37,9 +41,9 @@ def entries_under(parent):
 
 
 class CountingPool(PagePool):
-    def _evict(self):
+    def _evict(self, wanted):
         Serving.seen["evictions"] += 1
-        super()._evict()
+        super()._evict(wanted)
 
 
 class Serving(RuleBasedStateMachine):
@@ -47,46 +51,48 @@ class Serving(RuleBasedStateMachine):
 
     @initialize(
         kinds=st.sampled_from([(2, 0), (0, 3), (2, 3), (1, 1), (4, 1), (4, 0)]),
-        spare_pages=st.sampled_from([0, 1, 4, 12, 40]),
+        spare_pages=st.sampled_from([40, 0, 1, 4, 12, 80]),
         most_idle=st.sampled_from([None, None, 5]),
-        rows=st.integers(1, 5),
-        budget=st.sampled_from([1, 2, 7, 64]),
+        rows=st.sampled_from([5, 4, 3, 2, 1]),
+        budget=st.sampled_from([64, 16, 7, 2, 1]),
         drafts=st.sampled_from([0, 2, 3]),
         reuses=st.sampled_from([True, True, True, False]),
+        stages=st.sampled_from([1, 1, 2]),
     )
-    def start(self, kinds, spare_pages, most_idle, rows, budget, drafts, reuses):
+    def start(self, kinds, spare_pages, most_idle, rows, budget, drafts, reuses, stages):
         layout = Layout(16, *kinds, kv_offsets={}, tiles={}, cross_page_tokens=2, drafts=drafts)
         pages = layout.sequence_pages(MAX_LENGTH) + 2 + spare_pages
         self.pool = CountingPool(layout, pages, most_idle)
-        self.scheduler = Scheduler(self.pool, rows, budget, reuses=reuses)
+        self.scheduler = Scheduler(self.pool, rows, budget, reuses=reuses, stages=stages)
         self.worker = FakeWorker(layout, random.Random(0))
         self.rows, self.budget, self.plans = rows, budget, deque()
         self.requests, self.outputs, self.scores, self.open = [], [], [], set()
 
     @rule(
         tails=st.lists(st.lists(st.integers(1, 3), max_size=6), min_size=1, max_size=3),
-        stem=st.tuples(st.integers(0, 99), st.integers(0, 17)),
+        stem=st.tuples(st.integers(0, 99), st.sampled_from(range(17, -1, -1))),
         max_tokens=st.integers(1, MAX_LENGTH),
         images=st.sampled_from([(), (), (1,), (2,), (1, 2)]),
         salt=st.sampled_from([None, None, "salt"]),
         first_scored=st.sampled_from([None, None, 1, 5]),
         boundary=st.integers(0, 12),
+        n=st.sampled_from([2, 1, 1]),
     )
-    def arrive(self, tails, stem, max_tokens, images, salt, first_scored, boundary):
+    def arrive(self, tails, stem, max_tokens, images, salt, first_scored, boundary, n):
         """Prompts begin as an earlier request and its answer did."""
         earlier, (which, length) = [1] * 17, stem
         if self.requests:
             which %= len(self.requests)
             earlier = self.requests[which].prompt + self.outputs[which]
         params = SamplingParams(max_tokens=max_tokens, prompt_logprobs=first_scored and 0)
-        for tail in tails:
+        for tail, choice in product(tails, range(n)):
             prompt = earlier[:length] + tail or [1]
             inputs = tuple(
                 EncoderInput({}, image, min(3 * index, len(prompt) - 1), digest=bytes([image]))
                 for index, image in enumerate(images)
             )
             request = Request(
-                len(self.requests), prompt, params, frozenset([EOS]), 0,
+                len(self.requests), prompt, params, frozenset([EOS]), choice,
                 inputs, salt, (boundary,), first_scored or 1,
             )  # fmt: skip
             self.scheduler.add(Sequence(request, 0, MAX_LENGTH))
@@ -111,7 +117,7 @@ class Serving(RuleBasedStateMachine):
     def step(self, count):
         """A plan runs only as it retires, so a page that is freed too early does harm."""
         for _ in range(count):
-            while len(self.plans) < 2 and (plan := self.scheduler.schedule()):
+            while len(self.plans) <= self.scheduler.stages and (plan := self.scheduler.schedule()):
                 sizes = [len(chunk.token_ids) for chunk in plan.chunks]
                 assert 0 < len(plan.decode_rows) * plan.width + sum(sizes) <= self.budget
                 self.plans.append(plan)
@@ -133,7 +139,7 @@ class Serving(RuleBasedStateMachine):
                 assert self.outputs[request.id] == expected_output(request)
                 assert (update.finish_reason == "stop") == (update.token_ids[-1] == EOS)
                 pairs = list(zip(request.prompt[1:], request.prompt, strict=False))
-                scored = request.params.prompt_logprobs is not None
+                scored = request.params.prompt_logprobs is not None and request.choice == 0
                 assert self.scores[request.id] == pairs[request.first_scored - 1 :] * scored
                 kin = [other for other in self.requests if other.cache_salt == request.cache_salt]
                 assert len(kin) > 1 or not update.cached_tokens
@@ -146,12 +152,17 @@ class Serving(RuleBasedStateMachine):
         entries = [entry for root in roots for entry in entries_under(root)]
         pages, users = [page for entry in entries for page in entry.pages], Counter()
         for holding in (holder.holding for holder in holders):
-            shared = [page for block in holding.blocks for page in block.pages]
+            runs = holding.prefix.lineage()
+            shared = [page for run in reversed(runs) for page in run.pages]
             assert holding.kv[: len(shared)] == shared
             pages += holding.state + holding.kv[len(shared) :] + holding.cross
-            users.update([*holding.blocks, holding.checkpoint])
+            users.update([*runs, holding.checkpoint])
         assert sorted(pages + pool.free) == list(range(pool.size))
         assert all(entry.users == users[entry] for entry in entries)
+        for run in (entry for entry in entries if entry.keys):
+            assert run.key == tuple(run.keys[: scheduler.memory.block_tokens])
+            assert run.end == run.parent.end + len(run.keys)
+            assert len(run.pages) == pool.layout.kv_pages(len(run.keys))
         idle = sum(len(entry.pages) for entry in entries if not entry.users)
         assert idle == pool.idle <= pool.most_idle
         rows = [holder.row for holder in holders] + scheduler.free_rows
@@ -181,6 +192,120 @@ def test_arrivals_aborts_preemptions_hits_evictions_and_drafts(monkeypatch):
     Serving.TestCase().runTest()
 
     seen = Serving.seen
-    assert all(seen[event] > 20 for event in ("preemptions", "evictions", "restores", "waits"))
+    assert min(seen[event] for event in ("preemptions", "evictions", "restores", "waits")) > 20
     assert seen["prefix_cache_hits"] > 200
     assert 20 < seen["spec_decode_num_accepted_tokens"] < seen["spec_decode_num_draft_tokens"] - 20
+
+
+class Rig:
+    """Serves requests of real lengths, and notes how many tokens each step prefills."""
+
+    def __init__(self, kinds, pages, rows=64, budget=4096):
+        layout = Layout(16, *kinds, kv_offsets={}, tiles={})
+        self.scheduler = Scheduler(PagePool(layout, pages), rows, budget, reuses=True)
+        self.worker, self.rng = FakeWorker(layout, random.Random(0)), random.Random(0)
+        self.sequences = []
+
+    def tokens(self, count):
+        return self.rng.choices(range(1000), k=count)
+
+    def add(self, prompt, n=1, max_tokens=2, salt=None):
+        for choice in range(n):
+            params = SamplingParams(max_tokens=max_tokens)
+            request = Request(len(self.sequences), prompt, params, choice=choice, cache_salt=salt)
+            self.sequences.append(Sequence(request, 0, None))
+            self.scheduler.add(self.sequences[-1])
+
+    def step(self):
+        plan = self.scheduler.schedule()
+        self.scheduler.retire(self.worker.run(plan))
+        return sum(len(chunk.token_ids) for chunk in plan.chunks)
+
+    def serve(self, *prompts, **options):
+        for prompt in prompts:
+            self.add(prompt, **options)
+        prefilled = 0
+        while self.scheduler.has_work:
+            prefilled += self.step()
+        return prefilled
+
+
+def calls_in(function):
+    events, profiler = Counter(), sys.getprofile()
+    sys.setprofile(lambda frame, event, argument: events.update([event]))
+    try:
+        function()
+    finally:
+        sys.setprofile(profiler)
+    return events["call"] + events["c_call"]
+
+
+@pytest.mark.parametrize(("kinds", "pages"), [(RECURRENT, 48), (HYBRID, 113)])
+def test_a_batch_that_would_fill_the_arena_computes_its_stem_once(kinds, pages):
+    rig = Rig(kinds, pages)
+    stem = rig.tokens(128)
+    assert rig.serve(*(stem + rig.tokens(20) for _ in range(12))) == 128 + 12 * 20
+
+
+def test_choices_compute_their_prompt_once_beside_better_checkpoints():
+    rig = Rig(RECURRENT, (5 + 3) * 8)
+    for _ in range(5):
+        favourite = rig.tokens(300)
+        assert [rig.serve(favourite), rig.serve(favourite)] == [300, 1]
+    assert rig.serve(rig.tokens(40), n=3) == 40 + 2
+
+
+@pytest.mark.parametrize("kinds", [ATTENTION, RECURRENT, HYBRID])
+def test_choices_wait_for_a_branch_near_their_prompts_end(kinds):
+    rig = Rig(kinds, 400)
+    stem = rig.tokens(128)
+    assert rig.serve(stem + rig.tokens(5), stem + rig.tokens(5), n=3) == 128 + 6 * 5
+
+
+def test_cached_kv_gives_way_from_its_end_and_no_more_than_it_must():
+    rig = Rig(ATTENTION, 20)
+    prompt = rig.tokens(18 * 16 + 1)
+    rig.serve(prompt, max_tokens=1)
+    rig.serve(rig.tokens(4 * 16 + 1), max_tokens=1)
+    assert rig.serve(prompt, max_tokens=1) == 3 * 16 + 1
+
+
+def test_a_step_does_the_same_work_however_many_wait():
+    def calls(waiting):
+        rig = Rig(HYBRID, 100, rows=4)
+        for _ in range(4 + waiting):
+            rig.add(rig.tokens(10), max_tokens=9)
+        rig.step()
+        return calls_in(rig.scheduler.schedule)
+
+    assert calls(5) == calls(500)
+
+
+@pytest.mark.parametrize("salt", [None, "salt"])
+def test_a_prompt_that_waits_for_memory_is_not_compared_again(salt):
+    compared = []
+
+    class Token(int):
+        __hash__ = int.__hash__
+
+        def __eq__(self, other):
+            compared.append(self)
+            return int(self) == other
+
+    rig = Rig(ATTENTION, 24)
+    stem = rig.tokens(256)
+    rig.add(stem, max_tokens=9, salt=salt)
+    rig.add([*map(Token, stem), *rig.tokens(120)], salt=salt)
+    rig.step()
+    rig.step()
+    assert len(compared) >= len(stem)
+    compared.clear()
+    rig.step()
+    assert rig.scheduler.waiting and not compared
+
+
+def test_a_chunk_is_one_entry_of_the_index():
+    rig = Rig(ATTENTION, 40, budget=160)
+    rig.serve(rig.tokens(320), max_tokens=1)
+    runs = [entry for entry in entries_under(rig.scheduler.memory.prefixes) if entry.keys]
+    assert [len(run.keys) for run in runs] == [160, 144, 16]  # the last is parted by a checkpoint

@@ -1,39 +1,43 @@
 """Gives sequences their pages, and keeps what they computed for others with the same prefix.
 
-The index is a tree of blocks, each of one KV page's tokens. A checkpoint is a leaf for a position
-inside the next block: it has the recurrent state there, and the KV page that is partly filled.
-Blocks are shared, and checkpoints are copied.
+The index is a radix tree. Its entries are runs of blocks, each block of one KV page's tokens, and a
+run is split where something parts from it. A checkpoint is a leaf for a position inside the block
+after a run: it has the recurrent state there, and the KV page that is partly filled. Runs are
+shared, and checkpoints are copied.
 
 Steps run in the order in which they were planned, and none is ever cancelled. So what one plan
 writes can be offered to the next at once, and a page that one frees can be used by the next.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import compress, count
+from math import inf
+from operator import ne
 from typing import NamedTuple
 
 from stateline.cache.pages import Entry, PagePool
 
-Keys = Sequence[Hashable]  # for each position: its token, and whatever else takes effect there
+Keys = list[Hashable]  # for each position: its token, and whatever else takes effect there
 Moves = list[tuple[int, int]]  # pages to copy, as (source, target)
 
 _BLOCK_WITHOUT_KV = 64
 
 
 class Hit(NamedTuple):
-    position: int = 0
-    blocks: tuple[Entry, ...] = ()
+    position: int
+    prefix: Entry  # the last of the runs before it
     checkpoint: Entry | None = None
 
 
 @dataclass(slots=True)
 class Holding:
-    """The pages of one sequence. The first of its KV pages belong to its `blocks`."""
+    """The pages of one sequence. The first of its KV pages belong to the runs up to `prefix`."""
 
     state: list[int] = field(default_factory=list)
     kv: list[int] = field(default_factory=list)
     cross: list[int] = field(default_factory=list)
-    blocks: list[Entry] = field(default_factory=list)
+    prefix: Entry = field(default_factory=Entry)
     checkpoint: Entry | None = None  # the one that it will start from
 
 
@@ -43,50 +47,58 @@ class Memory:
         self.layout = pool.layout
         self.block_tokens = pool.layout.page_tokens or _BLOCK_WITHOUT_KV
         self.prefixes, self.encoded = Entry(), Entry()
+        self.miss = Hit(0, self.prefixes)
         self._copying: list[Entry] = []  # by the plan that is being made
 
-    def match(self, keys: Keys, limit: int) -> Hit:
-        """The deepest position up to `limit` from which every kind of memory can resume."""
-        size, path = self.block_tokens, [self.prefixes]
-        for start in range(0, limit - size + 1, size):
-            if (block := path[-1].children.get(tuple(keys[start : start + size]))) is None:
-                break
-            path.append(block)
-        for depth in reversed(range(len(path))):
-            start, children = depth * size, path[depth].children
-            # A block whose only child is the next on the path has no checkpoint.
-            if len(children) > (depth + 1 < len(path)):
-                for end in reversed(range(start, min(start + size, limit + 1))):
-                    if checkpoint := children.get(tuple(keys[start:end])):
-                        return Hit(end, tuple(path[1 : depth + 1]), checkpoint)
+    def follow(self, keys: Keys, limit: int, known: Entry | None = None) -> Entry:
+        """The last run that agrees with the keys before `limit`. One that is `known` to agree
+        saves comparing them again, unless it has been evicted since."""
+        size, run = self.block_tokens, known if known and known.parent else self.prefixes
+        limit -= limit % size
+        while run.end < limit and (child := run.children.get(self._block(keys, run.end))):
+            own = keys[run.end : min(child.end, limit)]
+            if own != child.keys:
+                agreed = next(compress(count(), map(ne, own, child.keys)), len(own))
+                return self.pool.split(child, run.end + agreed - agreed % size, size)
+            run = child
+        return run
+
+    def match(self, keys: Keys, limit: int, last: Entry) -> Hit:
+        """The deepest position up to `limit` from which every kind of memory can resume, given
+        the `last` run that `follow` found."""
+        for run in *last.lineage(), self.prefixes:
+            # A run whose only child is the next on the way has no checkpoint.
+            if len(run.children) > (run is not last):
+                for end in reversed(range(run.end, min(run.end + self.block_tokens, limit + 1))):
+                    if checkpoint := run.children.get(tuple(keys[run.end : end])):
+                        return Hit(end, run, checkpoint)
             if not self.layout.state_pages:
-                return Hit(start, tuple(path[1:]))
-        return Hit()
+                return Hit(run.end, run)
+        return self.miss
 
     def admit(self, hit: Hit, tokens: int, encoded: int, spare: int) -> Holding | None:
         """Every kind of page for a new sequence, if that leaves `spare` pages. All or nothing."""
         pool, layout = self.pool, self.layout
-        shared = [page for block in hit.blocks for page in block.pages]
         counts = (
             layout.state_pages,
-            layout.kv_pages(tokens) - len(shared),
+            layout.kv_pages(tokens) - layout.kv_pages(hit.prefix.end),
             layout.cross_pages(encoded),
         )
-        entries = _entries(hit.blocks, hit.checkpoint)
+        entries = (hit.checkpoint or hit.prefix).lineage()
         woken = sum(len(entry.pages) for entry in entries if not entry.users)
         if sum(counts) + woken + spare > pool.available:
             return None
         pool.use(entries)
         state, kv, cross = map(pool.take, counts)
-        return Holding(state, shared + kv, cross, list(hit.blocks), hit.checkpoint)
+        shared = _pages_of(hit.prefix.lineage())
+        return Holding(state, shared + kv, cross, hit.prefix, hit.checkpoint)
 
     def improve(self, holding: Holding, hit: Hit) -> None:
         """Move a sequence that has not yet started on to a deeper hit. This takes no free page."""
-        self.pool.use(_entries(hit.blocks, hit.checkpoint))
-        for index in range(len(holding.blocks), len(hit.blocks)):
-            self._share(holding, index, hit.blocks[index])
-        self.pool.leave(_entries(holding.blocks, holding.checkpoint))
-        holding.blocks, holding.checkpoint = list(hit.blocks), hit.checkpoint
+        self._share(holding, hit.prefix)
+        self.pool.use(filter(None, [hit.checkpoint]))
+        self.pool.leave(filter(None, [holding.checkpoint]))
+        holding.checkpoint = hit.checkpoint
 
     def restore(self, holding: Holding, position: int) -> Moves:
         """The copies that let a sequence start at its hit."""
@@ -105,42 +117,39 @@ class Memory:
         return missing <= 0
 
     def publish(self, holding: Holding, keys: Keys, position: int) -> int:
-        """Index the whole blocks before `position`. One that is there already replaces the
-        sequence's own page. Return the number of its first KV pages that stay as they were."""
-        size, blocks, unchanged = self.block_tokens, holding.blocks, len(holding.kv)
-        worth = 0 if self.layout.state_pages else size  # KV alone is no place to resume from
-        for index in range(len(blocks), position // size):
-            parent = blocks[-1] if blocks else self.prefixes
-            key = tuple(keys[index * size : (index + 1) * size])
-            if block := parent.children.get(key):
-                self.pool.use([block])
-                self._share(holding, index, block)
-                unchanged = min(unchanged, index)
-            else:
-                block = self.pool.cache(parent, key, holding.kv[index : index + 1], worth)
-            blocks.append(block)
-        return unchanged
+        """Index the whole blocks before `position`. Those that are there already replace the
+        sequence's own pages. Return the number of its first KV pages that stay as they were."""
+        size, own = self.block_tokens, holding.prefix
+        known = self.follow(keys, position, own)
+        self._share(holding, known)
+        if (start := known.end) < (end := position - position % size):
+            worth = 0 if self.layout.state_pages else size  # KV alone is no place to resume from
+            pages = holding.kv[start // size : end // size]
+            run = holding.prefix = self.pool.cache(known, self._block(keys, start), pages, worth)
+            run.keys, run.end = keys[start:end], end
+        return len(holding.kv) if known is own else own.end // size
 
-    def save(self, holding: Holding, keys: Keys, position: int, gain: int) -> Moves:
-        """Take a checkpoint if there is room. It is `gain` tokens past the sequence's last one."""
-        (parent, key), sources = (
-            self._place(holding, keys, position),
-            self._changing(holding, position),
-        )
-        if not sources or key in parent.children:
+    def save(
+        self, holding: Holding, keys: Keys, position: int, gain: int, *, awaited: bool, spare: int
+    ) -> Moves:
+        """Take a checkpoint, `gain` tokens past the sequence's last one, if there is room. One that
+        is `awaited` is sure of a hit, so it may take the `spare` pages and displace anything."""
+        sources = self._changing(holding, position)
+        if not sources or not (awaited or len(sources) + spare <= self.pool.available):
+            return []
+        parent, key = self._place(holding, keys, position)
+        if key in parent.children:
             return []
         worth = self._worth(position, gain)
-        if (pages := self.pool.take_for_cache(len(sources), worth)) is None:
+        if (pages := self.pool.take_for_cache(len(sources), inf if awaited else worth)) is None:
             return []
         self._copying.append(self.pool.cache(parent, key, pages, worth))
         return list(zip(sources, pages, strict=True))
 
     def bequeath(self, holding: Holding, keys: Keys, position: int, gain: int) -> None:
         """Make a checkpoint of the pages of a sequence that is about to be released."""
-        (parent, key), pages = (
-            self._place(holding, keys, position),
-            self._changing(holding, position),
-        )
+        parent, key = self._place(holding, keys, position)
+        pages = self._changing(holding, position)
         if pages and key not in parent.children:
             holding.checkpoint = self.pool.cache(parent, key, pages, self._worth(position, gain))
             if len(pages) > len(holding.state):
@@ -167,8 +176,9 @@ class Memory:
         self.pool.trim(self.pool.most_idle)
 
     def release(self, holding: Holding) -> None:
-        self.pool.give(holding.state + holding.kv[len(holding.blocks) :] + holding.cross)
-        self.pool.leave(_entries(holding.blocks, holding.checkpoint))
+        shared = self.layout.kv_pages(holding.prefix.end)
+        self.pool.give(holding.state + holding.kv[shared:] + holding.cross)
+        self.pool.leave((holding.checkpoint or holding.prefix).lineage())
         self.pool.trim(self.pool.most_idle)
 
     def clear(self) -> bool:
@@ -176,9 +186,16 @@ class Memory:
         self.pool.trim(0)
         return not (self.prefixes.children or self.encoded.children)
 
-    def _share(self, holding: Holding, index: int, block: Entry) -> None:
-        self.pool.give(holding.kv[index : index + 1])
-        holding.kv[index : index + 1] = block.pages
+    def _block(self, keys: Keys, start: int) -> Hashable:
+        return tuple(keys[start : start + self.block_tokens])
+
+    def _share(self, holding: Holding, prefix: Entry) -> None:
+        """Trade a sequence's own pages for those of the runs from its prefix to a longer one."""
+        runs = prefix.lineage(above=holding.prefix)
+        own = slice(holding.prefix.end // self.block_tokens, prefix.end // self.block_tokens)
+        self.pool.use(runs)
+        self.pool.give(holding.kv[own])
+        holding.kv[own], holding.prefix = _pages_of(runs), prefix
 
     def _changing(self, holding: Holding, position: int) -> list[int]:
         """The pages that hold something from before `position`, and that its token writes to."""
@@ -186,9 +203,13 @@ class Memory:
         return holding.state + holding.kv[index : index + (partial > 0)]
 
     def _place(self, holding: Holding, keys: Keys, position: int) -> tuple[Entry, Hashable]:
-        depth = position // self.block_tokens
-        parent = holding.blocks[depth - 1] if depth else self.prefixes
-        return parent, tuple(keys[depth * self.block_tokens : position])
+        """The parent and the key of a checkpoint at a position that has been published."""
+        start, run = position - position % self.block_tokens, holding.prefix
+        while run.parent and run.parent.end >= start:
+            run = run.parent
+        if run.end > start:
+            run = self.pool.split(run, start, self.block_tokens)
+        return run, tuple(keys[start:position])
 
     def _worth(self, position: int, gain: int) -> float:
         if not self.layout.state_pages:
@@ -196,5 +217,5 @@ class Memory:
         return gain / self.layout.sequence_pages(gain)
 
 
-def _entries(blocks: Sequence[Entry], checkpoint: Entry | None) -> list[Entry]:
-    return [checkpoint, *reversed(blocks)] if checkpoint else [*reversed(blocks)]
+def _pages_of(lineage: list[Entry]) -> list[int]:
+    return [page for run in reversed(lineage) for page in run.pages]

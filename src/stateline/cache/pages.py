@@ -10,7 +10,7 @@ from stateline.cache.layout import Layout
 
 @dataclass(eq=False, slots=True)
 class Entry:
-    """Cached pages, which never change. An entry is of no use without its parent."""
+    """Cached pages, which are never written again. An entry is of no use without its parent."""
 
     parent: "Entry | None" = None
     key: Hashable = None
@@ -21,6 +21,17 @@ class Entry:
     proven: bool = False  # whether it has had a hit
     priority: float = 0.0
     last_used: int = -1
+    # Only a run of whole blocks has these: their keys, and the position after the last.
+    keys: list[Hashable] = field(default_factory=list)
+    end: int = 0
+
+    def lineage(self, above: "Entry | None" = None) -> "list[Entry]":
+        """Itself and its ancestors, short of the root or of `above`."""
+        entry, entries = self, []
+        while entry.parent and entry is not above:
+            entries.append(entry)
+            entry = entry.parent
+        return entries
 
 
 class PagePool:
@@ -50,7 +61,7 @@ class PagePool:
     def take(self, pages: int) -> list[int]:
         """The caller has checked that they are `available`."""
         while len(self.free) < pages:
-            self._evict()
+            self._evict(pages - len(self.free))
         first = len(self.free) - pages
         taken = self.free[first:]
         del self.free[first:]
@@ -64,7 +75,7 @@ class PagePool:
             victim = self._next_victim()
             if victim.proven and victim.priority > self._age + worth:
                 return None
-            self._evict()
+            self._evict(pages - len(self.free))
         return self.take(pages)
 
     def give(self, pages: list[int]) -> None:
@@ -74,6 +85,19 @@ class PagePool:
         """The caller is the new entry's first user, and a user of its parent."""
         entry = parent.children[key] = Entry(parent, key, pages, worth, users=1)
         return entry
+
+    def split(self, run: Entry, end: int, block_tokens: int) -> Entry:
+        """Make the blocks before `end` a parent of the rest, so that `run` ends where it did."""
+        assert run.parent
+        tokens = end - run.parent.end
+        pages = tokens // block_tokens
+        head = self.cache(run.parent, run.key, run.pages[:pages], run.worth)
+        head.keys, head.end, head.users = run.keys[:tokens], end, run.users
+        head.priority, head.last_used = run.priority, next(self._ticks)
+        del run.keys[:tokens], run.pages[:pages]
+        run.parent, run.key = head, tuple(run.keys[:block_tokens])
+        head.children[run.key] = run
+        return head
 
     def use(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
@@ -92,7 +116,7 @@ class PagePool:
 
     def trim(self, most_idle: int) -> None:
         while self.idle > most_idle:
-            self._evict()
+            self._evict(self.idle - most_idle)
 
     def _offer(self, entry: Entry) -> None:
         """If nothing needs the entry, queue it for eviction, or drop it if it is worth nothing."""
@@ -114,10 +138,18 @@ class PagePool:
             heappop(self._leaves)
         return self._leaves[0][2]
 
-    def _evict(self) -> None:
+    def _evict(self, wanted: int) -> None:
+        """A run gives up no more than the `wanted` pages, from its end."""
         victim = self._next_victim()
         self._age = max(self._age, victim.priority)
-        self._offer(self._drop(victim))
+        if victim.keys and wanted < len(victim.pages):
+            tokens = wanted * self.layout.page_tokens
+            self.give(victim.pages[-wanted:])
+            del victim.pages[-wanted:], victim.keys[-tokens:]
+            victim.end -= tokens
+            self.idle -= wanted
+        else:
+            self._offer(self._drop(victim))
 
     def _drop(self, entry: Entry) -> Entry:
         parent, entry.parent = entry.parent, None

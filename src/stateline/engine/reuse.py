@@ -3,8 +3,8 @@
 from heapq import nlargest
 from itertools import pairwise
 
-from stateline.cache.branches import Branches
-from stateline.cache.memory import Hit, Memory
+from stateline.cache.branches import Branches, Prefixes
+from stateline.cache.memory import Hit, Memory, Moves
 from stateline.engine.sequence import Sequence, Stop
 from stateline.plan import KeptInput, StepPlan
 
@@ -18,14 +18,26 @@ class Reuse:
         self.enabled = enabled
         self.branches = Branches()
         self._coming: dict[Stop, Sequence] = {}  # the checkpoints that are being computed
+        self._awaited: set[Stop] = set()  # those of them that another sequence waits for
+
+    @property
+    def reserved_pages(self) -> int:
+        """Room for the awaited checkpoints, which those who wait would otherwise fill."""
+        return len(self._awaited) * self.memory.layout.sequence_pages(1)
 
     def note(self, sequence: Sequence) -> None:
         """Done on arrival, so that a batch's first prompt already knows what the others share."""
-        if self.enabled and sequence.request.choice == 0:
-            sequence.prefixes = self.branches.note(sequence.keys)
+        if self.enabled:
+            sequence.prefixes = Prefixes(sequence.keys)
+            if sequence.request.choice == 0:
+                self.branches.note(sequence.prefixes)
 
     def match(self, sequence: Sequence) -> Hit:
-        return self.memory.match(sequence.keys, sequence.reusable) if self.enabled else Hit()
+        if not self.enabled:
+            return self.memory.miss
+        keys, limit = sequence.keys, sequence.reusable
+        sequence.matched = self.memory.follow(keys, limit, sequence.matched)
+        return self.memory.match(keys, limit, sequence.matched)
 
     def begin(self, sequence: Sequence, plan: StepPlan) -> bool:
         """Put a sequence at its hit, unless another is about to compute more of its prompt."""
@@ -39,6 +51,7 @@ class Reuse:
         coming = [s for s in stops if s in self._coming and s.position <= sequence.reusable]
         sequence.awaited = coming[-1] if coming else None
         if coming:
+            self._awaited.add(coming[-1])
             return False
         sequence.stops, sequence.last_checkpoint = stops, sequence.computed
         for stop in stops:
@@ -57,16 +70,12 @@ class Reuse:
 
     def commit(self, prefilled: list[Sequence], plan: StepPlan) -> None:
         """Offer what the plan's chunks compute to the plans after it."""
-        memory = self.memory
         for sequence in prefilled if self.enabled else ():
-            keys = sequence.keys  # a copy of every token, if it has a salt or an image
-            unchanged = memory.publish(sequence.holding, keys, sequence.computed)
+            unchanged = self.memory.publish(sequence.holding, sequence.keys, sequence.computed)
             sequence.kv_pages_sent = min(sequence.kv_pages_sent, unchanged)
             while sequence.stops and sequence.stops[0].position < sequence.computed:
-                position = self._pass_stop(sequence)
-                gain, sequence.last_checkpoint = position - sequence.last_checkpoint, position
-                plan.saves += memory.save(sequence.holding, keys, position, gain)
-        memory.end_plan()
+                plan.saves += self._save(sequence)
+        self.memory.end_plan()
 
     def release(self, sequence: Sequence) -> None:
         """What a sequence leaves behind serves its next turn, or itself after a preemption."""
@@ -91,12 +100,20 @@ class Reuse:
         end, stops = len(request.prompt) - 1, []
         for position in sorted({*request.boundaries, *(at for _, at in widest), end}):
             if last + LEAST_GAIN <= position <= end:
-                stops.append(Stop(position, hash(tuple(keys[:position]))))
+                stops.append(Stop(position, sequence.prefixes.hash_before(position, keys)))
                 last = position
         return stops
+
+    def _save(self, sequence: Sequence) -> Moves:
+        awaited = sequence.stops[0] in self._awaited
+        position = self._pass_stop(sequence)
+        gain, sequence.last_checkpoint = position - sequence.last_checkpoint, position
+        holding, keys, spare = sequence.holding, sequence.keys, self.reserved_pages
+        return self.memory.save(holding, keys, position, gain, awaited=awaited, spare=spare)
 
     def _pass_stop(self, sequence: Sequence) -> int:
         stop = sequence.stops.pop(0)
         if self._coming.get(stop) is sequence:
             del self._coming[stop]
+            self._awaited.discard(stop)
         return stop.position

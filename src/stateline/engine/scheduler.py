@@ -73,10 +73,11 @@ class Scheduler:
             plan.continuations = [(len(seq.token_ids) - 1, seq.token_ids[-1]) for seq in decoding]
         for sequence in decoding:
             sequence.unseen += 1
-            plan.decode_rows.append(self._enrol(sequence, plan))
+        plan.decode_rows = [sequence.row for sequence in decoding]
         prefilled = self._prefill(plan, self.token_budget - len(decoding) * plan.width)
+        self._enrol(members := decoding + prefilled, plan)
         self.reuse.commit(prefilled, plan)
-        if not (members := decoding + prefilled):
+        if not members:
             return None
         self.in_flight.append(members)
         return plan
@@ -116,10 +117,14 @@ class Scheduler:
         return self.full_width if not self.backoff or self.backoff.speculates(rows) else 1
 
     def _grow_running(self) -> bool:
-        return not self.pool.layout.page_tokens or all(
-            self.memory.grow(sequence.holding, sequence.reach(self.full_width))
-            for sequence in self._decoding()
-        )
+        page_tokens, width = self.pool.layout.page_tokens, self.full_width
+        for sequence in self._decoding() if page_tokens else ():
+            # The most positions that it has filled after one more step.
+            reach = len(sequence.token_ids) + (sequence.unseen + 1) * width - 1
+            full = reach > len(sequence.holding.kv) * page_tokens
+            if full and not self.memory.grow(sequence.holding, min(reach, sequence.max_length)):
+                return False
+        return True
 
     def _preempt_youngest(self) -> None:
         request_id, sequence = self.running.popitem()
@@ -130,14 +135,13 @@ class Scheduler:
 
     def _prefill(self, plan: StepPlan, budget: int) -> list[Sequence]:
         """Spend the budget on the sequences that are behind, and then on new ones."""
-        behind, prefilled = (seq for seq in list(self.running.values()) if not seq.decoding), []
+        behind, prefilled = iter([seq for seq in self.running.values() if not seq.decoding]), []
         while budget > 0 and (sequence := next(behind, None) or self._admit_oldest()):
             encoded = 0
             if not sequence.started:
                 if not self.reuse.begin(sequence, plan):
                     continue
                 encoded = self._start(sequence, plan)
-            self._enrol(sequence, plan)
             plan.chunks.append(sequence.take_chunk(budget))
             budget -= len(plan.chunks[-1].token_ids) + encoded
             prefilled.append(sequence)
@@ -148,13 +152,12 @@ class Scheduler:
             return None
         request_id, sequence = next(iter(self.waiting.items()))
         # Leave the others a page each to grow into, or the newcomer would be preempted at once.
-        spare = len(self.running) if self.pool.layout.page_tokens else 0
-        needs = len(sequence.token_ids), sequence.encoded_length, spare
+        growth = len(self.running) if self.pool.layout.page_tokens else 0
+        needs = len(sequence.token_ids), sequence.encoded_length, growth + self.reuse.reserved_pages
         holding = self.memory.admit(hit := self.reuse.match(sequence), *needs)
         if holding is None and not (self.running or self.in_flight):
             # Only a sequence is sure to fit, and not the checkpoint that it would copy as well.
-            self.memory.clear()
-            holding = self.memory.admit(hit := self.reuse.match(sequence), *needs)
+            holding = self.memory.admit(hit := self.memory.miss, *needs)
         if holding is None:
             return None
         self.running[request_id] = self.waiting.pop(request_id)
@@ -171,20 +174,23 @@ class Scheduler:
         inputs = zip(sequence.request.encoder_inputs, kept, strict=True)
         return sum(given.length for given, place in inputs if not place.filled)
 
-    def _enrol(self, sequence: Sequence, plan: StepPlan) -> int:
-        """Bring the sequence's page table up to date for this step, and return its row."""
-        sequence.steps_in_flight += 1
-        sent, pages = sequence.kv_pages_sent, sequence.holding.kv
-        if sent < len(pages):
-            plan.kv_pages.append(PageAssignment(sequence.row, sent, pages[sent:]))
-            sequence.kv_pages_sent = len(pages)
-        return sequence.row
+    def _enrol(self, members: list[Sequence], plan: StepPlan) -> None:
+        """Bring their page tables up to date for this step."""
+        for sequence in members:
+            sequence.steps_in_flight += 1
+            sent, pages = sequence.kv_pages_sent, sequence.holding.kv
+            if sent < len(pages):
+                plan.kv_pages.append(PageAssignment(sequence.row, sent, pages[sent:]))
+                sequence.kv_pages_sent = len(pages)
 
     def _update(self, sequence: Sequence, token_ids: list[int], result: StepResult) -> Update:
         row, scheduled = sequence.row, sequence.first_scheduled_time
-        update = Update(sequence.request.id, [], [], result.prompt_logprobs.get(row, []), scheduled)
+        scores = result.prompt_logprobs.get(row, [])
+        update = Update(sequence.request.id, token_ids, [], scores, scheduled)
         update.cached_tokens = sequence.cached_tokens
-        sequence.report(token_ids, update)
+        at_limit = len(sequence.token_ids) >= sequence.max_length
+        if at_limit or not sequence.stop_token_ids.isdisjoint(token_ids):
+            sequence.end_at_stop(update)
         if row in result.logprobs:
             update.logprobs = result.logprobs[row][: len(update.token_ids)]
         if drafted := result.drafted.get(row):

@@ -1,9 +1,10 @@
 """One request's progress."""
 
-from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from stateline.cache.branches import Prefixes
 from stateline.cache.memory import Holding, Keys
+from stateline.cache.pages import Entry
 from stateline.engine.messages import Request, Update
 from stateline.plan import Admission, Chunk, KeptInput
 
@@ -37,7 +38,9 @@ class Sequence:
         self.next_to_score = request.first_scored if scores_prompt else len(prompt)
         self.first_scheduled_time = 0.0
         self.cached_tokens = 0
-        self.prefixes: list[int] = []  # as `Branches` knows them
+        self._keys = _keys_of(request, self.token_ids)
+        self.prefixes = Prefixes([])
+        self.matched: Entry | None = None  # the last cached run that is known to agree with it
         self.final_length: int | None = None  # once it has finished; the device may run on
         self.steps_in_flight = 0
         self.unseen = 0  # how many of those steps sample for it
@@ -56,14 +59,8 @@ class Sequence:
 
     @property
     def keys(self) -> Keys:
-        request = self.request
-        if not request.encoder_inputs and request.cache_salt is None:
-            return self.token_ids
-        keys: list[Hashable] = list(self.token_ids)
-        keys[0] = keys[0], request.cache_salt
-        for given in request.encoder_inputs:
-            keys[given.first_position] = keys[given.first_position], given.digest
-        return keys
+        self._keys += self.token_ids[len(self._keys) :]
+        return self._keys
 
     @property
     def reusable(self) -> int:
@@ -79,10 +76,6 @@ class Sequence:
             return self.computed
         wanted = (self.final_length or len(self.token_ids)) - 1
         return max(wanted, self._last_step_start, self.computed)
-
-    def reach(self, width: int) -> int:
-        """The most positions that it has filled after one more step, if each adds `width`."""
-        return min(len(self.token_ids) + (self.unseen + 1) * width - 1, self.max_length)
 
     def start(self, kept_inputs: list[KeptInput], now: float) -> Admission:
         self.started = True
@@ -123,17 +116,28 @@ class Sequence:
         self._last_step_start = len(self.token_ids) - 1
         self.token_ids += token_ids
 
-    def report(self, token_ids: list[int], update: Update) -> None:
-        """Put the tokens just appended in `update`, up to one that ends the sequence."""
-        length = len(self.token_ids) - len(token_ids)
-        for token_id in token_ids:
-            update.token_ids.append(token_id)
-            length += 1
+    def end_at_stop(self, update: Update) -> None:
+        """Cut the tokens just appended, which `update` has, after one that ends the sequence."""
+        before = len(self.token_ids) - len(update.token_ids)
+        for count, token_id in enumerate(update.token_ids, 1):
             if token_id in self.stop_token_ids:
                 update.finish_reason = "stop"
                 update.stop_token_id = None if token_id in self.eos_token_ids else token_id
-            elif length >= self.max_length:
+            elif before + count >= self.max_length:
                 update.finish_reason = "length"
             if update.finish_reason:
-                self.final_length = length
+                update.token_ids, self.final_length = update.token_ids[:count], before + count
                 return
+
+
+def _keys_of(request: Request, token_ids: list[int]) -> Keys:
+    """Most sequences have no marks, and their tokens serve as they are."""
+    marks: list[tuple[int, bytes | str]] = [
+        (given.first_position, given.digest) for given in request.encoder_inputs
+    ]
+    if request.cache_salt is not None:
+        marks.append((0, request.cache_salt))
+    keys = cast(Keys, list(token_ids) if marks else token_ids)
+    for position, mark in marks:
+        keys[position] = keys[position], mark
+    return keys

@@ -169,6 +169,10 @@ def test_what_cant_work_is_refused_before_any_rank_starts(folder, monkeypatch):
     monkeypatch.setattr(subprocess, "Popen", None)
     with pytest.raises(InvalidArgumentError, match="'uni' runs one worker"):
         start(folder, tensor_parallel_size=2, distributed_executor_backend="uni")
+    with pytest.raises(InvalidArgumentError, match="The sizes that can are 1, 2, 4;"):
+        start(folder, tensor_parallel_size=80)
+    with pytest.raises(InvalidArgumentError, match="each stage needs one"):
+        start(folder, pipeline_parallel_size=80)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     with pytest.raises(InvalidArgumentError, match="need 4 GPUs, but this machine shows 3"):
         start(folder, tensor_parallel_size=2, pipeline_parallel_size=2, device="auto")

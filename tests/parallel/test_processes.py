@@ -71,7 +71,6 @@ def test_the_gated_norms(tmp_path, norm, tensor):
     check(write_checkpoint("bamba", tmp_path, **NORMS[norm]), tensor=tensor)
 
 
-@pytest.mark.slow
 def test_an_impossible_split_is_refused_at_start_up(checkpoint):
     with pytest.raises(InvalidArgumentError, match="The sizes that can are 1, 2, 4;"):
         LLM(checkpoint("bamba"), tensor_parallel_size=3, **SETTINGS, **TORCH)

@@ -12,12 +12,14 @@ from typing import Any, NoReturn
 from stateline import checks, errors, plugins
 from stateline.config import EngineConfig
 from stateline.console import logger
+from stateline.distributed import Group, Ranks
 from stateline.errors import EngineDeadError, InvalidArgumentError
 from stateline.executor import wire
 from stateline.executor.machines import Machines, ThisMachine, sharing_gpu
 from stateline.executor.supervisor import Supervisor
 from stateline.executor.switchboard import Switchboard
 from stateline.loading.files import ModelFiles
+from stateline.models import build_model
 from stateline.plan import StepPlan, TokenMasks
 
 TIMEOUT_VARIABLE = "STATELINE_STEP_TIMEOUT"
@@ -48,6 +50,7 @@ class RemoteWorkers:
         self._failure: str | None = None
         self.ranks: list[wire.Started] = []
 
+        _check_split(config, files)
         machines = _reserve(config)
         self._supervisor = Supervisor(machines)
         self.end_processes = weakref.finalize(self, self._supervisor.end)
@@ -160,6 +163,12 @@ class RemoteWorkers:
         self._failure = failure
         self.end_processes()
         self._disconnect()
+
+
+def _check_split(config: EngineConfig, files: ModelFiles) -> None:
+    """The ranks would refuse it too, but only once all of them had started."""
+    ranks = Ranks(Group(0, config.tensor_parallel_size), Group(0, config.pipeline_parallel_size))
+    build_model(files.config, config.hf_overrides, ranks)
 
 
 def _reserve(config: EngineConfig) -> Machines:

@@ -197,6 +197,23 @@ def test_ranks_divide_the_machine(monkeypatch, gpus, shared, expected):
     assert [(seat.gpu, seat.threads) for seat in seats] == [(gpu, 3) for gpu in expected]
 
 
+def test_every_rank_is_killed_before_any_is_waited_for(monkeypatch):
+    from stateline.executor.machines import ThisMachine
+
+    events = []
+    process = SimpleNamespace(
+        wait=lambda: 0,
+        kill=lambda: events.append("kill"),
+        communicate=lambda: events.append("wait"),
+    )
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: process)
+    machine = ThisMachine(EngineConfig("any", pipeline_parallel_size=3, device="cpu"))
+    for rank in range(3):
+        machine.start(rank, [], {})
+    machine.release()
+    assert events[:3] == ["kill"] * 3 and events.count("wait") == 3
+
+
 @pytest.mark.slow
 def test_llms_live_side_by_side_and_a_dropped_one_ends_its_ranks(folder, alone, pair):
     other, ranks = start(folder, tensor_parallel_size=2)

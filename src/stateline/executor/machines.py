@@ -59,8 +59,10 @@ class ThisMachine:
         return ending
 
     def release(self) -> None:
+        for process in self._processes:  # all at once: freeing a large model takes each a while
+            process.kill()
         while self._processes:
-            self._processes.pop().kill()
+            self._processes.pop().end()
 
 
 def _choose_gpus(config: EngineConfig, ranks: int) -> list[int | None]:

@@ -24,4 +24,8 @@ class RankProcess:
     def kill(self) -> None:
         """A rank has nothing to save, and may be stuck in a collective."""
         self._process.kill()
+
+    def end(self) -> None:
+        """Kill it, and wait until it has given back its memory."""
+        self.kill()
         self._process.communicate()

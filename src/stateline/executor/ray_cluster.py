@@ -52,7 +52,7 @@ class RayCluster:
             atexit.unregister(self.release)
             group, self._group = self._group, None
             if group and ray.is_initialized():  # or a call would start another Ray
-                if kills := [actor.kill.remote() for actor in self._started]:
+                if kills := [actor.end.remote() for actor in self._started]:
                     ray.wait(kills, num_returns=len(kills), timeout=_KILL_SECONDS)
                 remove_placement_group(group)  # which ends its actors
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from types import SimpleNamespace
@@ -225,6 +226,16 @@ def test_llms_live_side_by_side_and_a_dropped_one_ends_its_ranks(folder, alone, 
 
 
 @pytest.mark.slow
+def test_relative_paths_hold_for_a_rank_that_starts_elsewhere(folder, alone, monkeypatch):
+    """As one does in a Ray cluster."""
+    monkeypatch.chdir(folder.parent)
+    monkeypatch.setattr(subprocess, "Popen", partial(subprocess.Popen, cwd=folder))
+    draft = {"model": f"./{folder.name}", "num_speculative_tokens": 2}
+    llm, _ = start(folder, distributed_executor_backend="mp", speculative_config=draft)
+    assert scores(llm) == like(scores(alone))
+
+
+@pytest.mark.slow
 def test_images_reach_the_ranks(checkpoint):
     model, prompts = checkpoint("mllama"), mllama_prompts(9, 20)
     llms = [start(model, skip_tokenizer_init=True, tensor_parallel_size=n)[0] for n in (1, 2)]
@@ -232,11 +243,14 @@ def test_images_reach_the_ranks(checkpoint):
 
 
 UNGUARDED = """
-import sys, stateline
+import os, sys, stateline
 print("imported", flush=True)
 stateline.register_model("Mine", "mine:build")
 llm = stateline.LLM(sys.argv[1], tensor_parallel_size=2, skip_tokenizer_init=True, device="cpu")
 llm.generate({"prompt_token_ids": [1]})
+if not os.fork():  # like a pool's worker, it holds the script's pipes and may outlive it
+    os.read(0, 1)
+    os._exit(0)
 print("generated", flush=True)
 sys.stdin.read()
 """
@@ -256,8 +270,10 @@ def test_a_script_with_a_plugin_takes_its_ranks_with_it(folder, tmp_path, killed
         sockets = Path(ranks[0].cmdline()[-1])
         if killed:
             script.kill()
+        else:
+            script.stdin.close()
+        wait_until(lambda: all(map(has_ended, ranks)) and not sockets.exists(), 30)
     assert script.returncode == (-signal.SIGKILL if killed else 0)
-    wait_until(lambda: all(map(has_ended, ranks)) and not sockets.exists())
 
 
 @pytest.mark.slow

@@ -6,7 +6,9 @@ import os
 import shutil
 import sys
 import traceback
+from contextlib import suppress
 from queue import SimpleQueue
+from select import select
 from threading import Thread
 
 import torch
@@ -20,6 +22,8 @@ from stateline.executor.interface import Pending
 from stateline.loading.files import ModelFiles
 from stateline.packing import pack
 from stateline.worker.worker import Worker
+
+_PARENT_CHECK_SECONDS = 1
 
 
 class Outbox(logging.Handler):
@@ -73,7 +77,10 @@ def main(rank: int, calls_address: str, reports_address: str, folder: str | None
 
 
 def _end_with_parent(folder: str | None) -> None:
-    os.read(sys.stdin.fileno(), 1)  # returns when the parent dies
+    parent = os.getppid()
+    # The pipe closes when the parent dies, unless something that it forked lives on.
+    while os.getppid() == parent and not select([sys.stdin], [], [], _PARENT_CHECK_SECONDS)[0]:
+        pass
     if folder:
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
@@ -89,6 +96,8 @@ def _connect(kind: int, address: str) -> zmq.Socket:
 
 def _start_worker(rank: int, start: wire.Start) -> Worker:
     seat, config = start.seats[rank], start.config
+    with suppress(OSError):  # another machine may lack it
+        os.chdir(start.working_folder)
     plugins.registered.update(start.registered_models)
     torch.set_num_threads(seat.threads)
     if seat.gpu is not None:

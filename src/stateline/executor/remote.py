@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NoReturn
 
 from stateline import checks, errors, plugins
@@ -107,7 +108,9 @@ class RemoteWorkers:
         level = logger.getEffectiveLevel()
         self._supervisor.start(self._switchboard.rank_arguments)
         self._await_connections(len(seats))
-        self._send(wire.Start(config, files, seats, store, nccl, plugins.registered, level))
+        self._send(
+            wire.Start(config, files, seats, store, nccl, plugins.registered, level, Path.cwd())
+        )
         self.listen_until(lambda: len(self.ranks) == len(seats), timed=False)
         self.ranks.sort(key=lambda started: started.rank)
         logger.info(

@@ -1,5 +1,7 @@
 """What the engine and its ranks tell each other."""
 
+from pathlib import Path
+
 from msgspec import Struct
 
 from stateline.cache.layout import Layout
@@ -25,6 +27,7 @@ class Start(Struct, tag=True):
     nccl: bool
     registered_models: dict[str, str]
     log_level: int
+    working_folder: Path  # the engine's, for relative paths: Ray starts a rank in its own
 
 
 class Submit(Struct, tag=True):

@@ -1,11 +1,15 @@
-"""What a `quantization_config` says, before any weight is read."""
+"""What a `quantization_config` says, and the ways in which checkpoints store their scales."""
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from stateline import ModelLoadError
 from stateline.layers.matrix import matrices_of
 from stateline.models import build_model
-from tests.quantization.checkpoints import compressed_tensors
+from tests.engine.parity import make_llm
+from tests.parallel.comparison import BUDGET, assert_same_as_whole
+from tests.quantization.checkpoints import compressed_tensors, is_matrix, write_fp8
 
 LLAMA = {"model_type": "llama", "num_hidden_layers": 12}
 FP8 = {"quant_method": "fp8"}
@@ -74,3 +78,37 @@ def test_a_checkpoint_of_weights_alone_keeps_its_inputs_wide(config, narrowed):
 def test_other_formats_are_refused_by_name(config, named):
     with pytest.raises(ModelLoadError, match=named):
         build_model(LLAMA | {"quantization_config": config}, {})
+
+
+def rescale(folder, twin, change):
+    """Replaces each weight's scales by `change` of them, in an FP8 checkpoint and in its twin."""
+    narrow, wide = (load_file(each / "model.safetensors") for each in (folder, twin))
+    for name in [name for name in wide if f"{name}_scale" in narrow]:
+        scales = narrow[f"{name}_scale"] = change(narrow[f"{name}_scale"])
+        wide[name] = narrow[name].float() * scales.float()
+    for tensors, each in (narrow, folder), (wide, twin):
+        save_file(tensors, each / "model.safetensors", {"format": "pt"})
+
+
+def test_scales_may_be_stored_as_powers_of_two(checkpoint, tmp_path):
+    config = FP8 | {"scale_fmt": "ue8m0", "weight_block_size": [1, 4096]}
+    folder, twin = write_fp8(checkpoint("llama"), tmp_path, config)
+    rescale(folder, twin, lambda scales: scales.to(torch.float8_e8m0fnu))
+    assert_same_as_whole(make_llm(folder, **BUDGET), twin, tokens=3)
+
+
+def test_a_stack_of_experts_may_have_one_scale(checkpoint, tmp_path, split_llm):
+    def chosen(name, tensor):
+        return is_matrix(name, tensor) and tensor.dim() == 3
+
+    config = compressed_tensors("tensor")
+    folder, twin = write_fp8(checkpoint("granitemoehybrid"), tmp_path, config, chosen=chosen)
+    rescale(folder, twin, lambda scales: scales.mean().view(1))
+    assert_same_as_whole(split_llm(folder, **BUDGET), twin, tokens=3)
+
+
+def test_a_config_that_is_silent_about_fp8_can_be_overridden(checkpoint, tmp_path):
+    """ModelOpt's checkpoints have a scale for each tensor, and say so in another file."""
+    folder, twin = write_fp8(checkpoint("bamba"), tmp_path, block=(None, None))
+    llm = make_llm(folder, hf_overrides={"quantization_config": FP8}, **BUDGET)
+    assert_same_as_whole(llm, twin, tokens=3)

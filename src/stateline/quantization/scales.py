@@ -19,6 +19,7 @@ _UNUSED = (
     "_zero_point",
 )
 _USUAL_BLOCK = (128, 128)
+_POWERS_OF_TWO = ("F8_E8M0", "float8_e8m0fnu")  # the scales' dtype under scale_fmt "ue8m0"
 
 
 def attach_scales(
@@ -38,7 +39,10 @@ def _interpret(
     tensor: StoredTensor, scales: StoredTensor, blocks: Sequence[Block], source: str
 ) -> StoredScales:
     *stack, rows, width = tensor.shape
-    for block in [(rows, width), (1, width), *blocks] if scales.is_plain_float else []:
+    is_float = scales.is_plain_float or scales.dtype in _POWERS_OF_TWO
+    if is_float and prod(scales.shape) == 1:  # also for a whole stack of experts
+        return StoredScales(None, lambda: scales.read().float().view(()).expand(*stack, rows, 1))
+    for block in [(rows, width), (1, width), *blocks] if is_float else []:
         grid = (*stack, -(-rows // block[0]), -(-width // block[1]))
         # A side of one is often left out.
         if scales.shape == grid[: len(scales.shape)] and prod(scales.shape) == prod(grid):

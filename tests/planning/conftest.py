@@ -23,6 +23,16 @@ CONFIGS["bamba-9b"] = {
     "mamba_d_state": 128,
 }
 CONFIGS["codestral-7b"] = {"model_type": "mamba2", "dtype": "bfloat16"}
+CONFIGS["small-mllama"] = {
+    "model_type": "mllama",
+    "text_config": {"num_hidden_layers": 4, "cross_attention_layers": [1, 3]},
+    "vision_config": {
+        "num_hidden_layers": 1,
+        "num_global_layers": 1,
+        "intermediate_layers_indices": [0],
+        "vision_output_dim": 2560,
+    },
+}
 
 
 @pytest.fixture

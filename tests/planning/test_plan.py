@@ -9,6 +9,7 @@ import torch
 from stateline import LLM
 from stateline.config import EngineConfig
 from stateline.loading.files import ModelFiles
+from stateline.planning import alternatives, budget
 from stateline.worker.worker import Worker
 from tests.engine.parity import engine_of, make_llm
 from tests.families import families
@@ -170,6 +171,46 @@ def test_a_shorter_length_is_offered(plan, folder_of):
     assert report["alternatives"][0]["arguments"] == {
         "max_model_len": plan(folder, 16)["max_model_len"]
     }
+
+
+def test_the_servers_smaller_steps_are_offered(plan, folder_of):
+    child = pytest.importorskip("stateline.process.child")
+    folder = folder_of("codestral-7b", num_hidden_layers=2)
+    smaller = {"max_num_batched_tokens": child.STREAMING_TOKEN_BUDGET}
+    report = plan(folder, 3)
+    assert not report["fits"] and report["alternatives"][0]["arguments"] == smaller
+    assert plan(folder, 3, **smaller)["fits"]
+
+
+def test_a_cut_length_is_told(stateline, folder_of):
+    folder = folder_of("minitron-4b", num_hidden_layers=4, max_position_embeddings=2**21)
+    assert (
+        "cut from the config's 2,097,152 to"
+        in stateline("plan", folder, "--gpu-memory-gib", 16).out
+    )
+    assert "cut" not in stateline("plan", folder, "--max-model-len", 4096).out
+
+
+def test_a_set_up_on_offer_holds_its_text_beside_an_image(plan, folder_of):
+    folder = folder_of("small-mllama")
+    arguments = {"kv_cache_memory_bytes": 40 * 2**20}
+    whole = plan(folder, **arguments)
+    assert whole["max_model_len"] < 4096 <= 40 * 2**10 / whole["kv_kib_per_token"]
+    offered = plan(folder, 5, **arguments)["alternatives"]
+    assert offered and {other["length"] for other in offered} == {4096}
+
+
+def test_offload_is_not_tried_against_too_small_an_arena(stateline, folder_of, monkeypatch):
+    tried = []
+
+    def draw_up(config, *others):
+        tried.append(config.cpu_offload_gb)
+        return budget.draw_up(config, *others)
+
+    monkeypatch.setattr(alternatives, "draw_up", draw_up)
+    folder = folder_of("codestral-7b", num_hidden_layers=2)
+    out = stateline("plan", folder, "--kv-cache-memory-bytes", 1000).out
+    assert "leave out --kv-cache-memory-bytes" in out and set(tried) == {0}
 
 
 def test_the_tables(stateline, folder_of):

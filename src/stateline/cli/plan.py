@@ -72,14 +72,19 @@ def _print_sequences(out: Console, report: dict[str, Any]) -> None:
         table.add_row(f"{row['length']:,}" if row["length"] else "any", f"{row['count']:,}")
     out.print(table)
     out.print(f"It fits, and up to {report['max_num_seqs']:,} sequences run at once.")
+    if report["max_model_len"] != report["max_model_len_wanted"]:
+        out.print(
+            f"But max_model_len is cut from the config's {report['max_model_len_wanted']:,} to "
+            f"{report['max_model_len']:,}. Give --max-model-len for set-ups that hold more."
+        )
 
 
 def _print_alternatives(out: Console, report: dict[str, Any]) -> None:
     out.print(f"It doesn't fit. {report['problem']}")
     if not report["alternatives"]:
         out.print(
-            "No split, FP8 or offload makes it fit. Lower --max-num-batched-tokens, "
-            "--max-num-seqs or --kv-cache-memory-bytes, or choose larger GPUs."
+            "No split, FP8 or offload makes it fit. Lower --max-num-batched-tokens or "
+            "--max-num-seqs, leave out --kv-cache-memory-bytes, or choose larger GPUs."
         )
         return
     out.print("The smallest set-ups that do:")

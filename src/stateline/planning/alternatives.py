@@ -12,6 +12,7 @@ from stateline.quantization.declaring import Fp8Model
 from stateline.worker.placement import weight_bytes
 
 MOST_GPUS = 64
+SMALL_STEP = 1536  # tokens: the server's default, which needs less working memory than LLM's
 _GPUS_TO_A_MACHINE = 8  # layers are split only within one, where the links are fast
 _USEFUL_LENGTH = 4096
 
@@ -22,7 +23,7 @@ def smallest_set_ups(failed: Budget, files: ModelFiles, gpu_bytes: int) -> list[
     configs = [asked]
     if not (asked.quantization or isinstance(whole_model(asked, files), Fp8Model)):
         configs.append(replace(asked, quantization="fp8"))
-    found = search.shorter()
+    found = search.shorter() + search.smaller_steps()
     for config in configs:
         on_gpus = search.more_gpus(config)
         found += on_gpus + search.offloading(config)
@@ -67,6 +68,12 @@ class _Search:
             return []
         return [self._draw_up(replace(free.config, max_model_len=free.limits.max_model_len))]
 
+    def smaller_steps(self) -> list[Budget]:
+        if self.failed.limits.max_num_batched_tokens <= SMALL_STEP:
+            return []
+        budget = self._draw_up(replace(self.failed.config, max_num_batched_tokens=SMALL_STEP))
+        return [budget] if self._serves(budget) else []
+
     def splits(self, config: EngineConfig) -> Iterator[EngineConfig]:
         """For each number of GPUs, the split with the fewest stages."""
         for count in range(1, MOST_GPUS + 1):
@@ -97,6 +104,8 @@ class _Search:
                 return []
             sequence = stage.layout.sequence_pages(self.length) * stage.layout.page_bytes
             lacking = stage.needed + (config.kv_cache_memory_bytes or sequence) - budget.allowance
+            if config.kv_cache_memory_bytes and lacking <= 0:  # offload can't enlarge that arena
+                return []
             amount += max(ceil(lacking / 2**30), 1)
         return [budget]
 
@@ -104,4 +113,5 @@ class _Search:
         return draw_up(config, self.files, self.gpu_bytes)
 
     def _serves(self, budget: Budget) -> bool:
-        return budget.sequences(self.length) > 0
+        """The engine cuts `max_model_len` to what fits beside an image or an encoder's input."""
+        return not budget.problem and (budget.limits.max_model_len or self.length) >= self.length

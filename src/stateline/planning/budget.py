@@ -53,6 +53,7 @@ class Budget:
     allowance: int
     stages: list[Stage]
     limits: Limits  # as requested if the model doesn't fit, and else cut to what does
+    wanted_length: int | None  # `max_model_len` before any cut
     pages: int = 0
     problem: str | None = None  # why the engine would not start
 
@@ -96,7 +97,9 @@ def draw_up(config: EngineConfig, files: ModelFiles, gpu_bytes: int) -> Budget:
     allowance = max(gpu_bytes - _CUDA_CONTEXT, 0)
     if config.kv_cache_memory_bytes is None:
         allowance = min(allowance, int(config.gpu_memory_utilization * gpu_bytes))
-    budget = Budget(config, whole.architecture, dtype, allowance, stages, limits)
+    budget = Budget(
+        config, whole.architecture, dtype, allowance, stages, limits, limits.max_model_len
+    )
     try:
         return _with_arena(budget)
     except NotEnoughMemoryError as error:

@@ -19,6 +19,7 @@ _SET_UP = (
     "quantization",
     "cpu_offload_gb",
     "max_model_len",
+    "max_num_batched_tokens",
 )
 
 
@@ -42,6 +43,8 @@ def make_plan(config: EngineConfig, gpu_memory_gib: float | None) -> dict[str, A
         "fits": not budget.problem,
         "problem": budget.problem,
         "max_model_len": limits.max_model_len,
+        "max_model_len_wanted": budget.wanted_length,
+        "max_num_batched_tokens": limits.max_num_batched_tokens,
         "max_num_seqs": 0 if budget.problem else limits.max_num_seqs,
         "sequences": [
             {"length": length, "count": budget.sequences(length or 0)}

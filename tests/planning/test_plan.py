@@ -195,8 +195,9 @@ def test_a_set_up_on_offer_holds_its_text_beside_an_image(plan, folder_of):
     folder = folder_of("small-mllama")
     arguments = {"kv_cache_memory_bytes": 40 * 2**20}
     whole = plan(folder, **arguments)
+    too_little = whole["weights_gib_per_gpu"] + whole["working_gib_per_gpu"] + 0.4
     assert whole["max_model_len"] < 4096 <= 40 * 2**10 / whole["kv_kib_per_token"]
-    offered = plan(folder, 5, **arguments)["alternatives"]
+    offered = plan(folder, too_little, **arguments)["alternatives"]
     assert offered and {other["length"] for other in offered} == {4096}
 
 

@@ -60,3 +60,12 @@ def test_a_speculating_stream_equals_the_plain_reply(server, folder, tmp_path):
     assert "".join(chunk.text for chunk in chunks) == plain.text
     scores = [it for chunk in chunks if chunk.logprobs for it in chunk.logprobs.token_logprobs]
     assert scores == pytest.approx(plain.logprobs.token_logprobs, abs=1e-3)
+
+
+def test_a_choice_with_a_hit_waits_for_the_prompts_scores(server):
+    prompt = list(range(130, 230))
+    for warm in (prompt, prompt[:40] + [7] * 60):  # the first choice pauses where they part
+        cached(server, prompt=warm)
+    request = {"prompt": prompt, "max_tokens": 1, "n": 2, "echo": True, "logprobs": 0}
+    chunks = server.client.completions.create(model="", **request, stream=True)
+    assert [len(chunk.choices[0].logprobs.tokens) for chunk in chunks] == [101, 101]

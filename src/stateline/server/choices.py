@@ -25,6 +25,12 @@ class Choice(ABC):
         self._returns_prompt_logprobs = body.prompt_logprobs is not None
         self._only_scores = body.max_tokens == 0  # the engine samples a token all the same
 
+    @property
+    def awaits_prompt_scores(self) -> bool:
+        """The first choice scores the prompt for all, and a cache hit lets others overtake it."""
+        output = self._job.output
+        return output.prompt_logprobs is not None and not output.outputs[0].token_ids
+
     def news(self) -> Object:
         """Return what has come since the last call."""
         completion, output = self._completion, self._job.output

@@ -36,6 +36,7 @@ class Reply:
         self._chunk_head = {key: self._head[key] for key in ("id", "object", "created", "model")}
         if chat:
             self._chunk_head["object"] = "chat.completion.chunk"
+        self._held: set[int] = set()
         self._ends_with_usage = body.stream_options.include_usage
         self._usage_throughout = body.stream_options.continuous_usage_stats
         self._prompt_tokens = sum(
@@ -51,7 +52,10 @@ class Reply:
         return self._head | {"choices": choices, "usage": self._usage()}
 
     def events(self, changed: list[int]) -> bytes:
-        chunks = [self._chunk_head | {"choices": [self.choices[at].news()]} for at in changed]
+        places = sorted(self._held.union(changed))
+        self._held = {at for at in places if self.choices[at].awaits_prompt_scores}
+        pieces = [self.choices[at].news() for at in places if at not in self._held]
+        chunks = [self._chunk_head | {"choices": [piece]} for piece in pieces]
         if self._usage_throughout:
             usage = {"usage": self._usage()}
             chunks = [chunk | usage for chunk in chunks]

@@ -216,6 +216,17 @@ def test_usage_can_come_with_every_chunk_of_a_truncated_prompt(server):
     assert count == 5 and chunks[0].choices[0].prompt_token_ids == list(b"ef")
 
 
+def test_a_chats_prompt_is_described_beside_its_choices(server):
+    asked = {"return_token_ids": True, "prompt_logprobs": 0, "ignore_eos": True}
+    request = {"model": "", "messages": HELLO, "max_tokens": 3, "n": 2, "extra_body": asked}
+    plain = server.client.chat.completions.create(**request)
+    first, *later = server.client.chat.completions.create(**request, stream=True)
+    for reply in (plain, first):
+        assert reply.prompt_token_ids == server.send("/tokenize", {"messages": HELLO})[1]["tokens"]
+        assert [int(*entry) for entry in reply.prompt_logprobs[1:]] == reply.prompt_token_ids[1:]
+    assert later and not any(chunk.model_extra for chunk in later)
+
+
 def test_the_small_routes(server, folder):
     cards = [(card.id, card.root) for card in server.client.models.list()]
     assert cards == [("tiny", str(folder)), ("alias", str(folder))]

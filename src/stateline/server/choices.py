@@ -14,6 +14,16 @@ from stateline.server.bodies import Chat, Completion, Generation, Object
 from stateline.server.logprobs import Position
 
 
+def about_prompt(body: Generation, job: Job) -> Object:
+    """As in vLLM, a completion has these in each choice, and a chat beside its choices."""
+    fields: Object = {}
+    if body.return_token_ids:
+        fields["prompt_token_ids"] = job.output.prompt_token_ids
+    if body.prompt_logprobs is not None:
+        fields["prompt_logprobs"] = job.output.prompt_logprobs
+    return fields
+
+
 class Choice(ABC):
     def __init__(self, body: Generation, job: Job, choice: int, index: int) -> None:
         self.tokens_written = 0
@@ -22,7 +32,6 @@ class Choice(ABC):
         self._characters_written = 0
         self._begun = False
         self._returns_ids = body.return_token_ids
-        self._returns_prompt_logprobs = body.prompt_logprobs is not None
         self._only_scores = body.max_tokens == 0  # the engine samples a token all the same
 
     @property
@@ -33,7 +42,7 @@ class Choice(ABC):
 
     def news(self) -> Object:
         """Return what has come since the last call."""
-        completion, output = self._completion, self._job.output
+        completion = self._completion
         text = self._job.settled_text(completion.index)[self._characters_written :]
         token_ids = completion.token_ids[self.tokens_written :]
         scores = None if completion.logprobs is None else completion.logprobs[self.tokens_written :]
@@ -52,12 +61,7 @@ class Choice(ABC):
         self._write(piece, text, scores)
         if self._returns_ids:
             piece["token_ids"] = token_ids
-        if not self._begun:
-            self._begun = True
-            if self._returns_ids:
-                piece["prompt_token_ids"] = output.prompt_token_ids
-            if self._returns_prompt_logprobs:
-                piece["prompt_logprobs"] = output.prompt_logprobs
+        self._begun = True
         return piece
 
     def whole(self) -> Object:
@@ -76,6 +80,8 @@ class TextChoice(Choice):
         self._offset = 0
 
     def _write(self, piece: Object, text: str, scores: list[Position] | None) -> None:
+        if not self._begun:
+            piece.update(about_prompt(self._body, self._job))
         echoes = self._body.echo and not self._begun
         piece["text"] = (self._job.output.prompt or "") + text if echoes else text
         if scores is None:

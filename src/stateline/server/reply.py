@@ -10,7 +10,7 @@ import msgspec
 from stateline.async_driver import Run
 from stateline.frontend.job import Job
 from stateline.server.bodies import Chat, Generation, Object
-from stateline.server.choices import Choice
+from stateline.server.choices import Choice, about_prompt
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 
@@ -31,11 +31,8 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        if chat and body.return_token_ids:
-            self._head["prompt_token_ids"] = jobs[0].output.prompt_token_ids
-        self._chunk_head = {key: self._head[key] for key in ("id", "object", "created", "model")}
-        if chat:
-            self._chunk_head["object"] = "chat.completion.chunk"
+        self._chunk_head = self._head | {"object": "chat.completion.chunk"} if chat else self._head
+        self._said_once = about_prompt(body, jobs[0]) if chat else {}
         self._held: set[int] = set()
         self._ends_with_usage = body.stream_options.include_usage
         self._usage_throughout = body.stream_options.continuous_usage_stats
@@ -49,13 +46,16 @@ class Reply:
             pass
         # A batch's log-probabilities can take long enough to stall the streams.
         choices = await asyncio.to_thread(lambda: [choice.whole() for choice in self.choices])
-        return self._head | {"choices": choices, "usage": self._usage()}
+        return self._head | self._said_once | {"choices": choices, "usage": self._usage()}
 
     def events(self, changed: list[int]) -> bytes:
         places = sorted(self._held.union(changed))
         self._held = {at for at in places if self.choices[at].awaits_prompt_scores}
         pieces = [self.choices[at].news() for at in places if at not in self._held]
         chunks = [self._chunk_head | {"choices": [piece]} for piece in pieces]
+        if chunks and self._said_once:
+            chunks[0] |= self._said_once
+            self._said_once = {}
         if self._usage_throughout:
             usage = {"usage": self._usage()}
             chunks = [chunk | usage for chunk in chunks]

@@ -22,6 +22,7 @@ ENVIRONMENT = os.environ | {
     "OMP_NUM_THREADS": "1",
 }
 STATELINE = [sys.executable, "-m", "stateline"]
+FEW_FILES = ["sh", "-c", 'ulimit -Sn 128 && exec "$@"', "sh"]  # fewer than a test's connections
 ON_CPU = ["--device", "cpu", "--dtype", "float32"]
 ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 30_000, "ignore_eos": True}
 LONG = ["--hf-overrides", '{"max_position_embeddings": 32768}']
@@ -52,7 +53,7 @@ class Server:
     def __init__(self, log: Path, *arguments):
         openai = pytest.importorskip("openai")
         self.log = log
-        command = [*STATELINE, "serve", *map(str, arguments), *ON_CPU, "--port", "0"]
+        command = [*FEW_FILES, *STATELINE, "serve", *map(str, arguments), *ON_CPU, "--port", "0"]
         with log.open("w") as file:
             self.process = subprocess.Popen(
                 [*command, "--api-key", "other", KEY], stderr=file, env=ENVIRONMENT

@@ -2,7 +2,9 @@
 
 import json
 import select
+import socket
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -132,6 +134,13 @@ def test_a_client_that_reads_nothing_holds_nobody_up(server):
     assert received.count(b'"finish_reason":"length"') == 3 and b"[DONE]" in received
 
 
+def test_connections_may_outnumber_the_soft_limit_on_open_files(server):
+    with ExitStack() as idle:
+        for _ in range(150):
+            idle.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+        assert server.send("/v1/completions", GOOD)[0] == 200
+
+
 def test_short_requests_overtake_a_long_prompts_tokenising(server):
     overtook = 0
     with server.begin({"prompt": "word " * 1_000_000}) as long:
@@ -142,7 +151,8 @@ def test_short_requests_overtake_a_long_prompts_tokenising(server):
 
 
 def test_bench_serve_reports_percentiles(server):
-    flags = "--num-prompts 5 --random-input-len 7 --random_output_len 4 --request-rate 50"
+    flags = "--num-prompts 5 --random-input-len 40 --random_output_len 4 --request-rate 50"
+    hits = server.metric("prefix_cache_hits_total")
     command = [*STATELINE, "bench", "serve", "--base-url", server.url, *flags.split()]
     run = subprocess.run([*command, "--api-key", KEY, "--json"], env=ENVIRONMENT, stdout=-1)
     report = json.loads(run.stdout)
@@ -151,5 +161,6 @@ def test_bench_serve_reports_percentiles(server):
     assert 0 < first["p50"] <= first["p99"] <= last["p99"]
     table = subprocess.check_output([*command, "--api-key", KEY], env=ENVIRONMENT, text=True)
     assert "to the first token" in table
+    assert server.metric("prefix_cache_hits_total") == hits  # though the prompts were the same
     refused = subprocess.run(command, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True)
     assert refused.returncode == 1 and "401" in refused.stderr

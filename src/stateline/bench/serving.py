@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+import uuid
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 
 from stateline.bench.workloads import Lengths
 from stateline.errors import StatelineError
+from stateline.server.open_files import allow_many_connections
 
 PERCENTILES = (50, 90, 99)
 _TOKEN_IDS = range(10, 250)  # inside every vocabulary
@@ -37,6 +39,8 @@ class Load:
 async def measure(
     base_url: str, model: str | None, api_key: str | None, load: Load
 ) -> dict[str, Any]:
+    allow_many_connections()
+    salt = uuid.uuid4().hex  # or a second run would find its prompts in the cache
     draw = random.Random(load.seed)
     prompts = [draw.choices(_TOKEN_IDS, k=lengths.prompt) for lengths in load.requests]
     slots = asyncio.Semaphore(load.concurrency or len(prompts))
@@ -47,7 +51,7 @@ async def measure(
         async def send(prompt: list[int], output: int, delay: float) -> Timing:
             await asyncio.sleep(delay)
             async with slots:
-                return await stream(session, base_url, name, prompt, output)
+                return await stream(session, base_url, name, prompt, output, salt)
 
         delays = np.cumsum([0] + [draw.expovariate(load.rate) for _ in prompts[1:]]).tolist()
         outputs = [lengths.output for lengths in load.requests]
@@ -65,7 +69,12 @@ def open_session(api_key: str | None = None) -> aiohttp.ClientSession:
 
 
 async def stream(
-    session: aiohttp.ClientSession, base_url: str, model: str, prompt: list[int], output: int
+    session: aiohttp.ClientSession,
+    base_url: str,
+    model: str,
+    prompt: list[int],
+    output: int,
+    cache_salt: str | None = None,
 ) -> Timing:
     body = {
         "model": model,
@@ -73,6 +82,7 @@ async def stream(
         "max_tokens": output,
         "temperature": 0,
         "ignore_eos": True,
+        "cache_salt": cache_salt,
         "stream": True,
         "stream_options": {"include_usage": True},
     }

@@ -18,6 +18,7 @@ from stateline.console import logger
 from stateline.errors import EngineDeadError, InvalidArgumentError
 from stateline.server.gate import Gate
 from stateline.server.metrics import Metrics
+from stateline.server.open_files import allow_many_connections
 from stateline.server.options import Options
 from stateline.server.routes import build_app
 from stateline.server.service import Service
@@ -40,6 +41,7 @@ def serve(
 ) -> None:
     # For start-up. uvicorn takes the signal over while it serves, and passes it on once drained.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    allow_many_connections()
     with _bind(host, port) as listener, closing(AsyncDriver(settings)) as driver:
         service = Service(driver, options, settings.engine.model)
         driver.observer = metrics = Metrics(driver, service.name)

@@ -73,6 +73,11 @@ def test_calls_after_thinking(name, text):
     assert parse([text], name, "qwen3") == parse(list(text), name, "qwen3") == expected
 
 
+@pytest.mark.parametrize(("name", "text"), TWO_CALLS)
+def test_without_parallel_calls_only_the_first_is_kept(name, text):
+    assert parse(list(text), name, parallel_tool_calls=False) == ("", "", [["f", ARGUMENTS]])
+
+
 def test_text_around_calls_is_content():
     text = f"Let me see.\n<tool_call>{G}</tool_call>\n"
     assert parse([text], "hermes") == ("", "Let me see.", [["g", "{}"]])

@@ -57,7 +57,7 @@ class ReplyParser:
                 form = TOOL_PARSERS[tool_parser]
         # Whether to sample with skip_special_tokens=False: some tokenizers count tags as special.
         self.needs_special_tokens = bool(self._think_block or (form and not self._required))
-        self._reader, self._writer = Reader(), Writer()
+        self._reader, self._writer = Reader(), Writer(parallel_tool_calls)
         self._reading = _read_reply(
             self._reader, self._writer, self._think_block, form, self._tools, self._name
         )

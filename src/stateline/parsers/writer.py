@@ -6,8 +6,9 @@ from stateline.parsers.deltas import ContentDelta, Delta, ReasoningDelta, ToolCa
 
 
 class Writer:
-    def __init__(self) -> None:
+    def __init__(self, several_calls: bool = True) -> None:
         self.calls = 0
+        self._several_calls = several_calls
         self._pieces: list[tuple[str, int, str]] = []  # kind, call, text
         self._space: list[str] = []  # held back, since around calls it is only their layout
         self._has_content = False
@@ -30,10 +31,10 @@ class Writer:
     def begin_call(self, name: str) -> None:
         self.calls += 1
         self._ends_with_call = True
-        self._add("name", name)
+        self._add_to_call("name", name)
 
     def arguments(self, text: str) -> None:
-        self._add("arguments", text)
+        self._add_to_call("arguments", text)
 
     def end(self) -> None:
         if not self._ends_with_call:
@@ -46,6 +47,10 @@ class Writer:
             _delta(kind, call, "".join(text for _, _, text in run))
             for (kind, call), run in groupby(pieces, key=lambda piece: piece[:2])
         ]
+
+    def _add_to_call(self, kind: str, text: str) -> None:
+        if self._several_calls or self.calls == 1:
+            self._add(kind, text)
 
     def _add(self, kind: str, text: str) -> None:
         if text:

@@ -181,6 +181,12 @@ def test_tool_calls(server, tool_choice, extra_body, reason):
     assert json.loads(call["arguments"])["city"] in ("Oslo", "Lima")
 
 
+def test_a_parser_lets_no_special_token_into_the_reply(server):
+    request = {"messages": HELLO, "tools": TOOLS, "max_tokens": 3, "logit_bias": {str(BOS): 100}}
+    (choice,) = both_ways(server.client.chat.completions.create, **request)
+    assert choice["finish_reason"] == "length" and "content" not in choice
+
+
 def test_tool_choice_none_leaves_the_text_alone(server):
     request = {"messages": HELLO, "tools": TOOLS, "tool_choice": "none", "extra_body": saying(CALL)}
     assert both_ways(server.client.chat.completions.create, **request)[0]["content"] == CALL

@@ -14,6 +14,8 @@ from stateline.parsers.xml_calls import read_function
 
 Format = Callable[[Reader, Writer, Tools], Reading[None]]
 
+TAGS = ("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+
 _WORD = re.compile(r"[\w.-]*")
 
 

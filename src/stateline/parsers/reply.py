@@ -12,7 +12,7 @@ from stateline.parsers.reader import Reader, Reading
 from stateline.parsers.think import read_think_block, think_block_after
 from stateline.parsers.tools import Tools, call_list_schema, chosen_name, read_tools
 from stateline.parsers.writer import Writer
-from stateline.structured_outputs import StructuredOutputsParams, ThinkBlock
+from stateline.structured_outputs import THINK_END, THINK_START, StructuredOutputsParams, ThinkBlock
 
 TOOL_PARSERS: dict[str, formats.Format] = {
     "hermes": formats.hermes,
@@ -23,6 +23,7 @@ TOOL_PARSERS: dict[str, formats.Format] = {
     "mistral": formats.mistral,
 }
 REASONING_PARSERS = ("deepseek_r1", "nemotron_v3", "qwen3")  # all write think blocks
+TAGS = frozenset({THINK_START, THINK_END, *formats.TAGS})  # what a tokenizer may count as special
 
 
 class ReplyParser:

@@ -16,7 +16,7 @@ from stateline.frontend.job import Job
 from stateline.frontend.prompts import Prompt, read_prompts
 from stateline.frontend.tokenizer import require_tokenizer
 from stateline.frontend.validation import check_in_vocabulary
-from stateline.parsers import ReplyParser
+from stateline.parsers import TAGS, ReplyParser
 from stateline.sampling_params import SamplingParams
 from stateline.server import conversations, limits
 from stateline.server.bodies import (
@@ -47,6 +47,8 @@ class Service:
         self._defaults = driver.default_params()
         has_limit = driver.generation_config.get("max_new_tokens") is not None
         self._chat_tokens = self._defaults.max_tokens if has_limit else None
+        added = driver.tokenizer.backend.get_added_tokens_decoder() if driver.tokenizer else {}
+        self._tags_are_special = any(it.special and it.content in TAGS for it in added.values())
         self._media = Media(
             options.allowed_media_domains,
             options.allowed_local_media_path,
@@ -192,7 +194,7 @@ class Service:
             logprobs=body.top_logprobs if body.logprobs else None,
             structured_outputs=parsers[0].structured_outputs(requested_form(body)),
         )
-        if parsers[0].needs_special_tokens:
+        if parsers[0].needs_special_tokens and self._tags_are_special:
             params = replace(params, skip_special_tokens=False)
         (job,) = self._prepare(body, [prompt], params)
         choices = [ChatChoice(body, job, choice, parser) for choice, parser in enumerate(parsers)]

@@ -43,6 +43,7 @@ def check_refusal(server, path, body, words, status=400):
         ({"n": 13}, "at most 12"),
         ({"prompt": [[1]] * 2049}, "2048"),
         ({"logprobs": 21}, "at most 20"),
+        ({"prompt": [1] * 9000, "n": 100, "echo": True, "logprobs": 20}, "at most 16777216"),
         ({"prompt_logprobs": -1}, "prompt_logprobs"),
         ({"stop": ["a"] * 257}, "256"),
         ({"stop": "a" * 8193}, "8192"),

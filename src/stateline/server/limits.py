@@ -5,6 +5,7 @@ JSON_NESTING = 100
 CHOICES = 128
 PROMPTS = 2048
 SEQUENCES = 4096  # prompts times choices
+PROMPT_LOGPROBS = 2**24  # over all prompts and choices; each takes some 100 bytes of memory
 STOP_STRINGS = 256
 STOP_CHARACTERS = 8192  # of all the stop strings together
 LISTED_TOKEN_IDS = 4096  # in stop_token_ids, and in logit_bias

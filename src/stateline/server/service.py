@@ -210,6 +210,10 @@ class Service:
             kept = most and max(most - wanted, 1)
         if kept:
             prompts = [_last_tokens(prompt, kept) for prompt in prompts]
+        if params.prompt_logprobs is not None:
+            scores = sum(len(each.token_ids) for each in prompts) * (params.prompt_logprobs + 1)
+            name = "The prompts' tokens, times n, times the log-probabilities of each,"
+            checks.integer(name, scores * body.n, high=limits.PROMPT_LOGPROBS)
         prompts = [prompt._replace(cache_salt=body.cache_salt) for prompt in prompts]
         jobs = self.driver.prepare(prompts, params)
         longest = max(len(job.output.prompt_token_ids) for job in jobs)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 
 import pytest
 from hypothesis import given, settings
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from stateline import LLM, SamplingParams
 from tests.api.text_model import SMALL
-from tests.frontend.tiny_tokenizers import BOS, EOS
+from tests.frontend.tiny_tokenizers import BOS, END_OF_TURN, EOS
 from tests.server.running import Server
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls completions
@@ -185,6 +186,17 @@ def test_a_parser_lets_no_special_token_into_the_reply(server):
     request = {"messages": HELLO, "tools": TOOLS, "max_tokens": 3, "logit_bias": {str(BOS): 100}}
     (choice,) = both_ways(server.client.chat.completions.create, **request)
     assert choice["finish_reason"] == "length" and "content" not in choice
+
+
+def test_a_tag_that_is_a_special_token_reaches_the_parser(folder, tmp_path):
+    model = shutil.copytree(folder, tmp_path / "model")
+    for file in model.glob("tokenizer*.json"):
+        file.write_text(file.read_text().replace("<|end|>", "</think>"))
+    flags = ["--reasoning-parser", "qwen3", "--chat-template", "{{ 1 }}<think>"]
+    with Server(tmp_path / "log", model, *flags) as server:
+        request = {"logit_bias": {str(END_OF_TURN): 100}, "extra_body": saying("Yes")}
+        (choice,) = both_ways(server.client.chat.completions.create, messages=HELLO, **request)
+    assert choice["content"] == "Yes"
 
 
 def test_tool_choice_none_leaves_the_text_alone(server):

@@ -1,16 +1,20 @@
 """Starting, draining, and the death of either process."""
 
 import shutil
+import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.server.running import (
     ENDLESS,
     ENVIRONMENT,
     LONG,
+    ON_CPU,
     STATELINE,
     Server,
     has_ended,
@@ -41,6 +45,18 @@ def test_sigterm_drains_until_the_timeout(bare):
     assert "Traceback" not in bare.log.read_text()
 
 
+def test_a_second_interrupt_cuts_the_drain_short(folder, tmp_path):
+    with Server(tmp_path / "log", folder, "--shutdown-timeout", 600, *LONG) as server:
+        endless = server.begin(ENDLESS | {"n": 8})
+        server.wait_for(running=8)
+        server.process.send_signal(signal.SIGINT)
+        wait_until(lambda: "before stopping" in server.log.read_text())
+        server.process.send_signal(signal.SIGINT)
+        assert rest_of(endless).startswith(b"HTTP/1.1 503")
+        server.process.wait(60)
+    assert "Traceback" not in server.log.read_text()
+
+
 def test_the_engines_death_fails_open_requests_and_the_server(bare):
     plain, streamed = bare.begin(ENDLESS), bare.begin(ENDLESS | {"stream": True})
     streamed.recv(1)
@@ -67,3 +83,17 @@ def test_a_port_in_use_is_named(folder):
         command = [*STATELINE, "serve", folder, "--port", str(taken.getsockname()[1])]
         run = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
     assert run.returncode == 1 and "Can't listen on 127.0.0.1" in run.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the second to bind is refused")
+def test_a_port_that_is_taken_during_the_load_is_named(folder):
+    with socket.socket() as rival:
+        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        rival.bind(("127.0.0.1", 0))
+        flags = ["--port", str(rival.getsockname()[1]), "--skip-tokenizer-init", *ON_CPU]
+        command = [*STATELINE, "serve", folder, *flags]
+        with subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True) as run:
+            wait_until(psutil.Process(run.pid).children)  # the engine starts once the port is bound
+            rival.listen()
+            log = run.stderr.read()
+    assert run.returncode == 1 and "Can't listen on 127.0.0.1" in log and "Traceback" not in log

@@ -194,7 +194,7 @@ def test_a_tag_that_is_a_special_token_reaches_the_parser(folder, tmp_path):
         file.write_text(file.read_text().replace("<|end|>", "</think>"))
     flags = ["--reasoning-parser", "qwen3", "--chat-template", "{{ 1 }}<think>"]
     with Server(tmp_path / "log", model, *flags) as server:
-        request = {"logit_bias": {str(END_OF_TURN): 100}, "extra_body": saying("Yes")}
+        request = {"seed": 0, "logit_bias": {str(END_OF_TURN): 100}, "extra_body": saying("Yes")}
         (choice,) = both_ways(server.client.chat.completions.create, messages=HELLO, **request)
     assert choice["content"] == "Yes"
 

@@ -6,8 +6,10 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
+from types import FrameType
 
 import uvicorn
 import uvloop
@@ -27,6 +29,17 @@ _THREADS = 64  # more than there are cores, or a few long prompts would leave no
 _WATCH_SECONDS = 0.1
 _STATUS_SECONDS = 10
 _LAST_WORDS_SECONDS = 2  # for clients to read the error that ends their request
+
+
+class _Server(uvicorn.Server):
+    """A second Ctrl-C cuts the drain short. uvicorn's own way answers open requests with 500."""
+
+    hurries = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        if self.force_exit:
+            self.hurries, self.force_exit = True, False
 
 
 def serve(
@@ -54,7 +67,7 @@ def serve(
             timeout_keep_alive=75,  # longer than clients keep theirs, or a request can meet a close
         )
         gc.freeze()  # a full collection would otherwise walk every module, and stall the streams
-        server = uvicorn.Server(config)
+        server = _Server(config)
         uvloop.run(_run(server, listener, driver, metrics if logs_status else None, drain_seconds))
         driver.check_health()
 
@@ -63,18 +76,24 @@ def _bind(host: str, port: int) -> socket.socket:
     """Before the model loads, so that a port in use is reported at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
+    with _claiming(listener, host, port):
         listener.bind((host, port))
+    return listener
+
+
+@contextmanager
+def _claiming(listener: socket.socket, host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         listener.close()
         raise InvalidArgumentError(
             f"Can't listen on {host}, port {port}: {error.strerror}. Change --host or --port."
         ) from None
-    return listener
 
 
 async def _run(
-    server: uvicorn.Server,
+    server: _Server,
     listener: socket.socket,
     driver: AsyncDriver,
     metrics: Metrics | None,
@@ -82,7 +101,8 @@ async def _run(
 ) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     host, port = listener.getsockname()[:2]
-    listener.listen(server.config.backlog)
+    with _claiming(listener, host, port):  # two servers that load at once can both have bound it
+        listener.listen(server.config.backlog)
     logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     driver.listen()  # an idle engine may lose a rank too
     tasks = [asyncio.create_task(_supervise(server, driver, drain_seconds))]
@@ -95,11 +115,11 @@ async def _run(
             task.cancel()
 
 
-async def _supervise(server: uvicorn.Server, driver: AsyncDriver, drain_seconds: float) -> None:
+async def _supervise(server: _Server, driver: AsyncDriver, drain_seconds: float) -> None:
     """End the server if the engine dies, or if draining takes too long."""
     deadline = None
     try:
-        while deadline is None or time.monotonic() < deadline:
+        while not server.hurries and (deadline is None or time.monotonic() < deadline):
             await asyncio.sleep(_WATCH_SECONDS)
             driver.check_health()
             if server.should_exit and deadline is None:

@@ -1,5 +1,8 @@
 import json
 import subprocess
+from pathlib import Path
+
+import pytest
 
 from tests.server.running import ENVIRONMENT, ON_CPU, STATELINE
 
@@ -9,9 +12,9 @@ def line(name, url="/v1/completions", **body):
     return json.dumps(request).encode()
 
 
-def run_batch(folder, source, target):
+def run_batch(folder, source, target, **options):
     command = [*STATELINE, "run-batch", "-i", source, "-o", target, "--model", folder, *ON_CPU]
-    return subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    return subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, **options)
 
 
 def rows_of(target):
@@ -34,6 +37,22 @@ def test_bad_lines_become_rows_and_a_rerun_resumes(folder, tmp_path):
     assert run_batch(folder, source, target).returncode == 0
     *kept, added = rows_of(target)
     assert kept == first[:2] and (added["custom_id"], added["error"]) == ("c", None)
+
+
+def test_joined_files_may_come_through_a_pipe_and_go_through_a_link(folder, tmp_path):
+    link, target = tmp_path / "link", tmp_path / "out.jsonl"
+    target.touch()
+    link.symlink_to(target)
+    text = "".join(f"\ufeff{line(name, prompt='Hi').decode()}\n" for name in "ab")
+    run_batch(folder, "/dev/stdin", link, input=text)
+    outcomes = [(row["custom_id"], row["error"]) for row in rows_of(target)]
+    assert outcomes == [("a", None), ("b", None)] and link.is_symlink()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_is_named(folder):
+    run = run_batch(folder, "/dev/stdin", "/dev/full", input="{}")
+    assert run.returncode == 1 and "Error: Can't write /dev/full: No space" in run.stderr
 
 
 def test_another_file_is_never_overwritten(folder, tmp_path):

@@ -1,11 +1,13 @@
 """Answers a file of requests in OpenAI's batch format."""
 
 import asyncio
+import shutil
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 import msgspec
 
@@ -26,22 +28,43 @@ _ROW_START = b'{"id":"batch_req_'
 def run_batch(settings: Settings, options: Options, source: Path, target: Path) -> None:
     if target.exists() and target.samefile(source):
         raise InvalidArgumentError("The output is the input. Name another file with -o.")
-    try:
-        total = sum(1 for _ in _lines(source))
-        answered = _keep_answers(target)
-        file = target.open("ab", buffering=0)
-    except OSError as error:
-        raise InvalidArgumentError(f"Can't use {error.filename}: {error.strerror}.") from None
-    with file, closing(AsyncDriver(settings)) as driver, progress("Answering", total) as advance:
+    if target.is_file():
+        target = target.resolve()  # or rewriting it would replace a link, and not its file
+    with ExitStack() as stack:
+        try:
+            requests = stack.enter_context(_rereadable(source))
+            total = sum(1 for _ in _lines(requests))
+            answered = _keep_answers(target)
+            file = stack.enter_context(target.open("ab", buffering=0))
+        except OSError as error:
+            name = error.filename or "the files"
+            raise InvalidArgumentError(f"Can't use {name}: {error.strerror}.") from None
+        driver = stack.enter_context(closing(AsyncDriver(settings)))
+        advance = stack.enter_context(progress("Answering", total))
         batch = _Batch(Service(driver, options, settings.engine.model), answered, file, advance)
-        asyncio.run(batch.run(_lines(source)))
+        asyncio.run(batch.run(_lines(requests)))
     logger.info("%d line(s): %d answered before, %d failed.", total, batch.skipped, batch.failed)
 
 
-def _lines(source: Path) -> Iterator[tuple[int, str]]:
+@contextmanager
+def _rereadable(source: Path) -> Iterator[TextIO]:
     """Bytes that aren't UTF-8 are kept, so that they spoil only their own line."""
-    with source.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
+    with source.open(encoding="utf-8", errors="surrogateescape") as file:
+        if file.seekable():
+            yield file
+            return
+        # Counting a pipe's lines would use them up.
+        with tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape") as copy:
+            shutil.copyfileobj(file, copy)
+            yield copy
+
+
+def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
+    file.seek(0)
+    for number, line in enumerate(file, 1):
+        # Files that were joined may each have begun with a byte order mark.
+        if (line := line.removeprefix("\ufeff")).strip():
+            yield number, line
 
 
 def _keep_answers(target: Path) -> set[str]:
@@ -105,7 +128,16 @@ class _Batch:
             self.failed += 1
             details = describe(error)[1]["error"] | {"message": f"Line {number}: {error}"}
             row.update(response=None, error=details)
-        self._file.write(msgspec.json.encode(row) + b"\n")
+        self._write(msgspec.json.encode(row) + b"\n")
+
+    def _write(self, data: bytes) -> None:
+        try:
+            while data:  # a disk that fills takes a part, and only then fails
+                data = data[self._file.write(data) :]
+        except OSError as error:
+            raise StatelineError(
+                f"Can't write {self._file.name}: {error.strerror}. A rerun will resume."
+            ) from None
 
     async def _generate(self, request: Object) -> Object:
         checks.one_of("method", request.get("method", "POST"), ["POST"])

@@ -27,7 +27,9 @@ def server(folder, tmp_path_factory):
     flags = (
         "--served-model-name tiny alias --max_num_seqs 4 --max-queued-sequences 12 --swap-space 4 "
         "--disable-log-requests --enable-auto-tool-choice --tool-call-parser hermes "
-        "--reasoning-parser qwen3 --mamba-cache-mode align -tp 1"
+        "--reasoning-parser qwen3 --mamba-cache-mode align -tp 1 --uvicorn-log-level info "
+        "--disable-uvicorn-access-log --enable-prompt-tokens-details "
+        "--enable-tokenizer-info-endpoint"
     )
     with Server(scratch / "log", folder, *flags.split(), *LONG, "--chat-template", template) as it:
         yield it

@@ -19,6 +19,9 @@ LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-media-domains")
 
 _Model = Annotated[str | None, typer.Argument(metavar="MODEL", help="A hub name or a folder.")]
 _ModelFlag = Annotated[str | None, typer.Option("--model", help="Another way to give MODEL.")]
+# vLLM's flags that have nothing to do here.
+_IdleSwitch = Annotated[bool | None, typer.Option(hidden=True)]
+_IdleValue = Annotated[str | None, typer.Option(hidden=True)]
 
 
 @with_shared_flags
@@ -34,10 +37,12 @@ def serve(
     shutdown_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds that open requests get after SIGTERM.")
     ] = 30,
-    disable_log_requests: Annotated[
-        bool, typer.Option("--disable-log-requests", hidden=True)
-    ] = False,
-    mamba_cache_mode: Annotated[str | None, typer.Option(hidden=True)] = None,
+    disable_log_requests: _IdleSwitch = None,
+    disable_uvicorn_access_log: _IdleSwitch = None,
+    enable_prompt_tokens_details: _IdleSwitch = None,
+    enable_tokenizer_info_endpoint: _IdleSwitch = None,
+    mamba_cache_mode: _IdleValue = None,
+    uvicorn_log_level: _IdleValue = None,
     *,
     service: Flags,
     engine: Flags,
@@ -45,7 +50,11 @@ def serve(
     """Serve a model through OpenAI's API."""
     for flag, given, reason in [
         ("--swap-space", engine.pop("swap_space", None), "preempted sequences are recomputed"),
-        ("--disable-log-requests", disable_log_requests or None, "prompts are unlogged by default"),
+        ("--disable-log-requests", disable_log_requests, "prompts are unlogged by default"),
+        ("--disable-uvicorn-access-log", disable_uvicorn_access_log, "there is no access log"),
+        ("--enable-prompt-tokens-details", enable_prompt_tokens_details, "usage always has them"),
+        ("--enable-tokenizer-info-endpoint", enable_tokenizer_info_endpoint, "it is always on"),
+        ("--uvicorn-log-level", uvicorn_log_level, "uvicorn logs only warnings and errors"),
         ("--mamba-cache-mode", mamba_cache_mode, "recurrent state is kept in one way"),
     ]:
         if given is not None:

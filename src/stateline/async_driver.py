@@ -114,8 +114,11 @@ class AsyncDriver(Frontend):
 
     def listen(self) -> None:
         """Take in the engine's reports from now on, in the running event loop."""
-        if not self.failure and (self._listener is None or self._listener.done()):
-            self._listener = asyncio.create_task(self._listen())
+        listener, loop = self._listener, asyncio.get_running_loop()
+        if self.failure or (listener and not listener.done() and listener.get_loop() is loop):
+            return
+        self._stop_listening()
+        self._listener = loop.create_task(self._listen())
 
     @contextmanager
     def running(self, jobs: list[Job]) -> Iterator[Run]:
@@ -150,9 +153,12 @@ class AsyncDriver(Frontend):
 
     def close(self) -> None:
         self.fail("The engine has been shut down.")
-        if self._listener:
-            self._listener.cancel()
+        self._stop_listening()
         self._engine.close()
+
+    def _stop_listening(self) -> None:
+        if self._listener and not self._listener.get_loop().is_closed():
+            self._listener.cancel()
 
     async def _listen(self) -> None:
         socket = self._engine.listen()

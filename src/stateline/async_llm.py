@@ -2,14 +2,16 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator
+import uuid
+from collections.abc import AsyncGenerator, Callable
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from stateline import checks
 from stateline.arguments import check_arguments
-from stateline.async_driver import AsyncDriver, Run
+from stateline.async_driver import AsyncDriver
 from stateline.errors import InvalidArgumentError
 from stateline.frontend.job import Job
 from stateline.frontend.prompts import PromptArgument, read_prompts
@@ -30,7 +32,7 @@ class AsyncLLM:
         **arguments: Any,
     ) -> None:
         self._driver = AsyncDriver(check_arguments(model, {"tokenizer": tokenizer, **arguments}))
-        self._runs: dict[str, Run] = {}
+        self._aborts: dict[str, Callable[[], None]] = {}  # of the open requests, by id
 
     @property
     def facts(self) -> ModelFacts:
@@ -44,23 +46,28 @@ class AsyncLLM:
         request_id: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the output so far whenever it grows. Closing the generator stops the work."""
-        job = await asyncio.to_thread(self._prepare, prompt, sampling_params)
-        if request_id is not None:
-            job.output.request_id = checks.text("request_id", request_id)
-        if (name := job.output.request_id) in self._runs:
+        name = uuid.uuid4().hex if request_id is None else checks.text("request_id", request_id)
+        if name in self._aborts:
             raise InvalidArgumentError(f"The request {name!r} is still running. Use another id.")
-        with self._driver.running([job]) as run:
-            self._runs[name] = run
-            try:
+        aborted_early = asyncio.Event()  # while the prompt is being tokenised
+        self._aborts[name] = aborted_early.set
+        try:
+            job = await asyncio.to_thread(self._prepare, prompt, sampling_params)
+            job.output.request_id = name
+            if aborted_early.is_set():
+                yield _snapshot(job)
+                return
+            with self._driver.running([job]) as run:
+                self._aborts[name] = partial(self._driver.abort, run)
                 async for _ in run:
                     yield _snapshot(job)
-            finally:
-                del self._runs[name]
+        finally:
+            del self._aborts[name]
 
     async def abort(self, request_id: str) -> None:
         """End a request's stream, if it is running. Its last output isn't `finished`."""
-        if run := self._runs.get(request_id):
-            self._driver.abort(run)
+        if abort := self._aborts.get(request_id):
+            abort()
 
     async def check_health(self) -> None:
         """Raise `EngineDeadError` if the engine's process has ended, or it has lost a rank."""

@@ -1,5 +1,5 @@
 import asyncio
-from contextlib import aclosing
+from contextlib import aclosing, closing
 
 import pytest
 
@@ -7,6 +7,10 @@ import stateline
 from stateline import LLM, EngineDeadError, InvalidArgumentError, SamplingParams, plugins
 from stateline import StructuredOutputsParams as Form
 from tests.api.text_model import SMALL
+
+
+async def last_of(stream):
+    return [output async for output in stream][-1]
 
 
 def test_streams_equal_the_offline_results_and_can_be_ended(folder):
@@ -26,6 +30,10 @@ def test_streams_equal_the_offline_results_and_can_be_ended(folder):
         async for output in llm.generate("Hi", long, "aborted"):
             await llm.abort("aborted")
             assert not output.finished
+        early = asyncio.create_task(last_of(llm.generate("Hi", long, "early")))
+        await asyncio.sleep(0)
+        await llm.abort("early")
+        assert not (await early).finished
         with pytest.raises(InvalidArgumentError, match="grammar"):
             await anext(llm.generate("Hi", broken))
         with pytest.raises(InvalidArgumentError, match="Unicode"):
@@ -40,6 +48,15 @@ def test_streams_equal_the_offline_results_and_can_be_ended(folder):
 
     with stateline.AsyncLLM(folder, **SMALL) as llm:
         asyncio.run(use(llm))
+
+
+def test_one_event_loop_may_follow_another(folder):
+    with stateline.AsyncLLM(folder, **SMALL) as llm:
+        for _ in range(2):
+            # Unlike asyncio.run, this leaves the loop's other tasks as they are.
+            with closing(asyncio.new_event_loop()) as loop:
+                answer = asyncio.wait_for(last_of(llm.generate("Hi")), 60)
+                assert loop.run_until_complete(answer).finished
 
 
 def test_the_engines_process_gets_registered_models_and_reports_its_errors(folder, monkeypatch):

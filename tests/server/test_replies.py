@@ -146,6 +146,12 @@ def test_echo_scores_batches_of_ids_as_lm_eval_needs(server, max_tokens):
         assert all(len(top) >= 20 for top in tops)  # half of the bytes decode to the same U+FFFD
 
 
+def test_a_choice_may_hold_any_character(server):
+    text = "".join(map(chr, range(160)))
+    request = {"prompt": "a", "max_tokens": 200} | saying(text)
+    assert server.send("/v1/completions", request)[1]["choices"][0]["text"] == text
+
+
 def test_a_stop_string_that_spans_tokens_is_held_back(server):
     request = {"prompt": "a", "max_tokens": 40, "stop": "STOP", "extra_body": saying("aSTbSTOPc")}
     (choice,) = both_ways(server.client.completions.create, **request)

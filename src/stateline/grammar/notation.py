@@ -47,7 +47,8 @@ def _answer(params: StructuredOutputsParams) -> dict[str, object]:
         return {"lark_grammar": f"start: /{regex_to_lark(params.regex, 'dw')}/"}
     if params.choice:
         choices = (json.dumps(choice, ensure_ascii=False) for choice in params.choice)
-        return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(choices)}"}
+        listed = " | ".join(choices).replace("\x7f", r"\u007f")  # JSON leaves it, and Lark refuses
+        return {"lark_grammar": f"start: CHOICE\nCHOICE: {listed}"}
     if params.grammar:
         return {"lark_grammar": params.grammar}
     schema = json.loads(params.json) if params.json else {"type": "object"}

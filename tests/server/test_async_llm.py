@@ -63,3 +63,11 @@ def test_the_engines_process_gets_registered_models_and_reports_its_errors(folde
     monkeypatch.setitem(plugins.registered, "BambaForCausalLM", "absent_package:build")
     with pytest.raises(stateline.ModelLoadError, match="absent_package"):
         stateline.AsyncLLM(folder, **SMALL, skip_tokenizer_init=True)
+
+
+def test_a_temporary_folder_too_long_for_a_socket_is_named(folder, tmp_path, monkeypatch):
+    (deep := tmp_path / ("a" * 100)).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(deep))
+    with pytest.raises(InvalidArgumentError, match="TMPDIR"):
+        stateline.AsyncLLM(folder, **SMALL)
+    assert not any(deep.iterdir())

@@ -15,7 +15,7 @@ import zmq.asyncio
 from stateline import errors, plugins
 from stateline.config import EngineConfig
 from stateline.console import logger
-from stateline.errors import EngineDeadError
+from stateline.errors import EngineDeadError, InvalidArgumentError
 from stateline.grammar.vocabulary import Vocabulary
 from stateline.packing import pack
 from stateline.plan import ModelFacts
@@ -31,6 +31,11 @@ _SMALL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY":
 class EngineProcess:
     def __init__(self) -> None:
         folder = Path(tempfile.mkdtemp(prefix="stateline-"))  # which only this user can enter
+        if 0 < zmq.IPC_PATH_MAX_LEN < len(bytes(folder / "commands")):
+            folder.rmdir()
+            raise InvalidArgumentError(
+                f"{folder.parent} is too long a path for a socket. Set TMPDIR to a shorter one."
+            )
         self._commands, self._reports = wire.open_sockets(
             folder, sends="commands", receives="reports"
         )

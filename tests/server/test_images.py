@@ -63,7 +63,8 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def seeing(root):
     flags = ["--allowed-media-domains", "127.0.0.1", "--allowed-local-media-path", root / "open"]
-    with Server(root / "log", root / "model", *flags, "--max-model-len", 128) as server:
+    flags += ["--max-model-len", 128, "--enable-log-requests"]
+    with Server(root / "log", root / "model", *flags) as server:
         yield server
 
 
@@ -108,6 +109,12 @@ def test_more_marks_than_images_get_400(seeing):
     status, content = seeing.send("/v1/chat/completions", {"messages": messages})
     assert status == 400 and "2 image token(s)" in content["error"]["message"]
     assert seeing.send("/v1/completions", {"prompt": "Hi"})[0] == 200
+
+
+def test_a_logged_prompt_stays_text_on_one_line(seeing):
+    prompt = "[red]a\nWarning: \x1b[2J %s :smile:"
+    assert seeing.send("/v1/completions", {"prompt": prompt, "max_tokens": 1})[0] == 200
+    assert f"Prompt: {prompt!r}, with" in seeing.log.read_text()
 
 
 def test_hosts_and_folders_are_closed_by_default_and_time_is_limited(root, host, monkeypatch):

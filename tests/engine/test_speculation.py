@@ -84,6 +84,15 @@ def test_accepted_drafts_and_then_a_step_with_none(checkpoint, kind, path):
 
 
 @on_both_paths
+@pytest.mark.parametrize("kind", ["bamba", "qwen3_next", "jamba"])
+def test_drafts_across_a_boundary_of_the_scans_chunks(checkpoint, kind, path):
+    folder = checkpoint(kind)
+    llm = make_llm(folder, path, speculative_config=draft_model(folder, 4))
+    assert_matches_oracle(folder, llm.generate(random_prompts(61, 63), scored(9), use_tqdm=False))
+    assert accepted(llm) == 12
+
+
+@on_both_paths
 def test_one_token_chunks_beside_a_speculating_request(checkpoint, path):
     folder = checkpoint("bamba")
     llm = make_llm(folder, path, speculative_config=ngrams(4), max_num_batched_tokens=6)

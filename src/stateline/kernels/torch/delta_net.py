@@ -16,8 +16,8 @@ from stateline.kernels.interface.delta_net import (
     DeltaNetMemory,
     DeltaNetWeights,
 )
-from stateline.kernels.step import CHUNK, Step
-from stateline.kernels.torch.groups import SpanGroup, recurrent_groups
+from stateline.kernels.step import Step
+from stateline.kernels.torch.groups import SpanGroup, recurrent_groups, scan_chunks
 
 _LEAST_LOG_DECAY = -60  # keeps exp off the denormal numbers, which are slow
 
@@ -88,9 +88,8 @@ def _prefill(tokens: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple
     (span,) = group.spans
     state = _fold(_read_checkpoint(memory.checkpoint, group), _read_ring(memory, group))
     outputs, updates = [], []
-    for boundary in range(-(span.start % CHUNK), span.size, CHUNK):
-        first = max(boundary, 0)
-        chunk = _Tokens(*(tensor[:, :, first : boundary + CHUNK] for tensor in tokens))
+    for first, last in scan_chunks(span):
+        chunk = _Tokens(*(tensor[:, :, first:last] for tensor in tokens))
         out, update = _chunk(state, chunk)
         outputs.append(out)
         updates.append(update)

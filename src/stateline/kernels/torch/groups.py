@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from stateline.kernels.step import Span, Step
+from stateline.kernels.step import CHUNK, Span, Step
 
 _MAX_GROUP = 8  # few enough that the group's states stay in the processor's cache
 _SHORT = 32  # below this, padding costs less than another call
@@ -36,6 +37,12 @@ def attention_groups(step: Step) -> list[SpanGroup]:
         if span.size == 1:
             by_length[int(2 * math.log2(max(span.start, _SHORT)))].append(span)
     return [_group(step, group) for group in [*by_length.values(), *_longer(step)]]
+
+
+def scan_chunks(span: Span) -> list[tuple[int, int]]:
+    """Ranges of its tokens. A chunk starts from a folded state, so drafts stay in one chunk."""
+    cuts = range(CHUNK - span.start % CHUNK, span.fold_to - span.start + 1, CHUNK)
+    return list(pairwise([0, *cuts, span.size]))
 
 
 def _longer(step: Step) -> list[list[Span]]:

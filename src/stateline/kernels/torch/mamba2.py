@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 from stateline.kernels.arena import Tiles
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
-from stateline.kernels.step import CHUNK, Step
-from stateline.kernels.torch.groups import SpanGroup, recurrent_groups
+from stateline.kernels.step import Step
+from stateline.kernels.torch.groups import SpanGroup, recurrent_groups, scan_chunks
 
 
 class _Inputs(NamedTuple):
@@ -77,8 +77,7 @@ def _prefill(
     _write_ring(memory, group, *new)
 
     inputs, outputs = _arrange(*new), []
-    for boundary in range(-(span.start % CHUNK), span.size, CHUNK):
-        first, last = max(boundary, 0), boundary + CHUNK
+    for first, last in scan_chunks(span):
         outputs.append(_chunk(state, inputs.between(first, last), c[..., first:last, :], rate))
         final = min(last, max(span.fold_to - span.start, 0))
         state = _fold(state, inputs.between(first, final), rate)

@@ -187,3 +187,10 @@ def test_the_text_before_an_image_is_shared_with_prompts_that_have_none(checkpoi
     assert ours.outputs[0].token_ids == expected.outputs[0].token_ids
     score = expected.outputs[0].cumulative_logprob
     assert ours.outputs[0].cumulative_logprob == pytest.approx(score, abs=1e-3)
+
+
+def test_a_repeated_source_skips_the_encoder(checkpoint, path):
+    llm, encoded = make_llm(checkpoint("bart"), path), []
+    engine_of(llm).worker.model.decoder.encoder.register_forward_hook(lambda *_: encoded.append(1))
+    first, second = (llm.generate(random_prompts(30), PARAMS, use_tqdm=False)[0] for _ in range(2))
+    assert first.outputs[0].token_ids == second.outputs[0].token_ids and len(encoded) == 1

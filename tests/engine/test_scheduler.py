@@ -200,8 +200,8 @@ def test_arrivals_aborts_preemptions_hits_evictions_and_drafts(monkeypatch):
 class Rig:
     """Serves requests of real lengths, and notes how many tokens each step prefills."""
 
-    def __init__(self, kinds, pages, rows=64, budget=4096):
-        layout = Layout(16, *kinds, kv_offsets={}, tiles={})
+    def __init__(self, kinds, pages, rows=64, budget=4096, drafts=0):
+        layout = Layout(16, *kinds, kv_offsets={}, tiles={}, drafts=drafts)
         self.scheduler = Scheduler(PagePool(layout, pages), rows, budget, reuses=True)
         self.worker, self.rng = FakeWorker(layout, random.Random(0)), random.Random(0)
         self.sequences = []
@@ -245,6 +245,14 @@ def test_a_batch_that_would_fill_the_arena_computes_its_stem_once(kinds, pages):
     rig = Rig(kinds, pages)
     stem = rig.tokens(128)
     assert rig.serve(*(stem + rig.tokens(20) for _ in range(12))) == 128 + 12 * 20
+
+
+def test_drafts_leave_half_of_the_budget_to_a_long_prompt():
+    rig = Rig(HYBRID, 1000, budget=64, drafts=3)
+    rig.add(rig.tokens(2), n=15, max_tokens=99)
+    rig.step()
+    rig.add(rig.tokens(300))
+    assert [rig.step() for _ in range(3)] == [64 - 15 * 4, 64 - 15, 64 - 15]
 
 
 def test_choices_compute_their_prompt_once_beside_better_checkpoints():

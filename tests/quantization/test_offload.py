@@ -109,6 +109,14 @@ def test_too_much_is_reported(checkpoint, link, caplog, monkeypatch):
         make_llm(checkpoint("llama"), cpu_offload_gb=1)
 
 
+def test_the_host_must_hold_every_ranks_part(checkpoint, link, split_llm, monkeypatch):
+    llm = split_llm(checkpoint("llama"), cpu_offload_gb=1)
+    one = offload.offloaded_bytes(engine_of(llm).worker.workers[0].model.decoder, torch.float32)
+    monkeypatch.setattr("stateline.worker.placement.free_bytes", lambda device: one + 1)
+    with pytest.raises(NotEnoughMemoryError, match="on the host, which has only"):
+        split_llm(checkpoint("llama"), cpu_offload_gb=1)
+
+
 def test_a_cpu_engine_refuses(checkpoint):
     with pytest.raises(InvalidArgumentError, match=r"cpu_offload_gb .* runs on the CPU"):
         make_llm(checkpoint("llama"), cpu_offload_gb=1)

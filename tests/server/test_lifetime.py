@@ -68,6 +68,16 @@ def test_the_engines_death_fails_open_requests_and_the_server(bare):
     assert "ended by signal 9" in bare.log.read_text()
 
 
+def test_the_engines_death_during_a_drain_fails_the_server(bare):
+    endless = bare.begin(ENDLESS)
+    bare.wait_for(running=1)
+    bare.process.terminate()
+    wait_until(lambda: "before stopping" in bare.log.read_text())
+    bare.engine.kill()
+    assert rest_of(endless).startswith(b"HTTP/1.1 503")
+    assert bare.process.wait(60) == 1
+
+
 def test_the_engine_ends_with_a_killed_server(bare):
     sockets = Path(bare.engine.cmdline()[-1])
     assert sockets.stat().st_mode & 0o077 == 0

@@ -112,7 +112,11 @@ class Scheduler:
         return [sequence for sequence in decoding if not sequence.unseen][:share]
 
     def _width(self, rows: int) -> int:
-        if not 0 < rows * self.full_width <= self.token_budget:
+        """Drafts leave half of the budget to a prompt that is under way."""
+        tokens, budget = rows * self.full_width, self.token_budget
+        if not rows < tokens <= budget:
+            return 1
+        if 2 * tokens > budget and not all(seq.decoding for seq in self.running.values()):
             return 1
         return self.full_width if not self.backoff or self.backoff.speculates(rows) else 1
 

@@ -12,6 +12,7 @@ class Detokenizer:
         self._stream = tokenizer.decode_stream(skip_special_tokens=params.skip_special_tokens)
         self._pending: list[int] = []  # tokens that have given no text yet
         self._token_count = 0
+        self._settled = 0
 
     def add(self, token_id: int) -> str | None:
         """Append a token's text. If that completes a stop string, cut there and return it."""
@@ -39,13 +40,15 @@ class Detokenizer:
         """Return the text, less an end that a later token could turn into a stop string."""
         if self._params.include_stop_str_in_output:
             return self.text
-        held = (
-            length
-            for stop in self._params.stop
-            for length in range(1, len(stop))
-            if self.text.endswith(stop[:length])
-        )
-        return self.text[: len(self.text) - max(held, default=0)]
+        # What was settled stays so, which keeps the work for a token small however long a stop is.
+        longest = max(map(len, self._params.stop), default=0)
+        self._settled = max(self._settled, len(self.text) - longest)
+        while self._settled < len(self.text):
+            end = self.text[self._settled :]
+            if any(len(stop) > len(end) and stop.startswith(end) for stop in self._params.stop):
+                break
+            self._settled += 1
+        return self.text[: self._settled]
 
     def _append(self, piece: str) -> str | None:
         self._pending.clear()

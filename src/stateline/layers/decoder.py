@@ -41,9 +41,13 @@ class Block(nn.Module):
         return self.layer(self.norm(x, residual, step), step)
 
 
-def _is_tokenwise(block: nn.Module) -> bool:
+def _is_tokenwise(module: nn.Module) -> bool:
     """A subclass may read the step, so it doesn't count."""
-    return type(block) is Block and type(block.layer) in (MLP, GatedMLP, Experts, LatentExperts)
+    if type(module) is Block:
+        return _is_tokenwise(module.layer)
+    if type(module) is Experts or type(module) is LatentExperts:
+        return module.shared is None or _is_tokenwise(module.shared)
+    return type(module) in (MLP, GatedMLP)
 
 
 class Decoder(nn.Module):

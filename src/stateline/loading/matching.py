@@ -12,6 +12,7 @@ from stateline.layers.weight import weights_of
 from stateline.loading.formats import StoredTensor
 from stateline.models import Model
 
+_ROWS_COMPARED = 256
 EXAMPLES_SHOWN = 4
 
 
@@ -97,9 +98,11 @@ def _check_names_and_shapes(
 
 
 def _check_equal(copies: list[StoredTensor], source: str) -> None:
+    """Files are mapped, and a rank should read little beyond its shard, so rows are sampled."""
     first, *others = copies
+    rows = slice(None, None, max(first.shape[0] // _ROWS_COMPARED, 1))
     for other in others:
-        if not torch.equal(first.read(), other.read()):
+        if not torch.equal(first.read()[rows], other.read()[rows]):
             raise ModelLoadError(
                 f"{source} stores one weight twice, as {first.name} and {other.name}, with "
                 "different values. If they are the embedding and the output head, the config "

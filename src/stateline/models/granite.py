@@ -22,7 +22,12 @@ from stateline.models.parts import (
 )
 from stateline.models.rope import ROTATED_SHARE, read_rope
 
-EXPERT_NAMES = ExpertNames("router.layer.weight", ["input_linear.weight"], "output_linear.weight")
+EXPERT_NAMES = ExpertNames("router.layer.weight")
+# IBM stores a layer's experts as two stacks, and llm-compressor one by one.
+STACKED = {
+    "moe.input_linear.weight": [f"moe.{name}" for name in EXPERT_NAMES.up],
+    "moe.output_linear.weight": [f"moe.{EXPERT_NAMES.down}"],
+}
 
 
 def build(config: Config) -> Blueprint:
@@ -65,7 +70,7 @@ def build(config: Config) -> Blueprint:
     embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
     logit_scale = 1 / config.number("logits_scaling", 1.0)
     decoder = Decoder(embedding, blocks, norm("model.norm"), head, rope, logit_scale=logit_scale)
-    return Blueprint(decoder, max_length)
+    return Blueprint(decoder, max_length, stacked=STACKED)
 
 
 def _read_rope(config: Config, head_size: int) -> tuple[Rope | None, int]:

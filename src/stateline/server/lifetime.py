@@ -35,6 +35,7 @@ class _Server(uvicorn.Server):
     """A second Ctrl-C cuts the drain short. uvicorn's own way answers open requests with 500."""
 
     hurries = False
+    engine_death: EngineDeadError | None = None
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         super().handle_exit(sig, frame)
@@ -68,7 +69,12 @@ def serve(
         )
         gc.freeze()  # a full collection would otherwise walk every module, and stall the streams
         server = _Server(config)
-        uvloop.run(_run(server, listener, driver, metrics if logs_status else None, drain_seconds))
+        logged = metrics if logs_status else None
+        try:
+            uvloop.run(_run(server, listener, driver, logged, drain_seconds))
+        finally:
+            if server.engine_death:  # it outranks a SIGTERM that came first
+                raise server.engine_death
         driver.check_health()
 
 
@@ -127,6 +133,7 @@ async def _supervise(server: _Server, driver: AsyncDriver, drain_seconds: float)
                 deadline = time.monotonic() + drain_seconds
         driver.fail("The server was stopped before the request finished.")
     except EngineDeadError as error:
+        server.engine_death = error
         driver.fail(str(error))
     server.should_exit = True
     await asyncio.sleep(_LAST_WORDS_SECONDS)

@@ -4,6 +4,7 @@ import torch
 
 from stateline.config import EngineConfig
 from stateline.console import logger
+from stateline.distributed import Ranks
 from stateline.errors import NotEnoughMemoryError
 from stateline.kernels import Kernels
 from stateline.layers.linear import Linear
@@ -30,6 +31,20 @@ def choose_homes(model: Model, config: EngineConfig, dtype: torch.dtype) -> None
     offload.choose_offloaded(model.decoder, dtype, _offload_wanted(config))
 
 
+def require_host_memory(
+    model: Model, config: EngineConfig, dtype: torch.dtype, ranks: Ranks
+) -> None:
+    """All ranks call this before any loads. Only Ray's may be on different machines."""
+    own = offload.offloaded_bytes(model.decoder, dtype)
+    free = free_bytes(torch.device("cpu"))
+    needed = own if config.distributed_executor_backend == "ray" else sum(ranks.gather(own))
+    if needed > free:
+        raise NotEnoughMemoryError(
+            f"cpu_offload_gb puts {readable(needed)} on the host, which has only "
+            f"{readable(free)} free. Lower it, or free some of the host's memory."
+        )
+
+
 def weight_bytes(model: Model, dtype: torch.dtype) -> int:
     """Of those that stay on the device."""
     total = sum(weight.nbytes(dtype) for weight in weights_of(model.decoder))
@@ -47,12 +62,6 @@ def place_weights(
     """The model comes with its format and homes chosen. A draft model is left as it is stored."""
     link = open_link(device) if config.cpu_offload_gb else None
     on_host = offload.offloaded_bytes(model.decoder, dtype)
-    if on_host and on_host > (free := free_bytes(torch.device("cpu"))):
-        raise NotEnoughMemoryError(
-            f"cpu_offload_gb puts {readable(on_host)} on the host, which has only "
-            f"{readable(free)} free. Lower it, or free some of the host's memory."
-        )
-
     load_weights(model, files, config.load_format, device, dtype)
     for layer in model.decoder.to(device).modules():
         if isinstance(layer, Linear):

@@ -1,7 +1,8 @@
 """Owns a device: loads the model onto it, sizes the arena, and runs the steps."""
 
 import logging
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -18,7 +19,13 @@ from stateline.plan import StepPlan, TokenMasks
 from stateline.worker import device as devices
 from stateline.worker.draft import Draft, open_draft
 from stateline.worker.facts import describe, dtype_name
-from stateline.worker.placement import choose_format, choose_homes, place_weights, weight_bytes
+from stateline.worker.placement import (
+    choose_format,
+    choose_homes,
+    place_weights,
+    require_host_memory,
+    weight_bytes,
+)
 from stateline.worker.rehearsal import rehearse
 from stateline.worker.results import PendingResult
 from stateline.worker.runner import Runner
@@ -55,6 +62,7 @@ class Worker:
 
         self.model = split_model(whole, ranks)
         choose_homes(self.model, config, self.dtypes["model"])
+        require_host_memory(self.model, config, self.dtypes["model"], ranks)
         self.draft = draft if ranks.pipeline.is_first else None
         self.layout = stage_layouts(config, self.model, draft_model, self.dtypes)[
             ranks.pipeline.rank
@@ -76,10 +84,10 @@ class Worker:
         )
         self._report(requested, limits)
 
-    def __del__(self) -> None:
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # Torch's allocator would keep the memory from other programs.
         self.__dict__.clear()
-        if torch is not None and torch.cuda.is_initialized():
+        if not exiting() and torch.cuda.is_initialized():
             torch.cuda.empty_cache()
 
     def submit(self, plan: StepPlan) -> PendingResult:

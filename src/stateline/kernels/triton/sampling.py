@@ -92,7 +92,7 @@ def _draw(
     keys: tl.tuple, V: constexpr, BLOCK: constexpr,
 ) -> tuple[tensor, tensor]:  # fmt: skip
     """The total weight of the tokens above `floor`, and the winner among them."""
-    best, where = tl.full((BLOCK,), -_INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
+    best, where = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
     mass = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, V, BLOCK):
         token, values = _load(logits, first, V, BLOCK)

@@ -1,0 +1,183 @@
+"""How far a bfloat16 recurrent state drifts from a float32 one over a long generation.
+
+Each model is one random layer, with heads of the published sizes and an exact time constant. It
+decodes the same tokens in bfloat16 with either state, and float32 throughout then scores them.
+"""
+
+import json
+import logging
+import math
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from safetensors.torch import save_file
+from torch import Tensor
+
+from stateline import LLM, SamplingParams
+
+WIDTH, VOCAB_SIZE, HEADS, CONV_SIZE = 128, 512, 4, 4
+SEQUENCES = 4
+WINDOW = 250  # the tokens up to a position, over which its error is taken
+SHARED = {"hidden_size": WIDTH, "vocab_size": VOCAB_SIZE, "num_hidden_layers": 1}
+
+Checkpoint = tuple[dict, dict[str, Tensor]]
+
+
+def matrix(*shape: int) -> Tensor:
+    return torch.randn(shape) * shape[-1] ** -0.5
+
+
+def embedding() -> Tensor:
+    """Signs, which a norm leaves as they are. Channel 0 is always 1, and so can carry a bias."""
+    signs = torch.randn(VOCAB_SIZE, WIDTH).sign()
+    signs[:, 0] = 1
+    return signs
+
+
+def decay(mixer: str, time_constant: int) -> dict[str, Tensor]:
+    """A = -1 and dt = 1 / time_constant, given a projection that adds nothing to dt."""
+    dt_bias = torch.full((HEADS,), math.log(math.expm1(1 / time_constant)))
+    return {f"{mixer}.A_log": torch.zeros(HEADS), f"{mixer}.dt_bias": dt_bias}
+
+
+def mamba2(time_constant: int) -> Checkpoint:
+    """Codestral's heads: 64 by 128."""
+    config = {"model_type": "mamba2", "num_heads": HEADS, "head_dim": 64, "n_groups": 1}
+    mixer, inner = "backbone.layers.0.mixer", HEADS * 64
+    channels = inner + 2 * 128
+    in_proj = torch.cat([matrix(inner + channels, WIDTH), torch.zeros(HEADS, WIDTH)])
+    return config | {"state_size": 128}, decay(mixer, time_constant) | {
+        "backbone.embeddings.weight": embedding(),
+        "backbone.layers.0.norm.weight": torch.ones(WIDTH),
+        f"{mixer}.in_proj.weight": in_proj,
+        f"{mixer}.conv1d.weight": matrix(channels, 1, CONV_SIZE),
+        f"{mixer}.conv1d.bias": torch.zeros(channels),
+        f"{mixer}.D": torch.ones(HEADS),
+        f"{mixer}.norm.weight": torch.ones(inner),
+        f"{mixer}.out_proj.weight": matrix(WIDTH, inner),
+        "backbone.norm_f.weight": torch.ones(WIDTH),
+    }
+
+
+def delta_net(time_constant: int, beta: float) -> Checkpoint:
+    """Qwen3.5's heads: 128 by 128. A write also erases, so a large `beta` shortens the memory."""
+    config = {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention"],
+        "linear_num_key_heads": HEADS // 2,
+        "linear_num_value_heads": HEADS,
+        "intermediate_size": WIDTH,
+    }
+    layer, inner = "model.layers.0", HEADS * 128
+    mixer, to_beta = f"{layer}.linear_attn", torch.zeros(HEADS, WIDTH)
+    to_beta[:, 0] = math.log(beta / (1 - beta))
+    return config, decay(mixer, time_constant) | {
+        "model.embed_tokens.weight": embedding(),
+        f"{layer}.input_layernorm.weight": torch.zeros(WIDTH),  # these norms add a one
+        f"{mixer}.in_proj_qkv.weight": matrix(2 * inner, WIDTH),
+        f"{mixer}.in_proj_z.weight": matrix(inner, WIDTH),
+        f"{mixer}.in_proj_a.weight": torch.zeros(HEADS, WIDTH),
+        f"{mixer}.in_proj_b.weight": to_beta,
+        f"{mixer}.conv1d.weight": matrix(2 * inner, 1, CONV_SIZE),
+        f"{mixer}.norm.weight": torch.ones(128),
+        f"{mixer}.out_proj.weight": matrix(WIDTH, inner),
+        f"{layer}.post_attention_layernorm.weight": torch.zeros(WIDTH),
+        f"{layer}.mlp.gate_proj.weight": matrix(WIDTH, WIDTH),
+        f"{layer}.mlp.up_proj.weight": matrix(WIDTH, WIDTH),
+        f"{layer}.mlp.down_proj.weight": matrix(WIDTH, WIDTH),
+        "model.norm.weight": torch.zeros(WIDTH),
+    }
+
+
+MODELS = {
+    "Mamba-2": mamba2,
+    "Gated DeltaNet, β = 0.5": lambda time_constant: delta_net(time_constant, 0.5),
+    "Gated DeltaNet, β = 0.01": lambda time_constant: delta_net(time_constant, 0.01),
+}
+
+
+def save(checkpoint: Checkpoint, folder: Path) -> None:
+    config, tensors = checkpoint
+    (folder / "config.json").write_text(json.dumps(SHARED | config))
+    save_file(tensors | {"lm_head.weight": matrix(VOCAB_SIZE, WIDTH)}, folder / "model.safetensors")
+
+
+def start(folder: Path, dtype: str, state_dtype: str, length: int) -> LLM:
+    return LLM(
+        folder,
+        dtype=dtype,
+        mamba_ssm_cache_dtype=state_dtype,
+        skip_tokenizer_init=True,
+        max_model_len=length + 2,
+        max_num_seqs=SEQUENCES,
+        enable_prefix_caching=False,
+        kv_cache_memory_bytes=2**26,
+    )
+
+
+def decode(llm: LLM, length: int) -> tuple[list[list[int]], Tensor]:
+    """At this temperature the seed alone picks the tokens. Log-probabilities ignore it."""
+    params = [
+        SamplingParams(temperature=1e6, seed=seed, max_tokens=length, ignore_eos=True, logprobs=0)
+        for seed in range(SEQUENCES)
+    ]
+    results = llm.generate([{"prompt_token_ids": [0]}] * SEQUENCES, params, use_tqdm=False)
+    outputs = [result.outputs[0] for result in results]
+    texts = [list(output.token_ids) for output in outputs]
+    return texts, chosen(texts, [output.logprobs for output in outputs])
+
+
+def score(llm: LLM, texts: list[list[int]]) -> Tensor:
+    prompts = [{"prompt_token_ids": [0, *text]} for text in texts]
+    results = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+    return chosen(texts, [result.prompt_logprobs[1:] for result in results])
+
+
+def chosen(texts: list[list[int]], logprobs: list) -> Tensor:
+    return torch.tensor(
+        [
+            [entries[token].logprob for token, entries in zip(text, row, strict=True)]
+            for text, row in zip(texts, logprobs, strict=True)
+        ]
+    )
+
+
+def errors(folder: Path, length: int) -> tuple[Tensor, Tensor]:
+    """[sequence, position]: what the state's dtype changes, and what bfloat16 costs anyway."""
+    texts, narrow = decode(start(folder, "bfloat16", "bfloat16", length), length)
+    same_texts, wide = decode(start(folder, "bfloat16", "float32", length), length)
+    if texts != same_texts:
+        raise RuntimeError("The two states decoded different tokens, so they can't be compared.")
+    exact = score(start(folder, "float32", "float32", length), texts)
+    return narrow - wide, wide - exact
+
+
+def main(
+    time_constant: Annotated[list[int], typer.Option(help="In tokens.")] = (200, 1000, 10000),
+    position: Annotated[list[int], typer.Option(min=WINDOW)] = (500, 2000, 8000),
+    seed: int = 0,
+) -> None:
+    """Print a table of root-mean-square errors in the generated tokens' log-probabilities."""
+    logging.getLogger("stateline").setLevel(logging.WARNING)
+    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
+    drifts = " | ".join(f"Drift at {end:,}" for end in position)
+    print(f"| Model | Time constant | {drifts} | Noise at {position[-1]:,} | Drift / noise |")
+    print("|---|" + "--:|" * (len(position) + 3))
+    for name, build in MODELS.items():
+        for constant in time_constant:
+            torch.manual_seed(seed)
+            with tempfile.TemporaryDirectory() as folder:
+                save(build(constant), Path(folder))
+                drift, noise = (
+                    [each[:, end - WINDOW : end].square().mean().sqrt() for end in position]
+                    for each in errors(Path(folder), max(position))
+                )
+            cells = " | ".join(f"{error:.4f}" for error in (*drift, noise[-1]))
+            print(f"| {name} | {constant:,} | {cells} | {drift[-1] / noise[-1]:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -14,7 +14,7 @@ from lm_eval.models.huggingface import HFLM
 from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
 from stateline.integrations.lm_eval import StatelineLM
 from tests.api.text_model import write_text_model
-from tests.frontend.tiny_tokenizers import END_OF_TURN, write_byte_tokenizer
+from tests.frontend.tiny_tokenizers import BOS, END_OF_TURN, write_byte_tokenizer
 
 STORY = "The ferry left at nine, and nobody on the quay had thought to count the sheep. "
 PAIRS = [
@@ -103,6 +103,32 @@ def test_generation_and_its_stop_strings(ours, theirs):
 def test_a_special_token_stops_generation(ours):
     params = ours._sampling_params(until=["<|end|>", "\n", None], max_gen_toks=4, do_sample=False)
     assert params.stop_token_ids == [END_OF_TURN]
+
+
+@pytest.mark.parametrize("end", ["<|end|>", END_OF_TURN])
+def test_reasoning_may_end_in_a_special_token(folder, end):
+    lm = StatelineLM(folder, think_end_token=end, **SETTINGS)
+    either = {"do_sample": True, "temperature": 5.0, "max_gen_toks": 40}
+    either["logit_bias"] = {ord("a"): 100, END_OF_TURN: 100}
+    (text,) = lm.generate_until(requests((STORY, either)))
+    assert text == "a" * len(text)
+    assert len(text) < 10  # of about 20, all but those after the last end are cut
+
+
+def test_a_bos_is_added_on_request(folder, tmp_path):
+    file = shutil.copytree(folder, tmp_path / "model") / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"post_processor": None}))
+    for wanted, expected in [(None, [65]), (True, [BOS, 65])]:
+        lm = StatelineLM(file.parent, add_bos_token=wanted, **SETTINGS)
+        assert lm.tok_encode("A") == expected
+        assert lm.tok_encode("<s>A") == [BOS, 65]
+        assert lm.tok_encode("A", add_special_tokens=False) == [65]
+
+
+def test_a_sampled_run_can_be_repeated(folder):
+    asked = requests((STORY, {"do_sample": True, "temperature": 2.0, "max_gen_toks": 16}))
+    first, second = (StatelineLM(folder, **SETTINGS).generate_until(asked) for _ in range(2))
+    assert first == second
 
 
 def test_sampling_settings_reach_the_engine(ours):

@@ -38,6 +38,7 @@ __all__ = ["StatelineLM"]
 Pair = tuple[list[int], list[int]]  # a context, and the continuation to score
 
 _USUAL_WINDOW = 2048  # what lm-eval's own backends roll over a text, for a model with no limit
+_SEED = 1234  # as in lm-eval's vllm backend, so that a sampled score can be repeated
 _SCORING = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
 _FIXED = {"num_beams": checks.Fixed((1,), "there is no beam search")}
 
@@ -61,7 +62,7 @@ class StatelineLM(TemplateLM):
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
         chat_template_args: Mapping[str, Any] | None = None,
-        think_end_token: str | None = None,
+        think_end_token: str | int | None = None,
         **arguments: Any,
     ) -> None:
         super().__init__()
@@ -70,13 +71,15 @@ class StatelineLM(TemplateLM):
         self._add_bos_token = add_bos_token
         self._prefix_token_id = checks.optional_integer("prefix_token_id", prefix_token_id, 0)
         self._chat_template_args = chat_template_args
-        self._think_end_token = think_end_token
 
         device = "cuda" if device == "cuda:0" else device  # lm-eval's default
-        arguments = {"device": device, "max_num_seqs": max_batch_size, **arguments}
+        arguments = {"device": device, "max_num_seqs": max_batch_size, "seed": _SEED, **arguments}
         self._driver = Driver(check_arguments(pretrained, arguments))
         self._tokenizer = require_tokenizer(self._driver.tokenizer, "Evaluation")
         self.tokenizer = self._tokenizer.pretrained
+        if isinstance(think_end_token, int):
+            think_end_token = self._tokenizer.token_text(think_end_token)
+        self._think_end_token = think_end_token
         self.backend = "seq2seq" if isinstance(self._driver.reader, SourceReader) else "causal"
         # A scored prompt has its last token too, and the engine wants room for one more.
         limit = self._driver.facts.max_model_len
@@ -105,7 +108,11 @@ class StatelineLM(TemplateLM):
             bos = self._tokenizer.bos_token
             has_bos = bos is not None and string.startswith(bos)  # a chat template writes its own
             add_special_tokens = self._add_bos_token is not False and not has_bos
-        return self._tokenizer.encode(string, add_special_tokens=add_special_tokens)
+        token_ids = self._tokenizer.encode(string, add_special_tokens=add_special_tokens)
+        bos_id = self.tokenizer.bos_token_id
+        wants_bos = add_special_tokens and self._add_bos_token and bos_id is not None
+        # Many tokenizers have a BOS, but add none by themselves.
+        return [bos_id, *token_ids] if wants_bos and token_ids[:1] != [bos_id] else token_ids
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
@@ -191,8 +198,10 @@ class StatelineLM(TemplateLM):
         stops = [] if self._think_end_token else [stop for stop in until if stop]
         # Special tokens are left out of the text, where a stop string is looked for.
         added = self.tokenizer.get_added_vocab()
+        thought_id = added.get(self._think_end_token)
+        skips = thought_id is None or self._tokenizer.is_ordinary_text(thought_id)
         return SamplingParams(
-            **{"temperature": float(do_sample), **others},
+            **{"temperature": float(do_sample), "skip_special_tokens": skips, **others},
             max_tokens=max_gen_toks,
             stop=stops,
             stop_token_ids=[added[stop] for stop in stops if stop in added],

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import torch
 
 from stateline.arguments import check_arguments
+from stateline.cache.memory import Memory
 from stateline.kernels.torch import mamba2
 from stateline.verify.run import verify
 from stateline.worker import placement
@@ -91,3 +92,23 @@ def keep_stale_states(monkeypatch):
         return state.unflatten(1, (groups, -1))
 
     monkeypatch.setattr(mamba2, "_read_checkpoint", read_without_clearing)
+
+
+def scaled_when(is_so, factor=1.5):
+    """The first layer is off in each step for which `is_so(step)`."""
+
+    def scale(_, given, output):
+        return output * factor if is_so(given[-1]) else output
+
+    return lambda decoder: mixer(decoder, 0).register_forward_hook(scale)
+
+
+def lose_cached_states(monkeypatch, only_with_drafts=False):
+    """A sequence resumes from a prefix without the copy of its state."""
+    restore = Memory.restore
+
+    def restore_nothing(memory, *arguments):
+        copies = restore(memory, *arguments)
+        return copies if only_with_drafts and not memory.layout.drafts else []
+
+    monkeypatch.setattr(Memory, "restore", restore_nothing)

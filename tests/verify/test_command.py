@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from stateline.errors import InvalidArgumentError
 from stateline.verify import run as verification
-from stateline.verify.prompts import read_prompt_file
+from stateline.verify.prompt_file import read_prompt_file
 from tests.api.text_model import write_text_model
 from tests.encoders import picture
 from tests.verify import faults
@@ -53,14 +53,20 @@ def test_the_users_image(stateline, checkpoint, tmp_path):
     assert "encoder" in run.out
     refused = stateline("verify", checkpoint("llama"), *QUICK, "--image", tmp_path / "own.jpg")
     assert "on text only" in refused.err
+    no_images = """--limit-mm-per-prompt '{"image": 0}'"""
+    refused = stateline("verify", checkpoint("mllama"), *QUICK, "--against", no_images)
+    assert "has no room for the prompts or their images" in refused.err
 
 
 def test_no_room_for_the_reference_is_no_match(stateline, checkpoint, monkeypatch):
-    monkeypatch.setattr(verification, "free_bytes", lambda _: 1000)
+    events = []
+    monkeypatch.setattr(verification, "release_memory", lambda: events.append("released"))
+    monkeypatch.setattr(verification, "free_bytes", lambda _: events.append("counted") or 1000)
     run = stateline("verify", checkpoint("llama"), *QUICK, "--json")
     report = json.loads(run.out)
     assert (run.status, report["verdict"]) == (3, "unverified")
     assert "The reference needs" in report["reason"]
+    assert events[:2] == ["released", "counted"]  # or the last engine's memory would seem used
 
 
 @pytest.mark.slow
@@ -79,6 +85,7 @@ def test_a_checkpoint_of_nan_is_no_match(stateline, checkpoint, tmp_path):
         (["--against", "--dtype int4"], "dtype must be one of"),
         (["--against", "--tokenizer 'open"], "In --against: No closing quotation"),
         (["--against", ""], "--against is empty"),
+        (["--max-tokens", 1, "--against", "--max-model-len 64"], "has no room for the prompts"),
         (["--plot", "errors"], "End it in .png"),
         (["--plot", "absent/errors.png"], "There is no folder absent"),
         (["--prompt", "Text", "--skip-tokenizer-init"], "needs a tokenizer"),
@@ -109,3 +116,32 @@ def test_prompt_files(tmp_path):
         lines.write_text(content)
         with pytest.raises(InvalidArgumentError, match=message):
             read_prompt_file(lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("own.JSONL", '"One"\n{"task_id": 7, "prompt": "Two"}\n'),
+        ("own.ndjson", '"One"\n{"prompt": "Two"}'),
+        ("own.json", '[\n  "One",\n  {\n    "prompt": "Two"\n  }\n]\n'),
+    ],
+)
+def test_json_is_never_taken_for_text(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert read_prompt_file(tmp_path / name) == ["One", {"prompt": "Two"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("own.jsonl", b'"One"\n\nThree\n', "line 3 .Expecting value"),
+        ("own.jsonl", b'"One"\n{"question": "Two"}', 'line 2 .found {"question"'),
+        ("own.json", b'"One"\n"Two"', "a .json file is one list"),
+        ("own.json", b"[]", "has no prompts"),
+        ("own.txt", "One".encode("utf-16"), "Save them as UTF-8"),
+    ],
+)
+def test_a_bad_prompt_file_is_explained(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InvalidArgumentError, match=message):
+        read_prompt_file(tmp_path / name)

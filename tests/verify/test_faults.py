@@ -59,6 +59,36 @@ def test_a_stale_state(checkpoint, monkeypatch, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("is_so", "feature"),
+    [(lambda step: len(step.spans) > 1, "batched"), (lambda step: step.width > 1, "speculative")],
+)
+def test_a_fault_in_one_feature(checkpoint, monkeypatch, is_so, feature):
+    plant(monkeypatch, faults.scaled_when(is_so))
+    assert run_verify(checkpoint("bamba"), "bfloat16", max_tokens=16).failed[0] == feature
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("drafts", [None, {"method": "ngram", "num_speculative_tokens": 2}])
+def test_a_cache_that_loses_states(checkpoint, monkeypatch, drafts):
+    faults.lose_cached_states(monkeypatch, only_with_drafts=bool(drafts))
+    report = run_verify(checkpoint("bamba"), "bfloat16", speculative_config=drafts)
+    assert report.failed == ["cached"]
+
+
+def test_prompts_dont_drown_a_fault_in_decoding_beside_experts(checkpoint, monkeypatch):
+    plant(monkeypatch, faults.scaled_when(lambda step: not step.long_count, 1.01))
+    assert layers_off(run_verify(checkpoint("jamba"), "float32", max_tokens=4)) == ["layer 0"]
+
+
+@pytest.mark.slow
+def test_a_model_with_no_state_is_not_excused_by_its_dtype(checkpoint, monkeypatch):
+    plant(monkeypatch, faults.scaled_when(lambda _: True, 1.001))
+    report = run_verify(checkpoint("llama"), "float32", mamba_ssm_cache_dtype="bfloat16")
+    assert layers_off(report) == ["layer 0"]
+
+
+@pytest.mark.slow
 @DTYPES
 def test_a_fault_beside_experts(checkpoint, monkeypatch, dtype):
     plant(monkeypatch, faults.transposed_weight)

@@ -15,6 +15,7 @@ from stateline.verify.transformers_reference import TransformersReference
 from tests.checkpoints import NATIVE, edit_config, randomise
 from tests.families import delta_net, dense, families
 from tests.models import test_published_configs as published
+from tests.quantization.checkpoints import compressed_tensors, write_fp8
 from tests.verify.faults import plant, run_verify
 
 IN_CI = {("mllama", "bfloat16", 0), ("minimind", "float32", 0)}
@@ -83,6 +84,17 @@ def test_every_architecture(checkpoint, tmp_path, kind, dtype, seed, device):
 )
 def test_other_flags(checkpoint, kind, dtype, arguments):
     assert_passes(run_verify(checkpoint(kind), dtype, **arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_a_quantised_checkpoint(checkpoint, tmp_path, key):
+    folder, _ = write_fp8(checkpoint("llama"), tmp_path)
+    edit_config(folder, ("quantization_config",), **{key: compressed_tensors()})
+    report = run_verify(folder, "bfloat16")
+    assert_passes(report)
+    assert "in fp8" in report.engine
+    assert "the checkpoint is quantised" in report.reference
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def verify(
 
         plot.check_destination(plot_file)
     from stateline.verify import run
-    from stateline.verify.prompts import read_prompt_file
+    from stateline.verify.prompt_file import read_prompt_file
     from stateline.verify.table import print_report
 
     prompts = [*(texts or ()), *(read_prompt_file(prompt_file) if prompt_file else ())]

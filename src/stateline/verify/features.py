@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from stateline.config import EngineConfig, SpeculativeConfig
 from stateline.console import logger
+from stateline.errors import InvalidArgumentError
 from stateline.plan import ModelFacts
 from stateline.verify.noise import coarsest
 from stateline.verify.probe import Case, Probe
@@ -37,9 +38,10 @@ def plainest(config: EngineConfig) -> EngineConfig:
 
 
 def precision_of(probe: Probe) -> str:
+    facts = probe.facts
     if probe.config.quantization or probe.is_stored_quantised:
         return "fp8"
-    return coarsest(probe.facts.dtype, probe.facts.state_dtype)
+    return coarsest(facts.dtype, facts.state_dtype) if facts.state_bytes else facts.dtype
 
 
 def on_the_same_engine(plain: Probe, cases: Sequence[Case]) -> Iterator[Variant]:
@@ -64,7 +66,12 @@ def on_other_engines(
         with _start("CUDA graphs", usual) as probe:
             yield Variant("graphs", "in a batch", probe.together(cases))
 
-    yield _cached(usual, cases) if config.enable_prefix_caching else Variant("cached", _OFF)
+    if (
+        config.enable_prefix_caching
+    ):  # with the user's drafts, since faults hide where features meet
+        yield _cached(replace(usual, speculative_config=config.speculative_config), cases)
+    else:
+        yield Variant("cached", _OFF)
     yield _speculative(
         replace(usual, speculative_config=config.speculative_config or NGRAMS), cases
     )
@@ -73,6 +80,11 @@ def on_other_engines(
 def against(others: Mapping[str, EngineConfig], cases: Sequence[Case]) -> Iterator[Variant]:
     for flags, config in others.items():
         with _start(flags, replace(config, max_num_seqs=config.max_num_seqs or BATCH)) as probe:
+            if not all(probe.holds(case) for case in cases):
+                raise InvalidArgumentError(
+                    f'The engine of --against "{flags}" has no room for the prompts or their '
+                    "images. Put --max-model-len and --limit-mm-per-prompt outside --against."
+                )
             yield Variant(f"against {flags}", "", probe.together(cases), precision_of(probe))
 
 

@@ -36,10 +36,12 @@ class Judge:
     def layers(self, comparison: Comparison, kinds: Sequence[str]) -> list[Layer]:
         named = _KINDS | {f"layer {index}": kind for index, kind in enumerate(kinds)}
         noise = comparison.noise[self.precision].layers
-        return [
-            Layer(name, named[name], measure(errors, noise[name], spare_outliers=self.has_experts))
-            for name, errors in comparison.errors.layers.items()
-        ]
+        layers = []
+        for name, errors in comparison.errors.layers.items():
+            decoded = None if name == ENCODER else self._decoded()
+            found = measure(errors, noise[name], spare_outliers=self.has_experts, decoded=decoded)
+            layers.append(Layer(name, named[name], found))
+        return layers
 
     def against_reference(self, comparison: Comparison) -> Check:
         """The reference was fed the engine's tokens, so it can be compared past a parting."""
@@ -50,24 +52,34 @@ class Judge:
         ]
         noise = comparison.noise[self.precision_for()].logprobs
         variant = Variant("reference", "end to end", comparison.traces)
-        return self._check(variant, comparison.errors.logprobs, noise, places)
+        return self._check(variant, comparison.errors.logprobs, self._decoded(), noise, places)
 
     def against_itself(self, variant: Variant, comparison: Comparison) -> Check:
         """Once the two have parted, they read different texts, and nothing more is compared."""
         if not variant.traces:
             return Check(variant.name, note=variant.note)
-        errors, places = [], []
+        errors, decoded, places = [], [], []
         for prompt, (plain, other) in enumerate(zip(self.plain, variant.traces, strict=True)):
             parted = _differences(plain, other)[:1]
             end = parted[0] + 1 if parted else None
-            errors.append(logprob_errors(plain.prompt_top, other.prompt_top))
-            errors.append(logprob_errors(plain.output_top, other.output_top)[:end])
+            in_prompt = logprob_errors(plain.prompt_top, other.prompt_top)
+            in_output = logprob_errors(plain.output_top, other.output_top)[:end]
+            errors += [in_prompt, in_output]
+            decoded.append(other.decoded[: len(in_prompt) + len(in_output)])
             places += [(prompt, position) for position in parted]
         noise = comparison.noise[self.precision_for(variant)].logprobs
-        return self._check(variant, torch.cat(errors), noise, places)
+        return self._check(variant, torch.cat(errors), torch.cat(decoded), noise, places)
+
+    def _decoded(self) -> Tensor:
+        return torch.cat([trace.decoded for trace in self.plain])
 
     def _check(
-        self, variant: Variant, errors: Tensor, noise: Tensor, places: list[tuple[int, int]]
+        self,
+        variant: Variant,
+        errors: Tensor,
+        decoded: Tensor,
+        noise: Tensor,
+        places: list[tuple[int, int]],
     ) -> Check:
         partings, tie = [], ALLOWANCE * noise.max().item()
         for prompt, position in places:
@@ -78,7 +90,7 @@ class Judge:
             )
             is_tie = all(abs(side.margin) <= tie for side in sides)
             partings.append(Parting(prompt, position, sides, is_tie))
-        found = measure(errors, noise, spare_outliers=self.has_experts)
+        found = measure(errors, noise, spare_outliers=self.has_experts, decoded=decoded)
         return Check(variant.name, found, variant.note, partings)
 
     def _side(self, name: str, trace: Trace, position: int, rival: int) -> Side:

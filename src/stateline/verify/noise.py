@@ -14,7 +14,8 @@ ALLOWANCE = 4.0
 
 # Each pairs a quantile of the errors with one of the noise. The noise's is the higher, so that a
 # rare large error, which both have, doesn't count against the side that has a few more of them.
-_QUANTILES = ((0.5, 0.75), (0.9, 0.97))
+_LARGE = 0.97
+_QUANTILES = ((0.5, 0.75), (0.9, _LARGE))
 _WORST = (1.0, 1.0)
 
 
@@ -35,10 +36,13 @@ def coarsest(*precisions: str) -> str:
     return max(precisions, key=PRECISIONS.index)
 
 
-def measure(errors: Tensor, noise: Tensor, *, spare_outliers: bool) -> Measure:
+def measure(
+    errors: Tensor, noise: Tensor, *, spare_outliers: bool, decoded: Tensor | None = None
+) -> Measure:
     """Compare the typical, the large and the largest of each, and return the worst case.
 
     With experts, a near-tie in a router sends a token elsewhere, so no single token proves a fault.
+    The errors that `decoded` marks are then judged apart too, or the prompts would drown them.
     """
     if not errors.isfinite().all():
         return Measure(torch.inf, noise.median().item())
@@ -47,6 +51,8 @@ def measure(errors: Tensor, noise: Tensor, *, spare_outliers: bool) -> Measure:
         Measure(errors.quantile(of_errors).item(), noise.quantile(of_noise).item())
         for of_errors, of_noise in quantiles
     ]
+    if spare_outliers and decoded is not None and decoded.any():
+        measures.append(Measure(errors[decoded].median().item(), noise.quantile(_LARGE).item()))
     return max(measures, key=lambda each: each.ratio)
 
 

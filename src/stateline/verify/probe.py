@@ -1,5 +1,6 @@
 """An engine that decodes greedily, and returns traces."""
 
+import gc
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,9 @@ from stateline.driver import Driver
 from stateline.frontend.job import Job
 from stateline.frontend.prompts import Prompt
 from stateline.layers.decoder import Decoder
+from stateline.models.config import Config
 from stateline.outputs import Logprob, RequestOutput
+from stateline.quantization.scheme import read_scheme
 from stateline.sampling_params import SamplingParams
 from stateline.verify.taps import Taps
 from stateline.verify.trace import TOP, Top, Trace
@@ -49,7 +52,13 @@ class Probe(Driver):
 
     @property
     def is_stored_quantised(self) -> bool:
-        return bool(self._files.config.get("quantization_config"))
+        return read_scheme(Config(self._files.config, self.config.hf_overrides)) is not None
+
+    def holds(self, case: Case) -> bool:
+        """Whether a case that was made for another engine is within this one's limits."""
+        limit, (prompt, length) = self.facts.max_model_len, case
+        fits = limit is None or len(prompt.token_ids) + length <= limit
+        return fits and len(prompt.encoder_inputs) <= self.facts.max_encoder_inputs
 
     def count(self, metric: str) -> int:
         return int(sum(each.value for each in self.metrics() if each.name == f"vllm:{metric}"))
@@ -81,6 +90,12 @@ class Probe(Driver):
             (trace,) = self.together([case])
         trace.streams, trace.encoded = taps.streams(), taps.encoded()
         return trace
+
+
+def release_memory() -> None:
+    """Until then, a GPU counts the memory of a model that is gone as used."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _trace(output: RequestOutput, count: int) -> Trace:

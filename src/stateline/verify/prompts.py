@@ -1,13 +1,10 @@
 """The prompts that are compared: the user's, and built-in ones that fit any model."""
 
-import json
 import random
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from stateline.errors import InvalidArgumentError
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.readers import SourceReader, TextReader
 from stateline.frontend.tokenizer import Tokenizer
@@ -34,21 +31,6 @@ _TEXTS = (
     "channel never lies in the same place for two years together, so they mark it each spring "
     "with willow poles. A traveller who follows the river from the mill to the sea will pass",
 )
-
-
-def read_prompt_file(path: Path) -> list[object]:
-    """A prompt on each line: in JSON if the file's name ends in .jsonl, and otherwise as text."""
-    try:
-        lines = [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
-        prompts = list(map(json.loads if path.suffix == ".jsonl" else str, lines))
-    except (OSError, ValueError) as error:
-        raise InvalidArgumentError(
-            f"Can't read the prompts in {path} ({error}). Give UTF-8 with a prompt on each line: "
-            "as text, or as JSON in a .jsonl file."
-        ) from None
-    if not prompts:
-        raise InvalidArgumentError(f"{path} has no prompts. Put one on each line.")
-    return [{"prompt_token_ids": each} if isinstance(each, list) else each for each in prompts]
 
 
 def make_cases(

@@ -1,6 +1,5 @@
 """Feeds the engine's tokens to a reference: in float32, and again with the engine's rounding."""
 
-import gc
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -14,7 +13,7 @@ from stateline.console import logger
 from stateline.errors import StatelineError
 from stateline.frontend.prompts import Prompt
 from stateline.verify import noise
-from stateline.verify.probe import Case
+from stateline.verify.probe import Case, release_memory
 from stateline.verify.trace import Trace, logprob_errors, relative_errors
 
 ENCODER, EMBEDDING, HEAD = "encoder", "embedding", "head"
@@ -93,8 +92,7 @@ def _loaded(reference: Reference, precision: str, *, disturbed: bool = False) ->
         yield
     finally:
         reference.unload()
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_memory()
 
 
 def _errors(

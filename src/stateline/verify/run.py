@@ -19,10 +19,11 @@ from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
 from stateline.models import Model, build_model
 from stateline.plan import ModelFacts
+from stateline.quantization.declaring import Fp8Model
 from stateline.verify import features, transformers_reference
 from stateline.verify.judge import Judge, check_of_layers
 from stateline.verify.own_reference import OwnReference
-from stateline.verify.probe import Case, Probe
+from stateline.verify.probe import Case, Probe, release_memory
 from stateline.verify.prompts import LENGTHS, make_cases
 from stateline.verify.reference import IncomparableError, Reference, compare
 from stateline.verify.report import Report
@@ -98,7 +99,7 @@ def _choose_reference(
     devices = [facts.device.partition(":")[0], "cpu"]
     if config.load_format == "dummy":
         why, devices = "the weights are random", devices[:1]  # another device would draw others
-    elif translated.get("quantization_config"):
+    elif isinstance(model, Fp8Model):
         why = "the checkpoint is quantised"
     elif not transformers_reference.knows(translated.get("model_type")):
         why = "transformers has no such model"
@@ -113,6 +114,7 @@ def _choose_reference(
 
 def _first_with_room(devices: Sequence[str], model: Model) -> str:
     needed = _HEADROOM * sum(weight.nbytes(torch.float32) for weight in weights_of(model.decoder))
+    release_memory()
     for device in devices:
         if needed < free_bytes(torch.device(device)):
             return device

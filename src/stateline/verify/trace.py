@@ -35,6 +35,12 @@ class Trace:
     encoded: Tensor | None = None
 
     @property
+    def decoded(self) -> Tensor:
+        """Marks the positions of `top` that come from decoding: the output's, but for its first."""
+        count = len(self.top.logprobs)
+        return torch.arange(count) > count - len(self.chosen)
+
+    @property
     def prompt_top(self) -> Top:
         return self.top.rows(slice(-len(self.chosen)))
 

@@ -137,3 +137,4 @@ class ModelFacts:
     kv_bytes_per_token: int
     attention_width: int  # query heads times head size, summed over the layers
     max_encoder_inputs: int = 0  # images or source texts in one request
+    uses_graphs: bool = False

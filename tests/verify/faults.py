@@ -9,6 +9,8 @@ import torch
 
 from stateline.arguments import check_arguments
 from stateline.cache.memory import Memory
+from stateline.kernels import Span
+from stateline.kernels import triton as triton_kernels
 from stateline.kernels.torch import mamba2
 from stateline.verify.run import verify
 from stateline.worker import placement
@@ -91,7 +93,12 @@ def keep_stale_states(monkeypatch):
         state = tiles.gather(group.state_pages).float().nan_to_num().clamp(-10, 10)
         return state.unflatten(1, (groups, -1))
 
+    def locate_as_if_folded(step, progress, locate=triton_kernels.locate):
+        locate(step, progress)
+        step.spans[step.short_count :, Span._fields.index("folded")].clamp_(min=1)
+
     monkeypatch.setattr(mamba2, "_read_checkpoint", read_without_clearing)
+    monkeypatch.setattr(triton_kernels, "locate", locate_as_if_folded)
 
 
 def scaled_when(is_so, factor=1.5):

@@ -51,9 +51,10 @@ def test_a_convolution_that_forgets_between_chunks(checkpoint, monkeypatch, dtyp
 
 
 @DTYPES
-def test_a_stale_state(checkpoint, monkeypatch, dtype):
+@DEVICES
+def test_a_stale_state(checkpoint, monkeypatch, dtype, device):
     faults.keep_stale_states(monkeypatch)
-    report = run_verify(checkpoint("mamba2"), dtype)
+    report = run_verify(checkpoint("mamba2"), dtype, device=device)
     assert report.first_bad_layer.name == "layer 0"
     assert "repeated" in report.failed
 
@@ -121,7 +122,8 @@ def test_a_token_that_is_not_the_likeliest_is_no_tie(checkpoint, monkeypatch):
 
 
 @DTYPES
-def test_a_tie_is_rounding(checkpoint, tmp_path, monkeypatch, dtype):
+@DEVICES
+def test_a_tie_is_rounding(checkpoint, tmp_path, monkeypatch, dtype, device):
     """Each odd token's logit equals its even neighbour's, but for the engine's last bit."""
     folder = shutil.copytree(checkpoint("llama"), tmp_path / "tied")
     tensors = load_file(folder / "model.safetensors")
@@ -131,11 +133,11 @@ def test_a_tie_is_rounding(checkpoint, tmp_path, monkeypatch, dtype):
 
     def logits(*arguments):
         found = exact_logits(*arguments)
-        found[:, 1::2] = found[:, 1::2].nextafter(torch.tensor(torch.inf))
+        found[:, 1::2] = found[:, 1::2].nextafter(found.new_full((), torch.inf))
         return found
 
     monkeypatch.setattr(Decoder, "logits", logits)
-    report = run_verify(folder, dtype)
+    report = run_verify(folder, dtype, device=device)
     assert report.verdict == "rounding"
     engine, reference = report.checks[1].partings[0].sides
     assert engine.chosen == reference.chosen + 1

@@ -64,11 +64,13 @@ def on_other_engines(
         yield Variant("graphs", obstacle)
     else:
         with _start("CUDA graphs", usual) as probe:
-            yield Variant("graphs", "in a batch", probe.together(cases))
+            if probe.facts.uses_graphs:
+                yield Variant("graphs", "in a batch", probe.together(cases))
+            else:
+                yield Variant("graphs", "they can't hold gloo's collectives")
 
-    if (
-        config.enable_prefix_caching
-    ):  # with the user's drafts, since faults hide where features meet
+    if config.enable_prefix_caching:
+        # With the user's drafts, since faults hide where features meet.
         yield _cached(replace(usual, speculative_config=config.speculative_config), cases)
     else:
         yield Variant("cached", _OFF)

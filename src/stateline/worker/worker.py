@@ -81,6 +81,7 @@ class Worker:
             max_num_seqs=limits.max_num_seqs,
             max_num_batched_tokens=limits.max_num_batched_tokens,
             max_encoder_inputs=limits.max_encoder_inputs,
+            uses_graphs=self._uses_graphs,
         )
         self._report(requested, limits)
 

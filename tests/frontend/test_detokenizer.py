@@ -44,6 +44,16 @@ def test_sentencepiece_keeps_every_space(piece_tokenizer, text):
     assert play(piece_tokenizer, whole[len(prompt) :])[0].text == " " + text
 
 
+@given(st.data())
+def test_text_that_is_read_only_at_the_end_is_the_same(piece_tokenizer, data):
+    ids = st.integers(0, piece_tokenizer.backend.get_vocab_size() - 1)
+    token_ids, skip = data.draw(st.lists(ids, min_size=1, max_size=12)), data.draw(st.booleans())
+    streamed, at_once = (
+        play(piece_tokenizer, token_ids, step=step, skip_special_tokens=skip)[0] for step in (1, 99)
+    )
+    assert streamed.text == at_once.text
+
+
 def test_a_stray_byte_spoils_only_itself(piece_tokenizer):
     pieces = ["<0x0A>", "<0xF0>", "▁the", "▁the"]
     token_ids = [piece_tokenizer.backend.token_to_id(piece) for piece in pieces]

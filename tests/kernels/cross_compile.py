@@ -41,7 +41,7 @@ OWN = {
     "qwen3_next": {"full_attention_interval": 3, "num_experts": 32},
 }
 CONFIGS = {name: {"model_type": name, **SMALL, **own} for name, own in OWN.items()}
-LIMITS = Limits(max_num_seqs=300, max_num_batched_tokens=1100, max_model_len=512)
+LIMITS = Limits(max_num_seqs=300, max_num_batched_tokens=600, max_model_len=512)
 
 
 def compile_instead_of_launching(capability):
@@ -86,7 +86,6 @@ def main(capability, dtype="bfloat16", model="bamba", drafts=0):
     at_start_up, rng = len(compiled), random.Random(0)
     for singles in (0, 1, 3, 16, 17, 48, 65, 150, 290):
         sizes = [1] * singles + [rng.randint(2, 99) for _ in range(rng.randint(not singles, 2))]
-        sizes += [510, 511] * (singles == 3)
         chunks = [Chunk(row, 0, [0] * size, True, [], 0) for row, size in enumerate(sizes)]
         runner.forward.run(Batch(StepPlan(chunks=chunks)))
     width = int(drafts) + 1

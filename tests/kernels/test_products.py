@@ -1,12 +1,10 @@
-"""The products that stand in for cuBLAS's on Hopper, against float64."""
+"""The product that stands in for cuBLAS's on Hopper, against float64."""
 
 import pytest
 import torch
-from torch.nn import functional as F
 
-from stateline.kernels.triton.activated_product import activated_product
 from stateline.kernels.triton.common import is_hopper
-from stateline.kernels.triton.products import thin_product
+from stateline.kernels.triton.products import Tiling, thin_product, thin_tiling
 from tests.kernels.harness import DEVICE, DTYPES, assert_close, randn
 
 pytestmark = [
@@ -22,20 +20,20 @@ def operands(tokens, rows, width, dtype):
     return x, weight, x.double() @ weight.double().T
 
 
-@pytest.mark.parametrize("shape", [(2, 70, 24), (16, 130, 512), (5, 64, 600)])
-def test_thin_product(dtype, shape):
+@pytest.mark.parametrize(
+    ("shape", "tiling"),
+    [
+        ((2, 70, 24), Tiling(16, 256, 4)),
+        ((16, 130, 512), Tiling(16, 256, 4)),
+        ((37, 64, 600), Tiling(64, 128, 3)),
+        *(
+            pytest.param(shape, thin_tiling(*shape), marks=pytest.mark.gpu)
+            for shape in [(5, 4096, 14336), (64, 18560, 4096), (40, 16768, 4096), (48, 4096, 8192)]
+        ),
+    ],
+)
+def test_thin_product(dtype, shape, tiling):
     x, weight, product = operands(*shape, dtype)
     bias = randn(len(weight), dtype=dtype)
-    assert_close(thin_product(x, weight, None), product, dtype)
-    assert_close(thin_product(x, weight, bias), product + bias, dtype)
-
-
-@pytest.mark.parametrize(
-    "shape",
-    [(130, 272, 72), (2100, 32, 8), pytest.param((5000, 18432, 3072), marks=pytest.mark.gpu)],
-)
-def test_activated_product(dtype, shape):
-    x, weight, product = operands(*shape, dtype)
-    gate, up = product.chunk(2, dim=1)
-    assert_close(activated_product(x, weight, "silu", True), F.silu(gate) * up, dtype)
-    assert_close(activated_product(x, weight, "relu2", False), product.relu() ** 2, dtype)
+    assert_close(thin_product(x, weight, None, tiling), product, dtype)
+    assert_close(thin_product(x, weight, bias, tiling), product + bias, dtype)

@@ -48,10 +48,11 @@ def distribution(logits, temperature, min_p, top_k, top_p):
 @pytest.mark.parametrize("form", FORMS)
 def test_the_winner_is_that_of_a_full_sort(form, vocab_size, tied):
     torch.manual_seed(0)
-    settings = SETTINGS * 2
+    settings = SETTINGS * 3
     logits = randn(len(settings), vocab_size) * 3
     logits = logits.round() if tied else logits
-    logits[len(SETTINGS) :, 20:] = -torch.inf  # fewer are left than some top_k asks for
+    logits[len(SETTINGS) : -len(SETTINGS), 20:] = -torch.inf  # fewer than some top_k asks for
+    logits[-len(SETTINGS) :, :-20] = -torch.inf  # whole blocks without a token
     seeds, positions = torch.randint(2**63 - 1, (len(settings),)), torch.arange(len(settings))
 
     token_ids = sample(form, logits, settings, seeds, positions)

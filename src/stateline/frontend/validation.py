@@ -41,7 +41,8 @@ def check_prompt(
             f"{name} has {len(token_ids)} tokens, which leaves no room for output within "
             f"max_model_len ({facts.max_model_len}). Shorten it, or raise max_model_len."
         )
-    check_in_vocabulary(name, set(token_ids) - {image_token_id}, facts.vocab_size)
+    text = token_ids if image_token_id is None else set(token_ids) - {image_token_id}
+    check_in_vocabulary(name, text, facts.vocab_size)
 
 
 def _checked_copy(given: object, vocab_size: int, tokenizer: Tokenizer | None) -> SamplingParams:

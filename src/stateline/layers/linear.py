@@ -4,7 +4,6 @@ from torch import Tensor, nn
 
 from stateline.distributed import Group, Share
 from stateline.kernels import Context, Kernels
-from stateline.kernels.interface.core import Activation
 from stateline.layers.matrix import Matrix
 from stateline.layers.weight import Weight, uniform
 
@@ -65,14 +64,3 @@ class Linear(nn.Module):
         else:
             y = kernels.linear(x, weight.data, bias)
         return self.combine(y) if self.combine else y
-
-    def activated(self, x: Tensor, activation: Activation, gated: bool, context: Context) -> Tensor:
-        """If `gated`, the activation of the first half of the outputs, times the second half."""
-        kernels = context.kernels
-        if not (self.weight.narrow or self.bias or self.combine):
-            fused = kernels.activated_linear(x, self.weight.data, activation, gated)
-            if fused is not None:
-                return fused
-        y = self(x, context)
-        gate, factor = y.chunk(2, dim=1) if gated else (y, None)
-        return kernels.activate(gate, activation, factor)

@@ -40,7 +40,8 @@ class GatedMLP(Splittable):
         self.down.split_inputs(channels, group)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.down(self.gate_up.activated(x, self.activation, True, context), context)
+        gate, up = self.gate_up(x, context).chunk(2, dim=1)
+        return self.down(context.kernels.activate(gate, self.activation, up), context)
 
 
 class MLP(Splittable):
@@ -65,4 +66,5 @@ class MLP(Splittable):
         self.down.split_inputs(channels, group)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.down(self.up.activated(x, self.activation, False, context), context)
+        hidden = context.kernels.activate(self.up(x, context), self.activation, None)
+        return self.down(hidden, context)

@@ -18,10 +18,10 @@ def update_tables(arena: Arena, plan: StepPlan) -> None:
             table = arena.cross_table[admission.row]
             table[: len(pages_of_inputs)] = upload(pages_of_inputs, device)
     if plan.kv_pages:
-        entries = [
-            (row, index, page)
-            for row, first_index, pages in plan.kv_pages
-            for index, page in enumerate(pages, first_index)
-        ]
-        rows, indices, page_ids = upload(entries, device).unbind(1)
-        arena.kv_table[rows, indices] = page_ids.int()
+        places: list[int] = []
+        page_ids: list[int] = []
+        for row, first_index, added in plan.kv_pages:
+            first = row * arena.kv_table.shape[1] + first_index
+            places += range(first, first + len(added))
+            page_ids += added
+        arena.kv_table.view(-1)[upload(places, device)] = upload(page_ids, device, np.int32)

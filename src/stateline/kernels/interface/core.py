@@ -44,11 +44,6 @@ class CoreKernels(Protocol):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
-    def activated_linear(
-        self, x: Tensor, weight: Tensor, activation: Activation, gated: bool
-    ) -> Tensor | None:
-        """`linear` and then `activate` as one kernel, or None where the two are no slower."""
-
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
         """The output head's product, in float32."""
 

@@ -10,13 +10,12 @@ from stateline.kernels.torch.locate import locate
 from stateline.kernels.torch.mamba1 import mamba1_scan
 from stateline.kernels.torch.mamba2 import mamba2_scan
 from stateline.kernels.torch.pages import copy_pages
-from stateline.kernels.torch.products import activated_linear, linear, logits, pack
+from stateline.kernels.torch.products import linear, logits, pack
 from stateline.kernels.torch.rope import rope_and_store
 from stateline.kernels.torch.sampling import sample
 
 __all__ = [
     "activate",
-    "activated_linear",
     "add_norm",
     "attention",
     "causal_conv",

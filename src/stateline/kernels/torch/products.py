@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stateline.kernels.interface.core import Activation
-
 _TYPICAL_TOKENS = 16  # a hint for the packed layout
 
 
@@ -19,10 +17,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _suits_onednn(weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
-
-
-def activated_linear(x: Tensor, weight: Tensor, activation: Activation, gated: bool) -> None:
-    """This form fuses nothing."""
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 Lengths and counts are never specialised on, so that no step compiles anything new.
 """
 
-from stateline.kernels.triton.activated_product import activated_linear
 from stateline.kernels.triton.attention import attention, cross_attention, encoder_attention
 from stateline.kernels.triton.conv import causal_conv
 from stateline.kernels.triton.delta_net import delta_net_scan
@@ -20,7 +19,6 @@ from stateline.kernels.triton.sampling import sample
 
 __all__ = [
     "activate",
-    "activated_linear",
     "add_norm",
     "attention",
     "causal_conv",

@@ -25,7 +25,7 @@ def shared_memory() -> int:
 
 @cache
 def is_hopper() -> bool:
-    """Our own matrix products have been timed against cuBLAS's on this generation only."""
+    """Some configurations have been timed on this generation only."""
     target = target_info.current_target()
     return target is not None and target.arch == 90
 

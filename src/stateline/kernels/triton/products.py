@@ -1,5 +1,7 @@
 """Matrix products: cuBLAS's, except for a few tokens."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -12,8 +14,23 @@ from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_fo
 
 _WEIGHTS_TO_A_PROGRAM = 8192
 _WIDEST_VECTOR = 32768  # a program holds whole rows in its registers
-_FEW_TOKENS = 16
 _ROWS_TO_A_PROGRAM = 64
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    step: int  # columns at a time
+    stages: int
+
+
+_FEW = Tiling(16, 256, 4)
+# From 33 to 64 tokens, who is ahead depends on how a matrix's rows fill the card. With these
+# shapes, those of the larger Mamba-2 models, we are by 4 to 9%.
+_SOME = {
+    (18560, 4096): Tiling(64, 64, 4),
+    (16768, 4096): Tiling(64, 128, 3),
+    (4096, 8192): Tiling(64, 128, 6),
+}
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -23,8 +40,8 @@ def pack(weight: Tensor) -> Tensor:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.shape[0] == 1 and x.shape[1] <= _WIDEST_VECTOR:
         return matrix_vector(x, weight, bias, x.dtype)
-    if x.shape[0] <= _FEW_TOKENS and x.itemsize == 2 and is_hopper():
-        return thin_product(x, weight, bias)
+    if x.itemsize == 2 and is_hopper() and (tiling := thin_tiling(x.shape[0], *weight.shape)):
+        return thin_product(x, weight, bias, tiling)
     return F.linear(x, weight, bias)
 
 
@@ -47,12 +64,18 @@ def matrix_vector(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.d
     return out
 
 
-def thin_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def thin_tiling(tokens: int, rows: int, width: int) -> Tiling | None:
+    if tokens <= _FEW.tokens:
+        return _FEW
+    return _SOME.get((rows, width)) if power_of_two(tokens) == 64 else None
+
+
+def thin_product(x: Tensor, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Tensor:
     """Unlike cuBLAS's, it overlaps its start and its end with its neighbours."""
     (rows, width), out = weight.shape, x.new_empty(len(x), len(weight))
     _thin_product[(ceil_div(rows, _ROWS_TO_A_PROGRAM),)](
-        x, weight, bias, out, len(x), x.stride(0), rows, width, _FEW_TOKENS, _ROWS_TO_A_PROGRAM,
-        STEP=256, num_stages=4, **overlapped(),
+        x, weight, bias, out, len(x), x.stride(0), rows, width, tiling.tokens, _ROWS_TO_A_PROGRAM,
+        tiling.step, num_stages=tiling.stages, **overlapped(),
     )  # fmt: skip
     return out
 

@@ -17,6 +17,7 @@ from stateline.kernels.triton.common import power_of_two
 
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = (constexpr(value) for value in MULTIPLIERS)
 _INF = constexpr(float("inf"))
+_LOWEST = constexpr(-3e38)  # finite, so that a block with no allowed token gives no NaN
 
 
 def sample(logits: Tensor, rows: Tensor, sampling: SamplingRows, progress: Progress) -> Tensor:
@@ -40,28 +41,30 @@ def _sample(
     temperature, min_p = tl.load(settings + 4 * row), tl.load(settings + 4 * row + 1)
     top_k, top_p = tl.load(settings + 4 * row + 2), tl.load(settings + 4 * row + 3)
 
-    best, where = tl.full((BLOCK,), -_INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, V, BLOCK):
-        token, values = _load(logits, first, V, BLOCK)
-        best, where = _keep_better(best, where, values, token)
-    largest, winner = _winner(best, where)
+    floor, winner = -_INF, 0
+    if (temperature == 0) | (min_p > 0) | (top_k > 0):
+        best, where = tl.full((BLOCK,), -_INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
+        for first in range(0, V, BLOCK):
+            token, values = _load(logits, first, V, BLOCK)
+            best, where = _keep_better(best, where, values, token)
+        top, winner = _winner(best, where)
+        if min_p > 0:
+            floor = top + temperature * tl.log(min_p)
+        if (top_k > 0) & (temperature > 0):
+            floor = tl.maximum(floor, _kth_largest(logits, top_k.to(tl.int32), top, V, BLOCK))
 
     if temperature > 0:
-        floor = -_INF
-        if min_p > 0:
-            floor = largest + temperature * tl.log(min_p)
-        if top_k > 0:
-            floor = tl.maximum(floor, _kth_largest(logits, top_k.to(tl.int32), largest, V, BLOCK))
         keys = _noise_keys(tl.load(seeds + row), tl.load(lengths + row))
-        mass, winner = _draw(logits, floor, False, largest, temperature, keys, V, BLOCK)
-        # A winner outside the nucleus rules out itself and all that are less likely. The pass
-        # that finds this out also draws the next winner, so most rows need only one.
-        undecided = top_p < 1
+        largest, mass, winner = _draw(logits, floor, False, temperature, keys, V, BLOCK)
+        # A winner outside the nucleus rules out itself and all that are less likely.
+        undecided, beyond, level = top_p < 1, (1 - top_p) * mass, -_INF
         while undecided:
-            floor = tl.load(logits + winner)
-            likelier, rival = _draw(logits, floor, True, largest, temperature, keys, V, BLOCK)
-            undecided = (likelier > 0) & (likelier >= top_p * mass)
-            winner = tl.where(undecided, rival, winner)
+            ruled_out, level = level, tl.load(logits + winner)
+            tail = _tail_weight(logits, floor, level, largest, temperature, beyond, V, BLOCK)
+            # The level must rise, so that the loop ends whatever the logits are.
+            undecided = (ruled_out < level) & (level < largest) & (tail <= beyond)
+            if undecided:
+                winner = _draw(logits, level, True, temperature, keys, V, BLOCK)[2]
     tl.store(token_ids + tl.program_id(0), winner)
     tl.store(last_token_ids + row, winner)
 
@@ -88,20 +91,43 @@ def _winner(best: tensor, where: tensor) -> tuple[tensor, tensor]:
 
 @triton.jit
 def _draw(
-    logits: tensor, floor: tensor, STRICT: constexpr, largest: tensor, temperature: tensor,
-    keys: tl.tuple, V: constexpr, BLOCK: constexpr,
-) -> tuple[tensor, tensor]:  # fmt: skip
-    """The total weight of the tokens above `floor`, and the winner among them."""
+    logits: tensor, floor: tensor, STRICT: constexpr, temperature: tensor, keys: tl.tuple,
+    V: constexpr, BLOCK: constexpr,
+) -> tuple[tensor, tensor, tensor]:  # fmt: skip
+    """Of the tokens above `floor`: the largest logit, the weight relative to it, and the winner."""
     best, where = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
-    mass = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, V, BLOCK):
+    largest, mass = tl.full((), _LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for first in tl.range(0, V, BLOCK, num_stages=3):
         token, values = _load(logits, first, V, BLOCK)
-        kept = values > floor if STRICT else values >= floor
-        weight = tl.where(kept, tl.exp((values - largest) * (1 / temperature)), 0.0)
-        mass += weight
+        values = tl.where(values > floor if STRICT else values >= floor, values, -_INF)
+        before, largest = largest, tl.maximum(largest, tl.max(values))
+        kept, weight = _weight(before, largest, temperature), _weight(values, largest, temperature)
+        mass = mass * kept + weight
         # This is the exponential of logit plus Gumbel noise, which saves a logarithm.
-        best, where = _keep_better(best, where, weight / _exponential_noise(token, keys), token)
-    return tl.sum(mass), _winner(best, where)[1]
+        scores = weight / _exponential_noise(token, keys)
+        best, where = _keep_better(best * kept, where, scores, token)
+    return largest, tl.sum(mass), _winner(best, where)[1]
+
+
+@triton.jit
+def _tail_weight(
+    logits: tensor, floor: tensor, level: tensor, largest: tensor, temperature: tensor,
+    enough: tensor, V: constexpr, BLOCK: constexpr,
+) -> tensor:  # fmt: skip
+    """Of the tokens from `floor` up to one at `level`, counted only until it is over `enough`."""
+    own, first = _weight(level, largest, temperature), tl.zeros((), tl.int32)
+    total = tl.where(own > enough, own, 0.0)  # for a trained model, this usually settles it
+    while (total <= enough) & (first < V):
+        _, values = _load(logits, first, V, BLOCK)
+        counted = (values >= floor) & (values <= level)
+        total += tl.sum(tl.where(counted, _weight(values, largest, temperature), 0.0))
+        first += BLOCK
+    return total
+
+
+@triton.jit
+def _weight(logit: tensor, largest: tensor, temperature: tensor) -> tensor:
+    return tl.exp((logit - largest) * (1 / temperature))
 
 
 @triton.jit

@@ -49,7 +49,7 @@ def dummy_checkpoint(folder):
         weight.arrange = None
     load_weights(model, files, "dummy", torch.device("cuda"), torch.bfloat16)
     for weight in weights_of(model.decoder):
-        parts = weight.data.split(list(weight.segments.values()))
+        parts = weight.data.cpu().split(list(weight.segments.values()))
         stored.update(zip(weight.segments, parts, strict=True))
     return stored
 

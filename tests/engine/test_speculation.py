@@ -95,9 +95,17 @@ def test_drafts_across_a_boundary_of_the_scans_chunks(checkpoint, kind, path):
 @on_both_paths
 def test_one_token_chunks_beside_a_speculating_request(checkpoint, path):
     folder = checkpoint("bamba")
-    llm = make_llm(folder, path, speculative_config=ngrams(4), max_num_batched_tokens=6)
-    results = llm.generate(random_prompts(6, 9, 1), scored(20, **FEW_TOKENS), use_tqdm=False)
-    assert_matches_oracle(folder, results)
+    llm = make_llm(folder, path, speculative_config=ngrams(4), max_num_batched_tokens=10)
+    worker, steps = engine_of(llm).worker, []
+
+    def submit(plan, submit=worker.submit):
+        steps.append((plan.width, [len(chunk.token_ids) for chunk in plan.chunks]))
+        return submit(plan)
+
+    worker.submit = submit
+    params = [scored(tokens, **FEW_TOKENS) for tokens in (30, 6, 6)]
+    assert_matches_oracle(folder, llm.generate(random_prompts(10, 6, 1), params, use_tqdm=False))
+    assert (5, [1, 1]) in steps
     assert accepted(llm)
 
 

@@ -1,5 +1,6 @@
 """Published shapes on the GPU, with random weights. The folder is given by STATELINE_SHARED."""
 
+import gc
 import json
 import os
 from pathlib import Path
@@ -36,6 +37,7 @@ def real_text(vocab_size):
 
 
 def run_ours(folder):
+    gc.collect()  # the models of an earlier test have reference cycles
     llm = LLM(folder, **DUMMY, max_num_seqs=4, max_num_batched_tokens=500)
     params = scored(128, temperature=1, seed=0, logprobs=8, prompt_logprobs=8)
     return llm.generate(real_text(llm.facts.vocab_size), params, use_tqdm=False)
@@ -55,6 +57,7 @@ def dummy_checkpoint(folder):
 
 
 def transformers_logprobs(folder, stored, dtype, results):
+    gc.collect()
     config = AutoConfig.from_pretrained(folder)
     config.chunk_size = config.mamba_chunk_size = 64  # its scan needs gigabytes at 256
     with torch.device("cuda"):

@@ -67,7 +67,8 @@ def convolution_forgets_between_chunks(decoder):
         _, step = given
         if step.long_count:
             window, rows = step.arena.tiles[convolution.window], step.spans[step.short_count :, 0]
-            window.slots[window.index(step.arena.state_table[rows.long()].long())] = 0
+            at = window.index(step.arena.state_table[rows.long()].long())
+            window.slots[at] = window.slots.new_zeros(())  # a graph can't hold a copy of a number
 
     mixer(decoder, 0).conv.register_forward_pre_hook(forget)
 

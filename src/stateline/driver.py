@@ -1,8 +1,10 @@
 """Joins the frontend to an engine in this process, and steps it until a batch is done."""
 
+import gc
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from stateline.arguments import Settings
 from stateline.config import EngineConfig
@@ -14,6 +16,19 @@ from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.files import ModelFiles
 from stateline.outputs import Metric
 from stateline.plan import ModelFacts
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A step's many objects die with it. Collections in its midst would count them as long-lived,
+    and so bring on full ones, each of which walks all of torch while the device waits."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Driver(Frontend):
@@ -52,7 +67,8 @@ class Driver(Frontend):
             try:
                 sequences = self._submit(jobs)
                 while self._engine.has_work:
-                    finished = self._step(sequences)
+                    with _collector_paused():
+                        finished = self._step(sequences)
                     if on_finished and finished:
                         on_finished(finished)
                     if on_step:

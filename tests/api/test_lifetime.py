@@ -60,6 +60,22 @@ def test_a_second_ctrl_c_during_the_reset_leaves_the_llm_usable(llm, monkeypatch
     assert tokens(llm) == expected
 
 
+@pytest.mark.parametrize("switch", [gc.enable, gc.disable])
+def test_the_collector_rests_during_a_step_and_is_left_as_it_was(llm, monkeypatch, switch):
+    def interrupted(_):
+        assert not gc.isenabled()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Engine, "step", interrupted)
+    try:
+        switch()
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate("a", use_tqdm=False)
+        assert gc.isenabled() == (switch is gc.enable)
+    finally:
+        gc.enable()
+
+
 def test_threads_can_share_an_llm(llm):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(tokens, [llm] * 3)) == [tokens(llm)] * 3

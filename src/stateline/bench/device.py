@@ -1,4 +1,4 @@
-"""Measures how fast a device copies and multiplies."""
+"""Measures how fast a device moves bytes and multiplies."""
 
 import time
 from collections.abc import Callable
@@ -24,12 +24,9 @@ def measure_speeds(device_name: str, dtype_name: str) -> Speeds:
             samples.append((time.perf_counter() - started) / calls)
         return min(samples)
 
-    source, target = torch.ones(2, copy_bytes // 4, dtype=torch.float32, device=device)
-    # A plain copy goes through a GPU's copy engine, which a kernel can beat.
-    copy_seconds = min(
-        best_seconds(lambda: target.copy_(source)),
-        best_seconds(lambda: torch.neg(source, out=target)),
-    )
+    source, target = both = torch.ones(2, copy_bytes // 4, dtype=torch.float32, device=device)
+    # Decoding mostly reads, which can be faster than reading and writing by turns.
+    copy_seconds = min(best_seconds(lambda: target.copy_(source)), best_seconds(both.sum))
     left, right, product = torch.randn(3, side, side, dtype=dtype, device=device)
     product_seconds = best_seconds(lambda: torch.mm(left, right.T, out=product))
     return Speeds(2 * copy_bytes / copy_seconds, 2 * side**3 / product_seconds)

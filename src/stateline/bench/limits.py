@@ -9,7 +9,7 @@ _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
 class Speeds(NamedTuple):
-    bytes_per_s: float  # read plus written, in a copy
+    bytes_per_s: float  # read plus written
     flop_per_s: float
 
 

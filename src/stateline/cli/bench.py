@@ -50,7 +50,7 @@ def _print_table(report: dict[str, Any]) -> None:
     out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     out.print(f"{report['model']} in {facts['dtype']} on {facts['device_name']}")
     out.print(
-        f"The device copies {speeds['bytes_per_s'] / 1e9:,.0f} GB/s "
+        f"The device moves {speeds['bytes_per_s'] / 1e9:,.0f} GB/s "
         f"and multiplies at {speeds['flop_per_s'] / 1e12:,.2f} TFLOP/s."
     )
     out.print(

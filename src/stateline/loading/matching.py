@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from stateline.errors import ModelLoadError
-from stateline.layers.weight import weights_of
+from stateline.layers.weight import Index, weights_of
 from stateline.loading.formats import StoredTensor
 from stateline.models import Model
 
-_ROWS_COMPARED = 256
 EXAMPLES_SHOWN = 4
 
 
@@ -21,7 +20,7 @@ def match_tensors(
 ) -> dict[str, StoredTensor]:
     """The stored tensor for each declared name, in the order of the files.
 
-    It checks the whole model, whatever part this rank holds, so all ranks find the same faults.
+    Every rank checks the whole model's names and shapes, but reads only the values that it holds.
     """
     copies: dict[str, list[StoredTensor]] = defaultdict(list)
     for tensor in _unstack(model, stored):
@@ -36,8 +35,11 @@ def match_tensors(
 
     _check_dtypes([tensor for name in copies if name in shapes for tensor in copies[name]], source)
     _check_names_and_shapes(shapes, copies, source)
-    for tensors in copies.values():
-        _check_equal(tensors, source)
+    for weight in weights_of(model.decoder):
+        for name, first_row, rows in weight.stored_rows():
+            if len(copies.get(name, ())) > 1:
+                for index, _ in weight.pieces(first_row, rows):
+                    _check_equal(copies[name], index, source)
     return {name: tensors[0] for name, tensors in copies.items()}
 
 
@@ -97,12 +99,10 @@ def _check_names_and_shapes(
         )
 
 
-def _check_equal(copies: list[StoredTensor], source: str) -> None:
-    """Files are mapped, and a rank should read little beyond its shard, so rows are sampled."""
+def _check_equal(copies: list[StoredTensor], index: Index, source: str) -> None:
     first, *others = copies
-    rows = slice(None, None, max(first.shape[0] // _ROWS_COMPARED, 1))
     for other in others:
-        if not torch.equal(first.read()[rows], other.read()[rows]):
+        if not torch.equal(first.read()[index], other.read()[index]):
             raise ModelLoadError(
                 f"{source} stores one weight twice, as {first.name} and {other.name}, with "
                 "different values. If they are the embedding and the output head, the config "

@@ -4,6 +4,7 @@ import inspect
 import json
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,12 @@ from stateline.arguments import ARGUMENTS, FIXED
 Flags = dict[str, Any]  # those that were given, under their Python names
 Command = Callable[..., None]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")]
+ImageFiles = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--image", exists=True, dir_okay=False, help="An image to look at. May be repeated."
+    ),
+]
 
 APP_SETTINGS: dict[str, Any] = {
     "add_completion": False,

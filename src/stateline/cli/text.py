@@ -2,13 +2,12 @@
 
 import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from stateline.arguments import check_arguments
-from stateline.cli.flags import Flags, Model, with_shared_flags
+from stateline.cli.flags import Flags, ImageFiles, Model, with_shared_flags
 from stateline.console import console, logger
 from stateline.errors import InvalidArgumentError
 from stateline.sampling_params import SamplingParams
@@ -31,12 +30,7 @@ def generate(
     as_chat: Annotated[
         bool, typer.Option("--chat", help="Send the prompt as a message, and print the answer.")
     ] = False,
-    image_files: Annotated[
-        list[Path] | None,
-        typer.Option(
-            "--image", exists=True, dir_okay=False, help="An image to look at. May be repeated."
-        ),
-    ] = None,
+    image_files: ImageFiles = None,
     *,
     sampling: Flags,
     engine: Flags,

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from stateline.arguments import check_arguments
-from stateline.cli.flags import APP_SETTINGS, Flags, Model, with_shared_flags
+from stateline.cli.flags import APP_SETTINGS, Flags, ImageFiles, Model, with_shared_flags
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError
 
@@ -27,12 +27,7 @@ def verify(
             "--prompts", exists=True, dir_okay=False, help="A file with a prompt on each line."
         ),
     ] = None,
-    image_files: Annotated[
-        list[Path] | None,
-        typer.Option(
-            "--image", exists=True, dir_okay=False, help="An image to look at. May be repeated."
-        ),
-    ] = None,
+    image_files: ImageFiles = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 32,
     against: Annotated[
         list[str] | None,

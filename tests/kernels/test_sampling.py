@@ -1,11 +1,14 @@
 """The sampler, against a full sort."""
 
+from itertools import count
+
 import pytest
 import torch
 
 from stateline.kernels import Progress
 from stateline.kernels.interface.core import SamplingRows
-from stateline.kernels.torch.sampling import gumbel_noise
+from stateline.kernels.noise import LANES
+from stateline.kernels.torch.sampling import race
 from tests.kernels.harness import DEVICE, FORMS, kernels_of, randn
 
 SETTINGS = [  # temperature, min_p, top_k, top_p
@@ -43,8 +46,17 @@ def distribution(logits, temperature, min_p, top_k, top_p):
     return p / p.sum()
 
 
+def draw_by_rejection(logits, setting, seed, position):
+    nucleus, running = distribution(logits, *setting), distribution(logits, *setting[:3], 1)
+    for attempt in count():
+        winner = race(running.log(), seed, position, attempt)
+        if nucleus[winner]:
+            return winner
+        running *= logits > logits[winner]
+
+
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("vocab_size", [300, 9001, pytest.param(128256, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("vocab_size", [300, 17001, pytest.param(128256, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("form", FORMS)
 def test_the_winner_is_that_of_a_full_sort(form, vocab_size, tied):
     torch.manual_seed(0)
@@ -58,21 +70,23 @@ def test_the_winner_is_that_of_a_full_sort(form, vocab_size, tied):
     token_ids = sample(form, logits, settings, seeds, positions)
 
     for row, setting in enumerate(settings):
-        noise = gumbel_noise(int(seeds[row]), row, vocab_size, DEVICE)
-        assert token_ids[row] == (distribution(logits[row], *setting).log() + noise).argmax()
+        assert token_ids[row] == draw_by_rejection(logits[row], setting, int(seeds[row]), row)
 
 
-@pytest.mark.parametrize("varying", ["seed", "position"])
-def test_draws_follow_the_distribution(varying):
+@pytest.mark.parametrize(("varying", "top_p"), [("seed", 0.9), ("position", 0.5)])
+def test_draws_follow_the_distribution(varying, top_p):
     torch.manual_seed(0)
-    draws, setting, logits = 4000, (1.3, 0, 0, 0.9), randn(24)
+    draws, setting = 4000, (1.3, 0, 0, top_p)
+    logits = torch.full((LANES + 16,), -torch.inf, device=DEVICE)
+    logits[:24], logits[LANES:] = randn(24), randn(16)  # lanes of two tokens, and of one
     counting, fixed = torch.arange(draws), torch.full((draws,), 7)
     seeds, positions = (counting, fixed) if varying == "seed" else (fixed, counting)
     form = "triton" if DEVICE.type == "cuda" else "torch"
 
     token_ids = sample(form, logits.repeat(draws, 1), [setting] * draws, seeds, positions)
 
-    expected, counts = distribution(logits, *setting) * draws, token_ids.bincount(minlength=24)
+    expected = distribution(logits, *setting) * draws
+    counts = token_ids.bincount(minlength=len(logits))
     kept = expected > 0
     assert counts[~kept].sum() == 0
     freedom = kept.sum() - 1

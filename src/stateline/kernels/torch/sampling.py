@@ -1,12 +1,13 @@
-"""Gumbel-max sampling: the winner is the kept token with the largest logit plus noise."""
+"""Sampling by the two races of `kernels/noise.py`."""
 
 import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from stateline.kernels.interface.core import SamplingRows
-from stateline.kernels.noise import MULTIPLIERS
+from stateline.kernels.noise import LANES, MULTIPLIERS
 from stateline.kernels.step import Progress
 
 
@@ -17,38 +18,53 @@ def sample(logits: Tensor, rows: Tensor, sampling: SamplingRows, progress: Progr
         zip(*(values.tolist() for values in per_row), strict=True)
     ):
         if settings[0] > 0:
-            noise = gumbel_noise(seed, position, logits.shape[1], logits.device)
-            token_ids[index] = _draw(logits[index], noise, *settings)
+            token_ids[index] = _draw(logits[index], seed, position, *settings)
     progress.last_token_ids[rows] = token_ids
     return token_ids
 
 
-def gumbel_noise(seed: int, position: int, size: int, device: torch.device) -> Tensor:
-    low, high = torch.tensor([seed], device=device).view(torch.int32)
+def race(scores: Tensor, seed: int, position: int, attempt: int) -> int:
+    """Draw from the softmax of `scores`."""
+    low, high = torch.tensor([seed], device=scores.device).view(torch.int32)
     first_key = _scramble(low + _scramble(high + position))
-    second_key = _scramble(high ^ first_key)
-    token_ids = torch.arange(size, dtype=torch.int32, device=device)
-    bits = _scramble(_scramble(token_ids ^ first_key) + second_key)
+    keys = _scramble(first_key + attempt), _scramble(high ^ first_key)
+
+    size, lanes = len(scores), min(len(scores), LANES)
+    by_lane = F.pad(scores, (0, -size % lanes), value=-math.inf).view(-1, lanes)
+    token_ids = torch.arange(size, dtype=torch.int32, device=scores.device)
+    lane = int((by_lane.logsumexp(0) + _gumbel_noise(token_ids[:lanes], keys)).argmax())
+    members = token_ids[lane::LANES]
+    return int(members[(scores[members] + _gumbel_noise(members + LANES, keys)).argmax()])
+
+
+def _gumbel_noise(runners: Tensor, keys: tuple[Tensor, Tensor]) -> Tensor:
+    bits = _scramble(_scramble(runners ^ keys[0]) + keys[1])
     uniform = (_shift_right(bits, 9) + 0.5) * 2**-23
     return uniform.log_().neg_().log_().neg_()
 
 
 def _draw(
-    logits: Tensor, noise: Tensor, temperature: float, min_p: float, top_k: float, top_p: float
-) -> Tensor:
+    logits: Tensor,
+    seed: int,
+    position: int,
+    temperature: float,
+    min_p: float,
+    top_k: float,
+    top_p: float,
+) -> int:
     scaled = (logits - logits.max()) / temperature
     floor = math.log(min_p) if min_p else -math.inf
     if top_k:
         floor = max(floor, scaled.topk(int(top_k), sorted=False).values.min().item())
     scaled.masked_fill_(scaled < floor, -math.inf)
-    scores = scaled + noise
-    winner = scores.argmax()
+    winner = race(scaled, seed, position, attempt := 0)
     if top_p < 1:
         # A winner outside the nucleus rules out itself and all that are less likely.
         weights = scaled.exp()
         nucleus = top_p * weights.sum()
         while (likelier := scaled > scaled[winner]).any() and weights @ likelier.float() >= nucleus:
-            winner = scores.where(likelier, -math.inf).argmax()
+            attempt += 1
+            winner = race(scaled.where(likelier, -math.inf), seed, position, attempt)
     return winner
 
 

@@ -1,7 +1,7 @@
-"""Gumbel-max sampling in a few passes over a row, with no sort.
+"""Sampling in a few passes over a row, with no sort.
 
-Each filter comes down to a floor under the logits. The winner is the token at or above the floor
-with the largest logit plus noise.
+Each filter comes down to a floor under the logits. The tokens at or above it run the two races of
+`kernels/noise.py`. A block is as wide as the lanes, so a pass keeps a sum for each in registers.
 """
 
 import torch
@@ -11,22 +11,25 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from stateline.kernels.interface.core import SamplingRows
-from stateline.kernels.noise import MULTIPLIERS
+from stateline.kernels.noise import LANES, MULTIPLIERS
 from stateline.kernels.step import Progress
-from stateline.kernels.triton.common import power_of_two
+from stateline.kernels.triton.common import ceil_div, power_of_two
 
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = (constexpr(value) for value in MULTIPLIERS)
+_LANES = constexpr(LANES)
+STAGES = constexpr(3)
+TAIL = constexpr(4)
 _INF = constexpr(float("inf"))
-_LOWEST = constexpr(-3e38)  # finite, so that a block with no allowed token gives no NaN
+_LOWEST = constexpr(-1e31)  # finite, so that a lane with no allowed token gives no NaN
 
 
 def sample(logits: Tensor, rows: Tensor, sampling: SamplingRows, progress: Progress) -> Tensor:
     count, vocab_size = logits.shape
     token_ids = logits.new_empty(count, dtype=torch.int32)
-    block = min(power_of_two(vocab_size), 8192)
+    block = min(power_of_two(vocab_size), LANES)
     _sample[(count,)](
         logits, rows, *sampling, progress.lengths, progress.last_token_ids, token_ids,
-        vocab_size, block, num_warps=max(block // 512, 1),
+        vocab_size, block, power_of_two(ceil_div(vocab_size, block)), num_warps=max(block // 512, 1),
     )  # fmt: skip
     return token_ids
 
@@ -34,7 +37,7 @@ def sample(logits: Tensor, rows: Tensor, sampling: SamplingRows, progress: Progr
 @triton.jit
 def _sample(
     logits: tensor, rows: tensor, settings: tensor, seeds: tensor, lengths: tensor,
-    last_token_ids: tensor, token_ids: tensor, V: constexpr, BLOCK: constexpr,
+    last_token_ids: tensor, token_ids: tensor, V: constexpr, BLOCK: constexpr, DEPTH: constexpr,
 ) -> None:  # fmt: skip
     row = tl.load(rows + tl.program_id(0))
     logits += tl.program_id(0).to(tl.int64) * V
@@ -51,20 +54,24 @@ def _sample(
         if min_p > 0:
             floor = top + temperature * tl.log(min_p)
         if (top_k > 0) & (temperature > 0):
-            floor = tl.maximum(floor, _kth_largest(logits, top_k.to(tl.int32), top, V, BLOCK))
+            k = top_k.to(tl.int32)
+            floor = tl.maximum(floor, _kth_largest(logits, k, top, _reach(best, k, top), V, BLOCK))
 
     if temperature > 0:
-        keys = _noise_keys(tl.load(seeds + row), tl.load(lengths + row))
-        largest, mass, winner = _draw(logits, floor, False, temperature, keys, V, BLOCK)
+        seed, position, attempt = tl.load(seeds + row), tl.load(lengths + row), 0
+        keys = _noise_keys(seed, position, attempt)
+        largest, mass, winner = _draw(logits, floor, False, temperature, keys, V, BLOCK, DEPTH)
         # A winner outside the nucleus rules out itself and all that are less likely.
         undecided, beyond, level = top_p < 1, (1 - top_p) * mass, -_INF
         while undecided:
             ruled_out, level = level, tl.load(logits + winner)
-            tail = _tail_weight(logits, floor, level, largest, temperature, beyond, V, BLOCK)
+            tail = _tail_weight(logits, floor, level, largest, temperature, beyond, V, TAIL * BLOCK)
             # The level must rise, so that the loop ends whatever the logits are.
             undecided = (ruled_out < level) & (level < largest) & (tail <= beyond)
             if undecided:
-                winner = _draw(logits, level, True, temperature, keys, V, BLOCK)[2]
+                attempt += 1
+                keys = _noise_keys(seed, position, attempt)
+                winner = _draw(logits, level, True, temperature, keys, V, BLOCK, DEPTH)[2]
     tl.store(token_ids + tl.program_id(0), winner)
     tl.store(last_token_ids + row, winner)
 
@@ -92,21 +99,34 @@ def _winner(best: tensor, where: tensor) -> tuple[tensor, tensor]:
 @triton.jit
 def _draw(
     logits: tensor, floor: tensor, STRICT: constexpr, temperature: tensor, keys: tl.tuple,
-    V: constexpr, BLOCK: constexpr,
+    V: constexpr, BLOCK: constexpr, DEPTH: constexpr,
 ) -> tuple[tensor, tensor, tensor]:  # fmt: skip
     """Of the tokens above `floor`: the largest logit, the weight relative to it, and the winner."""
-    best, where = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
-    largest, mass = tl.full((), _LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for first in tl.range(0, V, BLOCK, num_stages=3):
-        token, values = _load(logits, first, V, BLOCK)
-        values = tl.where(values > floor if STRICT else values >= floor, values, -_INF)
-        before, largest = largest, tl.maximum(largest, tl.max(values))
-        kept, weight = _weight(before, largest, temperature), _weight(values, largest, temperature)
-        mass = mass * kept + weight
-        # This is the exponential of logit plus Gumbel noise, which saves a logarithm.
-        scores = weight / _exponential_noise(token, keys)
-        best, where = _keep_better(best * kept, where, scores, token)
-    return largest, tl.sum(mass), _winner(best, where)[1]
+    tops, masses = tl.full((BLOCK,), _LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for first in tl.range(0, V, BLOCK, num_stages=STAGES):
+        values = _above(_load(logits, first, V, BLOCK)[1], floor, STRICT)
+        ratio = _weight(tl.minimum(values, tops), tl.maximum(values, tops), temperature)
+        masses = tl.where(values > tops, masses * ratio + 1, masses + ratio)
+        tops = tl.maximum(values, tops)
+    largest, lanes = tl.max(tops), tl.arange(0, BLOCK)
+    masses *= _weight(tops, largest, temperature)
+
+    members = _race(masses, lanes, lanes, keys) + tl.arange(0, DEPTH) * BLOCK
+    values = _above(tl.load(logits + members, members < V, -_INF), floor, STRICT)
+    winner = _race(_weight(values, largest, temperature), members, members + _LANES, keys)
+    return largest, tl.sum(masses), winner
+
+
+@triton.jit
+def _above(values: tensor, floor: tensor, STRICT: constexpr) -> tensor:
+    return tl.where(values > floor if STRICT else values >= floor, values, -_INF)
+
+
+@triton.jit
+def _race(weights: tensor, names: tensor, runners: tensor, keys: tl.tuple) -> tensor:
+    """The winner's name. A score is the exponential of Gumbel-max's, which saves a logarithm."""
+    scores = weights / _exponential_noise(runners, keys)
+    return _winner(*_keep_better(tl.zeros_like(scores), tl.zeros_like(names), scores, names))[1]
 
 
 @triton.jit
@@ -131,12 +151,23 @@ def _weight(logit: tensor, largest: tensor, temperature: tensor) -> tensor:
 
 
 @triton.jit
+def _reach(tops: tensor, k: tensor, largest: tensor) -> tensor:
+    """How far below `largest` the k-th of the lanes' tops is. So, as a rule, is the k-th logit."""
+    reach, stride = tl.full((), 64.0, tl.float32), tl.full((), 32.0, tl.float32)
+    for _ in range(20):
+        if tl.sum((tops >= largest - (reach - stride)).to(tl.int32)) >= k:
+            reach -= stride
+        stride /= 2
+    return reach
+
+
+@triton.jit
 def _kth_largest(
-    logits: tensor, k: tensor, largest: tensor, V: constexpr, BLOCK: constexpr
+    logits: tensor, k: tensor, largest: tensor, reach: tensor, V: constexpr, BLOCK: constexpr
 ) -> tensor:
-    """Bisects between `low` and `high`, which jump to logits that exist, so the end is exact."""
+    """Bisects between `low` and `high`, which jump to logits that exist, so the end is exact.
+    `reach` is how far down to look while there is no lower bound."""
     low, high = tl.full((), -_INF, tl.float32), largest
-    reach = tl.full((), 4.0, tl.float32)  # how far down to look while there is no lower bound
     while low < high:
         middle = tl.where(low > -_INF, 0.5 * low + 0.5 * high, high - reach)
         pivot = tl.where(middle > low, middle, high)
@@ -155,15 +186,15 @@ def _kth_largest(
 
 
 @triton.jit
-def _noise_keys(seed: tensor, position: tensor) -> tuple[tensor, tensor]:
+def _noise_keys(seed: tensor, position: tensor, attempt: tensor) -> tuple[tensor, tensor]:
     low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
     first_key = _scramble(low + _scramble(high + position.to(tl.uint32)))
-    return first_key, _scramble(high ^ first_key)
+    return _scramble(first_key + attempt), _scramble(high ^ first_key)
 
 
 @triton.jit
-def _exponential_noise(token: tensor, keys: tl.tuple) -> tensor:
-    bits = _scramble(_scramble(token.to(tl.uint32) ^ keys[0]) + keys[1])
+def _exponential_noise(runners: tensor, keys: tl.tuple) -> tensor:
+    bits = _scramble(_scramble(runners.to(tl.uint32) ^ keys[0]) + keys[1])
     return -tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2**-23)
 
 

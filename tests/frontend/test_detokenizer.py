@@ -45,7 +45,7 @@ def test_sentencepiece_keeps_every_space(piece_tokenizer, text):
 
 
 @given(st.data())
-def test_text_that_is_read_only_at_the_end_is_the_same(piece_tokenizer, data):
+def test_text_is_the_same_however_many_tokens_come_at_once(piece_tokenizer, data):
     ids = st.integers(0, piece_tokenizer.backend.get_vocab_size() - 1)
     token_ids, skip = data.draw(st.lists(ids, min_size=1, max_size=12)), data.draw(st.booleans())
     streamed, at_once = (

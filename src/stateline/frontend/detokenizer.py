@@ -11,45 +11,11 @@ class Detokenizer:
         self._params = params
         self._stream = tokenizer.decode_stream(skip_special_tokens=params.skip_special_tokens)
         self._pending: list[int] = []  # tokens that have given no text yet
-        self._unread: list[int] = []  # without stop strings, they wait until the text is wanted
         self._token_count = 0
         self._settled = 0
 
     def add(self, token_id: int) -> str | None:
         """Append a token's text. If that completes a stop string, cut there and return it."""
-        if self._params.stop:
-            return self._read(token_id)
-        self._unread.append(token_id)
-        return None
-
-    def flush(self) -> str | None:
-        """Append all other tokens, whose unfinished bytes become U+FFFD. Returns as `add`."""
-        if not self._token_count and "\ufffd" not in (whole := self._decode(self._unread)):
-            self.text, self._unread = whole, []  # only broken bytes come out otherwise one by one
-        self._catch_up()
-        return self._append(self._decode(self._pending))
-
-    def settled_text(self) -> str:
-        """Return the text, less an end that a later token could turn into a stop string."""
-        self._catch_up()
-        if self._params.include_stop_str_in_output:
-            return self.text
-        # What was settled stays so, which keeps the work for a token small however long a stop is.
-        longest = max(map(len, self._params.stop), default=0)
-        self._settled = max(self._settled, len(self.text) - longest)
-        while self._settled < len(self.text):
-            end = self.text[self._settled :]
-            if any(len(stop) > len(end) and stop.startswith(end) for stop in self._params.stop):
-                break
-            self._settled += 1
-        return self.text[: self._settled]
-
-    def _catch_up(self) -> None:
-        for token_id in self._unread:
-            self._read(token_id)
-        self._unread.clear()
-
-    def _read(self, token_id: int) -> str | None:
         self._token_count += 1
         self._pending.append(token_id)
         try:
@@ -62,12 +28,27 @@ class Detokenizer:
             self._stream = self._tokenizer.decode_stream(
                 skip_special_tokens=self._params.skip_special_tokens
             )
-            return self._append(self._decode(self._pending))
+            return self.flush()
         return self._append(piece) if piece else None
 
-    def _decode(self, token_ids: list[int]) -> str:
+    def flush(self) -> str | None:
+        """Append the pending tokens, whose unfinished bytes become U+FFFD. Returns as `add`."""
         skip = self._params.skip_special_tokens
-        return self._tokenizer.decode(token_ids, skip_special_tokens=skip)
+        return self._append(self._tokenizer.decode(self._pending, skip_special_tokens=skip))
+
+    def settled_text(self) -> str:
+        """Return the text, less an end that a later token could turn into a stop string."""
+        if self._params.include_stop_str_in_output:
+            return self.text
+        # What was settled stays so, which keeps the work for a token small however long a stop is.
+        longest = max(map(len, self._params.stop), default=0)
+        self._settled = max(self._settled, len(self.text) - longest)
+        while self._settled < len(self.text):
+            end = self.text[self._settled :]
+            if any(len(stop) > len(end) and stop.startswith(end) for stop in self._params.stop):
+                break
+            self._settled += 1
+        return self.text[: self._settled]
 
     def _append(self, piece: str) -> str | None:
         self._pending.clear()

@@ -39,6 +39,11 @@ OWN = {
     "bamba": {"attn_layer_indices": [0, 2], "mamba_n_heads": 32, "mamba_d_state": 128},
     "jamba": {"attn_layer_offset": 1, "num_experts": 4},
     "qwen3_next": {"full_attention_interval": 3, "num_experts": 32},
+    "zamba2": {
+        "layers_block_type": ["mamba", "hybrid", "hybrid"],
+        "n_mamba_heads": 20,
+        "hidden_size": 640,
+    },
 }
 CONFIGS = {name: {"model_type": name, **SMALL, **own} for name, own in OWN.items()}
 LIMITS = Limits(max_num_seqs=300, max_num_batched_tokens=600, max_model_len=512)

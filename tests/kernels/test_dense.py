@@ -48,6 +48,15 @@ def test_activations(form, dtype, name):
     assert_close(kernels_of(form).activate(x, name, factor), expected * factor, dtype)
 
 
+@pytest.mark.parametrize(("tokens", "rank"), [(1, 128), (530, 8)])
+def test_a_gate_with_an_adapter(form, dtype, tokens, rank):
+    x, narrow = randn(tokens, 2 * 72 + rank, dtype=dtype).split([2 * 72, rank], dim=1)
+    second = randn(2 * 72, rank, dtype=dtype) / rank**0.5
+    gate, up = (x + narrow.double() @ second.double().T).chunk(2, dim=1)
+    y = kernels_of(form).adapted_gate(x, narrow, second, "gelu")
+    assert_close(y, F.gelu(gate) * up, dtype)
+
+
 @pytest.mark.parametrize("groups", [1, 3, 12])
 @pytest.mark.parametrize("mode", ["gate first", "norm first", "gate only"])
 def test_gated_norm(form, dtype, mode, groups):

@@ -70,15 +70,25 @@ class AdaptedLinear(nn.Module):
             self.seconds.keep(share.repeated(len(self.uses)))
 
     def forward(self, x: Tensor, use: int, context: Context) -> Tensor:
-        y = self.linear(x, context)
         if self.seconds is None:
-            return y
-        y, narrow = y.split(self.widths, dim=1)
+            return self.linear(x, context)
+        y, narrow, seconds = self._terms(x, use, context)
+        y.unflatten(1, (self.adapter_count, -1)).transpose(0, 1).baddbmm_(narrow, seconds.mT)
+        return y
+
+    def gated(self, x: Tensor, use: int, activation: Activation, context: Context) -> Tensor:
+        """activation(gate) * up, for one projection that holds both."""
+        y, (narrow,), (second,) = self._terms(x, use, context)
+        return context.kernels.adapted_gate(y, narrow, second, activation)
+
+    def _terms(self, x: Tensor, use: int, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+        """The shared product, and the two factors of each adapter's."""
+        assert self.seconds
+        y, narrow = self.linear(x, context).split(self.widths, dim=1)
         own, by_use = self.uses.index(use), (len(self.uses), self.adapter_count, -1)
         narrow = narrow.unflatten(1, by_use)[:, own].transpose(0, 1)  # [adapter, token, rank]
         seconds = self.seconds.data.unflatten(0, by_use)[own]  # [adapter, output, rank]
-        y.unflatten(1, (self.adapter_count, -1)).transpose(0, 1).baddbmm_(narrow, seconds.mT)
-        return y
+        return y, narrow, seconds
 
     def _pad(self, bias: Tensor) -> Tensor:
         return nn.functional.pad(bias, (0, self.widths[1]))  # adapters have no bias
@@ -126,8 +136,8 @@ class SharedBlock(Splittable):
         assert step.embedded is not None
         x = self.input_norm(torch.cat((hidden, step.embedded), dim=1), None, step)
         x = self.out(attend(self.qkv(x, use, step), step), step)
-        gate, up = self.gate_up(self.mlp_norm(x, None, step), use, step).chunk(2, dim=1)
-        return self.down(step.kernels.activate(gate, self.config.activation, up), step)
+        x = self.gate_up.gated(self.mlp_norm(x, None, step), use, self.config.activation, step)
+        return self.down(x, step)
 
 
 class HybridBlock(Splittable):

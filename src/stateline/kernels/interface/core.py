@@ -67,6 +67,11 @@ class CoreKernels(Protocol):
     def activate(self, x: Tensor, activation: Activation, factor: Tensor | None) -> Tensor:
         """activation(x) * factor."""
 
+    def adapted_gate(
+        self, x: Tensor, narrow: Tensor, second: Tensor, activation: Activation
+    ) -> Tensor:
+        """activation(gate) * up, where gate and up are the halves of x + narrow @ second.T."""
+
     def causal_conv(
         self, x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, step: Step
     ) -> Tensor:

@@ -3,7 +3,7 @@
 from stateline.kernels.torch.attention import attention, cross_attention, encoder_attention
 from stateline.kernels.torch.conv import causal_conv
 from stateline.kernels.torch.delta_net import delta_net_scan
-from stateline.kernels.torch.dense import activate, add_norm, gated_rms_norm
+from stateline.kernels.torch.dense import activate, adapted_gate, add_norm, gated_rms_norm
 from stateline.kernels.torch.experts import run_experts
 from stateline.kernels.torch.fp8 import quantise, scaled_linear
 from stateline.kernels.torch.locate import locate
@@ -16,6 +16,7 @@ from stateline.kernels.torch.sampling import sample
 
 __all__ = [
     "activate",
+    "adapted_gate",
     "add_norm",
     "attention",
     "causal_conv",

@@ -50,5 +50,10 @@ def activate(x: Tensor, activation: Activation, factor: Tensor | None) -> Tensor
     return y if factor is None else y.mul_(factor)
 
 
+def adapted_gate(x: Tensor, narrow: Tensor, second: Tensor, activation: Activation) -> Tensor:
+    gate, up = x.addmm(narrow, second.T).chunk(2, dim=1)
+    return activate(gate, activation, up)
+
+
 def _normalise(x: Tensor, eps: float) -> Tensor:
     return x * x.norm(dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()

@@ -3,6 +3,7 @@
 Lengths and counts are never specialised on, so that no step compiles anything new.
 """
 
+from stateline.kernels.triton.adapted_gate import adapted_gate
 from stateline.kernels.triton.attention import attention, cross_attention, encoder_attention
 from stateline.kernels.triton.conv import causal_conv
 from stateline.kernels.triton.delta_net import delta_net_scan
@@ -19,6 +20,7 @@ from stateline.kernels.triton.sampling import sample
 
 __all__ = [
     "activate",
+    "adapted_gate",
     "add_norm",
     "attention",
     "causal_conv",

@@ -10,16 +10,16 @@ from stateline.worker.graphs import decoding_shapes, mixed_shapes
 from tests.checkpoints import random_prompts
 from tests.engine.parity import ON_GPU, TRITON, assert_matches_oracle, engine_of, make_llm, scored
 
-SHAPES = decoding_shapes(300, 1) + mixed_shapes(300, 2048)
 
-
+@pytest.mark.parametrize(("model_width", "most"), [(8192, 512), (3072, 768)])
 @given(
-    st.integers(0, 292), st.lists(st.tuples(st.integers(0, 200), st.integers(1, 99)), max_size=8)
+    st.integers(0, 292), st.lists(st.tuples(st.integers(0, 200), st.integers(1, 199)), max_size=8)
 )
-def test_every_small_step_has_a_graph(decoding, places):
+def test_every_small_step_has_a_graph(model_width, most, decoding, places):
     chunks = [Chunk(0, start, [0] * size, True, [], 0) for start, size in places]
     real = Batch(StepPlan(decode_rows=list(range(decoding)), chunks=chunks)).shape
-    assert any(shape.can_pad(real) for shape in SHAPES) == (0 < real.tokens <= 512)
+    shapes = decoding_shapes(300, 1) + mixed_shapes(300, 2048, model_width)
+    assert any(shape.can_pad(real) for shape in shapes) == (0 < real.tokens <= most)
 
 
 @pytest.mark.skipif(ON_GPU, reason="there, the suite replays real graphs")

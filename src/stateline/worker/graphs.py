@@ -13,25 +13,28 @@ from stateline.layers.decoder import Carry
 from stateline.plan import StepPlan
 from stateline.worker.batch import Batch, Packed, Shape
 
-# With more tokens than the last, a large model's kernels take longer than their launches.
-_MIXED_TOKENS = (32, 64, 128, 256, 384, 512)
+_MIXED_TOKENS = (32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072)
+# Tokens times the model's width squared. With more, kernels take longer than their launches.
+_MOST_MIXED_WORK = 512 * 4096**2
 _FEW_SHORT = 16  # a small batch gets kernel configurations of its own
 _LONG_SPANS = 9  # the last one stays empty
 
 
 def decoding_shapes(most_rows: int, width: int) -> list[Shape]:
-    """Every power of two, and from 32 on no gap wider than a quarter."""
+    """Every power of two, and from 64 on no gap wider than an eighth."""
     sizes, size = [], 1
     while size < most_rows:
         sizes.append(size)
-        size += size if size < 8 else max(8, 1 << size.bit_length() - 3)
+        size += size if size < 8 else max(8, (1 << size.bit_length()) // 16)
     return [Shape(size * width, size) for size in (*sizes, most_rows)]
 
 
-def mixed_shapes(most_rows: int, most_tokens: int) -> list[Shape]:
+def mixed_shapes(most_rows: int, most_tokens: int, model_width: int) -> list[Shape]:
+    worthwhile = max(_MOST_MIXED_WORK // model_width**2, 512)
+    sizes = {min(tokens, most_tokens) for tokens in _MIXED_TOKENS if tokens <= worthwhile}
     return [
         Shape(tokens, short, _LONG_SPANS, tokens // CHUNK + 2 * _LONG_SPANS)
-        for tokens in {min(tokens, most_tokens) for tokens in _MIXED_TOKENS} - {1}
+        for tokens in sizes - {1}
         for short in {min(short, most_rows, tokens) for short in (0, _FEW_SHORT, tokens)}
     ]
 

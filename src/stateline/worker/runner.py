@@ -44,7 +44,7 @@ class Runner:
         rows = min(limits.max_num_seqs, token_budget)
         shapes = decoding_shapes(rows, 1)
         if with_prompts:
-            shapes += mixed_shapes(rows, limits.most_tokens)
+            shapes += mixed_shapes(rows, limits.most_tokens, self.forward.decoder.head.shape[1])
         for forward in self.forwards:
             forward.capture_graphs(shapes)
         width = self.forward.arena.layout.drafts + 1

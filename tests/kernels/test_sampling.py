@@ -1,7 +1,5 @@
 """The sampler, against a full sort."""
 
-from itertools import count
-
 import pytest
 import torch
 
@@ -48,11 +46,10 @@ def distribution(logits, temperature, min_p, top_k, top_p):
 
 def draw_by_rejection(logits, setting, seed, position):
     nucleus, running = distribution(logits, *setting), distribution(logits, *setting[:3], 1)
-    for attempt in count():
-        winner = race(running.log(), seed, position, attempt)
-        if nucleus[winner]:
-            return winner
-        running *= logits > logits[winner]
+    attempt = 0
+    while not nucleus[winner := race(running.log(), seed, position, attempt)]:
+        running, attempt = running * (logits > logits[winner]), attempt + 1
+    return winner
 
 
 @pytest.mark.parametrize("tied", [False, True])

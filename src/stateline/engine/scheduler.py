@@ -68,6 +68,8 @@ class Scheduler:
             self._preempt_youngest()
 
         decoding = self._decoding() if self.stages == 1 else self._one_stages_share()
+        # Longest first, so that attention's last programs are short ones.
+        decoding.sort(key=lambda sequence: -len(sequence.token_ids))
         plan = StepPlan(width=self._width(len(decoding)))
         if self.stages > 1:
             plan.continuations = [(len(seq.token_ids) - 1, seq.token_ids[-1]) for seq in decoding]

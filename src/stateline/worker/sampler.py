@@ -63,8 +63,14 @@ class Sampler:
                 tokens.append(first_token + len(chunk.token_ids) - 1)
         if len(tokens) < len(hidden):
             hidden = hidden[upload(tokens, self.device)]
-        for part in row_parts(len(rows)):
+        # Logits that are never copied leave room for more, which saves reading the head again.
+        most = ROWS_AT_ONCE * (1 if masks or self._copies_logits(rows) else 2)
+        for part in row_parts(len(rows), most=most):
             self._sample(hidden[part], rows[part], masks, result)
+
+    def _copies_logits(self, rows: list[int]) -> bool:
+        penalised = self.penalties.amounts
+        return any(row in penalised or self.params[row].logprobs is not None for row in rows)
 
     def _sample(
         self, hidden: Tensor, rows: list[int], masks: TokenMasks | None, result: PendingResult
@@ -156,6 +162,6 @@ class Sampler:
         return temperature, params.min_p, top_k, params.top_p
 
 
-def row_parts(rows: int, width: int = 1) -> list[slice]:
-    size = ROWS_AT_ONCE // width // 4 * 4  # a multiple of 4 keeps each part aligned for Triton
+def row_parts(rows: int, width: int = 1, most: int = ROWS_AT_ONCE) -> list[slice]:
+    size = most // width // 4 * 4  # a multiple of 4 keeps each part aligned for Triton
     return [slice(first, first + size) for first in range(0, rows, size)]

@@ -13,7 +13,6 @@ from stateline.kernels.triton.mamba2_prefill import DECAY_ROWS, fill_ring, prepa
 from stateline.kernels.triton.mamba2_verify import verify
 from stateline.kernels.triton.overlap import overlapped
 
-SCAN = {"num_warps": 4, "num_stages": 2}
 DECODE = {"num_warps": 4, "STAGES": 3, "maxnreg": 168}
 VERIFY = {"num_warps": 4}
 _HEADS_TO_PREPARE = 32
@@ -74,13 +73,18 @@ def mamba2_scan(
             decays, weights.a_log, step.spans, step.blocks, *raw_dt, heads, _HEADS_TO_PREPARE
         )
         grid = (heads, step.long_count)
-        scan[grid](*arguments, decays, short, **sizes, **SCAN)
+        scan[grid](*arguments, decays, short, **sizes, **_scan_config(b))
         # Apart from the scan, since all of a group's heads must first have read its old entries.
         block = _heads_to_a_program(_PROGRAMS_TO_FILL_A_GPU, heads // groups, memory)
         fill_ring[(heads // block, step.long_count)](
             *arguments, short, *raw_dt, HEADS=block, **sizes
         )
     return y
+
+
+def _scan_config(b: Tensor) -> dict[str, int]:
+    """A third stage pays while it doesn't cost an SM one of its programs."""
+    return {"num_warps": 4, "num_stages": 3 if b.shape[2] * b.itemsize <= 128 else 2}
 
 
 def _heads_to_a_program(sequences: int, heads_in_group: int, memory: Mamba2Memory) -> int:

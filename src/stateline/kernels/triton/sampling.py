@@ -17,8 +17,6 @@ from stateline.kernels.triton.common import ceil_div, power_of_two
 
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = (constexpr(value) for value in MULTIPLIERS)
 _LANES = constexpr(LANES)
-STAGES = constexpr(3)
-TAIL = constexpr(4)
 _INF = constexpr(float("inf"))
 _LOWEST = constexpr(-1e31)  # finite, so that a lane with no allowed token gives no NaN
 
@@ -29,7 +27,8 @@ def sample(logits: Tensor, rows: Tensor, sampling: SamplingRows, progress: Progr
     block = min(power_of_two(vocab_size), LANES)
     _sample[(count,)](
         logits, rows, *sampling, progress.lengths, progress.last_token_ids, token_ids,
-        vocab_size, block, power_of_two(ceil_div(vocab_size, block)), num_warps=max(block // 512, 1),
+        vocab_size, block, power_of_two(ceil_div(vocab_size, block)),
+        num_warps=max(block // 256, 1),
     )  # fmt: skip
     return token_ids
 
@@ -65,7 +64,7 @@ def _sample(
         undecided, beyond, level = top_p < 1, (1 - top_p) * mass, -_INF
         while undecided:
             ruled_out, level = level, tl.load(logits + winner)
-            tail = _tail_weight(logits, floor, level, largest, temperature, beyond, V, TAIL * BLOCK)
+            tail = _tail_weight(logits, floor, level, largest, temperature, beyond, V, 4 * BLOCK)
             # The level must rise, so that the loop ends whatever the logits are.
             undecided = (ruled_out < level) & (level < largest) & (tail <= beyond)
             if undecided:
@@ -103,7 +102,7 @@ def _draw(
 ) -> tuple[tensor, tensor, tensor]:  # fmt: skip
     """Of the tokens above `floor`: the largest logit, the weight relative to it, and the winner."""
     tops, masses = tl.full((BLOCK,), _LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for first in tl.range(0, V, BLOCK, num_stages=STAGES):
+    for first in tl.range(0, V, BLOCK, num_stages=3):
         values = _above(_load(logits, first, V, BLOCK)[1], floor, STRICT)
         ratio = _weight(tl.minimum(values, tops), tl.maximum(values, tops), temperature)
         masses = tl.where(values > tops, masses * ratio + 1, masses + ratio)

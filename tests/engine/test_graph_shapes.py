@@ -11,7 +11,7 @@ from tests.checkpoints import random_prompts
 from tests.engine.parity import ON_GPU, TRITON, assert_matches_oracle, engine_of, make_llm, scored
 
 
-@pytest.mark.parametrize(("model_width", "most"), [(8192, 512), (3072, 768)])
+@pytest.mark.parametrize(("model_width", "most"), [(8192, 512), (4096, 1024)])
 @given(
     st.integers(0, 292), st.lists(st.tuples(st.integers(0, 200), st.integers(1, 199)), max_size=8)
 )

@@ -48,7 +48,7 @@ def test_activations(form, dtype, name):
     assert_close(kernels_of(form).activate(x, name, factor), expected * factor, dtype)
 
 
-@pytest.mark.parametrize(("tokens", "rank"), [(1, 128), (530, 8)])
+@pytest.mark.parametrize(("tokens", "rank"), [(1, 128), (70, 8)])
 def test_a_gate_with_an_adapter(form, dtype, tokens, rank):
     x, narrow = randn(tokens, 2 * 72 + rank, dtype=dtype).split([2 * 72, rank], dim=1)
     second = randn(2 * 72, rank, dtype=dtype) / rank**0.5

@@ -1,6 +1,5 @@
 """Packs a step's plan into one array, which reaches the device in one copy."""
 
-from array import array
 from itertools import accumulate
 from math import prod
 from typing import Generic, NamedTuple, TypeVar
@@ -80,9 +79,9 @@ class Packed:
             **self._cut(on_device)._asdict(),
         )
 
-    def _cut(self, whole: Array) -> Sections[Array]:
+    def _cut(self, array: Array) -> Sections[Array]:
         return Sections._make(
-            whole[offset : offset + prod(shape)].reshape(shape)
+            array[offset : offset + prod(shape)].reshape(shape)
             for offset, shape in zip(self.offsets, self.shapes, strict=False)
         )
 
@@ -139,7 +138,7 @@ class Batch:
             size, count = len(chunk.token_ids), self._count_blocks(chunk)
             index = ordinal + (shape.short - self.shape.short if count else 0)
             spans[index, :6] = chunk.row, first, size, block, size - 1, chunk.start
-            token_ids[first : first + size] = array("i", chunk.token_ids)  # a list is slower
+            token_ids[first : first + size] = chunk.token_ids
             blocks[block : block + count, 0] = index
             blocks[block : block + count, 1] = np.arange(count)
             block += count

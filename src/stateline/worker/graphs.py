@@ -13,9 +13,9 @@ from stateline.layers.decoder import Carry
 from stateline.plan import StepPlan
 from stateline.worker.batch import Batch, Packed, Shape
 
-_MIXED_TOKENS = (32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072)
+_MIXED_TOKENS = (32, 64, 128, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072)
 # Tokens times the model's width squared. With more, kernels take longer than their launches.
-_MOST_MIXED_WORK = 512 * 4096**2
+_MOST_MIXED_WORK = 1024 * 4096**2
 _FEW_SHORT = 16  # a small batch gets kernel configurations of its own
 _LONG_SPANS = 9  # the last one stays empty
 

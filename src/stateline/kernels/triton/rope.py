@@ -47,8 +47,7 @@ def _rope_and_store(
     real, is_value = (head < HEADS + 2 * KV_HEADS) & (d < D), head >= HEADS + KV_HEADS
     at = qkv + token * STRIDE + head * D + d
     wait_for_inputs()
-    CHANGES_QUERIES: constexpr = HALF > 0 or query_norm is not None
-    given = tl.load(at, real if CHANGES_QUERIES else real & (head >= HEADS), 0.0)
+    given = tl.load(at, real, 0.0)
     x = given.to(tl.float32)
 
     if query_norm is not None:
@@ -65,7 +64,7 @@ def _rope_and_store(
             partner *= shrink * (weight + OFFSET)
         x = tl.where(turns, x * cos + partner * tl.where(in_first, -sin, sin), x)
         tl.debug_barrier()  # every partner is read before a query is overwritten
-    if CHANGES_QUERIES:
+    if HALF or query_norm is not None:
         tl.store(at, x, real & (head < HEADS))
 
     place = slot // PAGE_TOKENS * PAGE_STRIDE + slot % PAGE_TOKENS * (KV_HEADS * D) + d

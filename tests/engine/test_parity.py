@@ -51,6 +51,18 @@ def test_preemption(checkpoint, path, kind, budget):
         assert result.outputs[0].token_ids == expected.outputs[0].token_ids
 
 
+@pytest.mark.parametrize("path", FAST_PATHS[:2])
+def test_a_batch_of_hundreds(checkpoint, path):
+    """It has graphs, products and sampling of its own."""
+    limits = {"max_num_seqs": 300, "max_num_batched_tokens": 1024, "kv_cache_memory_bytes": 2**27}
+    llm, prompts = make_llm(checkpoint("bamba"), path, **limits), random_prompts(*[4, 7, 9] * 100)
+    results = llm.generate(prompts, scored(10), use_tqdm=False)
+    assert_matches_oracle(checkpoint("bamba"), results[::37])
+    unscored = llm.generate(prompts, scored(10, logprobs=None), use_tqdm=False)
+    for result, expected in zip(unscored, results, strict=True):
+        assert result.outputs[0].token_ids == expected.outputs[0].token_ids
+
+
 @pytest.mark.parametrize("path", FAST_PATHS)
 def test_sequences_wait_for_room_for_their_state(checkpoint, path):
     layout = engine_of(make_llm(checkpoint("mamba2"))).worker.layout

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from stateline.cache.layout import lay_out
+from stateline.cache.layout import KVSpec, lay_out
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from tests.kernels.harness import (
@@ -46,11 +46,11 @@ def recurrence(x, b, c, dt, weights):
     return torch.stack(outputs, dim=1), states
 
 
-def check_scan(form, shape, dtype, state_dtype=None, limits=(0.0, math.inf), **options):
+def check_scan(form, shape, dtype, state_dtype=None, limits=(0.0, math.inf), others=(), **options):
     torch.manual_seed(0)
     heads, head_size, state_size, groups = shape
     mixer = mixer_of(shape)
-    harness = Harness(form, mixer.memory, dtype, state_dtype, **options)
+    harness = Harness(form, [*mixer.memory, *others], dtype, state_dtype, **options)
     memory = Mamba2Memory(*(harness.arena.tiles[spec] for spec in mixer.memory))
     weights = Mamba2Weights(randn(heads) - 1, randn(heads) - 3, randn(heads) / 4, limits)
     x, dt = harness.inputs(heads, head_size, dtype=dtype), harness.inputs(heads, dtype=dtype)
@@ -99,7 +99,15 @@ def test_pages_past_two_to_the_31_elements(form):
 @pytest.mark.parametrize("schedule", [SCHEDULE, MANY_ROWS, DRAFTED], ids=["few", "many", "drafts"])
 @pytest.mark.parametrize("shape", [CODESTRAL, BAMBA], ids=["codestral", "bamba"])
 def test_scan_at_published_shapes(shape, schedule, state_dtype):
-    check_scan("triton", shape, torch.bfloat16, state_dtype, schedule=schedule)
+    """An attention layer makes the pages large, which lets a program take many heads."""
+    others = [KVSpec(heads=70, head_size=128)]
+    check_scan("triton", shape, torch.bfloat16, state_dtype, others=others, schedule=schedule)
+
+
+def test_a_program_with_many_heads_that_lie_in_two_pages(monkeypatch):
+    monkeypatch.setattr("stateline.kernels.triton.mamba2._PROGRAMS_TO_FILL_A_GPU", 1)
+    schedule, others = [(15,), (1,), (1,), (1,)], [KVSpec(heads=1, head_size=136)]
+    check_scan("triton", (32, 16, 16, 2), torch.float16, others=others, schedule=schedule)
 
 
 @pytest.mark.parametrize(

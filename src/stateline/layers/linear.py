@@ -1,9 +1,11 @@
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor, nn
 
 from stateline.distributed import Group, Share
 from stateline.kernels import Context, Kernels
+from stateline.kernels.stagger import staggered_product, staggering_pays
 from stateline.layers.matrix import Matrix
 from stateline.layers.weight import Weight, uniform
 
@@ -64,3 +66,9 @@ class Linear(nn.Module):
         else:
             y = kernels.linear(x, weight.data, bias)
         return self.combine(y) if self.combine else y
+
+    def staggered(self, x: Tensor, late: int, context: Context) -> AbstractContextManager[Tensor]:
+        """The outputs, of which the first `late` may be read only after the block."""
+        if self.weight.narrow or self.bias or self.combine or not staggering_pays(x):
+            return nullcontext(self(x, context))
+        return staggered_product(x, self.weight.data, late)

@@ -88,10 +88,15 @@ class Mamba2Mixer(Splittable):
         )
 
     def forward(self, hidden: Tensor, step: Step) -> Tensor:
+        with self.in_proj.staggered(hidden, self.projected_widths[0], step) as projected:
+            gate, xbc, dt = projected.split(self.projected_widths, dim=1)
+            y = self._scan(xbc, dt, step)
+        return self.out_proj(self.norm(y.flatten(1), gate, step), step)
+
+    def _scan(self, xbc: Tensor, dt: Tensor, step: Step) -> Tensor:
         config, tiles = self.config, step.arena.tiles
-        gate, xbc, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
         x, b, c = self.conv(xbc, step).split(self.convolved_widths, dim=1)
-        y = step.kernels.mamba2_scan(
+        return step.kernels.mamba2_scan(
             x.unflatten(1, (config.heads, -1)),
             b.unflatten(1, (config.groups, -1)),
             c.unflatten(1, (config.groups, -1)),
@@ -100,4 +105,3 @@ class Mamba2Mixer(Splittable):
             Mamba2Memory(*(tiles[spec] for spec in self.memory)),
             step,
         )
-        return self.out_proj(self.norm(y.flatten(1), gate, step), step)

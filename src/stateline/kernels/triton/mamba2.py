@@ -7,13 +7,12 @@ from torch import Tensor
 
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.kernels.step import CHUNK, Step
-from stateline.kernels.triton.common import ceil_div, dot_width, power_of_two
+from stateline.kernels.triton.common import ceil_div, dot_width, is_hopper, power_of_two
 from stateline.kernels.triton.mamba2_decode import COLUMNS, decode
 from stateline.kernels.triton.mamba2_prefill import DECAY_ROWS, fill_ring, prepare_decays, scan
 from stateline.kernels.triton.mamba2_verify import verify
 from stateline.kernels.triton.overlap import overlapped
 
-DECODE = {"num_warps": 4, "STAGES": 3, "maxnreg": 168}
 VERIFY = {"num_warps": 4}
 _HEADS_TO_PREPARE = 32
 _PROGRAMS_TO_FILL_A_GPU = 256
@@ -64,7 +63,12 @@ def mamba2_scan(
     elif short:
         block = _heads_to_a_program(short, heads // groups, memory)
         decode[(heads // block, short)](
-            *arguments, *raw_dt, HEADS=block, **sizes, **DECODE, **overlapped()
+            *arguments,
+            *raw_dt,
+            HEADS=block,
+            **sizes,
+            **_decode_config(block, memory),
+            **overlapped(),
         )
     if step.long_count:
         blocks = step.blocks.shape[0]
@@ -80,6 +84,14 @@ def mamba2_scan(
             *arguments, short, *raw_dt, HEADS=block, **sizes
         )
     return y
+
+
+def _decode_config(heads: int, memory: Mamba2Memory) -> dict[str, int]:
+    """Two deep programs to an SM beat three shallow ones, where each has many large tiles."""
+    slots = memory.checkpoint.slots
+    tile_bytes = slots.stride(1) * slots.itemsize
+    deep = heads == COLUMNS.value and tile_bytes == 2**14 and is_hopper()
+    return {"num_warps": 4, "STAGES": 5 if deep else 3, "maxnreg": 255 if deep else 168}
 
 
 def _scan_config(b: Tensor) -> dict[str, int]:

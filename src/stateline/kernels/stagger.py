@@ -1,0 +1,40 @@
+"""A product whose first outputs are wanted late, and are computed beside the kernels in between.
+
+In a large decoding batch, a product leaves the memory partly idle, and a recurrent layer's other
+kernels leave the tensor cores idle.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch import Tensor
+
+_TOKENS = range(192, 513)
+
+
+def staggering_pays(x: Tensor) -> bool:
+    """Only in a graph, where a second stream costs the host nothing."""
+    return len(x) in _TOKENS and x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+@contextmanager
+def staggered_product(x: Tensor, weight: Tensor, late: int) -> Iterator[Tensor]:
+    """Yields x @ weight.T. Its first `late` columns are ready only once the block has ended."""
+    out = x.new_empty(len(x), len(weight))
+    main, side = torch.cuda.current_stream(), _side_stream(x.device)
+    torch.mm(x, weight[late:].T, out=out[:, late:])
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        torch.mm(x, weight[:late].T, out=out[:, :late])
+    try:
+        yield out
+    finally:
+        main.wait_stream(side)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)

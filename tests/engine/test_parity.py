@@ -63,6 +63,22 @@ def test_a_batch_of_hundreds(checkpoint, path):
         assert result.outputs[0].token_ids == expected.outputs[0].token_ids
 
 
+@pytest.mark.gpu
+def test_graphs_of_hundreds_agree_with_eager_steps_at_codestrals_width(tmp_path):
+    """Only graphs compute the gate on a second stream, and a race needs kernels of full size."""
+    (tmp_path / "config.json").write_text('{"model_type": "mamba2", "num_hidden_layers": 2}')
+    sizes = {"max_num_seqs": 256, "max_num_batched_tokens": 1024, "kv_cache_memory_bytes": 2**31}
+    prompts, forced = random_prompts(*[3] * 256), scored(12, logit_bias={5: 100})
+
+    def logprobs(**path):
+        llm = make_llm(tmp_path, TRITON, load_format="dummy", dtype="bfloat16", **sizes, **path)
+        results = llm.generate(prompts, forced, use_tqdm=False)
+        return torch.tensor([[at[5].logprob for at in it.outputs[0].logprobs] for it in results])
+
+    replayed, eager = logprobs(), logprobs(enforce_eager=True)
+    assert (replayed - eager).abs().max() < 0.1 < eager.std()
+
+
 @pytest.mark.parametrize("path", FAST_PATHS)
 def test_sequences_wait_for_room_for_their_state(checkpoint, path):
     layout = engine_of(make_llm(checkpoint("mamba2"))).worker.layout

@@ -6,24 +6,27 @@ kernels leave the tensor cores idle.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 from torch import Tensor
 
+from stateline.kernels.step import Step
+from stateline.kernels.streams import stream_for
+
 _TOKENS = range(192, 513)
 
 
-def staggering_pays(x: Tensor) -> bool:
+def staggering_pays(step: Step) -> bool:
     """Only in a graph, where a second stream costs the host nothing."""
-    return len(x) in _TOKENS and x.is_cuda and torch.cuda.is_current_stream_capturing()
+    decoding = step.short_count in _TOKENS and step.width == 1 and not step.long_count
+    return decoding and step.spans.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 @contextmanager
 def staggered_product(x: Tensor, weight: Tensor, late: int) -> Iterator[Tensor]:
     """Yields x @ weight.T. Its first `late` columns are ready only once the block has ended."""
     out = x.new_empty(len(x), len(weight))
-    main, side = torch.cuda.current_stream(), _side_stream(x.device)
+    main, side = torch.cuda.current_stream(), stream_for("stagger", x.device)
     torch.mm(x, weight[late:].T, out=out[:, late:])
     side.wait_stream(main)
     with torch.cuda.stream(side):
@@ -32,9 +35,3 @@ def staggered_product(x: Tensor, weight: Tensor, late: int) -> Iterator[Tensor]:
         yield out
     finally:
         main.wait_stream(side)
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process, since cuBLAS keeps a workspace for each stream that it has seen."""
-    return torch.cuda.Stream(device)

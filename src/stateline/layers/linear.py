@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor, nn
 
 from stateline.distributed import Group, Share
-from stateline.kernels import Context, Kernels
+from stateline.kernels import Context, Kernels, Step
 from stateline.kernels.stagger import staggered_product, staggering_pays
 from stateline.layers.matrix import Matrix
 from stateline.layers.weight import Weight, uniform
@@ -67,8 +67,8 @@ class Linear(nn.Module):
             y = kernels.linear(x, weight.data, bias)
         return self.combine(y) if self.combine else y
 
-    def staggered(self, x: Tensor, late: int, context: Context) -> AbstractContextManager[Tensor]:
+    def staggered(self, x: Tensor, late: int, step: Step) -> AbstractContextManager[Tensor]:
         """The outputs, of which the first `late` may be read only after the block."""
-        if self.weight.narrow or self.bias or self.combine or not staggering_pays(x):
-            return nullcontext(self(x, context))
+        if self.weight.narrow or self.bias or self.combine or not staggering_pays(step):
+            return nullcontext(self(x, step))
         return staggered_product(x, self.weight.data, late)

@@ -1,13 +1,13 @@
 """Steps replayed as CUDA graphs: all that only decode or verify, and small ones with prompts."""
 
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stateline.kernels import CHUNK
+from stateline.kernels.streams import stream_for
 from stateline.kernels.transfer import staged, upload
 from stateline.layers.decoder import Carry
 from stateline.plan import StepPlan
@@ -16,6 +16,7 @@ from stateline.worker.batch import Batch, Packed, Shape
 _MIXED_TOKENS = (32, 64, 128, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072)
 # Tokens times the model's width squared. With more, kernels take longer than their launches.
 _MOST_MIXED_WORK = 1024 * 4096**2
+_LEAST_MIXED_TOKENS = 512  # however wide the model is
 _FEW_SHORT = 16  # a small batch gets kernel configurations of its own
 _LONG_SPANS = 9  # the last one stays empty
 
@@ -30,19 +31,13 @@ def decoding_shapes(most_rows: int, width: int) -> list[Shape]:
 
 
 def mixed_shapes(most_rows: int, most_tokens: int, model_width: int) -> list[Shape]:
-    worthwhile = max(_MOST_MIXED_WORK // model_width**2, 512)
+    worthwhile = max(_MOST_MIXED_WORK // model_width**2, _LEAST_MIXED_TOKENS)
     sizes = {min(tokens, most_tokens) for tokens in _MIXED_TOKENS if tokens <= worthwhile}
     return [
         Shape(tokens, short, _LONG_SPANS, tokens // CHUNK + 2 * _LONG_SPANS)
         for tokens in sizes - {1}
         for short in {min(short, most_rows, tokens) for short in (0, _FEW_SHORT, tokens)}
     ]
-
-
-@cache
-def capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process, since cuBLAS keeps a workspace for each stream that it has seen."""
-    return torch.cuda.Stream(device)
 
 
 class Graphs:
@@ -68,7 +63,7 @@ class Graphs:
         for shape in reversed(self.shapes):
             packed = Batch(StepPlan(width=width)).pack(shape)
             graph, inputs = torch.cuda.CUDAGraph(), upload(packed.array, device, np.int32)
-            with torch.cuda.stream(capture_stream(device)):
+            with torch.cuda.stream(stream_for("capture", device)):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     outputs = run(packed, inputs, [x[: shape.tokens] for x in inbox])

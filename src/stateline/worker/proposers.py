@@ -118,7 +118,7 @@ class NgramLookup(Proposer):
 
 
 class DraftModel(Proposer):
-    """It draws with its target's noise, so the two agree as far as their distributions do."""
+    """It draws with its target's noise, so the two agree where their distributions are close."""
 
     def __init__(self, target: Forward, draft: Forward, sampling: SamplingRows) -> None:
         super().__init__(target)

@@ -29,6 +29,9 @@ def rehearse(runner: Runner, limits: Limits) -> None:
     if (encoder := runner.forward.decoder.encoder) and limits.max_encoder_inputs:
         plans[0].admissions[-1].encoder_inputs = (encoder.largest_input(),)
     plans[0].saves = [(0, 0)]
+    plans.append(plain := _plan([1] * rows, runner.forward.arena.layout.state_pages))
+    for admission in plain.admissions:  # more of these are sampled at once
+        admission.params = SamplingParams()
     if 1 < (width := runner.forward.arena.layout.drafts + 1) <= budget:
         for size in _powers_of_two(min(rows, budget // width)):
             plans.append(_plan([1] * size, runner.forward.arena.layout.state_pages, longest))

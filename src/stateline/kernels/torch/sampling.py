@@ -57,7 +57,7 @@ def _draw(
     if top_k:
         floor = max(floor, scaled.topk(int(top_k), sorted=False).values.min().item())
     scaled.masked_fill_(scaled < floor, -math.inf)
-    winner = race(scaled, seed, position, attempt := 0)
+    attempt, winner = 0, race(scaled, seed, position, 0)
     if top_p < 1:
         # A winner outside the nucleus rules out itself and all that are less likely.
         weights = scaled.exp()

@@ -18,7 +18,7 @@ from stateline.kernels.triton.common import ceil_div, power_of_two
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = (constexpr(value) for value in MULTIPLIERS)
 _LANES = constexpr(LANES)
 _INF = constexpr(float("inf"))
-_LOWEST = constexpr(-1e31)  # finite, so that a lane with no allowed token gives no NaN
+_LOWEST = constexpr(-1e31)  # below every allowed logit, but finite, so an empty lane gives no NaN
 
 
 def sample(logits: Tensor, rows: Tensor, sampling: SamplingRows, progress: Progress) -> Tensor:
@@ -151,7 +151,7 @@ def _weight(logit: tensor, largest: tensor, temperature: tensor) -> tensor:
 
 @triton.jit
 def _reach(tops: tensor, k: tensor, largest: tensor) -> tensor:
-    """How far below `largest` the k-th of the lanes' tops is. So, as a rule, is the k-th logit."""
+    """A guess at how far below `largest` the k-th logit is: as far as the k-th lane's top."""
     reach, stride = tl.full((), 64.0, tl.float32), tl.full((), 32.0, tl.float32)
     for _ in range(20):
         if tl.sum((tops >= largest - (reach - stride)).to(tl.int32)) >= k:

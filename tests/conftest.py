@@ -1,4 +1,5 @@
 import os
+import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,9 @@ from hypothesis import settings
 # Triton reads this when a kernel is defined, so it must be set before any test module is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# If these GPU kernels could be imported, transformers would call them for the CPU's oracle.
+sys.modules.update(dict.fromkeys(["fla", "mamba_ssm", "causal_conv1d"]))
 
 # Parallel workers would otherwise each start a thread for every core.
 if "PYTEST_XDIST_WORKER" in os.environ:

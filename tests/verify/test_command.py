@@ -1,7 +1,9 @@
 """`stateline verify` as it is typed."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -28,6 +30,15 @@ def test_a_mismatch_as_a_table_and_a_plot(stateline, checkpoint, tmp_path, monke
     assert "Corrected: Mamba-2's gated norm" in run.out
     assert "not a tie\n  engine     margin" in run.out
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_reference_ignores_gpu_kernels_that_are_installed(checkpoint, tmp_path):
+    """In a process of its own, since transformers looks for them only once."""
+    (tmp_path / "causal_conv1d.py").write_text("raise SystemExit('It was imported.')")
+    paths = os.pathsep.join([str(tmp_path), *sys.path])
+    command = [sys.executable, "-m", "stateline", "verify", checkpoint("mamba2"), *map(str, QUICK)]
+    output = subprocess.check_output([*command, "--json"], env={**os.environ, "PYTHONPATH": paths})
+    assert json.loads(output)["reference"].startswith("transformers")
 
 
 def test_json_with_no_tokenizer_and_other_flags(stateline, checkpoint, tmp_path):

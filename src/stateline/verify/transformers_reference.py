@@ -1,6 +1,7 @@
 """transformers as the reference. It runs with no cache, since several of its caches are wrong."""
 
 import copy
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,6 +24,7 @@ from stateline.verify.translation import translate_mamba_name
 
 _FINAL_NORMS = ("norm", "norm_f", "final_layernorm")
 _MAMBAS = ("mamba", "falcon_mamba", "mamba2")
+_KERNEL_PACKAGES = ("fla", "mamba_ssm", "causal_conv1d")
 
 
 def knows(model_type: object) -> bool:
@@ -41,7 +43,7 @@ class TransformersReference(Reference):
         self._model: Any = None
 
     def load(self, precision: str) -> nn.Module:
-        with _guarded("load"):
+        with _guarded("load"), _without_kernel_packages():
             reader = transformers.CONFIG_MAPPING[self._config["model_type"]]
             config = reader.from_dict(copy.deepcopy(self._config))
             corrected = correct_config(config, self._config)
@@ -184,6 +186,18 @@ def _round_to_fp8(model: nn.Module) -> None:
                 if weight.dim() > 1:
                     weight.data = noise.round_to_fp8(weight.data)
     noise.round_inputs_to_fp8(products)
+
+
+@contextmanager
+def _without_kernel_packages() -> Iterator[None]:
+    """A model's file binds them as it is imported. They fail on a CPU, and round more on a GPU."""
+    hidden = [name for name in _KERNEL_PACKAGES if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 @contextmanager

@@ -12,15 +12,19 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-# If these GPU kernels could be imported, transformers would call them for the CPU's oracle.
-sys.modules.update(dict.fromkeys(["fla", "mamba_ssm", "causal_conv1d"]))
-
 # Parallel workers would otherwise each start a thread for every core.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+
+def pytest_configure() -> None:
+    """If their GPU kernels could be imported, transformers would call them for the CPU's oracle."""
+    from stateline.verify.transformers_reference import KERNEL_PACKAGES
+
+    sys.modules.update(dict.fromkeys(KERNEL_PACKAGES))
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -24,7 +24,7 @@ from stateline.verify.translation import translate_mamba_name
 
 _FINAL_NORMS = ("norm", "norm_f", "final_layernorm")
 _MAMBAS = ("mamba", "falcon_mamba", "mamba2")
-_KERNEL_PACKAGES = ("fla", "mamba_ssm", "causal_conv1d")
+KERNEL_PACKAGES = ("fla", "mamba_ssm", "causal_conv1d")
 
 
 def knows(model_type: object) -> bool:
@@ -191,7 +191,7 @@ def _round_to_fp8(model: nn.Module) -> None:
 @contextmanager
 def _without_kernel_packages() -> Iterator[None]:
     """A model's file binds them as it is imported. They fail on a CPU, and round more on a GPU."""
-    hidden = [name for name in _KERNEL_PACKAGES if name not in sys.modules]
+    hidden = [name for name in KERNEL_PACKAGES if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         yield

@@ -15,7 +15,7 @@ _DEMANDING = SamplingParams(
 
 def rehearse(runner: Runner, limits: Limits) -> None:
     """All page tables point to page 0, so an arena of one page will do. The results are junk."""
-    budget = limits.max_num_batched_tokens
+    budget, layout = limits.max_num_batched_tokens, runner.forward.arena.layout
     rows, longest = min(limits.max_num_seqs, budget), limits.max_model_len or budget
 
     def split(tokens: int, ways: int) -> list[int]:
@@ -25,16 +25,15 @@ def rehearse(runner: Runner, limits: Limits) -> None:
     steps = [split(budget, rows)]
     steps += [split(size, min(rows, -(-size // longest))) for size in _powers_of_two(budget)]
     steps += [[1] * size for size in _powers_of_two(rows)]
-    plans = [_plan(sizes, runner.forward.arena.layout.state_pages) for sizes in steps]
+    plans = [_plan(sizes, layout.state_pages) for sizes in steps]
     if (encoder := runner.forward.decoder.encoder) and limits.max_encoder_inputs:
         plans[0].admissions[-1].encoder_inputs = (encoder.largest_input(),)
     plans[0].saves = [(0, 0)]
-    plans.append(plain := _plan([1] * rows, runner.forward.arena.layout.state_pages))
-    for admission in plain.admissions:  # more of these are sampled at once
-        admission.params = SamplingParams()
-    if 1 < (width := runner.forward.arena.layout.drafts + 1) <= budget:
+    # Plain rows are sampled in larger parts.
+    plans.append(_plan([1] * rows, layout.state_pages, params=SamplingParams()))
+    if 1 < (width := layout.drafts + 1) <= budget:
         for size in _powers_of_two(min(rows, budget // width)):
-            plans.append(_plan([1] * size, runner.forward.arena.layout.state_pages, longest))
+            plans.append(_plan([1] * size, layout.state_pages, longest))
             plans.append(StepPlan(decode_rows=list(range(size)), width=width))
     for plan in plans:
         runner.submit(plan).wait()
@@ -46,13 +45,13 @@ def _powers_of_two(largest: int) -> list[int]:
     return [largest, *(1 << power for power in reversed(range((largest - 1).bit_length())))]
 
 
-def _plan(sizes: list[int], state_pages: int, max_length: int = 0) -> StepPlan:
+def _plan(
+    sizes: list[int], state_pages: int, max_length: int = 0, params: SamplingParams = _DEMANDING
+) -> StepPlan:
     plan = StepPlan()
     for row, size in enumerate(sizes):
         plan.admissions.append(
-            Admission(
-                row, [0] * state_pages, _DEMANDING, 0, [0], 1, frozenset(), max_length=max_length
-            )
+            Admission(row, [0] * state_pages, params, 0, [0], 1, frozenset(), max_length=max_length)
         )
         plan.chunks.append(Chunk(row, 0, [0] * size, samples=True, targets=[0], first_scored=0))
     return plan

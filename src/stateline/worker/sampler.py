@@ -64,8 +64,8 @@ class Sampler:
         if len(tokens) < len(hidden):
             hidden = hidden[upload(tokens, self.device)]
         # Logits that are never copied leave room for more, which saves reading the head again.
-        most = ROWS_AT_ONCE * (1 if masks or self._copies_logits(rows) else 2)
-        for part in row_parts(len(rows), most=most):
+        doubled = len(rows) > ROWS_AT_ONCE and not (masks or self._copies_logits(rows))
+        for part in row_parts(len(rows), most=2 * ROWS_AT_ONCE if doubled else ROWS_AT_ONCE):
             self._sample(hidden[part], rows[part], masks, result)
 
     def _copies_logits(self, rows: list[int]) -> bool:

@@ -95,7 +95,7 @@ def _decode_config(heads: int, memory: Mamba2Memory) -> dict[str, int]:
 
 
 def _scan_config(b: Tensor) -> dict[str, int]:
-    """A third stage pays while it doesn't cost an SM one of its programs."""
+    """A third stage is faster for a state of 64 channels, and much slower for one of 128."""
     return {"num_warps": 4, "num_stages": 3 if b.shape[2] * b.itemsize <= 128 else 2}
 
 

@@ -5,7 +5,8 @@ These names are public. The modules that they come from are not, and may be rear
 
 from stateline.kernels import Step
 from stateline.layers.attention import Attention, AttentionConfig, PagedAttention
-from stateline.layers.decoder import Block, Decoder
+from stateline.layers.block import Block
+from stateline.layers.decoder import Decoder
 from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, Routing
 from stateline.layers.linear import Linear
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer

@@ -1,10 +1,12 @@
-"""The product that stands in for cuBLAS's on Hopper, against float64."""
+"""The products that are tuned for Hopper, against float64."""
 
 import pytest
 import torch
 
+from stateline.kernels.interface.core import terms_of
 from stateline.kernels.triton.common import is_hopper
-from stateline.kernels.triton.products import Tiling, thin_product, thin_tiling
+from stateline.kernels.triton.products import added_product, halved_product, linear_onto
+from stateline.kernels.triton.thin_products import Tiling, thin_product, thin_tiling
 from tests.kernels.harness import DEVICE, DTYPES, assert_close, randn
 
 pytestmark = [
@@ -23,17 +25,50 @@ def operands(tokens, rows, width, dtype):
 @pytest.mark.parametrize(
     ("shape", "tiling"),
     [
-        ((2, 70, 24), Tiling(16, 256, 4)),
-        ((16, 130, 512), Tiling(16, 256, 4)),
-        ((37, 64, 600), Tiling(64, 128, 3)),
+        ((2, 70, 24), Tiling(64, 256, 4, 4)),
+        ((16, 130, 512), Tiling(64, 256, 4, 4)),
+        ((37, 64, 600), Tiling(128, 128, 3, 8)),
         *(
-            pytest.param(shape, thin_tiling(*shape), marks=pytest.mark.gpu)
-            for shape in [(5, 4096, 14336), (64, 18560, 4096), (40, 16768, 4096), (48, 4096, 8192)]
+            pytest.param(shape, thin_tiling(*shape[:2]), marks=pytest.mark.gpu)
+            for shape in [(5, 4096, 14336), (64, 18560, 4096), (20, 16768, 4096), (48, 4096, 8192)]
         ),
     ],
 )
 def test_thin_product(dtype, shape, tiling):
     x, weight, product = operands(*shape, dtype)
     bias = randn(len(weight), dtype=dtype)
-    assert_close(thin_product(x, weight, None, tiling), product, dtype)
-    assert_close(thin_product(x, weight, bias, tiling), product + bias, dtype)
+    assert_close(thin_product(x, weight, None, tiling)[0], product, dtype)
+    assert_close(thin_product(x, weight, bias, tiling)[0], product + bias, dtype)
+
+
+@pytest.mark.parametrize("width", [24, 256, 600])  # the second part is empty, whole, or cut short
+def test_thin_product_in_parts(dtype, width):
+    x, weight, product = operands(19, 70, width, dtype)
+    parts = thin_product(x, weight, None, Tiling(64, 128, 3, 4, parts=2))
+    assert len(parts) == 2
+    assert_close(parts.double().sum(0), product, dtype)
+
+
+def test_halved_product(dtype):
+    x, weight, product = operands(5, 70, 96, dtype)
+    assert_close(halved_product(x, weight).double().sum(0), product, dtype)
+
+
+def test_added_product(dtype):
+    x, weight, product = operands(5, 70, 96, dtype)
+    residual = randn(5, 70, dtype=dtype)
+    expected = residual + product
+    assert added_product(residual, x, weight).shape == (0, 5, 70)
+    assert_close(residual, expected, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("float32_residual", [False, True])
+@pytest.mark.parametrize(("tokens", "terms"), [(1, 1), (9, 2), (64, 2), (250, 2), (1001, 0)])
+def test_each_way_onto_the_residual(dtype, float32_residual, tokens, terms):
+    x, weight, product = operands(tokens, 4096, 8192, dtype)
+    residual = randn(tokens, 4096, dtype=torch.float32 if float32_residual else dtype)
+    expected = residual + product
+    left = terms_of(linear_onto(residual, x, weight))
+    assert len(left) == terms
+    assert_close(residual + left.double().sum(0), expected, dtype)

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+from stateline.kernels import torch as torch_kernels
 from tests.checkpoints import edit_config
 from tests.engine.parity import (
     FAST_PATHS,
@@ -58,6 +59,21 @@ def test_preempted(checkpoint, kind, path, run):
     preempt_at(llm, [5, 12])
     run(llm, [10, 3, 14], scored(20))
     assert counters(llm)["num_preemptions"] == 2 and counters(llm)["kv_cache_usage_perc"] == 0
+
+
+@pytest.mark.parametrize("terms", [0, 2])
+def test_blocks_that_pass_on_terms(checkpoint, kind, terms, run, monkeypatch):
+    """As they do on Hopper."""
+
+    def linear_onto(residual, x, weight):
+        product = torch_kernels.linear(x, weight, None)
+        if terms:
+            return torch.stack((product + 1, -torch.ones_like(product)))
+        residual += product
+        return product.new_empty(0, *product.shape)
+
+    monkeypatch.setattr(torch_kernels, "linear_onto", linear_onto)
+    run(make_llm(checkpoint(kind)), [9, 3], scored(3, prompt_logprobs=None))
 
 
 @pytest.mark.slow

@@ -86,14 +86,15 @@ class Attention(Splittable):
         self.attend = PagedAttention(config)
         self.out.split_inputs(queries, group)
 
-    def forward(self, x: Tensor, step: Step) -> Tensor:
+    def forward(self, x: Tensor, step: Step, onto: Tensor | None = None) -> Tensor:
         config, qkv, norms = self.config, self.qkv(x, step), None
         if eps := config.qk_norm_eps:
             norms = HeadNorms(self.q_norm.data, self.k_norm.data, eps, config.qk_norm_offset)
         if not config.gated:
-            return self.out(self.attend(qkv, step, norms), step)
+            return self.out(self.attend(qkv, step, norms), step, onto)
         gate, qkv = qkv.tensor_split([self.gate_width], dim=1)
-        return self.out(step.kernels.activate(gate, "sigmoid", self.attend(qkv, step, norms)), step)
+        gated = step.kernels.activate(gate, "sigmoid", self.attend(qkv, step, norms))
+        return self.out(gated, step, onto)
 
 
 def _gates_first(config: AttentionConfig) -> Callable[[Tensor], Tensor]:

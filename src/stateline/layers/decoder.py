@@ -1,7 +1,7 @@
 """The trunk that every model shares: an embedding, residual blocks and an output head."""
 
 from collections.abc import Sequence
-from itertools import islice
+from itertools import zip_longest
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,8 @@ from stateline.cache.layout import MemorySpec
 from stateline.distributed import Group
 from stateline.errors import ModelLoadError
 from stateline.kernels import Context, Step
+from stateline.layers.block import is_tokenwise, passes_terms
 from stateline.layers.encoder import Encoder
-from stateline.layers.experts import Experts, LatentExperts
-from stateline.layers.mlp import MLP, GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.layers.relay import EncoderRelay
 from stateline.layers.rope import Rope, RopeAngles
@@ -27,27 +26,6 @@ Carry = Sequence[Tensor]
 def memory_of(module: nn.Module) -> list[MemorySpec]:
     """What one sequence keeps in the arena: each layer lists its part as `memory`."""
     return [spec for layer in module.modules() for spec in getattr(layer, "memory", ())]
-
-
-class Block(nn.Module):
-    """A norm and the layer that it feeds. The next norm adds the output to the residual."""
-
-    def __init__(self, norm: RMSNorm, layer: nn.Module) -> None:
-        super().__init__()
-        self.norm = norm
-        self.layer = layer
-
-    def forward(self, x: Tensor, residual: Tensor, step: Step) -> Tensor:
-        return self.layer(self.norm(x, residual, step), step)
-
-
-def _is_tokenwise(module: nn.Module) -> bool:
-    """A subclass may read the step, so it doesn't count."""
-    if type(module) is Block:
-        return _is_tokenwise(module.layer)
-    if type(module) is Experts or type(module) is LatentExperts:
-        return module.shared is None or _is_tokenwise(module.shared)
-    return type(module) in (MLP, GatedMLP)
 
 
 class Decoder(nn.Module):
@@ -86,7 +64,7 @@ class Decoder(nn.Module):
         self.embedding = embedding
         self.blocks = nn.ModuleList(blocks)
         # Whether `finish` runs the last block, which then sees only the step's wanted tokens.
-        self.defers_last = bool(blocks) and _is_tokenwise(blocks[-1])
+        self.defers_last = bool(blocks) and is_tokenwise(blocks[-1])
         self.final_norm = final_norm
         self.head = head
         self.rope_angles = RopeAngles(rope) if rope else None
@@ -134,8 +112,12 @@ class Decoder(nn.Module):
         step.embedded = embedded[0] if embedded else None
         if self.rope_angles:
             step.rope_angles = self.rope_angles(step.positions)
-        for block in islice(self.blocks, len(self.blocks) - self.defers_last):
-            x = block(x, residual, step)
+        blocks = list(self.blocks)[: len(self.blocks) - self.defers_last]
+        for block, following in zip_longest(blocks, blocks[1:]):
+            if passes_terms(block, following):
+                x = block(x, residual, step, onto=residual)
+            else:
+                x = block(x, residual, step)
         if not self.stage.is_last and (x.shape, x.dtype) != (residual.shape, self.head.data.dtype):
             raise ModelLoadError(
                 f"{type(self.blocks[-1]).__name__} ends a stage, but doesn't return [token, width] "

@@ -127,14 +127,14 @@ class GatedDeltaNet(Splittable):
         self.projected_widths = (2 * keys + values, values, config.heads, config.heads)
         self.convolved_widths = (2 * keys, values)
 
-    def forward(self, hidden: Tensor, step: Step) -> Tensor:
+    def forward(self, hidden: Tensor, step: Step, onto: Tensor | None = None) -> Tensor:
         qkv, gate, beta, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
         qk, value = self.conv(qkv, step).split(self.convolved_widths, dim=1)
         y = self.rule(qk, value, beta, dt, step).flatten(1)
         gated = step.kernels.gated_rms_norm(
             y, gate, self.norm.data, self.config.heads, self.config.eps, norm_before_gate=True
         )
-        return self.out_proj(gated, step)
+        return self.out_proj(gated, step, onto)
 
 
 class RotaryDeltaNet(Splittable):

@@ -56,9 +56,12 @@ class Linear(nn.Module):
         if not (self.weight.narrow or self.weight.on_host):
             self.weight.data = kernels.pack(self.weight.data)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context, onto: Tensor | None = None) -> Tensor:
+        """Given a residual to go `onto`, the result may be terms, as from `linear_onto`."""
         bias = self.bias.data if self.bias and self.adds_bias else None
         weight, kernels = self.weight, context.kernels
+        if onto is not None and self._is_bare:
+            return kernels.linear_onto(onto, x, weight.data)
         if weight.narrow:
             y = kernels.scaled_linear(x, weight.scaled(), bias)
             if weight.wide:
@@ -69,6 +72,10 @@ class Linear(nn.Module):
 
     def staggered(self, x: Tensor, late: int, step: Step) -> AbstractContextManager[Tensor]:
         """The outputs, of which the first `late` may be read only after the block."""
-        if self.weight.narrow or self.bias or self.combine or not staggering_pays(step):
+        if not (self._is_bare and staggering_pays(step)):
             return nullcontext(self(x, step))
         return staggered_product(x, self.weight.data, late)
+
+    @property
+    def _is_bare(self) -> bool:
+        return not (self.weight.narrow or self.bias or self.combine)

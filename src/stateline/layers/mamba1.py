@@ -92,7 +92,7 @@ class Mamba1Mixer(Splittable):
             ring_tiles(inner // block, 2 * block + state_size, "model"),
         )
 
-    def forward(self, hidden: Tensor, step: Step) -> Tensor:
+    def forward(self, hidden: Tensor, step: Step, onto: Tensor | None = None) -> Tensor:
         x, gate = self.in_proj(hidden, step).chunk(2, dim=1)
         x = self.conv(x, step)
         selection = list(self.x_proj(x, step).split(self.selection_widths, dim=1))
@@ -102,7 +102,7 @@ class Mamba1Mixer(Splittable):
         weights = Mamba1Weights(self.a.data, self.dt_bias.data, self.skip.data)
         memory = Mamba1Memory(*(step.arena.tiles[spec] for spec in self.memory))
         y = step.kernels.mamba1_scan(x, self.dt_proj(dt, step), b, c, gate, weights, memory, step)
-        return self.out_proj(y, step)
+        return self.out_proj(y, step, onto)
 
 
 class _WeightlessNorm(nn.Module):

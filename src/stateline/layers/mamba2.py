@@ -87,11 +87,11 @@ class Mamba2Mixer(Splittable):
             ring_tiles(1, heads, "float32"),
         )
 
-    def forward(self, hidden: Tensor, step: Step) -> Tensor:
+    def forward(self, hidden: Tensor, step: Step, onto: Tensor | None = None) -> Tensor:
         with self.in_proj.staggered(hidden, self.projected_widths[0], step) as projected:
             gate, xbc, dt = projected.split(self.projected_widths, dim=1)
             y = self._scan(xbc, dt, step)
-        return self.out_proj(self.norm(y.flatten(1), gate, step), step)
+        return self.out_proj(self.norm(y.flatten(1), gate, step), step, onto)
 
     def _scan(self, xbc: Tensor, dt: Tensor, step: Step) -> Tensor:
         config, tiles = self.config, step.arena.tiles

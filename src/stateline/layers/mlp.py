@@ -39,9 +39,9 @@ class GatedMLP(Splittable):
         self.gate_up.split_outputs(channels + channels)
         self.down.split_inputs(channels, group)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context, onto: Tensor | None = None) -> Tensor:
         gate, up = self.gate_up(x, context).chunk(2, dim=1)
-        return self.down(context.kernels.activate(gate, self.activation, up), context)
+        return self.down(context.kernels.activate(gate, self.activation, up), context, onto)
 
 
 class MLP(Splittable):
@@ -65,6 +65,6 @@ class MLP(Splittable):
         self.up.split_outputs(channels)
         self.down.split_inputs(channels, group)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context, onto: Tensor | None = None) -> Tensor:
         hidden = context.kernels.activate(self.up(x, context), self.activation, None)
-        return self.down(hidden, context)
+        return self.down(hidden, context, onto)

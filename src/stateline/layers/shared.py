@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from stateline.distributed import Group, Share
 from stateline.kernels import Context, Step
-from stateline.kernels.interface.core import Activation
+from stateline.kernels.interface.core import Activation, terms_of
 from stateline.layers.attention import AttentionConfig, PagedAttention
-from stateline.layers.decoder import Block
+from stateline.layers.block import Block
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
 from stateline.layers.splittable import Splittable
@@ -143,7 +143,7 @@ class SharedBlock(Splittable):
 class HybridBlock(Splittable):
     """One use of a shared block, with its own KV. It feeds `block`, but not the residual."""
 
-    reads_embedded = True
+    reads_embedded = gives_terms = takes_terms = True
 
     def __init__(self, name: str, shared: SharedBlock, use: int, block: Block) -> None:
         super().__init__()
@@ -161,7 +161,10 @@ class HybridBlock(Splittable):
         self.attend = PagedAttention(self.attend.config.on_rank(group))
         self.linear.split_alone(group)
 
-    def forward(self, x: Tensor, residual: Tensor, step: Step) -> Tensor:
-        residual += x
+    def forward(
+        self, x: Tensor, residual: Tensor, step: Step, onto: Tensor | None = None
+    ) -> Tensor:
+        for term in terms_of(x):
+            residual += term
         x = self.linear(self.shared(residual, self.use, self.attend, step), step)
-        return self.block(x.add_(residual), None, step)
+        return self.block(x.add_(residual), None, step, onto)

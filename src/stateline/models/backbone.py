@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from torch import nn
 
-from stateline.layers.decoder import Block, Decoder
+from stateline.layers.block import Block
+from stateline.layers.decoder import Decoder
 from stateline.layers.norm import RMSNorm
 from stateline.models.config import Config
 from stateline.models.model import Blueprint

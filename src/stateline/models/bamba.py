@@ -1,7 +1,8 @@
 """Bamba: Mamba-2 layers with a few attention layers among them, each followed by an MLP."""
 
 from stateline.layers.attention import Attention
-from stateline.layers.decoder import Block, Decoder
+from stateline.layers.block import Block
+from stateline.layers.decoder import Decoder
 from stateline.layers.mamba2 import Mamba2Mixer
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm

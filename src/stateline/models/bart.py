@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from stateline.kernels import Context, Step
 from stateline.layers.attention import Attention, AttentionConfig
 from stateline.layers.bidirectional import BidirectionalAttention
+from stateline.layers.block import Block
 from stateline.layers.cross_attention import ProjectedCrossAttention
-from stateline.layers.decoder import Block, Decoder
+from stateline.layers.decoder import Decoder
 from stateline.layers.encoder import Encoder
 from stateline.layers.mlp import MLP
 from stateline.layers.norm import LayerNorm

@@ -5,7 +5,8 @@ from dataclasses import replace
 from torch import nn
 
 from stateline.layers.attention import Attention
-from stateline.layers.decoder import Block, Decoder
+from stateline.layers.block import Block
+from stateline.layers.decoder import Decoder
 from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, Routing
 from stateline.layers.mamba2 import Mamba2Mixer
 from stateline.layers.mlp import GatedMLP

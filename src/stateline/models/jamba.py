@@ -1,7 +1,8 @@
 """Jamba: Mamba layers with a few attention layers, and no RoPE. Some of its MLPs are experts."""
 
 from stateline.layers.attention import Attention
-from stateline.layers.decoder import Block, Decoder
+from stateline.layers.block import Block
+from stateline.layers.decoder import Decoder
 from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, Routing
 from stateline.layers.mamba1 import Mamba1Config, Mamba1Mixer
 from stateline.layers.mlp import GatedMLP

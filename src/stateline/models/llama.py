@@ -6,7 +6,8 @@ from functools import partial
 from torch import nn
 
 from stateline.layers.attention import Attention
-from stateline.layers.decoder import Block, Decoder
+from stateline.layers.block import Block
+from stateline.layers.decoder import Decoder
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.models.config import Config

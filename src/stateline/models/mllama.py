@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from stateline.kernels import Step
 from stateline.layers.attention import Attention, AttentionConfig
+from stateline.layers.block import Block
 from stateline.layers.cross_attention import ProjectedCrossAttention
-from stateline.layers.decoder import Block, Decoder
+from stateline.layers.decoder import Decoder
 from stateline.layers.linear import Linear
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm

@@ -1,7 +1,8 @@
 """Nemotron-3, Nemotron-4 and Minitron: LayerNorm by 1 + w, squared ReLU, and partial RoPE."""
 
 from stateline.layers.attention import Attention
-from stateline.layers.decoder import Block, Decoder
+from stateline.layers.block import Block
+from stateline.layers.decoder import Decoder
 from stateline.layers.mlp import MLP
 from stateline.layers.norm import LayerNorm
 from stateline.models.config import Config

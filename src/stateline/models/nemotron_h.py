@@ -6,7 +6,8 @@ from collections.abc import Callable
 from torch import nn
 
 from stateline.layers.attention import Attention
-from stateline.layers.decoder import Block, Decoder
+from stateline.layers.block import Block
+from stateline.layers.decoder import Decoder
 from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, LatentExperts, Routing
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from stateline.layers.mlp import MLP

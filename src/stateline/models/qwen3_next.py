@@ -7,7 +7,8 @@ from typing import NamedTuple
 from torch import nn
 
 from stateline.layers.attention import Attention
-from stateline.layers.decoder import Block, Decoder
+from stateline.layers.block import Block
+from stateline.layers.decoder import Decoder
 from stateline.layers.delta_net import DeltaNetConfig, GatedDeltaNet
 from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, Routing
 from stateline.layers.mlp import GatedMLP

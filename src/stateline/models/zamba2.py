@@ -7,7 +7,8 @@ from torch import nn
 
 from stateline.errors import ModelLoadError
 from stateline.kernels.interface.core import Activation
-from stateline.layers.decoder import Block, Decoder
+from stateline.layers.block import Block
+from stateline.layers.decoder import Decoder
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from stateline.layers.norm import RMSNorm
 from stateline.layers.rope import Rope

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stateline.kernels.interface.core import terms_of
 from stateline.layers.decoder import Decoder
 from stateline.layers.weight import weights_of
 
@@ -49,7 +50,7 @@ class Taps:
         # The sum is what the entrance's norm is about to make.
         x, residual, step = given
         scale = getattr(getattr(entrance, "norm", entrance), "input_scale", 1.0)
-        self._streams[index].append(residual.add(x, alpha=scale).cpu())
+        self._streams[index].append(residual.add(terms_of(x).sum(0), alpha=scale).cpu())
         return given if forced is None else (torch.zeros_like(x), residual.copy_(forced), step)
 
     def _tap_encoder(self, _: nn.Module, __: object, encoded: Tensor) -> None:

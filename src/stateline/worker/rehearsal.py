@@ -5,12 +5,14 @@ import gc
 from stateline.plan import Admission, Chunk, StepPlan
 from stateline.sampling_params import SamplingParams
 from stateline.worker.runner import Runner
+from stateline.worker.sampler import MOST_ROWS_AT_ONCE
 from stateline.worker.sizing import Limits
 
 # Every option that costs memory.
 _DEMANDING = SamplingParams(
     repetition_penalty=1.1, logit_bias={0: 1}, logprobs=1, prompt_logprobs=1
 )
+_ROWS_TO_A_KERNEL = 4
 
 
 def rehearse(runner: Runner, limits: Limits) -> None:
@@ -37,7 +39,16 @@ def rehearse(runner: Runner, limits: Limits) -> None:
             plans.append(StepPlan(decode_rows=list(range(size)), width=width))
     for plan in plans:
         runner.submit(plan).wait()
+    _load_head_kernels(runner, rows)
     gc.collect()  # start-up leaves a full collection due, which would stall an early step
+
+
+def _load_head_kernels(runner: Runner, most_rows: int) -> None:
+    """cuBLAS has a kernel for every few rows, and loading one in a step would drain the device."""
+    forward, head = runner.forward, runner.forward.decoder.head.data
+    if forward.stage.is_last and head.is_cuda:
+        for rows in range(min(most_rows, MOST_ROWS_AT_ONCE), 0, -_ROWS_TO_A_KERNEL):
+            forward.kernels.logits(head.new_zeros(rows, head.shape[1]), head)
 
 
 def _powers_of_two(largest: int) -> list[int]:

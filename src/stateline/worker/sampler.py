@@ -15,6 +15,7 @@ from stateline.worker.batch import Batch, Proposal
 from stateline.worker.results import PendingResult
 
 ROWS_AT_ONCE = 256  # bounds the memory of logits, for a long scored prompt or a large batch
+MOST_ROWS_AT_ONCE = 2 * ROWS_AT_ONCE  # if their logits are never copied
 
 
 class Sampler:
@@ -65,7 +66,7 @@ class Sampler:
             hidden = hidden[upload(tokens, self.device)]
         # Logits that are never copied leave room for more, which saves reading the head again.
         doubled = len(rows) > ROWS_AT_ONCE and not (masks or self._copies_logits(rows))
-        for part in row_parts(len(rows), most=2 * ROWS_AT_ONCE if doubled else ROWS_AT_ONCE):
+        for part in row_parts(len(rows), most=MOST_ROWS_AT_ONCE if doubled else ROWS_AT_ONCE):
             self._sample(hidden[part], rows[part], masks, result)
 
     def _copies_logits(self, rows: list[int]) -> bool:

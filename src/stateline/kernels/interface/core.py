@@ -32,6 +32,11 @@ class SamplingRows(NamedTuple):
     seeds: Tensor  # [row]
 
 
+def terms_of(x: Tensor) -> Tensor:
+    """[term, token, width], from that or from the one term [token, width]."""
+    return x if x.ndim == 3 else x[None]
+
+
 class CoreKernels(Protocol):
     def locate(self, step: Step, progress: Progress) -> None:
         """Fill in the step's positions, KV slots and unseen tokens, and advance its rows."""
@@ -44,13 +49,22 @@ class CoreKernels(Protocol):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
+    def linear_onto(self, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        """Start adding a product to `residual`, and return what is left for `add_norm` to add.
+
+        That is the product, or [term, token, width]: parts that sum to it, or none if it is added.
+        """
+
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
         """The output head's product, in float32."""
 
     def add_norm(
         self, x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWeights
     ) -> Tensor:
-        """Add `x_scale` * x to `residual` in place, and return the norm of the sum."""
+        """Add `x_scale` * x to `residual` in place, and return the norm of the sum.
+
+        With a residual, x may be terms, from `linear_onto`.
+        """
 
     def gated_rms_norm(
         self,

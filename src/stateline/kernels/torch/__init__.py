@@ -10,7 +10,7 @@ from stateline.kernels.torch.locate import locate
 from stateline.kernels.torch.mamba1 import mamba1_scan
 from stateline.kernels.torch.mamba2 import mamba2_scan
 from stateline.kernels.torch.pages import copy_pages
-from stateline.kernels.torch.products import linear, logits, pack
+from stateline.kernels.torch.products import linear, linear_onto, logits, pack
 from stateline.kernels.torch.rope import rope_and_store
 from stateline.kernels.torch.sampling import sample
 
@@ -26,6 +26,7 @@ __all__ = [
     "encoder_attention",
     "gated_rms_norm",
     "linear",
+    "linear_onto",
     "locate",
     "logits",
     "mamba1_scan",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.nn import functional as F
 
-from stateline.kernels.interface.core import Activation, NormWeights, WiderGroups
+from stateline.kernels.interface.core import Activation, NormWeights, WiderGroups, terms_of
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -16,7 +16,10 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def add_norm(x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWeights) -> Tensor:
-    total = (x * x_scale if residual is None else residual.add_(x, alpha=x_scale)).float()
+    if residual is not None:
+        for term in terms_of(x):
+            residual.add_(term, alpha=x_scale)
+    total = (x * x_scale if residual is None else residual).float()
     if weights.centred:
         total = total - total.mean(-1, keepdim=True)
     scale = weights.weight.float() + weights.offset if weights.offset else weights.weight

@@ -19,6 +19,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def linear_onto(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    return linear(x, weight, None)
+
+
 def logits(x: Tensor, weight: Tensor) -> Tensor:
     return linear(x, weight, None).float()
 

@@ -14,7 +14,7 @@ from stateline.kernels.triton.locate import locate
 from stateline.kernels.triton.mamba1 import mamba1_scan
 from stateline.kernels.triton.mamba2 import mamba2_scan
 from stateline.kernels.triton.pages import copy_pages
-from stateline.kernels.triton.products import linear, logits, pack
+from stateline.kernels.triton.products import linear, linear_onto, logits, pack
 from stateline.kernels.triton.rope import rope_and_store
 from stateline.kernels.triton.sampling import sample
 
@@ -30,6 +30,7 @@ __all__ = [
     "encoder_attention",
     "gated_rms_norm",
     "linear",
+    "linear_onto",
     "locate",
     "logits",
     "mamba1_scan",

@@ -1,5 +1,7 @@
 """Norms and activations."""
 
+from math import prod
+
 import torch
 import triton
 import triton.language as tl
@@ -15,10 +17,10 @@ _NORM_BLOCK = 1024
 
 
 def add_norm(x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWeights) -> Tensor:
-    out, (tokens, width) = x.new_empty(x.shape), x.shape
-    block = power_of_two(width)
+    *terms, tokens, width = x.shape
+    out, block = x.new_empty(tokens, width), power_of_two(width)
     _add_norm[(tokens,)](
-        x, float(x_scale), residual, *weights, out, x.stride(0), width, block,
+        x, float(x_scale), residual, *weights, out, prod(terms), x.stride(-2), width, block,
         num_warps=_warps(block), **overlapped()
     )  # fmt: skip
     return out
@@ -72,17 +74,21 @@ def _warps(block: int) -> int:
 def _add_norm(
     x: tensor, x_scale: tensor, residual: tensor, weight: tensor, bias: tensor, eps: tensor,
     OFFSET: constexpr, CENTRED: constexpr, out: tensor,
-    X_STRIDE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
+    TERMS: constexpr, X_STRIDE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     let_next_start()
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     at, real = token * WIDTH + channel, channel < WIDTH
     scale = tl.load(weight + channel, real).to(tl.float32) + OFFSET
     wait_for_inputs()
-    total = tl.load(x + token * X_STRIDE + channel, real, 0.0).to(tl.float32) * x_scale
+    total = tl.zeros((BLOCK,), tl.float32)
+    for term in tl.static_range(TERMS):
+        line = token + term * tl.num_programs(0)
+        total += tl.load(x + line * X_STRIDE + channel, real, 0.0).to(tl.float32) * x_scale
     if residual is not None:
         total += tl.load(residual + at, real, 0.0)
-        tl.store(residual + at, total, real)
+        if TERMS:
+            tl.store(residual + at, total, real)
     if CENTRED:
         total = tl.where(real, total - tl.sum(total) / WIDTH, 0.0)
     y = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale

@@ -33,3 +33,11 @@ def let_next_start() -> None:
 def wait_for_inputs() -> None:
     if target_info.cuda_capability_geq(9, 0):
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def prefetch(lines: tl.tensor) -> None:
+    """Ask the L2 cache for the 128 bytes at each address, without waiting for them."""
+    if target_info.cuda_capability_geq(9, 0):
+        code: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(code, "=r,l", [lines], tl.int32, is_pure=False, pack=1)

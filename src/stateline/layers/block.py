@@ -1,0 +1,57 @@
+"""The usual residual block, and what the decoder may assume of one.
+
+Both assumptions are by exact type, since a subclass may do anything with its inputs.
+"""
+
+from torch import Tensor, nn
+
+from stateline.kernels import Step
+from stateline.layers.attention import Attention
+from stateline.layers.delta_net import GatedDeltaNet
+from stateline.layers.experts import Experts, LatentExperts
+from stateline.layers.mamba1 import Mamba1Mixer
+from stateline.layers.mamba2 import Mamba2Mixer
+from stateline.layers.mlp import MLP, GatedMLP
+from stateline.layers.norm import LayerNorm, RMSNorm
+
+_END_IN_A_PRODUCT = (Attention, GatedDeltaNet, GatedMLP, MLP, Mamba1Mixer, Mamba2Mixer)
+
+
+class Block(nn.Module):
+    """A norm and the layer that it feeds. The next norm adds the output to the residual.
+
+    If one block `gives_terms` and the next `takes_terms`, the decoder passes the first the residual
+    as `onto`. Its output is then what `Kernels.linear_onto` leaves to be added.
+    """
+
+    def __init__(self, norm: RMSNorm, layer: nn.Module) -> None:
+        super().__init__()
+        self.norm = norm
+        self.layer = layer
+
+    @property
+    def gives_terms(self) -> bool:
+        return type(self) is Block and type(self.layer) in _END_IN_A_PRODUCT
+
+    @property
+    def takes_terms(self) -> bool:
+        norm = self.norm
+        return type(self) is Block and type(norm) in (RMSNorm, LayerNorm) and norm.input_scale == 1
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, step: Step, onto: Tensor | None = None
+    ) -> Tensor:
+        x = self.norm(x, residual, step)
+        return self.layer(x, step) if onto is None else self.layer(x, step, onto)
+
+
+def passes_terms(block: nn.Module, following: nn.Module | None) -> bool:
+    return getattr(block, "gives_terms", False) and getattr(following, "takes_terms", False)
+
+
+def is_tokenwise(module: nn.Module) -> bool:
+    if type(module) is Block:
+        return is_tokenwise(module.layer)
+    if type(module) is Experts or type(module) is LatentExperts:
+        return module.shared is None or is_tokenwise(module.shared)
+    return type(module) in (MLP, GatedMLP)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from stateline.kernels import Context, Step
 from stateline.layers.attention import Attention, AttentionConfig
 from stateline.layers.bidirectional import BidirectionalAttention
-from stateline.layers.block import Block
 from stateline.layers.cross_attention import ProjectedCrossAttention
 from stateline.layers.decoder import Decoder
 from stateline.layers.encoder import Encoder
@@ -31,8 +30,13 @@ MIXERS: dict[str, dict[str, Callable[[str, AttentionConfig], nn.Module]]] = {
 }
 
 
-class PostNormBlock(Block):
+class PostNormBlock(nn.Module):
     """The norm is the one that ends the layer before, and its result is the new residual."""
+
+    def __init__(self, norm: LayerNorm, layer: nn.Module) -> None:
+        super().__init__()
+        self.norm = norm
+        self.layer = layer
 
     def forward(self, x: Tensor, residual: Tensor, step: Context) -> Tensor:
         return self.layer(residual.copy_(self.norm(x, residual, step)), step)
@@ -60,7 +64,11 @@ class TextEncoder(Encoder):
     max_inputs = 1
 
     def __init__(
-        self, embedding: Weight, positions: Positions, blocks: list[Block], final_norm: LayerNorm
+        self,
+        embedding: Weight,
+        positions: Positions,
+        blocks: list[nn.Module],
+        final_norm: LayerNorm,
     ) -> None:
         super().__init__()
         self.tokens = Vocabulary(embedding)
@@ -109,13 +117,13 @@ def build(config: Config) -> Blueprint:
     return Blueprint(decoder, positions.count, renamed, ignored=("*coder.version",))
 
 
-def _stack(config: Config, side: str, width: int) -> tuple[Positions, list[Block], LayerNorm]:
+def _stack(config: Config, side: str, width: int) -> tuple[Positions, list[nn.Module], LayerNorm]:
     heads_key = f"{side}_attention_heads"
     heads, mlp_width = config.size(heads_key, 16), config.size(f"{side}_ffn_dim", 4096)
     head_size = divide(width, heads, "d_model", heads_key)
     attention = AttentionConfig(width, heads, heads, head_size, bias=True, output_name="out_proj")
 
-    blocks: list[Block] = []
+    blocks: list[nn.Module] = []
     norm = LayerNorm(f"model.{side}.layernorm_embedding", width, EPS)
     for index in range(config.size((f"{side}_layers", "num_hidden_layers"), 12)):
         name = f"model.{side}.layers.{index}"

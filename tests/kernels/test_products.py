@@ -14,6 +14,15 @@ pytestmark = [
     pytest.mark.skipif(DEVICE.type == "cuda" and not is_hopper(), reason="needs Hopper"),
 ]
 
+# Tokens, rows and width: one for each tiling.
+PUBLISHED = [
+    (5, 4096, 14336),
+    (48, 4096, 8192),
+    (20, 16768, 4096),
+    (64, 18560, 4096),
+    (33, 28672, 4096),
+]
+
 
 def operands(tokens, rows, width, dtype):
     torch.manual_seed(0)
@@ -30,7 +39,7 @@ def operands(tokens, rows, width, dtype):
         ((37, 64, 600), Tiling(128, 128, 3, 8)),
         *(
             pytest.param(shape, thin_tiling(*shape[:2]), marks=pytest.mark.gpu)
-            for shape in [(5, 4096, 14336), (64, 18560, 4096), (20, 16768, 4096), (48, 4096, 8192)]
+            for shape in PUBLISHED
         ),
     ],
 )

@@ -1,9 +1,12 @@
 """Offload. On a CPU, each copy happens as early, or as late, as a second stream may do it."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from stateline import InvalidArgumentError, NotEnoughMemoryError
+from stateline.kernels import torch as kernels
 from stateline.layers.matrix import matrices_of
 from stateline.models import build_model
 from stateline.worker import offload
@@ -60,6 +63,16 @@ def test_a_part_is_offloaded(checkpoint, link, kib, more):
     assert_same_as_whole(llm, folder, PROMPTS[:2], tokens=2, **more)
     on_host = [m.on_host for m in matrices_of(engine_of(llm).worker.model.decoder)]
     assert any(on_host) and not all(on_host)
+
+
+def test_the_same_products_go_onto_the_residual(checkpoint, link):
+    def count(gib):
+        llm = make_llm(checkpoint("bamba"), cpu_offload_gb=gib, **BUDGET)
+        with mock.patch.object(kernels, "linear_onto", wraps=kernels.linear_onto) as linear_onto:
+            scores(llm, PROMPTS[:1])
+        return linear_onto.call_count
+
+    assert count(1) == count(0) > 0
 
 
 def test_each_rank_offloads_its_own_share(checkpoint, link, split_llm):

@@ -104,14 +104,17 @@ class _FetchingBlock(nn.Module):
         self.fetcher = fetcher
         self.turn = turn  # None: it only starts the pass
         self.starts = starts
+        # Terms round differently, and offload must change no result.
+        self.gives_terms = getattr(block, "gives_terms", False)
+        self.takes_terms = getattr(block, "takes_terms", False)
 
-    def forward(self, x: Tensor, residual: Tensor, step: Step) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor, step: Step, **onto: Tensor) -> Tensor:
         if self.starts:
             self.fetcher.start_pass()
         if self.turn is None:
-            return self.block(x, residual, step)
+            return self.block(x, residual, step, **onto)
         self.fetcher.acquire(self.turn)
-        x = self.block(x, residual, step)
+        x = self.block(x, residual, step, **onto)
         self.fetcher.release(self.turn)
         return x
 

@@ -9,6 +9,7 @@ from stateline.kernels.triton.thin_products import matrix_vector, thin_product, 
 
 _WIDEST_VECTOR = 32768  # a program holds whole rows in its registers
 # Few outputs make too few tiles to fill the card, so each half of the inputs gets tiles of its own.
+_MOST_HALVED_TOKENS = 480
 _MOST_HALVED_OUTPUTS = 384 * 4096
 _FEWEST_HALVED_INPUTS = 2048
 
@@ -31,7 +32,8 @@ def linear_onto(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         return linear(x, weight, None)
     if tiling := thin_tiling(tokens, rows, may_halve=True):
         return thin_product(x, weight, None, tiling)
-    if tokens * rows <= _MOST_HALVED_OUTPUTS and width >= _FEWEST_HALVED_INPUTS and width % 16 == 0:
+    few_outputs = tokens <= min(_MOST_HALVED_TOKENS, _MOST_HALVED_OUTPUTS // rows)
+    if few_outputs and width >= _FEWEST_HALVED_INPUTS and width % 16 == 0:
         return halved_product(x, weight)
     return added_product(residual, x, weight)
 

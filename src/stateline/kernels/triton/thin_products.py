@@ -12,17 +12,10 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from stateline.kernels.triton.common import ceil_div, dot, dot_width, power_of_two
-from stateline.kernels.triton.overlap import (
-    let_next_start,
-    overlapped,
-    prefetch,
-    wait_for_inputs,
-)
+from stateline.kernels.triton.overlap import let_next_start, overlapped, prefetch, wait_for_inputs
 
 _WEIGHTS_TO_A_PROGRAM = 8192
-_PROGRAMS = range(
-    64, 133
-)  # enough to keep the memory busy, and at most one to each of an H100's SMs
+_ROWS_IN_A_WAVE = 132 * 64  # with a program on each of an H100's SMs
 _AHEAD = constexpr(256)  # columns that are fetched while the kernel before is finishing
 
 
@@ -35,7 +28,13 @@ class Tiling(NamedTuple):
 
 
 _FEW = Tiling(64, 256, 4, 4)  # for up to 16 tokens
-_SOME = (Tiling(64, 128, 6, 4), Tiling(128, 128, 4, 8), Tiling(256, 64, 5, 8))  # for up to 64
+# For up to 64 tokens, by the rows of all parts. Most are one wave of deep programs.
+_SOME = {
+    range(4096, _ROWS_IN_A_WAVE): Tiling(64, 128, 6, 4),
+    range(_ROWS_IN_A_WAVE, 2 * _ROWS_IN_A_WAVE): Tiling(128, 128, 4, 8),
+    range(2 * _ROWS_IN_A_WAVE, 20480): Tiling(64, 64, 4, 4),  # a wave would be half empty
+    range(20480, 4 * _ROWS_IN_A_WAVE): Tiling(256, 64, 5, 8),
+}
 
 
 def matrix_vector(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -51,12 +50,12 @@ def matrix_vector(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.d
 
 def thin_tiling(tokens: int, rows: int, may_halve: bool = False) -> Tiling | None:
     """For an H100. None where cuBLAS is faster."""
-    for tiling in [_FEW] if tokens <= 16 else _SOME if tokens <= 64 else ():
-        programs = ceil_div(rows, tiling.rows)
-        parts = 2 if may_halve and 2 * programs <= _PROGRAMS[-1] else 1
-        if tokens <= 16 or programs * parts in _PROGRAMS:
-            return tiling._replace(parts=parts)
-    return None
+    if tokens > 64:
+        return None
+    parts = 2 if may_halve and 2 * rows < _ROWS_IN_A_WAVE else 1
+    fitting = (tiling for heights, tiling in _SOME.items() if rows * parts in heights)
+    tiling = _FEW if tokens <= 16 else next(fitting, None)
+    return tiling._replace(parts=parts) if tiling else None
 
 
 def thin_product(x: Tensor, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Tensor:
@@ -65,7 +64,7 @@ def thin_product(x: Tensor, weight: Tensor, bias: Tensor | None, tiling: Tiling)
     out = x.new_empty(tiling.parts, tokens, rows)
     _thin_product[(ceil_div(rows, tiling.rows), tiling.parts)](
         x, weight, bias, out, tokens, x.stride(0), rows, width, tiling.parts,
-        dot_width(tokens), tiling.rows, tiling.step, _AHEAD.value,
+        dot_width(tokens), tiling.rows, tiling.step,
         num_stages=tiling.stages, num_warps=tiling.warps, **overlapped(),
     )  # fmt: skip
     return out
@@ -99,7 +98,7 @@ def _matrix_vector(
 def _thin_product(
     x: tensor, weight: tensor, bias: tensor, out: tensor, tokens: tensor, X_STRIDE: constexpr,
     ROWS: constexpr, WIDTH: constexpr, PARTS: constexpr,
-    TOKENS: constexpr, BLOCK: constexpr, STEP: constexpr, AHEAD: constexpr,
+    TOKENS: constexpr, BLOCK: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Tokens run along the columns, where the tensor cores allow as few as 16."""
     let_next_start()
@@ -108,9 +107,8 @@ def _thin_product(
     part, token = tl.program_id(1), tl.arange(0, TOKENS)[None, :]
     depth = part * SHARE + tl.arange(0, STEP)
     left, right = weight + row * WIDTH + depth[None, :], x + token * X_STRIDE + depth[:, None]
-    if AHEAD:
-        line = tl.minimum(part * SHARE + tl.arange(0, AHEAD // 64)[None, :] * 64, WIDTH - 1)
-        prefetch(weight + tl.minimum(row, ROWS - 1) * WIDTH + line)
+    line = tl.minimum(part * SHARE + tl.arange(0, _AHEAD // 64)[None, :] * 64, WIDTH - 1)
+    prefetch(weight + tl.minimum(row, ROWS - 1) * WIDTH + line)
     total = tl.zeros((BLOCK, TOKENS), tl.float32)
     wait_for_inputs()
     for done in range(0, SHARE, STEP):

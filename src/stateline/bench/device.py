@@ -12,10 +12,12 @@ def measure_speeds(device_name: str, dtype_name: str) -> Speeds:
     device, dtype = torch.device(device_name), getattr(torch, dtype_name)
     # Large enough to overflow every cache, and to hide the launch and the wait.
     copy_bytes, side, calls = (2**30, 8192, 4) if device.type == "cuda" else (2**28, 1024, 1)
+    # Many tries on a GPU, whose first ones are slow if it has just been given memory back.
+    tries = 100 if device.type == "cuda" else 5
 
     def best_seconds(operation: Callable[[], object]) -> float:
         samples = []
-        for _ in range(5):
+        for _ in range(tries):
             _wait_for(device)
             started = time.perf_counter()
             for _ in range(calls):

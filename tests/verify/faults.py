@@ -47,7 +47,7 @@ def groups_are_tiled_over_heads(decoder):
     order, forward = heads.view(-1, layer.config.groups).T.flatten(), layer.forward
     back = order.argsort()
 
-    def tiled_forward(hidden, step, onto=None):
+    def tiled_forward(hidden, step):
         kernels = step.kernels
 
         def scan(x, b, c, dt, weights, *others):
@@ -55,7 +55,7 @@ def groups_are_tiled_over_heads(decoder):
             return kernels.mamba2_scan(x[:, order], b, c, dt[:, order], weights, *others)[:, back]
 
         step.kernels = SimpleNamespace(**{**vars(kernels), "mamba2_scan": scan})
-        output = forward(hidden, step, onto)
+        output = forward(hidden, step)
         step.kernels = kernels
         return output
 
@@ -105,11 +105,10 @@ def keep_stale_states(monkeypatch):
 def scaled_when(is_so, factor=1.5):
     """The first layer is off in each step for which `is_so(step)`."""
 
-    def scale(_, given):
-        x, step, onto = given
-        return x * factor if is_so(step) else x, step, onto
+    def scale(_, given, output):
+        return output * factor if is_so(given[-1]) else output
 
-    return lambda decoder: mixer(decoder, 0).out_proj.register_forward_pre_hook(scale)
+    return lambda decoder: mixer(decoder, 0).register_forward_hook(scale)
 
 
 def lose_cached_states(monkeypatch, only_with_drafts=False):

@@ -8,7 +8,7 @@ from stateline.cache.layout import KVSpec
 from stateline.distributed import Group, Share
 from stateline.kernels import Step
 from stateline.kernels.interface.attention import HeadNorms
-from stateline.layers.linear import Linear
+from stateline.layers.linear import Linear, last_product
 from stateline.layers.norm import norm_scale
 from stateline.layers.splittable import Splittable
 
@@ -91,10 +91,10 @@ class Attention(Splittable):
         if eps := config.qk_norm_eps:
             norms = HeadNorms(self.q_norm.data, self.k_norm.data, eps, config.qk_norm_offset)
         if not config.gated:
-            return self.out(self.attend(qkv, step, norms), step, onto)
+            return last_product(self.out, self.attend(qkv, step, norms), step, onto)
         gate, qkv = qkv.tensor_split([self.gate_width], dim=1)
         gated = step.kernels.activate(gate, "sigmoid", self.attend(qkv, step, norms))
-        return self.out(gated, step, onto)
+        return last_product(self.out, gated, step, onto)
 
 
 def _gates_first(config: AttentionConfig) -> Callable[[Tensor], Tensor]:

@@ -1,7 +1,6 @@
-"""The usual residual block, and what the decoder may assume of one.
+"""The usual residual block, and what the decoder may assume of one."""
 
-Both assumptions are by exact type, since a subclass may do anything with its inputs.
-"""
+from typing import Literal
 
 from torch import Tensor, nn
 
@@ -13,6 +12,7 @@ from stateline.layers.mamba1 import Mamba1Mixer
 from stateline.layers.mamba2 import Mamba2Mixer
 from stateline.layers.mlp import MLP, GatedMLP
 from stateline.layers.norm import LayerNorm, RMSNorm
+from stateline.layers.stock import is_stock
 
 _END_IN_A_PRODUCT = (Attention, GatedDeltaNet, GatedMLP, MLP, Mamba1Mixer, Mamba2Mixer)
 
@@ -31,12 +31,12 @@ class Block(nn.Module):
 
     @property
     def gives_terms(self) -> bool:
-        return type(self) is Block and type(self.layer) in _END_IN_A_PRODUCT
+        return is_stock(self, Block) and is_stock(self.layer, *_END_IN_A_PRODUCT)
 
     @property
     def takes_terms(self) -> bool:
-        norm = self.norm
-        return type(self) is Block and type(norm) in (RMSNorm, LayerNorm) and norm.input_scale == 1
+        stock = is_stock(self, Block) and is_stock(self.norm, RMSNorm, LayerNorm)
+        return stock and self.norm.input_scale == 1
 
     def forward(
         self, x: Tensor, residual: Tensor | None, step: Step, onto: Tensor | None = None
@@ -45,11 +45,13 @@ class Block(nn.Module):
         return self.layer(x, step) if onto is None else self.layer(x, step, onto)
 
 
-def passes_terms(block: nn.Module, following: nn.Module | None) -> bool:
-    return getattr(block, "gives_terms", False) and getattr(following, "takes_terms", False)
+def declares(block: nn.Module | None, ability: Literal["gives_terms", "takes_terms"]) -> bool:
+    """Its own class must, since a wrapper may pass on the attributes of what it wraps."""
+    return hasattr(type(block), ability) and getattr(block, ability)
 
 
 def is_tokenwise(module: nn.Module) -> bool:
+    """A subclass may read the step, so it doesn't count."""
     if type(module) is Block:
         return is_tokenwise(module.layer)
     if type(module) is Experts or type(module) is LatentExperts:

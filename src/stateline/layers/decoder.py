@@ -10,7 +10,7 @@ from stateline.cache.layout import MemorySpec
 from stateline.distributed import Group
 from stateline.errors import ModelLoadError
 from stateline.kernels import Context, Step
-from stateline.layers.block import is_tokenwise, passes_terms
+from stateline.layers.block import declares, is_tokenwise
 from stateline.layers.encoder import Encoder
 from stateline.layers.norm import RMSNorm
 from stateline.layers.relay import EncoderRelay
@@ -114,7 +114,7 @@ class Decoder(nn.Module):
             step.rope_angles = self.rope_angles(step.positions)
         blocks = list(self.blocks)[: len(self.blocks) - self.defers_last]
         for block, following in zip_longest(blocks, blocks[1:]):
-            if passes_terms(block, following):
+            if declares(block, "gives_terms") and declares(following, "takes_terms"):
                 x = block(x, residual, step, onto=residual)
             else:
                 x = block(x, residual, step)

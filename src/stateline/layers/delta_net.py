@@ -13,7 +13,7 @@ from stateline.distributed import Group, Share
 from stateline.kernels import Step
 from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.layers.conv import CausalConv
-from stateline.layers.linear import Linear
+from stateline.layers.linear import Linear, last_product
 from stateline.layers.norm import RMSNorm
 from stateline.layers.ring import ring_tiles
 from stateline.layers.splittable import Splittable
@@ -134,7 +134,7 @@ class GatedDeltaNet(Splittable):
         gated = step.kernels.gated_rms_norm(
             y, gate, self.norm.data, self.config.heads, self.config.eps, norm_before_gate=True
         )
-        return self.out_proj(gated, step, onto)
+        return last_product(self.out_proj, gated, step, onto)
 
 
 class RotaryDeltaNet(Splittable):

@@ -7,6 +7,7 @@ from stateline.distributed import Group, Share
 from stateline.kernels import Context, Kernels, Step
 from stateline.kernels.stagger import staggered_product, staggering_pays
 from stateline.layers.matrix import Matrix
+from stateline.layers.stock import is_stock
 from stateline.layers.weight import Weight, uniform
 
 
@@ -79,3 +80,7 @@ class Linear(nn.Module):
     @property
     def _is_bare(self) -> bool:
         return not (self.weight.narrow or self.bias or self.combine)
+
+
+def last_product(layer: nn.Module, x: Tensor, context: Context, onto: Tensor | None) -> Tensor:
+    return layer(x, context, onto) if is_stock(layer, Linear) else layer(x, context)

@@ -11,7 +11,7 @@ from stateline.kernels import Context, Step
 from stateline.kernels.interface.core import NormWeights
 from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
 from stateline.layers.conv import CausalConv
-from stateline.layers.linear import Linear
+from stateline.layers.linear import Linear, last_product
 from stateline.layers.norm import RMSNorm
 from stateline.layers.ring import ring_tiles
 from stateline.layers.splittable import Splittable
@@ -102,7 +102,7 @@ class Mamba1Mixer(Splittable):
         weights = Mamba1Weights(self.a.data, self.dt_bias.data, self.skip.data)
         memory = Mamba1Memory(*(step.arena.tiles[spec] for spec in self.memory))
         y = step.kernels.mamba1_scan(x, self.dt_proj(dt, step), b, c, gate, weights, memory, step)
-        return self.out_proj(y, step, onto)
+        return last_product(self.out_proj, y, step, onto)
 
 
 class _WeightlessNorm(nn.Module):

@@ -5,7 +5,7 @@ from torch import Tensor
 from stateline.distributed import Group, Share
 from stateline.kernels import Context
 from stateline.kernels.interface.core import Activation
-from stateline.layers.linear import Linear
+from stateline.layers.linear import Linear, last_product
 from stateline.layers.splittable import Splittable
 
 
@@ -41,7 +41,8 @@ class GatedMLP(Splittable):
 
     def forward(self, x: Tensor, context: Context, onto: Tensor | None = None) -> Tensor:
         gate, up = self.gate_up(x, context).chunk(2, dim=1)
-        return self.down(context.kernels.activate(gate, self.activation, up), context, onto)
+        hidden = context.kernels.activate(gate, self.activation, up)
+        return last_product(self.down, hidden, context, onto)
 
 
 class MLP(Splittable):
@@ -67,4 +68,4 @@ class MLP(Splittable):
 
     def forward(self, x: Tensor, context: Context, onto: Tensor | None = None) -> Tensor:
         hidden = context.kernels.activate(self.up(x, context), self.activation, None)
-        return self.down(hidden, context, onto)
+        return last_product(self.down, hidden, context, onto)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stateline.kernels import Step
+from stateline.layers.block import declares
 from stateline.layers.decoder import Decoder
 from stateline.layers.encoder import CrossAttention
 from stateline.layers.matrix import Matrix, matrices_of
@@ -104,9 +105,10 @@ class _FetchingBlock(nn.Module):
         self.fetcher = fetcher
         self.turn = turn  # None: it only starts the pass
         self.starts = starts
-        # Terms round differently, and offload must change no result.
-        self.gives_terms = getattr(block, "gives_terms", False)
-        self.takes_terms = getattr(block, "takes_terms", False)
+
+    # Terms round differently, and offload must change no result.
+    gives_terms = property(lambda self: declares(self.block, "gives_terms"))
+    takes_terms = property(lambda self: declares(self.block, "takes_terms"))
 
     def forward(self, x: Tensor, residual: Tensor, step: Step, **onto: Tensor) -> Tensor:
         if self.starts:

@@ -4,8 +4,9 @@ import gc
 
 from stateline.plan import Admission, Chunk, StepPlan
 from stateline.sampling_params import SamplingParams
+from stateline.worker.forward import Forward
 from stateline.worker.runner import Runner
-from stateline.worker.sampler import MOST_ROWS_AT_ONCE
+from stateline.worker.sampler import MOST_ROWS_AT_ONCE, ROWS_AT_ONCE
 from stateline.worker.sizing import Limits
 
 # Every option that costs memory.
@@ -23,7 +24,7 @@ def rehearse(runner: Runner, limits: Limits) -> None:
     def split(tokens: int, ways: int) -> list[int]:
         return [min((tokens + row) // ways, longest) for row in range(ways)]
 
-    # A kernel chooses its configuration by the next power of two of the tokens, or of the singles.
+    # Each configuration of a kernel serves some power of two of the tokens, or of the singles.
     steps = [split(budget, rows)]
     steps += [split(size, min(rows, -(-size // longest))) for size in _powers_of_two(budget)]
     steps += [[1] * size for size in _powers_of_two(rows)]
@@ -39,15 +40,16 @@ def rehearse(runner: Runner, limits: Limits) -> None:
             plans.append(StepPlan(decode_rows=list(range(size)), width=width))
     for plan in plans:
         runner.submit(plan).wait()
-    _load_head_kernels(runner, rows)
+    for forward in runner.forwards:
+        _load_head_kernels(forward, min(max(rows, ROWS_AT_ONCE), MOST_ROWS_AT_ONCE, budget))
     gc.collect()  # start-up leaves a full collection due, which would stall an early step
 
 
-def _load_head_kernels(runner: Runner, most_rows: int) -> None:
+def _load_head_kernels(forward: Forward, most_rows: int) -> None:
     """cuBLAS has a kernel for every few rows, and loading one in a step would drain the device."""
-    forward, head = runner.forward, runner.forward.decoder.head.data
+    head = forward.decoder.head.data
     if forward.stage.is_last and head.is_cuda:
-        for rows in range(min(most_rows, MOST_ROWS_AT_ONCE), 0, -_ROWS_TO_A_KERNEL):
+        for rows in range(most_rows, 0, -_ROWS_TO_A_KERNEL):
             forward.kernels.logits(head.new_zeros(rows, head.shape[1]), head)
 
 

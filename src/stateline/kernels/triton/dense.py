@@ -18,6 +18,7 @@ _NORM_BLOCK = 1024
 
 def add_norm(x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWeights) -> Tensor:
     *terms, tokens, width = x.shape
+    assert residual is not None or not terms
     out, block = x.new_empty(tokens, width), power_of_two(width)
     _add_norm[(tokens,)](
         x, float(x_scale), residual, *weights, out, prod(terms), x.stride(-2), width, block,

@@ -11,6 +11,7 @@ _WIDEST_VECTOR = 32768  # a program holds whole rows in its registers
 # Few outputs make too few tiles to fill the card, so each half of the inputs gets tiles of its own.
 _MOST_HALVED_TOKENS = 480
 _MOST_HALVED_OUTPUTS = 384 * 4096
+_MOST_HALVED_ROWS = 8192  # so that 128 tokens are halved, where the rehearsal compiles their norm
 _FEWEST_HALVED_INPUTS = 2048
 
 
@@ -27,13 +28,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def linear_onto(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    (tokens, width), rows = x.shape, weight.shape[0]
+    tokens, rows = x.shape[0], weight.shape[0]
     if tokens == 1 or not _is_tuned(x):
         return linear(x, weight, None)
     if tiling := thin_tiling(tokens, rows, may_halve=True):
         return thin_product(x, weight, None, tiling)
-    few_outputs = tokens <= min(_MOST_HALVED_TOKENS, _MOST_HALVED_OUTPUTS // rows)
-    if few_outputs and width >= _FEWEST_HALVED_INPUTS and width % 16 == 0:
+    if _halving_pays(tokens, *weight.shape):
         return halved_product(x, weight)
     return added_product(residual, x, weight)
 
@@ -58,6 +58,11 @@ def logits(x: Tensor, weight: Tensor) -> Tensor:
     if not x.is_cuda or x.dtype == torch.float32:
         return F.linear(x, weight).float()
     return torch.mm(x, weight.T, out_dtype=torch.float32)  # unrounded, so ties are rare
+
+
+def _halving_pays(tokens: int, rows: int, width: int) -> bool:
+    few = tokens <= _MOST_HALVED_TOKENS and tokens * rows <= _MOST_HALVED_OUTPUTS
+    return few and rows <= _MOST_HALVED_ROWS and width >= _FEWEST_HALVED_INPUTS and width % 16 == 0
 
 
 def _is_tuned(x: Tensor) -> bool:

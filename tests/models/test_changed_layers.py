@@ -1,0 +1,79 @@
+"""A plug-in may change our layers, and the residual's shortcuts must not bypass the change."""
+
+import pytest
+from torch import nn
+
+from stateline.authoring import Block, Linear
+from stateline.kernels import torch as kernels
+from tests.checkpoints import random_prompts
+from tests.engine.parity import engine_of, make_llm, scored
+
+
+class Doubling(nn.Module):
+    """It passes for what it wraps."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def __getattr__(self, name):
+        inner = super().__getattr__("inner")
+        return inner if name == "inner" else getattr(inner, name)
+
+    def forward(self, *given):
+        return 2 * self.inner(*given)
+
+
+class DoublingLinear(Linear):
+    def forward(self, x, step):
+        return 2 * super().forward(x, step)
+
+
+class DoublingBlock(Block):
+    def forward(self, x, residual, step):
+        return 2 * super().forward(x, residual, step)
+
+
+def double(module, given, output):
+    return 2 * output
+
+
+def replace_forward(layer):
+    forward = layer.forward
+    layer.forward = lambda x, step: 2 * forward(x, step)
+
+
+# Each doubles the first MLP's output.
+CHANGES = {
+    "wrapped block": lambda blocks: setattr(blocks, "1", Doubling(blocks[1])),
+    "wrapped layer": lambda blocks: setattr(blocks[1], "layer", Doubling(blocks[1].layer)),
+    "wrapped product": lambda blocks: setattr(mlp := blocks[1].layer, "down", Doubling(mlp.down)),
+    "subclassed block": lambda blocks: setattr(blocks[1], "__class__", DoublingBlock),
+    "subclassed product": lambda blocks: setattr(blocks[1].layer.down, "__class__", DoublingLinear),
+    "hooked block": lambda blocks: blocks[1].register_forward_hook(double),
+    "hooked layer": lambda blocks: blocks[1].layer.register_forward_hook(double),
+    "hooked product": lambda blocks: blocks[1].layer.down.register_forward_hook(double),
+    "replaced forward": lambda blocks: replace_forward(blocks[1].layer),
+}
+
+
+def add_as_on_hopper(residual, x, weight):
+    residual += kernels.linear(x, weight, None)
+    return x.new_empty(0, *residual.shape)
+
+
+def prompt_logprobs(folder, change):
+    llm = make_llm(folder)
+    change(engine_of(llm).worker.model.decoder.blocks)
+    (result,) = llm.generate(random_prompts(9), scored(1), use_tqdm=False)
+    pairs = zip(result.prompt_token_ids[1:], result.prompt_logprobs[1:], strict=True)
+    return [entries[token].logprob for token, entries in pairs]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_change_takes_effect(checkpoint, monkeypatch, change):
+    folder = checkpoint("llama")
+    expected = prompt_logprobs(folder, CHANGES["hooked layer"])
+    assert expected != pytest.approx(prompt_logprobs(folder, lambda blocks: None), abs=1e-2)
+    monkeypatch.setattr(kernels, "linear_onto", add_as_on_hopper)
+    assert prompt_logprobs(folder, CHANGES[change]) == pytest.approx(expected, abs=1e-4)

@@ -61,18 +61,18 @@ def draft_model(folder, drafts=3, **options):
 def preempt_at(llm, lengths):
     """The arena seems full when the youngest has reached each length, even if it has no KV."""
     scheduler, lengths = engine_of(llm).scheduler, list(lengths)
-    grow = scheduler._grow_running
+    grow = scheduler._grow
 
-    def grow_unless_full():
+    def grow_unless_full(decoding):
         last = next(reversed(scheduler.running.values()), None)
         reached = last and (len(last.token_ids) if last.decoding else last.computed)
         if not (lengths and reached and reached >= lengths[0]):
-            return grow()
+            return grow(decoding)
         if not scheduler.in_flight:
             lengths.pop(0)
         return False
 
-    scheduler._grow_running = grow_unless_full
+    scheduler._grow = grow_unless_full
 
 
 def scored(max_tokens, **options):

@@ -62,12 +62,13 @@ class Scheduler:
 
     def schedule(self) -> StepPlan | None:
         """Plan the next step, or return None if nothing can run until a step retires."""
-        while not self._grow_running():
+        while not self._grow(decoding := self._decoding()):
             if self.in_flight:
                 return None  # those steps may free pages, and may still write a victim's
             self._preempt_youngest()
 
-        decoding = self._decoding() if self.stages == 1 else self._one_stages_share()
+        if self.stages > 1:
+            decoding = self._one_stages_share(decoding)
         # Longest first, so that attention's last programs are short ones.
         decoding.sort(key=lambda sequence: -len(sequence.token_ids))
         plan = StepPlan(width=self._width(len(decoding)))
@@ -107,9 +108,8 @@ class Scheduler:
             if sequence.decoding and len(sequence.token_ids) + sequence.unseen < sequence.max_length
         ]
 
-    def _one_stages_share(self) -> list[Sequence]:
+    def _one_stages_share(self, decoding: list[Sequence]) -> list[Sequence]:
         """A sequence waits for its token to leave the pipeline, and others keep the stages busy."""
-        decoding = self._decoding()
         share = min(-(-len(decoding) // self.stages), self.token_budget)
         return [sequence for sequence in decoding if not sequence.unseen][:share]
 
@@ -122,9 +122,9 @@ class Scheduler:
             return 1
         return self.full_width if not self.backoff or self.backoff.speculates(rows) else 1
 
-    def _grow_running(self) -> bool:
+    def _grow(self, decoding: list[Sequence]) -> bool:
         page_tokens, width = self.pool.layout.page_tokens, self.full_width
-        for sequence in self._decoding() if page_tokens else ():
+        for sequence in decoding if page_tokens else ():
             # The most positions that it has filled after one more step.
             reach = len(sequence.token_ids) + (sequence.unseen + 1) * width - 1
             full = reach > len(sequence.holding.kv) * page_tokens

@@ -1,43 +1,42 @@
 """Turns a sequence's tokens into text as they arrive, and watches the text for stop strings."""
 
+from itertools import cycle
+
 from stateline.frontend.tokenizer import Tokenizer
 from stateline.sampling_params import SamplingParams
 
+# Tokens are cheaper to read in runs. Their lengths differ, or one step would read a whole batch's.
+_RUN_LENGTHS = cycle(range(8, 24))
+
 
 class Detokenizer:
+    """`text` is whole once it has been flushed, or cut at a stop string."""
+
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
         self.text = ""
         self._tokenizer = tokenizer
         self._params = params
         self._stream = tokenizer.decode_stream(skip_special_tokens=params.skip_special_tokens)
-        self._pending: list[int] = []  # tokens that have given no text yet
+        self._at_once = next(_RUN_LENGTHS) if tokenizer.is_byte_level and not params.stop else 1
+        self._unread: list[int] = []
+        self._pending: list[int] = []  # tokens that the stream has read, and given no text for
         self._token_count = 0
         self._settled = 0
 
     def add(self, token_id: int) -> str | None:
         """Append a token's text. If that completes a stop string, cut there and return it."""
-        self._token_count += 1
-        self._pending.append(token_id)
-        try:
-            piece = self._stream.step(self._tokenizer.backend, token_id)
-        except Exception as error:  # tokenizers has no class for it
-            if "Invalid prefix" not in str(error):
-                raise
-            # SentencePiece decodes a run of byte tokens as one, so a stray byte spoils characters
-            # that the stream has already given. They stay, and a new stream starts after them.
-            self._stream = self._tokenizer.decode_stream(
-                skip_special_tokens=self._params.skip_special_tokens
-            )
-            return self.flush()
-        return self._append(piece) if piece else None
+        self._unread.append(token_id)
+        return self._read() if len(self._unread) == self._at_once else None
 
     def flush(self) -> str | None:
         """Append the pending tokens, whose unfinished bytes become U+FFFD. Returns as `add`."""
+        self._read()
         skip = self._params.skip_special_tokens
         return self._append(self._tokenizer.decode(self._pending, skip_special_tokens=skip))
 
     def settled_text(self) -> str:
         """Return the text, less an end that a later token could turn into a stop string."""
+        self._read()
         if self._params.include_stop_str_in_output:
             return self.text
         # What was settled stays so, which keeps the work for a token small however long a stop is.
@@ -49,6 +48,25 @@ class Detokenizer:
                 break
             self._settled += 1
         return self.text[: self._settled]
+
+    def _read(self) -> str | None:
+        if not (token_ids := self._unread):
+            return None
+        self._unread = []
+        self._token_count += len(token_ids)
+        self._pending += token_ids
+        try:
+            piece = self._stream.step(self._tokenizer.backend, token_ids)
+        except Exception as error:  # tokenizers has no class for it
+            if "Invalid prefix" not in str(error):
+                raise
+            # SentencePiece decodes a run of byte tokens as one, so a stray byte spoils characters
+            # that the stream has already given. They stay, and a new stream starts after them.
+            self._stream = self._tokenizer.decode_stream(
+                skip_special_tokens=self._params.skip_special_tokens
+            )
+            return self.flush()
+        return self._append(piece) if piece else None
 
     def _append(self, piece: str) -> str | None:
         self._pending.clear()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers.decoders import DecodeStream
+from tokenizers.decoders import ByteLevel, DecodeStream
 
 from stateline.arguments import Settings
 from stateline.config import EngineConfig
@@ -33,6 +33,8 @@ class Tokenizer:
         self.backend = pretrained.backend_tokenizer
         self.bos_token: str | None = pretrained.bos_token
         self.eos_token_id: int | None = pretrained.eos_token_id
+        # Such tokens give the same text, however they are grouped on their way into a stream.
+        self.is_byte_level = isinstance(self.backend.decoder, ByteLevel)
         # SentencePiece drops the space before a text's first word. Output continues a prompt, so
         # it is decoded behind this anchor. The prompt's own end won't do: it may split a character.
         self._anchor = self.backend.encode("a", add_special_tokens=False).ids

@@ -78,7 +78,7 @@ def draw(path: Path) -> None:
         bars = axes.barh(list(UNITS), [read_cell(model, n).ratio for n in UNITS], color="#1f4e79")
         axes.bar_label(bars, fmt="%.2f", padding=3)
         axes.axvline(1, color="#e08a1e")
-        axes.set(title=title, xticks=range(5))
+        axes.set(title=title, xticks=range(7))
         axes.margins(x=0.35)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()

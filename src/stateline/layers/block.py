@@ -51,9 +51,9 @@ def declares(block: nn.Module | None, ability: Literal["gives_terms", "takes_ter
 
 
 def is_tokenwise(module: nn.Module) -> bool:
-    """A subclass may read the step, so it doesn't count."""
-    if type(module) is Block:
-        return is_tokenwise(module.layer)
-    if type(module) is Experts or type(module) is LatentExperts:
-        return module.shared is None or is_tokenwise(module.shared)
-    return type(module) in (MLP, GatedMLP)
+    """A changed layer may read the step, so it doesn't count."""
+    if is_stock(module, Block):
+        return is_tokenwise(module.get_submodule("layer"))
+    if is_stock(module, Experts, LatentExperts):
+        return module.shared is None or is_tokenwise(module.get_submodule("shared"))
+    return is_stock(module, MLP, GatedMLP)

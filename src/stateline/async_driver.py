@@ -127,7 +127,7 @@ class AsyncDriver(Frontend):
         self.listen()
         run, adds, sequences = Run(), [], dict[int, _Sequence]()
         for job in jobs:
-            requests = self._requests(job)
+            requests = self._requests(job, watched=True)
             adds.append(wire.Add(requests[0], [request.id for request in requests]))
             for request in requests:
                 sequences[request.id] = _Sequence(run, len(sequences), job, request.choice)

@@ -65,7 +65,7 @@ class Driver(Frontend):
             if self._engine.has_work:  # a second Ctrl-C cut the last run's reset short
                 self._engine.reset()
             try:
-                sequences = self._submit(jobs)
+                sequences = self._submit(jobs, watched=on_step is not None)
                 while self._engine.has_work:
                     with _collector_paused():
                         finished = self._step(sequences)
@@ -77,11 +77,11 @@ class Driver(Frontend):
                 self._engine.reset()
                 raise
 
-    def _submit(self, jobs: list[Job]) -> dict[int, tuple[Job, int]]:
+    def _submit(self, jobs: list[Job], *, watched: bool = False) -> dict[int, tuple[Job, int]]:
         """Queue every job's sequences. Return the job and the choice of each, by its id."""
         sequences = {}
         for job in jobs:
-            for request in self._requests(job):
+            for request in self._requests(job, watched=watched):
                 sequences[request.id] = job, request.choice
                 self._engine.add(request)
         return sequences

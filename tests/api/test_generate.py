@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from stateline import LLM, InvalidArgumentError, ModelLoadError, SamplingParams
+from stateline.frontend.prompts import read_prompts
 from tests.api.text_model import SMALL, write_text_model
 from tests.frontend.tiny_tokenizers import BOS, END_OF_TURN, EOS
 
@@ -195,6 +196,31 @@ def test_unknown_keywords_are_refused(llm):
         llm.generate("Hi", lora_request="adapter")
     with pytest.raises(InvalidArgumentError, match="temperature"):
         llm.chat([{"role": "user", "content": "Hi"}], temperature=0)
+
+
+@pytest.mark.parametrize(
+    ("params", "watched", "every_token"),
+    [
+        ({}, False, False),
+        ({}, True, True),
+        ({"stop": "never said"}, False, True),
+        ({"logprobs": 0}, False, True),
+    ],
+)
+def test_tokens_leave_the_engine_singly_only_where_each_is_needed(
+    llm, monkeypatch, params, watched, every_token
+):
+    driver, sizes = llm._driver, []
+    (job,) = driver.prepare(read_prompts("Hi", driver.tokenizer), forcing(ord("a"), **params))
+
+    def absorb(choice, update, now, absorb=job.absorb):
+        sizes.append(len(update.token_ids))
+        return absorb(choice, update, now)
+
+    monkeypatch.setattr(job, "absorb", absorb)
+    driver.run([job], on_step=(lambda: None) if watched else None)
+    assert job.output.outputs[0].text == "a" * 16
+    assert sizes == [1] * 16 if every_token else sizes[0] == 1 and len(sizes) <= 3
 
 
 def test_metrics_count_tokens_and_time_requests(llm):

@@ -77,8 +77,9 @@ class Serving(RuleBasedStateMachine):
         first_scored=st.sampled_from([None, None, 1, 5]),
         boundary=st.integers(0, 12),
         n=st.sampled_from([2, 1, 1]),
+        interval=st.sampled_from([1, 3, 32]),
     )
-    def arrive(self, tails, stem, max_tokens, images, salt, first_scored, boundary, n):
+    def arrive(self, tails, stem, max_tokens, images, salt, first_scored, boundary, n, interval):
         """Prompts begin as an earlier request and its answer did."""
         earlier, (which, length) = [1] * 17, stem
         if self.requests:
@@ -93,7 +94,7 @@ class Serving(RuleBasedStateMachine):
             )
             request = Request(
                 len(self.requests), prompt, params, frozenset([EOS]), choice,
-                inputs, salt, (boundary,), first_scored or 1,
+                inputs, salt, (boundary,), first_scored or 1, interval,
             )  # fmt: skip
             self.scheduler.add(Sequence(request, 0, MAX_LENGTH))
             self.requests.append(request)
@@ -209,16 +210,18 @@ class Rig:
     def tokens(self, count):
         return self.rng.choices(range(1000), k=count)
 
-    def add(self, prompt, n=1, max_tokens=2, salt=None):
+    def add(self, prompt, n=1, max_tokens=2, salt=None, **fields):
         for choice in range(n):
             params = SamplingParams(max_tokens=max_tokens)
-            request = Request(len(self.sequences), prompt, params, choice=choice, cache_salt=salt)
+            request = Request(
+                len(self.sequences), prompt, params, choice=choice, cache_salt=salt, **fields
+            )
             self.sequences.append(Sequence(request, 0, None))
             self.scheduler.add(self.sequences[-1])
 
     def step(self):
         plan = self.scheduler.schedule()
-        self.scheduler.retire(self.worker.run(plan))
+        self.updates = self.scheduler.retire(self.worker.run(plan))
         return sum(len(chunk.token_ids) for chunk in plan.chunks)
 
     def serve(self, *prompts, **options):
@@ -245,6 +248,16 @@ def test_a_batch_that_would_fill_the_arena_computes_its_stem_once(kinds, pages):
     rig = Rig(kinds, pages)
     stem = rig.tokens(128)
     assert rig.serve(*(stem + rig.tokens(20) for _ in range(12))) == 128 + 12 * 20
+
+
+def test_updates_that_can_wait_are_spread_over_the_steps():
+    rig, counts = Rig(ATTENTION, 1000), []
+    for _ in range(64):
+        rig.add(rig.tokens(5), max_tokens=20, update_interval=8)
+    while rig.scheduler.has_work:
+        rig.step()
+        counts.append(len(rig.updates))
+    assert counts == [64, *[8] * 18, 64]
 
 
 def test_drafts_leave_half_of_the_budget_to_a_long_prompt():

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 from stateline import SamplingParams
 from stateline.engine.messages import Update
-from stateline.frontend.detokenizer import Detokenizer
 from stateline.frontend.job import Job
 from stateline.frontend.prompts import Prompt
 from stateline.plan import Scores
@@ -38,29 +37,6 @@ def test_any_bytes_come_out_as_decode_gives_them(byte_tokenizer, token_ids, skip
     assert completion.text == byte_tokenizer.backend.decode(token_ids, skip)
 
 
-@given(st.data(), st.booleans())
-def test_text_is_the_same_if_nobody_streams_it(byte_tokenizer, piece_tokenizer, data, skip):
-    params = SamplingParams(skip_special_tokens=skip)
-    for tokenizer in (byte_tokenizer, piece_tokenizer):
-        ids = st.integers(0, tokenizer.backend.get_vocab_size() - 1)
-        token_ids = data.draw(st.lists(ids, min_size=30, max_size=60))
-        detokenizer = Detokenizer(tokenizer, params)
-        for token_id in token_ids:
-            detokenizer.add(token_id)
-        detokenizer.flush()
-        assert detokenizer.text == play(tokenizer, token_ids, skip_special_tokens=skip)[0].text
-
-
-def test_a_batchs_text_is_read_over_several_steps(byte_tokenizer):
-    batch = [Detokenizer(byte_tokenizer, SamplingParams()) for _ in range(64)]
-    readers = []
-    for length in range(1, 25):
-        for detokenizer in batch:
-            detokenizer.add(ord("a"))
-        readers.append(sum(len(detokenizer.text) == length for detokenizer in batch))
-    assert 0 < max(readers) <= len(batch) / 4
-
-
 @given(st.text("the quick fox🦊é\n", min_size=1, max_size=30))
 def test_sentencepiece_keeps_every_space(piece_tokenizer, text):
     prompt = piece_tokenizer.encode("dog", add_special_tokens=True)
@@ -68,14 +44,17 @@ def test_sentencepiece_keeps_every_space(piece_tokenizer, text):
     assert play(piece_tokenizer, whole[len(prompt) :])[0].text == " " + text
 
 
-@given(st.data())
-def test_text_is_the_same_however_many_tokens_come_at_once(piece_tokenizer, data):
-    ids = st.integers(0, piece_tokenizer.backend.get_vocab_size() - 1)
-    token_ids, skip = data.draw(st.lists(ids, min_size=1, max_size=12)), data.draw(st.booleans())
-    streamed, at_once = (
-        play(piece_tokenizer, token_ids, step=step, skip_special_tokens=skip)[0] for step in (1, 99)
-    )
-    assert streamed.text == at_once.text
+@given(st.data(), st.booleans(), st.integers(2, 40))
+def test_text_is_the_same_however_many_tokens_come_at_once(
+    byte_tokenizer, piece_tokenizer, data, skip, most
+):
+    for tokenizer in (byte_tokenizer, piece_tokenizer):
+        ids = st.integers(0, tokenizer.backend.get_vocab_size() - 1)
+        token_ids = data.draw(st.lists(ids, min_size=1, max_size=40))
+        streamed, in_runs = (
+            play(tokenizer, token_ids, step=step, skip_special_tokens=skip)[0] for step in (1, most)
+        )
+        assert streamed.text == in_runs.text
 
 
 def test_a_stray_byte_spoils_only_itself(piece_tokenizer):

@@ -22,11 +22,12 @@ class Request:
     cache_salt: str | None = None
     boundaries: tuple[int, ...] = ()  # positions up to which later prompts will likely agree
     first_scored: int = 1  # the first position that `params.prompt_logprobs` covers
+    update_interval: int = 1  # how many tokens may wait for an update; the first and last never do
 
 
 @dataclass(slots=True)
 class Update:
-    """What one step added to a request. Stop strings are the frontend's: it aborts on one."""
+    """What a request has gained since its last update. Stop strings are the frontend's to find."""
 
     request_id: int
     token_ids: list[int]

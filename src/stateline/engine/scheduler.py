@@ -96,8 +96,15 @@ class Scheduler:
                 sequence.append(token_ids)
             if sequence.final_length:  # this step was planned before the stop was seen
                 self._release_if_idle(sequence)
-            elif token_ids or result.prompt_logprobs.get(sequence.row):
-                updates.append(self._update(sequence, token_ids, result))
+                continue
+            if drafted := result.drafted.get(sequence.row):
+                self.counts.spec_decode_num_drafts += 1
+                self.counts.spec_decode_num_draft_tokens += drafted
+                self.counts.spec_decode_num_accepted_tokens += len(token_ids) - 1
+            stops = not sequence.stop_token_ids.isdisjoint(token_ids)
+            due = len(sequence.token_ids) >= sequence.update_due
+            if stops or due or result.prompt_logprobs.get(sequence.row):
+                updates.append(self._update(sequence, result, stops))
         return updates
 
     def _decoding(self) -> list[Sequence]:
@@ -189,20 +196,15 @@ class Scheduler:
                 plan.kv_pages.append(PageAssignment(sequence.row, sent, pages[sent:]))
                 sequence.kv_pages_sent = len(pages)
 
-    def _update(self, sequence: Sequence, token_ids: list[int], result: StepResult) -> Update:
+    def _update(self, sequence: Sequence, result: StepResult, stops: bool) -> Update:
         row, scheduled = sequence.row, sequence.first_scheduled_time
         scores = result.prompt_logprobs.get(row, [])
-        update = Update(sequence.request.id, token_ids, [], scores, scheduled)
+        update = Update(sequence.request.id, sequence.take_unreported(), [], scores, scheduled)
         update.cached_tokens = sequence.cached_tokens
-        at_limit = len(sequence.token_ids) >= sequence.max_length
-        if at_limit or not sequence.stop_token_ids.isdisjoint(token_ids):
+        if stops or len(sequence.token_ids) >= sequence.max_length:
             sequence.end_at_stop(update)
         if row in result.logprobs:
             update.logprobs = result.logprobs[row][: len(update.token_ids)]
-        if drafted := result.drafted.get(row):
-            self.counts.spec_decode_num_drafts += 1
-            self.counts.spec_decode_num_draft_tokens += drafted
-            self.counts.spec_decode_num_accepted_tokens += len(token_ids) - 1
         if update.finish_reason:
             self._finish(sequence)
         return update

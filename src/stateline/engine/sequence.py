@@ -36,6 +36,11 @@ class Sequence:
         self.stop_token_ids = self.eos_token_ids.union(params.stop_token_ids)
         scores_prompt = params.prompt_logprobs is not None and request.choice == 0
         self.next_to_score = request.first_scored if scores_prompt else len(prompt)
+        # Log-probabilities aren't kept between steps, and a grammar must see each token at once.
+        patient = params.logprobs is None and params.structured_outputs is None
+        self._update_interval = request.update_interval if patient else 1
+        self._reported = len(prompt)
+        self.update_due = len(prompt) + 1  # at this length
         self.first_scheduled_time = 0.0
         self.cached_tokens = 0
         self._keys = _keys_of(request, self.token_ids)
@@ -116,8 +121,16 @@ class Sequence:
         self._last_step_start = len(self.token_ids) - 1
         self.token_ids += token_ids
 
+    def take_unreported(self) -> list[int]:
+        if token_ids := self.token_ids[self._reported :]:
+            self._reported = length = len(self.token_ids)
+            # Sequences that began together fall due in different steps.
+            wait = self._update_interval - (length + self.request.id) % self._update_interval
+            self.update_due = min(length + wait, self.max_length)
+        return token_ids
+
     def end_at_stop(self, update: Update) -> None:
-        """Cut the tokens just appended, which `update` has, after one that ends the sequence."""
+        """Cut the latest tokens, which `update` has, after one that ends the sequence."""
         before = len(self.token_ids) - len(update.token_ids)
         for count, token_id in enumerate(update.token_ids, 1):
             if token_id in self.stop_token_ids:

@@ -74,5 +74,5 @@ class Frontend(ABC):
             for prompt, prompt_params in zip(prompts, checked, strict=True)
         ]
 
-    def _requests(self, job: Job) -> list[Request]:
-        return job.requests(self._sequence_ids, self._eos_token_ids)
+    def _requests(self, job: Job, *, watched: bool) -> list[Request]:
+        return job.requests(self._sequence_ids, self._eos_token_ids, watched=watched)

@@ -1,42 +1,37 @@
 """Turns a sequence's tokens into text as they arrive, and watches the text for stop strings."""
 
-from itertools import cycle
-
 from stateline.frontend.tokenizer import Tokenizer
 from stateline.sampling_params import SamplingParams
 
-# Tokens are cheaper to read in runs. Their lengths differ, or one step would read a whole batch's.
-_RUN_LENGTHS = cycle(range(8, 24))
-
 
 class Detokenizer:
-    """`text` is whole once it has been flushed, or cut at a stop string."""
-
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
         self.text = ""
         self._tokenizer = tokenizer
         self._params = params
         self._stream = tokenizer.decode_stream(skip_special_tokens=params.skip_special_tokens)
-        self._at_once = next(_RUN_LENGTHS) if tokenizer.is_byte_level and not params.stop else 1
-        self._unread: list[int] = []
-        self._pending: list[int] = []  # tokens that the stream has read, and given no text for
+        self._pending: list[int] = []  # tokens that have given no text yet
         self._token_count = 0
         self._settled = 0
 
-    def add(self, token_id: int) -> str | None:
-        """Append a token's text. If that completes a stop string, cut there and return it."""
-        self._unread.append(token_id)
-        return self._read() if len(self._unread) == self._at_once else None
+    def add(self, token_ids: list[int]) -> tuple[int, str] | None:
+        """Append the tokens' text. If a stop string is completed, cut there, and return it with
+        the number of tokens that it took."""
+        if self._tokenizer.is_byte_level and not self._params.stop:
+            self._read(token_ids)
+            return None
+        for count, token_id in enumerate(token_ids, start=1):
+            if (stop := self._read([token_id])) is not None:
+                return count, stop
+        return None
 
     def flush(self) -> str | None:
-        """Append the pending tokens, whose unfinished bytes become U+FFFD. Returns as `add`."""
-        self._read()
+        """Append the pending tokens, with U+FFFD for unfinished bytes. Return any stop string."""
         skip = self._params.skip_special_tokens
         return self._append(self._tokenizer.decode(self._pending, skip_special_tokens=skip))
 
     def settled_text(self) -> str:
         """Return the text, less an end that a later token could turn into a stop string."""
-        self._read()
         if self._params.include_stop_str_in_output:
             return self.text
         # What was settled stays so, which keeps the work for a token small however long a stop is.
@@ -49,10 +44,7 @@ class Detokenizer:
             self._settled += 1
         return self.text[: self._settled]
 
-    def _read(self) -> str | None:
-        if not (token_ids := self._unread):
-            return None
-        self._unread = []
+    def _read(self, token_ids: list[int]) -> str | None:
         self._token_count += len(token_ids)
         self._pending += token_ids
         try:

@@ -11,6 +11,9 @@ from stateline.outputs import CompletionOutput, Logprob, RequestMetrics, Request
 from stateline.plan import Scores
 from stateline.sampling_params import SamplingParams
 
+# With an update for every token, a large batch of a small model would wait for the host.
+_UNWATCHED_INTERVAL = 16
+
 
 class Job:
     """Builds `output` from the updates of the prompt's `n` sequences."""
@@ -40,7 +43,10 @@ class Job:
             encoder_prompt_token_ids=prompt.source.token_ids if prompt.source else None,
         )
 
-    def requests(self, ids: Iterator[int], eos_token_ids: frozenset[int]) -> list[Request]:
+    def requests(
+        self, ids: Iterator[int], eos_token_ids: frozenset[int], *, watched: bool
+    ) -> list[Request]:
+        """A job is `watched` if its output is read before it has finished."""
         prompt = self._prompt
         # The choices of an evaluation share all before the first position that they have scored.
         boundaries = (*prompt.boundaries, prompt.first_scored - 1)
@@ -55,6 +61,7 @@ class Job:
                 prompt.cache_salt,
                 boundaries,
                 prompt.first_scored,
+                1 if watched or self._params.stop else _UNWATCHED_INTERVAL,
             )
             for choice in range(self._params.n)
         ]
@@ -101,9 +108,8 @@ class Job:
         shown = update.token_ids
         if update.finish_reason == "stop" and not self._params.include_stop_str_in_output:
             shown = shown[:-1]  # a stop token is left out of the text, as a stop string is
-        for count, token_id in enumerate(shown, start=1):
-            if (stop := detokenizer.add(token_id)) is not None:
-                return count, stop
+        if shown and (stopped := detokenizer.add(shown)):
+            return stopped
         return len(update.token_ids), detokenizer.flush() if update.finish_reason else None
 
     def _logprobs(self, scores: Scores) -> dict[int, Logprob]:

@@ -37,10 +37,20 @@ def test_padding_beside_prompts(checkpoint, kind, monkeypatch):
     assert_matches_oracle(checkpoint(kind), results)
 
 
-def test_the_last_mlp_sees_only_the_tokens_that_are_sampled_from(checkpoint):
+def test_large_batches_are_padded_to_whole_tiles():
+    sizes = [shape.tokens for shape in decoding_shapes(800, 1)]
+    assert sizes[:6] == [1, 2, 4, 8, 16, 24]
+    assert sizes[-8:] == [288, 320, 352, 384, 512, 640, 768, 800]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "tokens"), [((30, 9), 2), ((30, 9, 5), 4), ((1, 2, 1, 1, 2), 7)]
+)
+def test_the_last_mlp_sees_the_sampled_tokens_and_up_to_a_power_of_two(checkpoint, lengths, tokens):
     llm, seen = make_llm(checkpoint("llama")), []
     last = engine_of(llm).worker.model.decoder.blocks[-1]
     last.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
-    results = llm.generate(random_prompts(30, 9), scored(1, prompt_logprobs=None), use_tqdm=False)
-    assert seen == [2]
+    prompts = random_prompts(*lengths)
+    results = llm.generate(prompts, scored(1, prompt_logprobs=None), use_tqdm=False)
+    assert seen == [tokens]
     assert_matches_oracle(checkpoint("llama"), results)

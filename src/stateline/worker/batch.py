@@ -1,6 +1,6 @@
 """Packs a step's plan into one array, which reaches the device in one copy."""
 
-from itertools import accumulate
+from itertools import accumulate, filterfalse, islice
 from math import prod
 from typing import Generic, NamedTuple, TypeVar
 
@@ -110,14 +110,18 @@ class Batch:
         self.shape = Shape(tokens, short, len(plan.decode_rows) + len(plan.chunks) - short, blocks)
 
     def wanted_tokens(self) -> list[int]:
-        """Those whose outputs may be sampled from or scored."""
+        """Those whose outputs may be sampled from or scored, and others up to a power of two.
+
+        The rehearsal has loaded cuBLAS's kernels for those counts. Loading one drains the device.
+        """
         wanted = list(range(len(self.decode_rows) * self.width))
         for chunk, first in self.chunks:
             size = len(chunk.token_ids)
             wanted += range(
                 first + (chunk.first_scored if chunk.targets else size - 1), first + size
             )
-        return wanted
+        others = filterfalse(set(wanted).__contains__, range(self.shape.tokens))
+        return [*wanted, *islice(others, (1 << (len(wanted) - 1).bit_length()) - len(wanted))]
 
     def pack(self, padded: Shape | None = None) -> Packed:
         """Padding adds empty spans after the real ones of each kind, and tokens after all."""

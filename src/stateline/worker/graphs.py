@@ -19,14 +19,18 @@ _MOST_MIXED_WORK = 1024 * 4096**2
 _LEAST_MIXED_TOKENS = 512  # however wide the model is
 _FEW_SHORT = 16  # a small batch gets kernel configurations of its own
 _LONG_SPANS = 9  # the last one stays empty
+# cuBLAS tiles large batches badly in between: its products take longer for 448 rows than for 512.
+_TILE_ROWS = 128
+_WHOLE_TILES_FROM = 384
 
 
 def decoding_shapes(most_rows: int, width: int) -> list[Shape]:
-    """Every power of two, and from 64 on no gap wider than an eighth."""
+    """Every power of two, with gaps of at most an eighth from 64 on, and then whole tiles."""
     sizes, size = [], 1
     while size < most_rows:
         sizes.append(size)
-        size += size if size < 8 else max(8, (1 << size.bit_length()) // 16)
+        least_gap = _TILE_ROWS if size >= _WHOLE_TILES_FROM else min(size, 8)
+        size += max(least_gap, (1 << size.bit_length()) // 16)
     return [Shape(size * width, size) for size in (*sizes, most_rows)]
 
 

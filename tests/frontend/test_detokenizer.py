@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from stateline import SamplingParams
 from stateline.engine.messages import Update
+from stateline.frontend.detokenizer import Detokenizer
 from stateline.frontend.job import Job
 from stateline.frontend.prompts import Prompt
 from stateline.plan import Scores
@@ -120,3 +121,15 @@ def test_special_tokens_are_shown_on_request(byte_tokenizer):
     assert play(byte_tokenizer, token_ids, ending="stop")[0].text == "ab"
     shown, _ = play(byte_tokenizer, token_ids, ending="stop", skip_special_tokens=False)
     assert shown.text == "a<|end|>b"
+
+
+def test_runs_that_all_end_inside_a_character_leave_no_backlog(byte_tokenizer):
+    detokenizer, tokens = (
+        Detokenizer(byte_tokenizer, SamplingParams()),
+        list(("a" + "é" * 80).encode()),
+    )
+    for end in range(16, len(tokens), 16):
+        detokenizer.add(tokens[end - 16 : end])
+        assert len(detokenizer.text.encode()) >= end - 16
+    detokenizer.add(tokens[end:])
+    assert detokenizer.text == "a" + "é" * 80

@@ -22,7 +22,7 @@ class Request:
     cache_salt: str | None = None
     boundaries: tuple[int, ...] = ()  # positions up to which later prompts will likely agree
     first_scored: int = 1  # the first position that `params.prompt_logprobs` covers
-    update_interval: int = 1  # how many tokens may wait for an update; the first and last never do
+    update_interval: int = 1  # tokens between updates; the first and the last go at once
 
 
 @dataclass(slots=True)

@@ -17,10 +17,12 @@ class Detokenizer:
     def add(self, token_ids: list[int]) -> tuple[int, str] | None:
         """Append the tokens' text. If a stop string is completed, cut there, and return it with
         the number of tokens that it took."""
-        if self._tokenizer.is_byte_level and not self._params.stop:
-            self._read(token_ids)
-            return None
+        in_runs = self._tokenizer.is_byte_level and not self._params.stop
         for count, token_id in enumerate(token_ids, start=1):
+            # Runs that all end inside a character would each decode the whole backlog again.
+            if in_runs and not self._pending:
+                self._read(token_ids[count - 1 :])
+                break
             if (stop := self._read([token_id])) is not None:
                 return count, stop
         return None

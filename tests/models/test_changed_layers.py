@@ -1,10 +1,15 @@
-"""A plug-in may change our layers, and the residual's shortcuts must not bypass the change."""
+"""A plug-in may change our layers, and no shortcut may bypass the change."""
+
+import sys
 
 import pytest
 from torch import nn
 
+from stateline import plugins
 from stateline.authoring import Block, Linear
 from stateline.kernels import torch as kernels
+from stateline.layers import linear
+from stateline.models import llama
 from tests.checkpoints import random_prompts
 from tests.engine.parity import engine_of, make_llm, scored
 
@@ -77,3 +82,39 @@ def test_the_change_takes_effect(checkpoint, monkeypatch, change):
     assert expected != pytest.approx(prompt_logprobs(folder, lambda blocks: None), abs=1e-2)
     monkeypatch.setattr(kernels, "linear_onto", add_as_on_hopper)
     assert prompt_logprobs(folder, CHANGES[change]) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mixer: mixer.in_proj.register_forward_hook(double),
+        lambda mixer: setattr(mixer, "in_proj", Doubling(mixer.in_proj)),
+    ],
+    ids=["hooked", "wrapped"],
+)
+def test_a_changed_projection_is_not_staggered(checkpoint, monkeypatch, change):
+    def change_all(blocks):
+        for block in blocks:
+            change(block.layer)
+
+    expected = prompt_logprobs(checkpoint("mamba2"), change_all)
+    monkeypatch.setattr(linear, "staggering_pays", lambda step: True)
+    assert prompt_logprobs(checkpoint("mamba2"), change_all) == expected
+
+
+@pytest.mark.parametrize("hook", ["register_forward_hook", "register_forward_pre_hook"])
+@pytest.mark.parametrize("place", ["", "norm", "layer", "layer.down"])
+def test_a_changed_last_block_sees_every_token(checkpoint, monkeypatch, place, hook):
+    seen = []
+
+    def build(config):
+        blueprint = llama.build(config)
+        changed = blueprint.decoder.blocks[-1].get_submodule(place)
+        getattr(changed, hook)(lambda _, inputs, *output: seen.append(len(inputs[0])))
+        return blueprint
+
+    monkeypatch.setattr(sys.modules[__name__], "build", build, raising=False)
+    monkeypatch.setattr(plugins, "registered", {"LlamaForCausalLM": f"{__name__}:build"})
+    llm = make_llm(checkpoint("llama"))
+    llm.generate(random_prompts(30, 9), scored(1, prompt_logprobs=None), use_tqdm=False)
+    assert seen[-1] == 39

@@ -25,7 +25,7 @@ from stateline.authoring import (
     embedding_and_head,
 )
 from stateline.distributed import Group, Ranks
-from stateline.models import build_model
+from stateline.models import build_model, nemotron_h
 from tests.checkpoints import write_model
 from tests.engine.parity import engine_of
 from tests.models.test_plugins import BUILDER
@@ -134,3 +134,19 @@ def test_a_decoder_of_its_own_is_not_cut(folder_with):
 def test_a_block_whose_output_cannot_cross_is_named(folder_with, split_llm):
     with pytest.raises(ModelLoadError, match="Narrowing ends a stage"):
         scores(split_llm(folder_with(narrows=True), 1, pipeline_parallel_size=5, **DUMMY), PROMPTS)
+
+
+def build_with_hooked_shared_experts(config):
+    blueprint = nemotron_h.build(config)
+    for layer in blueprint.decoder.modules():
+        if isinstance(layer, Experts):
+            layer.shared.register_forward_hook(lambda _, given, output: output.tanh())
+    return blueprint
+
+
+@pytest.mark.parametrize("latent", [None, 16])
+def test_a_hook_sees_a_shared_experts_whole_output(checkpoint, monkeypatch, split_llm, latent):
+    builder = f"{__name__}:build_with_hooked_shared_experts"
+    monkeypatch.setattr(plugins, "registered", {"NemotronHForCausalLM": builder})
+    folder, given = checkpoint("nemotron_h"), DUMMY | {"hf_overrides": {"moe_latent_size": latent}}
+    assert_same_as_whole(split_llm(folder, **given), folder, **given)

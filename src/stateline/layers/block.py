@@ -8,13 +8,15 @@ from stateline.kernels import Step
 from stateline.layers.attention import Attention
 from stateline.layers.delta_net import GatedDeltaNet
 from stateline.layers.experts import Experts, LatentExperts
+from stateline.layers.linear import Linear
 from stateline.layers.mamba1 import Mamba1Mixer
 from stateline.layers.mamba2 import Mamba2Mixer
 from stateline.layers.mlp import MLP, GatedMLP
 from stateline.layers.norm import LayerNorm, RMSNorm
-from stateline.layers.stock import is_stock
+from stateline.layers.stock import is_all_stock, is_stock
 
 _END_IN_A_PRODUCT = (Attention, GatedDeltaNet, GatedMLP, MLP, Mamba1Mixer, Mamba2Mixer)
+_TOKENWISE = (Experts, GatedMLP, LatentExperts, LayerNorm, Linear, MLP, RMSNorm)
 
 
 class Block(nn.Module):
@@ -52,8 +54,4 @@ def declares(block: nn.Module | None, ability: Literal["gives_terms", "takes_ter
 
 def is_tokenwise(module: nn.Module) -> bool:
     """A changed layer may read the step, so it doesn't count."""
-    if is_stock(module, Block):
-        return is_tokenwise(module.get_submodule("layer"))
-    if is_stock(module, Experts, LatentExperts):
-        return module.shared is None or is_tokenwise(module.get_submodule("shared"))
-    return is_stock(module, MLP, GatedMLP)
+    return is_all_stock(module, Block, *_TOKENWISE)

@@ -64,7 +64,7 @@ class Decoder(nn.Module):
         self.embedding = embedding
         self.blocks = nn.ModuleList(blocks)
         # Whether `finish` runs the last block, which then sees only the step's wanted tokens.
-        self.defers_last = bool(blocks) and is_tokenwise(blocks[-1])
+        self.defers_last = False
         self.final_norm = final_norm
         self.head = head
         self.rope_angles = RopeAngles(rope) if rope else None
@@ -90,9 +90,12 @@ class Decoder(nn.Module):
     def keep_stage(self, stage: Group, blocks: slice, carries_embedded: bool) -> None:
         self.stage, self.carries_embedded = stage, carries_embedded
         self.blocks = self.blocks[blocks]
-        self.defers_last &= stage.is_last and bool(self.blocks)
         if self.encoder:
             self.encoder = EncoderRelay(self.encoder, stage, like=self.head)
+
+    def defer_last_if_tokenwise(self) -> None:
+        """For a finished model: until then, a plug-in may still change the block."""
+        self.defers_last = self.stage.is_last and any(map(is_tokenwise, self.blocks[-1:]))
 
     def forward(self, step: Step) -> Tensor:
         assert self.stage.size == 1

@@ -15,6 +15,7 @@ from stateline.layers.linear import Linear
 from stateline.layers.matrix import ExpertMatrices
 from stateline.layers.mlp import MLP, GatedMLP
 from stateline.layers.splittable import Splittable
+from stateline.layers.stock import is_all_stock
 from stateline.layers.weight import Weight, uniform
 
 __all__ = ["ExpertNames", "Experts", "ExpertsConfig", "LatentExperts", "Routing"]
@@ -80,8 +81,9 @@ class Experts(Splittable):
         else:
             self.up.keep(rows.repeated(config.count))
         self.down.keep_columns(channels, group)
-        if isinstance(self.shared, MLP | GatedMLP) and type(self.shared) in (MLP, GatedMLP):
-            self.shared.down.combine = None  # one sum over the ranks serves both
+        shared = self.shared
+        if isinstance(shared, MLP | GatedMLP) and is_all_stock(shared, MLP, GatedMLP, Linear):
+            shared.down.combine = None  # one sum over the ranks serves both
         else:
             self.adds_shared = group.is_first  # every rank gets its whole output
 
@@ -125,8 +127,9 @@ class LatentExperts(Experts):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         assert self.shared
         logits = context.kernels.logits(x, self.router.data)
-        mixed = self._mix(self.narrow(x, context), logits, None, context)
-        return self.group.all_reduce(self.widen(mixed, context).add_(self.shared(x, context)))
+        mixed = self.widen(self._mix(self.narrow(x, context), logits, None, context), context)
+        shared = self.shared(x, context)
+        return self.group.all_reduce(mixed.add_(shared) if self.adds_shared else mixed)
 
 
 def _stack(name: str, parts: Sequence[str], count: int, rows: int, width: int) -> ExpertMatrices:

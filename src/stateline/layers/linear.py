@@ -71,12 +71,6 @@ class Linear(nn.Module):
             y = kernels.linear(x, weight.data, bias)
         return self.combine(y) if self.combine else y
 
-    def staggered(self, x: Tensor, late: int, step: Step) -> AbstractContextManager[Tensor]:
-        """The outputs, of which the first `late` may be read only after the block."""
-        if not (self._is_bare and staggering_pays(step)):
-            return nullcontext(self(x, step))
-        return staggered_product(x, self.weight.data, late)
-
     @property
     def _is_bare(self) -> bool:
         return not (self.weight.narrow or self.bias or self.combine)
@@ -84,3 +78,10 @@ class Linear(nn.Module):
 
 def last_product(layer: nn.Module, x: Tensor, context: Context, onto: Tensor | None) -> Tensor:
     return layer(x, context, onto) if is_stock(layer, Linear) else layer(x, context)
+
+
+def staggered(layer: Linear, x: Tensor, late: int, step: Step) -> AbstractContextManager[Tensor]:
+    """The layer's outputs, of which the first `late` may be read only after the block."""
+    if staggering_pays(step) and is_stock(layer, Linear) and layer._is_bare:
+        return staggered_product(x, layer.weight.data, late)
+    return nullcontext(layer(x, step))

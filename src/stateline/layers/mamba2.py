@@ -10,7 +10,7 @@ from stateline.distributed import Group, Share
 from stateline.kernels import Step
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.layers.conv import CausalConv
-from stateline.layers.linear import Linear, last_product
+from stateline.layers.linear import Linear, last_product, staggered
 from stateline.layers.norm import GatedRMSNorm
 from stateline.layers.ring import ring_tiles
 from stateline.layers.splittable import Splittable
@@ -88,7 +88,7 @@ class Mamba2Mixer(Splittable):
         )
 
     def forward(self, hidden: Tensor, step: Step, onto: Tensor | None = None) -> Tensor:
-        with self.in_proj.staggered(hidden, self.projected_widths[0], step) as projected:
+        with staggered(self.in_proj, hidden, self.projected_widths[0], step) as projected:
             gate, xbc, dt = projected.split(self.projected_widths, dim=1)
             y = self._scan(xbc, dt, step)
         return last_product(self.out_proj, self.norm(y.flatten(1), gate, step), step, onto)

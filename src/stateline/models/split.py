@@ -22,7 +22,10 @@ def split_model(model: Model, ranks: Ranks) -> Model:
     """One rank's part of `model`, which is used up. The groups need no processes for this."""
     if ranks.tensor.size > 1:
         _split_layers(model, ranks.tensor)
-    return _cut_stage(model, ranks.pipeline) if ranks.pipeline.size > 1 else model
+    if ranks.pipeline.size > 1:
+        model = _cut_stage(model, ranks.pipeline)
+    model.decoder.defer_last_if_tokenwise()
+    return model
 
 
 def tensor_sizes(model: Model, most: int = 64) -> list[int]:

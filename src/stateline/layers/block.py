@@ -16,7 +16,6 @@ from stateline.layers.norm import LayerNorm, RMSNorm
 from stateline.layers.stock import is_all_stock, is_stock
 
 _END_IN_A_PRODUCT = (Attention, GatedDeltaNet, GatedMLP, MLP, Mamba1Mixer, Mamba2Mixer)
-_TOKENWISE = (Experts, GatedMLP, LatentExperts, LayerNorm, Linear, MLP, RMSNorm)
 
 
 class Block(nn.Module):
@@ -54,4 +53,5 @@ def declares(block: nn.Module | None, ability: Literal["gives_terms", "takes_ter
 
 def is_tokenwise(module: nn.Module) -> bool:
     """A changed layer may read the step, so it doesn't count."""
-    return is_all_stock(module, Block, *_TOKENWISE)
+    layers = Experts, GatedMLP, LatentExperts, LayerNorm, Linear, MLP, RMSNorm
+    return is_all_stock(module, Block, *layers)

@@ -95,7 +95,9 @@ class Decoder(nn.Module):
 
     def defer_last_if_tokenwise(self) -> None:
         """For a finished model: until then, a plug-in may still change the block."""
-        self.defers_last = self.stage.is_last and any(map(is_tokenwise, self.blocks[-1:]))
+        self.defers_last = (
+            self.stage.is_last and bool(self.blocks) and is_tokenwise(self.blocks[-1])
+        )
 
     def forward(self, step: Step) -> Tensor:
         assert self.stage.size == 1

@@ -1,6 +1,6 @@
 """Packs a step's plan into one array, which reaches the device in one copy."""
 
-from itertools import accumulate, filterfalse, islice
+from itertools import accumulate, islice
 from math import prod
 from typing import Generic, NamedTuple, TypeVar
 
@@ -120,8 +120,9 @@ class Batch:
             wanted += range(
                 first + (chunk.first_scored if chunk.targets else size - 1), first + size
             )
-        others = filterfalse(set(wanted).__contains__, range(self.shape.tokens))
-        return [*wanted, *islice(others, (1 << (len(wanted) - 1).bit_length()) - len(wanted))]
+        taken, padded = set(wanted), 1 << (len(wanted) - 1).bit_length()
+        others = (token for token in range(self.shape.tokens) if token not in taken)
+        return [*wanted, *islice(others, padded - len(wanted))]
 
     def pack(self, padded: Shape | None = None) -> Packed:
         """Padding adds empty spans after the real ones of each kind, and tokens after all."""

@@ -13,6 +13,14 @@ class UnsupportedArgumentError(InvalidArgumentError, TypeError):
     """An argument is unknown, or asks for something that Stateline doesn't do."""
 
 
+class ContextLengthError(InvalidArgumentError):
+    """A prompt, with the output that it asks for, is longer than the model's context."""
+
+
+class GenerationError(StatelineError, RuntimeError):
+    """One request failed while it ran, through no fault of its arguments. The others go on."""
+
+
 class ModelLoadError(StatelineError, ValueError):
     """A model's files are missing, damaged, or describe something that Stateline can't run."""
 

@@ -16,7 +16,7 @@ from stateline.frontend.defaults import (
 from stateline.frontend.job import Job
 from stateline.frontend.metrics import Totals
 from stateline.frontend.prompts import Prompt
-from stateline.frontend.tokenizer import check_draft_tokenizer, load_tokenizer
+from stateline.frontend.tokenizer_files import check_draft_tokenizer, load_tokenizer
 from stateline.frontend.validation import check_params
 from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.files import ModelFiles

@@ -7,6 +7,7 @@ from stateline import checks
 from stateline.errors import UnsupportedArgumentError
 from stateline.frontend.tokenizer import Tokenizer, require_tokenizer
 from stateline.plan import EncoderInput
+from stateline.structured_outputs import ThinkBlock
 
 PromptArgument = str | Mapping[str, Any]
 
@@ -24,6 +25,8 @@ class Prompt(NamedTuple):
     cache_salt: str | None = None  # only prompts with the same one share anything
     boundaries: tuple[int, ...] = ()  # positions up to which later prompts will likely agree
     first_scored: int = 1  # prompt log-probabilities start here, so what is before can be reused
+    opens_message: bool = False  # the output begins a chat message, and continues no text
+    think_block: ThinkBlock | None = None  # set if a reasoning parser will read the output
 
 
 def read_prompts(

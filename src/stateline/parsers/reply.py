@@ -47,20 +47,20 @@ class ReplyParser:
         self._name = chosen_name(tool_choice, self._tools)
         self._required = tool_choice == "required"
         self._several = parallel_tool_calls
-        self._think_block = None
+        self.think_block = None
         if reasoning_parser is not None:
             checks.one_of("reasoning_parser", reasoning_parser, REASONING_PARSERS)
-            self._think_block = think_block_after(prompt_text)
+            self.think_block = think_block_after(prompt_text)
         form: formats.Format | None = formats.call_list if self._required else None
         if tool_parser is not None:
             checks.one_of("tool_parser", tool_parser, TOOL_PARSERS)
             if tool_choice == "auto" and self._tools:
                 form = TOOL_PARSERS[tool_parser]
         # Whether to sample with skip_special_tokens=False: some tokenizers count tags as special.
-        self.needs_special_tokens = bool(self._think_block or (form and not self._required))
+        self.needs_special_tokens = bool(self.think_block or (form and not self._required))
         self._reader, self._writer = Reader(), Writer(parallel_tool_calls)
         self._reading = _read_reply(
-            self._reader, self._writer, self._think_block, form, self._tools, self._name
+            self._reader, self._writer, self.think_block, form, self._tools, self._name
         )
 
     def structured_outputs(
@@ -68,9 +68,9 @@ class ReplyParser:
     ) -> StructuredOutputsParams | None:
         """The form to sample with: a forced call's or the user's own, after any think block."""
         if self._name is None and not self._required:
-            if requested is None or self._think_block is None:
+            if requested is None or self.think_block is None:
                 return requested
-            return replace(requested, think_block=self._think_block)
+            return replace(requested, think_block=self.think_block)
         if requested is not None:
             raise InvalidArgumentError(
                 "A tool_choice that forces a call can't be combined with another form of output. "
@@ -78,7 +78,7 @@ class ReplyParser:
             )
         tools = self._tools
         schema = tools[self._name] if self._name else call_list_schema(tools, self._several)
-        return StructuredOutputsParams(json=schema, think_block=self._think_block)
+        return StructuredOutputsParams(json=schema, think_block=self.think_block)
 
     def feed(self, text: str) -> list[Delta]:
         self._reader.add(text)

@@ -13,7 +13,8 @@ from stateline.config import EngineConfig
 from stateline.console import logger
 from stateline.errors import ModelLoadError, NotEnoughMemoryError
 from stateline.frontend.prompts import read_prompts
-from stateline.frontend.tokenizer import Tokenizer, load_tokenizer
+from stateline.frontend.tokenizer import Tokenizer
+from stateline.frontend.tokenizer_files import load_tokenizer
 from stateline.layers.experts import Experts
 from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles

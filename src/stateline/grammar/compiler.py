@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.notation import definition
 from stateline.grammar.vocabulary import Vocabulary
-from stateline.structured_outputs import THINK_END, THINK_START, StructuredOutputsParams
+from stateline.structured_outputs import StructuredOutputsParams
 
 MAX_SECONDS = 10
 THREADS = 8
@@ -47,7 +47,6 @@ class Compiler:
             raise InvalidArgumentError(
                 f"Structured output can't work with this tokenizer: {error}"
             ) from error
-        self._special_tags = set(filter(self._is_special, (THINK_START, THINK_END)))
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="grammar")
 
     def start(self, params: StructuredOutputsParams) -> Compilation:
@@ -59,7 +58,7 @@ class Compiler:
         return not others and self.tokenizer.is_special_token(first)
 
     def _compile(self, params: StructuredOutputsParams, cancelled: threading.Event) -> LLMatcher:
-        text = definition(params, self._special_tags)
+        text = definition(params, self._is_special)
         _try_apart(text, cancelled)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self.tokenizer, text, log_level=0, limits=limits)

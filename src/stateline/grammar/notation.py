@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 
 from stateline.errors import InvalidArgumentError
 from stateline.structured_outputs import THINK_END, THINK_START, StructuredOutputsParams
@@ -31,11 +32,12 @@ def as_lark(grammar: str) -> str:
         raise InvalidArgumentError(f"The GBNF grammar can't be read: {error}.") from None
 
 
-def definition(params: StructuredOutputsParams, special_tags: set[str]) -> str:
-    """`special_tags` are those tags of a think block that are special tokens, and not text."""
+def definition(params: StructuredOutputsParams, is_special: Callable[[str], bool]) -> str:
+    """`is_special` says whether a tag is a special token, which no text in a grammar matches."""
     grammars = [{"name": "answer", **_answer(params)}]
     if params.think_block:
-        lark = _after_thinking(params.think_block == "open", special_tags)
+        tags = THINK_START, THINK_END
+        lark = _after_thinking(params.think_block == "open", set(filter(is_special, tags)))
         grammars.insert(0, {"lark_grammar": lark})
     return json.dumps({"grammars": grammars})
 

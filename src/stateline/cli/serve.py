@@ -1,8 +1,7 @@
-"""`stateline serve` and `stateline run-batch`."""
+"""`stateline serve`."""
 
 import os
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,8 +16,10 @@ if TYPE_CHECKING:
 
 LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-media-domains")
 
-_Model = Annotated[str | None, typer.Argument(metavar="MODEL", help="A hub name or a folder.")]
-_ModelFlag = Annotated[str | None, typer.Option("--model", help="Another way to give MODEL.")]
+ModelArgument = Annotated[
+    str | None, typer.Argument(metavar="MODEL", help="A hub name or a folder.")
+]
+ModelFlag = Annotated[str | None, typer.Option("--model", help="Another way to give MODEL.")]
 # vLLM's flags that have nothing to do here.
 _IdleSwitch = Annotated[bool | None, typer.Option(hidden=True)]
 _IdleValue = Annotated[str | None, typer.Option(hidden=True)]
@@ -26,8 +27,8 @@ _IdleValue = Annotated[str | None, typer.Option(hidden=True)]
 
 @with_shared_flags
 def serve(
-    model: _Model = None,
-    model_flag: _ModelFlag = None,
+    model: ModelArgument = None,
+    model_flag: ModelFlag = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
@@ -60,7 +61,7 @@ def serve(
         if given is not None:
             logger.warning("%s has no effect: %s.", flag, reason)
     keys = [checks.text("--api-key", key) for key in api_key or ()]
-    settings, options = _read_flags(model, model_flag, service, engine)
+    settings, options = read_flags(model, model_flag, service, engine)
     from stateline.server import lifetime
 
     lifetime.serve(
@@ -74,29 +75,7 @@ def serve(
     )
 
 
-@with_shared_flags
-def run_batch(
-    source: Annotated[
-        Path,
-        typer.Option("--input-file", "-i", exists=True, dir_okay=False, help="Requests, as JSONL."),
-    ],
-    target: Annotated[
-        Path, typer.Option("--output-file", "-o", dir_okay=False, help="Results. A rerun resumes.")
-    ],
-    model: _Model = None,
-    model_flag: _ModelFlag = None,
-    *,
-    service: Flags,
-    engine: Flags,
-) -> None:
-    """Answer a file of requests in OpenAI's batch format."""
-    settings, options = _read_flags(model, model_flag, service, engine)
-    from stateline.server import batch
-
-    batch.run_batch(settings, options, source, target)
-
-
-def _read_flags(
+def read_flags(
     model: str | None, model_flag: str | None, service: Flags, engine: Flags
 ) -> tuple[Settings, "Options"]:
     from stateline.server.options import Options

@@ -98,7 +98,8 @@ def _render(conversation: object, tokenizer: Tokenizer, options: Mapping[str, An
     token_ids = tokenizer.encode(text, add_special_tokens=False)  # a template writes its own BOS
     images = tuple(image for _, images in read for image in images)
     boundaries = find_boundaries(messages, text, token_ids, tokenizer, options)
-    return Prompt(text, token_ids, images, boundaries=boundaries)
+    opens_message = not options["continue_final_message"]
+    return Prompt(text, token_ids, images, boundaries=boundaries, opens_message=opens_message)
 
 
 def _read_message(message: object) -> tuple[dict[str, Any], list[object]]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from stateline import checks
 from stateline.errors import UnsupportedArgumentError
+from stateline.frontend.lengths import Truncation as Truncation
 from stateline.frontend.tokenizer import Tokenizer, require_tokenizer
 from stateline.plan import EncoderInput
 from stateline.structured_outputs import ThinkBlock
@@ -30,15 +31,26 @@ class Prompt(NamedTuple):
 
 
 def read_prompts(
-    prompts: object, tokenizer: Tokenizer | None, *, add_special_tokens: bool = True
+    prompts: object,
+    tokenizer: Tokenizer | None,
+    *,
+    add_special_tokens: bool = True,
+    truncation: Truncation | None = None,
 ) -> list[Prompt]:
     if isinstance(prompts, str | Mapping):
         prompts = [prompts]
     listed = checks.items("prompts", prompts, f"{_FORMS}, or a list of them")
-    return [
+    read = (
         _read_prompt(prompt, tokenizer, add_special_tokens)._replace(cache_salt=_read_salt(prompt))
         for prompt in listed
-    ]
+    )
+    return [truncated(prompt, truncation) for prompt in read]
+
+
+def truncated(prompt: Prompt, truncation: Truncation | None) -> Prompt:
+    if truncation is None or len(prompt.token_ids) <= truncation.tokens:
+        return prompt
+    return prompt._replace(text=None, token_ids=truncation.apply(prompt.token_ids), boundaries=())
 
 
 def _read_salt(prompt: object) -> str | None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from stateline import checks
 from stateline.errors import InvalidArgumentError, ModelLoadError, UnsupportedArgumentError
+from stateline.frontend.lengths import too_long
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.validation import check_in_vocabulary, check_not_empty, check_prompt
 from stateline.plan import EncoderInput, ModelFacts
@@ -58,10 +59,8 @@ class SourceReader(TextReader):
         self.refuse_images(name, begun)
         check_not_empty(name, source.token_ids)
         if (length := len(source.token_ids)) > self.max_length:
-            raise InvalidArgumentError(
-                f"{name} has {length} tokens, and the model's encoder takes {self.max_length}. "
-                "Shorten it."
-            )
+            finding = f"{name} has {length} tokens, and the model's encoder takes {self.max_length}"
+            raise too_long(self.max_length, finding)
         check_in_vocabulary(name, source.token_ids, self.facts.vocab_size)
 
         token_ids = self._open(begun)

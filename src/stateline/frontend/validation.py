@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from stateline import checks
 from stateline.errors import InvalidArgumentError
+from stateline.frontend.lengths import too_long
 from stateline.frontend.tokenizer import Tokenizer, require_tokenizer
 from stateline.grammar.notation import as_lark
 from stateline.plan import ModelFacts
@@ -37,12 +38,24 @@ def check_prompt(
     """The image token may lie beyond the vocabulary, which is what the model can write."""
     check_not_empty(name, token_ids)
     if facts.max_model_len is not None and len(token_ids) >= facts.max_model_len:
-        raise InvalidArgumentError(
+        raise too_long(
+            facts.max_model_len,
             f"{name} has {len(token_ids)} tokens, which leaves no room for output within "
-            f"max_model_len ({facts.max_model_len}). Shorten it, or raise max_model_len."
+            f"max_model_len ({facts.max_model_len})",
+            "Shorten it, or raise max_model_len",
         )
     text = token_ids if image_token_id is None else set(token_ids) - {image_token_id}
     check_in_vocabulary(name, text, facts.vocab_size)
+
+
+def check_context_length(
+    prompt_tokens: int, max_tokens: int | None, max_model_len: int | None
+) -> None:
+    """Refuse a request whose prompt and output can't both fit. Any output is at least one token."""
+    output_tokens = max_tokens or 1
+    if max_model_len is not None and prompt_tokens + output_tokens > max_model_len:
+        finding = f"The request has {prompt_tokens} in its prompt and asks for {output_tokens} more"
+        raise too_long(max_model_len, finding, "Lower one of them")
 
 
 def _checked_copy(given: object, vocab_size: int, tokenizer: Tokenizer | None) -> SamplingParams:

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from stateline.errors import InvalidArgumentError
 from stateline.frontend.chat import render_conversations
-from stateline.frontend.prompts import Prompt
+from stateline.frontend.prompts import Prompt, Truncation, truncated
 from stateline.frontend.tokenizer import Tokenizer, require_tokenizer
 from stateline.server.bodies import Conversation, Object, read_json
 
@@ -13,7 +13,11 @@ _RESERVED = {"chat_template", "conversation", "return_assistant_tokens_mask", "t
 
 
 def render(
-    body: Conversation, tokenizer: Tokenizer | None, template: str | None, add_special_tokens: bool
+    body: Conversation,
+    tokenizer: Tokenizer | None,
+    template: str | None,
+    add_special_tokens: bool,
+    truncation: Truncation | None = None,
 ) -> Prompt:
     if reserved := _RESERVED.intersection(body.chat_template_kwargs):
         raise InvalidArgumentError(f"chat_template_kwargs can't set {min(reserved)!r}.")
@@ -37,8 +41,8 @@ def render(
         continue_final_message=body.continue_final_message,
     )
     if add_special_tokens and prompt.text:
-        return prompt._replace(token_ids=tokenizer.encode(prompt.text, add_special_tokens=True))
-    return prompt
+        prompt = prompt._replace(token_ids=tokenizer.encode(prompt.text, add_special_tokens=True))
+    return truncated(prompt, truncation)
 
 
 def _for_template(given: Object, knows_developer: bool) -> Object:

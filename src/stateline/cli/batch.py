@@ -20,6 +20,12 @@ def run_batch(
     ],
     model: ModelArgument = None,
     model_flag: ModelFlag = None,
+    replace_stale: Annotated[
+        bool,
+        typer.Option(
+            "--replace-stale", help="Answer again where the request, model or flags have changed."
+        ),
+    ] = False,
     *,
     service: Flags,
     engine: Flags,
@@ -28,4 +34,4 @@ def run_batch(
     settings, options = read_flags(model, model_flag, service, engine)
     from stateline.server import batch
 
-    batch.run_batch(settings, options, source, target)
+    batch.run_batch(settings, options, source, target, replace_stale=replace_stale)

@@ -178,7 +178,7 @@ def test_what_cant_work_is_refused_before_any_rank_starts(folder, monkeypatch):
     with pytest.raises(InvalidArgumentError, match="need 4 GPUs, but this machine shows 3"):
         start(folder, tensor_parallel_size=2, pipeline_parallel_size=2, device="auto")
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(InvalidArgumentError, match=r"stateline\[ray\]"):
+    with pytest.raises(InvalidArgumentError, match=r"pip install ray\."):
         start(folder, distributed_executor_backend="ray")
     monkeypatch.setenv("STATELINE_STEP_TIMEOUT", "soon")
     with pytest.raises(InvalidArgumentError, match="STATELINE_STEP_TIMEOUT must be a number"):

@@ -46,7 +46,7 @@ def two_nodes(cpus, gpus=0):
     """Yields the process that all of the cluster's descend from."""
     command = [sys.executable, Path(__file__).with_name("two_nodes.py"), str(cpus), str(gpus)]
     pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
-    # torch's store would ask a name server what its own address is called.
+    # No process may ask a name server what its own address is called.
     environment = running.ENVIRONMENT | {
         "CUDA_VISIBLE_DEVICES": "4,5,6",
         "RES_OPTIONS": "attempts:0",

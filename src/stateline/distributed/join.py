@@ -1,23 +1,32 @@
 """Makes a rank's process groups. It leaves torch's global default group alone."""
 
+import os
 import socket
 from datetime import timedelta
-from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from stateline.distributed.group import Group, Ranks
+from stateline.errors import InvalidArgumentError
 
-# How long a rank waits for another. It is long because they load at different speeds; once they
-# run, the engine notices a hang far sooner.
-_PATIENCE = timedelta(hours=1)
+# How long a rank waits for another. It is long because they load at different speeds. While they
+# join, and once they run, the engine notices a hang far sooner.
+PATIENCE = timedelta(hours=1)
 
 
-def join(store_url: str, host: str, rank: int, tensor: int, stages: int, *, nccl: bool) -> Ranks:
-    """Every rank calls this at once. `host` is its own address, the only one that gloo binds."""
-    store = _open_store(store_url, serves=rank == 0)
+def join(
+    store: dist.Store | str, host: str, rank: int, tensor: int, stages: int, *, nccl: bool
+) -> Ranks:
+    """Make this rank's groups. Every rank calls this at once, and then `warm_up`.
+
+    `store` may be a file's URL. `host` is the rank's own address, the only one that gloo binds
+    unless GLOO_SOCKET_IFNAME is set.
+    """
+    if isinstance(store, str):
+        store = dist.FileStore(store.removeprefix("file://"))
+        store.set_timeout(PATIENCE)
     stage, place = divmod(rank, tensor)
     return Ranks(
         tensor=_group(dist.PrefixStore(f"stage{stage}", store), host, place, tensor, nccl),
@@ -25,17 +34,20 @@ def join(store_url: str, host: str, rank: int, tensor: int, stages: int, *, nccl
     )
 
 
-def _open_store(url: str, *, serves: bool) -> dist.Store:
-    if url.startswith("file://"):
-        store = dist.FileStore(url.removeprefix("file://"))
-        store.set_timeout(_PATIENCE)
-        return store
-    parts = urlsplit(url)
-    assert parts.hostname and parts.port
-    address = parts.hostname, parts.port
-    # The store's own socket would listen on every interface.
-    listener = socket.create_server(address).detach() if serves else None
-    return dist.TCPStore(*address, is_master=serves, timeout=_PATIENCE, master_listen_fd=listener)
+def warm_up(ranks: Ranks, device: str) -> None:
+    """Run the first collectives, and the first send from each stage to the next.
+
+    NCCL connects and takes its buffers on first use, which must come before sizing and graphs.
+    """
+    probe, stage = torch.zeros(1, device=device), ranks.pipeline
+    ranks.tensor.all_reduce(probe)
+    stage.all_reduce(probe)
+    if not stage.is_first:
+        stage.recv([probe], stage.rank - 1)
+    if not stage.is_last:
+        stage.send([probe], stage.rank + 1)
+        stage.flush()
+    probe.item()  # waits for the device
 
 
 def _group(store: dist.Store, host: str, rank: int, size: int, nccl: bool) -> Group:
@@ -51,18 +63,29 @@ def _group(store: dist.Store, host: str, rank: int, size: int, nccl: bool) -> Gr
         processes._register_backend(torch.device("cuda"), kinds.GLOO, gloo)
         return Group(rank, size, processes)
     options = dist.ProcessGroupNCCL.Options()
-    options._timeout = _PATIENCE
+    options._timeout = PATIENCE
     backend = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, options)
     processes._register_backend(torch.device("cuda"), kinds.NCCL, backend)
-    # NCCL connects and takes its buffers on first use, which must come before sizing and graphs.
-    processes.allreduce([torch.zeros(1, device="cuda")]).wait()
-    torch.cuda.synchronize()
     return Group(rank, size, processes)
 
 
 def _gloo(store: dist.Store, host: str, rank: int, size: int) -> "dist.ProcessGroupGloo":
     gloo = dist.ProcessGroupGloo
     options = gloo._Options()  # type: ignore[attr-defined]
-    options._devices = [gloo.create_device(hostname=host)]
-    options._timeout = _PATIENCE
+    options._devices = _gloo_devices(host)
+    options._timeout = PATIENCE
     return gloo(store, rank, size, options)
+
+
+def _gloo_devices(host: str) -> "list[dist.ProcessGroupGloo.Device]":
+    create = dist.ProcessGroupGloo.create_device
+    if not (names := os.environ.get("GLOO_SOCKET_IFNAME")):
+        return [create(hostname=host)]
+    try:
+        return [create(interface=name) for name in names.split(",")]
+    except RuntimeError:
+        present = ", ".join(name for _, name in socket.if_nameindex())
+        raise InvalidArgumentError(
+            f"GLOO_SOCKET_IFNAME={names} names an interface that has no address on "
+            f"{socket.gethostname()}. Unset it, or choose from {present}."
+        ) from None

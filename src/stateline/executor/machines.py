@@ -19,7 +19,6 @@ LOOPBACK = "127.0.0.1"
 class Machines(Protocol):
     seats: list[Seat]
     engine_host: str | None  # where the ranks reach the engine; None if all are on its machine
-    store: str | None  # where the ranks find each other, if they can't share a file
 
     def start(self, rank: int, arguments: list[str], environment: dict[str, str]) -> Future[str]:
         """Start a rank's process. The future says how it ended."""
@@ -43,7 +42,6 @@ def too_few(config: EngineConfig, what: str, found: str, remedy: str) -> Invalid
 
 class ThisMachine:
     engine_host: str | None = None
-    store: str | None = None
 
     def __init__(self, config: EngineConfig) -> None:
         ranks = config.tensor_parallel_size * config.pipeline_parallel_size

@@ -4,15 +4,28 @@ import os
 import subprocess
 import sys
 
+_NETWORK_VARIABLES = (
+    "GLOO_SOCKET_IFNAME",
+    "NCCL_RAS_ENABLE",
+    "NCCL_SOCKET_FAMILY",
+    "NCCL_SOCKET_IFNAME",
+)
+
+
+def network_settings() -> dict[str, str]:
+    """What the user has set on this machine about the sockets of NCCL and gloo."""
+    return {name: os.environ[name] for name in _NETWORK_VARIABLES if os.environ.get(name)}
+
 
 class RankProcess:
     def start(self, arguments: list[str], environment: dict[str, str]) -> None:
+        """Start the rank. This machine's own network settings override `environment`."""
         # As a module of its own, so that the user's script needs no `if __name__` guard.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "stateline.executor.rank", *arguments],
             stdin=subprocess.PIPE,  # the rank ends when this closes, however its parent went
             stdout=2,  # what a library prints is no result
-            env=os.environ | environment,
+            env=os.environ | environment | network_settings(),
             start_new_session=True,  # Ctrl-C is for the engine to act on
         )
 

@@ -16,9 +16,12 @@ import zmq
 
 from stateline import errors, plugins
 from stateline.console import console, logger
-from stateline.distributed.join import join
+from stateline.distributed import Ranks
+from stateline.distributed.join import join, warm_up
 from stateline.executor import wire
 from stateline.executor.interface import Pending
+from stateline.executor.secret import SECRET_VARIABLE, present_secret
+from stateline.executor.store import RemoteStore
 from stateline.loading.files import ModelFiles
 from stateline.packing import pack
 from stateline.worker.worker import Worker
@@ -57,21 +60,25 @@ class Outbox(logging.Handler):
 def main(rank: int, calls_address: str, reports_address: str, folder: str | None = None) -> None:
     watcher = Thread(target=_end_with_parent, args=[folder], daemon=True)
     watcher.start()
-    calls = _connect(zmq.SUB, calls_address)
+    secret = os.environ.pop(SECRET_VARIABLE, None)  # so that no compiler or plug-in inherits it
+    calls = _connect(zmq.SUB, calls_address, secret)
     calls.subscribe(b"")
     start = wire.unpack_call(calls.recv())
-    outbox = Outbox(rank, _connect(zmq.PUSH, reports_address), start.seats[rank].gpu)
+    outbox = Outbox(rank, _connect(zmq.PUSH, reports_address, secret), start.seats[rank].gpu)
     logger.handlers, logger.propagate = [outbox], False
     logger.setLevel(start.log_level)
     console.quiet = rank > 0  # one progress bar is enough
     try:
-        worker = _start_worker(rank, start)
+        _take_seat(start.seats[rank], start)
+        store = RemoteStore(_connect(zmq.REQ, start.store, secret)) if secret else start.store
+        ranks = _join(rank, start, store, outbox)
+        worker = Worker(start.config, _on_this_machine(start.files), ranks)
         gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of a step
         outbox.put(wire.Started(rank, worker.facts, worker.layout, worker.pages))
         _obey(worker, calls, outbox)
     except Exception as error:
         # Not through the outbox, which may be waiting for a step that will never finish.
-        reports = _connect(zmq.PUSH, reports_address)
+        reports = _connect(zmq.PUSH, reports_address, secret)
         reports.send(pack(_failure(rank, error)))
         watcher.join()  # leaving would make the other ranks fail too, and hide the cause
 
@@ -86,25 +93,35 @@ def _end_with_parent(folder: str | None) -> None:
     os._exit(0)
 
 
-def _connect(kind: int, address: str) -> zmq.Socket:
+def _connect(kind: int, address: str, secret: str | None) -> zmq.Socket:
     socket: zmq.Socket = zmq.Context.instance().socket(kind)
     socket.hwm = 0
     socket.reconnect_ivl = -1  # a rank that has missed a call must not go on
+    if secret:
+        present_secret(socket, secret)
     socket.connect(address)
     return socket
 
 
-def _start_worker(rank: int, start: wire.Start) -> Worker:
-    seat, config = start.seats[rank], start.config
+def _take_seat(seat: wire.Seat, start: wire.Start) -> None:
     with suppress(OSError):  # another machine may lack it
         os.chdir(start.working_folder)
     plugins.registered.update(start.registered_models)
     torch.set_num_threads(seat.threads)
     if seat.gpu is not None:
         torch.cuda.set_device(seat.gpu)
-    sizes = config.tensor_parallel_size, config.pipeline_parallel_size
-    ranks = join(start.store, seat.host, rank, *sizes, nccl=start.nccl)
-    return Worker(config, _on_this_machine(start.files), ranks)
+
+
+def _join(rank: int, start: wire.Start, store: RemoteStore | str, outbox: Outbox) -> Ranks:
+    """Connect to the other ranks. The engine times each part, as NCCL can hang past any limit."""
+    sizes = start.config.tensor_parallel_size, start.config.pipeline_parallel_size
+    ranks = join(store, start.seats[rank].host, rank, *sizes, nccl=start.nccl)
+    warm_up(ranks, "cpu")
+    outbox.put(wire.Joined(rank, "gloo"))
+    if start.nccl:
+        warm_up(ranks, "cuda")
+        outbox.put(wire.Joined(rank, "NCCL"))
+    return ranks
 
 
 def _on_this_machine(files: ModelFiles) -> ModelFiles:

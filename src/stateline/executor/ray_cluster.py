@@ -98,10 +98,6 @@ class RayCluster:
             threads = max(1, int(cores) // len(neighbours))
             self.seats.append(Seat(host, visible.index(gpu) if gpu else None, threads))
             self._environments.append({"CUDA_VISIBLE_DEVICES": ",".join(visible)})
-        self.store: str | None = None
-        if not all_here:
-            (port,) = self._get([self._actors[0].reserve_port.remote(self.seats[0].host)])
-            self.store = f"tcp://{self.seats[0].host}:{port}"
 
     def _get(self, references: list[Any]) -> list[Any]:
         try:

@@ -23,9 +23,15 @@ from stateline.loading.files import ModelFiles
 from stateline.models import build_model
 from stateline.plan import StepPlan, TokenMasks
 
-TIMEOUT_VARIABLE = "STATELINE_STEP_TIMEOUT"
-_DEFAULT_TIMEOUT = 300  # seconds
-_CONNECT_SECONDS = 300
+STEP_TIMEOUT = "STATELINE_STEP_TIMEOUT"
+JOIN_TIMEOUT = "STATELINE_JOIN_TIMEOUT"
+_DEFAULT_SECONDS = {STEP_TIMEOUT: 300, JOIN_TIMEOUT: 120}
+_JOIN_REMEDIES = {
+    "gloo": "Check that the machines can reach each other on any port, or name their interface "
+    "in GLOO_SOCKET_IFNAME.",
+    "NCCL": "Run with NCCL_DEBUG=INFO to see where it stops. Between machines, name their "
+    "interface in NCCL_SOCKET_IFNAME; within one, try NCCL_P2P_DISABLE=1.",
+}
 _LIFE_CHECK_SECONDS = 0.1
 _BLAME_SECONDS = 0.5  # a rank whose peer was killed fails too, and may be heard of first
 
@@ -44,7 +50,8 @@ class Answer:
 
 class RemoteWorkers:
     def __init__(self, config: EngineConfig, files: ModelFiles) -> None:
-        self._timeout = _step_timeout()
+        self._timeout, self._join_timeout = _seconds(STEP_TIMEOUT), _seconds(JOIN_TIMEOUT)
+        self._joined: set[tuple[int, wire.Library]] = set()
         self._tickets = itertools.count()
         self._answers = weakref.WeakValueDictionary[int, Answer]()
         self._logged: set[str] = set()
@@ -93,7 +100,7 @@ class RemoteWorkers:
             elif timed and time.monotonic() - last_heard > self._timeout:
                 self._fail(
                     f"A rank hangs: no step has finished in {self._timeout:g} seconds. "
-                    f"If a step can take that long, raise {TIMEOUT_VARIABLE}."
+                    f"If a step can take that long, raise {STEP_TIMEOUT}."
                 )
 
     def _start(self, config: EngineConfig, files: ModelFiles, machines: Machines) -> None:
@@ -104,13 +111,15 @@ class RemoteWorkers:
             share = config.gpu_memory_utilization / len(seats)
             config = replace(config, gpu_memory_utilization=share)
         nccl = on_gpus and not sharing_gpu()
-        store = machines.store or f"file://{self._switchboard.folder}/store"
-        level = logger.getEffectiveLevel()
-        self._supervisor.start(self._switchboard.rank_arguments)
+        store, level = self._switchboard.store_url, logger.getEffectiveLevel()
+        self._supervisor.start(self._switchboard.rank_arguments, self._switchboard.rank_environment)
         self._await_connections(len(seats))
         self._send(
             wire.Start(config, files, seats, store, nccl, plugins.registered, level, Path.cwd())
         )
+        self._await_joining(seats, "gloo")
+        if nccl:
+            self._await_joining(seats, "NCCL")
         self.listen_until(lambda: len(self.ranks) == len(seats), timed=False)
         self.ranks.sort(key=lambda started: started.rank)
         logger.info(
@@ -119,16 +128,30 @@ class RemoteWorkers:
         )
 
     def _await_connections(self, missing: int) -> None:
-        deadline = time.monotonic() + _CONNECT_SECONDS
+        deadline = time.monotonic() + self._join_timeout
         while missing:
             self.check_alive()
             if self._switchboard.accept(_LIFE_CHECK_SECONDS):
                 missing -= 1
             elif time.monotonic() > deadline:
                 self._fail(
-                    f"{missing} rank(s) didn't connect in {_CONNECT_SECONDS} seconds. "
-                    "Every machine must be able to reach this one, on any port."
+                    f"{missing} rank(s) didn't connect in {self._join_timeout:g} seconds. "
+                    "Every machine must be able to reach this one, on any port. "
+                    f"If a process can take that long to start, raise {JOIN_TIMEOUT}."
                 )
+
+    def _await_joining(self, seats: list[wire.Seat], library: wire.Library) -> None:
+        def late() -> list[int]:
+            return [rank for rank in range(len(seats)) if (rank, library) not in self._joined]
+
+        deadline = time.monotonic() + self._join_timeout
+        self.listen_until(lambda: not late() or time.monotonic() > deadline, timed=False)
+        if ranks := ", ".join(f"{rank} at {seats[rank].host}" for rank in late()):
+            self._fail(
+                f"The first collective over {library} hasn't finished in {self._join_timeout:g} "
+                f"seconds on rank(s) {ranks}. {_JOIN_REMEDIES[library]} "
+                f"If joining can take that long, raise {JOIN_TIMEOUT}."
+            )
 
     def _ask(self, call: wire.Submit | wire.AskDrafts | wire.Sample) -> Answer:
         answer = self._answers[call.ticket] = Answer(self)
@@ -144,6 +167,8 @@ class RemoteWorkers:
             case wire.Stepped() | wire.Drafted():
                 if answer := self._answers.get(report.ticket):
                     answer.value = report.answer
+            case wire.Joined(rank, library):
+                self._joined.add((rank, library))
             case wire.Started():
                 self.ranks.append(report)
             case wire.Logged(level, message) if message not in self._logged:
@@ -179,7 +204,7 @@ def _reserve(config: EngineConfig) -> Machines:
         return ThisMachine(config)
     if not find_spec("ray"):
         raise InvalidArgumentError(
-            "distributed_executor_backend='ray' needs Ray: pip install 'stateline[ray]'. "
+            "distributed_executor_backend='ray' needs Ray: pip install ray. "
             "On one machine, 'mp' does without it."
         )
     from stateline.executor.ray_cluster import RayCluster
@@ -187,10 +212,10 @@ def _reserve(config: EngineConfig) -> Machines:
     return RayCluster(config)
 
 
-def _step_timeout() -> float:
-    given = os.environ.get(TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT
+def _seconds(variable: str) -> float:
+    given = os.environ.get(variable) or _DEFAULT_SECONDS[variable]
     try:
         seconds = float(given)
     except ValueError:
-        raise checks.invalid(TIMEOUT_VARIABLE, "a number of seconds", given) from None
-    return checks.number(TIMEOUT_VARIABLE, seconds, low=0, exclude_low=True)
+        raise checks.invalid(variable, "a number of seconds", given) from None
+    return checks.number(variable, seconds, low=0, exclude_low=True)

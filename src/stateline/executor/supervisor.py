@@ -6,8 +6,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from threading import Event, Lock, Thread
 
 from stateline.executor.machines import Machines
+from stateline.executor.process import network_settings
 
-# NCCL would listen on an outer interface, and for its diagnostics on a fixed port.
+# Defaults. NCCL would listen on an outer interface, and for its diagnostics on a fixed port.
 _ON_ONE_MACHINE = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_SOCKET_FAMILY": "AF_INET"}
 _EVERYWHERE = {"NCCL_RAS_ENABLE": "0"}
 
@@ -21,9 +22,10 @@ class Supervisor:
         self._died = Event()
         self._death: str | None = None
 
-    def start(self, arguments: list[str]) -> None:
-        machines = self._machines
-        environment = _EVERYWHERE | ({} if machines.engine_host else _ON_ONE_MACHINE)
+    def start(self, arguments: list[str], environment: dict[str, str]) -> None:
+        machines, chosen = self._machines, network_settings()
+        on_loopback = machines.engine_host is None and "NCCL_SOCKET_IFNAME" not in chosen
+        environment = _EVERYWHERE | (_ON_ONE_MACHINE if on_loopback else {}) | chosen | environment
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))  # for plug-ins
         endings = [
             machines.start(rank, [str(rank), *arguments], environment)

@@ -1,6 +1,7 @@
 """What the engine and its ranks tell each other."""
 
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
@@ -9,6 +10,8 @@ from stateline.config import EngineConfig
 from stateline.loading.files import ModelFiles
 from stateline.packing import unpacker
 from stateline.plan import ModelFacts, StepPlan, StepResult, TokenMasks
+
+Library = Literal["gloo", "NCCL"]
 
 
 class Seat(Struct):
@@ -53,6 +56,13 @@ class Logged(Struct, tag=True):
     message: str
 
 
+class Joined(Struct, tag=True):
+    """A rank's first collectives over one library have finished."""
+
+    rank: int
+    library: Library
+
+
 class Started(Struct, tag=True):
     rank: int
     facts: ModelFacts
@@ -78,7 +88,7 @@ class Failed(Struct, tag=True):
 
 
 Call = Start | Submit | Launch | AskDrafts | Sample
-Report = Logged | Started | Stepped | Drafted | Failed
+Report = Logged | Joined | Started | Stepped | Drafted | Failed
 
 unpack_call = unpacker(Call)
 unpack_report = unpacker(Report)

@@ -23,9 +23,11 @@ def server(folder, tmp_path_factory):
     template = scratch / "template.jinja"
     thinking = "<think>{% if not thinks %}</think>{% endif %}"
     history = "{% for m in messages %}{% for c in m.tool_calls %}{{ c.function.arguments.city }}"
-    template.write_text(history + "{% endfor %}{% endfor %}" + CHAT_TEMPLATE + thinking)
+    effort = "{% if reasoning_effort %}{{ reasoning_effort }} {{ enable_thinking }}{% endif %}"
+    template.write_text(history + "{% endfor %}{% endfor %}" + effort + CHAT_TEMPLATE + thinking)
     flags = (
-        "--served-model-name tiny alias --max_num_seqs 4 --max-queued-sequences 12 --swap-space 4 "
+        "--served-model-name tiny alias org/alias --max_num_seqs 4 --max-queued-sequences 12 "
+        "--swap-space 4 "
         "--disable-log-requests --enable-auto-tool-choice --tool-call-parser hermes "
         "--reasoning-parser qwen3 --mamba-cache-mode align -tp 1 --uvicorn-log-level info "
         "--disable-uvicorn-access-log --enable-prompt-tokens-details "

@@ -253,7 +253,7 @@ def test_a_chats_prompt_is_described_beside_its_choices(server):
 
 def test_the_small_routes(server, folder):
     cards = [(card.id, card.root) for card in server.client.models.list()]
-    assert cards == [("tiny", str(folder)), ("alias", str(folder))]
+    assert cards == [(name, str(folder)) for name in ("tiny", "alias", "org/alias")]
     assert server.send("/tokenize", {"prompt": "Hi"})[1]["tokens"] == [BOS, *b"Hi"]
     assert server.send("/detokenize", {"tokens": [BOS, *b"Hi"]})[1] == {"prompt": "<s>Hi"}
     assert server.send("/tokenizer_info")[1]["eos_token"] == "</s>"

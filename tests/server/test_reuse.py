@@ -5,13 +5,13 @@ import json
 import pytest
 
 from tests.engine.parity import ngrams
-from tests.server.running import ENDLESS, Server
+from tests.server.running import ENDLESS, KEY, Server
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls completions
 
 
-def cached(server, route="/v1/completions", **fields):
-    status, reply = server.send(route, {"max_tokens": 1, **fields})
+def cached(server, route="/v1/completions", key=KEY, **fields):
+    status, reply = server.send(route, {"max_tokens": 1, **fields}, key)
     assert status == 200, reply
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
@@ -24,6 +24,22 @@ def test_hits_salts_and_the_reset(server):
     assert tuple(map(server.metric, counters)) == (queries + 500, hits + 198)
     assert server.send("/reset_prefix_cache", b"")[0] == 200
     assert cached(server, prompt=prompt) == 0
+
+
+def test_each_key_has_a_cache_of_its_own(server):
+    chat = {"messages": [{"role": "user", "content": "Between us. " * 10}]}
+    for route, body in [
+        ("/v1/completions", {"prompt": "Mine. " * 20}),
+        ("/v1/chat/completions", chat),
+    ]:
+        hits = [cached(server, route, key, **body) > 0 for key in (KEY, "other", KEY, "other")]
+        assert hits == [False, False, True, True]
+
+
+def test_no_salt_reaches_another_keys_cache(server):
+    cached(server, prompt="Ours. " * 20)
+    for salt in ("1", "1:", ":"):
+        assert cached(server, key="other", prompt="Ours. " * 20, cache_salt=salt) == 0
 
 
 def test_a_chats_next_turn_reuses_its_history(server):

@@ -17,7 +17,7 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 
 def check_refusal(server, path, body, words, status=400):
     got, content = server.send(path, body)
-    assert (got, content["error"]["code"]) == (status, status)
+    assert got == status
     assert words in content["error"]["message"]
     assert server.send("/v1/completions", GOOD)[0] == 200
 
@@ -100,7 +100,7 @@ def test_other_refusals(server):
 def test_the_key_guards_all_but_health_and_metrics(server):
     paths = [*server.send("/openapi.json")[1]["paths"], "/openapi.json"]
     unguarded = {path for path in paths if server.send(path, key="wrong")[0] != 401}
-    assert len(paths) == 11 and unguarded == {"/health", "/metrics"}
+    assert len(paths) == 12 and unguarded == {"/health", "/metrics"}
     assert server.send("/version", key="other")[0] == 200
 
 
@@ -123,7 +123,7 @@ def test_clients_that_leave_free_their_memory_and_a_full_queue_gets_429(server, 
         server.wait_for(running=4)
         with server.begin(ENDLESS | {"stream": stream, "n": 8}):
             server.wait_for(running=4, waiting=8)
-            assert server.send("/v1/completions", GOOD)[0] == 429
+            assert server.send("/v1/completions", GOOD | {"n": 2})[0] == 429
         server.wait_for(running=4)
     server.wait_until_empty()
     assert server.metric("request_success_total") == finished

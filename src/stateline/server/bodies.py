@@ -1,40 +1,37 @@
 """The bodies of requests. Types and sizes are checked here, and values by the frontend."""
 
 import codecs
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    Strict,
+    ValidationError,
+    model_validator,
+)
 
 from stateline import checks
-from stateline.checks import Fixed
 from stateline.errors import InvalidArgumentError
-from stateline.server import limits
+from stateline.server import json_checks, limits
+from stateline.server.fields import refuse_unsupported
+from stateline.server.refusals import FieldError
 
 Object = dict[str, Any]
 _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # or each wrong item would make an error
 TokenId = Annotated[int, Strict()]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-_USE_STRUCTURED_OUTPUTS = Fixed((), "structured_outputs has taken its place")
-# Fields that would change the answer. Others that are unknown are ignored, as in vLLM.
-_FIXED = {
-    "allowed_token_ids": Fixed((), "only logit_bias steers single tokens"),
-    "bad_words": Fixed(([],), "only logit_bias steers single tokens"),
-    "best_of": Fixed((1,), "all n sequences are returned"),
-    "chat_template": Fixed((), "only the operator's --chat-template sets the template"),
-    "documents": Fixed(([],), "pass them in chat_template_kwargs"),
-    "functions": Fixed(([],), "tools have taken their place"),
-    "guided_choice": _USE_STRUCTURED_OUTPUTS,
-    "guided_grammar": _USE_STRUCTURED_OUTPUTS,
-    "guided_json": _USE_STRUCTURED_OUTPUTS,
-    "guided_regex": _USE_STRUCTURED_OUTPUTS,
-    "logits_processors": Fixed(([],), "there are no sampling plug-ins"),
-    "priority": Fixed((0,), "requests run in the order that they come"),
-    "prompt_embeds": Fixed((), "a prompt is text or token ids"),
-    "suffix": Fixed(("",), "text is only ever continued"),
-    "use_beam_search": Fixed((False,), "there is no beam search"),
-}
+
+def _few_biases(biases: object) -> object:
+    """Count them first: pydantic checks every entry of a dict before its length."""
+    if isinstance(biases, dict) and len(biases) > limits.LISTED_TOKEN_IDS:
+        raise ValueError(f"it may have at most {limits.LISTED_TOKEN_IDS} entries")
+    return biases
 
 
 class Body(BaseModel):
@@ -59,7 +56,7 @@ class Sampling(BaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] = Field({}, max_length=limits.LISTED_TOKEN_IDS)
+    logit_bias: Annotated[dict[int, float], BeforeValidator(_few_biases)] = {}
     prompt_logprobs: int | None = Field(None, ge=0)
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
@@ -71,7 +68,7 @@ class StreamOptions(BaseModel):
 
 
 class JsonSchema(BaseModel):
-    definition: Object = Field(alias="schema")
+    definition: Object | None = Field(None, alias="schema")
 
 
 class ResponseFormat(BaseModel):
@@ -86,9 +83,11 @@ class Generation(Body, Sampling):
     response_format: ResponseFormat | None = None
     structured_outputs: Object | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] = "left"
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: str | None = Field(None, max_length=1024)
+    request_id: str | None = Field(None, max_length=1024)
     echo: bool = False
 
 
@@ -104,6 +103,18 @@ class Conversation(Body):
     chat_template_kwargs: Object = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    reasoning_effort: ReasoningEffort | None = None
+
+    @model_validator(mode="after")
+    def _give_effort_to_template(self) -> Self:
+        """Most templates know only whether to think, which the request may also say itself."""
+        if effort := self.reasoning_effort:
+            self.chat_template_kwargs = {
+                "enable_thinking": effort != "none",
+                **self.chat_template_kwargs,
+                "reasoning_effort": effort,
+            }
+        return self
 
 
 class Chat(Generation, Conversation):
@@ -113,6 +124,8 @@ class Chat(Generation, Conversation):
     add_special_tokens: bool = False
     tool_choice: str | Object = "auto"
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    return_prompt_text: bool = False
 
 
 class Tokenize(Conversation):
@@ -122,51 +135,34 @@ class Tokenize(Conversation):
 
 
 class Detokenize(Body):
-    tokens: Items[TokenId]
+    tokens: Items[TokenId] = Field(max_length=limits.DETOKENIZED_TOKENS)
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def read_json(data: bytes | str) -> Object:
+    """Parse a JSON object, if it is within the limits on values and nesting."""
+    if isinstance(data, str):
+        data = data.encode(errors="surrogatepass")  # for the parser to refuse
+    data = data.removeprefix(codecs.BOM_UTF8)
+    json_checks.check_limits(data)
     try:
-        value = msgspec.json.decode(
-            data.removeprefix(codecs.BOM_UTF8) if isinstance(data, bytes) else data
-        )
-    except RecursionError:
-        raise _too_deep() from None
+        value = msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeError) as error:
+        json_checks.check_surrogates(data)
         raise InvalidArgumentError(f"This isn't valid JSON in UTF-8: {error}.") from None
     if not isinstance(value, dict):
         raise checks.invalid("The JSON", "an object", value)
-    _check_nesting(value)
     return value
 
 
 def read_body(kind: type[AnyBody], fields: Object) -> AnyBody:
     given = {name: value for name, value in fields.items() if value is not None}
-    checks.other_arguments("A request", {k: given[k] for k in _FIXED if k in given}, _FIXED)
+    refuse_unsupported(given)
     try:
         return kind.model_validate(given)
     except ValidationError as error:
         problems = error.errors(include_input=False, include_url=False)[:4]
         lines = [f"{'.'.join(map(str, each['loc']))[:100]}: {each['msg']}." for each in problems]
-        raise InvalidArgumentError(" ".join(lines)) from None
-
-
-def _check_nesting(value: Object) -> None:
-    level: list[Any] = [value]
-    for _ in range(limits.JSON_NESTING):
-        level = [
-            child
-            for node in level
-            for child in (node.values() if isinstance(node, dict) else node)
-            if isinstance(child, dict | list)
-        ]
-        if not level:
-            return
-    raise _too_deep()
-
-
-def _too_deep() -> InvalidArgumentError:
-    return InvalidArgumentError(f"The JSON is nested more than {limits.JSON_NESTING} deep.")
+        raise FieldError(str(problems[0]["loc"][0]), " ".join(lines)) from None

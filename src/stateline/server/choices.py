@@ -5,6 +5,7 @@ A stream asks for what is new many times, and a plain reply asks once, so the tw
 
 import uuid
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from stateline.frontend.job import Job
 from stateline.frontend.tokenizer import Tokenizer
@@ -21,15 +22,32 @@ def about_prompt(body: Generation, job: Job) -> Object:
         fields["prompt_token_ids"] = job.output.prompt_token_ids
     if body.prompt_logprobs is not None:
         fields["prompt_logprobs"] = job.output.prompt_logprobs
+    if isinstance(body, Chat) and body.return_prompt_text:
+        fields["prompt_text"] = job.output.prompt
     return fields
 
 
+class NewOutput(NamedTuple):
+    """A copy of what a sequence has generated since it was last asked."""
+
+    text: str
+    token_ids: list[int]
+    scores: list[Position] | None
+    finish_reason: str | None
+    stop_reason: int | str | None
+    size: int  # the tokens that writing it goes through, with the prompt's if they are returned
+
+
 class Choice(ABC):
+    """One sequence's place in a reply. `take` reads the job, and `write` may run in a thread."""
+
     def __init__(self, body: Generation, job: Job, choice: int, index: int) -> None:
-        self.tokens_written = 0
+        self.tokens_taken = 0
         self._job, self._index = job, index
         self._completion = job.output.outputs[choice]
-        self._characters_written = 0
+        self._characters_taken = 0
+        returns_prompt = body.echo or about_prompt(body, job)
+        self._prompt_size = len(job.output.prompt_token_ids) if returns_prompt else 0
         self._begun = False
         self._returns_ids = body.return_token_ids
         self._only_scores = body.max_tokens == 0  # the engine samples a token all the same
@@ -40,38 +58,45 @@ class Choice(ABC):
         output = self._job.output
         return output.prompt_logprobs is not None and not output.outputs[0].token_ids
 
-    def news(self) -> Object:
+    def take(self) -> NewOutput:
         """Return what has come since the last call."""
         completion = self._completion
-        text = self._job.settled_text(completion.index)[self._characters_written :]
-        token_ids = completion.token_ids[self.tokens_written :]
-        scores = None if completion.logprobs is None else completion.logprobs[self.tokens_written :]
+        text = self._job.settled_text(completion.index)[self._characters_taken :]
+        token_ids = completion.token_ids[self.tokens_taken :]
+        scores = None if completion.logprobs is None else completion.logprobs[self.tokens_taken :]
+        size = len(token_ids) + (0 if self._begun else self._prompt_size)
+        if self._only_scores:
+            return NewOutput("", [], scores and [], "length", None, size)
+        self._characters_taken += len(text)
+        self.tokens_taken += len(token_ids)
+        reasons = completion.finish_reason, completion.stop_reason
+        return NewOutput(text, token_ids, scores, *reasons, size)
+
+    def write(self, new: NewOutput) -> Object:
+        """Return the choice as a stream's chunk has it."""
         piece: Object = {
             "index": self._index,
             "logprobs": None,
-            "finish_reason": completion.finish_reason,
-            "stop_reason": completion.stop_reason,
+            "finish_reason": new.finish_reason,
+            "stop_reason": new.stop_reason,
         }
-        if self._only_scores:
-            text, token_ids, scores = "", [], scores and []
-            piece.update(finish_reason="length", stop_reason=None)
-        self._characters_written += len(text)
-        self.tokens_written += len(token_ids)
-
-        self._write(piece, text, scores)
+        self._write(piece, new.text, new.scores)
         if self._returns_ids:
-            piece["token_ids"] = token_ids
+            piece["token_ids"] = new.token_ids
         self._begun = True
         return piece
 
-    def whole(self) -> Object:
-        return self.news()
+    def write_whole(self, new: NewOutput) -> Object:
+        """Return the choice as a plain reply has it."""
+        return self.write(new)
 
     @abstractmethod
     def _write(self, piece: Object, text: str, scores: list[Position] | None) -> None: ...
 
 
 class TextChoice(Choice):
+    """A completion's choice."""
+
     def __init__(
         self, body: Completion, job: Job, choice: int, index: int, tokenizer: Tokenizer | None
     ) -> None:
@@ -103,13 +128,15 @@ class TextChoice(Choice):
 
 
 class ChatChoice(Choice):
+    """A chat's choice, whose text a parser splits into reasoning, content and tool calls."""
+
     def __init__(self, body: Chat, job: Job, choice: int, parser: ReplyParser) -> None:
         super().__init__(body, job, choice, choice)
         self._body, self._parser = body, parser
         self._has_calls = False
 
-    def whole(self) -> Object:
-        piece = self.news()
+    def write_whole(self, new: NewOutput) -> Object:
+        piece = self.write(new)
         message = {"reasoning": None, "tool_calls": []} | piece.pop("delta")
         for call in message["tool_calls"]:
             del call["index"]
@@ -122,11 +149,13 @@ class ChatChoice(Choice):
         deltas = self._parser.feed(text)
         if piece["finish_reason"]:
             deltas += self._parser.finish()
+        if not body.include_reasoning:
+            deltas = [each for each in deltas if not isinstance(each, ReasoningDelta)]
         delta = {} if self._begun else {"role": "assistant", "content": ""}
         piece["delta"] = _gather(deltas, delta)
         self._has_calls |= "tool_calls" in delta
         # OpenAI ends the call of a named function with "stop".
-        named = not isinstance(body.tool_choice, str)
+        named = isinstance(body.tool_choice, dict) and "function" in body.tool_choice
         if piece["finish_reason"] == "stop" and self._has_calls and not named:
             piece["finish_reason"] = "tool_calls"
         if scores is not None:

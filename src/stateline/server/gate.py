@@ -3,6 +3,7 @@
 import hmac
 import re
 import uuid
+from typing import NamedTuple
 
 import msgspec
 from fastapi import Response
@@ -15,16 +16,28 @@ _OPEN_PATHS = ("/health", "/metrics")
 _PLAIN_ID = re.compile(rb"[!-~]{1,200}")
 
 
+class Client(NamedTuple):
+    """Who sent a request, as far as the server can tell. Routes find it in `request.state`."""
+
+    key: int | None  # the API key's place among the server's, if it has any
+    address: str | None
+
+
 def json_response(content: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
 def error_response(error: StatelineError) -> Response:
     status, content = describe(error)
-    return json_response(content, status)
+    response = json_response(content, status)
+    if status == 408:  # the rest of the body may never come
+        response.headers["connection"] = "close"
+    return response
 
 
 class Gate:
+    """Middleware that checks the API key, and names the request and its client."""
+
     def __init__(self, app: ASGIApp, api_keys: list[str]) -> None:
         self._app = app
         self._keys = [key.encode() for key in api_keys]
@@ -40,14 +53,14 @@ class Gate:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
             await send(message)
 
-        app = self._app
-        if scope["path"] not in _OPEN_PATHS and not self._admits(headers):
-            app = error_response(Refusal(401, "Send the API key as 'Authorization: Bearer KEY'."))
+        app, key = self._app, self._find_key(headers)
+        if self._keys and key is None and scope["path"] not in _OPEN_PATHS:
+            message = "Send the API key as 'Authorization: Bearer KEY'."
+            app = error_response(Refusal(401, message, "invalid_api_key"))
+        scope["state"]["client"] = Client(key, scope["client"] and scope["client"][0])
         await app(scope, receive, send_with_id)
 
-    def _admits(self, headers: dict[bytes, bytes]) -> bool:
-        if not self._keys:
-            return True
+    def _find_key(self, headers: dict[bytes, bytes]) -> int | None:
         scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
         matches = [hmac.compare_digest(given, key) for key in self._keys]
-        return scheme.lower() == b"bearer" and any(matches)
+        return matches.index(True) if scheme.lower() == b"bearer" and any(matches) else None

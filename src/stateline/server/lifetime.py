@@ -18,6 +18,8 @@ from stateline.arguments import Settings
 from stateline.async_driver import AsyncDriver
 from stateline.console import logger
 from stateline.errors import EngineDeadError, InvalidArgumentError
+from stateline.server import limits
+from stateline.server.connection import Connection
 from stateline.server.gate import Gate
 from stateline.server.metrics import Metrics
 from stateline.server.open_files import allow_many_connections
@@ -61,11 +63,11 @@ def serve(
         driver.observer = metrics = Metrics(driver, service.name)
         config = uvicorn.Config(
             Gate(build_app(service, metrics), api_keys),
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_level="warning",
-            timeout_keep_alive=75,  # longer than clients keep theirs, or a request can meet a close
+            timeout_keep_alive=limits.IDLE_SECONDS,
         )
         gc.freeze()  # a full collection would otherwise walk every module, and stall the streams
         server = _Server(config)

@@ -3,30 +3,28 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Sequence
-
-import msgspec
+from collections.abc import Iterator, Sequence
 
 from stateline.async_driver import Run
 from stateline.frontend.job import Job
 from stateline.server.bodies import Chat, Generation, Object
-from stateline.server.choices import Choice, about_prompt
-
-END_OF_STREAM = b"data: [DONE]\n\n"
-
-
-def event(content: Object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(content)
+from stateline.server.choices import Choice, NewOutput, about_prompt
 
 
 class Reply:
+    """Writes a request's choices as one object, or as a stream's chunks.
+
+    Writing can be slow, with log-probabilities above all. So what is new is taken on the event
+    loop, where the jobs change, and written by an iterator that a thread may consume.
+    """
+
     def __init__(
         self, body: Generation, model: str, jobs: list[Job], choices: Sequence[Choice]
     ) -> None:
         self.jobs, self.choices, self.streams = jobs, choices, body.stream
         chat = isinstance(body, Chat)
         self._head: Object = {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{body.request_id or uuid.uuid4().hex}",
             "object": "chat.completion" if chat else "text_completion",
             "created": int(time.time()),
             "model": model,
@@ -41,33 +39,43 @@ class Reply:
             for job in jobs
         )
 
-    async def whole(self, run: Run) -> Object:
+    async def finished(self, run: Run) -> Object:
+        """Wait for the plain reply. Its `choices` are an iterator, which writes each in turn."""
         async for _ in run:
             pass
-        # A batch's log-probabilities can take long enough to stall the streams.
-        choices = await asyncio.to_thread(lambda: [choice.whole() for choice in self.choices])
+        taken = [(choice, choice.take()) for choice in self.choices]
+        choices = (choice.write_whole(new) for choice, new in taken)
         return self._head | self._said_once | {"choices": choices, "usage": self._usage()}
 
-    def events(self, changed: list[int]) -> bytes:
+    async def whole(self, run: Run) -> Object:
+        """Wait for the plain reply, with every choice written."""
+        reply = await self.finished(run)
+        return reply | {"choices": await asyncio.to_thread(list, reply["choices"])}
+
+    def chunks(self, changed: list[int]) -> tuple[int, Iterator[Object]]:
+        """Take what is new. Return how many tokens it describes, and the chunks that hold it."""
         places = sorted(self._held.union(changed))
         self._held = {at for at in places if self.choices[at].awaits_prompt_scores}
-        pieces = [self.choices[at].news() for at in places if at not in self._held]
-        chunks = [self._chunk_head | {"choices": [piece]} for piece in pieces]
-        if chunks and self._said_once:
-            chunks[0] |= self._said_once
-            self._said_once = {}
-        if self._usage_throughout:
-            usage = {"usage": self._usage()}
-            chunks = [chunk | usage for chunk in chunks]
-        return b"".join(map(event, chunks))
+        taken = [
+            (self.choices[at], self.choices[at].take()) for at in places if at not in self._held
+        ]
+        usage = {"usage": self._usage()} if self._usage_throughout else {}
+        return sum(new.size for _, new in taken), self._write_chunks(taken, usage)
 
-    def last_events(self) -> bytes:
+    def last_chunks(self) -> list[Object]:
         if not self._ends_with_usage:
-            return END_OF_STREAM
-        return event(self._chunk_head | {"choices": [], "usage": self._usage()}) + END_OF_STREAM
+            return []
+        return [self._chunk_head | {"choices": [], "usage": self._usage()}]
+
+    def _write_chunks(
+        self, taken: list[tuple[Choice, NewOutput]], usage: Object
+    ) -> Iterator[Object]:
+        for choice, new in taken:
+            said_once, self._said_once = self._said_once, {}
+            yield {**self._chunk_head, "choices": [choice.write(new)], **said_once, **usage}
 
     def _usage(self) -> Object:
-        written = sum(choice.tokens_written for choice in self.choices)
+        written = sum(choice.tokens_taken for choice in self.choices)
         cached = sum(job.output.num_cached_tokens for job in self.jobs)
         return {
             "prompt_tokens": self._prompt_tokens,

@@ -1,29 +1,32 @@
 """The routes."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from stateline import __version__
-from stateline.errors import InvalidArgumentError, StatelineError
-from stateline.server import bodies, limits
-from stateline.server.answer import Answer
+from stateline.errors import StatelineError
+from stateline.server import bodies
+from stateline.server.admission import Admission
+from stateline.server.answer import Answer, LargeJson
 from stateline.server.gate import error_response, json_response
 from stateline.server.metrics import Metrics
 from stateline.server.refusals import Refusal
+from stateline.server.reply import Reply
 from stateline.server.service import Service
-
-_READ_AT_ONCE_BYTES = 2**14  # below this, parsing costs less than the trip to a thread
+from stateline.server.uploads import Uploads
 
 
 def build_app(service: Service, metrics: Metrics) -> FastAPI:
     # FastAPI's own pages load scripts from other hosts.
     app = FastAPI(title="Stateline", version=__version__, docs_url=None, redoc_url=None)
     schemas: dict[str, Any] = {}
+    uploads = Uploads()
+    admission = Admission(service.driver, service.options.max_queued_sequences)
 
     def takes(kind: type[bodies.Body]) -> dict[str, Any]:
         """Bodies are read here, under limits, so FastAPI must be told what they hold."""
@@ -31,6 +34,24 @@ def build_app(service: Service, metrics: Metrics) -> FastAPI:
         schemas.update(schema.pop("$defs", {}))
         content = {"application/json": {"schema": schema}}
         return {"requestBody": {"required": True, "content": content}}
+
+    async def generate(
+        request: Request, prepare: Callable[[bodies.Object, int | None], Awaitable[Reply]]
+    ) -> Response:
+        client = request.state.client
+        admission.check_room(client, 1)  # before any work is spent on the body
+        async with uploads.read(request) as fields:
+            reply = await prepare(fields, client.key)
+        return Answer(reply, admission.running(client, reply.jobs))
+
+    async def convert(request: Request, work: Callable[[bodies.Object], bodies.Object]) -> Response:
+        async with uploads.read(request) as fields:
+            return LargeJson(await asyncio.to_thread(work, fields))
+
+    @app.exception_handler(Exception)
+    async def report_bug(_: Request, error: Exception) -> Response:
+        message = f"The server failed with {type(error).__name__}. Its log has the details."
+        return error_response(Refusal(500, message))
 
     @app.exception_handler(StatelineError)
     async def refuse(_: Request, error: StatelineError) -> Response:
@@ -44,21 +65,19 @@ def build_app(service: Service, metrics: Metrics) -> FastAPI:
 
     @app.post("/v1/completions", openapi_extra=takes(bodies.Completion))
     async def completions(request: Request) -> Response:
-        service.check_room(1)
-        return Answer(service, service.complete, await _read(request))
+        return await generate(request, service.complete)
 
     @app.post("/v1/chat/completions", openapi_extra=takes(bodies.Chat))
     async def chat_completions(request: Request) -> Response:
-        service.check_room(1)
-        return Answer(service, service.chat, await _read(request))
+        return await generate(request, service.chat)
 
     @app.post("/tokenize", openapi_extra=takes(bodies.Tokenize))
     async def tokenize(request: Request) -> Response:
-        return json_response(await asyncio.to_thread(service.tokenize, await _read(request)))
+        return await convert(request, service.tokenize)
 
     @app.post("/detokenize", openapi_extra=takes(bodies.Detokenize))
     async def detokenize(request: Request) -> Response:
-        return json_response(await asyncio.to_thread(service.detokenize, await _read(request)))
+        return await convert(request, service.detokenize)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -67,6 +86,10 @@ def build_app(service: Service, metrics: Metrics) -> FastAPI:
     @app.get("/v1/models")
     async def models() -> Response:
         return json_response(service.models())
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(service.model(name))
 
     @app.get("/health")
     async def health() -> Response:
@@ -88,22 +111,3 @@ def build_app(service: Service, metrics: Metrics) -> FastAPI:
 
     app.openapi()["components"] = {"schemas": schemas}
     return app
-
-
-async def _read(request: Request) -> bodies.Object:
-    _check_size(int(request.headers.get("content-length", 0)))
-    data = bytearray()
-    try:
-        async for piece in request.stream():
-            data += piece
-            _check_size(len(data))
-    except ClientDisconnect:
-        raise InvalidArgumentError("The body was cut short.") from None
-    if len(data) < _READ_AT_ONCE_BYTES:
-        return bodies.read_json(bytes(data))
-    return await asyncio.to_thread(bodies.read_json, bytes(data))
-
-
-def _check_size(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        raise Refusal(413, f"The body is over the limit of {limits.BODY_BYTES >> 20} MiB.")

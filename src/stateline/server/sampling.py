@@ -8,6 +8,7 @@ from stateline.errors import InvalidArgumentError
 from stateline.sampling_params import SamplingParams
 from stateline.server import limits
 from stateline.server.bodies import Generation, Sampling
+from stateline.server.refusals import FieldError
 from stateline.structured_outputs import StructuredOutputsParams
 
 _FIELDS = set(Sampling.model_fields)
@@ -41,5 +42,7 @@ def requested_form(body: Generation) -> StructuredOutputsParams | None:
     if form.type == "json_object":
         return StructuredOutputsParams(json_object=True)
     if form.json_schema is None:
-        raise InvalidArgumentError('response_format needs "json_schema": {"schema": ...}.')
+        raise FieldError("response_format", 'response_format needs "json_schema": {"schema": ...}.')
+    if form.json_schema.definition is None:
+        return StructuredOutputsParams(json_object=True)
     return StructuredOutputsParams(json=form.json_schema.definition)

@@ -2,20 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from stateline import checks
-from stateline.async_driver import AsyncDriver, Run
+from stateline.async_driver import AsyncDriver
 from stateline.console import logger
-from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
+from stateline.errors import InvalidArgumentError
 from stateline.frontend.job import Job
-from stateline.frontend.prompts import Prompt, read_prompts
-from stateline.frontend.tokenizer import require_tokenizer
-from stateline.frontend.validation import check_in_vocabulary
+from stateline.frontend.prompts import Prompt, Truncation, read_prompts
+from stateline.frontend.tokenizer import Tokenizer, require_tokenizer
+from stateline.frontend.validation import check_context_length, check_in_vocabulary
 from stateline.parsers import TAGS, ReplyParser
 from stateline.sampling_params import SamplingParams
 from stateline.server import conversations, limits
@@ -32,7 +30,7 @@ from stateline.server.bodies import (
 from stateline.server.choices import ChatChoice, TextChoice
 from stateline.server.media import Media
 from stateline.server.options import Options
-from stateline.server.refusals import Refusal
+from stateline.server.refusals import FieldError, Refusal
 from stateline.server.reply import Reply
 from stateline.server.sampling import requested_form, sampling_params
 
@@ -55,28 +53,22 @@ class Service:
             0 if driver.reader.image_token_id is None else driver.facts.max_encoder_inputs,
         )
 
-    async def complete(self, fields: Object) -> Reply:
-        return await asyncio.to_thread(self._complete, fields)
+    async def complete(self, fields: Object, key: int | None = None) -> Reply:
+        """`key` numbers the caller's API key. Requests with different ones share no cache."""
+        return await asyncio.to_thread(self._complete, fields, key)
 
-    async def chat(self, fields: Object) -> Reply:
+    async def chat(self, fields: Object, key: int | None = None) -> Reply:
         body = await asyncio.to_thread(self._read, Chat, fields)
         await self._media.load_into(body.messages)
-        return await asyncio.to_thread(self._chat, body)
-
-    def check_room(self, sequences: int) -> None:
-        most = self.options.max_queued_sequences
-        checks.integer("The number of sequences in a request", sequences, high=most)
-        if self.driver.open_sequences + sequences > most:
-            raise Refusal(429, f"The queue is full, at {most} sequences. Try again shortly.")
-
-    @contextmanager
-    def running(self, reply: Reply) -> Iterator[Run]:
-        self.check_room(len(reply.choices))
-        with self.driver.running(reply.jobs) as run:
-            yield run
+        return await asyncio.to_thread(self._chat, body, key)
 
     def models(self) -> Object:
-        card = {
+        return {"object": "list", "data": list(map(self.model, self.options.served_model_name))}
+
+    def model(self, name: str) -> Object:
+        self._check_served(name)
+        return {
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "stateline",
@@ -84,12 +76,12 @@ class Service:
             "parent": None,
             "max_model_len": self.driver.facts.max_model_len,
         }
-        names = self.options.served_model_name
-        return {"object": "list", "data": [{"id": name} | card for name in names]}
 
     def tokenize(self, fields: Object) -> Object:
         body = self._read(Tokenize, fields)
         tokenizer = require_tokenizer(self.driver.tokenizer, "Tokenising")
+        if body.prompt is not None and body.messages:
+            raise FieldError("messages", "Give prompt or messages, but not both.")
         if body.prompt is not None:
             adds = body.add_special_tokens is not False
             tokens = tokenizer.encode(body.prompt, add_special_tokens=adds)
@@ -106,10 +98,10 @@ class Service:
 
     def detokenize(self, fields: Object) -> Object:
         tokens = self._read(Detokenize, fields).tokens
-        backend = require_tokenizer(self.driver.tokenizer, "Detokenising").backend
-        size = max(backend.get_vocab_size(), self.driver.facts.vocab_size)
+        tokenizer = require_tokenizer(self.driver.tokenizer, "Detokenising")
+        size = max(tokenizer.backend.get_vocab_size(), self.driver.facts.vocab_size)
         check_in_vocabulary("tokens", tokens, size)
-        return {"prompt": backend.decode(tokens, skip_special_tokens=False)}
+        return {"prompt": _decode(tokenizer, tokens)}
 
     def tokenizer_info(self) -> Object:
         pretrained = require_tokenizer(self.driver.tokenizer, "This route").pretrained
@@ -121,11 +113,16 @@ class Service:
 
     def _read(self, kind: type[AnyBody], fields: Object) -> AnyBody:
         body = read_body(kind, fields)
-        if body.model and body.model not in self.options.served_model_name:
-            raise Refusal(404, f"The model {body.model[:200]!r} isn't served. Use {self.name!r}.")
+        if body.model:
+            self._check_served(body.model)
         return body
 
-    def _complete(self, fields: Object) -> Reply:
+    def _check_served(self, name: str) -> None:
+        if name not in self.options.served_model_name:
+            message = f"The model {name[:200]!r} isn't served. Use {self.name!r}."
+            raise Refusal(404, message, "model_not_found")
+
+    def _complete(self, fields: Object, key: int | None) -> Reply:
         body, tokenizer = self._read(Completion, fields), self.driver.tokenizer
         given: Any = body.prompt
         is_batch = isinstance(given, list) and given and not isinstance(given[0], int)
@@ -150,11 +147,12 @@ class Service:
             [each if isinstance(each, str) else {"prompt_token_ids": each} for each in listed],
             tokenizer,
             add_special_tokens=body.add_special_tokens,
+            truncation=self._truncation(body),
         )
-        jobs = self._prepare(body, prompts, params)
+        jobs = self._prepare(body, prompts, params, key)
         for output in (job.output for job in jobs if body.echo):
             if output.prompt is None and tokenizer:
-                output.prompt = tokenizer.backend.decode(output.prompt_token_ids, False)
+                output.prompt = _decode(tokenizer, output.prompt_token_ids)
         choices = [
             TextChoice(body, job, choice, place * body.n + choice, tokenizer)
             for place, job in enumerate(jobs)
@@ -162,19 +160,26 @@ class Service:
         ]
         return Reply(body, body.model or self.name, jobs, choices)
 
-    def _chat(self, body: Chat) -> Reply:
+    def _chat(self, body: Chat, key: int | None) -> Reply:
         options = self.options
         if body.echo:
-            raise UnsupportedArgumentError("echo isn't supported in a chat. Use /v1/completions.")
-        if body.tools and body.tool_choice == "auto" and not options.enable_auto_tool_choice:
-            raise InvalidArgumentError(
+            raise FieldError("echo", "echo isn't supported in a chat. Use /v1/completions.")
+        if body.top_logprobs and not body.logprobs:
+            raise FieldError("top_logprobs", 'top_logprobs needs "logprobs": true.')
+        if body.tools and _is_auto(body.tool_choice) and not options.enable_auto_tool_choice:
+            raise FieldError(
+                "tool_choice",
                 'tool_choice "auto" needs a server started with --enable-auto-tool-choice and '
-                "--tool-call-parser."
+                "--tool-call-parser.",
             )
         if body.max_completion_tokens is not None:
             body.max_tokens = body.max_completion_tokens
         prompt = conversations.render(
-            body, self.driver.tokenizer, options.chat_template, body.add_special_tokens
+            body,
+            self.driver.tokenizer,
+            options.chat_template,
+            body.add_special_tokens,
+            self._truncation(body),
         )
         new_parser = partial(
             ReplyParser,
@@ -196,39 +201,45 @@ class Service:
         )
         if parsers[0].needs_special_tokens and self._tags_are_special:
             params = replace(params, skip_special_tokens=False)
-        (job,) = self._prepare(body, [prompt], params)
+        prompt = prompt._replace(think_block=parsers[0].think_block)
+        (job,) = self._prepare(body, [prompt], params, key)
         choices = [ChatChoice(body, job, choice, parser) for choice, parser in enumerate(parsers)]
         return Reply(body, body.model or self.name, [job], choices)
 
-    def _prepare(
-        self, body: Generation, prompts: list[Prompt], params: SamplingParams
-    ) -> list[Job]:
-        most, wanted = self.driver.facts.max_model_len, body.max_tokens or 1
+    def _truncation(self, body: Generation) -> Truncation | None:
         if (kept := body.truncate_prompt_tokens) == 0:
             raise checks.invalid("truncate_prompt_tokens", "-1 or at least 1", kept)
-        if kept == -1:
-            kept = most and max(most - wanted, 1)
-        if kept:
-            prompts = [_last_tokens(prompt, kept) for prompt in prompts]
-        if params.prompt_logprobs is not None:
-            scores = sum(len(each.token_ids) for each in prompts) * (params.prompt_logprobs + 1)
-            name = "The prompts' tokens, times n, times the log-probabilities of each,"
-            checks.integer(name, scores * body.n, high=limits.PROMPT_LOGPROBS)
-        prompts = [prompt._replace(cache_salt=body.cache_salt) for prompt in prompts]
+        if kept == -1:  # as many as leave room for the output
+            most = self.driver.facts.max_model_len
+            kept = most and max(most - (body.max_tokens or 1), 1)
+        return Truncation(kept, body.truncation_side) if kept else None
+
+    def _prepare(
+        self, body: Generation, prompts: list[Prompt], params: SamplingParams, key: int | None
+    ) -> list[Job]:
+        # A cache hit would tell the holder of one key what another has sent.
+        salt = body.cache_salt if key is None else f"{key}:{body.cache_salt or ''}"
+        prompts = [prompt._replace(cache_salt=salt) for prompt in prompts]
         jobs = self.driver.prepare(prompts, params)
-        longest = max(len(job.output.prompt_token_ids) for job in jobs)
-        if most and longest + wanted > most:
-            raise InvalidArgumentError(
-                f"This model's maximum context length is {most} tokens, and the request has "
-                f"{longest} in its prompt and asks for {wanted} more. Lower one of them."
-            )
+        lengths = [len(job.output.prompt_token_ids) for job in jobs]
+        check_context_length(max(lengths), body.max_tokens, self.driver.facts.max_model_len)
+        if params.prompt_logprobs is not None:
+            scores = sum(lengths) * body.n * (params.prompt_logprobs + 1)
+            name = "The prompts' tokens, times n, times the log-probabilities of each,"
+            checks.integer(name, scores, high=limits.PROMPT_LOGPROBS)
         if self.options.enable_log_requests:
             for prompt in prompts:
                 logger.info("Prompt: %r, with %r", prompt.text or prompt.token_ids, params)
         return jobs
 
 
-def _last_tokens(prompt: Prompt, count: int) -> Prompt:
-    if len(prompt.token_ids) <= count:
-        return prompt
-    return prompt._replace(text=None, token_ids=prompt.token_ids[-count:], boundaries=())
+def _is_auto(tool_choice: str | Object) -> bool:
+    match tool_choice:
+        case "auto" | {"allowed_tools": {"mode": "auto"}}:
+            return True
+    return False
+
+
+def _decode(tokenizer: Tokenizer, token_ids: list[int]) -> str:
+    """Decode as a batch of one, since only that call releases the GIL."""
+    return tokenizer.backend.decode_batch([token_ids], skip_special_tokens=False)[0]

@@ -158,7 +158,7 @@ def test_a_missing_extra_is_explained(stateline, folder, monkeypatch):
     monkeypatch.delitem(sys.modules, "stateline.integrations.lm_eval")
     run = stateline("eval", folder, "--tasks", "gsm8k")
     assert run.status == 1
-    assert "pip install 'stateline[eval]'" in run.err
+    assert "pip install --upgrade lm-eval" in run.err
 
 
 @pytest.mark.slow  # lm-eval reads thousands of task files as it starts

@@ -30,7 +30,7 @@ except ImportError as error:
         pass
 
     raise _MissingExtraError(
-        f"Evaluation needs a recent lm-eval ({error}). Run: pip install 'stateline[eval]'"
+        f"Evaluation needs a recent lm-eval ({error}). Run: pip install --upgrade lm-eval"
     ) from error
 
 __all__ = ["StatelineLM"]

@@ -11,7 +11,7 @@ from stateline.arguments import Settings
 from stateline.config import EngineConfig
 from stateline.console import logger
 from stateline.engine.messages import EngineStats, Update
-from stateline.errors import EngineDeadError, InvalidArgumentError, StatelineError
+from stateline.errors import EngineDeadError, GenerationError, InvalidArgumentError, StatelineError
 from stateline.frontend.base import Frontend
 from stateline.frontend.job import Job
 from stateline.frontend.tokenizer import ConcurrentTokenizer
@@ -181,7 +181,11 @@ class AsyncDriver(Frontend):
     def _absorb(self, sequence: _Sequence, update: Update, now: float) -> None:
         run, output = sequence.run, sequence.job.output
         if update.error:
-            run.fail(InvalidArgumentError(update.error))
+            if update.is_callers_fault:
+                run.fail(InvalidArgumentError(update.error))
+            else:
+                logger.error("Request %s failed: %s", output.request_id, update.error)
+                run.fail(GenerationError(update.error))
             self.abort(run)
             return
         had_token = output.metrics.first_token_time is not None

@@ -57,6 +57,16 @@ def text(name: str, value: object) -> str:
     return value
 
 
+def unicode_text(name: str, value: object) -> str:
+    """Like `text`, but a lone surrogate is refused too: no UTF-8 can hold one."""
+    checked = text(name, value)
+    try:
+        checked.encode()
+    except UnicodeEncodeError:
+        raise invalid(name, "valid Unicode, with no lone surrogate", value) from None
+    return checked
+
+
 def one_of(name: str, value: object, choices: Collection[Choice]) -> Choice:
     for choice in choices:
         if value == choice:

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 from stateline.arguments import Settings
 from stateline.config import EngineConfig
+from stateline.console import logger
 from stateline.engine.core import Engine
-from stateline.errors import InvalidArgumentError
 from stateline.frontend.base import Frontend
 from stateline.frontend.job import Job
 from stateline.grammar.vocabulary import Vocabulary
@@ -66,6 +66,7 @@ class Driver(Frontend):
                 self._engine.reset()
             try:
                 sequences = self._submit(jobs, watched=on_step is not None)
+                self._engine.await_grammars()
                 while self._engine.has_work:
                     with _collector_paused():
                         finished = self._step(sequences)
@@ -91,9 +92,9 @@ class Driver(Frontend):
         now = time.time()
         finished = 0
         for update in updates:
-            if update.error:
-                raise InvalidArgumentError(update.error)
             job, choice = sequences[update.request_id]
+            if update.error:
+                logger.error("Request %s failed: %s", job.output.request_id, update.error)
             if job.absorb(choice, update, now):
                 self._engine.abort(update.request_id)
             if job.output.finished:

@@ -22,8 +22,8 @@ class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, Logprob]] | None = None
     cumulative_logprob: float | None = None  # None unless `logprobs` were asked for
-    finish_reason: Literal["stop", "length"] | None = None
-    stop_reason: int | str | None = None  # the stop token or string; None for an EOS
+    finish_reason: Literal["stop", "length", "error"] | None = None
+    stop_reason: int | str | None = None  # the stop token or string, or an error's cause
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -17,6 +17,7 @@ class Scores(NamedTuple):
     rank: int  # 1 is the likeliest
     top_token_ids: list[int]  # likeliest first; may include `token_id`
     top_logprobs: list[float]
+    top_ranks: list[int] | None = None  # given if the request listed the tokens, in any order
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -113,6 +114,7 @@ class StepResult:
     logprobs: dict[int, list[Scores]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
     drafted: dict[int, int] = field(default_factory=dict)  # how many were proposed, even if none
+    failed: set[int] = field(default_factory=set)  # their logits had a NaN or an infinity
     seconds: float | None = None  # taken only where speculation needs it
 
 

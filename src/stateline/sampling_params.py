@@ -9,6 +9,7 @@ from stateline.errors import InvalidArgumentError
 from stateline.structured_outputs import StructuredOutputsParams
 
 WHOLE_VOCABULARY = -1  # as `logprobs` or `prompt_logprobs`
+MAX_LOGPROB_TOKEN_IDS = 256
 
 _LARGEST_FACTOR = 1e6  # logits are multiplied or divided by these in float32
 _GREEDY_BELOW = 1e-5
@@ -47,6 +48,8 @@ class SamplingParams:
     logit_bias: dict[int, float] | None
     logprobs: int | None
     prompt_logprobs: int | None
+    logprob_token_ids: list[int] | None  # reported in place of the likeliest tokens
+    thinking_token_budget: int | None  # after this many tokens, a think block is closed
     detokenize: bool
     skip_special_tokens: bool
     include_stop_str_in_output: bool
@@ -72,6 +75,8 @@ class SamplingParams:
         logit_bias: Mapping[int, float] | None = None,
         logprobs: int | None = None,
         prompt_logprobs: int | None = None,
+        logprob_token_ids: Iterable[int] | None = None,
+        thinking_token_budget: int | None = None,
         detokenize: bool = True,
         skip_special_tokens: bool = True,
         include_stop_str_in_output: bool = False,
@@ -90,7 +95,7 @@ class SamplingParams:
         self.max_tokens = checks.optional_integer("max_tokens", max_tokens, 1)
         self.min_tokens = checks.integer("min_tokens", min_tokens, 0, _INT32_MAX)
         self.stop = _stop_strings(stop)
-        self.stop_token_ids = _stop_token_ids(stop_token_ids)
+        self.stop_token_ids = _token_ids("stop_token_ids", stop_token_ids)
         self.ignore_eos = checks.flag("ignore_eos", ignore_eos)
         self.presence_penalty = checks.number("presence_penalty", presence_penalty, -2, 2)
         self.frequency_penalty = checks.number("frequency_penalty", frequency_penalty, -2, 2)
@@ -102,6 +107,13 @@ class SamplingParams:
         self.prompt_logprobs = checks.optional_integer(
             "prompt_logprobs", prompt_logprobs, WHOLE_VOCABULARY
         )
+        self.logprob_token_ids = _token_ids("logprob_token_ids", logprob_token_ids) or None
+        if self.logprob_token_ids:
+            count = len(self.logprob_token_ids)
+            checks.integer("The number of logprob_token_ids", count, high=MAX_LOGPROB_TOKEN_IDS)
+            self.logprobs = self.logprobs or 0
+        budget = checks.optional_integer("thinking_token_budget", thinking_token_budget, -1)
+        self.thinking_token_budget = None if budget == -1 else budget
         self.detokenize = checks.flag("detokenize", detokenize)
         self.skip_special_tokens = checks.flag("skip_special_tokens", skip_special_tokens)
         self.include_stop_str_in_output = checks.flag(
@@ -124,6 +136,11 @@ class SamplingParams:
                 "Use stop_token_ids, or leave detokenize on."
             )
 
+    @property
+    def is_constrained(self) -> bool:
+        """Whether the tokens that may come next depend on those before."""
+        return self.structured_outputs is not None or self.thinking_token_budget is not None
+
     def clone(self) -> "SamplingParams":
         """Return an independent copy, checked afresh. A misspelt attribute is refused."""
         return SamplingParams(**vars(self))
@@ -133,14 +150,14 @@ def _stop_strings(stop: object) -> list[str]:
     if stop is None:
         return []
     strings = [stop] if isinstance(stop, str) else checks.items("stop", stop, "a string or a list")
-    return [checks.text("Each of stop", string) for string in strings]
+    return [checks.unicode_text("Each of stop", string) for string in strings]
 
 
-def _stop_token_ids(token_ids: object) -> list[int]:
+def _token_ids(name: str, token_ids: object) -> list[int]:
     if token_ids is None:
         return []
-    listed = checks.items("stop_token_ids", token_ids, "a list of token ids")
-    return [checks.integer("Each of stop_token_ids", token_id, 0) for token_id in listed]
+    listed = checks.items(name, token_ids, "a list of token ids")
+    return [checks.integer(f"Each of {name}", token_id, 0) for token_id in listed]
 
 
 def _logit_bias(biases: object) -> dict[int, float] | None:

@@ -3,6 +3,7 @@
 from stateline.plan import Scores, StepResult
 
 VOCABULARY = 13
+POISON = -1  # a token whose embedding is NaN, which spoils all that its step writes
 
 
 def next_token(history):
@@ -22,6 +23,7 @@ class FakeWorker:
     def __init__(self, layout, rng):
         self.layout, self.rng = layout, rng
         self.pages, self.admissions, self.kv_pages, self.tokens, self.last = {}, {}, {}, {}, {}
+        self.spoilt_pages, self.spoilt_rows = set(), set()
 
     def run(self, plan):
         self.copy(plan.restores)
@@ -44,6 +46,9 @@ class FakeWorker:
                 Scores(target, after[index], 1, [], [])
                 for index, target in enumerate(chunk.targets)
             ]
+        result.failed = self.spoilt_rows.intersection(result.token_ids).union(
+            chunk.row for chunk in plan.chunks if chunk.targets and chunk.row in self.spoilt_rows
+        )
         self.last.update({row: tokens[-1] for row, tokens in result.token_ids.items()})
         self.copy(plan.saves)
         return result
@@ -53,6 +58,8 @@ class FakeWorker:
         targets = {target for _, target in moves}
         assert len(targets) == len(moves) and not targets & {source for source, _ in moves}
         self.pages.update({target: self.pages[source] for source, target in moves})
+        spoilt = {target for source, target in moves if source in self.spoilt_pages}
+        self.spoilt_pages = self.spoilt_pages - targets | spoilt
 
     def admit(self, admission):
         row = admission.row
@@ -91,6 +98,7 @@ class FakeWorker:
         )
         self.tokens[row] += tokens
         history = seen_by(admission, self.tokens[row])
+        self.spread_nan(row, start, POISON in tokens)
         for index, page in enumerate(admission.state_pages):
             if start:
                 own_index, folded, stored = self.pages[page]
@@ -103,3 +111,18 @@ class FakeWorker:
             else:
                 kept = self.pages[page][:place] if place else []
                 self.pages[page] = [*kept, history[: position + 1]]
+
+    def spread_nan(self, row, start, poisoned):
+        state, kv, pages = (
+            self.admissions[row].state_pages,
+            self.kv_pages[row],
+            self.layout.kv_pages,
+        )
+        read = state * bool(start) + kv[: pages(start)]
+        written = state + kv[max(pages(start + 1) - 1, 0) : pages(len(self.tokens[row]))]
+        if poisoned or not self.spoilt_pages.isdisjoint(read):
+            self.spoilt_rows.add(row)
+            self.spoilt_pages.update(written)
+        else:
+            self.spoilt_rows.discard(row)
+            self.spoilt_pages.difference_update(written)

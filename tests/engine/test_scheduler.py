@@ -19,7 +19,7 @@ from stateline.engine.messages import Request
 from stateline.engine.scheduler import Scheduler
 from stateline.engine.sequence import Sequence
 from stateline.plan import EncoderInput
-from tests.engine.fake_worker import FakeWorker, next_token, seen_by
+from tests.engine.fake_worker import POISON, FakeWorker, next_token, seen_by
 
 MAX_LENGTH, EOS = 24, 0
 ATTENTION, RECURRENT, HYBRID = (16, 0), (0, 8), (16, 8)  # tokens to a KV page, pages to a state
@@ -78,13 +78,18 @@ class Serving(RuleBasedStateMachine):
         boundary=st.integers(0, 12),
         n=st.sampled_from([2, 1, 1]),
         interval=st.sampled_from([1, 3, 32]),
+        poisoned=st.sampled_from([False] * 5 + [True]),
     )
-    def arrive(self, tails, stem, max_tokens, images, salt, first_scored, boundary, n, interval):
+    def arrive(
+        self, tails, stem, max_tokens, images, salt, first_scored, boundary, n, interval, poisoned
+    ):
         """Prompts begin as an earlier request and its answer did."""
         earlier, (which, length) = [1] * 17, stem
         if self.requests:
             which %= len(self.requests)
             earlier = self.requests[which].prompt + self.outputs[which]
+            earlier = [token for token in earlier if token != POISON]
+        group, tails[0] = len(self.requests), [POISON] * poisoned + tails[0][poisoned:]
         params = SamplingParams(max_tokens=max_tokens, prompt_logprobs=first_scored and 0)
         for tail, choice in product(tails, range(n)):
             prompt = earlier[:length] + tail or [1]
@@ -94,7 +99,7 @@ class Serving(RuleBasedStateMachine):
             )
             request = Request(
                 len(self.requests), prompt, params, frozenset([EOS]), choice,
-                inputs, salt, (boundary,), first_scored or 1, interval,
+                inputs, salt, (boundary,), first_scored or 1, interval, group,
             )  # fmt: skip
             self.scheduler.add(Sequence(request, 0, MAX_LENGTH))
             self.requests.append(request)
@@ -135,8 +140,13 @@ class Serving(RuleBasedStateMachine):
             request = self.requests[update.request_id]
             self.outputs[request.id] += update.token_ids
             self.scores[request.id] += [scores[:2] for scores in update.prompt_logprobs]
-            if update.finish_reason:
+            if update.finish_reason == "error":
                 self.open.remove(request.id)
+                self.seen["failures"] += 1
+                assert POISON in request.prompt and not self.outputs[request.id]
+            elif update.finish_reason:
+                self.open.remove(request.id)
+                assert POISON not in request.prompt
                 assert self.outputs[request.id] == expected_output(request)
                 assert (update.finish_reason == "stop") == (update.token_ids[-1] == EOS)
                 pairs = list(zip(request.prompt[1:], request.prompt, strict=False))
@@ -161,7 +171,8 @@ class Serving(RuleBasedStateMachine):
         assert sorted(pages + pool.free) == list(range(pool.size))
         assert all(entry.users == users[entry] for entry in entries)
         for run in (entry for entry in entries if entry.keys):
-            assert run.key == tuple(run.keys[: scheduler.memory.block_tokens])
+            withdrawn = not isinstance(run.key, tuple)
+            assert withdrawn or run.key == tuple(run.keys[: scheduler.memory.block_tokens])
             assert run.end == run.parent.end + len(run.keys)
             assert len(run.pages) == pool.layout.kv_pages(len(run.keys))
         idle = sum(len(entry.pages) for entry in entries if not entry.users)
@@ -170,14 +181,13 @@ class Serving(RuleBasedStateMachine):
         assert sorted(rows) == list(range(self.rows))
 
     @invariant()
-    def nobody_is_overtaken(self):
-        """With the oldest always running, this is what rules out starvation."""
-        assert [*self.scheduler.running, *self.scheduler.waiting] == sorted(self.open)
+    def every_open_sequence_runs_or_waits(self):
+        assert sorted([*self.scheduler.running, *self.scheduler.waiting]) == sorted(self.open)
 
     def teardown(self):
         if not hasattr(self, "scheduler"):
             return
-        # The oldest request gains a token at least every other step.
+        # Some request gains a token at least every other step.
         self.step(2 * MAX_LENGTH * len(self.open) + 2)
         assert not self.open and not self.scheduler.has_work
         assert self.pool.usage == 0 and self.scheduler.reuse.clear()
@@ -193,7 +203,8 @@ def test_arrivals_aborts_preemptions_hits_evictions_and_drafts(monkeypatch):
     Serving.TestCase().runTest()
 
     seen = Serving.seen
-    assert min(seen[event] for event in ("preemptions", "evictions", "restores", "waits")) > 20
+    events = "preemptions", "evictions", "restores", "waits", "failures"
+    assert min(seen[event] for event in events) > 20
     assert seen["prefix_cache_hits"] > 200
     assert 20 < seen["spec_decode_num_accepted_tokens"] < seen["spec_decode_num_draft_tokens"] - 20
 
@@ -323,6 +334,61 @@ def test_a_prompt_that_waits_for_memory_is_not_compared_again(salt):
     compared.clear()
     rig.step()
     assert rig.scheduler.waiting and not compared
+
+
+@pytest.mark.parametrize(
+    "limit", [{"rows": 8}, {"budget": 8}, {"pages": 80}], ids=["rows", "budget", "pages"]
+)
+@pytest.mark.parametrize("bulks", [1, 3])
+def test_a_small_request_waits_for_nobodys_bulk(limit, bulks):
+    rig = Rig(HYBRID, **{"pages": 10_000, **limit})
+    for group in range(bulks):
+        rig.add(rig.tokens(2), n=128, max_tokens=10_000, group=group)
+    for _ in range(12):
+        rig.step()
+    rig.add(rig.tokens(1), max_tokens=1, group=bulks)
+    rig.step()
+    assert rig.sequences[-1].final_length == 2
+
+
+def test_bulky_requests_share_the_rows_evenly():
+    rig = Rig(RECURRENT, 1000, rows=12)
+    for group in range(3):
+        rig.add(rig.tokens(2), n=50, max_tokens=10_000, group=group)
+        for _ in range(12):
+            rig.step()
+    shares = Counter(seq.request.group for seq in rig.scheduler.running.values())
+    assert shares == {0: 4, 1: 4, 2: 4}
+
+
+def test_requests_of_one_sequence_run_in_their_order_and_undisturbed():
+    rig, finished = Rig(HYBRID, 1000, rows=2), []
+    for group in range(9):
+        rig.add(rig.tokens(3), max_tokens=4, group=group)
+    while rig.scheduler.has_work:
+        rig.step()
+        finished += [update.request_id for update in rig.updates if update.finish_reason]
+    assert finished == list(range(9)) and not rig.scheduler.counts.preemptions
+
+
+def test_a_short_prompt_overtakes_long_ones():
+    rig = Rig(RECURRENT, 1000, budget=64)
+    for group in range(3):
+        rig.add(rig.tokens(1000), group=group)
+    rig.step()
+    rig.add(rig.tokens(10), max_tokens=1, group=3)
+    assert rig.step() == 64 and rig.sequences[-1].final_length == 11
+
+
+@pytest.mark.parametrize("kinds", [ATTENTION, RECURRENT, HYBRID])
+def test_a_failure_withdraws_what_it_wrote_and_not_what_it_read(kinds):
+    rig = Rig(kinds, 400)
+    stem, more = rig.tokens(128), rig.tokens(64)
+    rig.serve(stem + rig.tokens(1), max_tokens=1)
+    idle = rig.scheduler.pool.idle
+    rig.serve([*stem, *more, POISON])
+    assert rig.updates[0].finish_reason == "error" and rig.scheduler.pool.idle == idle
+    assert rig.serve([*stem, *more, 1], max_tokens=1) == 65
 
 
 def test_a_chunk_is_one_entry_of_the_index():

@@ -256,7 +256,7 @@ def test_sentencepiece_with_think_tags_as_plain_text(model, tmp_path):
 
     grammars = bench.engine.prepare_grammars()
     for block, text in [("open", "a</think>\n\nyes"), ("optional", "<think></think>yes")]:
-        matcher = grammars._compiler.start(Form(regex="yes", think_block=block)).future.result()
+        matcher = grammars._compiler.start(Form(regex="yes", think_block=block)).result()
         tokenize = grammars._compiler.tokenizer.tokenize_str
         assert not matcher.deep_copy().consume_tokens(tokenize(text.replace("yes", "no")))
         assert matcher.consume_tokens(tokenize(text)) and matcher.is_accepting()

@@ -1,5 +1,6 @@
 """Text from scripted updates, so that each case gets exactly the tokens that it needs."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,9 +13,10 @@ from stateline.plan import Scores
 from tests.frontend.tiny_tokenizers import END_OF_TURN, EOS
 
 
-def play(tokenizer, token_ids, *, ending="length", step=1, **params):
+def play(tokenizer, token_ids, *, ending="length", step=1, prompt=None, **params):
     """Return the completion, and what a stream would have shown after each update."""
-    job = Job("0", Prompt(None, [1]), SamplingParams(max_tokens=None, **params), tokenizer)
+    prompt = prompt or Prompt(None, [1])
+    job = Job("0", prompt, SamplingParams(max_tokens=None, **params), tokenizer)
     shown = []
     for start in range(0, len(token_ids), step):
         tokens = list(token_ids[start : start + step])
@@ -125,7 +127,7 @@ def test_special_tokens_are_shown_on_request(byte_tokenizer):
 
 def test_runs_that_all_end_inside_a_character_leave_no_backlog(byte_tokenizer):
     detokenizer, tokens = (
-        Detokenizer(byte_tokenizer, SamplingParams()),
+        Detokenizer(byte_tokenizer, SamplingParams(), Prompt(None, [1]), {}),
         list(("a" + "é" * 80).encode()),
     )
     for end in range(16, len(tokens), 16):
@@ -133,3 +135,55 @@ def test_runs_that_all_end_inside_a_character_leave_no_backlog(byte_tokenizer):
         assert len(detokenizer.text.encode()) >= end - 16
     detokenizer.add(tokens[end:])
     assert detokenizer.text == "a" + "é" * 80
+
+
+@pytest.mark.parametrize(
+    ("stop", "keeps", "text"),
+    [
+        ("<|end|>", False, "a"),
+        ("<|end|>", True, "a<|end|>"),
+        ("\n<|end|>c", False, "ab"),
+        ("\n<|end|>c", True, "ab\n<|end|>c"),
+        ("<|end|>x", False, "ab\ncd"),
+        ("|", False, "ab\ncd"),
+    ],
+)
+def test_a_stop_string_may_spell_a_special_token(byte_tokenizer, stop, keeps, text):
+    token_ids = [*b"a", END_OF_TURN, *b"b\n", END_OF_TURN, *b"cd"]
+    completion, shown = play(byte_tokenizer, token_ids, stop=stop, include_stop_str_in_output=keeps)
+    assert completion.text == text and all(text.startswith(part) for part in shown)
+    assert completion.stop_reason == (None if text.endswith("d") else stop)
+
+
+@pytest.mark.parametrize("step", [1, 5])
+@pytest.mark.parametrize(
+    ("block", "said", "text"),
+    [
+        ("open", "a.\nb</think>\n\nc.d", "a.\nb</think>\n\nc"),
+        ("optional", "\n<think>a.</think>\nc\nd", "\n<think>a.</think>\nc"),
+        ("optional", "<thin. <think>", "<thin"),
+        ("optional", "\n\nno thought", ""),
+        ("open", "a. b.", "a. b."),
+        (None, "<think>a.</think>", "<think>a"),
+    ],
+)
+def test_stop_strings_skip_a_think_block(byte_tokenizer, block, said, text, step):
+    prompt = Prompt(None, [1], think_block=block)
+    completion, shown = play(
+        byte_tokenizer, said.encode(), step=step, prompt=prompt, stop=[".", "\n"]
+    )
+    assert completion.text == text and all(text.startswith(part) for part in shown)
+
+
+def test_only_a_chats_answer_loses_sentencepieces_leading_space(piece_tokenizer):
+    token_ids = piece_tokenizer.encode("the dog", add_special_tokens=False)
+    answer, _ = play(piece_tokenizer, token_ids, prompt=Prompt(None, [1], opens_message=True))
+    assert (answer.text, play(piece_tokenizer, token_ids)[0].text) == ("the dog", " the dog")
+
+
+def test_a_part_of_a_character_is_reported_as_its_bytes(byte_tokenizer, piece_tokenizer):
+    for tokenizer in (byte_tokenizer, piece_tokenizer):
+        token_ids = tokenizer.encode("€", add_special_tokens=False)[-3:]
+        positions = play(tokenizer, token_ids, logprobs=0)[0].logprobs
+        texts = [entry.decoded_token for each in positions for entry in each.values()]
+        assert texts == [r"\xe2", r"\x82", r"\xac"]

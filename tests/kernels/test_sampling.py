@@ -5,7 +5,7 @@ import torch
 
 from stateline.kernels import Progress
 from stateline.kernels.interface.core import SamplingRows
-from stateline.kernels.noise import LANES
+from stateline.kernels.noise import LANES, NO_TOKEN
 from stateline.kernels.torch.sampling import race
 from tests.kernels.harness import DEVICE, FORMS, kernels_of, randn
 
@@ -27,7 +27,9 @@ def sample(form, logits, settings, seeds, positions):
     sampling = SamplingRows(torch.tensor(settings, device=DEVICE).float(), seeds.to(DEVICE))
     progress = Progress(*(positions.to(DEVICE).int().clone() for _ in range(3)))
     token_ids = kernels_of(form).sample(logits, rows, sampling, progress)
-    assert torch.equal(progress.last_token_ids, token_ids)
+    last = progress.last_token_ids
+    assert ((last == token_ids) | (token_ids == NO_TOKEN)).all()
+    assert ((last >= 0) & (last < logits.shape[1])).all()
     return token_ids
 
 
@@ -93,10 +95,13 @@ def test_draws_follow_the_distribution(varying, top_p):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_still_give_a_token_in_the_vocabulary(form, value):
+def test_broken_logits_fail_their_row_and_leave_it_a_token_in_the_vocabulary(form, value):
     """Otherwise one overflowing request would bring down the next step for all."""
-    logits = randn(2 * len(SETTINGS), 300)
-    logits[: len(SETTINGS)], logits[:, 100:200] = value, value
-    seeds = torch.arange(len(logits))
-    token_ids = sample(form, logits, SETTINGS * 2, seeds, seeds)
-    assert ((token_ids >= 0) & (token_ids < 300)).all()
+    logits = randn(4, len(SETTINGS), 300)
+    logits[0], logits[1, :, 100:200], logits[2, :, 299] = value, value, value
+    seeds = torch.arange(4 * len(SETTINGS))
+    token_ids = sample(form, logits.flatten(0, 1), SETTINGS * 4, seeds, seeds).view(4, -1)
+    fails = value != -torch.inf  # which is how a token is ruled out
+    assert (token_ids == NO_TOKEN).tolist() == [
+        [it] * len(SETTINGS) for it in [fails] * 3 + [False]
+    ]

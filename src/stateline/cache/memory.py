@@ -76,20 +76,16 @@ class Memory:
                 return Hit(run.end, run)
         return self.miss
 
-    def admit(self, hit: Hit, tokens: int, encoded: int, spare: int) -> Holding | None:
-        """Every kind of page for a new sequence, if that leaves `spare` pages. All or nothing."""
-        pool, layout = self.pool, self.layout
-        counts = (
-            layout.state_pages,
-            layout.kv_pages(tokens) - layout.kv_pages(hit.prefix.end),
-            layout.cross_pages(encoded),
-        )
+    def fits(self, hit: Hit, tokens: int, encoded: int, spare: int) -> bool:
+        """Whether admitting a sequence would leave `spare` pages."""
         entries = (hit.checkpoint or hit.prefix).lineage()
         woken = sum(len(entry.pages) for entry in entries if not entry.users)
-        if sum(counts) + woken + spare > pool.available:
-            return None
-        pool.use(entries)
-        state, kv, cross = map(pool.take, counts)
+        return sum(self._new_pages(hit, tokens, encoded)) + woken + spare <= self.pool.available
+
+    def admit(self, hit: Hit, tokens: int, encoded: int) -> Holding:
+        """Allocate every kind of page for a new sequence that `fits`."""
+        self.pool.use((hit.checkpoint or hit.prefix).lineage())
+        state, kv, cross = map(self.pool.take, self._new_pages(hit, tokens, encoded))
         shared = _pages_of(hit.prefix.lineage())
         return Holding(state, shared + kv, cross, hit.prefix, hit.checkpoint)
 
@@ -181,10 +177,26 @@ class Memory:
         self.pool.leave((holding.checkpoint or holding.prefix).lineage())
         self.pool.trim(self.pool.most_idle)
 
+    def forget(self, keys: Keys, position: int) -> None:
+        """Withdraw all that is cached for these keys past `position`, and all that builds on it."""
+        run = self.follow(keys, position)
+        for end in range(max(run.end, position) + 1, run.end + self.block_tokens + 1):
+            if entry := run.children.get(tuple(keys[run.end : end])):
+                self.pool.withdraw(entry)
+
+    def forget_encoded(self, key: Hashable) -> None:
+        if entry := self.encoded.children.get(key):
+            self.pool.withdraw(entry)
+
     def clear(self) -> bool:
         """Forget all that no sequence uses, and say whether that was everything."""
         self.pool.trim(0)
         return not (self.prefixes.children or self.encoded.children)
+
+    def _new_pages(self, hit: Hit, tokens: int, encoded: int) -> tuple[int, int, int]:
+        layout = self.layout
+        kv = layout.kv_pages(tokens) - layout.kv_pages(hit.prefix.end)
+        return layout.state_pages, kv, layout.cross_pages(encoded)
 
     def _block(self, keys: Keys, start: int) -> Hashable:
         return tuple(keys[start : start + self.block_tokens])

@@ -114,6 +114,18 @@ class PagePool:
                 entry.priority, entry.last_used = self._age + entry.worth, next(self._ticks)
                 self._offer(entry)
 
+    def withdraw(self, entry: Entry) -> None:
+        """Hide an entry and its descendants from lookups. Each is freed once nobody uses it."""
+        assert entry.parent
+        siblings, hidden = entry.parent.children, object()
+        siblings[hidden], entry.key = siblings.pop(entry.key), hidden
+        subtree = [entry]
+        for each in subtree:
+            each.worth = 0
+            subtree += each.children.values()
+        for each in subtree:
+            self._offer(each)
+
     def trim(self, most_idle: int) -> None:
         while self.idle > most_idle:
             self._evict(self.idle - most_idle)

@@ -43,7 +43,9 @@ class Engine:
         """Index the vocabulary. The first grammar would do so, but it holds up every request."""
         if self._grammars is None:
             if not (self._vocabulary and self._vocabulary.eos_token_ids):
-                raise InvalidArgumentError("Structured output needs a tokenizer with an EOS token.")
+                raise InvalidArgumentError(
+                    "Structured output, or a budget for thinking, needs a tokenizer with an EOS."
+                )
             from stateline.engine.grammars import Grammars  # it imports llguidance
 
             self._grammars = Grammars(self._vocabulary, self.facts.vocab_size)
@@ -53,13 +55,22 @@ class Engine:
         seed = request.params.seed
         seeds = self._seeds if seed is None else random.Random(f"{seed}/{request.choice}")
         sequence = Sequence(request, seeds.getrandbits(63), self.facts.max_model_len)
-        if request.params.structured_outputs is None:
+        if not request.params.is_constrained:
             self.scheduler.add(sequence)
             return
         try:
-            self.prepare_grammars().add(sequence, request.params.structured_outputs)
+            self.prepare_grammars().add(sequence)
         except InvalidArgumentError as error:
-            self._refusals[request.id] = Update.failure(request.id, str(error))
+            self._refusals[request.id] = Update.invalid(request.id, str(error))
+
+    def await_grammars(self) -> None:
+        """Compile the queued grammars before any step, and raise if one can't be."""
+        failures = list(self._refusals.values())
+        while self._grammars and self._compiling and not failures:
+            self._grammars.wait_briefly()
+            failures = self._release_compiled(self._grammars)
+        if failures:
+            raise InvalidArgumentError(failures[0].error)
 
     def abort(self, request_id: int) -> None:
         self.scheduler.abort(request_id)
@@ -109,10 +120,7 @@ class Engine:
         the device runs the next forward pass while the host retires a step and computes masks."""
         if not self.scheduler.has_work:
             grammars.wait_briefly()
-        ready, failures = grammars.take_compiled()
-        for sequence in ready:
-            self.scheduler.add(sequence)
-
+        failures = self._release_compiled(grammars)
         unsampled = None
         while len(self._pending) < self._most_pending and (plan := self.scheduler.schedule()):
             members = self.scheduler.in_flight[-1]
@@ -130,6 +138,13 @@ class Engine:
             assert not self._pending, "a mask needs every earlier token"
             self._sample(grammars, *unsampled)
         return failures + updates
+
+    def _release_compiled(self, grammars: "Grammars") -> list[Update]:
+        """Queue the sequences whose grammars are ready, and return the failures of the rest."""
+        ready, failures = grammars.take_compiled()
+        for sequence in ready:
+            self.scheduler.add(sequence)
+        return failures
 
     def _sample(self, grammars: "Grammars", members: list[Sequence], width: int) -> None:
         masks = None

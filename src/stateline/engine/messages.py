@@ -6,7 +6,7 @@ from typing import Literal
 from stateline.plan import EncoderInput, Scores
 from stateline.sampling_params import SamplingParams
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +23,7 @@ class Request:
     boundaries: tuple[int, ...] = ()  # positions up to which later prompts will likely agree
     first_scored: int = 1  # the first position that `params.prompt_logprobs` covers
     update_interval: int = 1  # tokens between updates; the first and the last go at once
+    group: int = 0  # the sequences of one caller's request; groups take turns
 
 
 @dataclass(slots=True)
@@ -36,12 +37,14 @@ class Update:
     first_scheduled_time: float
     finish_reason: FinishReason | None = None
     stop_token_id: int | None = None  # set for one of `stop_token_ids`, not for an EOS
-    error: str | None = None  # why its grammar failed; the request has ended, with no finish_reason
+    error: str | None = None  # the cause, if `finish_reason` is "error"
+    is_callers_fault: bool = False  # whether that was the request's own grammar
     cached_tokens: int = 0  # of the prompt
 
     @classmethod
-    def failure(cls, request_id: int, error: str) -> "Update":
-        return cls(request_id, [], [], [], 0.0, error=error)
+    def invalid(cls, request_id: int, error: str) -> "Update":
+        """The last update of a request whose grammar can't be compiled or followed."""
+        return cls(request_id, [], [], [], 0.0, "error", error=error, is_callers_fault=True)
 
 
 @dataclass(kw_only=True)

@@ -3,7 +3,7 @@
 from heapq import nlargest
 from itertools import pairwise
 
-from stateline.cache.branches import Branches, Prefixes
+from stateline.cache.branches import Branches
 from stateline.cache.memory import Hit, Memory, Moves
 from stateline.engine.sequence import Sequence, Stop
 from stateline.plan import KeptInput, StepPlan
@@ -27,13 +27,11 @@ class Reuse:
 
     def note(self, sequence: Sequence) -> None:
         """Done on arrival, so that a batch's first prompt already knows what the others share."""
-        if self.enabled:
-            sequence.prefixes = Prefixes(sequence.keys)
-            if sequence.request.choice == 0:
-                self.branches.note(sequence.prefixes)
+        if self.enabled and sequence.request.choice == 0:
+            self.branches.note(sequence.prefixes)
 
     def match(self, sequence: Sequence) -> Hit:
-        if not self.enabled:
+        if not self._serves(sequence):
             return self.memory.miss
         keys, limit = sequence.keys, sequence.reusable
         sequence.matched = self.memory.follow(keys, limit, sequence.matched)
@@ -47,7 +45,7 @@ class Reuse:
             hit = self.match(sequence)
             self.memory.improve(sequence.holding, hit)
             sequence.computed = hit.position
-        stops = self._stops(sequence) if self.enabled else []
+        stops = self._stops(sequence) if self._serves(sequence) else []
         coming = [s for s in stops if s in self._coming and s.position <= sequence.reusable]
         sequence.awaited = coming[-1] if coming else None
         if coming:
@@ -63,14 +61,14 @@ class Reuse:
         request = sequence.request
         return [
             KeptInput(*self.memory.keep_encoded((request.cache_salt, given.digest), given.length))
-            if self.enabled
+            if self._serves(sequence)
             else KeptInput([], False)
             for given in request.encoder_inputs
         ]
 
     def commit(self, prefilled: list[Sequence], plan: StepPlan) -> None:
         """Offer what the plan's chunks compute to the plans after it."""
-        for sequence in prefilled if self.enabled else ():
+        for sequence in filter(self._serves, prefilled):
             unchanged = self.memory.publish(sequence.holding, sequence.keys, sequence.computed)
             sequence.kv_pages_sent = min(sequence.kv_pages_sent, unchanged)
             while sequence.stops and sequence.stops[0].position < sequence.computed:
@@ -81,16 +79,32 @@ class Reuse:
         """What a sequence leaves behind serves its next turn, or itself after a preemption."""
         while sequence.stops:
             self._pass_stop(sequence)
-        if self.enabled and sequence.started:
+        if self._serves(sequence) and sequence.started:
             keys, position = sequence.keys, sequence.final_position
             self.memory.publish(sequence.holding, keys, position)
             if (gain := position - sequence.last_checkpoint) >= LEAST_GAIN:
                 self.memory.bequeath(sequence.holding, keys, position, gain)
         self.memory.release(sequence.holding)
 
+    def discard(self, sequence: Sequence) -> None:
+        """Withdraw what a sequence with a NaN has written, and keep nothing more of it."""
+        if self._serves(sequence):
+            self.memory.forget(sequence.keys, sequence.cached_tokens)
+            for given in sequence.request.encoder_inputs:
+                self.memory.forget_encoded((sequence.request.cache_salt, given.digest))
+        sequence.failed = True
+
+    def blame_cache(self, sequence: Sequence) -> None:
+        """A sequence has passed without the cache, so its NaN came from what it had read there."""
+        self.memory.forget(sequence.keys, 0)
+        sequence.retrying = False
+
     def clear(self) -> bool:
         self.branches = Branches()
         return self.memory.clear()
+
+    def _serves(self, sequence: Sequence) -> bool:
+        return self.enabled and not (sequence.failed or sequence.retrying)
 
     def _stops(self, sequence: Sequence) -> list[Stop]:
         request, keys, last = sequence.request, sequence.keys, sequence.computed

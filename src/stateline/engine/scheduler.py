@@ -1,19 +1,28 @@
 """Decides what each step computes.
 
-There is one rule: oldest first, a sequence's computed tokens catch up with its known tokens, under
-a token budget. Prefill, chunked prefill, decoding and recovery from a preemption all follow.
+There is one rule: a sequence's computed tokens catch up with its known tokens, under a token
+budget. Prefill, chunked prefill, decoding and recovery from a preemption all follow.
 """
 
 import time
-from collections import OrderedDict, deque
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
 
-from stateline.cache.memory import Memory
+from stateline.cache.memory import Hit, Memory
 from stateline.cache.pages import PagePool
 from stateline.engine.backoff import Backoff
 from stateline.engine.messages import Counts, Update
 from stateline.engine.reuse import Reuse
 from stateline.engine.sequence import Sequence
+from stateline.engine.turns import Turns
 from stateline.plan import PageAssignment, StepPlan, StepResult
+
+NOT_FINITE = (
+    "The model's logits hold a NaN or an infinity. Its weights may be damaged, or its "
+    "activations may overflow: in float16, try dtype='bfloat16'."
+)
+_MOST_OVERTAKERS = 32  # waiting requests in which a short prompt is sought, beside a long one
 
 
 class Scheduler:
@@ -35,9 +44,8 @@ class Scheduler:
         self.backoff = backoff
         self.full_width = pool.layout.drafts + 1
         self.free_rows = list(reversed(range(max_num_seqs)))
-        # Both are oldest first, and every running sequence is older than every waiting one.
-        self.running: dict[int, Sequence] = {}
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.turns = Turns()
+        self.running, self.waiting = self.turns.running, self.turns.waiting
         self.in_flight: deque[list[Sequence]] = deque()
         self.counts = Counts()
 
@@ -51,21 +59,21 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.reuse.note(sequence)
-        self.waiting[sequence.request.id] = sequence
+        self.turns.add(sequence)
 
     def abort(self, request_id: int) -> None:
         if sequence := self.running.get(request_id):
             sequence.final_length = len(sequence.token_ids)
             self._finish(sequence)
-        else:
-            self.waiting.pop(request_id, None)
+        elif sequence := self.waiting.get(request_id):
+            self.turns.remove(sequence)
 
     def schedule(self) -> StepPlan | None:
         """Plan the next step, or return None if nothing can run until a step retires."""
-        while not self._grow(decoding := self._decoding()):
+        while not self._grow(decoding := self._decoding()) or self._owes_a_turn():
             if self.in_flight:
                 return None  # those steps may free pages, and may still write a victim's
-            self._preempt_youngest()
+            self._preempt(self.turns.victim())
 
         if self.stages > 1:
             decoding = self._one_stages_share(decoding)
@@ -92,11 +100,16 @@ class Scheduler:
         updates = []
         for sequence in self.in_flight.popleft():
             sequence.steps_in_flight -= 1
+            if sequence.row in result.failed:
+                updates += self._fail(sequence)
+                continue
             if token_ids := result.token_ids.get(sequence.row, []):
                 sequence.append(token_ids)
             if sequence.final_length:  # this step was planned before the stop was seen
                 self._release_if_idle(sequence)
                 continue
+            if token_ids and sequence.retrying:
+                self.reuse.blame_cache(sequence)
             if drafted := result.drafted.get(sequence.row):
                 self.counts.spec_decode_num_drafts += 1
                 self.counts.spec_decode_num_draft_tokens += drafted
@@ -123,7 +136,7 @@ class Scheduler:
     def _width(self, rows: int) -> int:
         """Drafts leave half of the budget to a prompt that is under way."""
         tokens, budget = rows * self.full_width, self.token_budget
-        if not rows < tokens <= budget:
+        if not rows < tokens <= budget - bool(self.waiting and self.free_rows):
             return 1
         if 2 * tokens > budget and not all(seq.decoding for seq in self.running.values()):
             return 1
@@ -139,17 +152,41 @@ class Scheduler:
                 return False
         return True
 
-    def _preempt_youngest(self) -> None:
-        request_id, sequence = self.running.popitem()
-        self._release_if_idle(sequence)
-        self.waiting[request_id] = sequence
-        self.waiting.move_to_end(request_id, last=False)
+    def _owes_a_turn(self) -> bool:
+        """Whether the next sequence to be admitted lacks room because of another's bulk."""
+        sequence = next(self.turns.in_turn(), None)
+        if not (sequence and self.turns.is_crowded_out(sequence)):
+            return False
+        full = not self.free_rows or len(self.running) >= self.token_budget
+        return full or not self.memory.fits(self.reuse.match(sequence), *self._needs(sequence))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._finish(sequence)
+        self.turns.add(sequence, at_front=True)
         self.counts.preemptions += 1
+
+    def _fail(self, sequence: Sequence) -> list[Update]:
+        """A NaN may be the sequence's own, or have come from the cache, which offers a step's
+        pages before its result is known. So the sequence is tried once more without the cache."""
+        self.reuse.discard(sequence)
+        if sequence.final_length:
+            self._release_if_idle(sequence)
+            return []
+        again = sequence.retry() if self.reuse.enabled and not sequence.retrying else None
+        self.abort(sequence.request.id)
+        if again:
+            self.turns.add(again, at_front=True)
+            return []
+        update = sequence.update([])
+        update.finish_reason, update.error = "error", NOT_FINITE
+        return [update]
 
     def _prefill(self, plan: StepPlan, budget: int) -> list[Sequence]:
         """Spend the budget on the sequences that are behind, and then on new ones."""
-        behind, prefilled = iter([seq for seq in self.running.values() if not seq.decoding]), []
-        while budget > 0 and (sequence := next(behind, None) or self._admit_oldest()):
+        behind, prefilled = [seq for seq in self.running.values() if not seq.decoding], []
+        overtakers = self._admit_short(behind, budget)
+        queue = iter(overtakers + behind)
+        while budget > 0 and (sequence := next(queue, None) or self._admit_next()):
             encoded = 0
             if not sequence.started:
                 if not self.reuse.begin(sequence, plan):
@@ -160,22 +197,47 @@ class Scheduler:
             prefilled.append(sequence)
         return prefilled
 
-    def _admit_oldest(self) -> Sequence | None:
-        if not (self.waiting and self.free_rows):
+    def _admit_short(self, behind: list[Sequence], budget: int) -> list[Sequence]:
+        """A prompt that will take several more steps leaves half of this one to short prompts."""
+        long = next((seq for seq in behind if seq.started and seq.to_compute > 2 * budget), None)
+        if long is None:
+            return []
+        admitted, room = [], budget // 2
+        for sequence in list(self._others_in_turn(long)):
+            hit = self.reuse.match(sequence)
+            tokens = len(sequence.token_ids) - hit.position
+            if tokens <= room and self._admit(sequence, hit):
+                admitted.append(sequence)
+                room -= tokens
+        return admitted
+
+    def _others_in_turn(self, sequence: Sequence) -> Iterator[Sequence]:
+        waiting = islice(self.turns.in_turn(), _MOST_OVERTAKERS if self.free_rows else 0)
+        return (other for other in waiting if other.request.group != sequence.request.group)
+
+    def _admit_next(self) -> Sequence | None:
+        sequence = next(self.turns.in_turn(), None)
+        if not (sequence and self.free_rows):
             return None
-        request_id, sequence = next(iter(self.waiting.items()))
+        if self._admit(sequence, self.reuse.match(sequence)):
+            return sequence
+        # Sizing leaves room for one sequence, but not for its snapshot too. Retry as a cache miss.
+        alone = not (self.running or self.in_flight)
+        return sequence if alone and self._admit(sequence, self.memory.miss) else None
+
+    def _admit(self, sequence: Sequence, hit: Hit) -> bool:
+        if not (self.free_rows and self.memory.fits(hit, *self._needs(sequence))):
+            return False
+        holding = self.memory.admit(hit, len(sequence.token_ids), sequence.encoded_length)
+        self.turns.admit(sequence)
+        sequence.admit(self.free_rows.pop(), holding, hit.position)
+        return True
+
+    def _needs(self, sequence: Sequence) -> tuple[int, int, int]:
+        """Its tokens, its encoder's keys, and the pages that it must leave to others."""
         # Leave the others a page each to grow into, or the newcomer would be preempted at once.
         growth = len(self.running) if self.pool.layout.page_tokens else 0
-        needs = len(sequence.token_ids), sequence.encoded_length, growth + self.reuse.reserved_pages
-        holding = self.memory.admit(hit := self.reuse.match(sequence), *needs)
-        if holding is None and not (self.running or self.in_flight):
-            # Only a sequence is sure to fit, and not the checkpoint that it would copy as well.
-            holding = self.memory.admit(hit := self.memory.miss, *needs)
-        if holding is None:
-            return None
-        self.running[request_id] = self.waiting.pop(request_id)
-        sequence.admit(self.free_rows.pop(), holding, hit.position)
-        return sequence
+        return len(sequence.token_ids), sequence.encoded_length, growth + self.reuse.reserved_pages
 
     def _start(self, sequence: Sequence, plan: StepPlan) -> int:
         """Return the length of the inputs that the encoder must run on."""
@@ -197,10 +259,8 @@ class Scheduler:
                 sequence.kv_pages_sent = len(pages)
 
     def _update(self, sequence: Sequence, result: StepResult, stops: bool) -> Update:
-        row, scheduled = sequence.row, sequence.first_scheduled_time
-        scores = result.prompt_logprobs.get(row, [])
-        update = Update(sequence.request.id, sequence.take_unreported(), [], scores, scheduled)
-        update.cached_tokens = sequence.cached_tokens
+        row = sequence.row
+        update = sequence.update(result.prompt_logprobs.get(row, []))
         if stops or len(sequence.token_ids) >= sequence.max_length:
             sequence.end_at_stop(update)
         if row in result.logprobs:
@@ -210,7 +270,7 @@ class Scheduler:
         return update
 
     def _finish(self, sequence: Sequence) -> None:
-        del self.running[sequence.request.id]
+        self.turns.remove(sequence)
         self._release_if_idle(sequence)
 
     def _release_if_idle(self, sequence: Sequence) -> None:

@@ -1,12 +1,14 @@
 """One request's progress."""
 
+from copy import copy
+from functools import cached_property
 from typing import NamedTuple, cast
 
 from stateline.cache.branches import Prefixes
 from stateline.cache.memory import Holding, Keys
 from stateline.cache.pages import Entry
 from stateline.engine.messages import Request, Update
-from stateline.plan import Admission, Chunk, KeptInput
+from stateline.plan import Admission, Chunk, KeptInput, Scores
 
 _LONGEST = 2**31 - 1  # positions are 32-bit
 
@@ -25,7 +27,7 @@ class Sequence:
         params, prompt = request.params, request.prompt
         self.request = request
         self.seed = seed
-        self.token_ids = list(prompt)
+        self.token_ids = prompt  # shared with the other choices, until it starts
         self.encoded_length = sum(given.length for given in request.encoder_inputs)
         self.max_length = min(
             len(prompt) + (params.max_tokens or _LONGEST), max_model_len or _LONGEST
@@ -36,15 +38,17 @@ class Sequence:
         self.stop_token_ids = self.eos_token_ids.union(params.stop_token_ids)
         scores_prompt = params.prompt_logprobs is not None and request.choice == 0
         self.next_to_score = request.first_scored if scores_prompt else len(prompt)
-        # Log-probabilities aren't kept between steps, and a grammar must see each token at once.
-        patient = params.logprobs is None and params.structured_outputs is None
+        self._next_to_report = self.next_to_score
+        # Log-probabilities aren't kept between steps, and a constraint must see each token at once.
+        patient = params.logprobs is None and not params.is_constrained
         self._update_interval = request.update_interval if patient else 1
         self._reported = len(prompt)
         self.update_due = len(prompt) + 1  # at this length
         self.first_scheduled_time = 0.0
         self.cached_tokens = 0
-        self._keys = _keys_of(request, self.token_ids)
-        self.prefixes = Prefixes([])
+        self._keys: Keys = []
+        self.failed = False  # its memory may hold a NaN
+        self.retrying = False  # after a NaN, without the cache
         self.matched: Entry | None = None  # the last cached run that is known to agree with it
         self.final_length: int | None = None  # once it has finished; the device may run on
         self.steps_in_flight = 0
@@ -64,8 +68,17 @@ class Sequence:
 
     @property
     def keys(self) -> Keys:
+        self._keys = self._keys or _keys_of(self.request)
         self._keys += self.token_ids[len(self._keys) :]
         return self._keys
+
+    @cached_property
+    def prefixes(self) -> Prefixes:
+        return Prefixes(self.keys[: len(self.request.prompt)])
+
+    @property
+    def to_compute(self) -> int:
+        return len(self.token_ids) - self.computed
 
     @property
     def reusable(self) -> int:
@@ -83,7 +96,7 @@ class Sequence:
         return max(wanted, self._last_step_start, self.computed)
 
     def start(self, kept_inputs: list[KeptInput], now: float) -> Admission:
-        self.started = True
+        self.started, self.token_ids = True, list(self.token_ids)
         if not self.first_scheduled_time:
             self.first_scheduled_time, self.cached_tokens = now, self.computed
         return Admission(
@@ -121,7 +134,24 @@ class Sequence:
         self._last_step_start = len(self.token_ids) - 1
         self.token_ids += token_ids
 
-    def take_unreported(self) -> list[int]:
+    def retry(self) -> "Sequence":
+        """A copy that waits to go on from its last good token, while this one's steps retire."""
+        again = copy(self)
+        again.token_ids, again._keys, again.matched = list(self.token_ids), [], None
+        again.next_to_score, again.steps_in_flight, again.unseen = self._next_to_report, 0, 0
+        again.failed, again.retrying = False, True
+        again.admit(-1, Holding(), 0)
+        return again
+
+    def update(self, prompt_scores: list[Scores]) -> Update:
+        """What it has gained since its last update."""
+        self._next_to_report += len(prompt_scores)
+        token_ids, scheduled = self._take_unreported(), self.first_scheduled_time
+        update = Update(self.request.id, token_ids, [], prompt_scores, scheduled)
+        update.cached_tokens = self.cached_tokens
+        return update
+
+    def _take_unreported(self) -> list[int]:
         if token_ids := self.token_ids[self._reported :]:
             self._reported = length = len(self.token_ids)
             # Sequences that began together fall due in different steps.
@@ -143,14 +173,14 @@ class Sequence:
                 return
 
 
-def _keys_of(request: Request, token_ids: list[int]) -> Keys:
-    """Most sequences have no marks, and their tokens serve as they are."""
+def _keys_of(request: Request) -> Keys:
+    """The prompt's tokens, with its salt and each encoder input where they take effect."""
     marks: list[tuple[int, bytes | str]] = [
         (given.first_position, given.digest) for given in request.encoder_inputs
     ]
     if request.cache_salt is not None:
         marks.append((0, request.cache_salt))
-    keys = cast(Keys, list(token_ids) if marks else token_ids)
+    keys = cast(Keys, list(request.prompt))
     for position, mark in marks:
         keys[position] = keys[position], mark
     return keys

@@ -1,23 +1,55 @@
 """Turns a sequence's tokens into text as they arrive, and watches the text for stop strings."""
 
+from tokenizers.decoders import DecodeStream
+
+from stateline.frontend.prompts import Prompt
+from stateline.frontend.stop_strings import StopStrings
 from stateline.frontend.tokenizer import Tokenizer
 from stateline.sampling_params import SamplingParams
+from stateline.thinking import ThinkTracker
+
+
+def special_tokens_in_stops(tokenizer: Tokenizer, params: SamplingParams) -> dict[int, str]:
+    """The special tokens that the output's text leaves out, and that a stop string spells."""
+    if not (params.stop and params.skip_special_tokens):
+        return {}
+    stops = "\0".join(params.stop)
+    added = tokenizer.backend.get_added_tokens_decoder()
+    return {id_: it.content for id_, it in added.items() if it.special and it.content in stops}
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
-        self.text = ""
+    """One sequence's text. `stop_tokens` is what `special_tokens_in_stops` returns."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        params: SamplingParams,
+        prompt: Prompt,
+        stop_tokens: dict[int, str],
+    ) -> None:
+        self.reasoning_tokens = 0  # those of the think block, with its tags
         self._tokenizer = tokenizer
         self._params = params
-        self._stream = tokenizer.decode_stream(skip_special_tokens=params.skip_special_tokens)
+        self._stop_tokens = stop_tokens
+        self._stops = StopStrings(params.stop, params.include_stop_str_in_output)
+        self._thinking = prompt.think_block and ThinkTracker(is_open=prompt.think_block == "open")
+        # SentencePiece begins a message with a space that isn't part of it. A grammar's is.
+        if prompt.opens_message and params.structured_outputs is None:
+            self._stream = DecodeStream([], params.skip_special_tokens)
+        else:
+            self._stream = tokenizer.decode_stream(skip_special_tokens=params.skip_special_tokens)
         self._pending: list[int] = []  # tokens that have given no text yet
         self._token_count = 0
-        self._settled = 0
+
+    @property
+    def text(self) -> str:
+        return self._stops.text
 
     def add(self, token_ids: list[int]) -> tuple[int, str] | None:
         """Append the tokens' text. If a stop string is completed, cut there, and return it with
         the number of tokens that it took."""
-        in_runs = self._tokenizer.is_byte_level and not self._params.stop
+        in_runs = self._tokenizer.is_byte_level and not (self._params.stop or self._thinking)
         for count, token_id in enumerate(token_ids, start=1):
             # Runs that all end inside a character would each decode the whole backlog again.
             if in_runs and not self._pending:
@@ -34,20 +66,15 @@ class Detokenizer:
 
     def settled_text(self) -> str:
         """Return the text, less an end that a later token could turn into a stop string."""
-        if self._params.include_stop_str_in_output:
-            return self.text
-        # What was settled stays so, which keeps the work for a token small however long a stop is.
-        longest = max(map(len, self._params.stop), default=0)
-        self._settled = max(self._settled, len(self.text) - longest)
-        while self._settled < len(self.text):
-            end = self.text[self._settled :]
-            if any(len(stop) > len(end) and stop.startswith(end) for stop in self._params.stop):
-                break
-            self._settled += 1
-        return self.text[: self._settled]
+        if self._thinking and not self._thinking.is_open:
+            return ""  # this may yet turn out to be the answer, which hasn't been searched
+        return self._stops.settled_text()
 
     def _read(self, token_ids: list[int]) -> str | None:
         self._token_count += len(token_ids)
+        if hidden := self._stop_tokens.get(token_ids[0]):
+            self._stops.append(hidden, hidden=True)
+            return self._find_stop()
         self._pending += token_ids
         try:
             piece = self._stream.step(self._tokenizer.backend, token_ids)
@@ -64,19 +91,17 @@ class Detokenizer:
 
     def _append(self, piece: str) -> str | None:
         self._pending.clear()
-        searched = len(self.text)
-        self.text += piece
-        if not self._params.stop or self._token_count <= self._params.min_tokens:
-            return None
+        self._stops.append(piece)
+        if thinking := self._thinking:
+            thinking.feed(piece)
+            if thinking.is_open or thinking.answer_start:
+                self.reasoning_tokens = self._token_count
+            if thinking.answer_start is not None:
+                self._stops.begin_at(thinking.answer_start)
+                self._thinking = None
+        return self._find_stop()
 
-        matches = []
-        for stop in self._params.stop:
-            start = self.text.find(stop, max(0, searched - len(stop) + 1))
-            if start >= 0:
-                matches.append((start + len(stop), start, stop))
-        if not matches:
+    def _find_stop(self) -> str | None:
+        if not self._params.stop or self._thinking:
             return None
-        # The first to be completed wins, so the cut doesn't depend on where tokens end.
-        end, start, stop = min(matches)
-        self.text = self.text[: end if self._params.include_stop_str_in_output else start]
-        return stop
+        return self._stops.cut(allowed=self._token_count > self._params.min_tokens)

@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterator
 
 from stateline.engine.messages import Request, Update
-from stateline.frontend.detokenizer import Detokenizer
+from stateline.frontend.detokenizer import Detokenizer, special_tokens_in_stops
 from stateline.frontend.prompts import Prompt
+from stateline.frontend.token_bytes import token_bytes, token_text
 from stateline.frontend.tokenizer import Tokenizer
 from stateline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from stateline.plan import Scores
@@ -24,8 +25,10 @@ class Job:
         self._params = params
         self._prompt = prompt
         self._tokenizer = tokenizer = tokenizer if params.detokenize else None
+        stop_tokens = special_tokens_in_stops(tokenizer, params) if tokenizer else {}
         self._detokenizers = [
-            None if tokenizer is None else Detokenizer(tokenizer, params) for _ in range(params.n)
+            Detokenizer(tokenizer, params, prompt, stop_tokens) if tokenizer else None
+            for _ in range(params.n)
         ]
         self._unfinished = params.n
         unscored: list[dict[int, Logprob] | None] = [None] * prompt.first_scored
@@ -88,7 +91,7 @@ class Job:
             completion.finish_reason, completion.stop_reason = "stop", stop
         else:
             completion.finish_reason = update.finish_reason
-            completion.stop_reason = update.stop_token_id
+            completion.stop_reason = update.error or update.stop_token_id
         if completion.finish_reason is not None:
             self._finish(choice, now)
         return stop is not None
@@ -99,6 +102,14 @@ class Job:
         if detokenizer is None or completion.finished():
             return completion.text
         return detokenizer.settled_text()
+
+    def reasoning_tokens(self, choice: int) -> int:
+        """The tokens so far of a choice's think block, if its prompt has a `think_block`."""
+        detokenizer = self._detokenizers[choice]
+        return detokenizer.reasoning_tokens if detokenizer else 0
+
+    def token_bytes(self, token_id: int) -> bytes | None:
+        return token_bytes(self._tokenizer, token_id) if self._tokenizer else None
 
     def _detokenize(self, choice: int, update: Update) -> tuple[int, str | None]:
         """Return how many of the update's tokens count, and the stop string that they complete."""
@@ -114,19 +125,20 @@ class Job:
 
     def _logprobs(self, scores: Scores) -> dict[int, Logprob]:
         def entry(token_id: int, logprob: float, rank: int) -> Logprob:
-            text = None if self._tokenizer is None else self._tokenizer.token_text(token_id)
+            text = None if self._tokenizer is None else token_text(self._tokenizer, token_id)
             return Logprob(logprob, rank, text)
 
         # Clients take the first key for the token that was chosen. A tie leaves its rank alone.
         entries = {scores.token_id: entry(scores.token_id, scores.logprob, scores.rank)}
-        top = zip(scores.top_token_ids, scores.top_logprobs, strict=True)
-        for rank, (token_id, logprob) in enumerate(top, start=1):
+        ranks = scores.top_ranks or range(1, len(scores.top_token_ids) + 1)
+        others = zip(scores.top_token_ids, scores.top_logprobs, ranks, strict=True)
+        for token_id, logprob, rank in others:
             entries.setdefault(token_id, entry(token_id, logprob, rank))
         return entries
 
     def _note_times(self, update: Update, now: float) -> None:
         metrics = self.output.metrics
-        if metrics.first_scheduled_time is None:
+        if metrics.first_scheduled_time is None and update.first_scheduled_time:
             metrics.first_scheduled_time = update.first_scheduled_time
             metrics.time_in_queue = update.first_scheduled_time - metrics.arrival_time
         if update.token_ids:

@@ -13,7 +13,7 @@ class Totals:
     generation_tokens: int = 0
 
     def count(self, finished: RequestOutput) -> None:
-        self.requests += 1
+        self.requests += all(each.finish_reason != "error" for each in finished.outputs)
         self.prompt_tokens += len(finished.prompt_token_ids)
         self.prompt_tokens += len(finished.encoder_prompt_token_ids or ())
         self.generation_tokens += sum(len(each.token_ids) for each in finished.outputs)

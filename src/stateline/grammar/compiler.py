@@ -1,14 +1,20 @@
-"""Compiles grammars in threads. llguidance releases the GIL meanwhile, so the steps go on."""
+"""Compiles grammars in threads. llguidance releases the GIL meanwhile, so the steps go on.
 
+A grammar's cost isn't known until it has been compiled. So each starts in a queue that allows it a
+moment of CPU time, and moves to a slower queue if it needs more. Cheap ones never wait for costly.
+"""
+
+import math
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from dataclasses import dataclass
+import time
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from stateline.errors import InvalidArgumentError
@@ -17,21 +23,14 @@ from stateline.grammar.vocabulary import Vocabulary
 from stateline.structured_outputs import StructuredOutputsParams
 
 MAX_SECONDS = 10
-THREADS = 8
+# For each queue: the seconds of CPU time that a grammar may take there, and how many run at once.
+QUEUES = ((0.25, 2), (1.5, 1), (math.inf, 1))
 
 _TRIAL = Path(__file__).with_name("trial.py")
 _POLL_SECONDS = 0.005
 _MAX_ERROR_LENGTH = 500  # llguidance quotes the grammar
 
-
-@dataclass(eq=False)
-class Compilation:
-    future: Future[LLMatcher]
-    cancelled: threading.Event
-
-    def cancel(self) -> None:
-        self.future.cancel()
-        self.cancelled.set()
+Compilation = Future[LLMatcher]  # it can be cancelled until it is done
 
 
 class Compiler:
@@ -47,19 +46,33 @@ class Compiler:
             raise InvalidArgumentError(
                 f"Structured output can't work with this tokenizer: {error}"
             ) from error
-        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="grammar")
+        self._queues = [ThreadPoolExecutor(threads, "grammar") for _, threads in QUEUES]
 
     def start(self, params: StructuredOutputsParams) -> Compilation:
-        cancelled = threading.Event()
-        return Compilation(self._threads.submit(self._compile, params, cancelled), cancelled)
+        compilation = Compilation()
+        self._queues[0].submit(self._take_turn, params, compilation, 0)
+        return compilation
+
+    def _take_turn(
+        self, params: StructuredOutputsParams, compilation: Compilation, queue: int
+    ) -> None:
+        if compilation.cancelled():
+            return
+        with suppress(InvalidStateError):  # it was cancelled meanwhile
+            try:
+                text = definition(params, self._is_special)
+                if _try_apart(text, compilation, cpu_seconds=QUEUES[queue][0]):
+                    compilation.set_result(self._compile(text))
+                elif not compilation.cancelled():
+                    self._queues[queue + 1].submit(self._take_turn, params, compilation, queue + 1)
+            except Exception as error:  # for the requests that wait for it
+                compilation.set_exception(error)
 
     def _is_special(self, tag: str) -> bool:
         first, *others = self.tokenizer.tokenize_str(tag, parse_special=True)
         return not others and self.tokenizer.is_special_token(first)
 
-    def _compile(self, params: StructuredOutputsParams, cancelled: threading.Event) -> LLMatcher:
-        text = definition(params, self._is_special)
-        _try_apart(text, cancelled)
+    def _compile(self, text: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self.tokenizer, text, log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first builds much of the lexer, which copies inherit
@@ -72,17 +85,20 @@ def error_of(matcher: LLMatcher) -> str:
     return matcher.get_error().removesuffix("<non-verbose/>").strip()[:_MAX_ERROR_LENGTH]
 
 
-def _try_apart(text: str, cancelled: threading.Event) -> None:
+def _try_apart(text: str, compilation: Compilation, cpu_seconds: float) -> bool:
+    """Compile in another process. Return False if that is cancelled, or outlasts its turn."""
     command = [sys.executable, "-P", str(_TRIAL), str(MAX_SECONDS)]
     with tempfile.TemporaryFile() as source:
         source.write(text.encode())
         source.seek(0)
         trial = subprocess.Popen(command, stdin=source, stderr=subprocess.DEVNULL)
+    process = psutil.Process(trial.pid)
     while trial.poll() is None:
-        if cancelled.wait(_POLL_SECONDS):
+        if compilation.cancelled() or sum(process.cpu_times()[:2]) > cpu_seconds:
             trial.kill()
             trial.wait()
-            raise CancelledError
+            return False
+        time.sleep(_POLL_SECONDS)
     if trial.returncode == -signal.SIGALRM:
         raise InvalidArgumentError(f"it takes more than {MAX_SECONDS} seconds. Simplify it.")
     if trial.returncode < 0:
@@ -91,3 +107,4 @@ def _try_apart(text: str, cancelled: threading.Event) -> None:
         )
     if trial.returncode:
         raise subprocess.CalledProcessError(trial.returncode, command)
+    return True

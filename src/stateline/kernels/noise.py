@@ -7,3 +7,4 @@ tokens need noise, which costs more to make than a logit does to read.
 
 LANES = 8192
 MULTIPLIERS = (0x2C1B3C6D, 0x297A2D39)  # odd, and positive as int32
+NO_TOKEN = -1  # drawn in place of a token, from logits with a NaN or an infinity

@@ -21,6 +21,7 @@ from stateline.executor.remote import RemoteWorkers
 from stateline.loading.files import ModelFiles
 from stateline.packing import pack
 from stateline.process import wire
+from stateline.process.heartbeat import Heartbeat
 
 # Every stream waits for a whole step, so on a GPU a step is kept shorter than it is offline.
 STREAMING_TOKEN_BUDGET = 1536
@@ -41,8 +42,11 @@ def main(folder: Path) -> None:
             at_end.callback(engine.worker.end_processes)
         gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of a step
         reports.send(pack(wire.Started(engine.facts)))
+        heartbeat = Heartbeat(folder, on_gpu=engine.facts.device != "cpu")
         while True:
-            _await_work(engine, commands)
+            heartbeat.note_progress()
+            if not _has_work(engine, commands):
+                continue
             _obey(engine, commands)
             updates = engine.step()
             reports.send(pack(wire.Stepped(updates, engine.stats())))
@@ -75,10 +79,13 @@ def _start(start: wire.Start) -> Engine:
     return engine
 
 
-def _await_work(engine: Engine, commands: zmq.Socket) -> None:
-    while not (engine.has_work or commands.poll(_LIFE_CHECK_MS)):
-        if isinstance(engine.worker, RemoteWorkers):
-            engine.worker.check_alive()
+def _has_work(engine: Engine, commands: zmq.Socket) -> bool:
+    """Waits briefly for a command. An idle engine may lose a rank too."""
+    if engine.has_work or commands.poll(_LIFE_CHECK_MS):
+        return True
+    if isinstance(engine.worker, RemoteWorkers):
+        engine.worker.check_alive()
+    return False
 
 
 def _obey(engine: Engine, commands: zmq.Socket) -> None:
@@ -92,8 +99,8 @@ def _obey(engine: Engine, commands: zmq.Socket) -> None:
                 engine.reset_prefix_cache()
             case adds:
                 for add in adds:
-                    for choice, request_id in enumerate(add.ids):
-                        engine.add(replace(add.first, id=request_id, choice=choice))
+                    for choice, id_ in enumerate(add.ids):
+                        engine.add(replace(add.first, id=id_, choice=choice, group=adds[0].ids[0]))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ from stateline.packing import pack
 from stateline.plan import ModelFacts
 from stateline.process import wire
 
+SILENT_SECONDS = 30  # with no heartbeat for this long, the engine is taken for dead
+
 _LIFE_CHECK_MS = 100
 _EXIT_SECONDS = 15  # enough to stop its ranks
 # On a CPU, oneDNN and torch each keep the code for 1,024 shapes of product, at half a MiB apiece.
@@ -65,13 +67,22 @@ class EngineProcess:
         return zmq.asyncio.Socket.from_socket(self._reports)
 
     async def receive(self, socket: zmq.asyncio.Socket) -> list[wire.Stepped]:
-        """Wait for a step's report, and return it with any others that have come."""
-        while not await socket.poll(_LIFE_CHECK_MS):
+        """Wait for a report, and return those of the steps that have ended."""
+        # Waits are counted, not timed, so that a pause of this process isn't blamed on the engine.
+        for _ in range(int(SILENT_SECONDS * 1000 / _LIFE_CHECK_MS)):
+            if await socket.poll(_LIFE_CHECK_MS):
+                break
             self.check_alive()
+        else:
+            self._process.kill()
+            raise EngineDeadError(
+                f"The engine's process has been silent for {SILENT_SECONDS} s: it was stopped, or "
+                "a step has hung. See its log, and start it again."
+            )
         reports = []
         while self._reports.poll(0):
             reports.append(self._next_report())
-        return reports
+        return [report for report in reports if isinstance(report, wire.Stepped)]
 
     def check_alive(self) -> None:
         if (status := self._process.poll()) is not None:

@@ -50,15 +50,24 @@ class Stepped(msgspec.Struct, tag=True):
     stats: EngineStats
 
 
+class Alive(msgspec.Struct, tag=True):
+    """A heartbeat. It stops if the process does, or if a step never ends."""
+
+
 decode_command = unpacker(Start | list[Add] | Abort | ResetCache)
-decode_report = unpacker(Started | Failed | Stepped)
+decode_report = unpacker(Started | Failed | Stepped | Alive)
 
 
 def open_sockets(folder: Path, *, sends: str, receives: str) -> tuple[zmq.Socket, zmq.Socket]:
     """Return the sender and the receiver. No send ever blocks, or drops a message."""
-    context: zmq.Context = zmq.Context.instance()
-    sender, receiver = context.socket(zmq.PUSH), context.socket(zmq.PULL)
-    sender.hwm = receiver.hwm = sender.linger = 0
+    receiver: zmq.Socket = zmq.Context.instance().socket(zmq.PULL)
+    receiver.hwm = 0
     receiver.bind(f"ipc://{folder / receives}")
-    sender.connect(f"ipc://{folder / sends}")
-    return sender, receiver
+    return open_sender(folder, sends), receiver
+
+
+def open_sender(folder: Path, name: str) -> zmq.Socket:
+    sender: zmq.Socket = zmq.Context.instance().socket(zmq.PUSH)
+    sender.hwm = sender.linger = 0
+    sender.connect(f"ipc://{folder / name}")
+    return sender

@@ -97,7 +97,7 @@ class Penalties:
         """`token_ids` is [row, token]. Each row's first counts, and `accepted` more."""
         if found := self._find(rows):
             index, row = upload(found, self.device).unbind(1)
-            places = row[:, None] * self.seen.shape[1] + token_ids[index]
+            places = row[:, None] * self.seen.shape[1] + token_ids[index].clamp_(min=0)
             counts = self.seen.new_full(places.shape, 2)
             if accepted is not None:
                 counts *= torch.arange(places.shape[1], device=self.device) <= accepted[index]

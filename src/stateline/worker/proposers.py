@@ -154,7 +154,7 @@ class DraftModel(Proposer):
         for part in row_parts(len(rows)):
             logits = self.draft.decoder.logits(hidden[part], Context(kernels))
             drawn.append(kernels.sample(logits, rows[part], self.sampling, self.draft.progress))
-        return torch.cat(drawn)
+        return torch.cat(drawn).clamp_(min=0)  # if it failed, any draft will do
 
     def _narrowed(self, plan: StepPlan) -> StepPlan:
         chunks = list(map(self._without_marks, plan.chunks)) if self.lacks_marks else plan.chunks

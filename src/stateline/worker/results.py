@@ -1,14 +1,19 @@
 """A step's results, on their way to the host."""
 
+import math
 import time
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from stateline.kernels.noise import NO_TOKEN
 from stateline.kernels.transfer import upload
 from stateline.plan import Scores, StepResult
 from stateline.worker.batch import Proposal
+
+# The tokens to score beside the actual one: so many of the likeliest, or those with these ids.
+OtherTokens = int | tuple[int, ...]
 
 
 class _Table(NamedTuple):
@@ -63,24 +68,23 @@ class PendingResult:
     def add_scores(
         self,
         rows: list[int],
-        top_counts: list[int],
+        others: list[OtherTokens],
         logprobs: Tensor,
         token_ids: Tensor,
         of_prompt: bool,
     ) -> None:
         # A prompt may hold a token that the head can't produce, such as an image's mark.
-        possible = token_ids[:, None] < logprobs.shape[1]
+        possible = (token_ids[:, None] >= 0) & (token_ids[:, None] < logprobs.shape[1])
         chosen = logprobs.gather(1, token_ids[:, None].long() * possible).where(
             possible, -torch.inf
         )
         ranks = (logprobs > chosen).sum(1, dtype=torch.int32) + 1
         tables = self._prompt_logprobs if of_prompt else self._logprobs
-        # Apart by count, so that one request for the whole vocabulary costs the others nothing.
-        for count in set(top_counts):
-            members = [index for index, wanted in enumerate(top_counts) if wanted == count]
+        # Apart by request, so that one for the whole vocabulary costs the others nothing.
+        for asked in set(others):
+            members = [index for index, own in enumerate(others) if own == asked]
             at = slice(None) if len(members) == len(rows) else upload(members, logprobs.device)
-            top = logprobs[at].topk(count)
-            fields = token_ids[at], chosen[at, 0], ranks[at], top.indices, top.values
+            fields = token_ids[at], chosen[at, 0], ranks[at], *_score_others(logprobs[at], asked)
             tables.append(_download([rows[index] for index in members], *fields))
 
     def close(self) -> None:
@@ -97,10 +101,22 @@ class PendingResult:
             result.token_ids.update(table.read())
         for table in self._verified:
             result.token_ids.update((row, ids[: count + 1]) for row, ids, count in table.read())
+        result.failed = _failed_rows(result)
         result.drafted = {row: count for row, _, count in self._proposal.read()}
         if self._began:
             result.seconds = self._began.seconds_until(self._ended)
         return result
+
+
+def _score_others(logprobs: Tensor, others: OtherTokens) -> tuple[Tensor, ...]:
+    """The last fields of `Scores`, for each row."""
+    if isinstance(others, int):
+        top = logprobs.topk(others)
+        return top.indices, top.values
+    token_ids = upload(list(others), logprobs.device).expand(len(logprobs), -1)
+    values = logprobs.gather(1, token_ids)
+    ranks = [(logprobs > column[:, None]).sum(1, dtype=torch.int32) + 1 for column in values.T]
+    return token_ids, values, torch.stack(ranks, 1)
 
 
 def _download(rows: list[int], *tensors: Tensor) -> _Table:
@@ -113,3 +129,12 @@ def _scores(tables: list[_Table]) -> dict[int, list[Scores]]:
         for row, *fields in table.read():
             by_row.setdefault(row, []).append(Scores(*fields))
     return by_row
+
+
+def _failed_rows(result: StepResult) -> set[int]:
+    sampled = {row for row, token_ids in result.token_ids.items() if token_ids[-1] == NO_TOKEN}
+    return sampled.union(
+        row
+        for row, scores in result.prompt_logprobs.items()
+        if any(math.isnan(each.logprob) for each in scores)
+    )

@@ -12,7 +12,7 @@ from stateline.plan import Admission, TokenMasks
 from stateline.sampling_params import SamplingParams
 from stateline.worker.adjustments import Biases, Lines, Penalties, apply_masks
 from stateline.worker.batch import Batch, Proposal
-from stateline.worker.results import PendingResult
+from stateline.worker.results import OtherTokens, PendingResult
 
 ROWS_AT_ONCE = 256  # bounds the memory of logits, for a long scored prompt or a large batch
 MOST_ROWS_AT_ONCE = 2 * ROWS_AT_ONCE  # if their logits are never copied
@@ -113,7 +113,7 @@ class Sampler:
         wrong = (token_ids[:, :-1] != given[:, 1:]) | ~real[:, 1:]
         accepted = (wrong.cumsum(1) == 0).sum(1, keepdim=True)
         progress.lengths[device_rows] = positions.gather(1, accepted)[:, 0]
-        progress.last_token_ids[device_rows] = token_ids.gather(1, accepted)[:, 0]
+        progress.last_token_ids[device_rows] = token_ids.gather(1, accepted)[:, 0].clamp_(min=0)
         self.penalties.count(token_ids, rows, accepted)
         result.add_verified(rows, token_ids, accepted[:, 0])
 
@@ -122,13 +122,13 @@ class Sampler:
     ) -> Tensor:
         logits, rows = self._logits(hidden), lines.rows
         # Log-probabilities are the model's own, so they are taken before any adjustment.
-        top_counts = {
-            index: count
+        others = {
+            index: tuple(params.logprob_token_ids or ()) or params.logprobs
             for index, row in enumerate(rows)
-            if (count := self.params[row].logprobs) is not None
+            if (params := self.params[row]).logprobs is not None
         }
-        if top_counts:
-            scored = upload(list(top_counts), self.device)
+        if others:
+            scored = upload(list(others), self.device)
             logprobs = logits[scored].log_softmax(1)
 
         self.biases.apply(logits, lines)
@@ -136,9 +136,9 @@ class Sampler:
         if masks:
             apply_masks(logits, lines, masks)
         token_ids = self.kernels.sample(logits, lines.indices, lines.sampling, lines.progress)
-        if top_counts:
-            scored_rows, counts = [rows[index] for index in top_counts], list(top_counts.values())
-            result.add_scores(scored_rows, counts, logprobs, token_ids[scored], of_prompt=False)
+        if others:
+            scored_rows, asked = [rows[index] for index in others], list(others.values())
+            result.add_scores(scored_rows, asked, logprobs, token_ids[scored], of_prompt=False)
         return token_ids
 
     def _score_prompts(self, hidden: Tensor, batch: Batch, result: PendingResult) -> None:
@@ -151,7 +151,7 @@ class Sampler:
             rows = [row for row, _, _ in wanted[part]]
             _, tokens, targets = upload(wanted[part], self.device).unbind(1)
             logprobs = self._logits(hidden[tokens]).log_softmax(1)
-            top_counts = [self.params[row].prompt_logprobs or 0 for row in rows]
+            top_counts: list[OtherTokens] = [self.params[row].prompt_logprobs or 0 for row in rows]
             result.add_scores(rows, top_counts, logprobs, targets, of_prompt=True)
 
     def _logits(self, hidden: Tensor) -> Tensor:

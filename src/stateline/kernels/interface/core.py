@@ -101,4 +101,5 @@ class CoreKernels(Protocol):
 
         The filters apply in the order min_p, top_k, top_p, and keep ties. The noise is a function
         of seed, position and token id alone, so a sequence's draws don't depend on its batch.
+        A row whose logits aren't finite returns `NO_TOKEN`, and keeps a valid id as its last.
         """

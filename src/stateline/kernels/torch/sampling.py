@@ -7,20 +7,22 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stateline.kernels.interface.core import SamplingRows
-from stateline.kernels.noise import LANES, MULTIPLIERS
+from stateline.kernels.noise import LANES, MULTIPLIERS, NO_TOKEN
 from stateline.kernels.step import Progress
 
 
 def sample(logits: Tensor, rows: Tensor, sampling: SamplingRows, progress: Progress) -> Tensor:
-    token_ids = logits.max(dim=1).indices.int()
-    per_row = (sampling.settings[rows], sampling.seeds[rows], progress.lengths[rows])
-    for index, (settings, seed, position) in enumerate(
+    largest, likeliest = logits.max(dim=1)
+    finite = largest < math.inf  # a NaN counts as the largest
+    token_ids = likeliest.int()
+    per_row = (sampling.settings[rows], sampling.seeds[rows], progress.lengths[rows], finite)
+    for index, (settings, seed, position, is_finite) in enumerate(
         zip(*(values.tolist() for values in per_row), strict=True)
     ):
-        if settings[0] > 0:
+        if is_finite and settings[0] > 0:
             token_ids[index] = _draw(logits[index], seed, position, *settings)
     progress.last_token_ids[rows] = token_ids
-    return token_ids
+    return token_ids.where(finite, NO_TOKEN)
 
 
 def race(scores: Tensor, seed: int, position: int, attempt: int) -> int:

@@ -11,12 +11,12 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from stateline.kernels.interface.core import SamplingRows
-from stateline.kernels.noise import LANES, MULTIPLIERS
+from stateline.kernels.noise import LANES, MULTIPLIERS, NO_TOKEN
 from stateline.kernels.step import Progress
 from stateline.kernels.triton.common import ceil_div, power_of_two
 
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = (constexpr(value) for value in MULTIPLIERS)
-_LANES = constexpr(LANES)
+_LANES, _NO_TOKEN = constexpr(LANES), constexpr(NO_TOKEN)
 _INF = constexpr(float("inf"))
 _LOWEST = constexpr(-1e31)  # below every allowed logit, but finite, so an empty lane gives no NaN
 
@@ -43,7 +43,7 @@ def _sample(
     temperature, min_p = tl.load(settings + 4 * row), tl.load(settings + 4 * row + 1)
     top_k, top_p = tl.load(settings + 4 * row + 2), tl.load(settings + 4 * row + 3)
 
-    floor, winner = -_INF, 0
+    floor, winner, top = -_INF, 0, 0.0
     if (temperature == 0) | (min_p > 0) | (top_k > 0):
         best, where = tl.full((BLOCK,), -_INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
         for first in range(0, V, BLOCK):
@@ -52,33 +52,35 @@ def _sample(
         top, winner = _winner(best, where)
         if min_p > 0:
             floor = top + temperature * tl.log(min_p)
-        if (top_k > 0) & (temperature > 0):
+        if (top_k > 0) & (temperature > 0) & (top < _INF):
             k = top_k.to(tl.int32)
             floor = tl.maximum(floor, _kth_largest(logits, k, top, _reach(best, k, top), V, BLOCK))
 
-    if temperature > 0:
+    if (temperature > 0) & (top < _INF):
         seed, position, attempt = tl.load(seeds + row), tl.load(lengths + row), 0
         keys = _noise_keys(seed, position, attempt)
-        largest, mass, winner = _draw(logits, floor, False, temperature, keys, V, BLOCK, DEPTH)
+        top, mass, winner = _draw(logits, floor, False, temperature, keys, V, BLOCK, DEPTH)
         # A winner outside the nucleus rules out itself and all that are less likely.
-        undecided, beyond, level = top_p < 1, (1 - top_p) * mass, -_INF
+        undecided, beyond, level = (top_p < 1) & (top < _INF), (1 - top_p) * mass, -_INF
         while undecided:
             ruled_out, level = level, tl.load(logits + winner)
-            tail = _tail_weight(logits, floor, level, largest, temperature, beyond, V, 4 * BLOCK)
+            tail = _tail_weight(logits, floor, level, top, temperature, beyond, V, 4 * BLOCK)
             # The level must rise, so that the loop ends whatever the logits are.
-            undecided = (ruled_out < level) & (level < largest) & (tail <= beyond)
+            undecided = (ruled_out < level) & (level < top) & (tail <= beyond)
             if undecided:
                 attempt += 1
                 keys = _noise_keys(seed, position, attempt)
                 winner = _draw(logits, level, True, temperature, keys, V, BLOCK, DEPTH)[2]
-    tl.store(token_ids + tl.program_id(0), winner)
+    tl.store(token_ids + tl.program_id(0), tl.where(top < _INF, winner, _NO_TOKEN))
     tl.store(last_token_ids + row, winner)
 
 
 @triton.jit
 def _load(logits: tensor, first: tensor, V: constexpr, BLOCK: constexpr) -> tuple[tensor, tensor]:
+    """A NaN is read as infinity, so that a row's largest logit shows whether it has either."""
     token = first + tl.arange(0, BLOCK)
-    return token, tl.load(logits + token, token < V, -_INF)
+    values = tl.load(logits + token, token < V, -_INF)
+    return token, tl.where(values < _INF, values, _INF)
 
 
 @triton.jit

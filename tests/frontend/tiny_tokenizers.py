@@ -5,7 +5,16 @@ import json
 from pathlib import Path
 
 import sentencepiece
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -60,3 +69,37 @@ def load_from(folder: Path, config: dict | None = None, **arguments):
     """Load a tokenizer as `LLM` would for a model in this folder."""
     (folder / "config.json").write_text(json.dumps(config or {"model_type": "mamba2"}))
     return load_tokenizer(check_arguments(folder, arguments), ModelFiles.open(str(folder)))
+
+
+CHAT_SPECIALS = [
+    "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>",
+    "<|im_start|>", "<|im_end|>", "[INST]", "[/INST]",
+]  # fmt: skip
+CHAT_TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"]
+
+
+def train_chat_tokenizer(normalizer=None) -> PreTrainedTokenizerFast:
+    """A byte-level BPE with the special tokens of several families, and tags that aren't special.
+
+    Like published ones, it has tokens for runs of one character, and groups digits in threes.
+    """
+    backend = Tokenizer(models.BPE())
+    backend.normalizer = normalizer
+    words = Regex(r" ?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+|\s*\n+|\s+(?!\S)|\s+")
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(words, "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    corpus = ["the system and the user say 111 123 €🦊", " " * 40, "=" * 40, "a" * 40]
+    backend.train_from_iterator(corpus, trainer)
+    backend.add_special_tokens(
+        [AddedToken(each, normalized=normalizer is not None) for each in CHAT_SPECIALS]
+    )
+    backend.add_tokens(CHAT_TAGS)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=CHAT_SPECIALS[0])

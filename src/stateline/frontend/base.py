@@ -41,8 +41,9 @@ class Frontend(ABC):
             vocabulary = tokenizer.vocabulary(find_eos_token_ids(configs, tokenizer, size))
         self.facts = self._start_engine(config, files, vocabulary)
         self.reader = choose_reader(config, files, self.facts)
-        # Older checkpoints keep their generation settings in config.json.
-        warn_of_unapplied_settings(files.generation_config or files.config)
+        warn_of_unapplied_settings(
+            files.generation_config, files.config, self.facts.max_model_len, self.tokenizer
+        )
         self._eos_token_ids = find_eos_token_ids(configs, self.tokenizer, self.facts.vocab_size)
         self._totals = Totals()
         self._job_ids = itertools.count()
@@ -58,7 +59,9 @@ class Frontend(ABC):
         return self._files.generation_config
 
     def default_params(self) -> SamplingParams:
-        return default_sampling_params(self.generation_config)
+        return default_sampling_params(
+            self.generation_config, self.facts.vocab_size, self.tokenizer
+        )
 
     def prepare(self, prompts: list[Prompt], params: object) -> list[Job]:
         """Check a whole batch. Nothing is queued yet, so a refusal leaves nothing behind."""

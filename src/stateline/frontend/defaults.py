@@ -1,42 +1,55 @@
 """What a model's own files say about sampling and stopping."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from stateline import checks
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError, ModelLoadError
 from stateline.frontend.tokenizer import Tokenizer
 from stateline.sampling_params import SamplingParams
 
+# Every key of transformers' GenerationConfig that can change an answer is in one of these tables,
+# or is read below or by `SourceReader`. The others set caches, speculation and what is returned.
 _SAMPLING_KEYS = {
     "temperature": "temperature",
     "top_p": "top_p",
     "top_k": "top_k",
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "skip_special_tokens": "skip_special_tokens",
     "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "num_return_sequences": "n",
+    "stop_strings": "stop",
 }
-# What transformers' `generate` would do and Stateline doesn't, with the value that turns each off.
+# Rules of search that vLLM passes over too, with the value that turns each off.
 _NOT_APPLIED: dict[str, object] = {
-    "num_beams": 1,
+    "num_beams": 1,  # which stands for length_penalty, early_stopping and the groups of beams
     "penalty_alpha": 0,
+    "dola_layers": None,
+    "constraints": [],
+    "force_words_ids": [],
     "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
     "min_length": 0,
-    "min_new_tokens": 0,
     "typical_p": 1,
+    "top_h": None,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "guidance_scale": 1,
     "forced_eos_token_id": None,
     "exponential_decay_length_penalty": None,
-    "bad_words_ids": [],
-    "sequence_bias": [],
-    "suppress_tokens": [],
     "begin_suppress_tokens": [],
-    "stop_strings": [],
 }
+# These are a logit_bias, except for their sequences of several tokens.
+_BIAS_KEYS = ("sequence_bias", "bad_words_ids", "suppress_tokens")
+_REFUSED = ("watermarking_config", "token_healing", "max_time", "forced_decoder_ids")
+_BAN = -100.0  # the lowest logit_bias
 
 
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,32 +61,112 @@ def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
     return merged
 
 
-def warn_of_unapplied_settings(generation_config: Mapping[str, Any]) -> None:
-    asked = [
-        f"{key}={generation_config[key]}" + " (beam search)" * (key == "num_beams")
-        for key, off in _NOT_APPLIED.items()
-        if generation_config.get(key) not in (None, off)
-    ]
-    if asked:
+def warn_of_unapplied_settings(
+    generation_config: Mapping[str, Any],
+    config: Mapping[str, Any],
+    max_model_len: int | None,
+    tokenizer: Tokenizer | None,
+) -> None:
+    """Older checkpoints have their settings in `config`, amid stale defaults that nobody chose.
+    So those are reported, and never obeyed."""
+    settings = generation_config or config
+    unapplied = [key for key, off in _NOT_APPLIED.items() if settings.get(key) not in (None, off)]
+    if not generation_config:
+        keys = ("min_new_tokens", "stop_strings", *_BIAS_KEYS)
+        unapplied += [key for key in keys if config.get(key)]
+    else:
+        unapplied += [key for key in _BIAS_KEYS if _has_long_sequences(key, settings)]
+        if settings.get("stop_strings") and tokenizer is None:
+            unapplied.append("stop_strings")
+        length = None if settings.get("max_new_tokens") else settings.get("max_length")
+        if isinstance(length, int) and (max_model_len is None or length < max_model_len):
+            unapplied.append("max_length")
+    if unapplied:
         logger.warning(
             "The model's generation config asks for %s, which Stateline doesn't apply. Output "
-            "follows SamplingParams alone, and may differ from transformers'.",
-            ", ".join(asked),
+            "may differ from transformers'.",
+            ", ".join(
+                f"{key}={settings[key]}" + " (beam search)" * (key == "num_beams")
+                for key in unapplied
+            ),
         )
 
 
-def default_sampling_params(generation_config: Mapping[str, Any]) -> SamplingParams:
-    values = {
-        name: generation_config[key]
-        for key, name in _SAMPLING_KEYS.items()
-        if generation_config.get(key) is not None
-    }
+def default_sampling_params(
+    generation_config: Mapping[str, Any], vocab_size: int, tokenizer: Tokenizer | None
+) -> SamplingParams:
     try:
-        return SamplingParams(**values)
+        return _read_sampling_params(generation_config, vocab_size, tokenizer)
     except InvalidArgumentError as error:
         raise ModelLoadError(
             f"In generation_config.json, {error} Correct the file, or pass SamplingParams."
         ) from None
+
+
+def over_defaults(defaults: SamplingParams, **given: Any) -> SamplingParams:
+    """Return a request's settings over the model's. A default gives way to what was asked for."""
+    if (max_tokens := given.get("max_tokens")) is not None:
+        given.setdefault("min_tokens", min(defaults.min_tokens, max_tokens))
+    if given.get("detokenize") is False:
+        given.setdefault("stop", None)
+    return replace(defaults, **given)
+
+
+def _read_sampling_params(
+    settings: Mapping[str, Any], vocab_size: int, tokenizer: Tokenizer | None
+) -> SamplingParams:
+    for key in _REFUSED:
+        if settings.get(key):
+            raise InvalidArgumentError(f"{key} is set, which Stateline doesn't support.")
+    values = {
+        name: settings[key] for key, name in _SAMPLING_KEYS.items() if settings.get(key) is not None
+    }
+    if settings.get("do_sample") is not None and not checks.flag(
+        "do_sample", settings["do_sample"]
+    ):
+        values["temperature"] = 0.0
+    if settings.get("num_beams") not in (None, 1):
+        values.pop("n", None)  # it counts beams
+    if tokenizer is None:
+        values.pop("stop", None)
+    min_tokens = checks.integer("min_new_tokens", values.pop("min_tokens", 0), 0)
+    # An id beyond the vocabulary is never written anyway.
+    values["logit_bias"] = {
+        token_ids[0]: bias
+        for key in _BIAS_KEYS
+        for token_ids, bias in _biases(key, settings)
+        if len(token_ids) == 1 and token_ids[0] < vocab_size
+    }
+    params = SamplingParams(**values)
+    if "max_tokens" not in values:
+        params.max_tokens = max(params.max_tokens or 0, min_tokens)
+    return replace(params, min_tokens=min(min_tokens, params.max_tokens or 0))
+
+
+def _biases(key: str, settings: Mapping[str, Any]) -> list[tuple[list[int], float]]:
+    """Return each sequence of tokens under `key`, with its bias."""
+    biases = []
+    for entry in checks.items(key, settings.get(key) or [], "a list"):
+        match key, entry:
+            case "suppress_tokens", int(token_id):
+                biases.append(([token_id], _BAN))
+            case "bad_words_ids", [int(), *_]:
+                # As in transformers, an EOS can't be banned.
+                eos = settings.get("eos_token_id")
+                if entry not in ([each] for each in (eos if isinstance(eos, list) else [eos])):
+                    biases.append((entry, _BAN))
+            case "sequence_bias", [[int(), *_] as token_ids, int(bias) | float(bias)]:
+                biases.append((token_ids, min(max(bias, _BAN), -_BAN)))
+            case _:
+                raise checks.invalid(f"each of {key}", "as transformers writes it", entry)
+    return biases
+
+
+def _has_long_sequences(key: str, settings: Mapping[str, Any]) -> bool:
+    try:
+        return any(len(token_ids) > 1 for token_ids, _ in _biases(key, settings))
+    except InvalidArgumentError:  # reported when the defaults are used
+        return False
 
 
 def find_eos_token_ids(
@@ -89,8 +182,10 @@ def find_eos_token_ids(
     if tokenizer is None:
         return frozenset(token_ids)
     # Some published configs keep a default id, which in their vocabulary is a character like "#".
+    # An added token is never there by such an accident, even if it isn't special.
+    meant = {tokenizer.eos_token_id, *tokenizer.backend.get_added_tokens_decoder()}
     return frozenset(
         token_id
         for token_id in token_ids
-        if token_id == tokenizer.eos_token_id or not tokenizer.is_ordinary_text(token_id)
+        if token_id in meant or not tokenizer.is_ordinary_text(token_id)
     )

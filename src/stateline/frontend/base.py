@@ -15,7 +15,7 @@ from stateline.frontend.defaults import (
 )
 from stateline.frontend.job import Job
 from stateline.frontend.metrics import Totals
-from stateline.frontend.prompts import Prompt
+from stateline.frontend.prompts import Prompt, prompt_name
 from stateline.frontend.tokenizer_files import check_draft_tokenizer, load_tokenizer
 from stateline.frontend.validation import check_params
 from stateline.grammar.vocabulary import Vocabulary
@@ -41,6 +41,8 @@ class Frontend(ABC):
             vocabulary = tokenizer.vocabulary(find_eos_token_ids(configs, tokenizer, size))
         self.facts = self._start_engine(config, files, vocabulary)
         self.reader = choose_reader(config, files, self.facts)
+        if self.tokenizer:
+            self.tokenizer.context_length = self.reader.context_length
         warn_of_unapplied_settings(
             files.generation_config, files.config, self.facts.max_model_len, self.tokenizer
         )
@@ -69,7 +71,7 @@ class Frontend(ABC):
             params = self.default_params()
         checked = check_params(params, len(prompts), self.facts, self.tokenizer)
         prompts = [
-            self.reader.read("The prompt" if len(prompts) == 1 else f"Prompt {index}", prompt)
+            self.reader.read(prompt_name(index, len(prompts)), prompt)
             for index, prompt in enumerate(prompts)
         ]
         return [

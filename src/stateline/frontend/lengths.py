@@ -1,8 +1,21 @@
-"""The limit on a prompt's length: truncating to it, and refusing what passes it."""
+"""Limits on a prompt's length: truncating to them, and refusing what passes them."""
 
+import sys
 from typing import Literal, NamedTuple
 
 from stateline.errors import ContextLengthError
+
+
+class Limits(NamedTuple):
+    """Bounds the work that one request can cause, whatever the model's context length."""
+
+    characters: int = sys.maxsize  # in a prompt's text
+    tokens: int = sys.maxsize  # that a prompt's text encodes to
+    batch_tokens: int = sys.maxsize  # likewise, over all the prompts of a request
+    chat_values: int = sys.maxsize  # JSON values in a chat; and special tokens that it spells out
+
+
+SERVER_LIMITS = Limits(characters=2**23, tokens=2**21, batch_tokens=2**22, chat_values=2**18)
 
 
 class Truncation(NamedTuple):
@@ -15,13 +28,15 @@ class Truncation(NamedTuple):
         return token_ids[-self.tokens :] if self.side == "left" else token_ids[: self.tokens]
 
 
-def too_long(limit: int, finding: str, remedy: str = "Shorten it") -> ContextLengthError:
+def too_long(
+    context_length: int | None, finding: str, remedy: str = "Shorten it"
+) -> ContextLengthError:
     """Word an overflow so that clients recognise it, and can trim their history.
 
-    LiteLLM looks for "This model's maximum context length is", and LangChain for "prompt is too
-    long".
+    LiteLLM looks for "This model's maximum context length is" or "prompt is too long", and
+    LangChain for the latter.
     """
-    return ContextLengthError(
-        f"This model's maximum context length is {limit} tokens, and the prompt is too long. "
-        f"{finding}. {remedy}."
-    )
+    opening = "The"
+    if context_length is not None:
+        opening = f"This model's maximum context length is {context_length} tokens, and the"
+    return ContextLengthError(f"{opening} prompt is too long. {finding}. {remedy}.")

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from stateline import checks
-from stateline.errors import UnsupportedArgumentError
+from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
 from stateline.frontend.lengths import Truncation as Truncation
-from stateline.frontend.tokenizer import Tokenizer, require_tokenizer
+from stateline.frontend.tokenizer import EncodeOptions, Tokenizer, require_tokenizer
 from stateline.plan import EncoderInput
 from stateline.structured_outputs import ThinkBlock
 
@@ -18,6 +18,8 @@ _TWO_PART_KEYS = ("encoder_prompt", "decoder_prompt", "cache_salt")
 
 
 class Prompt(NamedTuple):
+    """A prompt as tokens, with all else that the engine needs to know of it."""
+
     text: str | None
     token_ids: list[int]
     images: tuple[object, ...] = ()  # as given: they are decoded once they have been counted
@@ -40,17 +42,35 @@ def read_prompts(
     if isinstance(prompts, str | Mapping):
         prompts = [prompts]
     listed = checks.items("prompts", prompts, f"{_FORMS}, or a list of them")
-    read = (
-        _read_prompt(prompt, tokenizer, add_special_tokens)._replace(cache_salt=_read_salt(prompt))
-        for prompt in listed
-    )
-    return [truncated(prompt, truncation) for prompt in read]
+    options = EncodeOptions(add_special_tokens, truncation)
+    read, encoded = [], 0
+    for index, given in enumerate(listed):
+        prompt = _read_prompt(prompt_name(index, len(listed)), given, tokenizer, options)
+        read.append(prompt._replace(cache_salt=_read_salt(given)))
+        encoded += 0 if prompt.text is None else len(prompt.token_ids)
+        if tokenizer and encoded > (most := tokenizer.limits.batch_tokens):
+            raise InvalidArgumentError(
+                f"The prompts' texts have over {most:,} tokens in all. Send fewer at a time."
+            )
+    return read
 
 
-def truncated(prompt: Prompt, truncation: Truncation | None) -> Prompt:
+def prompt_name(index: int, count: int) -> str:
+    """Return how an error's message names one of `count` prompts."""
+    return "The prompt" if count == 1 else f"Prompt {index}"
+
+
+def truncated(prompt: Prompt, truncation: Truncation | None, tokenizer: Tokenizer | None) -> Prompt:
     if truncation is None or len(prompt.token_ids) <= truncation.tokens:
         return prompt
-    return prompt._replace(text=None, token_ids=truncation.apply(prompt.token_ids), boundaries=())
+    token_ids, text = truncation.apply(prompt.token_ids), None
+    if prompt.text is not None and tokenizer:
+        text = tokenizer.backend.decode(token_ids, skip_special_tokens=False)
+    # Cut on the right, a chat has lost the opening of its answer.
+    opens_message = prompt.opens_message and truncation.side == "left"
+    return prompt._replace(
+        text=text, token_ids=token_ids, boundaries=(), opens_message=opens_message
+    )
 
 
 def _read_salt(prompt: object) -> str | None:
@@ -58,18 +78,24 @@ def _read_salt(prompt: object) -> str | None:
     return None if salt is None else checks.text("cache_salt", salt)
 
 
-def _read_prompt(prompt: object, tokenizer: Tokenizer | None, add_special_tokens: bool) -> Prompt:
+def _read_prompt(
+    name: str, prompt: object, tokenizer: Tokenizer | None, options: EncodeOptions
+) -> Prompt:
     if not isinstance(prompt, Mapping) or "encoder_prompt" not in prompt:
-        return _read_part(prompt, tokenizer, add_special_tokens=add_special_tokens)
+        return _read_part(name, prompt, tokenizer, options)
     _refuse_other_keys(prompt, _TWO_PART_KEYS)
-    source = _read_part(prompt["encoder_prompt"], tokenizer, add_special_tokens=True)
+    options = options._replace(add_special_tokens=True)
+    source = _read_part(name, prompt["encoder_prompt"], tokenizer, options)
     if (begun := prompt.get("decoder_prompt")) is None:
         return Prompt(None, [], source=source)
     # The tokenizer would end the text with an EOS, and it is to be continued.
-    return _read_part(begun, tokenizer, add_special_tokens=False)._replace(source=source)
+    options = EncodeOptions(add_special_tokens=False)
+    return _read_part(f"{name}'s decoder_prompt", begun, tokenizer, options)._replace(source=source)
 
 
-def _read_part(prompt: object, tokenizer: Tokenizer | None, *, add_special_tokens: bool) -> Prompt:
+def _read_part(
+    name: str, prompt: object, tokenizer: Tokenizer | None, options: EncodeOptions
+) -> Prompt:
     if isinstance(prompt, str):
         prompt = {"prompt": prompt}
     if not isinstance(prompt, Mapping):
@@ -81,15 +107,18 @@ def _read_part(prompt: object, tokenizer: Tokenizer | None, *, add_special_token
     if text is not None and not isinstance(text, str):
         raise checks.invalid("prompt", "a string", text)
     if prompt.get("prompt_token_ids") is not None:
-        return Prompt(text, _read_token_ids(prompt["prompt_token_ids"]), images)
+        token_ids = _read_token_ids(prompt["prompt_token_ids"])
+        return truncated(Prompt(text, token_ids, images), options.truncation, tokenizer)
     if text is None:
         raise checks.invalid("A prompt", _FORMS, prompt)
     if not text:
         return Prompt(text, [], images)  # to be refused as empty, even where a BOS would be added
     tokenizer = require_tokenizer(tokenizer, "A text prompt")
     if images and tokenizer.bos_token and tokenizer.bos_token in text:
-        add_special_tokens = False  # as in Meta's "<|image|><|begin_of_text|>..."
-    return Prompt(text, tokenizer.encode(text, add_special_tokens=add_special_tokens), images)
+        # As in Meta's "<|image|><|begin_of_text|>...".
+        options = options._replace(add_special_tokens=False)
+    token_ids = tokenizer.encode_prompt(name, text, options)
+    return truncated(Prompt(text, token_ids, images), options.truncation, tokenizer)
 
 
 def _refuse_other_keys(prompt: Mapping[str, object], known: tuple[str, ...]) -> None:

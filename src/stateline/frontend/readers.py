@@ -20,6 +20,7 @@ class TextReader:
 
     def __init__(self, facts: ModelFacts) -> None:
         self.facts = facts
+        self.context_length = facts.max_model_len  # no part of a prompt can be longer
 
     def read(self, name: str, prompt: Prompt) -> Prompt:
         self.refuse_images(name, prompt)
@@ -48,6 +49,7 @@ class SourceReader(TextReader):
     def __init__(self, facts: ModelFacts, settings: Mapping[str, Any]) -> None:
         super().__init__(facts)
         self.max_length = settings.get("max_position_embeddings") or 1024
+        self.context_length = max(self.max_length, facts.max_model_len or 0)
         self.start = self._token_id(settings, "decoder_start_token_id", default=2)
         self.forced = self._token_id(settings, "forced_bos_token_id")
         if not self.forced and settings.get("force_bos_token_to_be_generated"):  # the old spelling

@@ -1,20 +1,33 @@
 """Encodes and decodes text, and renders chat templates."""
 
-import threading
+import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import tokenizers
 from tokenizers.decoders import ByteLevel, DecodeStream
 
 from stateline.errors import InvalidArgumentError
+from stateline.frontend.lengths import SERVER_LIMITS, Limits, Truncation, too_long
+from stateline.frontend.special_tokens import SpecialTokens, share_model
+from stateline.frontend.windows import first_tokens, last_tokens
 from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.hub import first_line
 
-MAX_CHARACTERS = 2**23  # in a prompt that shares the tokenizer with others
+
+class EncodeOptions(NamedTuple):
+    """How a prompt's text becomes tokens."""
+
+    add_special_tokens: bool  # those that the tokenizer puts around a text, such as a BOS
+    truncation: Truncation | None = None
+    must_fit: bool = True  # refuse a text that is longer than the model's context
 
 
 class Tokenizer:
+    """Wraps a transformers tokenizer. Threads may share one, and encoding releases the GIL."""
+
+    limits = Limits()
+    context_length: int | None = None  # the longest prompt; set once the engine has chosen it
+
     def __init__(self, pretrained: Any) -> None:
         self.pretrained = pretrained
         self.backend = pretrained.backend_tokenizer
@@ -27,19 +40,73 @@ class Tokenizer:
         self._anchor = self.backend.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self.backend.decode(self._anchor))
         self._token_texts: dict[int, str] = {}
-        self._encoding = threading.Lock()  # transformers reconfigures the backend as it encodes
+        # A file may ask for both, which would spoil the text that a grammar forces.
+        self.backend.no_padding()
+        self.backend.no_truncation()
+        # transformers reconfigures `backend` at each call, and users can call it.
+        self._encoder = share_model(self.backend)
+        self._encoder.encode_special_tokens = pretrained.split_special_tokens
+        self.special_tokens = SpecialTokens(self._encoder, pretrained.unk_token)
+        wrapped = self.backend.encode("a", add_special_tokens=True)
+        first = wrapped.sequence_ids.index(0) if self._anchor else len(wrapped.ids)
+        self._prefix, self._suffix = wrapped.ids[:first], wrapped.ids[first + len(self._anchor) :]
+
+    @property
+    def added_ids(self) -> list[int]:
+        """The tokens that `add_special_tokens` puts around a text."""
+        return self._prefix + self._suffix
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidArgumentError(
-                f"A prompt isn't valid Unicode at character {error.start}. Pass it as UTF-8."
-            ) from None
-        with self._encoding:
-            return self.pretrained.encode(
-                text, add_special_tokens=add_special_tokens, verbose=False
-            )
+        """Encode a text, even one that is too long for the model."""
+        return self.encode_prompt(
+            "The prompt", text, EncodeOptions(add_special_tokens, must_fit=False)
+        )
+
+    def encode_prompt(
+        self, name: str, text: str, options: EncodeOptions, *, has_aliases: bool = False
+    ) -> list[int]:
+        """Encode only as much of a text as it takes to truncate it or to refuse it.
+
+        A text that needs truncating comes back with a few tokens too many, so that the caller can
+        tell. With `has_aliases`, special tokens are read as `SpecialTokens.backend` reads them.
+        """
+        if not has_aliases:  # which lengthen a text that has been checked already
+            self.check_characters(name, len(text))
+        _check_unicode(name, text)
+        limit = min(self.limits.tokens, (options.must_fit and self.context_length) or sys.maxsize)
+        kept, side = options.truncation or Truncation(sys.maxsize, "right")
+        backend = self.special_tokens.backend if has_aliases else self._encoder
+        if side == "left" and kept <= limit:
+            token_ids, is_whole = last_tokens(backend, text, kept + 1), False
+        else:
+            token_ids, is_whole = first_tokens(backend, text, min(kept, limit) + 1)
+        if has_aliases:
+            token_ids = self.special_tokens.resolve(token_ids)
+        if options.add_special_tokens:
+            token_ids = self._add_special_tokens(token_ids)
+
+        if min(len(token_ids), kept) > limit:
+            count = len(token_ids) if is_whole else f"over {limit}"
+            if limit == self.context_length:
+                finding = f"{name} has {count} tokens"
+                raise too_long(limit, finding, "Shorten it, or raise max_model_len if you can")
+            finding = f"{name} has {count} tokens, and a server encodes at most {limit}"
+            raise too_long(self.context_length, finding)
+        return token_ids
+
+    def check_characters(self, name: str, count: int) -> None:
+        if count > (most := self.limits.characters):
+            finding = f"{name} has {count:,} characters, and the limit is {most:,}"
+            raise too_long(self.context_length, finding)
+
+    def _add_special_tokens(self, token_ids: list[int]) -> list[int]:
+        """Add a BOS, or an EOS, unless the text has its own, as a template's text does."""
+        prefix, suffix = self._prefix, self._suffix
+        if token_ids[: len(prefix)] == prefix:
+            prefix = []
+        if token_ids[-len(suffix) :] == suffix:
+            suffix = []
+        return prefix + token_ids + suffix
 
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
         """Return the text that these tokens add to a text before them."""
@@ -59,11 +126,7 @@ class Tokenizer:
         return bool(self.decode([token_id], skip_special_tokens=True))
 
     def vocabulary(self, eos_token_ids: Iterable[int]) -> Vocabulary:
-        with self._encoding:
-            # A file may ask for both, which would spoil the text that a grammar forces.
-            self.backend.no_padding()
-            self.backend.no_truncation()
-            text = self.backend.to_str()
+        text = self.backend.to_str()
         return Vocabulary(text, self.backend.get_vocab_size(), tuple(sorted(eos_token_ids)))
 
     @property
@@ -78,7 +141,10 @@ class Tokenizer:
 
     def template_source(self, options: Mapping[str, Any]) -> str:
         """Return the template that `render_chat` uses with these options."""
-        return self.pretrained.get_chat_template(options["chat_template"], options["tools"])
+        try:
+            return self.pretrained.get_chat_template(options["chat_template"], options["tools"])
+        except ValueError as error:  # it has several, and none is the default
+            raise InvalidArgumentError(f"{first_line(error)}.") from None
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
         try:
@@ -90,27 +156,22 @@ class Tokenizer:
 
 
 class ConcurrentTokenizer(Tokenizer):
-    """Encodes with neither a lock nor the GIL held, so that a long text delays no other."""
+    """The tokenizer of a server, where requests share memory and time, and so have limits."""
+
+    limits = SERVER_LIMITS
 
     def __init__(self, loaded: Tokenizer) -> None:
         super().__init__(loaded.pretrained)
-        # A copy, which transformers can't reconfigure in the middle of a text.
-        self._encoder = tokenizers.Tokenizer.from_str(self.backend.to_str())
-        self._encoder.no_padding()
-        self._encoder.no_truncation()
-        self._encoder.encode_special_tokens = self.pretrained.split_special_tokens
+        self.context_length = loaded.context_length
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if len(text) > MAX_CHARACTERS:
-            raise InvalidArgumentError(
-                f"A prompt has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. "
-                "Shorten it."
-            )
-        try:
-            batch = self._encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        except TypeError:  # how tokenizers reports a lone surrogate
-            raise InvalidArgumentError("A prompt isn't valid Unicode. Pass it as UTF-8.") from None
-        return batch[0].ids
+
+def _check_unicode(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgumentError(
+            f"{name} isn't valid Unicode at character {error.start}. Pass it as UTF-8."
+        ) from None
 
 
 def require_tokenizer(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:

@@ -42,7 +42,7 @@ def render(
     )
     if add_special_tokens and prompt.text:
         prompt = prompt._replace(token_ids=tokenizer.encode(prompt.text, add_special_tokens=True))
-    return truncated(prompt, truncation)
+    return truncated(prompt, truncation, tokenizer)
 
 
 def _for_template(given: Object, knows_developer: bool) -> Object:

@@ -36,7 +36,7 @@ def generate(
     engine: Flags,
 ) -> None:
     """Continue one prompt, and print the new text."""
-    driver, params = _start(model, engine, {"max_tokens": _GENERATE_TOKENS} | sampling)
+    driver, params = _start(model, engine, sampling, _GENERATE_TOKENS)
     from stateline.frontend.chat import render_conversations
     from stateline.frontend.prompts import read_prompts
 
@@ -65,7 +65,7 @@ def chat(
     engine: Flags,
 ) -> None:
     """Talk to a model, a line a message. Ctrl-C interrupts an answer, and Ctrl-D leaves."""
-    driver, params = _start(model, engine, {"max_tokens": _CHAT_TOKENS} | sampling)
+    driver, params = _start(model, engine, sampling, _CHAT_TOKENS)
     from stateline.frontend.chat import require_chat_template
 
     require_chat_template(driver.tokenizer, None)
@@ -94,23 +94,32 @@ def chat(
 def _fit(driver: "Driver", opening: Messages, messages: Messages) -> tuple[Messages, "Prompt"]:
     """Drop the oldest turns until there is room to answer. The newest message always stays."""
     from stateline.frontend.chat import render_conversations
+    from stateline.frontend.tokenizer import EncodeOptions
 
     limit = driver.facts.max_model_len
+    encoding = EncodeOptions(add_special_tokens=False, must_fit=False)
     while True:
-        (prompt,) = render_conversations(opening + messages, driver.tokenizer)
+        (prompt,) = render_conversations(opening + messages, driver.tokenizer, encoding=encoding)
         if limit is None or len(prompt.token_ids) < limit or len(messages) == 1:
             return messages, prompt
         messages = messages[2:]  # a message and its answer
 
 
-def _start(model: str, engine: Flags, sampling: Flags) -> tuple["Driver", SamplingParams]:
+def _start(
+    model: str, engine: Flags, sampling: Flags, max_tokens: int
+) -> tuple["Driver", SamplingParams]:
+    """`max_tokens` applies if neither a flag nor the model's generation config gives a limit."""
     # A mistyped flag is reported before the wait for torch and the weights.
     settings = check_arguments(model, engine)
-    SamplingParams(**sampling)
+    replace(SamplingParams(max_tokens=None), **sampling)
     from stateline.driver import Driver
+    from stateline.frontend.defaults import over_defaults
 
     driver = Driver(settings)
-    return driver, replace(driver.default_params(), **sampling)
+    defaults = driver.default_params()
+    if driver.generation_config.get("max_new_tokens") is None:
+        sampling = {"max_tokens": max(max_tokens, defaults.min_tokens)} | sampling
+    return driver, over_defaults(defaults, n=1, **sampling)
 
 
 def _read_message() -> str | None:

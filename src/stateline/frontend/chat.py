@@ -1,4 +1,4 @@
-"""Turns conversations into prompts."""
+"""Turns conversations into prompts, for `LLM.chat`, the command line and the server alike."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -6,20 +6,19 @@ from typing import Any
 
 from stateline import checks
 from stateline.console import logger
-from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
+from stateline.errors import InvalidArgumentError
+from stateline.frontend.adapters import adapt
 from stateline.frontend.boundaries import find_boundaries
-from stateline.frontend.prompts import Prompt
-from stateline.frontend.tokenizer import Tokenizer, require_tokenizer
+from stateline.frontend.chat_size import ChatSize
+from stateline.frontend.messages import Message, functions_called, parse_arguments, read_message
+from stateline.frontend.prompts import Prompt, prompt_name, truncated
+from stateline.frontend.rendered_chat import RenderedChat
+from stateline.frontend.tokenizer import EncodeOptions, Tokenizer, require_tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
 
 _MESSAGES = 'a list of messages such as {"role": "user", "content": "Hello"}'
-_PARTS = {
-    "text": '{"type": "text", "text": ...}',
-    "image_url": '{"type": "image_url", "image_url": {"url": "data:..."}}',
-    "image_pil": '{"type": "image_pil", "image_pil": image}',
-    "image": '{"type": "image", "image": image}, with a PIL image and not a path or a URL',
-}
+_AS_RENDERED = EncodeOptions(add_special_tokens=False)  # a template writes its own BOS
 
 
 def render_conversations(
@@ -31,12 +30,13 @@ def render_conversations(
     chat_template_kwargs: object = None,
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
+    encoding: EncodeOptions = _AS_RENDERED,
 ) -> list[Prompt]:
     """Render one conversation, or each of a list of them."""
     if not isinstance(chat_template_kwargs, Mapping | None):
         raise checks.invalid("chat_template_kwargs", "a dict", chat_template_kwargs)
     options = {
-        "tools": None if tools is None else checks.items("tools", tools, "a list of tools"),
+        "tools": None if tools is None else checks.items("tools", tools, "a list of tools") or None,
         "chat_template": chat_template,
         "add_generation_prompt": checks.flag("add_generation_prompt", add_generation_prompt),
         "continue_final_message": checks.flag("continue_final_message", continue_final_message),
@@ -48,12 +48,16 @@ def render_conversations(
             "continue_final_message=True can't start a new message. "
             "Pass add_generation_prompt=False too."
         )
+    options["chat_template"] = tokenizer.template_source(options)
 
     listed = checks.items("messages", messages, _MESSAGES)
     conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
-    prompts = [_render(conversation, tokenizer, options) for conversation in conversations]
+    prompts = [
+        _render(prompt_name(index, len(conversations)), conversation, tokenizer, options, encoding)
+        for index, conversation in enumerate(conversations)
+    ]
     if options["tools"]:
-        _warn_if_tools_are_unused(tokenizer.template_source(options))
+        _warn_if_tools_are_unused(options["chat_template"])
     return prompts
 
 
@@ -88,52 +92,38 @@ def _warn_if_tools_are_unused(template: str) -> None:
         )
 
 
-def _render(conversation: object, tokenizer: Tokenizer, options: Mapping[str, Any]) -> Prompt:
-    messages = checks.items("A conversation", conversation, _MESSAGES)
-    if not messages:
-        raise InvalidArgumentError("A conversation is empty. Give it at least one message.")
-    read = [_read_message(message) for message in messages]
-    messages = [message for message, _ in read]
-    text = tokenizer.render_chat(messages, options)
-    token_ids = tokenizer.encode(text, add_special_tokens=False)  # a template writes its own BOS
-    images = tuple(image for _, images in read for image in images)
-    boundaries = find_boundaries(messages, text, token_ids, tokenizer, options)
+def _render(
+    name: str,
+    conversation: object,
+    tokenizer: Tokenizer,
+    options: Mapping[str, Any],
+    encoding: EncodeOptions,
+) -> Prompt:
+    messages, images = _read_conversation(name, conversation, tokenizer, options)
+    chat = RenderedChat(name, messages, options, tokenizer)
+    token_ids = chat.encode(encoding)
     opens_message = not options["continue_final_message"]
-    return Prompt(text, token_ids, images, boundaries=boundaries, opens_message=opens_message)
+    prompt = Prompt(chat.text, token_ids, images, opens_message=opens_message)
+    if encoding.truncation and len(token_ids) > encoding.truncation.tokens:
+        return truncated(prompt, encoding.truncation, tokenizer)
+    return prompt._replace(boundaries=find_boundaries(chat, len(token_ids)))
 
 
-def _read_message(message: object) -> tuple[dict[str, Any], list[object]]:
-    """Return the message as a template takes it, and its images."""
-    if not isinstance(message, Mapping):
-        raise checks.invalid("A message", 'a dict with "role" and "content"', message)
-    checks.text("A message's role", message.get("role"))
-    content, images = message.get("content"), []
-    if content is None and message.get("tool_calls"):
-        content = ""
-    elif not isinstance(content, str):
-        given = checks.items("A message's content", content, "a string or a list of parts")
-        parts = [_read_part(part) for part in given]
-        images = [part.pop("image") for part in parts if part["type"] == "image"]
-        # Only the templates that know images know parts.
-        content = parts if images else "\n".join(part["text"] for part in parts)
-    return {**message, "content": content}, images
-
-
-def _read_part(part: object) -> dict[str, Any]:
-    match part:
-        case str(text) | {"type": "text", "text": str(text)}:
-            return {"type": "text", "text": text}
-        case {"type": "image_url", "image_url": {"url": str(image)} | str(image)} | {
-            "type": "image_pil",
-            "image_pil": image,
-        }:
-            return {"type": "image", "image": image}
-        case {"type": "image", "image": image} if not isinstance(image, str):  # transformers' form
-            return {"type": "image", "image": image}
-        case {"type": str(kind)} if kind not in _PARTS:
-            raise UnsupportedArgumentError(
-                f"Content of type {kind!r} isn't supported. Use one of {', '.join(_PARTS)}."
-            )
-        case {"type": str(kind)}:
-            raise checks.invalid("A part of a message", _PARTS[kind], part)
-    raise checks.invalid("A part of a message", _PARTS["text"], part)
+def _read_conversation(
+    name: str, conversation: object, tokenizer: Tokenizer, options: Mapping[str, Any]
+) -> tuple[list[Message], tuple[object, ...]]:
+    """Return the messages as the template takes them, and their images."""
+    given = checks.items("A conversation", conversation, _MESSAGES)
+    if not given:
+        raise InvalidArgumentError("A conversation is empty. Give it at least one message.")
+    template, size = options["chat_template"], ChatSize(name, tokenizer)
+    size.add_values([given, options])
+    read = [read_message(message, template) for message in given]
+    messages = [message for message, _ in read]
+    size.check_characters([messages, options])  # now that the images are out of them
+    for function in functions_called(messages):
+        if isinstance(text := function["arguments"], str):
+            size.add_json(text)
+            function["arguments"] = parse_arguments(text)
+    images = tuple(image for _, images in read for image in images)
+    return adapt(messages, tokenizer, template, bool(options["tools"])), images

@@ -14,7 +14,7 @@ from stateline.errors import InvalidArgumentError, StatelineError
 from stateline.frontend.chat import render_conversations
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.readers import SourceReader
-from stateline.frontend.tokenizer import require_tokenizer
+from stateline.frontend.tokenizer import EncodeOptions, require_tokenizer
 from stateline.outputs import RequestOutput
 from stateline.sampling_params import SamplingParams
 
@@ -123,6 +123,7 @@ class StatelineLM(TemplateLM):
             chat_template_kwargs=self._chat_template_args,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
+            encoding=EncodeOptions(add_special_tokens=False, must_fit=False),  # it is cut later
         )
         assert prompt.text is not None
         return prompt.text

@@ -1,5 +1,6 @@
 """Starting, draining, and the death of either process."""
 
+import json
 import shutil
 import signal
 import socket
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.api.test_failures import POISON, write_poisoned_model
 from tests.server.running import (
     ENDLESS,
     ENVIRONMENT,
@@ -107,3 +109,20 @@ def test_a_port_that_is_taken_during_the_load_is_named(folder):
             rival.listen()
             log = run.stderr.read()
     assert run.returncode == 1 and "Can't listen on 127.0.0.1" in log and "Traceback" not in log
+
+
+def test_a_request_that_fails_alone_gets_500_and_the_server_goes_on(checkpoint, tmp_path):
+    model = write_poisoned_model(checkpoint, tmp_path / "model")
+    # The penalty soon makes the poisoned token the likeliest.
+    biased = {"frequency_penalty": 2, "logit_bias": {5: 100, POISON: 85}, "temperature": 0}
+    later = {"prompt": [1], "max_tokens": 40, "stream": True} | biased
+    with Server(tmp_path / "log", model, "--skip-tokenizer-init") as server:
+        for stream in (False, True):
+            status, reply = server.send("/v1/completions", {"prompt": [POISON], "stream": stream})
+            assert (status, reply["error"]["type"]) == (500, "server_error")
+            assert "NaN" in reply["error"]["message"]
+        status, events = server.send("/v1/completions", later)
+        last_event = events.split("\n\n")[-3].removeprefix("data: ")
+        assert (status, json.loads(last_event)) == (200, reply)
+        assert server.send("/v1/completions", {"prompt": [1], "max_tokens": 1})[0] == 200
+        assert reply["error"]["message"] in server.log.read_text()

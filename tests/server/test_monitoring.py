@@ -16,9 +16,10 @@ def status_of(app, path):
 
 
 def test_health_fails_once_the_engine_has():
+    from stateline.server.options import Options
     from stateline.server.routes import build_app
 
-    service = Mock()
+    service = Mock(options=Options(["tiny"]))
     app = build_app(service, Mock())
     assert status_of(app, "/health") == 200
     service.driver.check_health.side_effect = EngineDeadError("It ended.")

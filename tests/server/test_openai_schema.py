@@ -16,7 +16,8 @@ THINKS = {"chat_template_kwargs": {"thinks": True}}
 # What vLLM 0.36 adds to OpenAI's fields.
 VLLM_BOTH = """
     add_special_tokens allowed_token_ids bad_words cache_salt ec_transfer_params ignore_eos
-    include_stop_str_in_output kv_transfer_params length_penalty min_p min_tokens
+    include_stop_str_in_output kv_transfer_params length_penalty logprob_token_ids
+    min_p min_tokens thinking_token_budget
     mm_payload priority prompt_logprobs repetition_detection repetition_penalty request_id
     response_format return_mm_kwargs return_token_ids return_token_offsets
     return_tokens_as_token_ids return_weight_versions routed_experts_prompt_start session_id
@@ -92,6 +93,8 @@ def test_an_unsupported_field_is_refused_by_name_unless_it_asks_for_nothing(serv
         (COMPLETION, {"max_tokens": 32_768}, 400, "context_length_exceeded", None),
         (CHAT, {"max_completion_tokens": 32_768}, 400, "context_length_exceeded", None),
         (COMPLETION, {"model": "huge"}, 404, "model_not_found", None),
+        (COMPLETION, {"logprob_token_ids": [1]}, 400, None, "logprob_token_ids"),
+        (CHAT, {"logprob_token_ids": [256], "logprobs": True}, 400, None, None),
         (CHAT, {"top_logprobs": 2}, 400, None, "top_logprobs"),
         (CHAT, {"reasoning_effort": "some"}, 400, None, "reasoning_effort"),
         (CHAT, {"response_format": {"type": "structural_tag"}}, 400, None, "response_format"),
@@ -234,3 +237,21 @@ def test_a_prompt_is_truncated_on_the_side_that_is_asked_for(server, path):
     assert prompt_ids(truncate_prompt_tokens=2) == whole[-2:]
     assert prompt_ids(truncate_prompt_tokens=2, truncation_side="left") == whole[-2:]
     assert prompt_ids(truncate_prompt_tokens=2, truncation_side="right") == whole[:2]
+
+
+def test_usage_counts_the_reasoning_that_a_budget_ends(server):
+    body = BODIES[CHAT] | {"max_tokens": 14, "n": 2, "logit_bias": {ord("a"): 100}}
+    reply = server.send(CHAT, body | THINKS | {"thinking_token_budget": 4})[1]
+    message = reply["choices"][1]["message"]
+    assert (message["reasoning"], message["content"]) == ("aaaa", "aa")
+    assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == 2 * len(
+        "aaaa</think>"
+    )
+    assert server.send(CHAT, body)[1]["usage"]["completion_tokens_details"]["reasoning_tokens"] == 0
+
+
+def test_a_stop_string_ends_the_answer_and_not_the_reasoning(server):
+    fields = THINKS | {"thinking_token_budget": 3}
+    request = {"messages": HELLO, "stop": "aa", "max_tokens": 20, "logit_bias": {ord("a"): 100}}
+    (choice,) = both_ways(server.client.chat.completions.create, **request, extra_body=fields)
+    assert (choice["reasoning"], choice["stop_reason"]) == ("aaa", "aa")

@@ -143,7 +143,7 @@ def test_echo_scores_batches_of_ids_as_lm_eval_needs(server, max_tokens):
     for prompt, choice in zip(prompts, reply.choices, strict=True):
         first, *tops = choice.logprobs.top_logprobs
         assert first is None and len(tops) == len(prompt) - 1 + max_tokens
-        assert all(len(top) >= 20 for top in tops)  # half of the bytes decode to the same U+FFFD
+        assert all(len(top) >= 20 for top in tops)
 
 
 def test_a_choice_may_hold_any_character(server):

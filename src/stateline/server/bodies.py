@@ -16,6 +16,7 @@ from pydantic import (
 
 from stateline import checks
 from stateline.errors import InvalidArgumentError
+from stateline.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from stateline.server import json_checks, limits
 from stateline.server.fields import refuse_unsupported
 from stateline.server.refusals import FieldError
@@ -58,6 +59,8 @@ class Sampling(BaseModel):
     repetition_penalty: float | None = None
     logit_bias: Annotated[dict[int, float], BeforeValidator(_few_biases)] = {}
     prompt_logprobs: int | None = Field(None, ge=0)
+    logprob_token_ids: Items[TokenId] = Field([], max_length=MAX_LOGPROB_TOKEN_IDS)
+    thinking_token_budget: int | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
 

@@ -10,9 +10,8 @@ from typing import NamedTuple
 from stateline.frontend.job import Job
 from stateline.frontend.tokenizer import Tokenizer
 from stateline.parsers import ContentDelta, Delta, ReasoningDelta, ReplyParser
-from stateline.server import logprobs
 from stateline.server.bodies import Chat, Completion, Generation, Object
-from stateline.server.logprobs import Position
+from stateline.server.logprobs import CompletionLogprobs, Position, chat_logprobs
 
 
 def about_prompt(body: Generation, job: Job) -> Object:
@@ -101,30 +100,15 @@ class TextChoice(Choice):
         self, body: Completion, job: Job, choice: int, index: int, tokenizer: Tokenizer | None
     ) -> None:
         super().__init__(body, job, choice, index)
-        self._body, self._tokenizer = body, tokenizer
-        self._offset = 0
+        self._body, self._logprobs = body, CompletionLogprobs(body, job, tokenizer)
 
     def _write(self, piece: Object, text: str, scores: list[Position] | None) -> None:
         if not self._begun:
             piece.update(about_prompt(self._body, self._job))
         echoes = self._body.echo and not self._begun
         piece["text"] = (self._job.output.prompt or "") + text if echoes else text
-        if scores is None:
-            return
-        as_ids = self._body.return_tokens_as_token_ids
-        if echoes:
-            output = self._job.output
-            first_id = output.prompt_token_ids[0]
-            first_text = self._tokenizer.token_text(first_id) if self._tokenizer else None
-            first = logprobs.token_name(first_id, first_text, as_ids)
-            scored = [position for position in output.prompt_logprobs or () if position]
-            lists = logprobs.for_completion(scored + scores, len(first), as_ids)
-            for column, value in zip(lists.values(), (first, None, None, 0), strict=True):
-                column.insert(0, value)  # nothing comes before the first token to score it
-        else:
-            lists = logprobs.for_completion(scores, self._offset, as_ids)
-        self._offset += sum(map(len, lists["tokens"]))
-        piece["logprobs"] = lists
+        if scores is not None:
+            piece["logprobs"] = self._logprobs.write(scores, with_prompt=echoes)
 
 
 class ChatChoice(Choice):
@@ -159,8 +143,7 @@ class ChatChoice(Choice):
         if piece["finish_reason"] == "stop" and self._has_calls and not named:
             piece["finish_reason"] = "tool_calls"
         if scores is not None:
-            as_ids = body.return_tokens_as_token_ids
-            piece["logprobs"] = logprobs.for_chat(scores, body.top_logprobs, as_ids)
+            piece["logprobs"] = chat_logprobs(scores, body, self._job)
 
 
 def _gather(deltas: list[Delta], message: Object) -> Object:

@@ -22,7 +22,7 @@ class Reply:
         self, body: Generation, model: str, jobs: list[Job], choices: Sequence[Choice]
     ) -> None:
         self.jobs, self.choices, self.streams = jobs, choices, body.stream
-        chat = isinstance(body, Chat)
+        self._is_chat = chat = isinstance(body, Chat)
         self._head: Object = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{body.request_id or uuid.uuid4().hex}",
             "object": "chat.completion" if chat else "text_completion",
@@ -77,9 +77,13 @@ class Reply:
     def _usage(self) -> Object:
         written = sum(choice.tokens_taken for choice in self.choices)
         cached = sum(job.output.num_cached_tokens for job in self.jobs)
-        return {
+        usage = {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": written,
             "total_tokens": self._prompt_tokens + written,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+        if self._is_chat:
+            thought = sum(map(self.jobs[0].reasoning_tokens, range(len(self.choices))))
+            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+        return usage

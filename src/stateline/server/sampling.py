@@ -18,6 +18,8 @@ def sampling_params(
     body: Generation, defaults: SamplingParams, max_logprobs: int, **chosen: Any
 ) -> SamplingParams:
     """`chosen` has the parameters that each route works out in its own way."""
+    if body.logprob_token_ids and chosen["logprobs"] is None:
+        raise FieldError("logprob_token_ids", "logprob_token_ids needs logprobs too.")
     given = body.model_dump(include=_FIELDS, exclude_none=True)
     given["stop"] = body.stop or None  # some clients send "" for none
     params = replace(defaults, **(given | chosen))

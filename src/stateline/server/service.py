@@ -131,6 +131,9 @@ class Service:
         checks.integer("Prompts times n", len(listed) * body.n, high=limits.SEQUENCES)
         if body.max_tokens == 0 and not body.echo:
             raise InvalidArgumentError("max_tokens must be at least 1, unless echo is on.")
+        if body.max_tokens == 0 and body.logprob_token_ids:
+            message = "logprob_token_ids scores only the output, and max_tokens is 0."
+            raise FieldError("logprob_token_ids", message)
         params = sampling_params(
             body,
             self._defaults,

@@ -12,6 +12,7 @@ Key = str | tuple[str, ...]
 
 _ABSENT: Any = object()
 _GENERATION_KEYS = {"bos_token_id", "eos_token_id", "pad_token_id"}  # no model file reads these
+_NESTED_SIZE = "text_config.hidden_size"
 
 
 class Config:
@@ -66,12 +67,18 @@ class Config:
         return Config(values, {}, prefix=f"{self._find(key)[0]}.")
 
     def nested(self, key: str, *, takes_outer_overrides: bool = False) -> "Config":
-        """A part's own config, whose keys are overridden one by one, and not as a whole."""
+        """A part's own config, whose keys are overridden one by one, and not as a whole.
+
+        The text model `takes_outer_overrides`. In a flat config it takes the outer keys too.
+        """
         stored, overrides = (
             Config(values, {}).section(key).stored for values in (self.stored, self.overrides)
         )
+        prefix = f"{key}." if stored or not takes_outer_overrides else ""
+        if takes_outer_overrides and "hidden_size" not in stored:
+            stored = {**self.stored, **stored}
         outer = self.overrides if takes_outer_overrides else {}
-        part = self._nested[key] = Config(stored, {**outer, **overrides}, prefix=f"{key}.")
+        part = self._nested[key] = Config(stored, {**outer, **overrides}, prefix)
         self.keys_read.add(key)
         if takes_outer_overrides:
             part.keys_read = self.keys_read
@@ -107,6 +114,9 @@ class Config:
     def _read(self, key: Key, default: Any, wanted: str, is_valid: Callable[[Any], bool]) -> Any:
         name, value = self._find(key)
         if value is None and default is not None:
+            # The default would be another model's size.
+            if key == "hidden_size" and _look_up(self.stored, _NESTED_SIZE) is not _ABSENT:
+                raise config_error("the sizes are inside text_config, but belong at the top level")
             return default
         if value is None or not is_valid(value):
             found = "missing" if value is None else _show(value)

@@ -15,24 +15,23 @@ from stateline.models.model import Blueprint
 from stateline.models.qwen3_next import Defaults, build_hybrid, read_experts
 
 STACKED = {"experts.gate_up_proj": ExpertNames().up, "experts.down_proj": [ExpertNames().down]}
+# The vision tower and the MTP head, under whichever prefix a trainer has saved them.
+SKIPPED = ("visual.*", "*.visual.*", "*.mtp.*")
+# Some releases of transformers save the language model's prefix three times.
+RENAMED = {"model." + "language_model." * 3: "model.", "model.language_model.": "model."}
 
 
 def build(config: Config) -> Blueprint:
-    return build_text(_text_config(config))
+    config = _text_config(config)
 
-
-def build_moe(config: Config) -> Blueprint:
-    return build_moe_text(_text_config(config))
-
-
-def build_text(config: Config) -> Blueprint:
     def mlp(_: int, name: str, width: int) -> nn.Module:
         return GatedMLP(name, width, config.size("intermediate_size", 12288))
 
     return _without_vision(build_hybrid(config, Defaults(248320, 4096, 32, 4), mlp, False))
 
 
-def build_moe_text(config: Config) -> Blueprint:
+def build_moe(config: Config) -> Blueprint:
+    config = _text_config(config)
     config.refuse_unless("mlp_only_layers", [], feature="dense layers among Qwen3.5's experts")
     config.refuse_unless("norm_topk_prob", True, feature="Qwen3.5 without renormalised routing")
 
@@ -44,11 +43,11 @@ def build_moe_text(config: Config) -> Blueprint:
 
 
 def _without_vision(blueprint: Blueprint) -> Blueprint:
-    ignored = (*blueprint.ignored, "model.visual.*")
-    return replace(blueprint, renamed={"model.language_model.": "model."}, ignored=ignored)
+    return replace(blueprint, renamed=RENAMED, ignored=(*blueprint.ignored, *SKIPPED))
 
 
 def _text_config(config: Config) -> Config:
+    """Tools save a flat or a nested config under either architecture's name."""
     text = config.nested("text_config", takes_outer_overrides=True)
     if config.has("tie_word_embeddings"):  # the outer model owns the head
         text.stored = {**text.stored, "tie_word_embeddings": config.get("tie_word_embeddings")}

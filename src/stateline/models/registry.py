@@ -67,11 +67,9 @@ ARCHITECTURES = [
     Architecture("NemotronHForCausalLM", "nemotron_h", "stateline.models.nemotron_h:build"),
     Architecture("Qwen3ForCausalLM", "qwen3", "stateline.models.qwen3:build"),
     Architecture("Qwen3NextForCausalLM", "qwen3_next", "stateline.models.qwen3_next:build"),
-    Architecture("Qwen3_5ForCausalLM", "qwen3_5_text", "stateline.models.qwen3_5:build_text"),
+    Architecture("Qwen3_5ForCausalLM", "qwen3_5_text", "stateline.models.qwen3_5:build"),
     Architecture("Qwen3_5ForConditionalGeneration", "qwen3_5", "stateline.models.qwen3_5:build"),
-    Architecture(
-        "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", "stateline.models.qwen3_5:build_moe_text"
-    ),
+    Architecture("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", "stateline.models.qwen3_5:build_moe"),
     Architecture(
         "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", "stateline.models.qwen3_5:build_moe"
     ),

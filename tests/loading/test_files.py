@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from stateline.errors import ModelLoadError
+from stateline import LLM, ModelLoadError
 from stateline.loading.files import ModelFiles
 
 
@@ -37,6 +37,7 @@ def test_a_config_saved_on_windows_loads(tmp_path, encoding):
         ('{\n"a": 1,\n}', "config.json is not valid JSON .*line [23]"),
         ("", "config.json is not valid JSON"),
         (b'{"a": "\xe9"}', "config.json is not valid JSON"),
+        ("version https://git-lfs.github.com/spec/v1\n", "config.json is a Git LFS pointer"),
         ("[1]", "config.json must hold a JSON object"),
     ],
 )
@@ -65,9 +66,54 @@ def test_the_home_folder_is_expanded(tmp_path, monkeypatch):
 
 
 def test_a_file_in_place_of_the_folder_is_refused(tmp_path):
-    (tmp_path / "model.gguf").touch()
+    (tmp_path / "model.safetensors").touch()
     with pytest.raises(ModelLoadError, match="Give the folder"):
-        ModelFiles.open(str(tmp_path / "model.gguf"))
+        ModelFiles.open(str(tmp_path / "model.safetensors"))
+
+
+def test_a_gguf_file_is_named(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    for name in (tmp_path / "model.gguf", "someone/tiny-GGUF:Q4_K_M"):
+        with pytest.raises(ModelLoadError, match=r"is in GGUF.*safetensors model"):
+            LLM(name)
+
+
+@pytest.mark.parametrize("beside", [{}, {"config.json": '{"model_type": "llama"}'}])
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"tiny.Q8_0.gguf": "GGUF"}, "is in GGUF"),
+        (
+            {"adapter_config.json": '{"base_model_name_or_path": "someone/base"}'},
+            "is an adapter for someone/base.*merge_and_unload",
+        ),
+    ],
+)
+def test_a_folder_in_another_format_is_named(tmp_path, files, beside, message):
+    opened = folder_with(tmp_path, files | beside)
+    with pytest.raises(ModelLoadError, match=message):
+        LLM(tmp_path)
+    with pytest.raises(ModelLoadError, match=message):
+        opened.weight_files("auto")
+
+
+@pytest.mark.parametrize(
+    ("processor", "expected"), [('{"image_processor": {"age": "new"}}', "new"), ("{}", "old")]
+)
+def test_the_newer_format_of_image_processor_wins(tmp_path, processor, expected):
+    files = {"preprocessor_config.json": '{"age": "old"}', "processor_config.json": processor}
+    assert folder_with(tmp_path, files).image_processor_config == {"age": expected}
+
+
+def test_shards_without_their_index_are_named(tmp_path):
+    with pytest.raises(ModelLoadError, match="but not the index"):
+        folder_with(tmp_path, {"model-00001-of-00002.safetensors": ""}).weight_files("auto")
+
+
+def test_a_broken_link_is_not_taken_for_an_absent_file(tmp_path):
+    (tmp_path / "generation_config.json").symlink_to("../../blobs/0")
+    with pytest.raises(ModelLoadError, match=r"is a link to \.\./\.\./blobs/0, which is missing"):
+        _ = ModelFiles.open(str(tmp_path)).generation_config
 
 
 @pytest.mark.parametrize("name", ["", "/no/such/folder", "./missing", "two words"])

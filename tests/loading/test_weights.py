@@ -113,16 +113,70 @@ def test_a_tied_weight_is_stored_under_either_name_or_both(folder, tensors, name
     assert_same(load(edit_config(folder, tie_word_embeddings=True)), tensors)
 
 
-def test_a_tied_head_that_differs_from_the_embedding_is_refused(folder, tensors):
-    save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(ModelLoadError, match=r"different values.*must not tie"):
-        load(edit_config(folder, tie_word_embeddings=True))
-
-
-def test_stored_rope_frequencies_are_skipped(folder, tensors):
-    buffers = {"model.layers.1.self_attn.rotary_emb.inv_freq": torch.ones(4)}
-    save_file(tensors | buffers, folder / "model.safetensors")
+@FORMATS
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.1.self_attn.rotary_emb.inv_freq",
+        "model.layers.1.self_attn.rotary_emb.cos_cached",
+        "model.rotary_emb.sin_cached",
+        "model.position_ids",
+        "model.layers.1.self_attn.k_scale",
+        "model.layers.1.self_attn.o_proj._extra_state",
+        "v_head.summary.weight",
+    ],
+)
+def test_tensors_that_no_output_depends_on_are_skipped(folder, tensors, name, filename, save):
+    save(tensors | {name: torch.ones(4)}, folder / filename)
     assert_same(load(folder), tensors)
+
+
+def test_transformer_engines_state_need_not_be_a_tensor(folder, tensors):
+    torch.save(tensors | {"lm_head._extra_state": None}, folder / "pytorch_model.bin")
+    assert_same(load(folder), tensors)
+
+
+def test_a_bias_that_the_config_lacks_is_skipped_only_if_it_is_zero(folder, tensors):
+    name, bias = KEY.replace(".weight", ".bias"), torch.zeros(32)
+    save_file(tensors | {name: bias}, folder / "model.safetensors")
+    assert_same(load(folder), tensors)
+    bias[7] = 0.5
+    save_file(tensors | {name: bias}, folder / "model.safetensors")
+    with pytest.raises(ModelLoadError, match=f"1 unused: {name}"):
+        load(folder)
+
+
+@pytest.mark.parametrize("prefix", ["model.language_model.", ""])
+def test_qwens_vision_tower_and_mtp_head_are_skipped_under_any_prefix(checkpoint, tmp_path, prefix):
+    source = checkpoint("qwen3_5")
+    stored = {
+        name.replace("model.visual.", f"{prefix}visual."): tensor
+        for name, tensor in load_file(source / "model.safetensors").items()
+    }
+    assert any(name.startswith(f"{prefix}visual.") for name in stored)
+    save_file(stored | {f"{prefix}mtp.fc.weight": torch.ones(4, 8)}, tmp_path / "model.safetensors")
+    shutil.copy(source / "config.json", tmp_path)
+    assert_same(load(tmp_path), load(source))
+
+
+def test_qwens_prefix_may_be_saved_three_times(checkpoint, tmp_path):
+    source = checkpoint("qwen3_5")
+    stored = {
+        name.replace("language_model.", "language_model." * 3): tensor
+        for name, tensor in load_file(source / "model.safetensors").items()
+    }
+    assert any(name.count("language_model") == 3 for name in stored)
+    save_file(stored, tmp_path / "model.safetensors")
+    shutil.copy(source / "config.json", tmp_path)
+    assert_same(load(tmp_path), load(source))
+
+
+def test_an_adapter_saved_inside_its_model_is_named(folder, tensors):
+    stored = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
+    stored[f"base_model.model.{KEY[:-7]}.lora_A.default.weight"] = torch.ones(4, 64)
+    save_file(stored, folder / "model.safetensors")
+    with pytest.raises(ModelLoadError, match=r"LoRA adapter that isn't merged.*merge_and_unload"):
+        load(folder)
 
 
 def test_every_mismatch_is_named_at_once_before_anything_is_allocated(folder, tensors):

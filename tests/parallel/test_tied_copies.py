@@ -6,16 +6,35 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from stateline import ModelLoadError
-from tests.checkpoints import edit_config
-from tests.engine.parity import make_llm
+from stateline.layers.weight import weights_of
+from tests.checkpoints import edit_config, random_prompts
+from tests.engine.parity import assert_matches_oracle, engine_of, scored
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_one_value_that_differs_is_found(checkpoint, tmp_path, ranks):
-    folder = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+@pytest.mark.parametrize(("tensor", "stages"), [(2, 1), (1, 3), (2, 2)])
+def test_a_head_that_differs_on_one_rank_is_used(checkpoint, tmp_path, split_llm, tensor, stages):
+    untied = shutil.copytree(checkpoint("llama"), tmp_path / "untied")
+    tensors = load_file(untied / "model.safetensors")
+    tensors[HEAD][:200] = tensors[EMBEDDING][:200]
+    save_file(tensors, untied / "model.safetensors", {"format": "pt"})
+    tied = edit_config(shutil.copytree(untied, tmp_path / "tied"), tie_word_embeddings=True)
+
+    llm = split_llm(tied, tensor, pipeline_parallel_size=stages)
+    assert_matches_oracle(untied, llm.generate(random_prompts(20), scored(3), use_tqdm=False))
+    for worker in engine_of(llm).worker.workers if stages > 1 else ():
+        decoder = worker.model.decoder
+        tables = {decoder.embedding, decoder.head} & set(weights_of(decoder))
+        held = sum(len(table.data) for table in tables)
+        assert held == (decoder.stage.is_first or decoder.stage.is_last) * 256 // tensor
+
+
+def test_one_value_that_differs_in_another_copy_is_found(checkpoint, tmp_path, split_llm):
+    folder = shutil.copytree(checkpoint("bart"), tmp_path / "model")
     tensors = load_file(folder / "model.safetensors")
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
-    tensors["lm_head.weight"][-1, -1] += 1
+    copy = tensors["model.encoder.embed_tokens.weight"] = tensors["model.shared.weight"].clone()
+    copy[-1, -1] += 1
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(ModelLoadError, match="different values"):
-        make_llm(edit_config(folder, tie_word_embeddings=True), tensor_parallel_size=ranks)
+        split_llm(folder)

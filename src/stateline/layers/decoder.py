@@ -16,7 +16,7 @@ from stateline.layers.norm import RMSNorm
 from stateline.layers.relay import EncoderRelay
 from stateline.layers.rope import Rope, RopeAngles
 from stateline.layers.vocabulary import Vocabulary
-from stateline.layers.weight import Weight
+from stateline.layers.weight import Weight, weights_of
 
 # What passes from block to block, each [token, width]: the last block's output, the residual
 # stream, and the embeddings if a block reads them.
@@ -92,6 +92,17 @@ class Decoder(nn.Module):
         self.blocks = self.blocks[blocks]
         if self.encoder:
             self.encoder = EncoderRelay(self.encoder, stage, like=self.head)
+
+    def untie_head(self, name: str) -> None:
+        """Give a tied model a head of its own, stored as `name`, and sharded as the embedding."""
+        embedding = self.embedding
+        rows, width = embedding.whole_shape
+        self.head = self.outputs.table = Weight({name: rows}, width)
+        self.head.keep(embedding.share)
+        if not self.stage.is_last:
+            self.head.drop()
+        if not self.stage.is_first and embedding not in weights_of(self.blocks):
+            embedding.drop()
 
     def defer_last_if_tokenwise(self) -> None:
         """For a finished model: until then, a plug-in may still change the block."""

@@ -1,19 +1,29 @@
 """Downloads from the Hugging Face hub into its cache, which also serves when offline."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    errors,
+    hf_hub_download,
+    list_repo_files,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils.tqdm import tqdm
 
 from stateline.errors import ModelLoadError
 
 SMALL_FILES = [
     "config.json",
+    "adapter_config.json",
     "generation_config.json",
+    "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
     "preprocessor_config.json",
     "processor_config.json",
     "tokenizer*",
@@ -30,7 +40,7 @@ SMALL_FILES = [
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One commit of a hub repository, and the folder where its files land."""
+    """One commit of a hub repository, and the folder where its small files land."""
 
     name: str
     folder: Path
@@ -38,32 +48,70 @@ class Snapshot:
 
     @classmethod
     def with_small_files(cls, name: str, revision: str | None, cache_dir: str | None) -> "Snapshot":
+        download = partial(
+            snapshot_download, name, revision=revision, cache_dir=cache_dir, tqdm_class=_NoBar
+        )
         with _explained(name, revision):
-            folder = snapshot_download(
-                name,
-                revision=revision,
-                cache_dir=cache_dir,
-                allow_patterns=SMALL_FILES,
-                tqdm_class=_NoBar,
-            )
+            try:
+                folder = download(allow_patterns=SMALL_FILES)
+            except errors.LocalEntryNotFoundError as error:
+                # Offline, take what is cached. Whoever needs a file checks for it with `lacks`.
+                try:
+                    folder = download(allow_patterns=[], local_files_only=True)
+                except errors.LocalEntryNotFoundError:
+                    raise error from error.__cause__
         return cls(name, Path(folder), cache_dir)
 
-    def fetch(self, filename: str) -> bool:
-        """Downloads one file, with a progress bar. False if the repository doesn't have it."""
-        # Pinning the commit keeps weights and config together when the branch moves on.
-        commit = self.folder.name
-        with _explained(self.name, commit):
+    @property
+    def commit(self) -> str:
+        """Pinning it keeps weights and config together when the branch moves on."""
+        return self.folder.name
+
+    def cached(self, filename: str) -> Path | None:
+        """Look a file up in this process's cache, which on a rank may not be that of `folder`."""
+        path = try_to_load_from_cache(self.name, filename, self.cache_dir, self.commit)
+        return Path(path) if isinstance(path, str) else None
+
+    def lacks(self, pattern: str) -> bool:
+        """Whether the repository is known to have such a file that `folder` doesn't."""
+        try:
+            snapshot_download(
+                self.name,
+                revision=self.commit,
+                cache_dir=self.folder.parents[2],
+                allow_patterns=[pattern],
+                local_files_only=True,
+            )
+        except errors.LocalEntryNotFoundError:
+            return self.folder.is_dir()
+        return False
+
+    def fetch(self, filename: str) -> Path | None:
+        """Download one file, with a progress bar. Return None if the repository doesn't have it."""
+        with _explained(self.name, self.commit):
             try:
-                hf_hub_download(self.name, filename, revision=commit, cache_dir=self.cache_dir)
+                return Path(
+                    hf_hub_download(
+                        self.name, filename, revision=self.commit, cache_dir=self.cache_dir
+                    )
+                )
             except errors.RemoteEntryNotFoundError:
-                return False
+                return None
             except errors.LocalEntryNotFoundError as error:
                 # A mirror's 404 lacks the hub's error header, and is reported as a cache miss.
                 cause = error.__cause__
                 if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
-                    return False
+                    return None
+                # Had the repository such a small file, it would be cached or known to be missing.
+                if filename in SMALL_FILES and not self.lacks(filename):
+                    return None
                 raise
-        return True
+
+    def filenames(self) -> list[str]:
+        """List the repository, to explain a failure. Empty if the hub can't be reached."""
+        with suppress(ModelLoadError), _explained(self.name, self.commit):
+            return list_repo_files(self.name, revision=self.commit)
+        return []
 
 
 class _NoBar(tqdm):

@@ -1,18 +1,33 @@
 """Pairs a checkpoint's tensors with those that a model declares, and names every mismatch."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 
-import torch
 from torch import Tensor
 
 from stateline.errors import ModelLoadError
 from stateline.layers.weight import Index, weights_of
-from stateline.loading.formats import StoredTensor
+from stateline.loading.diagnosis import MERGE_ADAPTER
+from stateline.loading.formats import StoredTensor, bits
 from stateline.models import Model
 
 EXAMPLES_SHOWN = 4
+# What tools store beside a model's weights, and no output depends on.
+_HARMLESS = re.compile(
+    r"""
+    (.*\.)?(
+        rotary_(pos_)?emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)  # RoPE's tables
+        | position_ids
+        | _extra_state          # Transformer Engine's records of FP8 training
+        | (k|v|kv)_scale        # for a KV cache in FP8
+    )
+    | v_head\..*                # the value head of TRL's reinforcement learning
+    """,
+    re.VERBOSE,
+)
 
 
 def match_tensors(
@@ -22,17 +37,11 @@ def match_tensors(
 
     Every rank checks the whole model's names and shapes, but reads only the values that it holds.
     """
-    copies: dict[str, list[StoredTensor]] = defaultdict(list)
-    for tensor in _unstack(model, stored):
-        if not model.ignores(tensor.name):
-            copies[model.declared_name(tensor.name)].append(tensor)
-    shapes = {
-        name: (rows, *weight.whole_shape[1:])
-        for weight in (*weights_of(model.decoder), *model.elsewhere)
-        for name, rows in weight.segments.items()
-        if name in copies or not weight.optional
-    }
-
+    copies = by_declared_name(model, stored)
+    shapes = _declared_shapes(model, copies)
+    if any(".lora_A." in name for name in copies.keys() - shapes.keys()):
+        raise ModelLoadError(f"{source} holds a LoRA adapter that isn't merged. {MERGE_ADAPTER}")
+    copies = {name: of for name, of in copies.items() if name in shapes or not _is_harmless(of[0])}
     _check_dtypes([tensor for name in copies if name in shapes for tensor in copies[name]], source)
     _check_names_and_shapes(shapes, copies, source)
     for weight in weights_of(model.decoder):
@@ -41,6 +50,31 @@ def match_tensors(
                 for index, _ in weight.pieces(first_row, rows):
                     _check_equal(copies[name], index, source)
     return {name: tensors[0] for name, tensors in copies.items()}
+
+
+def is_complete(model: Model, stored: Iterable[StoredTensor]) -> bool:
+    """Whether every weight of the model is among these tensors, in its right shape."""
+    copies = by_declared_name(model, stored)
+    shapes = _declared_shapes(model, copies)
+    return all(name in copies and copies[name][0].shape == shapes[name] for name in shapes)
+
+
+def by_declared_name(model: Model, stored: Iterable[StoredTensor]) -> dict[str, list[StoredTensor]]:
+    """Group the tensors that aren't ignored. A tied weight may have several copies."""
+    copies = defaultdict(list)
+    for tensor in _unstack(model, stored):
+        if not model.ignores(tensor.name):
+            copies[model.declared_name(tensor.name)].append(tensor)
+    return dict(copies)
+
+
+def _declared_shapes(model: Model, stored_names: Container[str]) -> dict[str, tuple[int, ...]]:
+    return {
+        name: (rows, *weight.whole_shape[1:])
+        for weight in (*weights_of(model.decoder), *model.elsewhere)
+        for name, rows in weight.segments.items()
+        if name in stored_names or not weight.optional
+    }
 
 
 def _unstack(model: Model, stored: Iterable[StoredTensor]) -> Iterator[StoredTensor]:
@@ -64,7 +98,15 @@ def _unstack(model: Model, stored: Iterable[StoredTensor]) -> Iterator[StoredTen
                 read, scales = partial(read_part, tensor.read, **place), tensor.scales
                 if scales:
                     scales = scales._replace(read=partial(read_part, scales.read, **place))
-                yield StoredTensor(name, (rows, width), tensor.dtype, read, scales)
+                yield replace(tensor, name=name, shape=(rows, width), read=read, scales=scales)
+
+
+def _is_harmless(tensor: StoredTensor) -> bool:
+    """Whether the model computes the same without this tensor, which it doesn't declare."""
+    if not tensor.in_index or _HARMLESS.fullmatch(tensor.name):
+        return True
+    # Some quantisers give every projection a bias, which stays behind as zeros.
+    return tensor.name.endswith(".bias") and not bits(tensor.read()).any()
 
 
 def _check_dtypes(tensors: list[StoredTensor], source: str) -> None:
@@ -102,11 +144,11 @@ def _check_names_and_shapes(
 def _check_equal(copies: list[StoredTensor], index: Index, source: str) -> None:
     first, *others = copies
     for other in others:
-        if not torch.equal(first.read()[index], other.read()[index]):
+        if not first.equals(other, index):
             raise ModelLoadError(
                 f"{source} stores one weight twice, as {first.name} and {other.name}, with "
-                "different values. If they are the embedding and the output head, the config "
-                "must not tie them; otherwise download or copy the model again."
+                "different values. If they are the embedding and the output head, set "
+                "tie_word_embeddings to false; otherwise download or copy the model again."
             )
 
 

@@ -13,9 +13,12 @@ from stateline.kernels.interface.fp8 import ScaledMatrix
 from stateline.kernels.torch.fp8 import widen
 from stateline.layers.matrix import Matrix
 from stateline.layers.weight import Weight, weights_of
+from stateline.loading import zeros
+from stateline.loading.checkpoint import read_checkpoint
 from stateline.loading.files import ModelFiles
-from stateline.loading.formats import StoredScales, StoredTensor, list_tensors
+from stateline.loading.formats import StoredScales, StoredTensor
 from stateline.loading.matching import match_tensors
+from stateline.loading.tying import untie_if_stored_apart
 from stateline.models import Model
 from stateline.quantization import filling
 from stateline.quantization.declaring import Fp8Model, as_stored
@@ -28,13 +31,12 @@ def load_weights(
     model: Model, files: ModelFiles, load_format: str, device: torch.device, dtype: torch.dtype
 ) -> None:
     """Checks every name and shape first, then copies this rank's share of each tensor in turn."""
-    weights = weights_of(model.decoder)
-    if load_format == "dummy":
-        _allocate(weights, device, dtype)
+    sources = None if load_format == "dummy" else _find_sources(model, files, load_format)
+    weights = weights_of(model.decoder)  # only now, since the checkpoint may have untied the head
+    _allocate(weights, device, dtype)
+    if sources is None:
         _fill_at_random(weights, device)
     else:
-        sources = _find_sources(model, files, load_format)
-        _allocate(weights, device, dtype)
         _copy(sources, weights, dtype)
     for weight in weights:
         if weight.arrange and _is_narrow(weight):
@@ -44,7 +46,9 @@ def load_weights(
 
 
 def _find_sources(model: Model, files: ModelFiles, load_format: str) -> dict[str, StoredTensor]:
-    stored = [tensor for path in files.weight_files(load_format) for tensor in list_tensors(path)]
+    stored = read_checkpoint(model, files, load_format)
+    zeros.check_ends_of_files(model, stored)
+    untie_if_stored_apart(model, stored)
     if not isinstance(model, Fp8Model):
         return match_tensors(model, stored, files.name)
     sources = match_tensors(model, attach_scales(stored, model.scheme, files.name), files.name)
@@ -81,6 +85,8 @@ def _copy(sources: dict[str, StoredTensor], weights: list[Weight], dtype: torch.
             stored = sources[name].read()
             for weight, first_row in targets[name]:
                 _fill(weight, name, first_row, stored, sources[name].scales)
+                for index, _ in weight.pieces(first_row, len(stored)):
+                    zeros.check_rows(sources[name], stored, index)
             advance(sizes[name])
 
 

@@ -23,5 +23,6 @@ def write_image_model(folder: Path) -> Path:
     tokenizer = AutoTokenizer.from_pretrained(write_byte_tokenizer(folder))
     tokenizer.add_tokens("<|image|>", special_tokens=True)
     tokenizer.save_pretrained(folder)
+    (folder / "chat_template.jinja").unlink()  # Llama 3.2 Vision has only the older format
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     return write_mllama(folder, image_token=MARK)

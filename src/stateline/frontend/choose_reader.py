@@ -1,13 +1,10 @@
 """Chooses the reader that a model's config calls for."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from stateline.config import EngineConfig
 from stateline.errors import ModelLoadError
 from stateline.frontend.defaults import overridden
 from stateline.frontend.readers import SourceReader, TextReader
-from stateline.loading.files import ModelFiles, read_json
+from stateline.loading.files import ModelFiles
 from stateline.plan import ModelFacts
 
 
@@ -18,7 +15,7 @@ def choose_reader(engine: EngineConfig, files: ModelFiles, facts: ModelFacts) ->
         from stateline.frontend.image_reader import ImageReader
         from stateline.frontend.tiles import PUBLISHED
 
-        preprocessor = _find_preprocessor(files)
+        preprocessor = files.image_processor_config
         if preprocessor is None and engine.load_format == "dummy":
             preprocessor = PUBLISHED
         return ImageReader(facts, config, preprocessor)
@@ -30,13 +27,3 @@ def choose_reader(engine: EngineConfig, files: ModelFiles, facts: ModelFacts) ->
             "Set model_type or is_encoder_decoder in config.json."
         )
     return TextReader(facts)
-
-
-def _find_preprocessor(files: ModelFiles) -> Mapping[str, Any] | None:
-    """Published models have the first file, and transformers 5 saves a processor as the second."""
-    for name in ("preprocessor_config.json", "processor_config.json"):
-        path = files.folder / name
-        if path.is_file() or (files.snapshot and files.snapshot.fetch(name)):
-            content = read_json(path)
-            return content.get("image_processor") if name == "processor_config.json" else content
-    return None

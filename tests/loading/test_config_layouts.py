@@ -11,6 +11,7 @@ from stateline.models import build_model
 from tests.checkpoints import edit_config, random_prompts
 from tests.engine.parity import assert_matches_oracle, make_llm, scored
 from tests.families.delta_net import write_qwen
+from tests.verify.faults import run_verify
 
 
 def config_of(folder):
@@ -22,11 +23,23 @@ def shapes(config, overrides=None):
     return [(weight.segments, weight.shape) for weight in weights]
 
 
+def flat_copy(source, folder):
+    names = {"architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe"}
+    return edit_config(shutil.copytree(source, folder), **names)
+
+
 def test_a_flat_config_under_the_multimodal_name(tmp_path):
     saved = write_qwen("qwen3_5_moe_text", tmp_path / "saved")
-    flat = shutil.copytree(saved, tmp_path / "flat")
-    edit_config(flat, architectures=["Qwen3_5MoeForConditionalGeneration"])
-    assert_matches_oracle(saved, make_llm(flat).generate(random_prompts(20), scored(3)))
+    llm = make_llm(flat_copy(saved, tmp_path / "flat"))
+    assert_matches_oracle(saved, llm.generate(random_prompts(20), scored(3)))
+
+
+@pytest.mark.slow
+def test_verify_reads_a_flat_config(tmp_path):
+    saved = write_qwen("qwen3_5_moe_text", tmp_path / "saved")
+    report = run_verify(flat_copy(saved, tmp_path / "flat"), "float32")
+    assert report.reference.startswith("transformers")
+    assert report.verdict == "match"
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "mllama"])

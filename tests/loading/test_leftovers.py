@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from stateline import ModelLoadError
 from tests.checkpoints import edit_config
 from tests.loading.test_weights import FORMATS, HEAD, KEY, assert_same, load
+from tests.verify.faults import run_verify
 
 
 @pytest.fixture
@@ -109,3 +110,10 @@ def test_an_adapter_beside_the_weights_is_mentioned(tmp_path, new, caplog):
     (tmp_path / "adapter_config.json").write_text("{}")
     assert_same(load(tmp_path), new)
     assert "also holds an adapter, which isn't applied" in caplog.text
+
+
+@pytest.mark.slow
+def test_verify_reads_the_same_set_as_the_engine(tmp_path, new, old):
+    save_file(new, tmp_path / "model.safetensors")
+    write_shards(tmp_path, {name: old[name] for name in old if name != HEAD})
+    assert run_verify(tmp_path, "float32").verdict == "match"

@@ -5,6 +5,7 @@ Each is gone from memory before the next one loads.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -17,6 +18,7 @@ from stateline.frontend.tokenizer import Tokenizer
 from stateline.frontend.tokenizer_files import load_tokenizer
 from stateline.layers.experts import Experts
 from stateline.layers.weight import weights_of
+from stateline.loading.checkpoint import read_checkpoint
 from stateline.loading.files import ModelFiles
 from stateline.models import Model, build_model
 from stateline.plan import ModelFacts
@@ -106,9 +108,8 @@ def _choose_reference(
         why = "transformers has no such model"
     else:
         device = _first_with_room(devices, model)
-        return transformers_reference.TransformersReference(
-            files, translated, config.load_format, device
-        )
+        tensors = partial(read_checkpoint, model, files, config.load_format)
+        return transformers_reference.TransformersReference(files, translated, tensors, device)
     longest = max(len(prompt.token_ids) + length for prompt, length in cases)
     return OwnReference(config, _first_with_room(devices, model), longest, why)
 

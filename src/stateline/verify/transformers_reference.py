@@ -3,7 +3,7 @@
 import copy
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from stateline.frontend.prompts import Prompt
 from stateline.loading.files import ModelFiles
-from stateline.loading.formats import list_tensors
+from stateline.loading.formats import StoredTensor
 from stateline.loading.hub import first_line
 from stateline.verify import noise
 from stateline.verify.corrections import correct_config, correct_model
@@ -33,12 +33,16 @@ def knows(model_type: object) -> bool:
 
 class TransformersReference(Reference):
     def __init__(
-        self, files: ModelFiles, config: dict[str, Any], load_format: str, device: str
+        self,
+        files: ModelFiles,
+        config: dict[str, Any],
+        list_tensors: Callable[[], list[StoredTensor]],
+        device: str,
     ) -> None:
         self.name = f"transformers {transformers.__version__}"
         self._files = files
         self._config = config
-        self._load_format = load_format
+        self._list_tensors = list_tensors
         self._device = device
         self._model: Any = None
 
@@ -104,9 +108,8 @@ class TransformersReference(Reference):
 
     def _read_weights(self) -> dict[str, Tensor]:
         """From the engine's own files, which transformers might not choose or find."""
-        paths = self._files.weight_files(self._load_format)
         rename = translate_mamba_name if self._config["model_type"] in _MAMBAS else str
-        return {rename(each.name): each.read() for path in paths for each in list_tensors(path)}
+        return {rename(each.name): each.read() for each in self._list_tensors()}
 
     def _inputs(self, prompt: Prompt, token_ids: list[int]) -> dict[str, Tensor]:
         tokens = torch.tensor([token_ids])
@@ -123,7 +126,8 @@ class TransformersReference(Reference):
 
         from stateline.frontend.images import read_image
 
-        processor: Any = transformers.MllamaImageProcessorPil.from_pretrained(self._files.folder)
+        settings = self._files.image_processor_config or {}
+        processor: Any = transformers.MllamaImageProcessorPil.from_dict(settings)
         pictures = [read_image("An image", given) for given in prompt.images]
         inputs = dict(processor([pictures], return_tensors="pt"))
         (tile_counts,) = inputs.pop("num_tiles")

@@ -10,6 +10,7 @@ from typing import Any
 from stateline.frontend.defaults import overridden
 
 _LAYER_LISTS = ("layer_types", "layers_block_type", "hybrid_override_pattern")
+_QWENS = ("qwen3_5", "qwen3_5_moe")
 # From the options of state-spaces/mamba's two layers, with their defaults.
 _SHARED_OPTIONS = {
     "conv_kernel": ("d_conv", 4),
@@ -31,8 +32,11 @@ def translate_config(stored: Mapping[str, Any], overrides: Mapping[str, Any]) ->
     config = overridden(stored, overrides)
     if "model_type" not in config and "n_layer" in config:
         return _from_native(config)
+    is_flat = "hidden_size" in config and not config.get("text_config")
+    if is_flat and config.get("model_type") in _QWENS:
+        config["model_type"] += "_text"  # transformers would give a flat config its default sizes
     text = config
-    if "text_config" in config:  # an override may leave the section's name out
+    if config.get("text_config"):  # an override may leave the section's name out
         outer = {key: value for key, value in overrides.items() if not key.endswith("_config")}
         overrides = outer | overrides.get("text_config", {})
         text = config["text_config"] = config["text_config"] | overrides

@@ -18,6 +18,7 @@ from stateline.distributed import Group, Ranks
 from stateline.layers.weight import weights_of
 from stateline.loading import weights as loading
 from stateline.loading.files import ModelFiles
+from stateline.loading.formats import list_tensors
 from stateline.models import build_model, most_stages
 from stateline.worker.worker import Worker
 from tests.families import families
@@ -91,12 +92,15 @@ def test_no_other_cuts_leave_less_on_the_fullest_stage(checkpoint, kind):
 
 
 def test_each_tensor_is_read_by_one_stage(checkpoint, monkeypatch):
-    files, list_tensors, read = files_of(checkpoint("mllama")), loading.list_tensors, []
+    files, read = files_of(checkpoint("mllama")), []
 
     def noting(tensor):
         return replace(tensor, read=lambda: read.append(tensor.name) or tensor.read())
 
-    monkeypatch.setattr(loading, "list_tensors", lambda path: map(noting, list_tensors(path)))
+    stored = list(map(noting, list_tensors(files.folder / "model.safetensors")))
+    monkeypatch.setattr(loading, "read_checkpoint", lambda *_: stored)
+    # Every stage looks for damage, in one value of the embedding, the head and the last tensor.
+    monkeypatch.setattr(loading.zeros, "check_ends_of_files", lambda *_: None)
     for stage in stages_of(files.config, 3):
         loading.load_weights(stage, files, "auto", torch.device("cpu"), torch.float32)
     assert sorted(read) == sorted(load_file(files.folder / "model.safetensors"))

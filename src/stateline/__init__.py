@@ -3,7 +3,9 @@
 from typing import TYPE_CHECKING
 
 from stateline.errors import (
+    ContextLengthError,
     EngineDeadError,
+    GenerationError,
     InvalidArgumentError,
     ModelLoadError,
     NotEnoughMemoryError,
@@ -20,7 +22,9 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
+    "ContextLengthError",
     "EngineDeadError",
+    "GenerationError",
     "InvalidArgumentError",
     "Logprob",
     "ModelLoadError",

@@ -141,3 +141,14 @@ def test_each_request_gets_its_own_number_of_logprobs(llm, model):
 def test_values_that_float32_cannot_hold_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         SamplingParams(**options)
+
+
+def test_logprob_token_ids_are_reported_with_their_ranks(llm, model):
+    asked = [7, 3, 120]
+    (output,) = generate(llm, SamplingParams(max_tokens=3, seed=1, logprob_token_ids=asked))
+    rows = oracle_rows(model, output)
+    for token, entries, row in zip(output.token_ids, output.logprobs, rows, strict=True):
+        assert list(entries) == list(dict.fromkeys([token, *asked]))
+        for token_id, entry in entries.items():
+            assert entry.logprob == pytest.approx(row[token_id].item(), abs=1e-3)
+            assert entry.rank == (row > row[token_id]).sum() + 1

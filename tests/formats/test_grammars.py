@@ -198,6 +198,17 @@ def test_a_slow_grammar_delays_nobody_and_an_abort_ends_its_work(bench):
     eventually(lambda: not trial.is_running())
 
 
+def test_a_cheap_grammar_waits_for_no_costly_ones(bench):
+    costly = [bench.add(Form(regex=SLOW.regex + str(index)))[0] for index in range(8)]
+    (cheap,) = bench.add(Form(regex="cheap"))
+    while not cheap.finish_reason:
+        bench.step()
+    assert cheap.finish_reason == "stop" and bench.engine.stats().waiting >= 6
+    for output in costly:
+        bench.engine.abort(output.request_id)
+    eventually(lambda: not trials())
+
+
 def test_compiling_has_a_time_limit(bench, monkeypatch):
     monkeypatch.setattr("stateline.grammar.compiler.MAX_SECONDS", 1)
     assert "takes more than 1 seconds" in bench.run(SLOW)[0].error

@@ -1,7 +1,8 @@
 """Compiles grammars in threads. llguidance releases the GIL meanwhile, so the steps go on.
 
 A grammar's cost isn't known until it has been compiled. So each starts in a queue that allows it a
-moment of CPU time, and moves to a slower queue if it needs more. Cheap ones never wait for costly.
+moment of CPU time, and moves to a slower queue if it needs more. Within a queue, short grammars
+overtake long ones.
 """
 
 import math
@@ -12,7 +13,9 @@ import tempfile
 import time
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from queue import PriorityQueue
 
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -24,16 +27,26 @@ from stateline.structured_outputs import StructuredOutputsParams
 
 MAX_SECONDS = 10
 # For each queue: the seconds of CPU time that a grammar may take there, and how many run at once.
-QUEUES = ((0.25, 2), (1.5, 1), (math.inf, 1))
+QUEUES = ((0.3, 2), (1.5, 1), (math.inf, 1))
 
 _TRIAL = Path(__file__).with_name("trial.py")
 _POLL_SECONDS = 0.005
+_YIELD_SECONDS_PER_CHARACTER = 1e-3  # how much later a grammar may come, and still overtake
 _MAX_ERROR_LENGTH = 500  # llguidance quotes the grammar
 
 Compilation = Future[LLMatcher]  # it can be cancelled until it is done
 
 
+@dataclass(order=True)
+class _Task:
+    due: float
+    params: StructuredOutputsParams = field(compare=False)
+    compilation: Compilation = field(compare=False)
+
+
 class Compiler:
+    """Turns grammars into matchers for one tokenizer."""
+
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         """Building the tokenizer's trie holds the GIL, for up to a second or so."""
         try:
@@ -46,25 +59,29 @@ class Compiler:
             raise InvalidArgumentError(
                 f"Structured output can't work with this tokenizer: {error}"
             ) from error
-        self._queues = [ThreadPoolExecutor(threads, "grammar") for _, threads in QUEUES]
+        self._queues = [PriorityQueue[_Task]() for _ in QUEUES]
+        self._threads = [ThreadPoolExecutor(threads, "grammar") for _, threads in QUEUES]
 
     def start(self, params: StructuredOutputsParams) -> Compilation:
-        compilation = Compilation()
-        self._queues[0].submit(self._take_turn, params, compilation, 0)
-        return compilation
+        due = time.monotonic() + len(repr(params)) * _YIELD_SECONDS_PER_CHARACTER
+        self._enqueue(task := _Task(due, params, Compilation()), 0)
+        return task.compilation
 
-    def _take_turn(
-        self, params: StructuredOutputsParams, compilation: Compilation, queue: int
-    ) -> None:
-        if compilation.cancelled():
+    def _enqueue(self, task: _Task, queue: int) -> None:
+        self._queues[queue].put(task)
+        self._threads[queue].submit(self._run_next, queue)
+
+    def _run_next(self, queue: int) -> None:
+        task = self._queues[queue].get()
+        if (compilation := task.compilation).cancelled():
             return
         with suppress(InvalidStateError):  # it was cancelled meanwhile
             try:
-                text = definition(params, self._is_special)
+                text = definition(task.params, self._is_special)
                 if _try_apart(text, compilation, cpu_seconds=QUEUES[queue][0]):
                     compilation.set_result(self._compile(text))
                 elif not compilation.cancelled():
-                    self._queues[queue + 1].submit(self._take_turn, params, compilation, queue + 1)
+                    self._enqueue(task, queue + 1)
             except Exception as error:  # for the requests that wait for it
                 compilation.set_exception(error)
 

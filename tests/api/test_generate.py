@@ -172,6 +172,7 @@ def changed(**attributes):
         ({"prompt": "Hi", "multi_modal_data": {"image": 0}}, GREEDY, "multi_modal_data"),
         ("Hi", SamplingParams(logit_bias={256: 1}), "logit_bias"),
         ("Hi", SamplingParams(stop_token_ids=[256]), "stop_token_ids"),
+        ("Hi", SamplingParams(logprob_token_ids=[256]), "logprob_token_ids"),
         ("Hi", SamplingParams(logprobs=257), "logprobs"),
         ("Hi", changed(temperature=math.nan), "temperature"),
         ("Hi", changed(max_token=1), "max_token"),

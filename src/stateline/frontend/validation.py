@@ -69,6 +69,7 @@ def _checked_copy(given: object, vocab_size: int, tokenizer: Tokenizer | None) -
         if structured.grammar:
             params.structured_outputs = replace(structured, grammar=as_lark(structured.grammar))
     check_in_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size)
+    check_in_vocabulary("logprob_token_ids", params.logprob_token_ids or (), vocab_size)
     check_in_vocabulary("logit_bias", params.logit_bias or (), vocab_size)
     check_in_vocabulary("logprob_token_ids", params.logprob_token_ids or (), vocab_size)
     params.logprobs = _logprob_count("logprobs", params.logprobs, vocab_size)

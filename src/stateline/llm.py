@@ -66,6 +66,8 @@ class LLM:
         A prompt is a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A dict may add
         `"multi_modal_data": {"image": images}` and a `"cache_salt"`. An encoder-decoder also takes
         `{"encoder_prompt": prompt, "decoder_prompt": prompt}`.
+
+        A request that fails while it runs has `finish_reason="error"`, and the others go on.
         """
         checks.other_arguments(
             "generate", others, _FIXED_IN_GENERATE, ["sampling_params", "use_tqdm"]

@@ -9,6 +9,7 @@ from stateline.driver import Driver
 from stateline.engine.core import Engine
 from tests.api.image_model import write_image_model
 from tests.api.processes import run_python
+from tests.api.test_failures import write_poisoned_model
 from tests.api.text_model import SMALL, write_text_model
 from tests.encoders import picture
 
@@ -175,3 +176,25 @@ def test_an_overlong_message_costs_no_history(stateline, model, llm, monkeypatch
 def test_a_cut_answer_names_the_limit_that_cut_it(stateline, model, caplog, length, flag):
     stateline("generate", model, "a" * length, *FLAGS)
     assert caplog.messages[-1].endswith(f"See {flag}.")
+
+
+def test_a_failed_request_is_never_shown_as_an_answer(stateline, checkpoint, tmp_path, monkeypatch):
+    model = write_poisoned_model(checkpoint, tmp_path)
+    poisoned = "\u0200"  # its first byte is the token whose embedding is NaN
+    run = stateline("generate", model, poisoned, *FLAGS)
+    assert (run.status, run.out) == (1, "\n") and "NaN" in run.err.splitlines()[-1]
+
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"{poisoned}\nHi\n"))
+    assert stateline("chat", model, *FLAGS)[:2] == (1, "\n")
+
+    terminal = io.StringIO(f"{poisoned}\nHi\n")
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdin", terminal)
+    run = stateline("chat", model, *FLAGS)
+    assert (run.status, run.out) == (0, "\n" + answer(LLM(model, **SMALL), "Hi") + "\n")
+
+
+def test_the_models_settings_fill_in_for_flags(stateline, checkpoint, tmp_path, llm):
+    folder = write_text_model(checkpoint("bamba"), tmp_path, do_sample=False, max_new_tokens=12)
+    run = stateline("generate", folder, "Hi", *FLAGS[: len(SMALL)], "--ignore-eos")
+    assert run.out == llm.generate("Hi", GREEDY)[0].outputs[0].text + "\n"

@@ -11,8 +11,9 @@ pytest.importorskip("lm_eval")
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
-from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
+from stateline.errors import GenerationError, InvalidArgumentError, UnsupportedArgumentError
 from stateline.integrations.lm_eval import StatelineLM
+from tests.api.test_failures import write_poisoned_model
 from tests.api.text_model import write_text_model
 from tests.frontend.tiny_tokenizers import BOS, END_OF_TURN, write_byte_tokenizer
 
@@ -159,6 +160,15 @@ def test_a_missing_extra_is_explained(stateline, folder, monkeypatch):
     run = stateline("eval", folder, "--tasks", "gsm8k")
     assert run.status == 1
     assert "pip install --upgrade lm-eval" in run.err
+
+
+def test_a_failed_request_is_never_scored(checkpoint, tmp_path):
+    model = StatelineLM(write_poisoned_model(checkpoint, tmp_path), **SETTINGS)
+    poisoned = "\u0200"  # its first byte is the token whose embedding is NaN
+    with pytest.raises(GenerationError, match=r"1 of 2 requests failed.*NaN"):
+        model.loglikelihood(requests(("Fine", "."), (poisoned, ".")))
+    with pytest.raises(GenerationError, match="NaN"):
+        model.generate_until(requests((poisoned, {"until": ["."], "max_gen_toks": 2})))
 
 
 @pytest.mark.slow  # lm-eval reads thousands of task files as it starts

@@ -9,7 +9,7 @@ import typer
 from stateline.arguments import check_arguments
 from stateline.cli.flags import Flags, ImageFiles, Model, with_shared_flags
 from stateline.console import console, logger
-from stateline.errors import InvalidArgumentError
+from stateline.errors import GenerationError, InvalidArgumentError
 from stateline.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -88,6 +88,10 @@ def chat(
             _stream(driver, job)
         except KeyboardInterrupt:
             logger.info("Interrupted.")
+        except GenerationError:
+            if not sys.stdin.isatty():
+                raise
+            continue  # the driver has logged the cause, and the turn is left out of the history
         history = [*kept, {"role": "assistant", "content": job.settled_text()}]
 
 
@@ -135,19 +139,21 @@ def _read_message() -> str | None:
 
 
 def _stream(driver: "Driver", job: "Job") -> None:
-    shown = 0
+    shown, completion = 0, job.output.outputs[0]
 
     def show_new_text() -> None:
         nonlocal shown
-        text = job.settled_text()
-        print(text[shown:], end="", flush=True)
-        shown = len(text)
+        if completion.finish_reason != "error":
+            text = job.settled_text()
+            print(text[shown:], end="", flush=True)
+            shown = len(text)
 
     try:
         driver.run([job], on_step=show_new_text)
     finally:
         print(flush=True)
-    completion = job.output.outputs[0]
+    if completion.finish_reason == "error":
+        raise GenerationError(f"The answer is incomplete. {completion.stop_reason}")
     if completion.finish_reason == "length":
         count = len(completion.token_ids)
         is_full = len(job.output.prompt_token_ids) + count == driver.facts.max_model_len

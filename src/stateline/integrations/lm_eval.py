@@ -10,7 +10,7 @@ from stateline import checks
 from stateline.arguments import check_arguments
 from stateline.console import logger, progress
 from stateline.driver import Driver
-from stateline.errors import InvalidArgumentError, StatelineError
+from stateline.errors import GenerationError, InvalidArgumentError, StatelineError
 from stateline.frontend.chat import render_conversations
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.readers import SourceReader
@@ -214,6 +214,12 @@ class StatelineLM(TemplateLM):
         jobs = self._driver.prepare(prompts, params)
         with progress(activity, len(jobs), enabled=not quietly) as advance:
             self._driver.run(jobs, on_finished=advance)
+        completions = [each for job in jobs for each in job.output.outputs]
+        if causes := [each.stop_reason for each in completions if each.finish_reason == "error"]:
+            raise GenerationError(
+                f"{len(causes)} of {len(completions)} requests failed, so nothing is scored. "
+                f"{causes[0]}"
+            )
         return [job.output for job in jobs]
 
 

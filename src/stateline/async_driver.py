@@ -14,7 +14,7 @@ from stateline.engine.messages import EngineStats, Update
 from stateline.errors import EngineDeadError, GenerationError, InvalidArgumentError, StatelineError
 from stateline.frontend.base import Frontend
 from stateline.frontend.job import Job
-from stateline.frontend.tokenizer import ConcurrentTokenizer
+from stateline.frontend.lengths import SERVER_LIMITS
 from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.files import ModelFiles
 from stateline.outputs import Metric, RequestOutput
@@ -83,7 +83,8 @@ class AsyncDriver(Frontend):
         except BaseException:
             self._engine.close()
             raise
-        self.tokenizer = self.tokenizer and ConcurrentTokenizer(self.tokenizer)
+        if self.tokenizer:
+            self.tokenizer.limits = SERVER_LIMITS
         self.stats = EngineStats(running=0, waiting=0, arena_usage=0.0, preemptions=0)
         self.failure: str | None = None
         self.observer: Observer | None = None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tokenizers.decoders import ByteLevel, DecodeStream
 
 from stateline.errors import InvalidArgumentError
-from stateline.frontend.lengths import SERVER_LIMITS, Limits, Truncation, too_long
+from stateline.frontend.lengths import Limits, Truncation, too_long
 from stateline.frontend.special_tokens import SpecialTokens, share_model
 from stateline.frontend.windows import first_tokens, last_tokens
 from stateline.grammar.vocabulary import Vocabulary
@@ -25,7 +25,7 @@ class EncodeOptions(NamedTuple):
 class Tokenizer:
     """Wraps a transformers tokenizer. Threads may share one, and encoding releases the GIL."""
 
-    limits = Limits()
+    limits = Limits()  # none, unless requests share the process
     context_length: int | None = None  # the longest prompt; set once the engine has chosen it
 
     def __init__(self, pretrained: Any) -> None:
@@ -153,16 +153,6 @@ class Tokenizer:
             raise InvalidArgumentError(
                 f"The chat template refused the conversation: {first_line(error)}."
             ) from error
-
-
-class ConcurrentTokenizer(Tokenizer):
-    """The tokenizer of a server, where requests share memory and time, and so have limits."""
-
-    limits = SERVER_LIMITS
-
-    def __init__(self, loaded: Tokenizer) -> None:
-        super().__init__(loaded.pretrained)
-        self.context_length = loaded.context_length
 
 
 def _check_unicode(name: str, text: str) -> None:

@@ -73,9 +73,11 @@ def test_other_settings_are_refused_by_name(key, value):
 
 
 def test_a_default_gives_way_to_the_request():
-    defaults = SamplingParams(min_tokens=10, stop="\n")
-    assert over_defaults(defaults, max_tokens=2).min_tokens == 2
-    assert over_defaults(defaults, detokenize=False).stop == []
+    defaults = SamplingParams(min_tokens=10, stop="\n", logit_bias={1: -100, 2: -100})
+    assert over_defaults(defaults, stop="", logit_bias={}) == defaults
+    assert over_defaults(defaults, max_tokens=2, stop=".", logit_bias={2: 1}) == SamplingParams(
+        min_tokens=2, max_tokens=2, stop=".", logit_bias={1: -100, 2: 1}
+    )
 
 
 def test_an_added_token_that_isnt_special_can_be_an_eos(chat_tokenizer):

@@ -107,8 +107,8 @@ def over_defaults(defaults: SamplingParams, **given: Any) -> SamplingParams:
     """Return a request's settings over the model's. A default gives way to what was asked for."""
     if (max_tokens := given.get("max_tokens")) is not None:
         given.setdefault("min_tokens", min(defaults.min_tokens, max_tokens))
-    if given.get("detokenize") is False:
-        given.setdefault("stop", None)
+    given["stop"] = given.get("stop") or defaults.stop  # some clients send "" or [] for none
+    given["logit_bias"] = (defaults.logit_bias or {}) | (given.get("logit_bias") or {})
     return replace(defaults, **given)
 
 

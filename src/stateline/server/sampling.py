@@ -1,10 +1,10 @@
 """Turns a request's fields into sampling parameters."""
 
-from dataclasses import replace
 from typing import Any
 
 from stateline import checks
 from stateline.errors import InvalidArgumentError
+from stateline.frontend.defaults import over_defaults
 from stateline.sampling_params import SamplingParams
 from stateline.server import limits
 from stateline.server.bodies import Generation, Sampling
@@ -21,8 +21,7 @@ def sampling_params(
     if body.logprob_token_ids and chosen["logprobs"] is None:
         raise FieldError("logprob_token_ids", "logprob_token_ids needs logprobs too.")
     given = body.model_dump(include=_FIELDS, exclude_none=True)
-    given["stop"] = body.stop or None  # some clients send "" for none
-    params = replace(defaults, **(given | chosen))
+    params = over_defaults(defaults, **(given | chosen))
     for count in (params.logprobs, params.prompt_logprobs):
         checks.integer("The number of log-probabilities", count or 0, high=max_logprobs)
     stop_length = sum(map(len, params.stop))

@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -175,7 +176,13 @@ def test_the_next_forward_pass_starts_before_a_step_is_waited_for(bench, monkeyp
 
 
 def trials():
-    return [child for child in psutil.Process().children() if "trial.py" in str(child.cmdline())]
+    children = psutil.Process().children()
+    return [child for child in children if "trial.py" in str(_command_of(child))]
+
+
+def _command_of(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.cmdline()
 
 
 def eventually(condition):

@@ -23,6 +23,7 @@ from tests.server.running import ENVIRONMENT, ON_CPU, STATELINE
 
 CHAT = "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
+FILLING = [{"role": "user", "content": "x" * 43}]  # leaves a few tokens of the context
 TOOLS = [{"type": "function", "function": {"name": "now"}}]
 # The first release wrote these results, for these requests.
 VERSION_1 = Path(__file__).with_name("batch_version_1")
@@ -158,7 +159,24 @@ def test_joined_files_may_come_through_a_pipe_and_go_through_a_link(folder, tmp_
 def test_utf_16_is_refused_with_the_remedy(batch, encoding):
     batch.source.write_text(line("a", prompt="Hi").decode() + "\r\n", encoding)
     log = batch.fail()
-    assert "UTF-16" in log and "Save it as UTF-8" in log and not batch.target.exists()
+    assert "UTF-16" in log and "save it as UTF-8" in log and not batch.target.exists()
+
+
+@pytest.mark.parametrize(("in_array", "indent"), [(True, None), (True, 2), (False, 2)])
+def test_json_that_isnt_in_lines_is_refused_with_the_remedy(batch, in_array, indent):
+    requests = list(map(json.loads, prompts("ab")))
+    values = [requests] if in_array else requests
+    batch.write(*(json.dumps(value, indent=indent).encode() for value in values))
+    log = batch.fail()
+    assert "No line of" in log and "jq -c" in log and not batch.target.exists()
+
+
+@pytest.mark.parametrize("line_end", ["\r\n", "\r", "\n \n"])
+def test_only_line_ends_part_requests(batch, line_end):
+    names = ["a\u2028b", "c\x85d", "é"]
+    requests = (json.dumps(json.loads(each), ensure_ascii=False) for each in prompts(names))
+    batch.source.write_bytes(line_end.join(requests).encode())
+    assert [(row["custom_id"], row["error"]) for row in batch.run()] == [(n, None) for n in names]
 
 
 @pytest.mark.parametrize("excess", [1, 2, 3, 500])
@@ -332,7 +350,7 @@ def test_a_flag_makes_stale_the_answers_that_it_bears_on(batch, folder, flag, va
         line("text", prompt="Hi"),
         line("chat", CHAT, messages=HI),
         line("tools", CHAT, messages=HI, tools=TOOLS, tool_choice="none"),
-        line("endless", CHAT, messages=HI, max_tokens=None, ignore_eos=True),
+        line("endless", CHAT, messages=FILLING, max_tokens=None, ignore_eos=True),
     )
     first, flags = batch.run(), [flag, folder if value is None else value]
     assert [row["error"] for row in first] == [None] * 4
@@ -547,5 +565,5 @@ def test_a_disk_that_fills_leaves_whole_rows(batch):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_is_named(batch):
-    batch.write(b"{}")
+    batch.write(line("bad"))
     assert "Error: Can't write /dev/full: No space" in batch.fail("-o", "/dev/full")

@@ -44,10 +44,11 @@ class InputFile:
         file.seek(0)
         if "\0" in file.read(4):
             raise InvalidArgumentError(
-                f"{path} isn't UTF-8 text: it has NUL bytes, as UTF-16 does. Save it as UTF-8, "
-                "for example with `iconv -f UTF-16 -t UTF-8`."
+                f"{path} isn't UTF-8 text: it has NUL bytes, as UTF-16 and compressed files do. "
+                "Unpack it, or save it as UTF-8, for example with `iconv -f UTF-16 -t UTF-8`."
             )
         self._hashes = array("q", map(hash, self._read()))
+        self._check_is_batch()
 
     @classmethod
     @contextmanager
@@ -84,6 +85,22 @@ class InputFile:
             raise StatelineError(
                 f"{self._path} changed during the run, so some of its lines are unanswered. "
                 "Run again once it is complete, which will resume."
+            )
+
+    def _check_is_batch(self) -> None:
+        """Refuse a file in another format, which would get a misleading error for every line."""
+        first_error = None
+        for line in self._read():
+            try:
+                line.parse()
+                return
+            except StatelineError as error:
+                first_error = first_error or f"Line {line.number}: {error}"
+        if first_error:
+            raise InvalidArgumentError(
+                f"No line of {self._path} is a request. Each must be a whole JSON object with a "
+                "custom_id, as `jq -c '.[]'` makes of an array, and `jq -c .` of indented "
+                f"objects. {first_error}"
             )
 
     def _read(self) -> Iterator[Line]:

@@ -115,6 +115,7 @@ def listening(process):
     return {end.laddr for end in process.net_connections() if end.status == psutil.CONN_LISTEN}
 
 
+@pytest.mark.slow
 def test_ranks_answer_over_tcp_and_never_show_the_secret(folder, monkeypatch, caplog, capfd):
     """As between machines."""
     monkeypatch.setattr("stateline.executor.machines.ThisMachine.engine_host", LOOPBACK)
@@ -131,6 +132,7 @@ def test_ranks_answer_over_tcp_and_never_show_the_secret(folder, monkeypatch, ca
     wait_until(lambda: listening(psutil.Process()) <= before, 30)
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_joins_fails_start_up(folder, monkeypatch):
     from stateline.executor.remote import RemoteWorkers
 

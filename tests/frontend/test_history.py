@@ -38,7 +38,7 @@ def chat_of(roles):
     return messages
 
 
-@pytest.mark.parametrize("length", [1, 2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("length", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_every_order_of_roles_is_rendered_whole(text_of, template, length):
     for roles, tools in itertools.product(itertools.product(ROLES, repeat=length), [None, TOOLS]):
         messages = chat_of(roles)

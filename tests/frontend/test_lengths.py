@@ -88,6 +88,12 @@ def test_a_large_chat_never_reaches_the_template(
         render_conversations(messages, tokenizer, tools=tools, chat_template=STRICT)
 
 
+def test_markers_count_towards_the_limit_of_characters(chat_tokenizer):
+    tokenizer = limited(chat_tokenizer, Limits(characters=4000))
+    with pytest.raises(ContextLengthError, match="once escaped"):
+        render_conversations([say("user", "<" * 3000)], tokenizer, chat_template=STRICT)
+
+
 @pytest.mark.parametrize("name", ["chat_tokenizer", "piece_tokenizer"])
 def test_windows_give_the_tokens_of_the_whole_text(request, monkeypatch, name):
     tokenizer, rng = request.getfixturevalue(name), random.Random(0)

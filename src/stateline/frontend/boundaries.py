@@ -6,7 +6,7 @@ from stateline.frontend.messages import Message
 from stateline.frontend.rendered_chat import RenderedChat
 
 
-def find_boundaries(chat: RenderedChat, token_count: int) -> tuple[int, ...]:
+def find_boundaries(chat: RenderedChat) -> tuple[int, ...]:
     """Templates move and rewrite things, so this asks the template: it renders another question,
     and the next turn, and sees how much of the chat each one keeps."""
     messages, text = chat.messages, chat.rendering
@@ -24,6 +24,6 @@ def find_boundaries(chat: RenderedChat, token_count: int) -> tuple[int, ...]:
     # Each is counted from its near end. A token may straddle it, so one more is left out.
     positions = (
         chat.count_tokens(0, opening) - 1,
-        token_count - chat.count_tokens(history, len(text)) - 1 if history else 0,
+        len(chat.token_ids) - chat.count_tokens(history, len(text)) - 1 if history else 0,
     )
     return tuple(position for position in positions if position > 0)

@@ -100,13 +100,12 @@ def _render(
     encoding: EncodeOptions,
 ) -> Prompt:
     messages, images = _read_conversation(name, conversation, tokenizer, options)
-    chat = RenderedChat(name, messages, options, tokenizer)
-    token_ids = chat.encode(encoding)
+    chat = RenderedChat(name, messages, options, tokenizer, encoding)
     opens_message = not options["continue_final_message"]
-    prompt = Prompt(chat.text, token_ids, images, opens_message=opens_message)
-    if encoding.truncation and len(token_ids) > encoding.truncation.tokens:
+    prompt = Prompt(chat.text, chat.token_ids, images, opens_message=opens_message)
+    if encoding.truncation and len(chat.token_ids) > encoding.truncation.tokens:
         return truncated(prompt, encoding.truncation, tokenizer)
-    return prompt._replace(boundaries=find_boundaries(chat, len(token_ids)))
+    return prompt._replace(boundaries=find_boundaries(chat))
 
 
 def _read_conversation(

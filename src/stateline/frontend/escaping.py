@@ -42,6 +42,7 @@ class Escaper:
         self._after, self._before = markers
         self._markers = [*markers, *map(_as_json, markers)]
         self.has_marked = False
+        self.marked_length = len(text) + sum(map(text.count, self._rules.openers))  # roughly
 
     def mark_message(self, message: Message) -> Message:
         kept = _MODELS_OWN if message["role"] == "assistant" else ()

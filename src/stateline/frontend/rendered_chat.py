@@ -21,23 +21,20 @@ class RenderedChat:
     """
 
     def __init__(
-        self, name: str, messages: list[Message], options: Mapping[str, Any], tokenizer: Tokenizer
+        self,
+        name: str,
+        messages: list[Message],
+        options: Mapping[str, Any],
+        tokenizer: Tokenizer,
+        encoding: EncodeOptions,
     ) -> None:
         self._name, self._options, self._tokenizer = name, options, tokenizer
         self._escaper: Escaper | None = None
         self.messages = messages
         self.text = self.rendering = tokenizer.render_chat(messages, options)
-        tokenizer.check_characters(name, len(self.text))
-        self._found = self._find_special_tokens()
-        if self._found:
-            self._escape(only_if_needed=True)
-
-    def encode(self, options: EncodeOptions) -> list[int]:
-        token_ids = self._encode(self.rendering, options)
-        if self._escaper is None and self._has_unspelt_special_tokens(token_ids, options):
-            self._escape(only_if_needed=False)
-            return self._encode(self.rendering, options)
-        return token_ids
+        # This comes first, so that a chat that is too long is refused before more is spent on it.
+        self.token_ids = self._encode(self.text, encoding)
+        self._escape_if_needed(encoding)
 
     def count_tokens(self, start: int, end: int) -> int:
         """Return how many tokens a part of `rendering` has by itself."""
@@ -67,24 +64,25 @@ class RenderedChat:
             raise too_long(self._tokenizer.context_length, finding)
         return found
 
-    def _escape(self, *, only_if_needed: bool) -> None:
-        specials, template = self._tokenizer.special_tokens, self._options["chat_template"]
-        escaper = Escaper(specials, template, self.text, set(self._found))
+    def _escape_if_needed(self, encoding: EncodeOptions) -> None:
+        tokenizer, found = self._tokenizer, self._find_special_tokens()
+        template = self._options["chat_template"]
+        escaper = Escaper(tokenizer.special_tokens, template, self.text, set(found))
+        tokenizer.check_characters(f"{self._name}, once escaped,", escaper.marked_length)
         messages = [escaper.mark_message(message) for message in self.messages]
         options = {
             key: value if key in _NOT_VARIABLES else escaper.mark(value)
             for key, value in self._options.items()
         }
-        rendering = self.text
-        if escaper.has_marked:
-            rendering = self._tokenizer.render_chat(messages, options)
-        if only_if_needed and (not escaper.has_marked or escaper.genuine(rendering) == self._found):
-            return
-        self._escaper, self._options = escaper, options
-        self.messages, self.rendering, self.text = messages, rendering, escaper.unmarked(rendering)
+        rendering = tokenizer.render_chat(messages, options) if escaper.has_marked else self.text
+        is_forged = escaper.has_marked and escaper.genuine(rendering) != found
+        # A tokenizer that normalises text can make a special token of a look-alike, as a wide "<".
+        if is_forged or self._count_special_ids(encoding) > len(found):
+            self._escaper, self._options, self.messages = escaper, options, messages
+            self.rendering, self.text = rendering, escaper.unmarked(rendering)
+            self.token_ids = self._encode(rendering, encoding)
 
-    def _has_unspelt_special_tokens(self, token_ids: list[int], options: EncodeOptions) -> bool:
-        """A tokenizer that normalises text can make one of a look-alike, such as a wide "<"."""
-        added = self._tokenizer.added_ids if options.add_special_tokens else ()
-        is_special = self._tokenizer.special_tokens.ids.difference(added).__contains__
-        return sum(map(is_special, token_ids)) > len(self._found)
+    def _count_special_ids(self, encoding: EncodeOptions) -> int:
+        added = self._tokenizer.added_ids if encoding.add_special_tokens else ()
+        special_ids = self._tokenizer.special_tokens.ids.difference(added)
+        return sum(map(special_ids.__contains__, self.token_ids))

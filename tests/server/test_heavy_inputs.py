@@ -1,6 +1,7 @@
 """Beside a heavy input, small requests are answered promptly, and the server stays small."""
 
 import json
+import select
 import socket
 import threading
 import time
@@ -53,10 +54,11 @@ def two_full_batches(server, held):
 
 
 def costly_schemas(server, held):
-    for index in range(8):
-        schema = {"type": "string", "pattern": f"^{'a?' * 100_000}{index}$"}
-        held.enter_context(server.begin(ONE_TOKEN | {"structured_outputs": {"json": schema}}))
-    wait_until(lambda: server.metric("num_requests_waiting") >= 8)
+    schemas = [{"type": "string", "pattern": f"^{'a?' * 100_000}{index}$"} for index in range(8)]
+    bodies = [ONE_TOKEN | {"structured_outputs": {"json": schema}} for schema in schemas]
+    connections = [held.enter_context(server.begin(body)) for body in bodies]
+    (first, *_), _, _ = select.select(connections, [], [])  # its trial has run to the end
+    assert b"Simplify it" in rest_of(first)
 
 
 def a_huge_header(server, _):

@@ -70,6 +70,16 @@ def test_the_engines_death_fails_open_requests_and_the_server(bare):
     assert "ended by signal 9" in bare.log.read_text()
 
 
+@pytest.mark.slow
+def test_a_stopped_engine_fails_open_requests_and_the_server(bare):
+    plain = bare.begin(ENDLESS)
+    bare.wait_for(running=1)
+    bare.engine.suspend()
+    response = rest_of(plain)
+    assert response.startswith(b"HTTP/1.1 503") and b"silent for 30 s" in response
+    assert bare.process.wait(60) == 1 and has_ended(bare.engine)
+
+
 def test_the_engines_death_during_a_drain_fails_the_server(bare):
     endless = bare.begin(ENDLESS)
     bare.wait_for(running=1)

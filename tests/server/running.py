@@ -87,14 +87,14 @@ class Server:
             is_json = response.headers["content-type"] == "application/json"
             return response.status, json.loads(text) if is_json else text
 
-    def begin(self, body, length=None, key=KEY) -> socket.socket:
-        """Send a completion's request, and read nothing."""
+    def begin(self, body, length=None, key=KEY, path="/v1/completions") -> socket.socket:
+        """Send a request, and read nothing."""
         data = json.dumps(body).encode()
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         connection.connect(("127.0.0.1", self.port))
         head = (
-            f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {key}\r\n"
+            f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {key}\r\n"
             f"Connection: close\r\nContent-Length: {length or len(data)}\r\n\r\n"
         )
         connection.sendall(head.encode() + data)

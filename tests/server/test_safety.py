@@ -149,10 +149,10 @@ def test_connections_may_outnumber_the_soft_limit_on_open_files(server):
 
 def test_short_requests_overtake_a_long_prompts_tokenising(server):
     overtook = 0
-    with server.begin({"prompt": "word " * 1_000_000}) as long:
+    with server.begin({"prompt": "word " * 200_000}, path="/tokenize") as long:
         while overtook < 10 and not select.select([long], [], [], 0)[0]:
             overtook += server.send("/tokenize", {"prompt": "Hi"})[0] == 200
-        assert b" 400 " in long.recv(100)
+        assert b" 200 " in long.recv(100)
     assert overtook == 10
 
 

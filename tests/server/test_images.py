@@ -104,11 +104,11 @@ def test_a_bad_source_gets_400(seeing, root, host, url, words):
     assert "/outside" not in host.asked
 
 
-def test_more_marks_than_images_get_400(seeing):
+def test_a_mark_with_no_image_gets_400_unless_it_is_a_users_text(seeing):
+    status, content = seeing.send("/v1/completions", {"prompt": "<|image|>Hi"})
+    assert status == 400 and "0 image(s) and 1 image token(s)" in content["error"]["message"]
     messages = showing(data_url(CAT), "<|image|>")
-    status, content = seeing.send("/v1/chat/completions", {"messages": messages})
-    assert status == 400 and "2 image token(s)" in content["error"]["message"]
-    assert seeing.send("/v1/completions", {"prompt": "Hi"})[0] == 200
+    assert seeing.send("/v1/chat/completions", {"messages": messages, "max_tokens": 1})[0] == 200
 
 
 def test_a_logged_prompt_stays_text_on_one_line(seeing):

@@ -12,6 +12,7 @@ from stateline.errors import InvalidArgumentError
 MAX_CHARACTERS = 2**18  # of a schema, a regex, a grammar, or all the choices together
 MAX_SCHEMA_NESTING = 64
 MAX_CHOICES = 4096
+MAX_TAGS = 16
 
 THINK_START, THINK_END = "<think>", "</think>"
 # "open": the prompt has begun one. "optional": the output may begin with one.
@@ -36,6 +37,7 @@ class StructuredOutputsParams:
     json_object: bool
     disable_any_whitespace: bool
     think_block: ThinkBlock | None  # free text that comes before the constrained part
+    tags: tuple[str, ...]  # a Lark grammar's tag_0, tag_1, ...: special tokens, or else text
 
     def __init__(
         self,
@@ -47,6 +49,7 @@ class StructuredOutputsParams:
         *,
         disable_any_whitespace: bool = False,
         think_block: ThinkBlock | None = None,
+        tags: Iterable[str] = (),
         **others: object,
     ) -> None:
         known = (field.name for field in fields(self))
@@ -54,7 +57,7 @@ class StructuredOutputsParams:
         forms = {
             "json": None if json is None else _schema_text(json),
             "regex": None if regex is None else _bounded_text("regex", regex),
-            "choice": None if choice is None else _choices(choice),
+            "choice": None if choice is None else _texts("choice", choice, 1, MAX_CHOICES),
             "grammar": None if grammar is None else _bounded_text("grammar", grammar),
             "json_object": json_object is not None and checks.flag("json_object", json_object),
         }
@@ -67,7 +70,10 @@ class StructuredOutputsParams:
             checks.one_of("think_block", think_block, get_args(ThinkBlock))
         checks.flag("disable_any_whitespace", disable_any_whitespace)
         vars(self).update(
-            forms, disable_any_whitespace=disable_any_whitespace, think_block=think_block
+            forms,
+            disable_any_whitespace=disable_any_whitespace,
+            think_block=think_block,
+            tags=_texts("tags", tags, 0, MAX_TAGS if grammar else 0),
         )
 
 
@@ -86,11 +92,12 @@ def _bounded_text(name: str, value: object) -> str:
     return text
 
 
-def _choices(given: object) -> tuple[str, ...]:
-    choices = checks.items("choice", given, "a list of strings")
-    checks.integer("The number of choices", len(choices), 1, MAX_CHOICES)
-    _bounded_text("choice", "".join(checks.text("Each of choice", each) for each in choices))
-    return tuple(choices)
+def _texts(name: str, given: object, fewest: int, most: int) -> tuple[str, ...]:
+    texts = checks.items(name, given, "a list of strings")
+    checks.integer(f"The number of strings in {name}", len(texts), fewest, most)
+    if texts:
+        _bounded_text(name, "".join(checks.text(f"Each of {name}", each) for each in texts))
+    return tuple(texts)
 
 
 def _schema_text(given: object) -> str:

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import socket
+import sys
 import time
 from contextlib import suppress
 
@@ -37,7 +38,7 @@ SCHEMA = {
     "$defs": {"pet": {"enum": ["cat", "dög"]}},
 }
 VALUES = [{"pet": pet, "age": age} for pet in ("cat", "dög") for age in (1, 22)]
-SLOW = Form(regex="a?" * 100_000)
+SLOW = Form(regex=r"(?i:\p{Any})" * 4000)  # it takes time, and little memory
 
 
 class Bench:
@@ -221,6 +222,14 @@ def test_compiling_has_a_time_limit(bench, monkeypatch):
     assert "takes more than 1 seconds" in bench.run(SLOW)[0].error
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_compiling_has_a_memory_limit_that_large_schemas_fit(bench):
+    properties = {f"p{i}": {"type": "string"} for i in range(3000)}
+    large = {"type": "object", "properties": properties, "required": list(properties)}
+    assert not bench.run(Form(json=large), max_tokens=1)[0].error
+    assert "more than 64 MiB" in bench.run(Form(regex="a?" * 20_000))[0].error
+
+
 CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(12_000)) + 'r12000: "a"'
 
 
@@ -229,7 +238,7 @@ CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(12_000)) 
     [
         (Form(regex="(a"), "unclosed group"),
         (Form(json={"type": "text"}), "text"),
-        (Form(json={"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (Form(json={"type": "string", "pattern": r"(a)\1"}), "backreferences"),
         (Form(grammar=CHAIN), "too long a chain"),
         (Form(grammar=CHAIN, think_block="open"), "too long a chain"),
         (Form(grammar='start: "ab" x\nx: ' + " | ".join(f'"c" "{i}"' for i in range(3000))), "any"),

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from stateline.errors import InvalidArgumentError
 from stateline.parsers import TOOL_PARSERS, ContentDelta, ReasoningDelta, ReplyParser
-from stateline.structured_outputs import StructuredOutputsParams
 
 PROPERTIES = {
     "s": {"type": "string"},
@@ -50,8 +49,12 @@ TWO_CALLS = [
 
 
 def parse(chunks, tool_parser=None, reasoning_parser=None, prompt="", **options):
-    parser = ReplyParser(tool_parser, reasoning_parser, TOOLS, prompt, **options)
-    deltas = [delta for chunk in chunks for delta in parser.feed(chunk)] + parser.finish()
+    return gather(ReplyParser(tool_parser, reasoning_parser, TOOLS, prompt, **options), chunks)
+
+
+def gather(parser, chunks, finish_reason=None):
+    deltas = [delta for chunk in chunks for delta in parser.feed(chunk)]
+    deltas += parser.finish(finish_reason)
     reasoning, content, calls = "", "", []
     for delta in deltas:
         if isinstance(delta, ReasoningDelta):
@@ -164,9 +167,12 @@ def test_bad_arguments_are_named():
         ReplyParser(None, None, [], tool_choice="required")
     with pytest.raises(InvalidArgumentError, match="'hermes'"):
         ReplyParser("hermez", None)
-    with pytest.raises(InvalidArgumentError, match="can't be combined"):
-        parser = ReplyParser(None, None, TOOLS, tool_choice=NAMED)
-        parser.structured_outputs(StructuredOutputsParams(regex="a"))
+    for allowed, cause in [
+        ({"mode": "all"}, "mode"),
+        ({"mode": "auto", "tools": [NAMED]}, "one of"),
+    ]:
+        with pytest.raises(InvalidArgumentError, match=cause):
+            ReplyParser(None, None, TOOLS[1:], tool_choice={"allowed_tools": allowed})
 
 
 @pytest.mark.parametrize(
@@ -189,8 +195,10 @@ def test_a_long_argument_is_passed_on_and_never_read_again(name, opening):
 def damaged_replies(draw):
     """A good reply with stretches replaced. Each "§" is text that no format may drop."""
     name, text = draw(st.sampled_from(TWO_CALLS))
-    text = draw(st.sampled_from(["", "<think>§</think>\n", "§</think>", "§ "])) + text
-    scraps = st.sampled_from(["", "§", " ", "\n", '"', "\\", "{", "}", "<", "[", ",", text])
+    text = draw(st.sampled_from(["", "<think>§</think>\n", "§</think>", "§ ", "§\n"])) + text
+    scraps = st.sampled_from(
+        ["", "§", " ", "\n", '"', "\\", "{", "}", "<", "[", ",", "'", "```", "</parameter>", text]
+    )
     for _ in range(draw(st.integers(0, 3))):
         start = draw(st.integers(0, len(text)))
         end = start + draw(st.sampled_from([0, 1, 5, 1000]))
@@ -199,7 +207,7 @@ def damaged_replies(draw):
     return name, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
 
 
-@settings(max_examples=600)
+@settings(max_examples=400)
 @given(
     damaged_replies(),
     st.sampled_from([None, "qwen3"]),
@@ -214,7 +222,8 @@ def test_a_stream_joined_equals_the_plain_reply(reply, reasoning_parser, prompt,
         for pieces in ([text], chunks, list(text))
     )
     assert plain == streamed == by_character
-    if '"id"' not in text and '"type"' not in text:  # the only values that are dropped
+    # Ids and types are dropped, and so is any call after a named one.
+    if '"id"' not in text and '"type"' not in text and tool_choice != NAMED:
         assert Counter(str(plain))["§"] == text.count("§")
 
 

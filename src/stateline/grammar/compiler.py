@@ -22,6 +22,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.notation import definition
+from stateline.grammar.trial import MEMORY_BYTES
 from stateline.grammar.vocabulary import Vocabulary
 from stateline.structured_outputs import StructuredOutputsParams
 
@@ -77,7 +78,7 @@ class Compiler:
             return
         with suppress(InvalidStateError):  # it was cancelled meanwhile
             try:
-                text = definition(task.params, self._is_special)
+                text = definition(task.params, self._special_id)
                 if _try_apart(text, compilation, cpu_seconds=QUEUES[queue][0]):
                     compilation.set_result(self._compile(text))
                 elif not compilation.cancelled():
@@ -85,9 +86,9 @@ class Compiler:
             except Exception as error:  # for the requests that wait for it
                 compilation.set_exception(error)
 
-    def _is_special(self, tag: str) -> bool:
+    def _special_id(self, tag: str) -> int | None:
         first, *others = self.tokenizer.tokenize_str(tag, parse_special=True)
-        return not others and self.tokenizer.is_special_token(first)
+        return first if not others and self.tokenizer.is_special_token(first) else None
 
     def _compile(self, text: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
@@ -120,7 +121,8 @@ def _try_apart(text: str, compilation: Compilation, cpu_seconds: float) -> bool:
         raise InvalidArgumentError(f"it takes more than {MAX_SECONDS} seconds. Simplify it.")
     if trial.returncode < 0:
         raise InvalidArgumentError(
-            "it is too large, or its rules refer to each other in too long a chain. Simplify it."
+            f"it needs more than {MEMORY_BYTES >> 20} MiB of memory, or its rules refer to each "
+            "other in too long a chain. Simplify it."
         )
     if trial.returncode:
         raise subprocess.CalledProcessError(trial.returncode, command)

@@ -5,14 +5,13 @@ import re
 from collections.abc import Callable
 
 from stateline.errors import InvalidArgumentError
+from stateline.grammar.composition import Schema
+from stateline.grammar.keywords import for_llguidance
 from stateline.structured_outputs import THINK_END, THINK_START, StructuredOutputsParams
 
 MAX_GBNF_RULES = 1000  # their conversion takes quadratic time
 
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
-# Given room for any amount of space, a model that wants to say something else fills it for ever.
-_SPACED = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}
-_COMPACT = {"whitespace_flexible": False}
 
 
 def as_lark(grammar: str) -> str:
@@ -32,30 +31,64 @@ def as_lark(grammar: str) -> str:
         raise InvalidArgumentError(f"The GBNF grammar can't be read: {error}.") from None
 
 
-def definition(params: StructuredOutputsParams, is_special: Callable[[str], bool]) -> str:
-    """`is_special` says whether a tag is a special token, which no text in a grammar matches."""
-    grammars = [{"name": "answer", **_answer(params)}]
+def definition(params: StructuredOutputsParams, special_id: Callable[[str], int | None]) -> str:
+    """`special_id` gives a tag's id if it is a special token, which no text can match."""
+    if params.json or params.json_object:
+        answer: dict[str, object] = {"json_schema": _json_schema(params)}
+    else:
+        rules = [_lark(params)]
+        for index, tag in enumerate(params.tags):
+            token_id = special_id(tag)
+            rules.append(f"tag_{index}: {literal(tag) if token_id is None else f'<[{token_id}]>'}")
+        answer = {"lark_grammar": "\n".join(rules)}
+    grammars = [{"name": "answer", **answer}]
     if params.think_block:
-        tags = THINK_START, THINK_END
-        lark = _after_thinking(params.think_block == "open", set(filter(is_special, tags)))
-        grammars.insert(0, {"lark_grammar": lark})
+        special = {tag for tag in (THINK_START, THINK_END) if special_id(tag) is not None}
+        grammars.insert(0, {"lark_grammar": _after_thinking(params.think_block == "open", special)})
     return json.dumps({"grammars": grammars})
 
 
-def _answer(params: StructuredOutputsParams) -> dict[str, object]:
+def literal(text: str) -> str:
+    """Quote text for a Lark grammar."""
+    quoted = json.dumps(text, ensure_ascii=False)
+    return quoted.replace("\x7f", r"\u007f")  # JSON leaves it, and Lark refuses
+
+
+def regex(pattern: str) -> str:
+    """Quote a regex for a Lark grammar. Its \\d and \\w become ASCII."""
     from llguidance import regex_to_lark
 
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def embedded(params: StructuredOutputsParams) -> str:
+    """Write a form as the body of a rule in a larger Lark grammar."""
+    if params.json or params.json_object:
+        return embedded_schema(schema_of(params), compact=params.disable_any_whitespace)
+    return f"%lark {{\n{as_lark(_lark(params))}\n}}"
+
+
+def embedded_schema(schema: Schema, *, compact: bool = False) -> str:
+    """Write a JSON schema as the body of a rule in a Lark grammar."""
+    rewritten = for_llguidance(schema, compact=compact)
+    return "%json " + json.dumps(rewritten, ensure_ascii=False, separators=(",", ":"))
+
+
+def schema_of(params: StructuredOutputsParams) -> Schema:
+    return json.loads(params.json) if params.json else {"type": "object"}
+
+
+def _json_schema(params: StructuredOutputsParams) -> Schema:
+    return for_llguidance(schema_of(params), compact=params.disable_any_whitespace)
+
+
+def _lark(params: StructuredOutputsParams) -> str:
     if params.regex:
-        return {"lark_grammar": f"start: /{regex_to_lark(params.regex, 'dw')}/"}
+        return f"start: {regex(params.regex)}"
     if params.choice:
-        choices = (json.dumps(choice, ensure_ascii=False) for choice in params.choice)
-        listed = " | ".join(choices).replace("\x7f", r"\u007f")  # JSON leaves it, and Lark refuses
-        return {"lark_grammar": f"start: CHOICE\nCHOICE: {listed}"}
-    if params.grammar:
-        return {"lark_grammar": params.grammar}
-    schema = json.loads(params.json) if params.json else {"type": "object"}
-    spacing = _COMPACT if params.disable_any_whitespace else _SPACED
-    return {"json_schema": {**schema, "x-guidance": spacing}}
+        return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, params.choice))}"
+    assert params.grammar
+    return params.grammar
 
 
 def _after_thinking(is_open: bool, special_tags: set[str]) -> str:

@@ -12,7 +12,7 @@ import threading
 
 from llguidance import LLMatcher, LLTokenizer
 
-_MEMORY_BYTES = 2 * 2**30
+MEMORY_BYTES = 64 * 2**20  # enough for an ordinary schema of the largest size allowed
 _STACK_BYTES = 2**20  # less than any thread of the engine has
 
 
@@ -28,6 +28,6 @@ if __name__ == "__main__":
     signal.alarm(int(sys.argv[1]))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=compile_grammar, args=[sys.stdin.read()]).start()

@@ -1,7 +1,7 @@
 """Reads text that is still arriving.
 
 A parser is a generator that reads as if it had the whole reply, and is suspended whenever an answer
-depends on text to come. So its result can't depend on where the chunks end. Nothing is read twice.
+depends on text to come. So its result can't depend on where the chunks end.
 """
 
 import re
@@ -16,8 +16,11 @@ _SPACE = re.compile(r"\s*")
 
 
 class Reader:
+    """A position in the text. What is read is kept until it is claimed, or goes to a sink."""
+
     def __init__(self) -> None:
         self.ended = False
+        self.finish_reason: str | None = None
         self._text = ""
         self._position = 0
         self._unclaimed: list[str] = []
@@ -41,12 +44,26 @@ class Reader:
         character = yield from self.peek()
         return self._advance(self._position + len(character), sink)
 
-    def sees(self, literal: str) -> Reading[bool]:
-        while True:
-            ahead = self._text[self._position : self._position + len(literal)]
-            if ahead == literal or self.ended or not literal.startswith(ahead):
-                return ahead == literal
+    def sees(self, *literals: str) -> Reading[bool]:
+        """Whether one of these comes next."""
+        while not self._text.startswith(literals, self._position):
+            ahead = self._text[self._position : self._position + max(map(len, literals))]
+            if self.ended or not any(literal.startswith(ahead) for literal in literals):
+                return False
             yield
+        return True
+
+    def look_ahead(self, reading: Reading[Result]) -> Reading[Result]:
+        """Return the result of a reading that claims nothing, and go back to where it began."""
+        start = len(self._unclaimed)
+        result = yield from reading
+        text = "".join(self._unclaimed[start:])
+        del self._unclaimed[start:]
+        if len(text) <= self._position:
+            self._position -= len(text)
+        else:  # it began in an earlier chunk
+            self._text, self._position = text + self._text[self._position :], 0
+        return result
 
     def accept(self, literal: str) -> Reading[bool]:
         """Read `literal` if it comes next."""
@@ -61,13 +78,18 @@ class Reader:
     def skip_space(self) -> Reading[str]:
         return self.span(_SPACE)
 
-    def span(self, run: re.Pattern[str], sink: Sink | None = None) -> Reading[str]:
-        """Read all that `run` matches, which is a class of characters with a star."""
+    def span(self, run: re.Pattern[str], watch: Sink | None = None) -> Reading[str]:
+        """Read all that `run` matches, which is a class of characters with a star.
+
+        `watch` sees each piece as it comes. Unlike a sink, it leaves the text unclaimed.
+        """
         pieces = []
         while True:
             match = run.match(self._text, self._position)
             assert match
-            pieces.append(self._advance(match.end(), sink))
+            pieces.append(self._advance(match.end(), None))
+            if watch:
+                watch(pieces[-1])
             if self._position < len(self._text) or self.ended:
                 return "".join(pieces)
             yield

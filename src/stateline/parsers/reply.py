@@ -1,36 +1,36 @@
 """One reply's parser."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from stateline import checks
-from stateline.errors import InvalidArgumentError
 from stateline.parsers import formats
+from stateline.parsers.call_grammar import call_form
 from stateline.parsers.deltas import Delta
 from stateline.parsers.reader import Reader, Reading
 from stateline.parsers.think import read_think_block, think_block_after
-from stateline.parsers.tools import Tools, call_list_schema, chosen_name, read_tools
+from stateline.parsers.tools import read_tools
 from stateline.parsers.writer import Writer
-from stateline.structured_outputs import THINK_END, THINK_START, StructuredOutputsParams, ThinkBlock
+from stateline.structured_outputs import StructuredOutputsParams
 
-TOOL_PARSERS: dict[str, formats.Format] = {
-    "hermes": formats.hermes,
-    "granite4": formats.hermes,
-    "qwen3_coder": formats.qwen3_coder,
-    "qwen3_xml": formats.qwen3_coder,
-    "llama3_json": formats.llama3_json,
-    "mistral": formats.mistral,
+TOOL_PARSERS = {
+    "hermes": formats.HERMES,
+    "granite4": formats.HERMES,
+    "qwen3_coder": formats.XML,
+    "qwen3_xml": formats.XML,
+    "llama3_json": formats.LLAMA,
+    "mistral": formats.MISTRAL,
 }
 REASONING_PARSERS = ("deepseek_r1", "nemotron_v3", "qwen3")  # all write think blocks
-TAGS = frozenset({THINK_START, THINK_END, *formats.TAGS})  # what a tokenizer may count as special
 
 
 class ReplyParser:
-    """Feed it one choice's text, in any chunks, and then finish. No text makes it raise.
+    """Splits one choice's text, fed in any chunks, into deltas. No text makes it raise.
 
-    `tools` and `tool_choice` are OpenAI's, as plain data. A forced call needs no `tool_parser`,
-    but the request must be sampled with what `structured_outputs` returns.
+    `tools` and `tool_choice` are OpenAI's, as plain data. The request must be sampled with what
+    `structured_outputs` returns. A forced call needs no `tool_parser`.
     """
 
     def __init__(
@@ -43,70 +43,79 @@ class ReplyParser:
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
     ) -> None:
-        self._tools = read_tools(tools)
-        self._name = chosen_name(tool_choice, self._tools)
-        self._required = tool_choice == "required"
-        self._several = parallel_tool_calls
+        self._tools = read_tools(tools, tool_choice, parallel_tool_calls)
         self.think_block = None
         if reasoning_parser is not None:
             checks.one_of("reasoning_parser", reasoning_parser, REASONING_PARSERS)
             self.think_block = think_block_after(prompt_text)
-        form: formats.Format | None = formats.call_list if self._required else None
+        self._format = None
         if tool_parser is not None:
             checks.one_of("tool_parser", tool_parser, TOOL_PARSERS)
-            if tool_choice == "auto" and self._tools:
-                form = TOOL_PARSERS[tool_parser]
+            if self._tools.mode != "none":
+                self._format = TOOL_PARSERS[tool_parser]
+        if self._tools.forced or (self._format and (self._tools.strict or self._tools.is_subset)):
+            self._constrain()
+        self._has_answer_form = False
         # Whether to sample with skip_special_tokens=False: some tokenizers count tags as special.
-        self.needs_special_tokens = bool(self.think_block or (form and not self._required))
-        self._reader, self._writer = Reader(), Writer(parallel_tool_calls)
-        self._reading = _read_reply(
-            self._reader, self._writer, self.think_block, form, self._tools, self._name
-        )
+        self.needs_special_tokens = bool(self.think_block or self._format)
+        self._start()
 
     def structured_outputs(
         self, requested: StructuredOutputsParams | None = None
     ) -> StructuredOutputsParams | None:
-        """The form to sample with: a forced call's or the user's own, after any think block."""
-        if self._name is None and not self._required:
-            if requested is None or self.think_block is None:
-                return requested
+        """Return the form to sample with. Call it before feeding.
+
+        `requested` is the form of an answer that makes no call.
+        """
+        # A regex, a choice or a grammar can spell out calls of its own. JSON leaves them no room.
+        if self._format and requested and (requested.json or requested.json_object):
+            self._constrain()
+        if self._tools.constrained:
+            answer = None if self._tools.forced else requested
+            self._has_answer_form = answer is not None
+            return call_form(self._format, self._tools, answer, self.think_block)
+        if requested and self.think_block:
             return replace(requested, think_block=self.think_block)
-        if requested is not None:
-            raise InvalidArgumentError(
-                "A tool_choice that forces a call can't be combined with another form of output. "
-                "Leave one of them out."
-            )
-        tools = self._tools
-        schema = tools[self._name] if self._name else call_list_schema(tools, self._several)
-        return StructuredOutputsParams(json=schema, think_block=self.think_block)
+        return requested
+
+    def fork(self) -> Self:
+        """Return a new parser for another choice of the same request."""
+        forked = copy(self)
+        forked._start()
+        return forked
 
     def feed(self, text: str) -> list[Delta]:
         self._reader.add(text)
         next(self._reading, None)
         return self._writer.drain()
 
-    def finish(self) -> list[Delta]:
-        self._reader.ended = True
+    def finish(self, finish_reason: str | None = None) -> list[Delta]:
+        """The reason tells a model that dropped its last tags from one that was cut off."""
+        self._reader.ended, self._reader.finish_reason = True, finish_reason
         return self.feed("")
 
+    def _constrain(self) -> None:
+        self._tools = replace(self._tools, constrained=True, any_name=False)
 
-def _read_reply(
-    reader: Reader,
-    writer: Writer,
-    think_block: ThinkBlock | None,
-    form: formats.Format | None,
-    tools: Tools,
-    forced_name: str | None,
-) -> Reading[None]:
-    if think_block:
-        yield from read_think_block(reader, writer, think_block)
-    if forced_name:
-        if (yield from reader.peek()):  # a reply that is cut off while thinking has no call
-            writer.begin_call(forced_name)
+    def _start(self) -> None:
+        self._reader, self._writer = Reader(), Writer(self._tools.parallel)
+        self._reading = self._read(self._reader, self._writer)
+
+    def _read(self, reader: Reader, writer: Writer) -> Reading[None]:
+        form, tools = self._format, self._tools
+        if self.think_block:
+            yield from read_think_block(reader, writer, self.think_block, form, tools)
+        if form and self._has_answer_form and not (yield from reader.sees(form.tag)):
+            # In an answer's strings, a tag is text. Only Llama's calls can come without one.
+            if form is formats.LLAMA:
+                yield from form.read_untagged(reader, writer, tools)
+        elif form:
+            yield from form.read(reader, writer, tools)
+            writer.end()
+        elif tools.mode == "required":
+            yield from formats.read_call_list(reader, writer, tools)
+        elif tools.mode == "named" and (yield from reader.peek()):  # or it ended while thinking
+            writer.begin_call(*tools.schemas)
             yield from reader.rest(writer.arguments)
-    elif form:
-        yield from form(reader, writer, tools)
-        writer.end()
-    else:
         writer.content(reader.claim())
         yield from reader.rest(writer.content)

@@ -1,8 +1,14 @@
 """The think block at the start of a reply."""
 
+import json
 import re
+from dataclasses import replace
+from itertools import groupby
 
+from stateline.parsers.deltas import ContentDelta, Delta, ToolCallDelta
+from stateline.parsers.formats import Format
 from stateline.parsers.reader import Reader, Reading
+from stateline.parsers.tools import Tools
 from stateline.parsers.writer import Writer
 from stateline.structured_outputs import THINK_END, THINK_START, ThinkBlock
 
@@ -17,15 +23,78 @@ def think_block_after(prompt_text: str) -> ThinkBlock | None:
     return "open" if end.endswith(THINK_START) else "optional"
 
 
-def read_think_block(reader: Reader, writer: Writer, block: ThinkBlock) -> Reading[None]:
+def read_think_block(
+    reader: Reader, writer: Writer, block: ThinkBlock, form: Format | None, tools: Tools
+) -> Reading[None]:
     """If there is none, the space that was read in looking for it is left unclaimed."""
-    if (yield from reader.accept_after_space(THINK_START)):
-        reader.claim()
-    elif block == "open":
-        writer.reasoning(reader.claim())
-    else:
+    has_tag = yield from reader.accept_after_space(THINK_START)
+    if not has_tag and block != "open":
         return
-    yield from reader.until((THINK_END,), writer.reasoning)
-    yield from reader.accept(THINK_END)
+    space = reader.claim()
+    if form and not tools.constrained:
+        yield from _read_thought_with_calls(reader, writer, "" if has_tag else space, form, tools)
+        return
+    # Under a grammar, a call that opens is made, so it ends the thought at once.
+    ends = (THINK_END, form.tag + form.after_tag) if form else (THINK_END,)
+    writer.reasoning("" if has_tag else space)
+    yield from reader.until(ends, writer.reasoning)
+    yield from _close(reader)
+
+
+def _close(reader: Reader) -> Reading[bool]:
+    is_closed = yield from reader.accept(THINK_END)
     yield from reader.span(_LINE_BREAKS)
     reader.claim()
+    return is_closed
+
+
+def _read_thought_with_calls(
+    reader: Reader, writer: Writer, start: str, form: Format, tools: Tools
+) -> Reading[None]:
+    """Calls in a thought are drafts if an answer follows, and are the answer if none does.
+
+    So the thought is held back from its first call until that is known.
+    """
+    thought = Reader()
+    found = Writer()
+    reading = form.read(thought, found, replace(tools, any_name=False))
+    pieces: list[str] = []
+    held: list[Delta] = []
+    passed = 0  # characters
+
+    def feed(text: str) -> None:
+        nonlocal passed
+        pieces.append(text)
+        thought.add(text)
+        next(reading, None)
+        for delta in found.drain():
+            if isinstance(delta, ContentDelta) and not held:
+                writer.reasoning(delta.text)
+                passed += len(delta.text)
+            else:
+                held.append(delta)
+
+    feed(start)
+    yield from reader.until((THINK_END,), feed)
+    is_closed = yield from _close(reader)
+    thought.ended, thought.finish_reason = True, None if is_closed else reader.finish_reason
+    feed("")
+    if held and _are_whole(held):
+        yield from reader.skip_space()
+        is_last = not (yield from reader.peek())
+        ends_with_call = isinstance(held[-1], ToolCallDelta)
+        if is_last and (ends_with_call or not (is_closed or reader.finish_reason == "length")):
+            for delta in held:
+                writer.replay(delta)
+            return
+    writer.reasoning("".join(pieces)[passed:])
+
+
+def _are_whole(deltas: list[Delta]) -> bool:
+    calls = (delta for delta in deltas if isinstance(delta, ToolCallDelta))
+    try:
+        for _, call in groupby(calls, key=lambda delta: delta.index):
+            json.loads("".join(delta.arguments for delta in call))
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -6,6 +6,8 @@ from stateline.parsers.deltas import ContentDelta, Delta, ReasoningDelta, ToolCa
 
 
 class Writer:
+    """Turns what a parser finds into deltas, and drops the space around calls."""
+
     def __init__(self, several_calls: bool = True) -> None:
         self.calls = 0
         self._several_calls = several_calls
@@ -35,6 +37,15 @@ class Writer:
 
     def arguments(self, text: str) -> None:
         self._add_to_call("arguments", text)
+
+    def replay(self, delta: Delta) -> None:
+        """Write what another writer has collected."""
+        if not isinstance(delta, ToolCallDelta):
+            self.content_between_calls(delta.text)
+        elif delta.name is not None:
+            self.begin_call(delta.name)
+        else:
+            self.arguments(delta.arguments)
 
     def end(self) -> None:
         if not self._ends_with_call:

@@ -1,60 +1,111 @@
-"""Qwen3-Coder's calls: <function=name><parameter=key>value</parameter></function>."""
+"""Qwen3-Coder's calls: <function=name><parameter=key>value</parameter></function>.
+
+Nothing in a value is escaped, and models forget closing tags. So a tag ends a value only if what
+follows it continues the call.
+"""
 
 import json
 import re
 
-from stateline.parsers.reader import Reader, Reading
-from stateline.parsers.tools import Tools, parameter_types, value_as_json
+from stateline.parsers.reader import Reader, Reading, Sink
+from stateline.parsers.tools import Parameters, Tools
+from stateline.parsers.values import is_free_text, typed_value
 from stateline.parsers.writer import Writer
 
-_NAME = re.compile(r"[^<>\n]*")
-# The line break before a tag is no part of the value. Models sometimes forget the closing tag.
-_VALUE_ENDS = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>")
+NAME = re.compile(r"[^<>\n]*")
+# The line break before a tag is no part of the value.
+_VALUE_ENDS = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>", "\n</tool_call>")
+_AFTER_FUNCTION = ("</tool_call>", "<tool_call>", "<function=")
 
 
 def read_function(reader: Reader, writer: Writer, tools: Tools) -> Reading[bool]:
     """Return whether the call was whole. If not, its arguments are left as unfinished JSON."""
-    if not (name := (yield from _read_tag(reader, "<function="))):
+    name = yield from _read_tag(reader, "<function=")
+    if not (name and tools.accepts(name)):
         return False
+    reader.claim()
     writer.begin_call(name)
     writer.arguments("{")
-    separator = ""
+    parameters = Parameters(tools.schemas.get(name, {}))
+    is_closed = True
     while True:
         yield from reader.skip_space()
-        if (yield from reader.accept("</function>")) or (yield from reader.sees("</tool_call>")):
-            reader.claim()
-            writer.arguments("}")
-            return True
+        if (yield from reader.accept("</function>")) or (yield from reader.sees(*_AFTER_FUNCTION)):
+            break
+        if is_closed and not (yield from reader.peek()) and reader.finish_reason == "stop":
+            break  # the model ended its turn without the last tags
         if not (key := (yield from _read_tag(reader, "<parameter="))):
             return False
-        writer.arguments(f"{separator}{_quoted(key)}: ")
-        separator = ", "
-        yield from _read_value(reader, writer, parameter_types(tools.get(name, {}), key))
+        reader.claim()
+        writer.arguments(f"{', ' if parameters.given else ''}{_as_json(key)}: ")
+        parameters.given.add(key)
+        is_closed = yield from _read_value(reader, writer, parameters, key, tools.constrained)
+    reader.claim()
+    writer.arguments("}")
+    return True
 
 
 def _read_tag(reader: Reader, opening: str) -> Reading[str | None]:
     if not (yield from reader.accept_after_space(opening)):
         return None
-    name = (yield from reader.span(_NAME)).strip()
-    if not (name and (yield from reader.accept(">"))):
-        return None
-    reader.claim()
-    return name
+    name = (yield from reader.span(NAME)).strip()
+    return name if (yield from reader.accept(">")) else None
 
 
-def _read_value(reader: Reader, writer: Writer, types: set[str]) -> Reading[None]:
-    yield from reader.accept("\n")
-    if types == {"string"}:  # it may be a whole file, so it is passed on as it comes
+def _read_value(
+    reader: Reader, writer: Writer, parameters: Parameters, key: str, constrained: bool
+) -> Reading[bool]:
+    """Return whether the value was whole."""
+    alternatives = parameters.alternatives(key)
+    if is_free_text(alternatives):  # it may be a whole file, so it is passed on as it comes
         writer.arguments('"')
-        if (yield from reader.until(_VALUE_ENDS, lambda x: writer.arguments(_quoted(x)[1:-1]))):
-            writer.arguments('"')
+        is_whole = yield from _read_text(
+            reader, lambda text: writer.arguments(_as_json(text)[1:-1]), parameters, constrained
+        )
+        writer.arguments('"' if is_whole else "")
     else:
         pieces: list[str] = []
-        yield from reader.until(_VALUE_ENDS, pieces.append)
-        writer.arguments(value_as_json("".join(pieces), types))
+        is_whole = yield from _read_text(reader, pieces.append, parameters, constrained)
+        value = typed_value("".join(pieces), alternatives)
+        parameters.narrow(key, value)
+        writer.arguments(_as_json(value))
     yield from reader.accept_after_space("</parameter>")
     reader.claim()
+    return is_whole
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _read_text(
+    reader: Reader, sink: Sink, parameters: Parameters, constrained: bool
+) -> Reading[bool]:
+    """Pass on a value's text, up to the tag that ends it. Return False if the reply ends first."""
+    is_block = yield from reader.accept("\n")
+    if is_block and constrained:  # the grammar ends it at the first closing tag that begins a line
+        return (yield from reader.sees("</parameter>")) or (
+            yield from reader.until(("\n</parameter>",), sink)
+        )
+    while (yield from reader.until(_VALUE_ENDS, sink)):
+        if (yield from reader.look_ahead(_ends_value(reader, parameters, is_block))):
+            return True
+        yield from reader.take(sink)
+    return False
+
+
+def _ends_value(reader: Reader, parameters: Parameters, is_block: bool) -> Reading[bool]:
+    """Whether the tag that comes next is markup. A block is a value on lines of its own."""
+    begins_line = yield from reader.accept("\n")
+    closes = yield from reader.accept("</parameter>")
+    is_in_place = closes and (begins_line or not is_block)
+    yield from reader.skip_space()
+    if (yield from reader.sees("<parameter=")):
+        key = yield from _read_tag(reader, "<parameter=")
+        return is_in_place or bool(key and parameters.awaits(key))
+    if (yield from reader.accept("</function>")) and is_in_place:
+        return True
+    if (yield from reader.accept_after_space("</tool_call>")) and is_in_place:
+        return True
+    yield from reader.skip_space()
+    return not (yield from reader.peek()) or (yield from reader.sees(*_AFTER_FUNCTION[1:]))
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -132,7 +132,7 @@ class ChatChoice(Choice):
         body = self._body
         deltas = self._parser.feed(text)
         if piece["finish_reason"]:
-            deltas += self._parser.finish()
+            deltas += self._parser.finish(piece["finish_reason"])
         if not body.include_reasoning:
             deltas = [each for each in deltas if not isinstance(each, ReasoningDelta)]
         delta = {} if self._begun else {"role": "assistant", "content": ""}

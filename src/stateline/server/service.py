@@ -3,7 +3,6 @@
 import asyncio
 import time
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from stateline import checks
@@ -184,8 +183,7 @@ class Service:
             body.add_special_tokens,
             self._truncation(body),
         )
-        new_parser = partial(
-            ReplyParser,
+        parser = ReplyParser(
             options.tool_call_parser,
             options.reasoning_parser,
             body.tools,
@@ -193,20 +191,19 @@ class Service:
             tool_choice=body.tool_choice,
             parallel_tool_calls=body.parallel_tool_calls,
         )
-        parsers = [new_parser() for _ in range(body.n)]
         params = sampling_params(
             body,
             self._defaults,
             options.max_logprobs,
             max_tokens=self._chat_tokens if body.max_tokens is None else body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
-            structured_outputs=parsers[0].structured_outputs(requested_form(body)),
+            structured_outputs=parser.structured_outputs(requested_form(body)),
         )
-        if parsers[0].needs_special_tokens and self._tags_are_special:
+        if parser.needs_special_tokens and self._tags_are_special:
             params = replace(params, skip_special_tokens=False)
-        prompt = prompt._replace(think_block=parsers[0].think_block)
+        prompt = prompt._replace(think_block=parser.think_block)
         (job,) = self._prepare(body, [prompt], params, key)
-        choices = [ChatChoice(body, job, choice, parser) for choice, parser in enumerate(parsers)]
+        choices = [ChatChoice(body, job, choice, parser.fork()) for choice in range(body.n)]
         return Reply(body, body.model or self.name, [job], choices)
 
     def _truncation(self, body: Generation) -> Truncation | None:

@@ -1,0 +1,60 @@
+"""Rewrites the keywords of ordinary JSON schemas that llguidance would refuse."""
+
+from typing import Any
+
+from stateline.grammar.composition import Flattener, Schema
+from stateline.grammar.patterns import without_look_around
+
+_LARGEST_BOUND = 2**63 - 1024  # llguidance takes a bound through a float64 to an int64
+_NO_BOUND = 1e308  # a float64's own limit says nothing
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
+_COMBINATIONS = ("allOf", "anyOf", "oneOf")
+_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+# Given room for any amount of space, a model that wants to say something else fills it for ever.
+_SPACED = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}
+_COMPACT = {"whitespace_flexible": False}
+
+
+def for_llguidance(schema: Schema, *, compact: bool = False) -> Schema:
+    """Return the schema with its options. Keywords that can't be enforced are passed over."""
+    options = {"lenient": True, **(_COMPACT if compact else _SPACED)}
+    return {**_rewritten(schema, schema, Flattener()), "x-guidance": options}
+
+
+def _rewritten(node: Any, root: Schema, flattener: Flattener) -> Any:
+    if isinstance(node, list):
+        return [_rewritten(each, root, flattener) for each in node]
+    if not isinstance(node, dict):
+        return node
+    if node.get("not") in ({}, True):  # nothing fits, which is how Zod writes "undefined"
+        return {"allOf": [False]}
+    schema, root = dict(node), node if "$id" in node else root
+    for key in schema.keys() & {*_SUBSCHEMAS, *_COMBINATIONS}:
+        schema[key] = _rewritten(schema[key], root, flattener)
+    for key in _NAMED_SUBSCHEMAS:
+        if isinstance(parts := schema.get(key), dict):
+            schema[key] = {name: _rewritten(part, root, flattener) for name, part in parts.items()}
+    if isinstance(schema.get("pattern"), str):
+        schema["pattern"] = without_look_around(schema["pattern"])
+    for key, sign in _BOUNDS.items():
+        if isinstance(bound := schema.get(key), int | float) and sign * bound > _LARGEST_BOUND:
+            schema[key] = sign * _LARGEST_BOUND
+            if sign * bound >= _NO_BOUND:
+                del schema[key]
+    if "propertyNames" in schema:
+        schema |= listed_properties(schema, flattener.alternatives(schema["propertyNames"], root))
+    return schema
+
+
+def listed_properties(schema: Schema, names: list[Schema]) -> Schema:
+    """Return the keywords that say what `propertyNames` does, if its alternatives are lists."""
+    declared = schema.get("properties", {})
+    if not (isinstance(declared, dict) and all("enum" in each for each in names)):
+        return {}
+    others = schema.get("additionalProperties", True)
+    keys = (key for each in names for key in each["enum"] if isinstance(key, str))
+    return {
+        "properties": {key: declared.get(key, others) for key in keys},
+        "additionalProperties": False,
+    }

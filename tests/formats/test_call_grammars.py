@@ -239,6 +239,9 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(name, special):
     assert called == set(models)
 
 
+COPIES = {f"p{i}": {"anyOf": [{"$ref": "#/$defs/a"}, {"const": i}]} for i in range(999)}
+
+
 def nested(depth):
     schema = {}
     for _ in range(depth):
@@ -256,6 +259,7 @@ def nested(depth):
         ),
         ({"properties": {"a": {"$ref": "other.json"}}}, "in the same schema"),
         ({"properties": {"a": {"enum": ["a" * 2**18]}}}, "262,144"),
+        ({"properties": COPIES, "$defs": {"a": {"const": "a" * 10**5}}}, "many parts|262,144"),
         ({"properties": {"a": {"const": {1j}}}}, "can't be written"),
         (nested(2000), "nested too deeply"),
     ],

@@ -67,6 +67,7 @@ class Flattener:
                 f"A schema's references and combinations are more than {MAX_DEPTH} deep."
             )
         found, within = [_plain(schema)], (*within, id(schema))
+        self._spend(_size(found[0]))
         for choices in self._choices(schema, root):
             others = [x for choice in choices for x in self.alternatives(choice, root, within)]
             merged = (self._both(first, second) for first in found for second in others)
@@ -137,10 +138,7 @@ class Flattener:
 
     def _both(self, first: Schema, second: Schema) -> Schema:
         """Return the intersection. Of two patterns or formats, only the first is kept."""
-        sizes = (
-            len(x) for each in (first, second) for x in each.values() if isinstance(x, list | dict)
-        )
-        self._spend(8 + sum(sizes))
+        self._spend(8 + _size(first) + _size(second))
         both = {**second, **first}
         for key in first.keys() & second.keys():
             ours, theirs = first[key], second[key]
@@ -207,6 +205,12 @@ def _plain(schema: Schema) -> Schema:
         names += ["null"] if given.get("nullable") is True else []  # OpenAPI's spelling
         plain["type"] = list(dict.fromkeys(_TYPE_ALIASES.get(name, name) for name in names))
     return plain
+
+
+def _size(plain: Schema) -> int:
+    """What a copy costs in steps, without its subschemas."""
+    own = [plain.get(key) for key in ("type", "enum", "required", "pattern", "format")]
+    return len(str([own, *plain.get("properties", ()), *plain.get("patternProperties", ())])) // 32
 
 
 def _closed(plain: Schema, close: Callable[[object], Schema | bool]) -> Schema:

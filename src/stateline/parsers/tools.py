@@ -10,7 +10,7 @@ from stateline.errors import InvalidArgumentError
 from stateline.grammar.composition import Flattener, Schema
 
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
-_STEPS_PER_CALL = 30_000  # few, since a stream is parsed on the server's event loop
+_STEPS_PER_CALL = 50_000  # few, since a stream is parsed on the server's event loop
 _ALLOWED_TOOLS = '{"mode": "auto" or "required", "tools": [...]}'
 
 
@@ -109,6 +109,8 @@ class Parameters:
 
     def narrow(self, key: str, value: object) -> None:
         """Drop the variants of a union that this argument rules out, as a discriminator does."""
+        if len(self._variants) < 2:
+            return
         fitting = [
             variant
             for variant in self._variants

@@ -114,7 +114,7 @@ def test_a_missing_extra_is_explained(stateline, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     monkeypatch.delitem(sys.modules, "stateline.verify.plot", raising=False)
     monkeypatch.delattr("stateline.verify.plot", raising=False)
-    assert "pip install 'stateline[plot]'" in stateline("verify", "any", "--plot", "a.png").err
+    assert "pip install matplotlib" in stateline("verify", "any", "--plot", "a.png").err
 
 
 def test_prompt_files(tmp_path):

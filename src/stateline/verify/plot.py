@@ -10,9 +10,7 @@ try:
     from matplotlib.backend_bases import FigureCanvasBase
     from matplotlib.figure import Figure
 except ImportError:
-    raise InvalidArgumentError(
-        "--plot needs matplotlib. Run: pip install 'stateline[plot]'"
-    ) from None
+    raise InvalidArgumentError("--plot needs matplotlib. Run: pip install matplotlib") from None
 
 _MOST_LABELS = 36
 

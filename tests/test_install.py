@@ -1,6 +1,7 @@
-"""The package works once installed, with the checkout out of reach."""
+"""Installing: what users are told to run, and the package with the checkout out of reach."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,11 +12,32 @@ import pytest
 from stateline import LLM, SamplingParams
 from tests.api.text_model import SMALL, write_text_model
 
-pytestmark = pytest.mark.slow
-
 CHECKOUT = Path(__file__).parents[1]
+FOLDERS = [".ci", "benchmarks", "docs", "src", "tests"]
 PIP = [sys.executable, "-m", "pip"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+# An installer's command with our name among its arguments. A path, or `name @ URL`, is no name.
+INSTALLS_BY_NAME = re.compile(
+    r"""\b(?:pip[3x]?|uv|uv tool|poetry|conda) (?:install|add) +(?:[-\w'"=<>.\[\],]+ +){0,4}?"""
+    r"""['"]*stateline(?![-\w/(]|(?:\[[^]]*\])? ?@)"""
+)
+
+
+def test_nobody_is_told_to_install_stateline_by_name():
+    """It isn't on PyPI, so that name would fetch a stranger's package."""
+    for words in "'stateline[ray]'", "stateline", '-U torch "stateline>=1"':
+        assert INSTALLS_BY_NAME.search("pip install " + words)
+    for words in "'.[ray]'", "./stateline", "ray\nstateline serve", "'stateline[ray] @ file:///s'":
+        assert not INSTALLS_BY_NAME.search("pip install " + words)
+
+    # Not through git, which a copy of the tree may lack. Other folders are venvs and caches.
+    paths = [*CHECKOUT.iterdir()]
+    for folder in FOLDERS:
+        paths += (CHECKOUT / folder).rglob("*")
+    files = [path for path in paths if path.is_file() and path.suffix != ".pyc"]
+    assert CHECKOUT / "docs" / "scaling.md" in files
+    found = [path for path in files if INSTALLS_BY_NAME.search(path.read_text("latin-1"))]
+    assert found == []
 
 
 def run(*command: str | Path, cwd: Path, **environment: str) -> str:
@@ -40,6 +62,7 @@ def git_url(_: Path) -> str:
     return f"git+{CHECKOUT.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("requirement", [wheel, git_url])
 def test_the_installed_command_generates(checkpoint, tmp_path, requirement):
     target = tmp_path / "target"

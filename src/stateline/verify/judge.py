@@ -118,5 +118,5 @@ def check_of_layers(layers: Sequence[Layer]) -> Check:
 
 
 def _differences(one: Trace, other: Trace) -> list[int]:
-    pairs = enumerate(zip(one.chosen, other.chosen, strict=True))
+    pairs = enumerate(zip(one.chosen, other.chosen, strict=False))  # a NaN ends one early
     return [position for position, (ours, theirs) in pairs if ours != theirs]

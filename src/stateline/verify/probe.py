@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -88,7 +89,9 @@ class Probe(Driver):
         taps = Taps(self.decoder)
         with taps.attached(forced):
             (trace,) = self.together([case])
-        trace.streams, trace.encoded = taps.streams(), taps.encoded()
+        tokens = len(case.prompt.token_ids) + len(trace.chosen) - 1  # a failure is seen a step late
+        trace.streams = [stream[:tokens] for stream in taps.streams()]
+        trace.encoded = taps.encoded()
         return trace
 
 
@@ -102,8 +105,13 @@ def _trace(output: RequestOutput, count: int) -> Trace:
     (completion,) = output.outputs
     positions = [*(output.prompt_logprobs or ()), *(completion.logprobs or ())]
     rows = [_likeliest(entries, count) for entries in positions if entries is not None]
+    chosen = completion.token_ids
+    if completion.finish_reason == "error":  # it ends with NaN, so that its layers are judged
+        chosen = [*chosen, 0]
+        scored = 0 if output.prompt_logprobs is None else len(output.prompt_token_ids) - 1
+        rows += [(list(range(count)), [math.nan] * count)] * (scored + len(chosen) - len(rows))
     token_ids, logprobs = zip(*rows, strict=True)
-    return Trace(completion.token_ids, Top(torch.tensor(token_ids), torch.tensor(logprobs)))
+    return Trace(chosen, Top(torch.tensor(token_ids), torch.tensor(logprobs)))
 
 
 def _likeliest(entries: dict[int, Logprob], count: int) -> tuple[list[int], list[float]]:

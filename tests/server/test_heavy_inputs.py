@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import pytest
 
-from tests.server.running import ENDLESS, LONG, Server, rest_of, wait_until
+from tests.server.running import ENDLESS, LONG, Server, rest_of
 
 pytestmark = pytest.mark.slow
 
@@ -48,9 +48,10 @@ def empty_lists(server, _):
 
 
 def two_full_batches(server, held):
-    for _ in range(2):
+    """Two fill the queue exactly, so the second is refused if it meets a small request there."""
+    while server.metric("num_requests_waiting") <= 4096:
         held.enter_context(server.begin(ENDLESS | {"prompt": ["Hello"] * 32, "n": 128}))
-    wait_until(lambda: server.metric("num_requests_waiting") > 4096)
+        time.sleep(0.5)
 
 
 def costly_schemas(server, held):

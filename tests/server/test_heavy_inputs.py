@@ -54,12 +54,21 @@ def two_full_batches(server, held):
         time.sleep(0.5)
 
 
-def costly_schemas(server, held):
-    schemas = [{"type": "string", "pattern": f"^{'a?' * 100_000}{index}$"} for index in range(8)]
-    bodies = [ONE_TOKEN | {"structured_outputs": {"json": schema}} for schema in schemas]
+def check_too_costly(server, held, forms):
+    bodies = [ONE_TOKEN | {"structured_outputs": form} for form in forms]
     connections = [held.enter_context(server.begin(body)) for body in bodies]
     (first, *_), _, _ = select.select(connections, [], [])  # its trial has run to the end
     assert b"Simplify it" in rest_of(first)
+
+
+def schemas_that_take_memory(server, held):
+    patterns = [f"^{'a?' * 100_000}{index}$" for index in range(8)]
+    check_too_costly(server, held, [{"json": {"type": "string", "pattern": it}} for it in patterns])
+
+
+def regexes_that_take_time(server, held):
+    patterns = [r"(?i:\p{Any})" * 4000 + str(index) for index in range(8)]
+    check_too_costly(server, held, [{"regex": it} for it in patterns])
 
 
 def a_huge_header(server, _):
@@ -117,7 +126,8 @@ def capped(server):
         emoji_in_a_chat,
         empty_lists,
         two_full_batches,
-        costly_schemas,
+        schemas_that_take_memory,
+        regexes_that_take_time,
         a_huge_header,
         stalled_uploads,
     ],

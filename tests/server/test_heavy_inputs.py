@@ -84,10 +84,13 @@ def stalled_uploads(server, held):
 
 def resident_bytes(server):
     """Of the HTTP process, the engine's, and those that try grammars."""
-    total, root = 0, psutil.Process(server.process.pid)
-    for process in (root, *root.children(recursive=True)):
-        with suppress(psutil.NoSuchProcess):
-            total += process.memory_info().rss
+    total, engine = 0, server.engine
+    with suppress(psutil.NoSuchProcess):
+        total += psutil.Process(server.process.pid).memory_info().rss + engine.memory_info().rss
+        for trial in engine.children():
+            # Until it has started its own program, a child reports its parent's memory.
+            if trial.cmdline() != engine.cmdline():
+                total += trial.memory_info().rss
     return total
 
 

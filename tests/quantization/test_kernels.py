@@ -88,6 +88,21 @@ def test_products_with_narrowed_inputs(fp8_card, block, tokens, rows):
     assert relative_error(kernels.scaled_linear(x, matrix, bias), expected) < 2e-3
 
 
+@pytest.mark.parametrize(("hopper", "cuda"), [(False, "13.0"), (True, "12.8")])
+def test_float16_is_right_where_torch_writes_bfloat16_bits(fp8_card, monkeypatch, hopper, cuda):
+    def faulty_scaled_mm(x, matrix, x_scales, scales, bias, out_dtype, use_fast_accum):
+        return ((x.float() * x_scales) @ (matrix.float() * scales)).bfloat16().view(out_dtype)
+
+    kernels, matrix = kernels_of("triton"), scaled(randn(48, 160), narrow_inputs=True)
+    x = randn(3, 160, dtype=torch.float16)
+    monkeypatch.setattr(torch, "_scaled_mm", faulty_scaled_mm)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr("stateline.kernels.triton.fp8.is_hopper", lambda: hopper, raising=False)
+    expected = x.double() @ exact(matrix).double().T
+    assert relative_error(kernels.scaled_linear(x, matrix, None), expected) < 0.04
+
+
 def check_experts(form, shape, tokens, dtype, block=None, narrow_inputs=False):
     x, logits, routing, weights, shared = arguments_of(shape, tokens, dtype)
     up, down = (scaled(wide, block, narrow_inputs) for wide in (weights.up, weights.down))

@@ -7,11 +7,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.torch_version import TorchVersion
 from triton.language import constexpr, tensor
 
 from stateline.kernels.interface import fp8
 from stateline.kernels.interface.fp8 import FP8, ScaledMatrix
-from stateline.kernels.triton.common import ceil_div, power_of_two
+from stateline.kernels.triton.common import ceil_div, is_hopper, power_of_two
 from stateline.kernels.triton.fp8_tiles import depth_step, narrows, scaled_product, stored, widen
 from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
 
@@ -51,7 +52,7 @@ def scaled_linear(x: Tensor, matrix: ScaledMatrix, bias: Tensor | None) -> Tenso
     if x.shape[0] == 1 and x.shape[1] <= _WIDEST_VECTOR:
         return _times_vector(x, matrix, bias)
     inputs, scales = quantise(x) if narrows(x, matrix) else (x, None)
-    if scales is not None and x.is_cuda and _suits_cublas(matrix):
+    if scales is not None and x.is_cuda and _suits_cublas(matrix) and _torch_writes(x.dtype):
         return torch._scaled_mm(
             inputs, matrix.values.T, scales, matrix.scales.T, bias,
             out_dtype=x.dtype, use_fast_accum=True,
@@ -61,6 +62,15 @@ def scaled_linear(x: Tensor, matrix: ScaledMatrix, bias: Tensor | None) -> Tenso
 
 def _suits_cublas(matrix: ScaledMatrix) -> bool:
     return matrix.scales.shape[1] == 1 and gcd(*matrix.shape) % _CUBLAS_ALIGNMENT == 0
+
+
+def _torch_writes(dtype: torch.dtype) -> bool:
+    """Whether a row-wise `torch._scaled_mm` gives right results in `dtype`.
+
+    It uses cuBLAS only on Hopper, from CUDA 12.9. Elsewhere it uses a CUTLASS kernel that may
+    write bfloat16 bits into a float16 result (pytorch#187569).
+    """
+    return dtype == torch.bfloat16 or (is_hopper() and TorchVersion(torch.version.cuda) >= "12.9")
 
 
 def _times_vector(x: Tensor, matrix: ScaledMatrix, bias: Tensor | None) -> Tensor:

@@ -20,6 +20,7 @@ from stateline.kernels import FOLD, Arena, Progress, Step
 from stateline.kernels import triton as kernels
 from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
+from stateline.kernels.state_format import arena_dtypes
 from stateline.layers.delta_net import DeltaNetConfig, DeltaRule
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from stateline.plan import Chunk, StepPlan
@@ -34,7 +35,7 @@ class Sequences:
     """One layer's memory for some sequences."""
 
     def __init__(self, specs: Sequence[MemorySpec], rows: int, state: torch.dtype) -> None:
-        dtypes = {"model": torch.bfloat16, "state": state, "float32": torch.float32}
+        dtypes = arena_dtypes(torch.bfloat16, state)
         layout = lay_out(specs, {name: dtype.itemsize for name, dtype in dtypes.items()})
         self.arena = Arena(layout, rows * layout.state_pages, rows, 0, dtypes, DEVICE)
         self.arena.state_table.view(-1)[:] = torch.arange(rows * layout.state_pages)
@@ -78,7 +79,7 @@ def mamba2_prefill() -> dict[str, float]:
     x, dt, (b, c) = randn(tokens, 128, 64), randn(tokens, 128), randn(2, tokens, 8, 128)
     a_log, dt_bias, skip = randn(3, 128).float()
     weights, out = Mamba2Weights(a_log, dt_bias - 3, skip, config.dt_limits), torch.empty_like(x)
-    sequences = Sequences(Mamba2Mixer("mixer", config).memory, PROMPTS, torch.bfloat16)
+    sequences = Sequences(Mamba2Mixer("mixer", config).memory, PROMPTS, torch.float16)
     step, memory = sequences.step(LENGTH), Mamba2Memory(*sequences.tiles)
 
     chunk_starts = torch.arange(0, tokens + 1, chunk, dtype=torch.int32, device=DEVICE)

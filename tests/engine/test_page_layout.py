@@ -10,11 +10,12 @@ tile_specs = st.builds(
     st.sampled_from(["model", "state", "float32"]),
 )
 kv_specs = st.builds(KVSpec, st.integers(1, 3), st.integers(1, 20))
+STATES = [{"state": 4}, {"state": 2, "scale": 1}, {"state": 1, "scale": 4}]
 
 
-@given(st.lists(tile_specs | kv_specs, min_size=1, max_size=8))
-def test_no_tile_overlaps_another_or_leaves_its_page(specs):
-    itemsizes = {"model": 2, "state": 4, "float32": 4}
+@given(st.lists(tile_specs | kv_specs, min_size=1, max_size=8), st.sampled_from(STATES))
+def test_no_tile_overlaps_another_or_leaves_its_page(specs, state):
+    itemsizes = {"model": 2, "float32": 4} | state
     layout, extents = lay_out(specs, itemsizes), []
     for spec, place in layout.tiles.items():
         size = spec.shape[0] * spec.shape[1] * itemsizes[spec.precision]

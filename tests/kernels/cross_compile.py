@@ -18,6 +18,7 @@ from stateline.cache.layout import lay_out
 from stateline.config import SpeculativeConfig
 from stateline.kernels import Arena
 from stateline.kernels import triton as kernels
+from stateline.kernels.state_format import arena_dtypes
 from stateline.loading.weights import load_weights
 from stateline.models import build_model
 from stateline.plan import Chunk, StepPlan
@@ -49,14 +50,18 @@ CONFIGS = {name: {"model_type": name, **SMALL, **own} for name, own in OWN.items
 LIMITS = Limits(max_num_seqs=300, max_num_batched_tokens=600, max_model_len=512)
 
 
-def compile_instead_of_launching(capability):
-    """Returns the list that each new kernel is added to."""
+def pretend_gpu(capability):
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
+
+
+def compile_instead_of_launching(capability):
+    """Returns the list that each new kernel is added to."""
+    pretend_gpu(capability)
     compiled, run = [], triton.JITFunction.run
 
     def compile_only(self, *args, warmup, **options):
@@ -72,7 +77,7 @@ def make_runner(config, dtype, pages, drafts=0):
     model = build_model(config, {})
     load_weights(model, None, "dummy", torch.device("cpu"), dtype)
     decoder = model.decoder
-    dtypes = {"model": dtype, "state": dtype, "float32": torch.float32}
+    dtypes = arena_dtypes(dtype, torch.float16 if dtype == torch.bfloat16 else dtype)
     itemsizes = {name: of.itemsize for name, of in dtypes.items()}
     layout = lay_out(decoder.memory_specs(), itemsizes, drafts)
     arena = Arena(

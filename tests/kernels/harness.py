@@ -7,6 +7,7 @@ import torch
 
 from stateline.cache.layout import lay_out
 from stateline.kernels import FOLD, Arena, Progress
+from stateline.kernels.state_format import arena_dtypes
 from stateline.plan import Chunk, StepPlan
 from stateline.worker.batch import Batch, Proposal, Shape
 
@@ -14,6 +15,8 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FORMS = ("torch", "triton")
 # The interpreter's bfloat16 products are wrong.
 DTYPES = (torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu))
+
+WIDE_DTYPES = (torch.float32, DTYPES[2])  # those with more range than float16
 
 # Each step gives every row's number of tokens. Between them they hold a one-token prompt, folds in
 # decoding, scans from a full ring and from none, scans that reach no fold, and chunk boundaries.
@@ -42,6 +45,8 @@ DRAFTED = [
     (1, 1, 1),
     (2, 9, 1),
 ]
+# One row, whose checkpoint a scan, a decoding step, a step with drafts and a scan write in turn.
+EVERY_FOLD = [(15,), (1,), (1,), Drafted((9, 9)), Drafted((2, 1)), (1,), (9,)]
 
 
 def kernels_of(form):
@@ -50,6 +55,11 @@ def kernels_of(form):
 
 def randn(*shape, dtype=torch.float32):
     return torch.randn(*shape, device=DEVICE).to(dtype)
+
+
+def magnitudes(*shape, spread):
+    """Powers of two, from 2**-spread to 2**spread. Multiplying by them rounds nothing."""
+    return 2.0 ** torch.randint(-spread, spread + 1, shape, device=DEVICE)
 
 
 def assert_close(actual, expected, dtype):
@@ -64,7 +74,8 @@ class Harness:
     ):
         self.kernels, self.schedule = kernels_of(form), schedule
         self.lengths = [sum(sizes) for sizes in zip(*schedule, strict=True)]
-        dtypes = {"model": dtype, "state": state_dtype or dtype, "float32": torch.float32}
+        dtypes = arena_dtypes(dtype, state_dtype or dtype)
+        self.coarsest = max(dtype, dtypes["state"], key=lambda of: torch.finfo(of).eps)
         drafts = DRAFTS * any(isinstance(sizes, Drafted) for sizes in schedule)
         layout = lay_out(specs, {name: of.itemsize for name, of in dtypes.items()}, drafts)
         rows, longest = len(self.lengths), max(self.lengths) + drafts
@@ -116,6 +127,15 @@ class Harness:
     def assert_close(self, actual, expected, dtype):
         """For the last step's tokens, without its padding."""
         assert_close(actual[self.real], expected[self.real], dtype)
+
+    def stored(self, tiles):
+        """Every row's checkpoint, as [row, tile, *tile shape], with any scales applied."""
+        pages = self.arena.state_table
+        values = tiles.slots[tiles.index(pages)].double()
+        if tiles.scales is None:
+            return values
+        exponents = tiles.scales.slots[tiles.scales.index(pages)][:, 0, :, :, None]
+        return values * 2 ** (exponents.double() - 127)
 
     def folded(self):
         """Each row, and its checkpoint's position."""

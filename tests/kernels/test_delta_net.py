@@ -10,11 +10,14 @@ from stateline.layers.delta_net import DeltaNetConfig, DeltaRule
 from tests.kernels.harness import (
     DRAFTED,
     DTYPES,
+    EVERY_FOLD,
     FORMS,
     PADDED,
     SCHEDULE,
+    WIDE_DTYPES,
     Harness,
     assert_close,
+    magnitudes,
     randn,
 )
 
@@ -48,7 +51,7 @@ def recurrence(inputs, weights):
     return torch.stack(outputs, dim=1), states
 
 
-def check_scan(form, shape, dtype, state_dtype=None, edit=None, **options):
+def check_scan(form, shape, dtype, state_dtype=None, edit=None, spread=0, **options):
     torch.manual_seed(0)
     query_heads, key_heads, value_heads, key_size, value_size = shape
     heads, specs = max(shape[:3]), specs_of(shape)
@@ -63,16 +66,17 @@ def check_scan(form, shape, dtype, state_dtype=None, edit=None, **options):
     if edit:
         edit(inputs)
     expected, states = recurrence(inputs, weights)
+    gain = magnitudes(value_size, spread=spread)  # the scan is linear in the values
+    inputs.value.mul_(gain)
 
     for sizes in harness.schedule:
         step, at = harness.step(sizes)
         new = DeltaNetInputs(*(tensor[at] for tensor in inputs))
         y = harness.kernels.delta_net_scan(new, weights, memory, step)
-        harness.assert_close(y, expected[at], dtype)
-    tiles = memory.checkpoint
-    stored = tiles.slots[tiles.index(harness.arena.state_table)]
+        harness.assert_close(y / gain, expected[at], harness.coarsest)
+    stored = harness.stored(memory.checkpoint) / gain[:, None]
     for row, folded in harness.folded():
-        assert_close(stored[row], states[folded][row], dtype)
+        assert_close(stored[row], states[folded][row], harness.coarsest)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -114,6 +118,12 @@ def test_zero_keys_and_a_decay_that_wipes_the_state(form):
     check_scan(form, SMALL, torch.float16, edit=make_extreme, schedule=ONE_ROW)
 
 
+@pytest.mark.parametrize("dtype", WIDE_DTYPES)
+@pytest.mark.parametrize("form", FORMS)
+def test_a_float16_state_holds_rows_far_outside_float16s_range(form, dtype):
+    check_scan(form, SMALL, dtype, torch.float16, spread=40, schedule=EVERY_FOLD)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_pages_past_two_to_the_31_elements(form):
     """On the CPU the pages below are never touched, so they cost no memory."""
@@ -123,7 +133,7 @@ def test_pages_past_two_to_the_31_elements(form):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("state_dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("schedule", [SCHEDULE, MANY_ROWS, DRAFTED], ids=["few", "many", "drafts"])
 @pytest.mark.parametrize("shape", [QWEN, MINIMIND], ids=["qwen", "minimind"])
 def test_scan_at_published_shapes(shape, schedule, state_dtype):

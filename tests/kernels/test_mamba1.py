@@ -11,11 +11,14 @@ from stateline.layers.mamba1 import Mamba1Config, Mamba1Mixer
 from tests.kernels.harness import (
     DRAFTED,
     DTYPES,
+    EVERY_FOLD,
     FORMS,
     PADDED,
     SCHEDULE,
+    WIDE_DTYPES,
     Harness,
     assert_close,
+    magnitudes,
     randn,
 )
 
@@ -48,7 +51,7 @@ def recurrence(inputs, weights):
     return torch.stack(outputs, dim=1) * F.silu(gate), states
 
 
-def check_scan(form, shape, dtype, state_dtype=None, schedule=SHORT, first_page=0):
+def check_scan(form, shape, dtype, state_dtype=None, schedule=SHORT, first_page=0, spread=0):
     torch.manual_seed(0)
     (channels, state_size), specs = shape, specs_of(shape)
     harness = Harness(form, specs, dtype, state_dtype, schedule, first_page)
@@ -56,15 +59,17 @@ def check_scan(form, shape, dtype, state_dtype=None, schedule=SHORT, first_page=
     weights, widths = random_weights(*shape), (channels, channels, state_size, state_size, channels)
     inputs = harness.inputs(sum(widths), dtype=dtype)
     expected, states = recurrence(inputs.split(widths, dim=2), weights)
+    gain = magnitudes(channels, spread=spread)  # the scan is linear in x
+    inputs[..., :channels] *= gain
 
     for sizes in schedule:
         step, at = harness.step(sizes)
         y = harness.kernels.mamba1_scan(*inputs[at].split(widths, dim=1), weights, memory, step)
-        harness.assert_close(y, expected[at], dtype)
-    tiles = memory.checkpoint
-    stored = tiles.slots[tiles.index(harness.arena.state_table)]
+        harness.assert_close(y / gain, expected[at], harness.coarsest)
+    stored = harness.stored(memory.checkpoint)
+    stored /= gain.view(*stored.shape[1:3], 1)
     for row, folded in harness.folded():
-        assert_close(stored[row], states[folded][row].view_as(stored[row]), dtype)
+        assert_close(stored[row], states[folded][row].view_as(stored[row]), harness.coarsest)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -84,6 +89,12 @@ def test_scan_with_odd_sizes_and_a_wider_state(form):
     check_scan(form, (96, 10), torch.float16, torch.float32, schedule=[(7,), (1,), (1,), (9,)])
 
 
+@pytest.mark.parametrize("dtype", WIDE_DTYPES)
+@pytest.mark.parametrize("form", FORMS)
+def test_a_float16_state_holds_rows_far_outside_float16s_range(form, dtype):
+    check_scan(form, SMALL, dtype, torch.float16, spread=40, schedule=EVERY_FOLD)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_pages_past_two_to_the_31_elements(form):
     """On the CPU the pages below are never touched, so they cost no memory."""
@@ -93,7 +104,7 @@ def test_pages_past_two_to_the_31_elements(form):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("state_dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("schedule", [SCHEDULE, MANY_ROWS], ids=["few", "many"])
 def test_scan_at_the_published_shape(schedule, state_dtype):
     check_scan("triton", FALCON, torch.bfloat16, state_dtype, schedule)

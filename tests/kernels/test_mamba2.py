@@ -13,16 +13,24 @@ from tests.kernels.harness import (
     DEVICE,
     DRAFTED,
     DTYPES,
+    EVERY_FOLD,
     FORMS,
     PADDED,
     SCHEDULE,
+    WIDE_DTYPES,
     Harness,
     assert_close,
+    magnitudes,
     randn,
 )
 
 SMALL = (4, 16, 16, 2)  # heads, head size, state size, groups
-CODESTRAL, BAMBA = (128, 64, 128, 8), (128, 64, 128, 1)
+PUBLISHED = {
+    "codestral": (128, 64, 128, 8),
+    "bamba": (128, 64, 128, 1),
+    "nemotron-nano-12b": (32, 80, 128, 2),  # these two have fewer groups, to spare the oracle
+    "nemotron-h-47b": (32, 64, 256, 1),
+}
 MANY_ROWS = [tuple(2 + row % 9 for row in range(70)), *[(1,) * 70] * 9]
 
 
@@ -46,7 +54,9 @@ def recurrence(x, b, c, dt, weights):
     return torch.stack(outputs, dim=1), states
 
 
-def check_scan(form, shape, dtype, state_dtype=None, limits=(0.0, math.inf), others=(), **options):
+def check_scan(
+    form, shape, dtype, state_dtype=None, limits=(0.0, math.inf), others=(), spread=0, **options
+):
     torch.manual_seed(0)
     heads, head_size, state_size, groups = shape
     mixer = mixer_of(shape)
@@ -56,15 +66,16 @@ def check_scan(form, shape, dtype, state_dtype=None, limits=(0.0, math.inf), oth
     x, dt = harness.inputs(heads, head_size, dtype=dtype), harness.inputs(heads, dtype=dtype)
     b, c = (harness.inputs(groups, state_size, dtype=dtype) for _ in range(2))
     expected, states = recurrence(x, b, c, dt, weights)
+    gain = magnitudes(heads, head_size, spread=spread)  # the scan is linear in x
+    x *= gain
 
     for sizes in harness.schedule:
         step, at = harness.step(sizes)
         y = harness.kernels.mamba2_scan(x[at], b[at], c[at], dt[at], weights, memory, step)
-        harness.assert_close(y, expected[at], dtype)
-    tiles = memory.checkpoint
-    stored = tiles.slots[tiles.index(harness.arena.state_table)]
+        harness.assert_close(y / gain, expected[at], harness.coarsest)
+    stored = harness.stored(memory.checkpoint) / gain[..., None]
     for row, folded in harness.folded():
-        assert_close(stored[row], states[folded][row], dtype)
+        assert_close(stored[row], states[folded][row], harness.coarsest)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -84,6 +95,16 @@ def test_scan_with_odd_sizes_limits_and_a_wider_state(form):
     check_scan(form, (3, 24, 10, 1), torch.float16, torch.float32, limits=(0.02, 0.08))
 
 
+def test_a_float32_scan_splits_a_head_between_programs():
+    check_scan("triton", (1, 24, 16, 1), torch.float32, torch.float16, schedule=[(11,), (9,)])
+
+
+@pytest.mark.parametrize("dtype", WIDE_DTYPES)
+@pytest.mark.parametrize("form", FORMS)
+def test_a_float16_state_holds_rows_far_outside_float16s_range(form, dtype):
+    check_scan(form, SMALL, dtype, torch.float16, spread=40, schedule=EVERY_FOLD)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_pages_past_two_to_the_31_elements(form):
     """On the CPU the pages below are never touched, so they cost no memory."""
@@ -95,9 +116,9 @@ def test_pages_past_two_to_the_31_elements(form):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("state_dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("schedule", [SCHEDULE, MANY_ROWS, DRAFTED], ids=["few", "many", "drafts"])
-@pytest.mark.parametrize("shape", [CODESTRAL, BAMBA], ids=["codestral", "bamba"])
+@pytest.mark.parametrize("shape", PUBLISHED.values(), ids=PUBLISHED)
 def test_scan_at_published_shapes(shape, schedule, state_dtype):
     """An attention layer makes the pages large, which lets a program take many heads."""
     others = [KVSpec(heads=70, head_size=128)]

@@ -11,11 +11,13 @@ same tokens, or the same part of a state, on every stage, in as many bytes as th
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
 from math import prod
 from typing import Literal, TypeVar
 
-Precision = Literal["model", "state", "float32"]
+# "scale" is the dtype of a state's row scales. A state without scales leaves it out.
+Precision = Literal["model", "state", "scale", "float32"]
 
 ALIGNMENT = 16  # bytes: the widest load
 _PAGE_TOKEN_CHOICES = (16, 32, 64)
@@ -49,6 +51,11 @@ class TileSpec:
 
     def widened(self, drafts: int) -> tuple[int, ...]:
         return self.shape[0] + drafts * self.rows_per_draft, *self.shape[1:]
+
+    @cached_property
+    def scales(self) -> "TileSpec":
+        """One tile that holds a scale for each row of each of these tiles."""
+        return TileSpec(1, (self.count, self.shape[0]), "scale")
 
 
 PagedSpec = TypeVar("PagedSpec", KVSpec, CrossSpec)
@@ -153,10 +160,11 @@ def _narrowed(
 def _tile_bytes(
     specs: Sequence[MemorySpec], itemsizes: Mapping[Precision, int], drafts: int
 ) -> dict[TileSpec, int]:
+    tiles = [spec for spec in specs if isinstance(spec, TileSpec)]
+    if "scale" in itemsizes:
+        tiles += [spec.scales for spec in tiles if spec.precision == "state"]
     return {
-        spec: _aligned(prod(spec.widened(drafts)) * itemsizes[spec.precision])
-        for spec in specs
-        if isinstance(spec, TileSpec)
+        spec: _aligned(prod(spec.widened(drafts)) * itemsizes[spec.precision]) for spec in tiles
     }
 
 

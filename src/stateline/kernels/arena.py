@@ -40,6 +40,7 @@ class Tiles:
     first_slot: int
     page_index: Tensor  # [tile]: which of a state's pages holds it
     slot_index: Tensor  # [tile]: and where in that page
+    scales: "Tiles | None" = None  # of a scaled state. One tile: [tile, row]
 
     def index(self, state_pages: Tensor) -> tuple[Tensor, Tensor]:
         """`slots[index]` is [sequence, tile, *tile shape], given those sequences' page lists."""
@@ -85,7 +86,7 @@ class Arena:
             spec: self._kv_view(spec, offset, layout.cross_page_tokens, dtypes["model"])
             for spec, offset in layout.cross_offsets.items()
         }
-        self.tiles = {spec: self._tile_view(spec, dtypes[spec.precision]) for spec in layout.tiles}
+        self.tiles = {spec: self._tile_view(spec, dtypes) for spec in layout.tiles}
 
     def _kv_view(
         self, spec: KVSpec | CrossSpec, offset: int, page_tokens: int, dtype: torch.dtype
@@ -105,13 +106,15 @@ class Arena:
         pages = self.bytes.view(dtype)
         return pages.as_strided((len(pages), *shape), strides, offset // dtype.itemsize)
 
-    def _tile_view(self, spec: TileSpec, dtype: torch.dtype) -> Tiles:
+    def _tile_view(self, spec: TileSpec, dtypes: Mapping[Precision, torch.dtype]) -> Tiles:
         place = self.layout.tiles[spec]
         tiles = place.first_slot + torch.arange(spec.count, device=self.bytes.device)
-        shape = spec.widened(self.layout.drafts)
+        shape, dtype = spec.widened(self.layout.drafts), dtypes[spec.precision]
+        scaled = spec.scales in self.layout.tiles
         return Tiles(
             self._view((place.per_page, *shape), place.stride_bytes, 0, dtype),
             place.first_slot,
             tiles // place.per_page,
             tiles % place.per_page,
+            self._tile_view(spec.scales, dtypes) if scaled else None,
         )

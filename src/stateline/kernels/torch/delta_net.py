@@ -18,6 +18,7 @@ from stateline.kernels.interface.delta_net import (
 )
 from stateline.kernels.step import Step
 from stateline.kernels.torch.groups import SpanGroup, recurrent_groups, scan_chunks
+from stateline.kernels.torch.state import read_state, write_state
 
 _LEAST_LOG_DECAY = -60  # keeps exp off the denormal numbers, which are slow
 
@@ -70,7 +71,7 @@ def _prepare(inputs: DeltaNetInputs, weights: DeltaNetWeights) -> _Tokens:
 
 def _decode(token: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple[Tensor, Tensor]:
     """The key and the query each read the checkpoint and the ring. A full ring is folded."""
-    state, ring = _read_checkpoint(memory.checkpoint, group), _read_ring(memory, group)
+    state, ring = read_state(memory.checkpoint, group), _read_ring(memory, group)
     decay, weighted = _decays(ring)
     probes = torch.cat((token.key, token.query), dim=2)
     read = (probes @ state.mT) * decay + (probes @ ring.key.mT) @ weighted
@@ -79,14 +80,14 @@ def _decode(token: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple[T
 
     if full := [index for index, span in enumerate(group.spans) if span.fold_to > span.folded]:
         folded = _fold(state[full], _Entries(*(tensor[full] for tensor in ring)))
-        _write_checkpoint(memory.checkpoint, group.state_pages[full], folded)
+        write_state(memory.checkpoint, group.state_pages[full], folded)
     return out + update * (token.query @ token.key.mT), update
 
 
 def _prefill(tokens: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple[Tensor, Tensor]:
     """Fold the ring in, then go chunk by chunk. The checkpoint stops at `fold_to`."""
     (span,) = group.spans
-    state = _fold(_read_checkpoint(memory.checkpoint, group), _read_ring(memory, group))
+    state = _fold(read_state(memory.checkpoint, group), _read_ring(memory, group))
     outputs, updates = [], []
     for first, last in scan_chunks(span):
         chunk = _Tokens(*(tensor[:, :, first:last] for tensor in tokens))
@@ -96,7 +97,7 @@ def _prefill(tokens: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple
         final = max(span.fold_to - span.start - first, 0)
         state = _fold(state, _Entries(update, chunk.key, chunk.log_decay).first(final))
     if span.fold_to > span.folded:
-        _write_checkpoint(memory.checkpoint, group.state_pages, state)
+        write_state(memory.checkpoint, group.state_pages, state)
     return torch.cat(outputs, dim=2), torch.cat(updates, dim=2)
 
 
@@ -125,18 +126,6 @@ def _decays(entries: _Entries) -> tuple[Tensor, Tensor]:
     total = entries.log_decay.sum(2, keepdim=True)
     left = (total - entries.log_decay.cumsum(2)).clamp_(min=_LEAST_LOG_DECAY).exp_()
     return total.exp(), entries.update * left
-
-
-def _read_checkpoint(tiles: Tiles, group: SpanGroup) -> Tensor:
-    state = tiles.slots[tiles.index(group.state_pages)].float()
-    for index, span in enumerate(group.spans):
-        if not span.folded:
-            state[index] = 0
-    return state
-
-
-def _write_checkpoint(tiles: Tiles, state_pages: Tensor, state: Tensor) -> None:
-    tiles.slots[tiles.index(state_pages)] = state.to(tiles.slots.dtype)
 
 
 def _read_ring(memory: DeltaNetMemory, group: SpanGroup) -> _Entries:

@@ -12,6 +12,7 @@ from stateline.kernels.arena import Tiles
 from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
 from stateline.kernels.step import Step
 from stateline.kernels.torch.groups import SpanGroup, recurrent_groups
+from stateline.kernels.torch.state import read_state, write_state
 
 _CHUNK = 8  # every token of a chunk has a whole state, and they should stay in the cache
 
@@ -39,9 +40,7 @@ def mamba1_scan(
 def _scan(
     entries: Tensor, c: Tensor, weights: Mamba1Weights, memory: Mamba1Memory, group: SpanGroup
 ) -> Tensor:
-    checkpoint, spans = memory.checkpoint, group.spans
-    state = checkpoint.slots[checkpoint.index(group.state_pages)].float()
-    state = state.where(group.folded[..., None, None] > 0, 0)
+    state, spans = read_state(memory.checkpoint, group), group.spans
     if backlog := max(span.start - span.folded for span in spans):
         past = group.folded.T + torch.arange(backlog, device=c.device)[:, None]
         ring = memory.ring.slots[_ring_index(memory.ring, group, past)]
@@ -53,8 +52,7 @@ def _scan(
     final = max(spans[0].fold_to - spans[0].start, 0)
     before, state = _read_out(state, entries[:final], c[:final], weights)
     if folding := [index for index, span in enumerate(spans) if span.fold_to > span.folded]:
-        tiles = checkpoint.index(group.state_pages[folding])
-        checkpoint.slots[tiles] = state[folding].to(checkpoint.slots.dtype)
+        write_state(memory.checkpoint, group.state_pages[folding], state[folding])
     after, _ = _read_out(state, entries[final:], c[final:], weights)
     return torch.cat(before + after)
 

@@ -14,6 +14,7 @@ from stateline.kernels.arena import Tiles
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.kernels.step import Step
 from stateline.kernels.torch.groups import SpanGroup, recurrent_groups, scan_chunks
+from stateline.kernels.torch.state import read_state, write_state
 
 
 class _Inputs(NamedTuple):
@@ -54,7 +55,7 @@ def _decode(
     ring = _read_ring(memory, group, until=group.positions + 1)
     state = _read_checkpoint(memory.checkpoint, group, c.shape[1])
     decay, weighted_x = _decays(ring, rate)
-    y = _read_state(state, c) * decay + (weighted_x * (ring.b @ c.mT)).sum(-2, keepdim=True)
+    y = _query_state(state, c) * decay + (weighted_x * (ring.b @ c.mT)).sum(-2, keepdim=True)
 
     if full := [index for index, span in enumerate(group.spans) if span.fold_to > span.folded]:
         earlier = torch.arange(group.ring, device=c.device) < (group.positions - group.folded)[full]
@@ -92,7 +93,7 @@ def _chunk(state: Tensor, inputs: _Inputs, c: Tensor, rate: Tensor) -> Tensor:
     # The floor keeps exp off the denormal numbers, which are slow.
     between = (log_decay - log_decay.mT).clamp_(-60, 0).exp_()
     scores = between.mul_((c @ inputs.b.mT).tril_())
-    return _read_state(state, c) * log_decay.exp() + scores @ (inputs.x * inputs.dt)
+    return _query_state(state, c) * log_decay.exp() + scores @ (inputs.x * inputs.dt)
 
 
 def _fold(state: Tensor, inputs: _Inputs, rate: Tensor) -> Tensor:
@@ -108,21 +109,17 @@ def _decays(inputs: _Inputs, rate: Tensor) -> tuple[Tensor, Tensor]:
     return total.exp(), inputs.x * (inputs.dt * (total - steps.cumsum(-2)).clamp_(min=-60).exp_())
 
 
-def _read_state(state: Tensor, c: Tensor) -> Tensor:
+def _query_state(state: Tensor, c: Tensor) -> Tensor:
     # One product for a whole group's heads: broadcasting `c` over them would copy it.
     return (state.flatten(2, 3) @ c[:, :, 0].mT).unflatten(2, state.shape[2:4]).mT
 
 
 def _read_checkpoint(tiles: Tiles, group: SpanGroup, groups: int) -> Tensor:
-    state = tiles.gather(group.state_pages).float()
-    for index, span in enumerate(group.spans):
-        if not span.folded:
-            state[index] = 0
-    return state.unflatten(1, (groups, -1))
+    return read_state(tiles, group).unflatten(1, (groups, -1))
 
 
 def _write_checkpoint(tiles: Tiles, state_pages: Tensor, state: Tensor) -> None:
-    tiles.slots[tiles.index(state_pages)] = state.flatten(1, 2).to(tiles.slots.dtype)
+    write_state(tiles, state_pages, state.flatten(1, 2))
 
 
 def _read_ring(memory: Mamba2Memory, group: SpanGroup, until: Tensor) -> _Inputs:

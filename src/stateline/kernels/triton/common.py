@@ -23,6 +23,11 @@ def shared_memory() -> int:
     return {80: 163, 90: 227, 100: 227}.get(target.arch if target else 0, 99) * 1024
 
 
+def stages_that_fit(wanted: int, stage_bytes: int) -> int:
+    """The pipeline depth of a loop that loads `stage_bytes` a turn, within shared memory."""
+    return max(min(wanted, shared_memory() // stage_bytes), 1)
+
+
 @cache
 def is_hopper() -> bool:
     """Some configurations have been timed on this generation only."""

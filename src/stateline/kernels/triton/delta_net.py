@@ -17,6 +17,7 @@ from stateline.kernels.triton.delta_net_prefill import (
     solve_chunks,
 )
 from stateline.kernels.triton.delta_net_verify import verify
+from stateline.kernels.triton.state import tile_arguments
 
 
 class _Tuning(NamedTuple):
@@ -50,7 +51,7 @@ def delta_net_scan(
     y = value.new_empty(tokens, heads, value_size)
     tuning = _FLOAT32 if y.dtype == torch.float32 else _SIXTEEN_BITS
     tables = (step.spans, step.arena.state_table)
-    tiles = [part for tiles in memory for part in (tiles.slots, tiles.first_slot)]
+    tiles = tile_arguments(memory)
     sizes = {
         "STATE_PAGES": layout.state_pages,
         "PAGE_BYTES": layout.page_bytes,

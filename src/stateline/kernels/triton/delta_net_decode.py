@@ -6,15 +6,17 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels.triton.common import dot, find_tile, load_folds, load_span, only_if
 from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of, read_ring
+from stateline.kernels.triton.state import as_operand, dequantize, load_scales, store_state
 
 MAX_STRIPS = constexpr(8)  # two columns each, of the narrowest matrix product
 
 
-@triton.jit(do_not_specialize=["state_slot", "update_slot", "key_slot", "decay_slot"])
+@triton.jit(do_not_specialize=["state_slot", "scale_slot", "update_slot", "key_slot", "decay_slot"])
 def decode(
     query: tensor, key: tensor, value: tensor, beta: tensor, dt: tensor, y: tensor,
     a_log: tensor, dt_bias: tensor, spans: tensor, table: tensor,
-    states: tensor, state_slot: tensor, ring_updates: tensor, update_slot: tensor,
+    states: tensor, state_slot: tensor, scales: tensor, scale_slot: tensor,
+    ring_updates: tensor, update_slot: tensor,
     ring_keys: tensor, key_slot: tensor, ring_decays: tensor, decay_slot: tensor,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr,
     Q_STRIDE: constexpr, K_STRIDE: constexpr, V_STRIDE: constexpr,
@@ -34,6 +36,8 @@ def decode(
         return
     pages, key_head = table + row * STATE_PAGES, head // (H // KH)
     tile = find_tile(states, pages, state_slot + head, V * K, PAGE_BYTES)
+    if scales is not None:
+        scales = find_tile(scales, pages, scale_slot, H * V, PAGE_BYTES) + head * V
     updates = find_tile(ring_updates, pages, update_slot + head, RING * V, PAGE_BYTES)
     keys = find_tile(ring_keys, pages, key_slot + key_head, RING * K, PAGE_BYTES)
     log_decays = find_tile(ring_decays, pages, decay_slot, RING * H, PAGE_BYTES) + head
@@ -42,8 +46,16 @@ def decode(
     first_strip = (part * (STRIPS * ROWS) + tl.arange(0, ROWS))[:, None]
     channel = first_strip + strip * ROWS
     owned = (strip < STRIPS) & (channel < V)
-    new_query = tl.load(query + token * Q_STRIDE + head // (H // QH) * K + k, k < K, 0.0)
-    new_key = tl.load(key + token * K_STRIDE + key_head * K + k, k < K, 0.0)
+    column = tl.arange(0, 2 * MAX_STRIPS)[None, :]
+    read_row = first_strip + column // 2 * ROWS
+    written = only_if(folded > 0, (column // 2 < STRIPS) & (read_row < V))
+    row_scales = load_scales(scales, read_row, written)
+    query += token * Q_STRIDE + head // (H // QH) * K
+    key += token * K_STRIDE + key_head * K
+    new_query, new_key = tl.load(query + k, k < K, 0.0), tl.load(key + k, k < K, 0.0)
+    # Loaded again, in alternate rows, which is quicker than spreading them over the threads.
+    is_key = tl.arange(0, 2 * MAX_STRIPS)[:, None] % 2 == 0
+    probes = tl.load(tl.where(is_key, key, query) + k[None, :], (k < K)[None, :], 0.0)
     new_value = tl.load(value + token * V_STRIDE + head // (H // VH) * V + channel, owned, 0.0)
     share = tl.sigmoid(tl.load(beta + token * BETA_STRIDE + head).to(tl.float32))
     log_decay = log_decay_of(tl.load(dt + token * DT_STRIDE + head), a_log, dt_bias, head)
@@ -51,23 +63,28 @@ def decode(
         keys, log_decays, folded, position, H, K, BLOCK_K, RING
     )
 
-    column = tl.arange(0, 2 * MAX_STRIPS)[None, :]
-    probes = tl.where(column % 2 == 0, new_key[:, None], new_query[:, None])
-    scores = (dot(past_keys, probes) * left[:, None]).to(probes.dtype)
-    read = tl.zeros((ROWS, 2 * MAX_STRIPS), tl.float32)
+    scores = (dot(past_keys, tl.trans(probes)) * left[:, None]).to(probes.dtype)
+    operands, probe_scales = as_operand(probes, scales)
+    from_state = tl.zeros((ROWS, 2 * MAX_STRIPS), tl.float32)
+    from_ring = tl.zeros((ROWS, 2 * MAX_STRIPS), tl.float32)
     for folds in tl.static_range(2):  # two loops, so that the usual one is free of the fold
         if (fold_to > folded) == folds:
             for index in tl.range(STRIPS, num_stages=STAGES):
-                v = first_strip + index * ROWS
+                v, own = first_strip + index * ROWS, column // 2 == index
+                if folds:
+                    old_scales = load_scales(scales, v, only_if(folded > 0, v < V))
                 cells, in_tile = tile + (v * K + k[None, :]), (v < V) & (k < K)[None, :]
                 state = tl.load(cells, only_if(folded > 0, in_tile), 0.0)
                 past = tl.load(updates + (entry[None, :] * V + v), (v < V) & live[None, :], 0.0)
-                product = dot(past, scores, dot(state.to(probes.dtype), probes) * decay)
-                read = tl.where(column // 2 == index, product, read)
+                product = dot(state.to(operands.dtype), tl.trans(operands))
+                from_state = tl.where(own, product, from_state)
+                from_ring = tl.where(own, dot(past, scores), from_ring)
                 if folds:
                     weighted = (past * left[None, :]).to(past.dtype)
-                    tl.store(cells, dot(weighted, past_keys, state.to(tl.float32) * decay), in_tile)
+                    kept = state.to(tl.float32) * dequantize(decay, old_scales)
+                    store_state(tile, scales, v, k[None, :], dot(weighted, past_keys, kept), V, K)
 
+    read = dequantize(from_state * (decay * tl.trans(probe_scales)), row_scales) + from_ring
     recalled, out = tl.split(tl.reshape(read * tl.exp(log_decay), (ROWS, MAX_STRIPS, 2)))
     shrink = inverse_length(new_key)
     update = (new_value - recalled * shrink) * (share * shrink)

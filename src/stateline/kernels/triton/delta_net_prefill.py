@@ -22,10 +22,12 @@ from stateline.kernels.triton.common import (
     only_if,
 )
 from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of, read_ring
+from stateline.kernels.triton.state import load_state, store_state
 
 MATRICES = constexpr(2)
 VECTORS = constexpr(4)
 _LEVELS = constexpr(CHUNK.value.bit_length() - 1)
+_SLOTS = ["state_slot", "scale_slot", "update_slot", "key_slot", "decay_slot", "first_span"]
 
 
 @triton.jit
@@ -101,11 +103,12 @@ def _invert_unit_lower(matrix: tensor) -> tensor:
     return inverse
 
 
-@triton.jit(do_not_specialize=["state_slot", "update_slot", "key_slot", "decay_slot", "first_span"])
+@triton.jit(do_not_specialize=_SLOTS)
 def scan(
     query: tensor, key: tensor, value: tensor, y: tensor, matrices: tensor, vectors: tensor,
     spans: tensor, table: tensor, first_span: tensor,
-    states: tensor, state_slot: tensor, ring_updates: tensor, update_slot: tensor,
+    states: tensor, state_slot: tensor, scales: tensor, scale_slot: tensor,
+    ring_updates: tensor, update_slot: tensor,
     ring_keys: tensor, key_slot: tensor, ring_decays: tensor, decay_slot: tensor,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr,
     Q_STRIDE: constexpr, K_STRIDE: constexpr, V_STRIDE: constexpr,
@@ -124,14 +127,15 @@ def scan(
     v, k, t = channel[:, None], tl.arange(0, BLOCK_K)[None, :], tl.arange(0, CHUNK)
 
     tile = find_tile(states, pages, state_slot + head, V * K, PAGE_BYTES)
+    if scales is not None:
+        scales = find_tile(scales, pages, scale_slot, H * V, PAGE_BYTES) + head * V
     ring = find_tile(ring_updates, pages, update_slot + head, RING * V, PAGE_BYTES)
     entry, live, past_keys, left, decay = read_ring(
         find_tile(ring_keys, pages, key_slot + key_head, RING * K, PAGE_BYTES),
         find_tile(ring_decays, pages, decay_slot, RING * H, PAGE_BYTES) + head,
         folded, start, H, K, BLOCK_K, RING,
     )  # fmt: skip
-    in_tile = (v < V) & (k < K)
-    state = tl.load(tile + (v * K + k), only_if(folded > 0, in_tile), 0.0).to(tl.float32)
+    state = load_state(tile, scales, v, k, folded > 0, V, K)
     past = tl.load(ring + (entry[None, :] * V + v), (v < V) & live[None, :], 0.0)
     state = dot((past * left[None, :]).to(past.dtype), past_keys, state * decay)
 
@@ -148,11 +152,10 @@ def scan(
         queries = tl.load(query + token * Q_STRIDE + (t[:, None] * Q_STRIDE + k), in_key, 0.0)
         keys = tl.load(key + token * K_STRIDE + (t[:, None] * K_STRIDE + k), in_key, 0.0)
         values = tl.load(value + token * V_STRIDE + (t[None, :] * V_STRIDE + v), in_value, 0.0)
-        solver, scores = tl.load(matrices + cell), tl.load(matrices + CHUNK * CHUNK + cell)
+        solver = tl.load(matrices + cell)
         key_scale, query_scale = tl.load(vectors + t), tl.load(vectors + CHUNK + t)
         weight = tl.load(vectors + 2 * CHUNK + t)
         kept = tl.load(vectors + 3 * CHUNK + tl.arange(0, ROWS) % CHUNK)
-        matrices += H * MATRICES * CHUNK * CHUNK
         vectors += H * VECTORS * CHUNK
 
         rounded = state.to(keys.dtype)
@@ -160,10 +163,14 @@ def scan(
         out = dot(rounded, tl.trans(queries)) * query_scale[None, :]
         exact = dot(errors.to(keys.dtype), tl.trans(solver))
         updates = exact.to(keys.dtype)
+        # Loaded last, or in float32 the operands would overflow a small card's shared memory.
+        scores = tl.load(matrices + CHUNK * CHUNK + cell)
+        matrices += H * MATRICES * CHUNK * CHUNK
         out = dot(updates, tl.trans(scores), out)
         state = dot((exact * weight[None, :]).to(keys.dtype), keys, state * kept[:, None])
         tl.store(y + token * (H * V) + (t[None, :] * (H * V) + v), out.to(keys.dtype), in_value)
-    tl.store(tile + (v * K + k), state, only_if(fold_to > folded, in_tile))
+    if fold_to > folded:
+        store_state(tile, scales, v, k, state, V, K)
 
     # The tokens past the checkpoint are all in the last chunk.
     position = ((start + size - 1) // CHUNK * CHUNK + t)[None, :]

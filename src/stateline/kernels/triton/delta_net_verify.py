@@ -6,13 +6,15 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels.triton.common import dot, find_tile, load_folds, load_span, only_if
 from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of, read_ring
+from stateline.kernels.triton.state import load_state, store_state
 
 
-@triton.jit(do_not_specialize=["state_slot", "update_slot", "key_slot", "decay_slot"])
+@triton.jit(do_not_specialize=["state_slot", "scale_slot", "update_slot", "key_slot", "decay_slot"])
 def verify(
     query: tensor, key: tensor, value: tensor, beta: tensor, dt: tensor, y: tensor,
     a_log: tensor, dt_bias: tensor, spans: tensor, table: tensor,
-    states: tensor, state_slot: tensor, ring_updates: tensor, update_slot: tensor,
+    states: tensor, state_slot: tensor, scales: tensor, scale_slot: tensor,
+    ring_updates: tensor, update_slot: tensor,
     ring_keys: tensor, key_slot: tensor, ring_decays: tensor, decay_slot: tensor,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr,
     Q_STRIDE: constexpr, K_STRIDE: constexpr, V_STRIDE: constexpr,
@@ -29,6 +31,8 @@ def verify(
     pages, key_head = table + row * STATE_PAGES, head // (H // KH)
     v, k = part * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK_K)
     tile = find_tile(states, pages, state_slot + head, V * K, PAGE_BYTES)
+    if scales is not None:
+        scales = find_tile(scales, pages, scale_slot, H * V, PAGE_BYTES) + head * V
     updates = find_tile(ring_updates, pages, update_slot + head, RING * V, PAGE_BYTES)
     keys = find_tile(ring_keys, pages, key_slot + key_head, RING * K, PAGE_BYTES)
     log_decays = find_tile(ring_decays, pages, decay_slot, RING * H, PAGE_BYTES) + head
@@ -36,14 +40,13 @@ def verify(
     entry, live, past_keys, left, decay = read_ring(
         keys, log_decays, folded, start, H, K, BLOCK_K, RING
     )
-    cells, in_tile = tile + (v[:, None] * K + k[None, :]), (v < V)[:, None] & (k < K)[None, :]
-    state = tl.load(cells, only_if(folded > 0, in_tile), 0.0).to(tl.float32)
+    state = load_state(tile, scales, v[:, None], k[None, :], folded > 0, V, K)
     past = tl.load(
         updates + (entry[None, :] * V + v[:, None]), (v < V)[:, None] & live[None, :], 0.0
     )
     state = dot((past * left[None, :]).to(past.dtype), past_keys, state * decay)
     if fold_to > folded:
-        tl.store(cells, state, in_tile)
+        store_state(tile, scales, v[:, None], k[None, :], state, V, K)
 
     for index in range(size):
         token, newest = first_token + index, (start + index) % RING

@@ -17,6 +17,7 @@ from stateline.kernels.triton.common import (
     silu,
     softplus,
 )
+from stateline.kernels.triton.state import load_state, store_state, tile_arguments
 
 TOKENS_TO_A_LOAD = 4
 
@@ -33,9 +34,11 @@ def mamba1_scan(
 ) -> Tensor:
     y, layout, inputs = x.new_empty(x.shape), step.arena.layout, (x, dt, b, c, gate)
     (channels, state_size), block = weights.a.shape, memory.checkpoint.slots.shape[2]
-    tiles = [value for tiles in memory for value in (tiles.slots, tiles.first_slot)]
+    tiles = tile_arguments(memory)
     short, at_once = step.short_count, min(power_of_two(step.width), TOKENS_TO_A_LOAD)
     work = ((0, short, at_once), (short, step.long_count, TOKENS_TO_A_LOAD))
+    # Without a limit, the compiler defers the ring's loads in a scaled decode, and waits for each.
+    registers = 64 if memory.checkpoint.scales and state_size <= 16 else None
     for first_span, count, tokens in work:
         if count:
             _selective_scan[(channels // block, count)](
@@ -43,15 +46,17 @@ def mamba1_scan(
                 layout.state_pages, layout.page_bytes, *(each.stride(0) for each in inputs),
                 channels, block, state_size, power_of_two(state_size), tokens,
                 step.ring_entries, FOLD + layout.drafts,
+                maxnreg=registers if tokens == 1 else None,
             )  # fmt: skip
     return y
 
 
-@triton.jit(do_not_specialize=["first_span", "state_slot", "ring_slot"])
+@triton.jit(do_not_specialize=["first_span", "state_slot", "scale_slot", "ring_slot"])
 def _selective_scan(
     x: tensor, dt: tensor, b: tensor, c: tensor, gate: tensor, y: tensor,
     a: tensor, dt_bias: tensor, skip: tensor, spans: tensor, first_span: tensor, table: tensor,
-    states: tensor, state_slot: tensor, rings: tensor, ring_slot: tensor,
+    states: tensor, state_slot: tensor, scales: tensor, scale_slot: tensor,
+    rings: tensor, ring_slot: tensor,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr, X_STRIDE: constexpr, DT_STRIDE: constexpr,
     B_STRIDE: constexpr, C_STRIDE: constexpr, GATE_STRIDE: constexpr,
     CHANNELS: constexpr, BLOCK: constexpr, N: constexpr, BLOCK_N: constexpr, TOKENS: constexpr,
@@ -68,9 +73,10 @@ def _selective_scan(
     within, n = tl.arange(0, BLOCK), tl.arange(0, BLOCK_N)
     channel, real = block * BLOCK + within, n < N
     tile = find_tile(states, pages, state_slot + block, BLOCK * N, PAGE_BYTES)
-    tile += within[:, None] * N + n[None, :]
+    if scales is not None:
+        scales = find_tile(scales, pages, scale_slot, CHANNELS, PAGE_BYTES) + block * BLOCK
     ring = find_tile(rings, pages, ring_slot + block, RING * ENTRY, PAGE_BYTES)
-    state = tl.load(tile, only_if(folded > 0, real[None, :]), 0.0).to(tl.float32)
+    state = load_state(tile, scales, within[:, None], n[None, :], folded > 0, BLOCK, N)
     rate = tl.load(a + channel[:, None] * N + n[None, :], real[None, :], 0.0) * LOG2_E
     bias = tl.load(dt_bias + channel)
 
@@ -97,7 +103,7 @@ def _selective_scan(
         final, end = tl.maximum(fold_to - start, 0), size
         state = _advance(state, inputs, weights, outputs, 0, final, TOKENS)
     if fold_to > folded:
-        tl.store(tile, state, real[None, :])
+        store_state(tile, scales, within[:, None], n[None, :], state, BLOCK, N)
     _advance(state, inputs, weights, outputs, final, end, TOKENS)
 
     tl.debug_barrier()  # every warp has read the ring's b

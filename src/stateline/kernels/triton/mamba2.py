@@ -7,15 +7,26 @@ from torch import Tensor
 
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.kernels.step import CHUNK, Step
-from stateline.kernels.triton.common import ceil_div, dot_width, is_hopper, power_of_two
+from stateline.kernels.triton.common import (
+    ceil_div,
+    dot_width,
+    is_hopper,
+    power_of_two,
+    stages_that_fit,
+)
 from stateline.kernels.triton.mamba2_decode import COLUMNS, decode
 from stateline.kernels.triton.mamba2_prefill import DECAY_ROWS, fill_ring, prepare_decays, scan
+from stateline.kernels.triton.mamba2_ring import RING_BLOCK
 from stateline.kernels.triton.mamba2_verify import verify
 from stateline.kernels.triton.overlap import overlapped
+from stateline.kernels.triton.state import tile_arguments
 
 VERIFY = {"num_warps": 4}
 _HEADS_TO_PREPARE = 32
 _PROGRAMS_TO_FILL_A_GPU = 256
+_ELEMENTS_TO_FOUR_WARPS = 64 * 128  # of a state; a fold of more would spill their registers
+# The fastest stages and registers for a program with many heads, by a tile's bytes.
+_HOPPER_DECODE = {2**13: (3, 128), 2**14: (4, 255)}
 
 
 def mamba2_scan(
@@ -30,7 +41,6 @@ def mamba2_scan(
     y = x.new_empty(x.shape)
     (_, heads, head_size), (_, groups, state_size) = x.shape, b.shape
     layout = step.arena.layout
-    tiles = [value for tiles in memory for value in (tiles.slots, tiles.first_slot)]
     arguments = (
         x,
         b,
@@ -40,7 +50,7 @@ def mamba2_scan(
         weights.skip,
         step.spans,
         step.arena.state_table,
-        *tiles,
+        *tile_arguments(memory),
     )
     sizes: dict[str, Any] = {
         "STATE_PAGES": layout.state_pages,
@@ -76,8 +86,9 @@ def mamba2_scan(
         prepare_decays[(blocks, ceil_div(heads, _HEADS_TO_PREPARE))](
             decays, weights.a_log, step.spans, step.blocks, *raw_dt, heads, _HEADS_TO_PREPARE
         )
-        grid = (heads, step.long_count)
-        scan[grid](*arguments, decays, short, **sizes, **_scan_config(b))
+        config = _scan_config(x, b)
+        grid = (heads, step.long_count, ceil_div(head_size, config["ROWS"]))
+        scan[grid](*arguments, decays, short, **sizes, **config)
         # Apart from the scan, since all of a group's heads must first have read its old entries.
         block = _heads_to_a_program(_PROGRAMS_TO_FILL_A_GPU, heads // groups, memory)
         fill_ring[(heads // block, step.long_count)](
@@ -87,16 +98,28 @@ def mamba2_scan(
 
 
 def _decode_config(heads: int, memory: Mamba2Memory) -> dict[str, int]:
-    """Two deep programs to an SM beat three shallow ones, where each has many large tiles."""
-    slots = memory.checkpoint.slots
-    tile_bytes = slots.stride(1) * slots.itemsize
-    deep = heads == COLUMNS.value and tile_bytes == 2**14 and is_hopper()
-    return {"num_warps": 4, "STAGES": 5 if deep else 3, "maxnreg": 255 if deep else 168}
+    """The register limit decides how many programs share an SM: two, three or four."""
+    states, ring = memory.checkpoint.slots, memory.x.slots
+    rows, columns = map(dot_width, states.shape[2:])
+    tile_bytes = rows * columns * states.itemsize
+    stages, warps, registers = 3, 4, 168
+    if rows * columns > _ELEMENTS_TO_FOUR_WARPS:
+        warps, registers = 8, 255
+    elif heads == COLUMNS.value and is_hopper():
+        stages, registers = _HOPPER_DECODE.get(tile_bytes, (stages, registers))
+    stage_bytes = tile_bytes + rows * RING_BLOCK.value * ring.itemsize
+    stages = stages_that_fit(stages, stage_bytes)
+    return {"num_warps": warps, "STAGES": stages, "maxnreg": registers}
 
 
-def _scan_config(b: Tensor) -> dict[str, int]:
+def _scan_config(x: Tensor, b: Tensor) -> dict[str, int]:
     """A third stage is faster for a state of 64 channels, and much slower for one of 128."""
-    return {"num_warps": 4, "num_stages": 3 if b.shape[2] * b.itemsize <= 128 else 2}
+    if x.dtype == torch.float32:  # every operand is in shared memory, so a whole head may not fit
+        return {"ROWS": 16, "num_warps": 4, "num_stages": 1}
+    rows, columns = dot_width(x.shape[2]), dot_width(b.shape[2])
+    stage_bytes = CHUNK * (rows + 2 * columns) * x.itemsize  # x, B and C
+    stages = stages_that_fit(3 if columns * b.itemsize <= 128 else 2, stage_bytes)
+    return {"ROWS": rows, "num_warps": 4, "num_stages": stages}
 
 
 def _heads_to_a_program(sequences: int, heads_in_group: int, memory: Mamba2Memory) -> int:

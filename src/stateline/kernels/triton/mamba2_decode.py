@@ -15,14 +15,16 @@ from stateline.kernels.triton.common import (
 )
 from stateline.kernels.triton.mamba2_ring import RING_BLOCK, decay_rate, time_step
 from stateline.kernels.triton.overlap import let_next_start, wait_for_inputs
+from stateline.kernels.triton.state import as_operand, dequantize, load_scales, store_state
 
-COLUMNS = constexpr(16)  # the most heads to a program
+COLUMNS = RING_BLOCK  # the most heads to a program
 
 
-@triton.jit(do_not_specialize=["state_slot", "x_slot", "b_slot", "dt_slot"])
+@triton.jit(do_not_specialize=["state_slot", "scale_slot", "x_slot", "b_slot", "dt_slot"])
 def decode(
     x: tensor, b: tensor, c: tensor, y: tensor, a_log: tensor, skip: tensor,
     spans: tensor, table: tensor, states: tensor, state_slot: tensor,
+    scales: tensor, scale_slot: tensor,
     ring_x: tensor, x_slot: tensor, ring_b: tensor, b_slot: tensor,
     ring_dt: tensor, dt_slot: tensor,
     dt: tensor, dt_bias: tensor, dt_low: tensor, dt_high: tensor, DT_STRIDE: constexpr,
@@ -48,6 +50,8 @@ def decode(
     xs = find_run(ring_x, pages, x_slot + first_head, HEADS, RING * P, PAGE_BYTES)
     bs = find_tile(ring_b, pages, b_slot + group, RING * N, PAGE_BYTES)
     dts = find_tile(ring_dt, pages, dt_slot, RING * H, PAGE_BYTES)
+    if scales is not None:
+        scales = find_tile(scales, pages, scale_slot, H * P, PAGE_BYTES) + first_head * P
 
     past = folded + tl.arange(0, RING_BLOCK)
     entry, live = past % RING, past < position
@@ -61,37 +65,48 @@ def decode(
     total = tl.sum(past_dt, 0, keep_dims=True)
     decay = tl.exp2(rate * total)
     weights = past_dt * tl.exp2(rate * (total - tl.cumsum(past_dt, 0)))
+    row_scales = load_scales(scales, column * P + p, only_if(folded > 0, used & (p < P)))
 
     wait_for_inputs()
-    query = tl.load(c + token * B_STRIDE + group * N + n, n < N, 0.0)
-    new_b = tl.load(b + token * B_STRIDE + group * N + n, n < N, 0.0)
+    # C and B are loaded once for each of the ring's rows, so that sums over them stay in a warp.
+    repeated = token * B_STRIDE + group * N + tl.broadcast_to(n, past_b.shape)
+    query, new_b = tl.load(c + repeated, n < N, 0.0), tl.load(b + repeated, n < N, 0.0)
     new_x = tl.load(x + token * X_STRIDE + head * P + p, used & (p < P), 0.0)
     raw_dt = tl.load(dt + token * DT_STRIDE + head, used, 0.0)
     new_dt = time_step(raw_dt, bias, dt_low, dt_high)
     scores = (weights * tl.sum(past_b.to(tl.float32) * query, 1, keep_dims=True)).to(query.dtype)
-    queries = tl.broadcast_to(tl.trans(query), (BLOCK_N, COLUMNS))
+    own_weight = new_dt * tl.sum(new_b.to(tl.float32) * query, 1)[None, :] + skipped
+    queries, query_scale = as_operand(query, scales)
+    state_weight = decay * tl.trans(query_scale)
 
-    read = tl.zeros((BLOCK_P, COLUMNS), tl.float32)
+    # The ring has an entry to spare, so no program is still reading this one.
+    newest = position % RING
+    once = only_if(first_head % (H // G) == 0, (past == folded)[:, None] & (n < N))
+    tl.store(bs + newest * N + tl.broadcast_to(n, new_b.shape), new_b, once)
+
+    from_state = tl.zeros((BLOCK_P, COLUMNS), tl.float32)
+    from_ring = tl.zeros((BLOCK_P, COLUMNS), tl.float32)
     in_tile, in_ring = (p < P) & (n < N), (p < P) & live[None, :]
     for folds in tl.static_range(2):  # two loops, so that the usual one is free of the fold
         if (fold_to > folded) == folds:
             for index in tl.range(HEADS, num_stages=STAGES):
-                tile, own = tile_in_run(tiles, index) + (p * N + n), column == index
-                state = tl.load(tile, only_if(folded > 0, in_tile), 0.0)
+                tile, own = tile_in_run(tiles, index), column == index
+                if folds:
+                    own_scales = None if scales is None else scales + index * P
+                    old_scales = load_scales(own_scales, p, only_if(folded > 0, p < P))
+                state = tl.load(tile + (p * N + n), only_if(folded > 0, in_tile), 0.0)
                 past_x = tl.load(tile_in_run(xs, index) + (entry[None, :] * P + p), in_ring, 0.0)
-                product = dot(past_x, scores, dot(state.to(query.dtype), queries) * decay)
-                read = tl.where(own, product, read)
+                product = dot(state.to(queries.dtype), tl.trans(queries))
+                from_ring = tl.where(own, dot(past_x, scores), from_ring)
+                from_state = tl.where(own, product, from_state)
                 if folds:
                     weighted = past_x * tl.sum(tl.where(own, weights, 0.0), 1)[None, :]
-                    kept = state.to(tl.float32) * tl.sum(tl.where(own, decay, 0.0))
-                    tl.store(tile, dot(weighted.to(past_b.dtype), past_b, kept), in_tile)
+                    left = dequantize(tl.sum(tl.where(own, decay, 0.0)), old_scales)
+                    updated = dot(weighted.to(past_b.dtype), past_b, state.to(tl.float32) * left)
+                    store_state(tile, own_scales, p, n, updated, P, N)
 
-    own_weight = new_dt * tl.sum(new_b.to(tl.float32) * query) + skipped
+    read = dequantize(from_state * state_weight, row_scales) + from_ring
     out = read * tl.exp2(rate * new_dt) + new_x * own_weight
     tl.store(y + (token * H + head) * P + p, out, used & (p < P))
-
-    # The ring has an entry to spare, so no program is still reading this one.
-    newest = position % RING
     tl.store(tile_in_run(xs, column) + newest * P + p, new_x, used & (p < P))
     tl.store(dts + newest * H + head, new_dt, used)
-    tl.store(bs + newest * N + n, new_b, only_if(first_head % (H // G) == 0, n < N))

@@ -16,9 +16,10 @@ from stateline.kernels.triton.common import (
     only_if,
 )
 from stateline.kernels.triton.mamba2_ring import decay_rate, fold_ring, time_step
+from stateline.kernels.triton.state import load_state, store_state
 
 DECAY_ROWS = constexpr(4)
-_SLOTS = ["state_slot", "x_slot", "b_slot", "dt_slot", "first_span"]
+_SLOTS = ["state_slot", "scale_slot", "x_slot", "b_slot", "dt_slot", "first_span"]
 
 
 @triton.jit
@@ -59,24 +60,28 @@ def prepare_decays(
 def scan(
     x: tensor, b: tensor, c: tensor, y: tensor, a_log: tensor, skip: tensor,
     spans: tensor, table: tensor, states: tensor, state_slot: tensor,
+    scales: tensor, scale_slot: tensor,
     ring_x: tensor, x_slot: tensor, ring_b: tensor, b_slot: tensor,
     ring_dt: tensor, dt_slot: tensor,
     decays: tensor, first_span: tensor,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr, X_STRIDE: constexpr, B_STRIDE: constexpr,
     H: constexpr, G: constexpr, P: constexpr, N: constexpr, BLOCK_P: constexpr, BLOCK_N: constexpr,
-    RING: constexpr,
+    RING: constexpr, ROWS: constexpr,
 ) -> None:  # fmt: skip
+    """A program takes ROWS channels of one head of one sequence."""
     head, span = tl.program_id(0), first_span + tl.program_id(1)
     group = head // (H // G)
     row, first_token, size, start = load_span(spans, span)
     folded, fold_to = load_folds(spans, span)
     pages = table + row * STATE_PAGES
-    p, n, t = tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N), tl.arange(0, CHUNK)
+    within, n, t = tl.arange(0, ROWS), tl.arange(0, BLOCK_N), tl.arange(0, CHUNK)
+    p = within if ROWS == BLOCK_P else tl.program_id(2) * ROWS + within
 
     tile = find_tile(states, pages, state_slot + head, P * N, PAGE_BYTES)
-    cell, in_tile = p[:, None] * N + n[None, :], (p < P)[:, None] & (n < N)[None, :]
+    if scales is not None:
+        scales = find_tile(scales, pages, scale_slot, H * P, PAGE_BYTES) + head * P
     state = fold_ring(
-        tl.load(tile + cell, only_if(folded > 0, in_tile), 0.0),
+        load_state(tile, scales, p[:, None], n[None, :], folded > 0, P, N), p,
         find_tile(ring_x, pages, x_slot + head, RING * P, PAGE_BYTES),
         find_tile(ring_b, pages, b_slot + group, RING * N, PAGE_BYTES),
         find_tile(ring_dt, pages, dt_slot, RING * H, PAGE_BYTES) + head,
@@ -95,7 +100,7 @@ def scan(
         cs = tl.load(c + b_at, in_b, 0.0)
         log_decay, step = tl.load(decays + t), tl.load(decays + CHUNK + t)
         weight = tl.load(decays + 2 * CHUNK + t)
-        decay = tl.load(decays + 3 * CHUNK + (p if BLOCK_P <= CHUNK else p % CHUNK))
+        decay = tl.load(decays + 3 * CHUNK + (within if ROWS <= CHUNK else within % CHUNK))
         decays += H * DECAY_ROWS * CHUNK
 
         between = tl.exp2(log_decay[:, None] - log_decay[None, :]) * step[None, :]
@@ -106,13 +111,15 @@ def scan(
         tl.store(y + y_at, tl.trans(out.to(xs.dtype)), in_x)
         weighted = (tl.trans(xs) * weight[None, :]).to(xs.dtype)
         state = dot(weighted, bs, state * decay[:, None])
-    tl.store(tile + cell, state, only_if(fold_to > folded, in_tile))
+    if fold_to > folded:
+        store_state(tile, scales, p[:, None], n[None, :], state, P, N)
 
 
 @triton.jit(do_not_specialize=_SLOTS)
 def fill_ring(
     x: tensor, b: tensor, c: tensor, y: tensor, a_log: tensor, skip: tensor,
     spans: tensor, table: tensor, states: tensor, state_slot: tensor,
+    scales: tensor, scale_slot: tensor,
     ring_x: tensor, x_slot: tensor, ring_b: tensor, b_slot: tensor,
     ring_dt: tensor, dt_slot: tensor,
     first_span: tensor,

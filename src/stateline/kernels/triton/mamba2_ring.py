@@ -27,11 +27,11 @@ def decay_rate(a_log: tensor) -> tensor:
 
 @triton.jit
 def fold_ring(
-    state: tensor, xs: tensor, bs: tensor, dts: tensor, rate: tensor, first: tensor, last: tensor,
-    H: constexpr, P: constexpr, N: constexpr, RING: constexpr,
+    state: tensor, p: tensor, xs: tensor, bs: tensor, dts: tensor, rate: tensor,
+    first: tensor, last: tensor, H: constexpr, P: constexpr, N: constexpr, RING: constexpr,
 ) -> tensor:  # fmt: skip
-    """One head's state at position `first`, carried to `last` through its ring's tiles."""
-    p, n = tl.arange(0, state.shape[0]), tl.arange(0, state.shape[1])
+    """Rows `p` of a head's float32 state at position `first`, carried to `last` by its ring."""
+    n = tl.arange(0, state.shape[1])
     position = first + tl.arange(0, RING_BLOCK)
     entry, live = position % RING, position < last
     dt = tl.load(dts + entry * H, live, 0.0)
@@ -39,4 +39,4 @@ def fold_ring(
     b = tl.load(bs + entry[:, None] * N + n[None, :], live[:, None] & (n < N)[None, :], 0.0)
     total = tl.sum(dt)
     weight = dt * tl.exp2(rate * (total - tl.cumsum(dt, 0)))
-    return dot((x * weight[None, :]).to(x.dtype), b, state.to(tl.float32) * tl.exp2(rate * total))
+    return dot((x * weight[None, :]).to(x.dtype), b, state * tl.exp2(rate * total))

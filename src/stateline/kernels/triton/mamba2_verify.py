@@ -7,12 +7,14 @@ from triton.language import constexpr, tensor
 from stateline.kernels.triton.common import dot, find_tile, load_folds, load_span, only_if
 from stateline.kernels.triton.mamba2_ring import RING_BLOCK, decay_rate, fold_ring, time_step
 from stateline.kernels.triton.overlap import let_next_start, wait_for_inputs
+from stateline.kernels.triton.state import load_state, store_state
 
 
-@triton.jit(do_not_specialize=["state_slot", "x_slot", "b_slot", "dt_slot"])
+@triton.jit(do_not_specialize=["state_slot", "scale_slot", "x_slot", "b_slot", "dt_slot"])
 def verify(
     x: tensor, b: tensor, c: tensor, y: tensor, a_log: tensor, skip: tensor,
     spans: tensor, table: tensor, states: tensor, state_slot: tensor,
+    scales: tensor, scale_slot: tensor,
     ring_x: tensor, x_slot: tensor, ring_b: tensor, b_slot: tensor,
     ring_dt: tensor, dt_slot: tensor,
     dt: tensor, dt_bias: tensor, dt_low: tensor, dt_high: tensor, DT_STRIDE: constexpr,
@@ -33,18 +35,21 @@ def verify(
         tl.arange(0, BLOCK_N)[None, :],
         tl.arange(0, RING_BLOCK),
     )
-    tile = find_tile(states, pages, state_slot + head, P * N, PAGE_BYTES) + (p * N + n)
+    tile = find_tile(states, pages, state_slot + head, P * N, PAGE_BYTES)
+    if scales is not None:
+        scales = find_tile(scales, pages, scale_slot, H * P, PAGE_BYTES) + head * P
     xs = find_tile(ring_x, pages, x_slot + head, RING * P, PAGE_BYTES)
     bs = find_tile(ring_b, pages, b_slot + group, RING * N, PAGE_BYTES)
     dts = find_tile(ring_dt, pages, dt_slot, RING * H, PAGE_BYTES) + head
-    rate, in_tile = decay_rate(tl.load(a_log + head)), (p < P) & (n < N)
-    checkpoint = tl.load(tile, only_if(folded > 0, in_tile), 0.0)
-    state = fold_ring(checkpoint, xs, bs, dts, rate, folded, start, H, P, N, RING)
+    rate = decay_rate(tl.load(a_log + head))
+    checkpoint = load_state(tile, scales, p, n, folded > 0, P, N)
+    rows = tl.arange(0, BLOCK_P)
+    state = fold_ring(checkpoint, rows, xs, bs, dts, rate, folded, start, H, P, N, RING)
     bias, skipped = tl.load(dt_bias + head), tl.load(skip + head)
 
     wait_for_inputs()
     if fold_to > folded:
-        tl.store(tile, state, in_tile)
+        store_state(tile, scales, p, n, state, P, N)
     token, real = first_token + t, t < size
     in_x, in_b = real[None, :] & (p < P), real[:, None] & (n < N)
     new_x = tl.load(x + token[None, :] * X_STRIDE + head * P + p, in_x, 0.0)

@@ -1,0 +1,33 @@
+"""Reads and writes a recurrent state's checkpoint, in any format of `kernels/state_format.py`."""
+
+import torch
+from torch import Tensor
+
+from stateline.kernels.arena import Tiles
+from stateline.kernels.state_format import MANTISSA_BITS, ROW_EXPONENT
+from stateline.kernels.torch.groups import SpanGroup
+
+
+def read_state(tiles: Tiles, group: SpanGroup) -> Tensor:
+    """Float32 [sequence, tile, row, column]. A sequence that has folded nothing gets zeros."""
+    state = tiles.gather(group.state_pages).float()
+    if tiles.scales is not None:
+        state *= _scale_of(tiles.scales.gather(group.state_pages))[:, 0, :, :, None]
+    for index, span in enumerate(group.spans):
+        if not span.folded:
+            state[index] = 0
+    return state
+
+
+def write_state(tiles: Tiles, state_pages: Tensor, state: Tensor) -> None:
+    """Store float32 [sequence, tile, row, column] in those sequences' pages."""
+    if tiles.scales is not None:
+        largest = state.abs().amax(-1).view(torch.int32) >> MANTISSA_BITS
+        exponents = (largest - ROW_EXPONENT).clamp_(min=1).to(torch.uint8)
+        tiles.scales.slots[tiles.scales.index(state_pages)] = exponents[:, None]
+        state = state / _scale_of(exponents)[..., None]
+    tiles.slots[tiles.index(state_pages)] = state.to(tiles.slots.dtype)
+
+
+def _scale_of(exponents: Tensor) -> Tensor:
+    return (exponents.int() << MANTISSA_BITS).view(torch.float32)

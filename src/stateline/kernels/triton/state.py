@@ -1,0 +1,92 @@
+"""Loads and stores a recurrent state's checkpoint, in any format of `kernels/state_format.py`.
+
+A tile has ROWS rows of COLUMNS values. `scales` points to its first row's scale, or is None.
+`row` is a column of indices, and `column` a row of them.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from stateline.kernels import state_format
+from stateline.kernels.arena import Tiles
+from stateline.kernels.triton.common import only_if
+
+_MANTISSA_BITS = constexpr(state_format.MANTISSA_BITS)
+_ROW_EXPONENT = constexpr(state_format.ROW_EXPONENT)
+_EXPONENT_OF_ONE = constexpr(127)
+
+
+def tile_arguments(memory: Sequence[Tiles]) -> list[Tensor | int | None]:
+    """A pointer and a first slot for the checkpoint, for its scales, and for each ring."""
+    checkpoint, *rings = memory
+    arguments: list[Tensor | int | None] = []
+    for tiles in (checkpoint, checkpoint.scales, *rings):
+        arguments += (None, 0) if tiles is None else (tiles.slots, tiles.first_slot)
+    return arguments
+
+
+@triton.jit
+def load_state(
+    tile: tensor, scales: tensor, row: tensor, column: tensor, written: tensor,
+    ROWS: constexpr, COLUMNS: constexpr,
+) -> tensor:  # fmt: skip
+    """Some rows of a tile in float32, or zeros if it has not been `written`."""
+    in_rows = only_if(written, row < ROWS)
+    stored = tl.load(tile + (row * COLUMNS + column), in_rows & (column < COLUMNS), 0.0)
+    return dequantize(stored.to(tl.float32), load_scales(scales, row, in_rows))
+
+
+@triton.jit
+def store_state(
+    tile: tensor, scales: tensor, row: tensor, column: tensor, state: tensor,
+    ROWS: constexpr, COLUMNS: constexpr,
+) -> None:  # fmt: skip
+    """Store some whole rows of a tile. `state` must be zero past COLUMNS."""
+    if scales is not None:
+        state, exponents = _quantize(state)
+        tl.store(scales + row, exponents.to(tl.uint8), row < ROWS)
+    tl.store(tile + (row * COLUMNS + column), state, (row < ROWS) & (column < COLUMNS))
+
+
+@triton.jit
+def load_scales(scales: tensor, row: tensor, mask: tensor) -> tensor:
+    """Each row's scale as it is stored, or that of 1 if the state has no scales."""
+    return _EXPONENT_OF_ONE if scales is None else tl.load(scales + row, mask, 0)
+
+
+@triton.jit
+def dequantize(values: tensor, stored_scales: tensor) -> tensor:
+    """Apart from `load_scales`, so that a kernel can work while it waits for that load."""
+    return values * _scale_of(tl.cast(stored_scales, tl.int32))
+
+
+@triton.jit
+def as_operand(vectors: tensor, scales: tensor) -> tl.tuple:
+    """Rows of 16-bit values in a scaled state's own format, and the scale of each.
+
+    The state can then go from shared memory to the tensor cores with no conversion.
+    """
+    if scales is not None and vectors.dtype != tl.float32:
+        values, exponents = _quantize(vectors.to(tl.float32))
+        scale = _scale_of(exponents)
+    else:
+        values, scale = vectors, tl.full((vectors.shape[0], 1), 1.0, tl.float32)
+    return values, scale
+
+
+@triton.jit
+def _quantize(values: tensor) -> tl.tuple:
+    """Float16 values, and the exponent of each row's scale."""
+    largest = tl.max(tl.abs(values), 1, keep_dims=True).to(tl.int32, bitcast=True)
+    exponents = tl.maximum((largest >> _MANTISSA_BITS) - _ROW_EXPONENT, 1)
+    inverse = _scale_of(-exponents + _EXPONENT_OF_ONE * 2)
+    return (values * inverse).to(tl.float16), exponents
+
+
+@triton.jit
+def _scale_of(exponents: tensor) -> tensor:
+    return (exponents << _MANTISSA_BITS).to(tl.float32, bitcast=True)

@@ -1,15 +1,17 @@
-"""How far a bfloat16 recurrent state drifts from a float32 one over a long generation.
+"""How far a 16-bit recurrent state drifts from a float32 one over a long generation.
 
 Each model is one random layer, with heads of the published sizes and an exact time constant. It
-decodes the same tokens in bfloat16 with either state, and float32 throughout then scores them.
+decodes the same tokens in bfloat16 with each state, and float32 throughout then scores them.
 """
 
 import json
 import logging
 import math
 import tempfile
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 import typer
@@ -37,10 +39,35 @@ def embedding() -> Tensor:
     return signs
 
 
+def dt_bias(time_constant: int) -> float:
+    """Makes dt = 1 / time_constant, given a projection that adds nothing to dt. A is -1."""
+    return math.log(math.expm1(1 / time_constant))
+
+
 def decay(mixer: str, time_constant: int) -> dict[str, Tensor]:
-    """A = -1 and dt = 1 / time_constant, given a projection that adds nothing to dt."""
-    dt_bias = torch.full((HEADS,), math.log(math.expm1(1 / time_constant)))
-    return {f"{mixer}.A_log": torch.zeros(HEADS), f"{mixer}.dt_bias": dt_bias}
+    biases = torch.full((HEADS,), dt_bias(time_constant))
+    return {f"{mixer}.A_log": torch.zeros(HEADS), f"{mixer}.dt_bias": biases}
+
+
+def mamba1(time_constant: int) -> Checkpoint:
+    """Falcon-Mamba's state: 16 values to a channel."""
+    config = {"model_type": "mamba", "state_size": 16, "time_step_rank": 8}
+    mixer, inner = "backbone.layers.0.mixer", 2 * WIDTH
+    return config | {"tie_word_embeddings": False}, {
+        "backbone.embeddings.weight": embedding(),
+        "backbone.layers.0.norm.weight": torch.ones(WIDTH),
+        f"{mixer}.in_proj.weight": matrix(2 * inner, WIDTH),
+        f"{mixer}.conv1d.weight": matrix(inner, 1, CONV_SIZE),
+        f"{mixer}.conv1d.bias": torch.zeros(inner),
+        # B and C are large, so that the state weighs as much in the output as D does.
+        f"{mixer}.x_proj.weight": 8 * matrix(8 + 2 * 16, inner),
+        f"{mixer}.dt_proj.weight": torch.zeros(inner, 8),
+        f"{mixer}.dt_proj.bias": torch.full((inner,), dt_bias(time_constant)),
+        f"{mixer}.A_log": torch.zeros(inner, 16),
+        f"{mixer}.D": torch.ones(inner),
+        f"{mixer}.out_proj.weight": matrix(WIDTH, inner),
+        "backbone.norm_f.weight": torch.ones(WIDTH),
+    }
 
 
 def mamba2(time_constant: int) -> Checkpoint:
@@ -93,6 +120,7 @@ def delta_net(time_constant: int, beta: float) -> Checkpoint:
 
 
 MODELS = {
+    "Mamba-1": mamba1,
     "Mamba-2": mamba2,
     "Gated DeltaNet, β = 0.5": lambda time_constant: delta_net(time_constant, 0.5),
     "Gated DeltaNet, β = 0.01": lambda time_constant: delta_net(time_constant, 0.01),
@@ -145,18 +173,38 @@ def chosen(texts: list[list[int]], logprobs: list) -> Tensor:
     )
 
 
-def errors(folder: Path, length: int) -> tuple[Tensor, Tensor]:
-    """[sequence, position]: what the state's dtype changes, and what bfloat16 costs anyway."""
-    texts, narrow = decode(start(folder, "bfloat16", "bfloat16", length), length)
-    same_texts, wide = decode(start(folder, "bfloat16", "float32", length), length)
-    if texts != same_texts:
-        raise RuntimeError("The two states decoded different tokens, so they can't be compared.")
-    exact = score(start(folder, "float32", "float32", length), texts)
-    return narrow - wide, wide - exact
+class Errors(NamedTuple):
+    """Root mean squares of differences in log-probabilities, at each position asked for."""
+
+    default: list[float]  # the default state, against a float32 one
+    bfloat16: list[float]  # a bfloat16 state, likewise
+    noise: list[float]  # what bfloat16 costs anyway: a float32 state, against float32 throughout
+
+
+def measure(model: str, time_constant: int, positions: Sequence[int], seed: int = 0) -> Errors:
+    torch.manual_seed(seed)
+    length = max(positions)
+    with tempfile.TemporaryDirectory() as name:
+        save(MODELS[model](time_constant), folder := Path(name))
+        texts, (default, bfloat16, wide) = zip(
+            *(
+                decode(start(folder, "bfloat16", state, length), length)
+                for state in ("auto", "bfloat16", "float32")
+            ),
+            strict=True,
+        )
+        if any(each != texts[0] for each in texts):
+            raise RuntimeError("The states decoded different tokens, so they can't be compared.")
+        exact = score(start(folder, "float32", "float32", length), texts[0])
+
+    def rms(errors: Tensor) -> list[float]:
+        return [errors[:, end - WINDOW : end].square().mean().sqrt().item() for end in positions]
+
+    return Errors(rms(default - wide), rms(bfloat16 - wide), rms(wide - exact))
 
 
 def main(
-    time_constant: Annotated[list[int], typer.Option(help="In tokens.")] = (200, 1000, 10000),
+    time_constant: Annotated[list[int], typer.Option(help="In tokens.")] = (1000, 10000),
     position: Annotated[list[int], typer.Option(min=WINDOW)] = (500, 2000, 8000),
     seed: int = 0,
 ) -> None:
@@ -164,19 +212,16 @@ def main(
     logging.getLogger("stateline").setLevel(logging.WARNING)
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
     drifts = " | ".join(f"Drift at {end:,}" for end in position)
-    print(f"| Model | Time constant | {drifts} | Noise at {position[-1]:,} | Drift / noise |")
-    print("|---|" + "--:|" * (len(position) + 3))
-    for name, build in MODELS.items():
-        for constant in time_constant:
-            torch.manual_seed(seed)
-            with tempfile.TemporaryDirectory() as folder:
-                save(build(constant), Path(folder))
-                drift, noise = (
-                    [each[:, end - WINDOW : end].square().mean().sqrt() for end in position]
-                    for each in errors(Path(folder), max(position))
-                )
-            cells = " | ".join(f"{error:.4f}" for error in (*drift, noise[-1]))
-            print(f"| {name} | {constant:,} | {cells} | {drift[-1] / noise[-1]:.1f} |", flush=True)
+    print(
+        f"| Model | Time constant | {drifts} | Noise at {position[-1]:,} | Drift / noise "
+        "| With a bfloat16 state |"
+    )
+    print("|---|" + "--:|" * (len(position) + 4))
+    for name, constant in product(MODELS, time_constant):
+        default, bfloat16, (*_, noise) = measure(name, constant, position, seed)
+        cells = [f"{error:.4f}" for error in (*default, noise)]
+        cells += [f"{drift[-1] / noise:.1f}" for drift in (default, bfloat16)]
+        print(f"| {name} | {constant:,} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -74,9 +74,9 @@ def test_the_states_dtype_follows_the_argument_then_the_config_then_the_model(tm
         return {view.slots.dtype for spec, view in tiles.items() if spec.precision == "state"}
 
     configured = edit_config(write_checkpoint("mamba2", tmp_path), mamba_ssm_cache_dtype="float32")
-    assert state_dtype(checkpoint("mamba2")) == {torch.bfloat16}
+    assert state_dtype(checkpoint("mamba2")) == {torch.float16}
     assert state_dtype(configured) == {torch.float32}
-    assert state_dtype(configured, mamba_ssm_cache_dtype="float16") == {torch.float16}
+    assert state_dtype(configured, mamba_ssm_cache_dtype="bfloat16") == {torch.bfloat16}
 
 
 def test_on_the_cpu_the_arena_takes_only_what_it_uses(checkpoint):
@@ -160,7 +160,8 @@ def test_as_many_run_at_once_as_the_log_says(checkpoint):
 def test_384_codestral_sequences_fit_in_56_gib():
     """That is less than an 80 GB card has left beside the weights and a step."""
     config, model = EngineConfig("codestral"), build_model({"model_type": "mamba2"}, {})
-    layout = lay_out(model.decoder.memory_specs(), {"model": 2, "state": 2, "float32": 4})
+    itemsizes = {"model": 2, "state": 2, "scale": 1, "float32": 4}
+    layout = lay_out(model.decoder.memory_specs(), itemsizes)
     _, limits = fit(config, requested_limits(config, model, None, "cuda"), layout, 56 * 2**30)
     assert 384 <= limits.max_num_seqs < 56 * 1024 / 128  # a checkpoint alone is 128 MiB
 

@@ -26,6 +26,8 @@ class Blueprint:
     # Experts that are declared one by one, but may be stored as [expert, output, input]:
     # {that tensor's suffix: the suffixes of each expert's parts, with {} for its number}.
     stacked: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # The recurrent state's dtype where the config states none. None leaves it to the engine.
+    state_dtype: torch.dtype | None = None
 
     def ignores(self, stored_name: str) -> bool:
         return any(fnmatchcase(stored_name, pattern) for pattern in self.ignored)
@@ -46,7 +48,6 @@ class Model(Blueprint):
 
     architecture: str
     dtype: torch.dtype | None
-    state_dtype: torch.dtype | None
     # If the decoder is one stage of a pipeline: the weights that only other stages hold,
     elsewhere: Sequence[Weight] = ()
     # and what a sequence keeps on each stage, this one included.

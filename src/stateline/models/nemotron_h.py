@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import torch
 from torch import nn
 
 from stateline.layers.attention import Attention
@@ -61,7 +62,9 @@ def build(config: Config) -> Blueprint:
     final_norm = RMSNorm("backbone.norm_f", width, eps)
     float32_residual = config.flag("residual_in_fp32", False)
     decoder = Decoder(embedding, blocks, final_norm, head, float32_residual=float32_residual)
-    return Blueprint(decoder, config.size("max_position_embeddings", 4096), RENAMED, IGNORED)
+    max_length = config.size("max_position_embeddings", 4096)
+    # NVIDIA asks for a float32 state, and transformers and vLLM default to it.
+    return Blueprint(decoder, max_length, RENAMED, IGNORED, state_dtype=torch.float32)
 
 
 def _read_kinds(config: Config) -> list[str]:

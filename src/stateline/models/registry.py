@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -95,11 +95,13 @@ def build_model(
     reader = Config(config, overrides)
     architecture = _identify(reader)
     scheme = read_scheme(reader)
+    blueprint = architecture.build(reader)
+    if state_dtype := DTYPES[reader.choice(STATE_DTYPE_KEYS, DTYPES, "auto")]:
+        blueprint = replace(blueprint, state_dtype=state_dtype)
     model = Model(
-        **vars(architecture.build(reader)),
+        **vars(blueprint),
         architecture=architecture.name,
         dtype=DTYPES[reader.choice(DTYPE_KEYS, DTYPES, "auto")],
-        state_dtype=DTYPES[reader.choice(STATE_DTYPE_KEYS, DTYPES, "auto")],
     )
     if unknown := reader.unknown_overrides():
         raise ModelLoadError(

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import subprocess
 from pathlib import Path
 from typing import cast
 
@@ -13,6 +14,7 @@ from stateline.config import EngineConfig
 from stateline.errors import InvalidArgumentError
 from stateline.kernels import Kernels
 from stateline.kernels.backends import with_backend
+from stateline.kernels.state_format import arena_dtypes
 from stateline.layers.weight import weights_of
 from stateline.models import Model
 
@@ -57,18 +59,22 @@ def choose_dtypes(
     elif device.type == "cpu" and not _cpu_multiplies(dtype):
         wide_bytes = sum(weight.nbytes(torch.float32) for weight in weights_of(model.decoder))
         dtype = torch.float32 if 2 * wide_bytes < free_bytes(device) else dtype
-    state = model.state_dtype or dtype
+    # A bfloat16 state would drift, and float16 with row scales is as small.
+    state = model.state_dtype or (torch.float16 if dtype == torch.bfloat16 else dtype)
     if config.mamba_ssm_cache_dtype != "auto":
         state = getattr(torch, config.mamba_ssm_cache_dtype)
-    return {"model": dtype, "state": state, "float32": torch.float32}
+    return arena_dtypes(dtype, state)
 
 
 def _cpu_multiplies(dtype: torch.dtype) -> bool:
     """Without instructions for a 16-bit dtype, float32 is several times faster."""
     if dtype == torch.float32 or not torch.backends.mkldnn.is_available():
         return dtype == torch.float32
-    name = "bf16" if dtype == torch.bfloat16 else "fp16"
-    return getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    # oneDNN claims bfloat16 on any CPU with AVX-512, and emulates the instructions that it lacks.
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated
 
 
 def choose_kernels(config: EngineConfig, device: torch.device) -> tuple[str, Kernels]:
@@ -92,5 +98,21 @@ def choose_kernels(config: EngineConfig, device: torch.device) -> tuple[str, Ker
             f"The Triton kernels need compute capability 8.0, which the {device_name(device)} "
             "lacks. Pass kernels='torch' (slower), or device='cpu'."
         )
+    if name == "triton" and device.type == "cuda":
+        _start_triton()
     kernels = cast(Kernels, importlib.import_module(f"stateline.kernels.{name}"))
     return name, kernels if backend in ("auto", name) else with_backend(kernels, backend)
+
+
+def _start_triton() -> None:
+    """Have Triton build its driver now, so that a missing C compiler shows before weights load."""
+    import triton  # not installed on every platform
+
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        raise InvalidArgumentError(
+            "Triton can't build its GPU driver, for which it needs a C compiler and Python's "
+            "headers. Install them (on Debian or Ubuntu, `apt install gcc python3-dev`), set CC "
+            f"to a compiler, or pass kernels='torch' (slower). Triton said: {error}"
+        ) from error

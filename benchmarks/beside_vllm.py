@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import typer
 
-from stateline.bench.limits import Speeds, computed_limit
-from stateline.bench.workloads import find_workload
-from stateline.plan import ModelFacts
+from stateline.protocol.worker_messages import ModelFacts
+from stateline.tools.bench.limits import Speeds, computed_limit
+from stateline.tools.bench.workloads import find_workload
 
 RESULTS = Path(__file__).parent / "results"
 H100 = Speeds(bytes_per_s=3.0e12, flop_per_s=786e12)

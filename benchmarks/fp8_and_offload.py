@@ -20,11 +20,11 @@ from unittest.mock import patch
 import torch
 
 from stateline import LLM, SamplingParams
-from stateline.arguments import check_arguments
-from stateline.bench.workloads import Lengths, Stopwatch, find_workload
+from stateline.config.arguments import check_arguments
 from stateline.kernels import torch as torch_kernels
 from stateline.kernels.torch import fp8
-from stateline.planning.report import make_plan
+from stateline.tools.bench.workloads import Lengths, Stopwatch, find_workload
+from stateline.tools.capacity.report import make_plan
 
 PASSAGE_TOKENS = 512
 OFFLOAD_STEPS = 24

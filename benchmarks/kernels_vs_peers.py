@@ -23,8 +23,8 @@ from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.kernels.state_format import arena_dtypes
 from stateline.layers.delta_net import DeltaNetConfig, DeltaRule
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
-from stateline.plan import Chunk, StepPlan
-from stateline.worker.batch import Batch
+from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
+from stateline.worker.input_batch import InputBatch
 
 DEVICE = torch.device("cuda")
 PROMPTS, LENGTH, BATCH = 8, 2048, 256
@@ -45,8 +45,8 @@ class Sequences:
     def step(self, tokens: int) -> Step:
         """Each sequence goes on by so many tokens."""
         starts = enumerate(self.progress.lengths.tolist())
-        chunks = [Chunk(row, start, [0] * tokens, False, [], 0) for row, start in starts]
-        packed = Batch(StepPlan(chunks=chunks)).pack()
+        chunks = [PrefillChunk(row, start, [0] * tokens, False, [], 0) for row, start in starts]
+        packed = InputBatch(SchedulerOutput(chunks=chunks)).pack()
         step = packed.step(torch.from_numpy(packed.array).to(DEVICE), kernels, self.arena)
         kernels.locate(step, self.progress)
         return step

@@ -20,8 +20,8 @@ import torch
 import typer
 
 from stateline import LLM, SamplingParams
-from stateline.bench.workloads import Lengths, Stopwatch
 from stateline.frontend.prompts import read_prompts
+from stateline.tools.bench.workloads import Lengths, Stopwatch
 
 app = typer.Typer()
 

@@ -20,8 +20,8 @@ from itertools import pairwise
 import psutil
 import uvloop
 
-from stateline.bench.serving import Load, measure, open_session, stream
-from stateline.bench.workloads import Lengths
+from stateline.tools.bench.serving import Load, measure, open_session, stream
+from stateline.tools.bench.workloads import Lengths
 
 STATELINE = [sys.executable, "-m", "stateline"]
 REQUEST = Lengths(prompt=128, output=256)  # as in the offline workload decodeN

@@ -22,7 +22,7 @@ settings.load_profile("repeatable")
 
 def pytest_configure() -> None:
     """If their GPU kernels could be imported, transformers would call them for the CPU's oracle."""
-    from stateline.verify.transformers_reference import KERNEL_PACKAGES
+    from stateline.tools.verify.transformers_reference import KERNEL_PACKAGES
 
     sys.modules.update(dict.fromkeys(KERNEL_PACKAGES))
 

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from stateline.config.plugins import register_model
+from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.errors import (
     ContextLengthError,
     EngineDeadError,
@@ -13,9 +15,7 @@ from stateline.errors import (
     UnsupportedArgumentError,
 )
 from stateline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-from stateline.plugins import register_model
 from stateline.sampling_params import SamplingParams
-from stateline.structured_outputs import StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,18 +39,18 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from stateline.async_llm import AsyncLLM
-    from stateline.llm import LLM
+    from stateline.entrypoints.async_llm import AsyncLLM
+    from stateline.entrypoints.llm import LLM
 else:
 
     def __getattr__(name: str) -> object:
         # LLM brings in torch, which takes seconds; the scheduler and `--help` do without.
         if name == "LLM":
-            from stateline.llm import LLM
+            from stateline.entrypoints.llm import LLM
 
             return LLM
         if name == "AsyncLLM":
-            from stateline.async_llm import AsyncLLM
+            from stateline.entrypoints.async_llm import AsyncLLM
 
             return AsyncLLM
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

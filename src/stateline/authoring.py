@@ -13,10 +13,10 @@ from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from stateline.layers.mlp import MLP, GatedMLP
 from stateline.layers.norm import LayerNorm, RMSNorm
 from stateline.layers.weight import Weight
-from stateline.models.config import Config
-from stateline.models.model import Blueprint
-from stateline.models.parts import embedding_and_head, read_attention
-from stateline.models.rope import read_rope
+from stateline.models.base.hf_config import Config
+from stateline.models.base.model import Blueprint
+from stateline.models.base.parts import embedding_and_head, read_attention
+from stateline.models.base.rope_config import read_rope
 
 __all__ = [
     "MLP",

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 
-from stateline import checks
-from stateline.checks import Fixed
+from stateline.config import checks
+from stateline.config.checks import Fixed
+from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.errors import InvalidArgumentError
-from stateline.structured_outputs import StructuredOutputsParams
 
 WHOLE_VOCABULARY = -1  # as `logprobs` or `prompt_logprobs`
 MAX_LOGPROB_TOKEN_IDS = 256

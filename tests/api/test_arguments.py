@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from stateline import LLM, InvalidArgumentError, UnsupportedArgumentError
-from stateline.arguments import ARGUMENTS, FIXED, check_arguments
-from stateline.config import EngineConfig
+from stateline.config.arguments import ARGUMENTS, FIXED, check_arguments
+from stateline.config.engine import EngineConfig
 from tests.api.text_model import SMALL
 
 

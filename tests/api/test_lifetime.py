@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from stateline import LLM, SamplingParams
-from stateline.engine.core import Engine
+from stateline.engine.core import EngineCore
 from stateline.engine.scheduler import Scheduler
-from stateline.frontend.job import Job
+from stateline.frontend.request_state import RequestState
 from stateline.outputs import Gauge
 from stateline.worker.worker import Worker
 from tests.api.processes import run_python
@@ -28,7 +28,7 @@ def tokens(llm):
 
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(Scheduler, "add"), (Scheduler, "schedule"), (Worker, "submit"), (Job, "absorb")],
+    [(Scheduler, "add"), (Scheduler, "schedule"), (Worker, "submit"), (RequestState, "absorb")],
 )
 def test_ctrl_c_leaves_the_llm_usable(llm, monkeypatch, owner, method):
     expected = tokens(llm)
@@ -54,8 +54,8 @@ def test_a_second_ctrl_c_during_the_reset_leaves_the_llm_usable(llm, monkeypatch
 
     expected = tokens(llm)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Job, "absorb", interrupted)
-        patch.setattr(Engine, "reset", interrupted)
+        patch.setattr(RequestState, "absorb", interrupted)
+        patch.setattr(EngineCore, "reset", interrupted)
         tokens(llm)
     assert tokens(llm) == expected
 
@@ -66,7 +66,7 @@ def test_the_collector_rests_during_a_step_and_is_left_as_it_was(llm, monkeypatc
         assert not gc.isenabled()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Engine, "step", interrupted)
+    monkeypatch.setattr(EngineCore, "step", interrupted)
     try:
         switch()
         with pytest.raises(KeyboardInterrupt):
@@ -115,7 +115,7 @@ def modules_after(code):
 
 def test_the_package_the_scheduler_and_the_help_import_no_torch():
     modules = modules_after(
-        "import stateline.cache.pages, stateline.engine.scheduler\n"
+        "import stateline.cache.page_pool, stateline.engine.scheduler\n"
         "from stateline.cli import app\n"
         "app(['bench', '--help'], standalone_mode=False)"
     )

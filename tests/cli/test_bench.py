@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from stateline import StatelineError
-from stateline.bench.limits import Speeds, computed_limit
-from stateline.bench.workloads import Lengths, Stopwatch, find_workload
-from stateline.plan import ModelFacts
+from stateline.protocol.worker_messages import ModelFacts
+from stateline.tools.bench.limits import Speeds, computed_limit
+from stateline.tools.bench.workloads import Lengths, Stopwatch, find_workload
 
 H100 = Speeds(bytes_per_s=3.0e12, flop_per_s=786e12)
 SHARED = {
@@ -110,7 +110,7 @@ def test_json_from_a_bare_config(bench):
 def test_images_from_a_bare_config(stateline, checkpoint, tmp_path, monkeypatch):
     shutil.copy(checkpoint("mllama") / "config.json", tmp_path)
     few = find_workload("images")._replace(requests=[Lengths(8, 4)] * 2)
-    monkeypatch.setattr("stateline.bench.suite.find_workload", lambda _: few)
+    monkeypatch.setattr("stateline.tools.bench.suite.find_workload", lambda _: few)
     flags = ["--load-format", "dummy", "--device", "cpu", "--max-num-seqs", "2", "--repeats", "1"]
     run = stateline("bench", tmp_path, *flags, "--workloads", "images", "--json")
     images = json.loads(run.out)["workloads"]["images"]
@@ -120,7 +120,7 @@ def test_images_from_a_bare_config(stateline, checkpoint, tmp_path, monkeypatch)
 @pytest.mark.parametrize(("name", "requests", "cached"), [("chat", 1, 127), ("stem", 4, 3 * 128)])
 def test_shared_prompts_beside_cold_ones(bench, monkeypatch, name, requests, cached):
     small = find_workload(name)._replace(requests=[Lengths(160, 1)] * requests, shared=128)
-    monkeypatch.setattr("stateline.bench.suite.find_workload", lambda _: small)
+    monkeypatch.setattr("stateline.tools.bench.suite.find_workload", lambda _: small)
     result = json.loads(bench("--json", "--workloads", name).out)["workloads"][name]
     assert result["cached_tokens"] == [cached]
     assert result["times_cold"] == pytest.approx(result["cold_seconds"][0] / result["seconds"][0])

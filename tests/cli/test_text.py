@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from stateline import LLM, SamplingParams, __version__
-from stateline.driver import Driver
-from stateline.engine.core import Engine
+from stateline.engine.core import EngineCore
+from stateline.entrypoints.llm_engine import LLMEngine
 from tests.api.image_model import write_image_model
 from tests.api.processes import run_python
 from tests.api.test_failures import write_poisoned_model
@@ -119,7 +119,7 @@ def test_chat_remembers_the_conversation_and_ends_with_the_input(
 
 def test_ctrl_c_interrupts_only_the_answer(stateline, model, llm, monkeypatch):
     expected = answer(llm, "Hi", "", "More")
-    step, calls = Engine.step, itertools.count()
+    step, calls = EngineCore.step, itertools.count()
 
     def interrupted(engine):
         updates = step(engine)
@@ -127,7 +127,7 @@ def test_ctrl_c_interrupts_only_the_answer(stateline, model, llm, monkeypatch):
             raise KeyboardInterrupt
         return updates
 
-    monkeypatch.setattr(Engine, "step", interrupted)
+    monkeypatch.setattr(EngineCore, "step", interrupted)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\nMore\n"))
     run = stateline("chat", model, *FLAGS)
     assert (run.status, run.out) == (0, f"\n{expected}\n")
@@ -149,13 +149,13 @@ def test_chat_refuses_a_base_model_before_the_first_message(stateline, checkpoin
 def test_chat_drops_the_oldest_turns_and_keeps_the_system_prompt(
     stateline, model, monkeypatch, caplog
 ):
-    prepare, prompts = Driver.prepare, []
+    prepare, prompts = LLMEngine.prepare, []
 
     def recorded(driver, given, params):
         prompts.append(given[0].text)
         return prepare(driver, given, params)
 
-    monkeypatch.setattr(Driver, "prepare", recorded)
+    monkeypatch.setattr(LLMEngine, "prepare", recorded)
     monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"Turn {n}\n" for n in range(8))))
     run = stateline("chat", model, *FLAGS, "--max-tokens", "2", "--system", "Be brief")
     assert run.status == 0 and "Dropped the oldest 1 turn(s)" in caplog.text

@@ -1,6 +1,6 @@
 """A worker that only keeps books. Its pages hold histories, so a wrong one changes the output."""
 
-from stateline.plan import Scores, StepResult
+from stateline.protocol.worker_messages import ModelRunnerOutput, TokenLogprobs
 
 VOCABULARY = 13
 POISON = -1  # a token whose embedding is NaN, which spoils all that its step writes
@@ -32,9 +32,9 @@ class FakeWorker:
         for row, first_index, pages in plan.kv_pages:
             assert first_index <= len(self.kv_pages[row])
             self.kv_pages[row][first_index:] = pages
-        result = StepResult({})
+        result = ModelRunnerOutput({})
         for row in plan.decode_rows:
-            self.decode(row, plan.width, result)
+            self.decode(row, plan.query_len, result)
         for chunk in plan.chunks:
             assert chunk.token_ids and chunk.start == len(self.tokens[chunk.row])
             self.feed(chunk.row, chunk.token_ids, settled=len(chunk.token_ids) - 1)
@@ -43,7 +43,7 @@ class FakeWorker:
             assert chunk.first_scored >= 0 or not chunk.targets
             after = chunk.token_ids[chunk.first_scored :]
             result.prompt_logprobs[chunk.row] = [
-                Scores(target, after[index], 1, [], [])
+                TokenLogprobs(target, after[index], 1, [], [])
                 for index, target in enumerate(chunk.targets)
             ]
         result.failed = self.spoilt_rows.intersection(result.token_ids).union(

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from benchmarks import state_drift
-from stateline.config import EngineConfig
+from stateline.config.engine import EngineConfig
 from stateline.models import build_model
-from stateline.worker.device import choose_dtypes
+from stateline.worker.startup.device import choose_dtypes
 from tests.engine.parity import make_llm
 
 
@@ -54,8 +54,8 @@ def test_a_missing_c_compiler_is_named_with_its_remedy(tmp_path):
     """Triton keeps its driver and its compiler once found, so this needs a process of its own."""
     program = """
 import torch
-from stateline.config import EngineConfig
-from stateline.worker.device import choose_kernels
+from stateline.config.engine import EngineConfig
+from stateline.worker.startup.device import choose_kernels
 torch.cuda.is_available = lambda: True
 torch.cuda.get_device_capability = lambda device: (9, 0)
 choose_kernels(EngineConfig("any"), torch.device("cuda"))

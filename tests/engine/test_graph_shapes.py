@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stateline.plan import Chunk, StepPlan
-from stateline.worker.batch import Batch, Shape
-from stateline.worker.graphs import decoding_shapes, mixed_shapes
+from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
+from stateline.worker.cuda_graphs import decoding_shapes, mixed_shapes
+from stateline.worker.input_batch import BatchShape, InputBatch
 from tests.checkpoints import random_prompts
 from tests.engine.parity import ON_GPU, TRITON, assert_matches_oracle, engine_of, make_llm, scored
 
@@ -16,8 +16,8 @@ from tests.engine.parity import ON_GPU, TRITON, assert_matches_oracle, engine_of
     st.integers(0, 292), st.lists(st.tuples(st.integers(0, 200), st.integers(1, 199)), max_size=8)
 )
 def test_every_small_step_has_a_graph(model_width, most, decoding, places):
-    chunks = [Chunk(0, start, [0] * size, True, [], 0) for start, size in places]
-    real = Batch(StepPlan(decode_rows=list(range(decoding)), chunks=chunks)).shape
+    chunks = [PrefillChunk(0, start, [0] * size, True, [], 0) for start, size in places]
+    real = InputBatch(SchedulerOutput(decode_rows=list(range(decoding)), chunks=chunks)).shape
     shapes = decoding_shapes(300, 1) + mixed_shapes(300, 2048, model_width)
     assert any(shape.can_pad(real) for shape in shapes) == (0 < real.tokens <= most)
 
@@ -27,11 +27,11 @@ def test_every_small_step_has_a_graph(model_width, most, decoding, places):
     "kind", ["bamba", *(pytest.param(it, marks=pytest.mark.slow) for it in ("jamba", "qwen3_next"))]
 )
 def test_padding_beside_prompts(checkpoint, kind, monkeypatch):
-    def padded(batch, pack=Batch.pack):
+    def padded(batch, pack=InputBatch.pack):
         tokens, short, long, blocks = batch.shape
-        return pack(batch, Shape(tokens + 3, 2 * short, 2 * long, 2 * blocks))
+        return pack(batch, BatchShape(tokens + 3, 2 * short, 2 * long, 2 * blocks))
 
-    monkeypatch.setattr(Batch, "pack", padded)
+    monkeypatch.setattr(InputBatch, "pack", padded)
     llm = make_llm(checkpoint(kind), TRITON, max_num_batched_tokens=8)
     results = llm.generate(random_prompts(3, 9), [scored(2), scored(1)], use_tqdm=False)
     assert_matches_oracle(checkpoint(kind), results)

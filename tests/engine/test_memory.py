@@ -10,12 +10,12 @@ import torch
 
 from stateline import LLM, SamplingParams
 from stateline.cache.layout import lay_out
-from stateline.config import EngineConfig
-from stateline.engine.messages import Request
+from stateline.config.engine import EngineConfig
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 from stateline.models import build_model
-from stateline.worker import device
-from stateline.worker.sizing import fit, requested_limits
+from stateline.protocol.engine_messages import EngineRequest
+from stateline.worker.startup import device
+from stateline.worker.startup.sizing import fit, requested_limits
 from tests.checkpoints import edit_config, random_prompts, write_checkpoint
 from tests.engine.parity import TRITON, engine_of, make_llm, scored
 from tests.families import families
@@ -152,7 +152,7 @@ def test_as_many_run_at_once_as_the_log_says(checkpoint):
     )
     engine = engine_of(llm)
     for request_id in range(4):
-        engine.add(Request(request_id, [1] * 20, scored(12)))
+        engine.add(EngineRequest(request_id, [1] * 20, scored(12)))
     engine.step()
     assert engine.stats().running == 4
 

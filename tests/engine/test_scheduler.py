@@ -11,14 +11,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from stateline import SamplingParams
-from stateline.cache import branches, memory
+from stateline.cache import manager as memory
+from stateline.cache import snapshot_policy as branches
 from stateline.cache.layout import Layout
-from stateline.cache.pages import PagePool
-from stateline.engine import reuse
-from stateline.engine.messages import Request
+from stateline.cache.page_pool import PagePool
+from stateline.engine import prefix_caching as reuse
 from stateline.engine.scheduler import Scheduler
 from stateline.engine.sequence import Sequence
-from stateline.plan import EncoderInput
+from stateline.protocol.engine_messages import EngineRequest
+from stateline.protocol.worker_messages import EncoderInput
 from tests.engine.fake_worker import POISON, FakeWorker, next_token, seen_by
 
 MAX_LENGTH, EOS = 24, 0
@@ -97,7 +98,7 @@ class Serving(RuleBasedStateMachine):
                 EncoderInput({}, image, min(3 * index, len(prompt) - 1), digest=bytes([image]))
                 for index, image in enumerate(images)
             )
-            request = Request(
+            request = EngineRequest(
                 len(self.requests), prompt, params, frozenset([EOS]), choice,
                 inputs, salt, (boundary,), first_scored or 1, interval, group,
             )  # fmt: skip
@@ -125,7 +126,7 @@ class Serving(RuleBasedStateMachine):
         for _ in range(count):
             while len(self.plans) <= self.scheduler.stages and (plan := self.scheduler.schedule()):
                 sizes = [len(chunk.token_ids) for chunk in plan.chunks]
-                assert 0 < len(plan.decode_rows) * plan.width + sum(sizes) <= self.budget
+                assert 0 < len(plan.decode_rows) * plan.query_len + sum(sizes) <= self.budget
                 self.plans.append(plan)
                 self.every_page_and_row_has_one_owner()
                 self.seen["restores"] += bool(plan.restores)
@@ -224,7 +225,7 @@ class Rig:
     def add(self, prompt, n=1, max_tokens=2, salt=None, **fields):
         for choice in range(n):
             params = SamplingParams(max_tokens=max_tokens)
-            request = Request(
+            request = EngineRequest(
                 len(self.sequences), prompt, params, choice=choice, cache_salt=salt, **fields
             )
             self.sequences.append(Sequence(request, 0, None))

@@ -13,8 +13,8 @@ from stateline import (
     StructuredOutputsParams,
     UnsupportedArgumentError,
 )
-from stateline.engine.backoff import Backoff
-from stateline.plan import StepResult
+from stateline.engine.adaptive_speculation import Backoff
+from stateline.protocol.worker_messages import ModelRunnerOutput
 from tests.api.text_model import write_text_model
 from tests.checkpoints import random_prompts, write_checkpoint
 from tests.engine.parity import (
@@ -99,7 +99,7 @@ def test_one_token_chunks_beside_a_speculating_request(checkpoint, path):
     worker, steps = engine_of(llm).worker, []
 
     def submit(plan, submit=worker.submit):
-        steps.append((plan.width, [len(chunk.token_ids) for chunk in plan.chunks]))
+        steps.append((plan.query_len, [len(chunk.token_ids) for chunk in plan.chunks]))
         return submit(plan)
 
     worker.submit = submit
@@ -147,10 +147,10 @@ def share_of_speculation(backoff, tokens, seconds, steps=400):
     chosen = 0
     for _ in range(steps):
         if backoff.speculates(1):
-            backoff.observe(StepResult({0: [0] * tokens}, drafted={0: 4}, seconds=seconds))
+            backoff.observe(ModelRunnerOutput({0: [0] * tokens}, drafted={0: 4}, seconds=seconds))
             chosen += 1
         else:
-            backoff.observe(StepResult({0: [0]}, seconds=1.0))
+            backoff.observe(ModelRunnerOutput({0: [0]}, seconds=1.0))
     return chosen / steps
 
 

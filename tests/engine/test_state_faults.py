@@ -2,7 +2,7 @@
 
 import pytest
 
-from stateline.engine.messages import Request
+from stateline.protocol.engine_messages import EngineRequest
 from tests.checkpoints import random_prompts
 from tests.engine.parity import (
     FAST_PATHS,
@@ -97,7 +97,7 @@ def test_a_client_that_leaves_leaks_nothing(model, path):
     llm = make_llm(model, path, max_num_seqs=2, max_num_batched_tokens=16)
     engine, plans = engine_of(llm), record_plans(llm)
     for request_id, prompt in enumerate(random_prompts(4, 200, 9), start=100):
-        engine.add(Request(request_id, prompt["prompt_token_ids"], scored(500)))
+        engine.add(EngineRequest(request_id, prompt["prompt_token_ids"], scored(500)))
     engine.step()
     assert len(plans) == 2, "two steps should be in flight"
     assert (engine.stats().running, engine.stats().waiting) == (2, 1)

@@ -46,9 +46,9 @@ def store_of(switchboard):
 def test_only_a_peer_with_the_secret_is_heard(switchboard, holds):
     import zmq
 
-    from stateline.executor import wire
+    from stateline.executor import rank_messages as wire
     from stateline.executor.secret import new_secret, present_secret
-    from stateline.packing import pack
+    from stateline.protocol.serialization import pack
 
     secret, report = secret_of(switchboard), wire.Logged(0, "Hello")
     calls, reports, store = peers = list(
@@ -134,9 +134,9 @@ def test_ranks_answer_over_tcp_and_never_show_the_secret(folder, monkeypatch, ca
 
 @pytest.mark.slow
 def test_a_rank_that_never_joins_fails_start_up(folder, monkeypatch):
-    from stateline.executor.remote import RemoteWorkers
+    from stateline.executor.multiproc import MultiprocExecutor
 
-    connect, ranks = RemoteWorkers._await_connections, []
+    connect, ranks = MultiprocExecutor._await_connections, []
 
     def connect_and_stop_one(workers, count):
         connect(workers, count)
@@ -145,7 +145,7 @@ def test_a_rank_that_never_joins_fails_start_up(folder, monkeypatch):
         workers._join_timeout = 0.5  # which would be too short for a process to start
 
     before = ranks_under(psutil.Process())
-    monkeypatch.setattr(RemoteWorkers, "_await_connections", connect_and_stop_one)
+    monkeypatch.setattr(MultiprocExecutor, "_await_connections", connect_and_stop_one)
     cause = r"over gloo .* 0\.5 seconds on rank\(s\) 0 at 127.0.0.1, 1 at .*GLOO_SOCKET_IFNAME"
     with pytest.raises(EngineDeadError, match=cause):
         start(folder, tensor_parallel_size=2)
@@ -160,7 +160,7 @@ def test_a_rank_that_never_connects_fails_start_up(folder, monkeypatch):
 
 def test_a_first_collective_that_hangs_in_nccl_fails_start_up(folder, monkeypatch):
     """The ranks are stand-ins. Both join over gloo, and only the first over NCCL."""
-    from stateline.executor import wire
+    from stateline.executor import rank_messages as wire
     from stateline.executor.supervisor import Supervisor
     from stateline.executor.switchboard import Switchboard
 
@@ -188,7 +188,7 @@ def test_a_first_collective_that_hangs_in_nccl_fails_start_up(folder, monkeypatc
 )
 def test_a_users_interface_reaches_the_rank(monkeypatch, engine_host, at_engine, at_node, expected):
     """No process starts, so no interface is used."""
-    from stateline.executor.process import RankProcess
+    from stateline.executor.rank_process import RankProcess
     from stateline.executor.supervisor import Supervisor
 
     def choose(name):

@@ -24,9 +24,9 @@ from stateline import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from stateline.config import EngineConfig
+from stateline.config.engine import EngineConfig
 from stateline.frontend.prompts import read_prompts
-from stateline.plan import StepResult
+from stateline.protocol.worker_messages import ModelRunnerOutput
 from stateline.worker.worker import Worker
 from tests.api.text_model import SMALL
 from tests.checkpoints import edit_config
@@ -118,13 +118,15 @@ def test_calls_return_while_the_ranks_stand_still(alone, pair):
 
 
 def test_a_rank_goes_on_while_a_result_is_on_its_way():
-    from stateline.executor import wire
+    from stateline.executor import rank_messages as wire
     from stateline.executor.rank import Outbox
 
     sent, finished = SimpleQueue(), threading.Event()
     outbox = Outbox(0, SimpleNamespace(send=sent.put), None)
     for ticket in range(3):
-        outbox.put((ticket, SimpleNamespace(wait=lambda: finished.wait() and StepResult({}))))
+        outbox.put(
+            (ticket, SimpleNamespace(wait=lambda: finished.wait() and ModelRunnerOutput({})))
+        )
     assert sent.empty()
     finished.set()
     assert [wire.unpack_report(sent.get(timeout=60)).ticket for _ in range(3)] == [0, 1, 2]

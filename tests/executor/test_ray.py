@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from stateline import LLM, EngineDeadError, InvalidArgumentError
-from stateline.config import EngineConfig
+from stateline.config.engine import EngineConfig
 from tests.api.text_model import SMALL
 from tests.executor.ranks import GREEDY, assert_on_loopback, like, ranks_under, scores, start
 from tests.server import running
@@ -83,7 +83,7 @@ def test_an_address_with_no_cluster_is_refused(folder, monkeypatch):
 
 def test_stages_keep_to_a_node_where_they_fit():
     """These GPUs exist only in Ray's books, so no rank is started."""
-    from stateline.executor.ray_cluster import RayCluster, _bundle_sizes
+    from stateline.executor.ray.cluster import RayCluster, _bundle_sizes
 
     assert _bundle_sizes(16, 16, [8, 8])[0] == 8 and _bundle_sizes(4, 8, [6, 3]) == [2, 1]
     with two_nodes(cpus=1, gpus=3):

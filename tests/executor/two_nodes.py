@@ -4,7 +4,7 @@ import sys
 
 from ray.cluster_utils import Cluster
 
-from stateline.executor.ray_session import confined
+from stateline.executor.ray.session import confined
 
 cpus, gpus = map(int, sys.argv[1:])
 with confined():

@@ -7,9 +7,9 @@ from uuid import UUID
 
 import pytest
 
+from stateline.config.structured_outputs import StructuredOutputsParams as Form
 from stateline.errors import InvalidArgumentError
 from stateline.parsers import ReplyParser
-from stateline.structured_outputs import StructuredOutputsParams as Form
 from tests.formats.test_parsers import gather, xml
 
 pytest.importorskip("llguidance")

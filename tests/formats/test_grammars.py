@@ -13,14 +13,14 @@ import pytest
 from transformers import AutoTokenizer
 
 from stateline import SamplingParams
-from stateline.arguments import check_arguments
-from stateline.engine.core import Engine
-from stateline.engine.messages import Request, Update
-from stateline.frontend.tokenizer import Tokenizer
+from stateline.config.arguments import check_arguments
+from stateline.config.structured_outputs import StructuredOutputsParams as Form
+from stateline.engine.core import EngineCore
+from stateline.frontend.tokenization.tokenizer import Tokenizer
 from stateline.frontend.validation import check_params
 from stateline.loading.files import ModelFiles
 from stateline.parsers import ReplyParser
-from stateline.structured_outputs import StructuredOutputsParams as Form
+from stateline.protocol.engine_messages import EngineOutput, EngineRequest
 from tests.engine.parity import FAST_PATHS, TORCH, TRITON
 from tests.families import families
 from tests.formats.test_parsers import parse
@@ -47,17 +47,17 @@ class Bench:
     def __init__(self, model, tokenizer, eos, path=TORCH, **arguments):
         defaults = {"dtype": "float32", "max_num_seqs": 12, "kv_cache_memory_bytes": 4 * 2**20}
         config = check_arguments(model, {**defaults, **path, **arguments}).engine
-        self.engine = Engine(config, ModelFiles.open(str(model)), tokenizer.vocabulary(eos))
+        self.engine = EngineCore(config, ModelFiles.open(str(model)), tokenizer.vocabulary(eos))
         self.tokenizer, self.eos = tokenizer, frozenset(eos)
         self.ids, self.outputs = itertools.count(), {}
 
     def add(self, form, **options):
         given = SamplingParams(structured_outputs=form, **{"max_tokens": 250, "seed": 0, **options})
         (params,) = check_params(given, 1, self.engine.facts, self.tokenizer)
-        outputs = [Update(next(self.ids), [], [], [], 0) for _ in range(params.n)]
+        outputs = [EngineOutput(next(self.ids), [], [], [], 0) for _ in range(params.n)]
         for choice, output in enumerate(outputs):
             self.outputs[output.request_id] = output
-            self.engine.add(Request(output.request_id, PROMPT, params, self.eos, choice))
+            self.engine.add(EngineRequest(output.request_id, PROMPT, params, self.eos, choice))
         return outputs
 
     def step(self):

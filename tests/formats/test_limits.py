@@ -5,9 +5,9 @@ import json
 import pytest
 
 from stateline import SamplingParams
+from stateline.config.structured_outputs import MAX_CHARACTERS, MAX_CHOICES, StructuredOutputsParams
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.notation import MAX_GBNF_RULES, as_lark
-from stateline.structured_outputs import MAX_CHARACTERS, MAX_CHOICES, StructuredOutputsParams
 
 
 def nested(depth):

@@ -15,10 +15,10 @@ from unittest.mock import patch
 import pytest
 from transformers import AutoTokenizer
 
-from stateline.arguments import check_arguments
+from stateline.config.arguments import check_arguments
+from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.grammar.notation import literal
 from stateline.parsers import TAGS, TOOL_PARSERS, ReplyParser
-from stateline.structured_outputs import StructuredOutputsParams
 from tests.families import families
 from tests.formats.test_call_grammars import CITY, OSLO, Request, tool, written
 from tests.frontend.tiny_tokenizers import EOS, write_byte_tokenizer
@@ -26,12 +26,12 @@ from tests.frontend.tiny_tokenizers import EOS, write_byte_tokenizer
 openai = pytest.importorskip("openai")
 uvicorn = pytest.importorskip("uvicorn")
 
-from stateline.async_driver import AsyncDriver  # noqa: E402
-from stateline.server.gate import Gate  # noqa: E402
-from stateline.server.metrics import Metrics  # noqa: E402
-from stateline.server.options import Options  # noqa: E402
-from stateline.server.routes import build_app  # noqa: E402
-from stateline.server.service import Service  # noqa: E402
+from stateline.entrypoints.async_engine import AsyncEngine  # noqa: E402
+from stateline.entrypoints.server.gate import Gate  # noqa: E402
+from stateline.entrypoints.server.metrics import Metrics  # noqa: E402
+from stateline.entrypoints.server.options import Options  # noqa: E402
+from stateline.entrypoints.server.routes import build_app  # noqa: E402
+from stateline.entrypoints.server.service import Service  # noqa: E402
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = tool("weather", CITY)
@@ -101,7 +101,7 @@ def served(tmp_path_factory):
     tokenizer.save_pretrained(folder)
     settings = check_arguments(folder, {"device": "cpu", "dtype": "float32", "max_num_seqs": 2})
     with (
-        closing(AsyncDriver(settings)) as driver,
+        closing(AsyncEngine(settings)) as driver,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         service = Service(driver, Options(["tiny"]), "tiny")

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import pytest
 
-from stateline.structured_outputs import StructuredOutputsParams as Form
+from stateline.config.structured_outputs import StructuredOutputsParams as Form
 
 pytest.importorskip("llguidance")
 pydantic = pytest.importorskip("pydantic")

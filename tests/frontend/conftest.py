@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from stateline.frontend.tokenizer import Tokenizer
+from stateline.frontend.tokenization.tokenizer import Tokenizer
 from tests.frontend.templates import OWN, PUBLISHED, read_template
 from tests.frontend.tiny_tokenizers import (
     load_from,

@@ -5,24 +5,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stateline import SamplingParams
-from stateline.engine.messages import Update
 from stateline.frontend.detokenizer import Detokenizer
-from stateline.frontend.job import Job
 from stateline.frontend.prompts import Prompt
-from stateline.plan import Scores
+from stateline.frontend.request_state import RequestState
+from stateline.protocol.engine_messages import EngineOutput
+from stateline.protocol.worker_messages import TokenLogprobs
 from tests.frontend.tiny_tokenizers import END_OF_TURN, EOS
 
 
 def play(tokenizer, token_ids, *, ending="length", step=1, prompt=None, **params):
     """Return the completion, and what a stream would have shown after each update."""
     prompt = prompt or Prompt(None, [1])
-    job = Job("0", prompt, SamplingParams(max_tokens=None, **params), tokenizer)
+    job = RequestState("0", prompt, SamplingParams(max_tokens=None, **params), tokenizer)
     shown = []
     for start in range(0, len(token_ids), step):
         tokens = list(token_ids[start : start + step])
-        scores = [Scores(token, -1.0, 1, [], []) for token in tokens]
+        scores = [TokenLogprobs(token, -1.0, 1, [], []) for token in tokens]
         reason = ending if start + step >= len(token_ids) else None
-        stopped = job.absorb(0, Update(0, tokens, scores, [], 0.0, reason), 0.0)
+        stopped = job.absorb(0, EngineOutput(0, tokens, scores, [], 0.0, reason), 0.0)
         shown.append(job.settled_text())
         if stopped:
             break

@@ -6,8 +6,8 @@ import pytest
 from tokenizers import normalizers
 
 from stateline import InvalidArgumentError
-from stateline.frontend.chat import render_conversations
-from stateline.frontend.tokenizer import Tokenizer
+from stateline.frontend.chat.conversations import render_conversations
+from stateline.frontend.tokenization.tokenizer import Tokenizer
 from tests.frontend.templates import JOINING, STRICT, TOOLS, calling, say
 from tests.frontend.tiny_tokenizers import CHAT_SPECIALS, CHAT_TAGS, train_chat_tokenizer
 

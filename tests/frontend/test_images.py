@@ -10,8 +10,8 @@ from PIL import ExifTags, Image
 from transformers import MllamaImageProcessorPil
 
 from stateline import InvalidArgumentError, ModelLoadError
-from stateline.frontend import images
-from stateline.frontend.tiles import PUBLISHED, Tiler
+from stateline.frontend.multimodal import images
+from stateline.frontend.multimodal.tiles import PUBLISHED, Tiler
 from tests.encoders import picture
 
 PIXELS = np.asarray(picture(7, 5))

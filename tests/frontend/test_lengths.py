@@ -6,11 +6,11 @@ import random
 import pytest
 
 from stateline.errors import ContextLengthError, InvalidArgumentError
-from stateline.frontend import windows
-from stateline.frontend.chat import render_conversations
+from stateline.frontend.chat.conversations import render_conversations
 from stateline.frontend.lengths import SERVER_LIMITS, Limits, Truncation
 from stateline.frontend.prompts import read_prompts
-from stateline.frontend.tokenizer import EncodeOptions
+from stateline.frontend.tokenization import windows
+from stateline.frontend.tokenization.tokenizer import EncodeOptions
 from tests.frontend.templates import STRICT, calling, say
 from tests.frontend.tiny_tokenizers import BOS
 

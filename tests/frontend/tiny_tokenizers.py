@@ -18,8 +18,8 @@ from tokenizers import (
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from stateline.arguments import check_arguments
-from stateline.frontend.tokenizer_files import load_tokenizer
+from stateline.config.arguments import check_arguments
+from stateline.frontend.tokenization.tokenizer_files import load_tokenizer
 from stateline.loading.files import ModelFiles
 
 # UTF-8 never uses the last three bytes, so their ids are free.

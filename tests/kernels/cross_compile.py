@@ -15,17 +15,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from stateline.cache.layout import lay_out
-from stateline.config import SpeculativeConfig
+from stateline.config.engine import SpeculativeConfig
 from stateline.kernels import Arena
 from stateline.kernels import triton as kernels
 from stateline.kernels.state_format import arena_dtypes
 from stateline.loading.weights import load_weights
 from stateline.models import build_model
-from stateline.plan import Chunk, StepPlan
-from stateline.worker.batch import Batch, Proposal
-from stateline.worker.rehearsal import rehearse
-from stateline.worker.runner import Runner
-from stateline.worker.sizing import Limits
+from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
+from stateline.worker.input_batch import InputBatch, Proposal
+from stateline.worker.model_runner import ModelRunner
+from stateline.worker.startup.sizing import Limits
+from stateline.worker.startup.warm_up import warm_up
 
 # The heads of published models, in models narrow enough for the CPU's matrix products.
 SMALL = {
@@ -84,25 +84,25 @@ def make_runner(config, dtype, pages, drafts=0):
         layout, pages, LIMITS.max_num_seqs, LIMITS.max_model_len, dtypes, torch.device("cpu")
     )
     speculation = SpeculativeConfig(drafts, shortest_ngram=1, longest_ngram=2)
-    return Runner(decoder, kernels, arena, speculation if drafts else None)
+    return ModelRunner(decoder, kernels, arena, speculation if drafts else None)
 
 
 def main(capability, dtype="bfloat16", model="bamba", drafts=0):
     options = {"dtype": getattr(torch, dtype), "drafts": int(drafts)}
     compiled = compile_instead_of_launching(int(capability))
     kernels.sample = lambda *args, sample=kernels.sample: sample(*args).zero_()
-    rehearse(make_runner(CONFIGS[model], pages=1, **options), LIMITS)
+    warm_up(make_runner(CONFIGS[model], pages=1, **options), LIMITS)
     runner = make_runner(CONFIGS[model], pages=8, **options)
     at_start_up, rng = len(compiled), random.Random(0)
     for singles in (0, 1, 3, 16, 17, 48, 65, 150, 290):
         sizes = [1] * singles + [rng.randint(2, 99) for _ in range(rng.randint(not singles, 2))]
-        chunks = [Chunk(row, 0, [0] * size, True, [], 0) for row, size in enumerate(sizes)]
-        runner.forward.run(Batch(StepPlan(chunks=chunks)))
+        chunks = [PrefillChunk(row, 0, [0] * size, True, [], 0) for row, size in enumerate(sizes)]
+        runner.forward.run(InputBatch(SchedulerOutput(chunks=chunks)))
     width = int(drafts) + 1
     for rows in (1, 3, 17, 48) if width > 1 else ():
-        chunks = [Chunk(rows, 0, [0] * rng.randint(1, 99), True, [], 0)] * (rows % 2)
-        plan = StepPlan(decode_rows=list(range(rows)), width=width, chunks=chunks)
-        batch, zeros = Batch(plan), torch.zeros(rows, width, dtype=torch.int32)
+        chunks = [PrefillChunk(rows, 0, [0] * rng.randint(1, 99), True, [], 0)] * (rows % 2)
+        plan = SchedulerOutput(decode_rows=list(range(rows)), width=width, chunks=chunks)
+        batch, zeros = InputBatch(plan), torch.zeros(rows, width, dtype=torch.int32)
         batch.proposal = Proposal(zeros, zeros[:, 0])
         runner.forward.run(batch)
     report = [

@@ -8,8 +8,8 @@ import torch
 from stateline.cache.layout import lay_out
 from stateline.kernels import FOLD, Arena, Progress
 from stateline.kernels.state_format import arena_dtypes
-from stateline.plan import Chunk, StepPlan
-from stateline.worker.batch import Batch, Proposal, Shape
+from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
+from stateline.worker.input_batch import BatchShape, InputBatch, Proposal
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FORMS = ("torch", "triton")
@@ -22,7 +22,10 @@ WIDE_DTYPES = (torch.float32, DTYPES[2])  # those with more range than float16
 # decoding, scans from a full ring and from none, scans that reach no fold, and chunk boundaries.
 SCHEDULE = [(1, 70, 5), (1, 1, 2), (6, 1, 1), (1, 1, 3), (58, 0, 1), (1, 55, 4), (2, 1, 1)]
 # Steps of four tokens, padded as for a graph. The first and last rows are in neither.
-PADDED = [((0, 1, 1, 1, 0), Shape(4, 4)), ((0, 1, 2, 1, 0), Shape(4, 3, long=3, blocks=4))]
+PADDED = [
+    ((0, 1, 1, 1, 0), BatchShape(4, 4)),
+    ((0, 1, 2, 1, 0), BatchShape(4, 3, long=3, blocks=4)),
+]
 
 
 class Drafted(tuple):
@@ -97,9 +100,11 @@ class Harness:
         if isinstance(sizes, Drafted):
             return self._drafted_step(sizes, starts)
         chunks = [
-            Chunk(row, starts[row], [0] * n, False, [], 0) for row, n in enumerate(sizes) if n
+            PrefillChunk(row, starts[row], [0] * n, False, [], 0)
+            for row, n in enumerate(sizes)
+            if n
         ]
-        batch = Batch(StepPlan(chunks=chunks))
+        batch = InputBatch(SchedulerOutput(chunks=chunks))
         packed = batch.pack(padded)
         step = packed.step(torch.from_numpy(packed.array).to(DEVICE), self.kernels, self.arena)
         self.kernels.locate(step, self.progress)
@@ -112,7 +117,7 @@ class Harness:
 
     def _drafted_step(self, kept, starts):
         rows, width = list(range(len(kept))), DRAFTS + 1
-        packed = Batch(StepPlan(decode_rows=rows, width=width)).pack()
+        packed = InputBatch(SchedulerOutput(decode_rows=rows, width=width)).pack()
         on_device = torch.from_numpy(packed.array.copy()).to(DEVICE)
         sizes, starts = (torch.tensor(each, device=DEVICE) for each in (kept.sizes, starts))
         packed.add_proposal(on_device, Proposal(sizes.new_zeros(len(rows), width), sizes - 1))

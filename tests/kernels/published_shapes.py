@@ -20,7 +20,7 @@ import triton
 from torch import nn
 
 from stateline.cache.layout import lay_out
-from stateline.config import MOST_DRAFTS
+from stateline.config.engine import MOST_DRAFTS
 from stateline.errors import ModelLoadError
 from stateline.kernels import Arena, Context
 from stateline.kernels import triton as kernels
@@ -29,11 +29,11 @@ from stateline.layers.matrix import Matrix
 from stateline.layers.weight import weights_of
 from stateline.loading.files import read_json
 from stateline.models import build_model
-from stateline.plan import Chunk, StepPlan
+from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.quantization import filling
-from stateline.worker.batch import Batch
-from stateline.worker.facts import dtype_name
-from stateline.worker.forward import Forward
+from stateline.worker.forward_pass import ForwardPass
+from stateline.worker.input_batch import InputBatch
+from stateline.worker.startup.facts import dtype_name
 from tests.kernels.cross_compile import pretend_gpu
 
 META = torch.device("meta")
@@ -111,14 +111,18 @@ def with_tiles_of(decoder, layout):
 
 
 def prompt(tokens):
-    return [Chunk(0, 0, [0] * tokens, True, [], 0)]
+    return [PrefillChunk(0, 0, [0] * tokens, True, [], 0)]
 
 
 def plans(drafts):
     if drafts:
         widths = range(drafts + 1, 1, -1)
-        return [StepPlan(decode_rows=[0] * n, width=width) for width in widths for n in (512, 1)]
-    return [StepPlan(decode_rows=[0] * n) for n in ROWS] + [StepPlan(chunks=prompt(8192))]
+        return [
+            SchedulerOutput(decode_rows=[0] * n, width=width) for width in widths for n in (512, 1)
+        ]
+    return [SchedulerOutput(decode_rows=[0] * n) for n in ROWS] + [
+        SchedulerOutput(chunks=prompt(8192))
+    ]
 
 
 def run_model(config, dtype):
@@ -138,9 +142,9 @@ def run_model(config, dtype):
             arena = Arena(
                 with_tiles_of(decoder, layout), 1, 1, 8192, dtypes, META, 8192 if encoder else 0
             )
-            forward = Forward(decoder, kernels, arena)
+            forward = ForwardPass(decoder, kernels, arena)
             for plan in plans(drafts):
-                hidden = forward.run(Batch(plan))
+                hidden = forward.run(InputBatch(plan))
     decoder.logits(hidden[:1], Context(kernels))
 
 

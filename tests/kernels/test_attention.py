@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stateline.cache.layout import CrossSpec, KVSpec
-from stateline.kernels.backends import with_backend
+from stateline.kernels.attention_backends import with_backend
 from stateline.kernels.interface.attention import HeadNorms
 from stateline.layers.rope import Rope, RopeAngles
 from tests.kernels.harness import (

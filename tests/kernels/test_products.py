@@ -5,8 +5,8 @@ import torch
 
 from stateline.kernels.interface.core import terms_of
 from stateline.kernels.triton.common import is_hopper
-from stateline.kernels.triton.products import added_product, halved_product, linear_onto
-from stateline.kernels.triton.thin_products import Tiling, thin_product, thin_tiling
+from stateline.kernels.triton.gemm import added_product, halved_product, linear_onto
+from stateline.kernels.triton.skinny_gemm import Tiling, thin_product, thin_tiling
 from tests.kernels.harness import DEVICE, DTYPES, assert_close, randn
 
 pytestmark = [

@@ -5,7 +5,7 @@ import torch
 
 from stateline.kernels import Progress
 from stateline.kernels.interface.core import SamplingRows
-from stateline.kernels.noise import LANES, NO_TOKEN
+from stateline.kernels.sampler_noise import LANES, NO_TOKEN
 from stateline.kernels.torch.sampling import race
 from tests.kernels.harness import DEVICE, FORMS, kernels_of, randn
 

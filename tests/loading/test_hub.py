@@ -5,9 +5,9 @@ from unittest.mock import MagicMock
 import pytest
 from huggingface_hub import constants, errors
 
-from stateline.arguments import check_arguments
+from stateline.config.arguments import check_arguments
 from stateline.errors import ModelLoadError
-from stateline.frontend.tokenizer_files import load_tokenizer
+from stateline.frontend.tokenization.tokenizer_files import load_tokenizer
 from stateline.loading import hub
 from stateline.loading.files import ModelFiles
 from tests.frontend.tiny_tokenizers import BOS, CHAT_TEMPLATE, write_byte_tokenizer

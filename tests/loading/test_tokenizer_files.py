@@ -7,8 +7,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from stateline import LLM, ModelLoadError
-from stateline.arguments import check_arguments
-from stateline.frontend.tokenizer_files import load_tokenizer
+from stateline.config.arguments import check_arguments
+from stateline.frontend.tokenization.tokenizer_files import load_tokenizer
 from stateline.loading.files import ModelFiles
 from tests.frontend.tiny_tokenizers import (
     BOS,

@@ -5,8 +5,8 @@ import sys
 import pytest
 from torch import nn
 
-from stateline import plugins
 from stateline.authoring import Block, Linear
+from stateline.config import plugins
 from stateline.kernels import torch as kernels
 from stateline.layers import linear
 from stateline.models import llama

@@ -12,7 +12,7 @@ from stateline.errors import ModelLoadError
 from stateline.layers.weight import weights_of
 from stateline.loading.files import read_json
 from stateline.models import build_model
-from stateline.models.registry import ARCHITECTURES
+from stateline.models.base.registry import ARCHITECTURES
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}
 MAMBA2 = {"architectures": ["Mamba2ForCausalLM"], "num_hidden_layers": 1}

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import stateline
-from stateline import InvalidArgumentError, ModelLoadError, plugins, register_model
+from stateline import InvalidArgumentError, ModelLoadError, register_model
+from stateline.config import plugins
 from stateline.models import build_model
 from tests.checkpoints import random_prompts, write_model
 from tests.engine.parity import assert_matches_oracle, make_llm, scored

@@ -6,7 +6,7 @@ import sys
 import pytest
 from torch import nn
 
-from stateline import InvalidArgumentError, ModelLoadError, plugins
+from stateline import InvalidArgumentError, ModelLoadError
 from stateline.authoring import (
     Attention,
     AttentionConfig,
@@ -24,6 +24,7 @@ from stateline.authoring import (
     Weight,
     embedding_and_head,
 )
+from stateline.config import plugins
 from stateline.distributed import Group, Ranks
 from stateline.models import build_model, nemotron_h
 from tests.checkpoints import write_model

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from stateline import InvalidArgumentError, ModelLoadError, NotEnoughMemoryError
 from stateline.cache.layout import ALIGNMENT, CrossSpec, KVSpec, TileSpec, lay_out, lay_out_stages
-from stateline.config import EngineConfig, SpeculativeConfig
+from stateline.config.engine import EngineConfig, SpeculativeConfig
 from stateline.distributed import Group, Ranks
 from stateline.layers.weight import weights_of
 from stateline.loading import weights as loading
@@ -69,7 +69,7 @@ def test_dummy_weights_are_one_model_in_any_stages(checkpoint, split_llm):
 def test_the_embeddings_cross_only_if_a_block_reads_them(checkpoint, kind, tensors):
     decoder = stages_of(files_of(checkpoint(kind)).config, 2)[1].decoder
     decoder.head.data = torch.empty(0, 64)
-    assert len(decoder.empty_carry(5)) == tensors
+    assert len(decoder.empty_intermediates(5)) == tensors
 
 
 @pytest.mark.parametrize("kind", ["jamba", "zamba2", "mllama", "bart"])
@@ -189,8 +189,10 @@ def test_workers_agree_on_pages_and_limits(checkpoint, arena_bytes):
 
 def test_workers_agree_on_a_dtype_that_depends_on_free_memory(checkpoint, monkeypatch):
     free = iter([0, 2**30])
-    monkeypatch.setattr("stateline.worker.device._cpu_multiplies", lambda dtype: False)
-    monkeypatch.setattr("stateline.worker.device.free_bytes", lambda device: next(free, 2**30))
+    monkeypatch.setattr("stateline.worker.startup.device._cpu_multiplies", lambda dtype: False)
+    monkeypatch.setattr(
+        "stateline.worker.startup.device.free_bytes", lambda device: next(free, 2**30)
+    )
     workers = start(checkpoint("llama"), 2, 1, hf_overrides={"dtype": "bfloat16"})
     assert [worker.facts.dtype for worker in workers] == ["bfloat16"] * 2
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from stateline import LLM
-from stateline.config import EngineConfig
+from stateline.config.engine import EngineConfig
 from stateline.loading.files import ModelFiles
-from stateline.planning import alternatives, budget
+from stateline.tools.capacity import alternatives, budget
 from stateline.worker.worker import Worker
 from tests.engine.parity import engine_of, make_llm
 from tests.families import families
@@ -174,7 +174,7 @@ def test_a_shorter_length_is_offered(plan, folder_of):
 
 
 def test_the_servers_smaller_steps_are_offered(plan, folder_of):
-    child = pytest.importorskip("stateline.process.child")
+    child = pytest.importorskip("stateline.engine.client.core_process")
     folder = folder_of("codestral-7b", num_hidden_layers=2)
     smaller = {"max_num_batched_tokens": child.STREAMING_TOKEN_BUDGET}
     report = plan(folder, 3)

@@ -9,7 +9,7 @@ from stateline import InvalidArgumentError, NotEnoughMemoryError
 from stateline.kernels import torch as kernels
 from stateline.layers.matrix import matrices_of
 from stateline.models import build_model
-from stateline.worker import offload
+from stateline.worker.offload import prefetch as offload
 from tests.engine.parity import TRITON, engine_of, make_llm
 from tests.families import families
 from tests.parallel.comparison import BUDGET, PROMPTS, assert_same_as_whole, scores
@@ -44,7 +44,7 @@ class SlowLink:
 @pytest.fixture
 def link(monkeypatch):
     link = SlowLink()
-    monkeypatch.setattr("stateline.worker.placement.open_link", lambda device: link)
+    monkeypatch.setattr("stateline.worker.startup.placement.open_link", lambda device: link)
     return link
 
 
@@ -117,7 +117,7 @@ def test_the_amount_is_met_closely_by_blocks_all_through_the_model(gib):
 def test_too_much_is_reported(checkpoint, link, caplog, monkeypatch):
     make_llm(checkpoint("llama"), cpu_offload_gb=1e300)
     assert "is more than can be offloaded" in caplog.text
-    monkeypatch.setattr("stateline.worker.placement.free_bytes", lambda device: 1000)
+    monkeypatch.setattr("stateline.worker.startup.placement.free_bytes", lambda device: 1000)
     with pytest.raises(NotEnoughMemoryError, match="on the host, which has only"):
         make_llm(checkpoint("llama"), cpu_offload_gb=1)
 
@@ -125,7 +125,7 @@ def test_too_much_is_reported(checkpoint, link, caplog, monkeypatch):
 def test_the_host_must_hold_every_ranks_part(checkpoint, link, split_llm, monkeypatch):
     llm = split_llm(checkpoint("llama"), cpu_offload_gb=1)
     one = offload.offloaded_bytes(engine_of(llm).worker.workers[0].model.decoder, torch.float32)
-    monkeypatch.setattr("stateline.worker.placement.free_bytes", lambda device: one + 1)
+    monkeypatch.setattr("stateline.worker.startup.placement.free_bytes", lambda device: one + 1)
     with pytest.raises(NotEnoughMemoryError, match="on the host, which has only"):
         split_llm(checkpoint("llama"), cpu_offload_gb=1)
 

@@ -4,8 +4,9 @@ from contextlib import aclosing, closing
 import pytest
 
 import stateline
-from stateline import LLM, EngineDeadError, InvalidArgumentError, SamplingParams, plugins
+from stateline import LLM, EngineDeadError, InvalidArgumentError, SamplingParams
 from stateline import StructuredOutputsParams as Form
+from stateline.config import plugins
 from tests.api.text_model import SMALL
 
 

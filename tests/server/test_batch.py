@@ -16,8 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stateline import cli
-from stateline.arguments import Settings, check_arguments
-from stateline.config import EngineConfig
+from stateline.config.arguments import Settings, check_arguments
+from stateline.config.engine import EngineConfig
 from stateline.errors import GenerationError, ModelLoadError
 from tests.server.running import ENVIRONMENT, ON_CPU, STATELINE
 
@@ -49,10 +49,10 @@ def rows_of(target):
 
 @pytest.fixture(scope="module")
 def driver(folder):
-    from stateline.async_driver import AsyncDriver
+    from stateline.entrypoints.async_engine import AsyncEngine
 
     small = {"device": "cpu", "dtype": "float32", "max_num_seqs": 2, "max_model_len": 64}
-    with closing(AsyncDriver(check_arguments(folder, small))) as driver:
+    with closing(AsyncEngine(check_arguments(folder, small))) as driver:
         yield driver
 
 
@@ -90,7 +90,7 @@ class Batch:
 
     def meanwhile(self, action, prompt):
         """Call `action` once, when the run reaches this prompt."""
-        from stateline.server.service import Service
+        from stateline.entrypoints.server.service import Service
 
         complete, pending = Service.complete, [action]
 
@@ -104,7 +104,7 @@ class Batch:
 
 @pytest.fixture
 def batch(driver, folder, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("stateline.server.batch.run.AsyncDriver", lambda _: driver)
+    monkeypatch.setattr("stateline.entrypoints.server.batch.run.AsyncDriver", lambda _: driver)
     monkeypatch.setattr(driver, "close", lambda: None)
     monkeypatch.setattr(os, "environ", os.environ.copy())
     return Batch(shutil.copytree(folder, tmp_path / "model"), tmp_path, capsys, monkeypatch)
@@ -181,7 +181,7 @@ def test_only_line_ends_part_requests(batch, line_end):
 
 @pytest.mark.parametrize("excess", [1, 2, 3, 500])
 def test_a_line_past_the_limit_fails_alone(batch, monkeypatch, excess):
-    monkeypatch.setattr("stateline.server.limits.BODY_BYTES", 200)
+    monkeypatch.setattr("stateline.entrypoints.server.limits.BODY_BYTES", 200)
     batch.write(line("a", prompt="Hi").ljust(200 + excess), line("b", prompt="Hi").ljust(200))
     long, fitting = batch.run()
     assert "longer than 200 characters" in long["error"]["message"]
@@ -190,7 +190,7 @@ def test_a_line_past_the_limit_fails_alone(batch, monkeypatch, excess):
 
 @pytest.mark.parametrize("error", [GenerationError("Its logits are NaN."), KeyError("NaN")])
 def test_a_request_that_fails_while_it_runs_fails_alone(batch, monkeypatch, error):
-    from stateline.server.reply import Reply
+    from stateline.entrypoints.server.reply import Reply
 
     whole, pending = Reply.whole, [error]
 
@@ -264,7 +264,7 @@ def test_a_model_that_cant_load_costs_no_row(batch, monkeypatch):
 
     batch.write(line("a", prompt="Hi"), line("bad"))
     batch.run()
-    monkeypatch.setattr("stateline.server.batch.run.AsyncDriver", unloadable)
+    monkeypatch.setattr("stateline.entrypoints.server.batch.run.AsyncDriver", unloadable)
     assert "doesn't load" in batch.refuse("--seed", 1, "--replace-stale")
 
 
@@ -363,7 +363,7 @@ def test_a_flag_makes_stale_the_answers_that_it_bears_on(batch, folder, flag, va
 
 def test_every_setting_is_known_to_change_answers_or_not():
     """A new one that changes answers belongs in `Fingerprinter`, and in docs/batch.md."""
-    from stateline.server.options import Options
+    from stateline.entrypoints.server.options import Options
 
     counted = """model revision tokenizer tokenizer_revision skip_tokenizer_init load_format
         hf_overrides dtype mamba_ssm_cache_dtype quantization seed max_model_len chat_template
@@ -403,7 +403,7 @@ def test_the_order_of_a_schemas_properties_counts(batch):
 
 
 def test_a_linked_image_counts_by_its_bytes(batch, tmp_path, monkeypatch):
-    from stateline.server.service import Service
+    from stateline.entrypoints.server.service import Service
 
     chat = Service.chat  # this model takes no images
     monkeypatch.setattr(Service, "chat", lambda it, body: chat(it, body | {"messages": HI}))
@@ -527,7 +527,7 @@ def test_the_input_is_never_overwritten(batch):
 @given(st.lists(st.integers(0, 9000) | st.none(), max_size=6), st.integers(0, 8), st.integers(1))
 def test_a_kill_while_rows_are_blanked_loses_no_answer(tmp_path_factory, errors, writes, cut):
     """Each number is the length of an error row, and each None is an answer."""
-    from stateline.server.batch.results_file import ResultsFile
+    from stateline.entrypoints.server.batch.results_file import ResultsFile
 
     path, answer = tmp_path_factory.getbasetemp() / "killed.jsonl", VERSION_1_ANSWERS[0]
     failed = VERSION_1_ROWS[0]

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from stateline import InvalidArgumentError, SamplingParams
-from stateline.frontend.tokenizer import Tokenizer
+from stateline.frontend.tokenization.tokenizer import Tokenizer
 from tests.frontend.templates import calling, say
 from tests.frontend.tiny_tokenizers import BOS, END_OF_TURN, write_byte_tokenizer
 
@@ -13,7 +13,7 @@ ECHO = "{% for m in messages %}{{ m.role }}={{ m.content }}{% endfor %}"
 
 @pytest.fixture(scope="module")
 def render(tmp_path_factory):
-    from stateline.server import bodies, conversations
+    from stateline.entrypoints.server import bodies, conversations
 
     folder = write_byte_tokenizer(tmp_path_factory.mktemp("base"), chat_template=None)
     tokenizer = Tokenizer(AutoTokenizer.from_pretrained(folder))
@@ -77,7 +77,7 @@ def test_a_chat_that_is_too_long_can_be_counted(server):
 
 
 def test_a_request_keeps_the_publishers_settings_that_it_doesnt_name():
-    from stateline.server import bodies, sampling
+    from stateline.entrypoints.server import bodies, sampling
 
     defaults = SamplingParams(temperature=0, stop="\n", logit_bias={1: -100}, min_tokens=9)
     params = sampling.sampling_params(bodies.Completion(prompt="Hi"), defaults, 0, max_tokens=2)

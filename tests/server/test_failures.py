@@ -27,7 +27,7 @@ def test_a_nan_fails_one_stream_and_a_stopped_engine_fails_all(poisoned_model, m
         bad, good = await asyncio.gather(*streams, return_exceptions=True)
         assert isinstance(bad, GenerationError) and "NaN" in str(bad) and good.finished
 
-        monkeypatch.setattr("stateline.process.parent.SILENT_SECONDS", 2)
+        monkeypatch.setattr("stateline.engine.client.multiprocess.SILENT_SECONDS", 2)
         await asyncio.sleep(3)  # an idle engine isn't silent
         await llm.check_health()
         engine.suspend()

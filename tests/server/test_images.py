@@ -118,8 +118,8 @@ def test_a_logged_prompt_stays_text_on_one_line(seeing):
 
 
 def test_hosts_and_folders_are_closed_by_default_and_time_is_limited(root, host, monkeypatch):
-    from stateline.server import limits
-    from stateline.server.media import Media
+    from stateline.entrypoints.server import limits
+    from stateline.entrypoints.server.media import Media
 
     for url in (f"{host.url}/outside", (root / "private.png").as_uri()):
         with pytest.raises(InvalidArgumentError, match="outside the server's"):

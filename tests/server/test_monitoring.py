@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
 from stateline import EngineDeadError
-from stateline.engine.messages import EngineStats
+from stateline.protocol.engine_messages import EngineStats
 
 
 def status_of(app, path):
@@ -16,8 +16,8 @@ def status_of(app, path):
 
 
 def test_health_fails_once_the_engine_has():
-    from stateline.server.options import Options
-    from stateline.server.routes import build_app
+    from stateline.entrypoints.server.options import Options
+    from stateline.entrypoints.server.routes import build_app
 
     service = Mock(options=Options(["tiny"]))
     app = build_app(service, Mock())
@@ -27,7 +27,7 @@ def test_health_fails_once_the_engine_has():
 
 
 def test_only_a_busy_server_has_a_status_line():
-    from stateline.server.metrics import Metrics
+    from stateline.entrypoints.server.metrics import Metrics
 
     driver = SimpleNamespace(stats=EngineStats(running=0, waiting=0, arena_usage=0.0))
     metrics = Metrics(driver, "tiny")

@@ -57,8 +57,8 @@ def test_every_field_is_read_or_refused_or_known_to_have_no_effect(name):
     types = pytest.importorskip("openai.types")
     from openai.types import chat
 
-    from stateline.server import bodies
-    from stateline.server.fields import REFUSED, WITHOUT_EFFECT
+    from stateline.entrypoints.server import bodies
+    from stateline.entrypoints.server.fields import REFUSED, WITHOUT_EFFECT
 
     theirs = set(VLLM[name].split())
     if package := {"Completion": types, "Chat": chat}.get(name):
@@ -72,7 +72,7 @@ def test_every_field_is_read_or_refused_or_known_to_have_no_effect(name):
 
 
 def test_an_unsupported_field_is_refused_by_name_unless_it_asks_for_nothing(server):
-    from stateline.server.fields import REFUSED
+    from stateline.entrypoints.server.fields import REFUSED
 
     for name in REFUSED:
         status, reply = server.send(CHAT, BODIES[CHAT] | {name: {"do_remote_decode": True}})

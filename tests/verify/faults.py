@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import torch
 
-from stateline.arguments import check_arguments
-from stateline.cache.memory import Memory
+from stateline.cache.manager import CacheManager
+from stateline.config.arguments import check_arguments
 from stateline.kernels import Span
 from stateline.kernels import triton as triton_kernels
 from stateline.kernels.torch import mamba2
-from stateline.verify.run import verify
-from stateline.worker import placement
+from stateline.tools.verify.run import verify
+from stateline.worker.startup import placement
 
 
 def run_verify(folder, dtype, *, max_tokens=8, against=None, **arguments):
@@ -65,8 +65,11 @@ def groups_are_tiled_over_heads(decoder):
 def convolution_forgets_between_chunks(decoder):
     def forget(convolution, given):
         _, step = given
-        if step.long_count:
-            window, rows = step.arena.tiles[convolution.window], step.spans[step.short_count :, 0]
+        if step.multi_token_spans:
+            window, rows = (
+                step.arena.tiles[convolution.window],
+                step.spans[step.single_token_spans :, 0],
+            )
             at = window.index(step.arena.state_table[rows.long()].long())
             window.slots[at] = window.slots.new_zeros(())  # a graph can't hold a copy of a number
 
@@ -96,7 +99,7 @@ def keep_stale_states(monkeypatch):
 
     def locate_as_if_folded(step, progress, locate=triton_kernels.locate):
         locate(step, progress)
-        step.spans[step.short_count :, Span._fields.index("folded")].clamp_(min=1)
+        step.spans[step.single_token_spans :, Span._fields.index("folded")].clamp_(min=1)
 
     monkeypatch.setattr(mamba2, "_read_checkpoint", read_without_clearing)
     monkeypatch.setattr(triton_kernels, "locate", locate_as_if_folded)
@@ -113,10 +116,10 @@ def scaled_when(is_so, factor=1.5):
 
 def lose_cached_states(monkeypatch, only_with_drafts=False):
     """A sequence resumes from a prefix without the copy of its state."""
-    restore = Memory.restore
+    restore = CacheManager.restore
 
     def restore_nothing(memory, *arguments):
         copies = restore(memory, *arguments)
         return copies if only_with_drafts and not memory.layout.drafts else []
 
-    monkeypatch.setattr(Memory, "restore", restore_nothing)
+    monkeypatch.setattr(CacheManager, "restore", restore_nothing)

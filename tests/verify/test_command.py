@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stateline.errors import InvalidArgumentError
-from stateline.verify import run as verification
-from stateline.verify.prompt_file import read_prompt_file
+from stateline.tools.verify import run as verification
+from stateline.tools.verify.prompt_file import read_prompt_file
 from tests.api.text_model import write_text_model
 from tests.encoders import picture
 from tests.verify import faults
@@ -112,8 +112,8 @@ def test_mistakes(stateline, checkpoint, flags, message):
 
 def test_a_missing_extra_is_explained(stateline, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    monkeypatch.delitem(sys.modules, "stateline.verify.plot", raising=False)
-    monkeypatch.delattr("stateline.verify.plot", raising=False)
+    monkeypatch.delitem(sys.modules, "stateline.tools.verify.plot", raising=False)
+    monkeypatch.delattr("stateline.tools.verify.plot", raising=False)
     assert "pip install matplotlib" in stateline("verify", "any", "--plot", "a.png").err
 
 

@@ -62,7 +62,10 @@ def test_a_stale_state(checkpoint, monkeypatch, dtype, device):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("is_so", "feature"),
-    [(lambda step: len(step.spans) > 1, "batched"), (lambda step: step.width > 1, "speculative")],
+    [
+        (lambda step: len(step.spans) > 1, "batched"),
+        (lambda step: step.query_len > 1, "speculative"),
+    ],
 )
 def test_a_fault_in_one_feature(checkpoint, monkeypatch, is_so, feature):
     plant(monkeypatch, faults.scaled_when(is_so))
@@ -78,7 +81,7 @@ def test_a_cache_that_loses_states(checkpoint, monkeypatch, drafts):
 
 
 def test_prompts_dont_drown_a_fault_in_decoding_beside_experts(checkpoint, monkeypatch):
-    plant(monkeypatch, faults.scaled_when(lambda step: not step.long_count, 1.01))
+    plant(monkeypatch, faults.scaled_when(lambda step: not step.multi_token_spans, 1.01))
     assert layers_off(run_verify(checkpoint("jamba"), "float32", max_tokens=4)) == ["layer 0"]
 
 
@@ -113,7 +116,7 @@ def test_nan_is_a_mismatch(checkpoint, monkeypatch):
 
 @pytest.mark.slow
 def test_a_token_that_is_not_the_likeliest_is_no_tie(checkpoint, monkeypatch):
-    from stateline.worker.adjustments import Biases
+    from stateline.worker.sampling.logits_processors import Biases
 
     monkeypatch.setattr(Biases, "apply", lambda _, logits, *__: logits[:, 7].add_(50))
     report = run_verify(checkpoint("llama"), "float32")

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from stateline.verify.transformers_reference import TransformersReference
+from stateline.tools.verify.transformers_reference import TransformersReference
 from tests.checkpoints import NATIVE, edit_config, randomise
 from tests.families import delta_net, dense, families
 from tests.models import test_published_configs as published

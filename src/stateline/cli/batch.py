@@ -32,6 +32,6 @@ def run_batch(
 ) -> None:
     """Answer a file of requests in OpenAI's batch format."""
     settings, options = read_flags(model, model_flag, service, engine)
-    from stateline.server import batch
+    from stateline.entrypoints.server import batch
 
     batch.run_batch(settings, options, source, target, replace_stale=replace_stale)

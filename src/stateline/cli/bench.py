@@ -7,10 +7,10 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from stateline import checks
-from stateline.bench.suite import run_suite
-from stateline.bench.workloads import DEFAULT_WORKLOADS, FIGURES
 from stateline.cli.flags import Flags, Model, with_shared_flags
+from stateline.config import checks
+from stateline.tools.bench.suite import run_suite
+from stateline.tools.bench.workloads import DEFAULT_WORKLOADS, FIGURES
 
 
 @with_shared_flags

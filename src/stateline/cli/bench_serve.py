@@ -8,10 +8,10 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from stateline import checks
-from stateline.bench.workloads import Lengths
 from stateline.cli.flags import APP_SETTINGS
+from stateline.config import checks
 from stateline.errors import StatelineError
+from stateline.tools.bench.workloads import Lengths
 
 _LATENCIES = {
     "ttft_ms": "to the first token",
@@ -39,7 +39,7 @@ def bench_serve(
     """Stream random prompts from a running server, and report latency and throughput."""
     import uvloop
 
-    from stateline.bench.serving import Load, measure
+    from stateline.tools.bench.serving import Load, measure
 
     if not request_rate > 0:
         raise checks.invalid("--request-rate", "above 0", request_rate)

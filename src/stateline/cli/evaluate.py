@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from stateline.arguments import check_arguments
 from stateline.cli.flags import Flags, Model, with_shared_flags
+from stateline.config.arguments import check_arguments
 from stateline.errors import InvalidArgumentError, StatelineError
 from stateline.loading.hub import first_line
 

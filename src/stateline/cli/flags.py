@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from stateline.arguments import ARGUMENTS, FIXED
+from stateline.config.arguments import ARGUMENTS, FIXED
 
 Flags = dict[str, Any]  # those that were given, under their Python names
 Command = Callable[..., None]

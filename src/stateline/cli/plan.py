@@ -7,9 +7,9 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from stateline import checks
-from stateline.arguments import check_arguments
 from stateline.cli.flags import Flags, Model, with_shared_flags
+from stateline.config import checks
+from stateline.config.arguments import check_arguments
 
 _FIGURES = [
     ("Weights", "weights_gib_per_gpu", "GiB"),
@@ -39,7 +39,7 @@ def plan(
     if gpu_memory_gib is not None:
         checks.number("--gpu-memory-gib", gpu_memory_gib, low=0, high=2**20, exclude_low=True)
     config = check_arguments(model, engine).engine
-    from stateline.planning.report import make_plan
+    from stateline.tools.capacity.report import make_plan
 
     report = make_plan(config, gpu_memory_gib)
     if as_json:

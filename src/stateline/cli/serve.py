@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stateline import checks
-from stateline.arguments import Settings, check_arguments
 from stateline.cli.flags import Flags, with_shared_flags
+from stateline.config import checks
+from stateline.config.arguments import Settings, check_arguments
 from stateline.console import logger
 
 if TYPE_CHECKING:
-    from stateline.server.options import Options
+    from stateline.entrypoints.server.options import Options
 
 LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-media-domains")
 
@@ -62,7 +62,7 @@ def serve(
             logger.warning("%s has no effect: %s.", flag, reason)
     keys = [checks.text("--api-key", key) for key in api_key or ()]
     settings, options = read_flags(model, model_flag, service, engine)
-    from stateline.server import lifetime
+    from stateline.entrypoints.server import lifetime
 
     lifetime.serve(
         settings,
@@ -78,7 +78,7 @@ def serve(
 def read_flags(
     model: str | None, model_flag: str | None, service: Flags, engine: Flags
 ) -> tuple[Settings, "Options"]:
-    from stateline.server.options import Options
+    from stateline.entrypoints.server.options import Options
 
     if (model is None) == (model_flag is None):
         raise typer.BadParameter("Name the model once, as MODEL or with --model.")

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stateline.arguments import check_arguments
 from stateline.cli.flags import Flags, ImageFiles, Model, with_shared_flags
+from stateline.config.arguments import check_arguments
 from stateline.console import console, logger
 from stateline.errors import GenerationError, InvalidArgumentError
 from stateline.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from stateline.driver import Driver
-    from stateline.frontend.job import Job
+    from stateline.entrypoints.llm_engine import LLMEngine
     from stateline.frontend.prompts import Prompt
+    from stateline.frontend.request_state import RequestState
 
 Messages = list[dict[str, str]]
 
@@ -37,7 +37,7 @@ def generate(
 ) -> None:
     """Continue one prompt, and print the new text."""
     driver, params = _start(model, engine, sampling, _GENERATE_TOKENS)
-    from stateline.frontend.chat import render_conversations
+    from stateline.frontend.chat.conversations import render_conversations
     from stateline.frontend.prompts import read_prompts
 
     images = [file.read_bytes() for file in image_files or ()]
@@ -66,7 +66,7 @@ def chat(
 ) -> None:
     """Talk to a model, a line a message. Ctrl-C interrupts an answer, and Ctrl-D leaves."""
     driver, params = _start(model, engine, sampling, _CHAT_TOKENS)
-    from stateline.frontend.chat import require_chat_template
+    from stateline.frontend.chat.conversations import require_chat_template
 
     require_chat_template(driver.tokenizer, None)
     opening = [] if system is None else [{"role": "system", "content": system}]
@@ -95,10 +95,10 @@ def chat(
         history = [*kept, {"role": "assistant", "content": job.settled_text()}]
 
 
-def _fit(driver: "Driver", opening: Messages, messages: Messages) -> tuple[Messages, "Prompt"]:
+def _fit(driver: "LLMEngine", opening: Messages, messages: Messages) -> tuple[Messages, "Prompt"]:
     """Drop the oldest turns until there is room to answer. The newest message always stays."""
-    from stateline.frontend.chat import render_conversations
-    from stateline.frontend.tokenizer import EncodeOptions
+    from stateline.frontend.chat.conversations import render_conversations
+    from stateline.frontend.tokenization.tokenizer import EncodeOptions
 
     limit = driver.facts.max_model_len
     encoding = EncodeOptions(add_special_tokens=False, must_fit=False)
@@ -116,10 +116,10 @@ def _start(
     # A mistyped flag is reported before the wait for torch and the weights.
     settings = check_arguments(model, engine)
     replace(SamplingParams(max_tokens=None), **sampling)
-    from stateline.driver import Driver
+    from stateline.entrypoints.llm_engine import LLMEngine
     from stateline.frontend.defaults import over_defaults
 
-    driver = Driver(settings)
+    driver = LLMEngine(settings)
     defaults = driver.default_params()
     if driver.generation_config.get("max_new_tokens") is None:
         sampling = {"max_tokens": max(max_tokens, defaults.min_tokens)} | sampling
@@ -138,7 +138,7 @@ def _read_message() -> str | None:
             return line.strip()
 
 
-def _stream(driver: "Driver", job: "Job") -> None:
+def _stream(driver: "LLMEngine", job: "RequestState") -> None:
     shown, completion = 0, job.output.outputs[0]
 
     def show_new_text() -> None:

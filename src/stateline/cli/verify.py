@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from stateline.arguments import check_arguments
 from stateline.cli.flags import APP_SETTINGS, Flags, ImageFiles, Model, with_shared_flags
+from stateline.config.arguments import check_arguments
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError
 
@@ -52,12 +52,12 @@ def verify(
         for flags in against or ()
     }
     if plot_file:
-        from stateline.verify import plot
+        from stateline.tools.verify import plot
 
         plot.check_destination(plot_file)
-    from stateline.verify import run
-    from stateline.verify.prompt_file import read_prompt_file
-    from stateline.verify.table import print_report
+    from stateline.tools.verify import run
+    from stateline.tools.verify.prompt_file import read_prompt_file
+    from stateline.tools.verify.table import print_report
 
     prompts = [*(texts or ()), *(read_prompt_file(prompt_file) if prompt_file else ())]
     images = [file.read_bytes() for file in image_files or ()]

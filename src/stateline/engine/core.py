@@ -4,22 +4,22 @@ import random
 from collections import deque
 from typing import TYPE_CHECKING
 
-from stateline.cache.pages import PagePool
-from stateline.config import CACHE_BYTES, EngineConfig
-from stateline.engine.backoff import Backoff
-from stateline.engine.messages import EngineStats, Request, Update
+from stateline.cache.page_pool import PagePool
+from stateline.config.engine import CACHE_BYTES, EngineConfig
+from stateline.engine.adaptive_speculation import Backoff
 from stateline.engine.scheduler import Scheduler
 from stateline.engine.sequence import Sequence
 from stateline.errors import InvalidArgumentError
 from stateline.executor import Pending, start_workers
 from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.files import ModelFiles
+from stateline.protocol.engine_messages import EngineOutput, EngineRequest, EngineStats
 
 if TYPE_CHECKING:
     from stateline.engine.grammars import Grammars
 
 
-class Engine:
+class EngineCore:
     def __init__(
         self, config: EngineConfig, files: ModelFiles, vocabulary: Vocabulary | None = None
     ) -> None:
@@ -33,7 +33,7 @@ class Engine:
         self._seeds = random.Random(config.seed)
         self._vocabulary = vocabulary
         self._grammars: Grammars | None = None
-        self._refusals: dict[int, Update] = {}
+        self._refusals: dict[int, EngineOutput] = {}
 
     @property
     def has_work(self) -> bool:
@@ -51,7 +51,7 @@ class Engine:
             self._grammars = Grammars(self._vocabulary, self.facts.vocab_size)
         return self._grammars
 
-    def add(self, request: Request) -> None:
+    def add(self, request: EngineRequest) -> None:
         seed = request.params.seed
         seeds = self._seeds if seed is None else random.Random(f"{seed}/{request.choice}")
         sequence = Sequence(request, seeds.getrandbits(63), self.facts.max_model_len)
@@ -61,7 +61,7 @@ class Engine:
         try:
             self.prepare_grammars().add(sequence)
         except InvalidArgumentError as error:
-            self._refusals[request.id] = Update.invalid(request.id, str(error))
+            self._refusals[request.id] = EngineOutput.invalid(request.id, str(error))
 
     def await_grammars(self) -> None:
         """Compile the queued grammars before any step, and raise if one can't be."""
@@ -78,7 +78,7 @@ class Engine:
         if self._grammars:
             self._grammars.abort(request_id)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[EngineOutput]:
         """Keep the device supplied, and wait for its oldest step."""
         if self._refusals:
             refusals, self._refusals = self._refusals, {}
@@ -115,7 +115,7 @@ class Engine:
     def _compiling(self) -> int:
         return self._grammars.waiting if self._grammars else 0
 
-    def _step_with(self, grammars: "Grammars") -> list[Update]:
+    def _step_with(self, grammars: "Grammars") -> list[EngineOutput]:
         """A mask depends on the token before, and a forward pass doesn't depend on the mask. So
         the device runs the next forward pass while the host retires a step and computes masks."""
         if not self.scheduler.has_work:
@@ -127,9 +127,9 @@ class Engine:
             self.worker.launch(plan)
             # In a pipeline, a sequence's last token is known before its next step is planned.
             if self._pending and self.scheduler.stages == 1 and grammars.constrained(members):
-                unsampled = members, plan.width
+                unsampled = members, plan.query_len
                 break
-            self._sample(grammars, members, plan.width)
+            self._sample(grammars, members, plan.query_len)
 
         updates = self._retire()
         for request_id in grammars.advance(updates):
@@ -139,7 +139,7 @@ class Engine:
             self._sample(grammars, *unsampled)
         return failures + updates
 
-    def _release_compiled(self, grammars: "Grammars") -> list[Update]:
+    def _release_compiled(self, grammars: "Grammars") -> list[EngineOutput]:
         """Queue the sequences whose grammars are ready, and return the failures of the rest."""
         ready, failures = grammars.take_compiled()
         for sequence in ready:
@@ -152,7 +152,7 @@ class Engine:
             masks = grammars.masks(sequences, self.worker.drafts() if width > 1 else {}, width)
         self._pending.append(self.worker.sample(masks))
 
-    def _retire(self) -> list[Update]:
+    def _retire(self) -> list[EngineOutput]:
         return self.scheduler.retire(self._pending.popleft().wait()) if self._pending else []
 
     def _new_scheduler(self) -> Scheduler:

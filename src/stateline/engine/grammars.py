@@ -6,14 +6,14 @@ from concurrent.futures import FIRST_COMPLETED, wait
 
 from llguidance import LLMatcher
 
-from stateline.engine.messages import Update
+from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.engine.sequence import Sequence
 from stateline.grammar.compiler import Compilation, Compiler
 from stateline.grammar.masks import Constraint, Masker
 from stateline.grammar.thinking_budget import ThinkingBudget
 from stateline.grammar.vocabulary import Vocabulary
-from stateline.plan import TokenMasks
-from stateline.structured_outputs import StructuredOutputsParams
+from stateline.protocol.engine_messages import EngineOutput
+from stateline.protocol.worker_messages import GrammarBitmask
 
 KEPT_GRAMMARS = 32  # a client sends the same schema again and again
 _WAIT_SECONDS = 0.005  # short, since the engine's caller may have new requests for it
@@ -60,7 +60,7 @@ class Grammars:
     def wait_briefly(self) -> None:
         wait(list(self._waiting), _WAIT_SECONDS, FIRST_COMPLETED)
 
-    def take_compiled(self) -> tuple[list[Sequence], list[Update]]:
+    def take_compiled(self) -> tuple[list[Sequence], list[EngineOutput]]:
         """Return the sequences that may now run, and the errors of those that never will."""
         ready, failed, self._ready = list(self._ready.values()), [], {}
         for params in [params for params, each in self._compiling.items() if each.done()]:
@@ -68,7 +68,7 @@ class Grammars:
             sequences = self._waiting.pop(compilation)
             if error := compilation.exception():
                 message = f"The grammar can't be compiled: {error}"
-                failed += [Update.invalid(request_id, message) for request_id in sequences]
+                failed += [EngineOutput.invalid(request_id, message) for request_id in sequences]
                 continue
             ready += [self._constrain(seq, compilation.result()) for seq in sequences.values()]
             self._compiled[params] = compilation
@@ -85,14 +85,14 @@ class Grammars:
 
     def masks(
         self, sequences: list[Sequence], drafts: dict[int, list[int]], width: int
-    ) -> TokenMasks:
+    ) -> GrammarBitmask:
         constraints = [self.constraints[sequence.request.id] for sequence in sequences]
         ahead = [drafts.get(sequence.row, []) for sequence in sequences]
         bits = self._masker.masks_along(constraints, ahead, width)
         first_lines = {sequence.row: index * width for index, sequence in enumerate(sequences)}
-        return TokenMasks(first_lines, bits.reshape(-1, bits.shape[2]))
+        return GrammarBitmask(first_lines, bits.reshape(-1, bits.shape[2]))
 
-    def advance(self, updates: list[Update]) -> list[int]:
+    def advance(self, updates: list[EngineOutput]) -> list[int]:
         """Follow the new tokens. Return the requests that failed, whose updates now say why."""
         failed = []
         for update in updates if self.constraints else ():

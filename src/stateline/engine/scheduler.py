@@ -9,14 +9,14 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 
-from stateline.cache.memory import Hit, Memory
-from stateline.cache.pages import PagePool
-from stateline.engine.backoff import Backoff
-from stateline.engine.messages import Counts, Update
-from stateline.engine.reuse import Reuse
+from stateline.cache.manager import CacheHit, CacheManager
+from stateline.cache.page_pool import PagePool
+from stateline.engine.adaptive_speculation import Backoff
+from stateline.engine.prefix_caching import Reuse
 from stateline.engine.sequence import Sequence
 from stateline.engine.turns import Turns
-from stateline.plan import PageAssignment, StepPlan, StepResult
+from stateline.protocol.engine_messages import EngineCounters, EngineOutput
+from stateline.protocol.worker_messages import ModelRunnerOutput, PageAssignment, SchedulerOutput
 
 NOT_FINITE = (
     "The model's logits hold a NaN or an infinity. Its weights may be damaged, or its "
@@ -38,7 +38,7 @@ class Scheduler:
     ) -> None:
         self.pool = pool
         self.stages = stages
-        self.memory = Memory(pool)
+        self.memory = CacheManager(pool)
         self.reuse = Reuse(self.memory, reuses)
         self.token_budget = token_budget
         self.backoff = backoff
@@ -47,7 +47,7 @@ class Scheduler:
         self.turns = Turns()
         self.running, self.waiting = self.turns.running, self.turns.waiting
         self.in_flight: deque[list[Sequence]] = deque()
-        self.counts = Counts()
+        self.counts = EngineCounters()
 
     @property
     def has_work(self) -> bool:
@@ -68,7 +68,7 @@ class Scheduler:
         elif sequence := self.waiting.get(request_id):
             self.turns.remove(sequence)
 
-    def schedule(self) -> StepPlan | None:
+    def schedule(self) -> SchedulerOutput | None:
         """Plan the next step, or return None if nothing can run until a step retires."""
         while not self._grow(decoding := self._decoding()) or self._owes_a_turn():
             if self.in_flight:
@@ -79,13 +79,13 @@ class Scheduler:
             decoding = self._one_stages_share(decoding)
         # Longest first, so that attention's last programs are short ones.
         decoding.sort(key=lambda sequence: -len(sequence.token_ids))
-        plan = StepPlan(width=self._width(len(decoding)))
+        plan = SchedulerOutput(query_len=self._width(len(decoding)))
         if self.stages > 1:
-            plan.continuations = [(len(seq.token_ids) - 1, seq.token_ids[-1]) for seq in decoding]
+            plan.last_tokens = [(len(seq.token_ids) - 1, seq.token_ids[-1]) for seq in decoding]
         for sequence in decoding:
             sequence.unseen += 1
         plan.decode_rows = [sequence.row for sequence in decoding]
-        prefilled = self._prefill(plan, self.token_budget - len(decoding) * plan.width)
+        prefilled = self._prefill(plan, self.token_budget - len(decoding) * plan.query_len)
         self._enrol(members := decoding + prefilled, plan)
         self.reuse.commit(prefilled, plan)
         if not members:
@@ -93,7 +93,7 @@ class Scheduler:
         self.in_flight.append(members)
         return plan
 
-    def retire(self, result: StepResult) -> list[Update]:
+    def retire(self, result: ModelRunnerOutput) -> list[EngineOutput]:
         """Take in the result of the oldest step in flight."""
         if self.backoff:
             self.backoff.observe(result)
@@ -165,7 +165,7 @@ class Scheduler:
         self.turns.add(sequence, at_front=True)
         self.counts.preemptions += 1
 
-    def _fail(self, sequence: Sequence) -> list[Update]:
+    def _fail(self, sequence: Sequence) -> list[EngineOutput]:
         """A NaN may be the sequence's own, or have come from the cache, which offers a step's
         pages before its result is known. So the sequence is tried once more without the cache."""
         self.reuse.discard(sequence)
@@ -181,7 +181,7 @@ class Scheduler:
         update.finish_reason, update.error = "error", NOT_FINITE
         return [update]
 
-    def _prefill(self, plan: StepPlan, budget: int) -> list[Sequence]:
+    def _prefill(self, plan: SchedulerOutput, budget: int) -> list[Sequence]:
         """Spend the budget on the sequences that are behind, and then on new ones."""
         behind, prefilled = [seq for seq in self.running.values() if not seq.decoding], []
         overtakers = self._admit_short(behind, budget)
@@ -225,7 +225,7 @@ class Scheduler:
         alone = not (self.running or self.in_flight)
         return sequence if alone and self._admit(sequence, self.memory.miss) else None
 
-    def _admit(self, sequence: Sequence, hit: Hit) -> bool:
+    def _admit(self, sequence: Sequence, hit: CacheHit) -> bool:
         if not (self.free_rows and self.memory.fits(hit, *self._needs(sequence))):
             return False
         holding = self.memory.admit(hit, len(sequence.token_ids), sequence.encoded_length)
@@ -239,7 +239,7 @@ class Scheduler:
         growth = len(self.running) if self.pool.layout.page_tokens else 0
         return len(sequence.token_ids), sequence.encoded_length, growth + self.reuse.reserved_pages
 
-    def _start(self, sequence: Sequence, plan: StepPlan) -> int:
+    def _start(self, sequence: Sequence, plan: SchedulerOutput) -> int:
         """Return the length of the inputs that the encoder must run on."""
         if self.reuse.enabled and not sequence.first_scheduled_time:
             self.counts.prefix_cache_queries += len(sequence.token_ids)
@@ -249,7 +249,7 @@ class Scheduler:
         inputs = zip(sequence.request.encoder_inputs, kept, strict=True)
         return sum(given.length for given, place in inputs if not place.filled)
 
-    def _enrol(self, members: list[Sequence], plan: StepPlan) -> None:
+    def _enrol(self, members: list[Sequence], plan: SchedulerOutput) -> None:
         """Bring their page tables up to date for this step."""
         for sequence in members:
             sequence.steps_in_flight += 1
@@ -258,7 +258,7 @@ class Scheduler:
                 plan.kv_pages.append(PageAssignment(sequence.row, sent, pages[sent:]))
                 sequence.kv_pages_sent = len(pages)
 
-    def _update(self, sequence: Sequence, result: StepResult, stops: bool) -> Update:
+    def _update(self, sequence: Sequence, result: ModelRunnerOutput, stops: bool) -> EngineOutput:
         row = sequence.row
         update = sequence.update(result.prompt_logprobs.get(row, []))
         if stops or len(sequence.token_ids) >= sequence.max_length:

@@ -4,11 +4,16 @@ from copy import copy
 from functools import cached_property
 from typing import NamedTuple, cast
 
-from stateline.cache.branches import Prefixes
-from stateline.cache.memory import Holding, Keys
-from stateline.cache.pages import Entry
-from stateline.engine.messages import Request, Update
-from stateline.plan import Admission, Chunk, KeptInput, Scores
+from stateline.cache.manager import Keys, SequencePages
+from stateline.cache.page_pool import RadixNode
+from stateline.cache.snapshot_policy import Prefixes
+from stateline.protocol.engine_messages import EngineOutput, EngineRequest
+from stateline.protocol.worker_messages import (
+    CachedEncoderOutput,
+    NewSequence,
+    PrefillChunk,
+    TokenLogprobs,
+)
 
 _LONGEST = 2**31 - 1  # positions are 32-bit
 
@@ -23,7 +28,7 @@ class Stop(NamedTuple):
 class Sequence:
     """It is admitted when it gets a row and its pages, and starts when it first computes."""
 
-    def __init__(self, request: Request, seed: int, max_model_len: int | None) -> None:
+    def __init__(self, request: EngineRequest, seed: int, max_model_len: int | None) -> None:
         params, prompt = request.params, request.prompt
         self.request = request
         self.seed = seed
@@ -49,13 +54,13 @@ class Sequence:
         self._keys: Keys = []
         self.failed = False  # its memory may hold a NaN
         self.retrying = False  # after a NaN, without the cache
-        self.matched: Entry | None = None  # the last cached run that is known to agree with it
+        self.matched: RadixNode | None = None  # the last cached run that is known to agree with it
         self.final_length: int | None = None  # once it has finished; the device may run on
         self.steps_in_flight = 0
         self.unseen = 0  # how many of those steps sample for it
-        self.admit(-1, Holding(), 0)
+        self.admit(-1, SequencePages(), 0)
 
-    def admit(self, row: int, holding: Holding, position: int) -> None:
+    def admit(self, row: int, holding: SequencePages, position: int) -> None:
         self.row, self.holding = row, holding
         self.computed = position  # by chunks, counting those in flight
         self.kv_pages_sent = 0
@@ -95,11 +100,11 @@ class Sequence:
         wanted = (self.final_length or len(self.token_ids)) - 1
         return max(wanted, self._last_step_start, self.computed)
 
-    def start(self, kept_inputs: list[KeptInput], now: float) -> Admission:
+    def start(self, kept_inputs: list[CachedEncoderOutput], now: float) -> NewSequence:
         self.started, self.token_ids = True, list(self.token_ids)
         if not self.first_scheduled_time:
             self.first_scheduled_time, self.cached_tokens = now, self.computed
-        return Admission(
+        return NewSequence(
             self.row,
             self.holding.state,
             self.request.params,
@@ -114,7 +119,7 @@ class Sequence:
             self.max_length,
         )
 
-    def take_chunk(self, budget: int) -> Chunk:
+    def take_chunk(self, budget: int) -> PrefillChunk:
         start, end = self.computed, min(len(self.token_ids), self.computed + budget)
         if self.stops and self.holding.state:  # a state can be taken back by one token only
             end = min(end, self.stops[0].position + 1)
@@ -126,7 +131,7 @@ class Sequence:
         self.decoding = end == len(self.token_ids)
         self.unseen += self.decoding
         tokens = self.token_ids[start:end]
-        return Chunk(self.row, start, tokens, self.decoding, targets, first_scored)
+        return PrefillChunk(self.row, start, tokens, self.decoding, targets, first_scored)
 
     def append(self, token_ids: list[int]) -> None:
         """Take in what a step sampled, even past the end: the memory has it too."""
@@ -140,14 +145,14 @@ class Sequence:
         again.token_ids, again._keys, again.matched = list(self.token_ids), [], None
         again.next_to_score, again.steps_in_flight, again.unseen = self._next_to_report, 0, 0
         again.failed, again.retrying = False, True
-        again.admit(-1, Holding(), 0)
+        again.admit(-1, SequencePages(), 0)
         return again
 
-    def update(self, prompt_scores: list[Scores]) -> Update:
+    def update(self, prompt_scores: list[TokenLogprobs]) -> EngineOutput:
         """What it has gained since its last update."""
         self._next_to_report += len(prompt_scores)
         token_ids, scheduled = self._take_unreported(), self.first_scheduled_time
-        update = Update(self.request.id, token_ids, [], prompt_scores, scheduled)
+        update = EngineOutput(self.request.id, token_ids, [], prompt_scores, scheduled)
         update.cached_tokens = self.cached_tokens
         return update
 
@@ -159,7 +164,7 @@ class Sequence:
             self.update_due = min(length + wait, self.max_length)
         return token_ids
 
-    def end_at_stop(self, update: Update) -> None:
+    def end_at_stop(self, update: EngineOutput) -> None:
         """Cut the latest tokens, which `update` has, after one that ends the sequence."""
         before = len(self.token_ids) - len(update.token_ids)
         for count, token_id in enumerate(update.token_ids, 1):
@@ -173,7 +178,7 @@ class Sequence:
                 return
 
 
-def _keys_of(request: Request) -> Keys:
+def _keys_of(request: EngineRequest) -> Keys:
     """The prompt's tokens, with its salt and each encoder input where they take effect."""
     marks: list[tuple[int, bytes | str]] = [
         (given.first_position, given.digest) for given in request.encoder_inputs

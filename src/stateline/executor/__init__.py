@@ -1,6 +1,6 @@
 """Starts a model's workers: one in this process, or several in processes of their own."""
 
-from stateline.config import EngineConfig
+from stateline.config.engine import EngineConfig
 from stateline.errors import InvalidArgumentError
 from stateline.executor.interface import Pending, Workers
 from stateline.loading.files import ModelFiles
@@ -21,6 +21,6 @@ def start_workers(config: EngineConfig, files: ModelFiles) -> Workers:
             f"distributed_executor_backend='uni' runs one worker, but the parallel sizes ask for "
             f"{ranks}. Use 'mp' on one machine, or 'ray' on several."
         )
-    from stateline.executor.remote import RemoteWorkers
+    from stateline.executor.multiproc import MultiprocExecutor
 
-    return RemoteWorkers(config, files)
+    return MultiprocExecutor(config, files)

@@ -3,11 +3,16 @@
 from typing import Protocol
 
 from stateline.cache.layout import Layout
-from stateline.plan import ModelFacts, StepPlan, StepResult, TokenMasks
+from stateline.protocol.worker_messages import (
+    GrammarBitmask,
+    ModelFacts,
+    ModelRunnerOutput,
+    SchedulerOutput,
+)
 
 
 class Pending(Protocol):
-    def wait(self) -> StepResult: ...
+    def wait(self) -> ModelRunnerOutput: ...
 
 
 class Workers(Protocol):
@@ -17,7 +22,7 @@ class Workers(Protocol):
     layout: Layout
     pages: int
 
-    def submit(self, plan: StepPlan) -> Pending: ...
-    def launch(self, plan: StepPlan) -> None: ...
+    def submit(self, plan: SchedulerOutput) -> Pending: ...
+    def launch(self, plan: SchedulerOutput) -> None: ...
     def drafts(self) -> dict[int, list[int]]: ...
-    def sample(self, masks: TokenMasks | None) -> Pending: ...
+    def sample(self, masks: GrammarBitmask | None) -> Pending: ...

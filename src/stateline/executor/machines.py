@@ -7,11 +7,11 @@ from typing import Protocol
 
 import torch
 
-from stateline.config import EngineConfig
+from stateline.config.engine import EngineConfig
 from stateline.errors import InvalidArgumentError
-from stateline.executor.process import RankProcess
-from stateline.executor.wire import Seat
-from stateline.worker.device import choose_device
+from stateline.executor.rank_messages import Seat
+from stateline.executor.rank_process import RankProcess
+from stateline.worker.startup.device import choose_device
 
 LOOPBACK = "127.0.0.1"
 

@@ -14,16 +14,17 @@ from threading import Thread
 import torch
 import zmq
 
-from stateline import errors, plugins
+from stateline import errors
+from stateline.config import plugins
 from stateline.console import console, logger
 from stateline.distributed import Ranks
 from stateline.distributed.join import join, warm_up
-from stateline.executor import wire
+from stateline.executor import rank_messages as wire
 from stateline.executor.interface import Pending
 from stateline.executor.secret import SECRET_VARIABLE, present_secret
 from stateline.executor.store import RemoteStore
 from stateline.loading.files import ModelFiles
-from stateline.packing import pack
+from stateline.protocol.serialization import pack
 from stateline.worker.worker import Worker
 
 _PARENT_CHECK_SECONDS = 1

@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from threading import Event, Lock, Thread
 
 from stateline.executor.machines import Machines
-from stateline.executor.process import network_settings
+from stateline.executor.rank_process import network_settings
 
 # Defaults. NCCL would listen on an outer interface, and for its diagnostics on a fixed port.
 _ON_ONE_MACHINE = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_SOCKET_FAMILY": "AF_INET"}

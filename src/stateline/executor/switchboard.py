@@ -8,7 +8,7 @@ from threading import Event, Thread
 
 import zmq
 
-from stateline.executor import wire
+from stateline.executor import rank_messages as wire
 from stateline.executor.secret import (
     SECRET_VARIABLE,
     ZAP_ADDRESS,
@@ -17,7 +17,7 @@ from stateline.executor.secret import (
     require_secret,
 )
 from stateline.executor.store import answer_store
-from stateline.packing import pack
+from stateline.protocol.serialization import pack
 
 _CLOSE_CHECK_MS = 100
 _Responder = Callable[[list[bytes]], list[bytes]]

@@ -1,19 +1,19 @@
 """Chooses the reader that a model's config calls for."""
 
-from stateline.config import EngineConfig
+from stateline.config.engine import EngineConfig
 from stateline.errors import ModelLoadError
 from stateline.frontend.defaults import overridden
 from stateline.frontend.readers import SourceReader, TextReader
 from stateline.loading.files import ModelFiles
-from stateline.plan import ModelFacts
+from stateline.protocol.worker_messages import ModelFacts
 
 
 def choose_reader(engine: EngineConfig, files: ModelFiles, facts: ModelFacts) -> TextReader:
     config = overridden(files.config, engine.hf_overrides)
     if config.get("model_type") == "mllama":
         # Only a model that takes images pays for importing Pillow.
-        from stateline.frontend.image_reader import ImageReader
-        from stateline.frontend.tiles import PUBLISHED
+        from stateline.frontend.multimodal.image_reader import ImageReader
+        from stateline.frontend.multimodal.tiles import PUBLISHED
 
         preprocessor = files.image_processor_config
         if preprocessor is None and engine.load_format == "dummy":

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from stateline import checks
+from stateline.config import checks
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError, ModelLoadError
-from stateline.frontend.tokenizer import Tokenizer
+from stateline.frontend.tokenization.tokenizer import Tokenizer
 from stateline.sampling_params import SamplingParams
 
 # Every key of transformers' GenerationConfig that can change an answer is in one of these tables,

@@ -4,9 +4,9 @@ from tokenizers.decoders import DecodeStream
 
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.stop_strings import StopStrings
-from stateline.frontend.tokenizer import Tokenizer
+from stateline.frontend.tokenization.tokenizer import Tokenizer
+from stateline.grammar.think_block import ThinkTracker
 from stateline.sampling_params import SamplingParams
-from stateline.thinking import ThinkTracker
 
 
 def special_tokens_in_stops(tokenizer: Tokenizer, params: SamplingParams) -> dict[int, str]:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from stateline.engine.messages import EngineStats
 from stateline.outputs import Counter, Gauge, Metric, RequestOutput
+from stateline.protocol.engine_messages import EngineStats
 
 
 @dataclass

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from stateline import checks
+from stateline.config import checks
+from stateline.config.structured_outputs import ThinkBlock
 from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
 from stateline.frontend.lengths import Truncation as Truncation
-from stateline.frontend.tokenizer import EncodeOptions, Tokenizer, require_tokenizer
-from stateline.plan import EncoderInput
-from stateline.structured_outputs import ThinkBlock
+from stateline.frontend.tokenization.tokenizer import EncodeOptions, Tokenizer, require_tokenizer
+from stateline.protocol.worker_messages import EncoderInput
 
 PromptArgument = str | Mapping[str, Any]
 

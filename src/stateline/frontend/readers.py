@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from stateline import checks
+from stateline.config import checks
 from stateline.errors import InvalidArgumentError, ModelLoadError, UnsupportedArgumentError
 from stateline.frontend.lengths import too_long
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.validation import check_in_vocabulary, check_not_empty, check_prompt
-from stateline.plan import EncoderInput, ModelFacts
+from stateline.protocol.worker_messages import EncoderInput, ModelFacts
 
 
 class TextReader:

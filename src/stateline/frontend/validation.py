@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from stateline import checks
+from stateline.config import checks
 from stateline.errors import InvalidArgumentError
 from stateline.frontend.lengths import too_long
-from stateline.frontend.tokenizer import Tokenizer, require_tokenizer
+from stateline.frontend.tokenization.tokenizer import Tokenizer, require_tokenizer
 from stateline.grammar.notation import as_lark
-from stateline.plan import ModelFacts
+from stateline.protocol.worker_messages import ModelFacts
 from stateline.sampling_params import WHOLE_VOCABULARY, SamplingParams
 
 

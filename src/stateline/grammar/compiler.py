@@ -20,11 +20,11 @@ from queue import PriorityQueue
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.notation import definition
 from stateline.grammar.trial import MEMORY_BYTES
 from stateline.grammar.vocabulary import Vocabulary
-from stateline.structured_outputs import StructuredOutputsParams
 
 MAX_SECONDS = 10
 # For each queue: the seconds of CPU time that a grammar may take there, and how many run at once.

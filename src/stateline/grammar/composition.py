@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from stateline import checks
+from stateline.config import checks
 from stateline.errors import InvalidArgumentError
 
 Schema = Mapping[str, Any]

@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Callable
 
+from stateline.config.structured_outputs import THINK_END, THINK_START, StructuredOutputsParams
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.composition import Schema
 from stateline.grammar.keywords import for_llguidance
-from stateline.structured_outputs import THINK_END, THINK_START, StructuredOutputsParams
 
 MAX_GBNF_RULES = 1000  # their conversion takes quadratic time
 

@@ -4,8 +4,8 @@ from copy import copy
 
 from llguidance import LLTokenizer
 
-from stateline.structured_outputs import THINK_END, THINK_START
-from stateline.thinking import ThinkTracker
+from stateline.config.structured_outputs import THINK_END, THINK_START
+from stateline.grammar.think_block import ThinkTracker
 
 _PROMPT_END = 16  # tokens, enough to spell an opening tag and the space after it
 

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
-from stateline import checks
-from stateline.arguments import check_arguments
+from stateline.config import checks
+from stateline.config.arguments import check_arguments
 from stateline.console import logger, progress
-from stateline.driver import Driver
+from stateline.entrypoints.llm_engine import LLMEngine
 from stateline.errors import GenerationError, InvalidArgumentError, StatelineError
-from stateline.frontend.chat import render_conversations
+from stateline.frontend.chat.conversations import render_conversations
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.readers import SourceReader
-from stateline.frontend.tokenizer import EncodeOptions, require_tokenizer
+from stateline.frontend.tokenization.tokenizer import EncodeOptions, require_tokenizer
 from stateline.outputs import RequestOutput
 from stateline.sampling_params import SamplingParams
 
@@ -74,7 +74,7 @@ class StatelineLM(TemplateLM):
 
         device = "cuda" if device == "cuda:0" else device  # lm-eval's default
         arguments = {"device": device, "max_num_seqs": max_batch_size, "seed": _SEED, **arguments}
-        self._driver = Driver(check_arguments(pretrained, arguments))
+        self._driver = LLMEngine(check_arguments(pretrained, arguments))
         self._tokenizer = require_tokenizer(self._driver.tokenizer, "Evaluation")
         self.tokenizer = self._tokenizer.pretrained
         if isinstance(think_end_token, int):

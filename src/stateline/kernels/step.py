@@ -66,12 +66,12 @@ class Context:
 
 @dataclass
 class Step(Context):
-    """The first `short_count` spans each have `width` places for tokens, and may not fill them."""
+    """The first `single_token_spans` spans each have `width` places for tokens, and may not fill them."""
 
     arena: Arena
     spans: Tensor  # [span, field of Span]
-    short_count: int
-    width: int  # 1, unless drafts are verified
+    single_token_spans: int
+    query_len: int  # 1, unless drafts are verified
     # The work list of the longer spans: (span, n) for the n-th of the chunks that a span touches.
     blocks: Tensor
     token_ids: Tensor  # -1 stands for the row's last sampled token, until `locate` has run
@@ -88,8 +88,8 @@ class Step(Context):
     _derived: dict[Callable[..., Any], Any] = field(default_factory=dict, init=False)
 
     @property
-    def long_count(self) -> int:
-        return self.spans.shape[0] - self.short_count
+    def multi_token_spans(self) -> int:
+        return self.spans.shape[0] - self.single_token_spans
 
     @property
     def ring_entries(self) -> int:

@@ -5,12 +5,12 @@ import torch
 from torch import Tensor, nn
 
 from stateline.cache.layout import KVSpec
-from stateline.distributed import Group, Share
+from stateline.distributed import Group, Shard
 from stateline.kernels import Step
 from stateline.kernels.interface.attention import HeadNorms
 from stateline.layers.linear import Linear, last_product
 from stateline.layers.norm import norm_scale
-from stateline.layers.splittable import Splittable
+from stateline.layers.shardable import Shardable
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ class AttentionConfig:
     gated: bool = False  # q_proj also gives each head a sigmoid gate for its output
     output_name: str = "o_proj"
 
-    def shares(self, group: Group) -> tuple[Share, Share]:
+    def shares(self, group: Group) -> tuple[Shard, Shard]:
         """A rank's channels of the queries, and of the keys or values that they read."""
-        keys = Share.serving(self.kv_heads, self.heads, group)
-        return Share.even(self.heads, group) * self.head_size, keys * self.head_size
+        keys = Shard.serving(self.kv_heads, self.heads, group)
+        return Shard.even(self.heads, group) * self.head_size, keys * self.head_size
 
     def on_rank(self, group: Group) -> "AttentionConfig":
-        heads, kv_heads = (len(share) // self.head_size for share in self.shares(group))
+        heads, kv_heads = (len(shard) // self.head_size for shard in self.shares(group))
         return replace(self, heads=heads, kv_heads=kv_heads)
 
 
@@ -52,7 +52,7 @@ class PagedAttention(nn.Module):
         return step.kernels.attention(query, kv, self.scale, step).flatten(1)
 
 
-class Attention(Splittable):
+class Attention(Shardable):
     """Self-attention with its projections. It uses RoPE if the decoder has one."""
 
     def __init__(self, name: str, config: AttentionConfig) -> None:
@@ -82,9 +82,9 @@ class Attention(Splittable):
         self.config = config = self.config.on_rank(group)
         self.gate_width = len(queries) * config.gated
         arrange = _gates_first(config) if config.gated else None
-        self.qkv.split_outputs(queries * (1 + config.gated) + keys + keys, arrange)
+        self.qkv.make_column_parallel(queries * (1 + config.gated) + keys + keys, arrange)
         self.attend = PagedAttention(config)
-        self.out.split_inputs(queries, group)
+        self.out.make_row_parallel(queries, group)
 
     def forward(self, x: Tensor, step: Step, onto: Tensor | None = None) -> Tensor:
         config, qkv, norms = self.config, self.qkv(x, step), None

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from stateline.distributed import Group, Share
+from stateline.distributed import Group, Shard
 from stateline.kernels import Context
 from stateline.layers.attention import AttentionConfig
 from stateline.layers.linear import Linear
-from stateline.layers.splittable import Splittable
+from stateline.layers.shardable import Shardable
 
 
-class BidirectionalAttention(Splittable):
+class BidirectionalAttention(Shardable):
     """Tokens from `real_count` on are padding: all see them, but they don't see one another."""
 
     def __init__(self, name: str, config: AttentionConfig) -> None:
@@ -28,9 +28,9 @@ class BidirectionalAttention(Splittable):
         return {"attention heads in the encoder": self.heads}
 
     def split(self, group: Group) -> None:
-        channels = Share.even(self.heads, group) * self.head_size
-        self.qkv.split_outputs(channels.repeated(3))
-        self.out.split_inputs(channels, group)
+        channels = Shard.even(self.heads, group) * self.head_size
+        self.qkv.make_column_parallel(channels.repeated(3))
+        self.out.make_row_parallel(channels, group)
 
     def forward(self, x: Tensor, context: Context, real_count: int | None = None) -> Tensor:
         query, keys, values = self.qkv(x, context).unflatten(1, (3, -1, self.head_size)).unbind(1)

@@ -1,7 +1,7 @@
 from torch import Tensor, nn
 
 from stateline.cache.layout import TileSpec
-from stateline.distributed import Share
+from stateline.distributed import Shard
 from stateline.kernels import UNDO, Step
 from stateline.layers.weight import Weight, uniform
 
@@ -15,7 +15,7 @@ class CausalConv(nn.Module):
         self.bias = Weight({f"{name}.bias": channels}, dummy=uniform(-0.1, 0.1)) if bias else None
         self._declare_memory()
 
-    def keep(self, channels: Share) -> None:
+    def keep(self, channels: Shard) -> None:
         for weight in filter(None, (self.taps, self.bias)):
             weight.keep(channels)
         self._declare_memory()

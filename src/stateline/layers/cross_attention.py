@@ -8,10 +8,10 @@ from stateline.layers.attention import AttentionConfig
 from stateline.layers.encoder import CrossAttention
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
-from stateline.layers.splittable import Splittable
+from stateline.layers.shardable import Shardable
 
 
-class ProjectedCrossAttention(CrossAttention, Splittable):
+class ProjectedCrossAttention(CrossAttention, Shardable):
     """Cross-attention with its projections. Without biases, a token that sees nothing gets 0."""
 
     def __init__(self, name: str, config: AttentionConfig) -> None:
@@ -34,10 +34,10 @@ class ProjectedCrossAttention(CrossAttention, Splittable):
         queries, keys = self.config.shares(group)
         self.config = self.config.on_rank(group)
         self.declare_memory(self.config.kv_heads, self.head_size)
-        self.query.split_outputs(queries)
-        self.key.split_outputs(keys)
-        self.value.split_outputs(keys)
-        self.out.split_inputs(queries, group)
+        self.query.make_column_parallel(queries)
+        self.key.make_column_parallel(keys)
+        self.value.make_column_parallel(keys)
+        self.out.make_row_parallel(queries, group)
 
     def keys_and_values(self, encoded: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         keys = self._heads(self.key(encoded, context), self.k_norm, context)

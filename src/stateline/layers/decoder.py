@@ -15,12 +15,12 @@ from stateline.layers.encoder import Encoder
 from stateline.layers.norm import RMSNorm
 from stateline.layers.relay import EncoderRelay
 from stateline.layers.rope import Rope, RopeAngles
-from stateline.layers.vocabulary import Vocabulary
+from stateline.layers.vocab_parallel import VocabParallelEmbedding
 from stateline.layers.weight import Weight, weights_of
 
 # What passes from block to block, each [token, width]: the last block's output, the residual
 # stream, and the embeddings if a block reads them.
-Carry = Sequence[Tensor]
+IntermediateTensors = Sequence[Tensor]
 
 
 def memory_of(module: nn.Module) -> list[MemorySpec]:
@@ -72,7 +72,7 @@ class Decoder(nn.Module):
         self.logit_scale = logit_scale
         self.logit_bias = logit_bias
         self.encoder = encoder
-        self.inputs, self.outputs = Vocabulary(embedding), Vocabulary(head)
+        self.inputs, self.outputs = VocabParallelEmbedding(embedding), VocabParallelEmbedding(head)
         self.stage = Group()
         self.carries_embedded = True
 
@@ -98,7 +98,7 @@ class Decoder(nn.Module):
         embedding = self.embedding
         rows, width = embedding.whole_shape
         self.head = self.outputs.table = Weight({name: rows}, width)
-        self.head.keep(embedding.share)
+        self.head.keep(embedding.shard)
         if not self.stage.is_last:
             self.head.drop()
         if not self.stage.is_first and embedding not in weights_of(self.blocks):
@@ -114,16 +114,16 @@ class Decoder(nn.Module):
         assert self.stage.size == 1
         return self.finish(self.advance(self.begin(step), step), step)
 
-    def begin(self, step: Step) -> Carry:
+    def begin(self, step: Step) -> IntermediateTensors:
         x = self.inputs.embed(step.token_ids)
         return x, torch.zeros_like(x, dtype=self.residual_dtype), *[x] * self.carries_embedded
 
-    def empty_carry(self, tokens: int) -> Carry:
+    def empty_intermediates(self, tokens: int) -> IntermediateTensors:
         like = self.head.data
         dtypes = [None, self.residual_dtype, *[None] * self.carries_embedded]
         return [like.new_empty(tokens, like.shape[1], dtype=dtype) for dtype in dtypes]
 
-    def advance(self, carry: Carry, step: Step) -> Carry:
+    def advance(self, carry: IntermediateTensors, step: Step) -> IntermediateTensors:
         x, residual, *embedded = carry
         step.embedded = embedded[0] if embedded else None
         if self.rope_angles:
@@ -141,7 +141,7 @@ class Decoder(nn.Module):
             )
         return x, residual, *embedded
 
-    def finish(self, carry: Carry, step: Step) -> Tensor:
+    def finish(self, carry: IntermediateTensors, step: Step) -> Tensor:
         x, residual, *_ = carry
         tokens = len(x)
         if step.wanted is not None:

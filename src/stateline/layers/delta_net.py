@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stateline.cache.layout import TileSpec
-from stateline.distributed import Group, Share
+from stateline.distributed import Group, Shard
 from stateline.kernels import Step
 from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.layers.conv import CausalConv
 from stateline.layers.linear import Linear, last_product
 from stateline.layers.norm import RMSNorm
 from stateline.layers.ring import ring_tiles
-from stateline.layers.splittable import Splittable
+from stateline.layers.shardable import Shardable
 from stateline.layers.weight import Weight, uniform
 
 
@@ -29,9 +29,9 @@ class DeltaNetConfig:
     value_size: int
     eps: float
 
-    def shares(self, group: Group) -> tuple[Share, Share]:
+    def shares(self, group: Group) -> tuple[Shard, Shard]:
         """A rank's heads, and the key heads that they read."""
-        return Share.even(self.heads, group), Share.serving(self.key_heads, self.heads, group)
+        return Shard.even(self.heads, group), Shard.serving(self.key_heads, self.heads, group)
 
 
 class DeltaRule(nn.Module):
@@ -46,7 +46,7 @@ class DeltaRule(nn.Module):
         )
         self._configure(config)
 
-    def keep(self, heads: Share, key_heads: Share) -> None:
+    def keep(self, heads: Shard, key_heads: Shard) -> None:
         for weight in filter(None, (self.dt_bias, self.a_log)):
             weight.keep(heads)
         self._configure(replace(self.config, heads=len(heads), key_heads=len(key_heads)))
@@ -72,7 +72,7 @@ class DeltaRule(nn.Module):
         )
 
 
-class GatedDeltaNet(Splittable):
+class GatedDeltaNet(Shardable):
     """Qwen's layer: a projection, a short convolution, the rule, a norm and a gate.
 
     Neighbouring heads share a query and a key. An `interleaved` checkpoint stores two projections,
@@ -114,12 +114,12 @@ class GatedDeltaNet(Splittable):
         self._configure(self.rule.config)
         if self.interleaved:
             rows = _interleaved_share(whole, heads, key_heads)
-            self.in_proj.split_outputs(rows, partial(_separate, self.config))
+            self.in_proj.make_column_parallel(rows, partial(_separate, self.config))
         else:
-            self.in_proj.split_outputs(keys + keys + values + values + heads + heads)
+            self.in_proj.make_column_parallel(keys + keys + values + values + heads + heads)
         self.conv.keep(keys + keys + values)
         self.norm.arrange = partial(_for_each, len(heads))
-        self.out_proj.split_inputs(values, group)
+        self.out_proj.make_row_parallel(values, group)
 
     def _configure(self, config: DeltaNetConfig) -> None:
         self.config = config
@@ -137,7 +137,7 @@ class GatedDeltaNet(Splittable):
         return last_product(self.out_proj, gated, step, onto)
 
 
-class RotaryDeltaNet(Splittable):
+class RotaryDeltaNet(Shardable):
     """MiniMind's layer: attention's projections, norms and RoPE, with the rule for the softmax.
 
     Neighbouring heads share a key and a value. There is no convolution and no output gate.
@@ -171,9 +171,9 @@ class RotaryDeltaNet(Splittable):
         self.rule.keep(heads, key_heads)
         self._configure(self.rule.config)
         qk = (heads + key_heads) * key_size
-        self.in_proj.split_outputs(qk + key_heads * value_size + heads + heads)
+        self.in_proj.make_column_parallel(qk + key_heads * value_size + heads + heads)
         self.qk_norm.arrange = partial(_for_queries_and_keys, self.config)
-        self.out_proj.split_inputs(heads * value_size, group)
+        self.out_proj.make_row_parallel(heads * value_size, group)
 
     def _configure(self, config: DeltaNetConfig) -> None:
         self.config = config
@@ -200,19 +200,19 @@ def _for_queries_and_keys(config: DeltaNetConfig, scales: Tensor) -> Tensor:
     return torch.stack([query] * config.heads + [key] * config.key_heads)
 
 
-def _interleaved_share(config: DeltaNetConfig, heads: Share, key_heads: Share) -> Share:
+def _interleaved_share(config: DeltaNetConfig, heads: Shard, key_heads: Shard) -> Shard:
     """The stored rows that make an interleaved projection for these heads alone."""
     neighbours, own_neighbours = config.heads // config.key_heads, len(heads) // len(key_heads)
-    qk, size = Share.all(2 * config.key_size), config.value_size
+    qk, size = Shard.all(2 * config.key_size), config.value_size
     qkvz: list[range] = []
     ba: list[range] = []
     qkvz_rows = qk.whole + 2 * neighbours * size
     for first_head in heads.runs[0][::own_neighbours]:
         key_head, first = divmod(first_head, neighbours)
-        own = Share(neighbours, (range(first, first + own_neighbours),)).repeated(2)
+        own = Shard(neighbours, (range(first, first + own_neighbours),)).repeated(2)
         qkvz += (qk + own * size).moved(key_head * qkvz_rows)
         ba += own.moved(key_head * own.whole)
-    return Share(config.key_heads * qkvz_rows, tuple(qkvz)) + Share(2 * config.heads, tuple(ba))
+    return Shard(config.key_heads * qkvz_rows, tuple(qkvz)) + Shard(2 * config.heads, tuple(ba))
 
 
 def _separate(config: DeltaNetConfig, rows: Tensor) -> Tensor:

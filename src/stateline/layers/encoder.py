@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from stateline.cache.layout import CrossSpec
 from stateline.kernels import Context, Step
-from stateline.plan import EncoderInput
+from stateline.protocol.worker_messages import EncoderInput
 
 
 class Encoder(nn.Module, ABC):

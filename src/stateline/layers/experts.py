@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stateline.distributed import Group, Share
+from stateline.distributed import Group, Shard
 from stateline.kernels import Context
 from stateline.kernels.interface.core import Activation
 from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
 from stateline.layers.linear import Linear
 from stateline.layers.matrix import ExpertMatrices
 from stateline.layers.mlp import MLP, GatedMLP
-from stateline.layers.splittable import Splittable
+from stateline.layers.shardable import Shardable
 from stateline.layers.stock import is_all_stock
 from stateline.layers.weight import Weight, uniform
 
@@ -45,7 +45,7 @@ class ExpertNames(NamedTuple):
     shared_gate: str | None = None
 
 
-class Experts(Splittable):
+class Experts(Shardable):
     """Every token also passes through `shared`, an MLP, if there is one."""
 
     def __init__(
@@ -74,7 +74,7 @@ class Experts(Splittable):
     def split(self, group: Group) -> None:
         """Each rank has some channels of every expert, so any routing leaves them equal work."""
         config, self.group = self.config, group
-        channels = Share.even(config.inner, group)
+        channels = Shard.even(config.inner, group)
         rows = channels.repeated(1 + config.gated)
         if len(self.up.shape) == 3:
             self.up.keep(rows, dim=1)

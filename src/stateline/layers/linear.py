@@ -3,9 +3,9 @@ from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor, nn
 
-from stateline.distributed import Group, Share
+from stateline.distributed import Group, Shard
 from stateline.kernels import Context, Kernels, Step
-from stateline.kernels.stagger import staggered_product, staggering_pays
+from stateline.kernels.multi_stream import staggered_product, staggering_pays
 from stateline.layers.matrix import Matrix
 from stateline.layers.stock import is_stock
 from stateline.layers.weight import Weight, uniform
@@ -32,24 +32,24 @@ class Linear(nn.Module):
         self.adds_bias = True
         self.combine: Callable[[Tensor], Tensor] | None = None  # with the other ranks' results
 
-    def split_outputs(
-        self, share: Share, arrange: Callable[[Tensor], Tensor] | None = None
+    def make_column_parallel(
+        self, shard: Shard, arrange: Callable[[Tensor], Tensor] | None = None
     ) -> None:
-        """Compute only `share` of the outputs, which need an `arrange` of their own."""
+        """Compute only `shard` of the outputs, which need an `arrange` of their own."""
         for weight in filter(None, (self.weight, self.bias)):
-            weight.keep(share)
+            weight.keep(shard)
             weight.arrange = arrange
 
-    def split_inputs(self, share: Share, group: Group) -> None:
-        """Take only `share` of the inputs, and sum the ranks' results."""
-        self.weight.keep_columns(share, group)
+    def make_row_parallel(self, shard: Shard, group: Group) -> None:
+        """Take only `shard` of the inputs, and sum the ranks' results."""
+        self.weight.keep_columns(shard, group)
         self.adds_bias, self.combine = group.is_first, group.all_reduce
 
     def split_alone(self, group: Group) -> None:
         """Compute some of the outputs, and gather the rest. An awkward matrix stays whole."""
         outputs = self.weight.whole_shape[0]
         if outputs % group.size == 0 and not self.weight.arrange:
-            self.split_outputs(Share.even(outputs, group))
+            self.make_column_parallel(Shard.even(outputs, group))
             self.combine = group.all_gather
 
     def pack(self, kernels: Kernels) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from stateline.cache.layout import TileSpec
-from stateline.distributed import Group, Share
+from stateline.distributed import Group, Shard
 from stateline.kernels import Context, Step
 from stateline.kernels.interface.core import NormWeights
 from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
@@ -14,7 +14,7 @@ from stateline.layers.conv import CausalConv
 from stateline.layers.linear import Linear, last_product
 from stateline.layers.norm import RMSNorm
 from stateline.layers.ring import ring_tiles
-from stateline.layers.splittable import Splittable
+from stateline.layers.shardable import Shardable
 from stateline.layers.weight import Weight, uniform
 
 _CHANNELS_TO_A_TILE = 64
@@ -33,7 +33,7 @@ class Mamba1Config:
     norm_weights: bool = False
 
 
-class Mamba1Mixer(Splittable):
+class Mamba1Mixer(Shardable):
     """The Mamba layer (Gu and Dao, 2023): a projection, a short convolution, a scan, a gate."""
 
     def __init__(self, name: str, config: Mamba1Config) -> None:
@@ -74,14 +74,14 @@ class Mamba1Mixer(Splittable):
         return {"Mamba channels": self.config.inner}
 
     def split(self, group: Group) -> None:
-        channels = Share.even(self.config.inner, group)
-        self.in_proj.split_outputs(channels + channels)
+        channels = Shard.even(self.config.inner, group)
+        self.in_proj.make_column_parallel(channels + channels)
         self.conv.keep(channels)
-        self.x_proj.split_inputs(channels, group)  # dt, B and C depend on every channel
-        self.dt_proj.split_outputs(channels)
+        self.x_proj.make_row_parallel(channels, group)  # dt, B and C depend on every channel
+        self.dt_proj.make_column_parallel(channels)
         for weight in (self.dt_bias, self.a, self.skip):
             weight.keep(channels)
-        self.out_proj.split_inputs(channels, group)
+        self.out_proj.make_row_parallel(channels, group)
         self._declare_memory()
 
     def _declare_memory(self) -> None:

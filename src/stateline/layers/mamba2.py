@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from stateline.cache.layout import TileSpec
-from stateline.distributed import Group, Share
+from stateline.distributed import Group, Shard
 from stateline.kernels import Step
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.layers.conv import CausalConv
 from stateline.layers.linear import Linear, last_product, staggered
 from stateline.layers.norm import GatedRMSNorm
 from stateline.layers.ring import ring_tiles
-from stateline.layers.splittable import Splittable
+from stateline.layers.shardable import Shardable
 from stateline.layers.weight import Weight, uniform
 
 
@@ -33,7 +33,7 @@ class Mamba2Config:
     norm_before_gate: bool = False
 
 
-class Mamba2Mixer(Splittable):
+class Mamba2Mixer(Shardable):
     """The Mamba-2 layer (Dao and Gu, 2024): a projection, a short convolution, a scan, a gate."""
 
     def __init__(self, name: str, config: Mamba2Config) -> None:
@@ -63,15 +63,15 @@ class Mamba2Mixer(Splittable):
 
     def split(self, group: Group) -> None:
         config = self.config
-        heads = Share.even(config.heads, group)
-        groups = Share.serving(config.groups, config.heads, group)
+        heads = Shard.even(config.heads, group)
+        groups = Shard.serving(config.groups, config.heads, group)
         x, b = heads * config.head_size, groups * config.state_size
-        self.in_proj.split_outputs(x + x + b + b + heads)  # the gate, x, B, C and dt
+        self.in_proj.make_column_parallel(x + x + b + b + heads)  # the gate, x, B, C and dt
         self.conv.keep(x + b + b)
         for weight in (self.a_log, self.dt_bias, self.skip):
             weight.keep(heads)
         self.norm.keep(x, len(groups), group)
-        self.out_proj.split_inputs(x, group)
+        self.out_proj.make_row_parallel(x, group)
         self._configure(replace(config, heads=len(heads), groups=len(groups)))
 
     def _configure(self, config: Mamba2Config) -> None:

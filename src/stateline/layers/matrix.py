@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stateline.distributed import Group, Share
+from stateline.distributed import Group, Shard
 from stateline.kernels.interface.fp8 import ScaledMatrix
 from stateline.layers.weight import Weight
 
@@ -36,15 +36,15 @@ class Matrix(Weight):
     def quantise(self, narrow: Mapping[str, int | None], narrow_inputs: bool = True) -> None:
         self.narrow, self.narrow_inputs = narrow, narrow_inputs
 
-    def keep_columns(self, share: Share, ranks: Group) -> None:
-        self.keep(share, dim=len(self.shape) - 1)
+    def keep_columns(self, shard: Shard, ranks: Group) -> None:
+        self.keep(shard, dim=len(self.shape) - 1)
         self.ranks = ranks
 
     @property
     def columns(self) -> range:
-        if self.split_dim < len(self.shape) - 1:
+        if self.shard_dim < len(self.shape) - 1:
             return range(self.shape[-1])
-        (run,) = self.share.runs
+        (run,) = self.shard.runs
         return run
 
     def scaled(self) -> ScaledMatrix:

@@ -2,14 +2,14 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from stateline.distributed import Group, Share
+from stateline.distributed import Group, Shard
 from stateline.kernels import Context
 from stateline.kernels.interface.core import Activation
 from stateline.layers.linear import Linear, last_product
-from stateline.layers.splittable import Splittable
+from stateline.layers.shardable import Shardable
 
 
-class GatedMLP(Splittable):
+class GatedMLP(Shardable):
     """down(activation(gate(x)) * up(x)). With one name in `inputs`, it stores gate and then up."""
 
     def __init__(
@@ -35,9 +35,9 @@ class GatedMLP(Splittable):
         return {"MLP channels": self.inner}
 
     def split(self, group: Group) -> None:
-        channels = Share.even(self.inner, group)
-        self.gate_up.split_outputs(channels + channels)
-        self.down.split_inputs(channels, group)
+        channels = Shard.even(self.inner, group)
+        self.gate_up.make_column_parallel(channels + channels)
+        self.down.make_row_parallel(channels, group)
 
     def forward(self, x: Tensor, context: Context, onto: Tensor | None = None) -> Tensor:
         gate, up = self.gate_up(x, context).chunk(2, dim=1)
@@ -45,7 +45,7 @@ class GatedMLP(Splittable):
         return last_product(self.down, hidden, context, onto)
 
 
-class MLP(Splittable):
+class MLP(Shardable):
     """down(activation(up(x))), given the two projections' whole names."""
 
     def __init__(
@@ -62,9 +62,9 @@ class MLP(Splittable):
         return {"MLP channels": self.inner}
 
     def split(self, group: Group) -> None:
-        channels = Share.even(self.inner, group)
-        self.up.split_outputs(channels)
-        self.down.split_inputs(channels, group)
+        channels = Shard.even(self.inner, group)
+        self.up.make_column_parallel(channels)
+        self.down.make_row_parallel(channels, group)
 
     def forward(self, x: Tensor, context: Context, onto: Tensor | None = None) -> Tensor:
         hidden = context.kernels.activate(self.up(x, context), self.activation, None)

@@ -2,7 +2,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from stateline.distributed import Group, Share
+from stateline.distributed import Group, Shard
 from stateline.kernels import Context
 from stateline.kernels.interface.core import NormWeights, WiderGroups
 from stateline.layers.weight import Weight, uniform
@@ -56,7 +56,7 @@ class GatedRMSNorm(nn.Module):
         self.norm_before_gate = norm_before_gate
         self.wider: WiderGroups | None = None
 
-    def keep(self, channels: Share, parts: int, ranks: Group) -> None:
+    def keep(self, channels: Shard, parts: int, ranks: Group) -> None:
         """Normalise only `channels`, which are equal `parts` that each lie within one group."""
         if self.weight:
             self.weight.keep(channels)

@@ -6,7 +6,7 @@ from stateline.distributed import Group
 from stateline.kernels import Context
 from stateline.layers.encoder import Encoder
 from stateline.layers.weight import Weight
-from stateline.plan import EncoderInput
+from stateline.protocol.worker_messages import EncoderInput
 
 
 class EncoderRelay(Encoder):

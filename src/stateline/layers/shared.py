@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from stateline.distributed import Group, Share
+from stateline.distributed import Group, Shard
 from stateline.kernels import Context, Step
 from stateline.kernels.interface.core import Activation, terms_of
 from stateline.layers.attention import AttentionConfig, PagedAttention
 from stateline.layers.block import Block
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
-from stateline.layers.splittable import Splittable
+from stateline.layers.shardable import Shardable
 from stateline.layers.weight import Weight, uniform
 
 
@@ -60,14 +60,14 @@ class AdaptedLinear(nn.Module):
         }
         self.seconds = Weight(seconds, rank) if adapters else None
 
-    def split_outputs(self, share: Share) -> None:
+    def make_column_parallel(self, shard: Shard) -> None:
         """Every rank needs the whole of the adapters' first matrices."""
-        self.widths = (len(share), self.widths[1])
-        self.linear.weight.keep(share + Share.all(self.widths[1]))
+        self.widths = (len(shard), self.widths[1])
+        self.linear.weight.keep(shard + Shard.all(self.widths[1]))
         if self.linear.bias:
-            self.linear.bias.keep(share)
+            self.linear.bias.keep(shard)
         if self.seconds:
-            self.seconds.keep(share.repeated(len(self.uses)))
+            self.seconds.keep(shard.repeated(len(self.uses)))
 
     def forward(self, x: Tensor, use: int, context: Context) -> Tensor:
         if self.seconds is None:
@@ -94,7 +94,7 @@ class AdaptedLinear(nn.Module):
         return nn.functional.pad(bias, (0, self.widths[1]))  # adapters have no bias
 
 
-class SharedBlock(Splittable):
+class SharedBlock(Shardable):
     """Attention and then an MLP, with no residual stream. `uses` are its adapters' numbers."""
 
     def __init__(self, name: str, config: SharedBlockConfig, uses: Sequence[int]) -> None:
@@ -126,11 +126,11 @@ class SharedBlock(Splittable):
 
     def split(self, group: Group) -> None:
         queries, keys = self.config.attention.shares(group)
-        self.qkv.split_outputs(queries + keys + keys)
-        self.out.split_inputs(queries, group)
-        channels = Share.even(self.config.mlp_width, group)
-        self.gate_up.split_outputs(channels + channels)
-        self.down.split_inputs(channels, group)
+        self.qkv.make_column_parallel(queries + keys + keys)
+        self.out.make_row_parallel(queries, group)
+        channels = Shard.even(self.config.mlp_width, group)
+        self.gate_up.make_column_parallel(channels + channels)
+        self.down.make_row_parallel(channels, group)
 
     def forward(self, hidden: Tensor, use: int, attend: PagedAttention, step: Step) -> Tensor:
         assert step.embedded is not None
@@ -140,7 +140,7 @@ class SharedBlock(Splittable):
         return self.down(x, step)
 
 
-class HybridBlock(Splittable):
+class HybridBlock(Shardable):
     """One use of a shared block, with its own KV. It feeds `block`, but not the residual."""
 
     reads_embedded = gives_terms = takes_terms = True

@@ -15,7 +15,7 @@ from stateline.layers.linear import Linear
 from stateline.layers.mlp import MLP
 from stateline.layers.norm import LayerNorm
 from stateline.layers.weight import Weight
-from stateline.plan import EncoderInput
+from stateline.protocol.worker_messages import EncoderInput
 
 _TILE_ALIGNMENT = 8  # the authors pad each tile's tokens to a multiple, and that padding is seen
 _OUTER_EPS = 1e-5  # the config's norm_eps is for the norms inside the layers only

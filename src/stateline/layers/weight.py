@@ -7,7 +7,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from stateline.distributed import Share
+from stateline.distributed import Shard
 
 Filler = Callable[[Tensor, torch.Generator], Tensor]
 Index = tuple[slice, ...]
@@ -24,7 +24,7 @@ class Weight(nn.Module):
     `arrange` turns the stack, once it is loaded, into the order that the kernels want.
     Nothing is allocated until the loader sets `data`, so a model can be sized from its config.
 
-    A rank may hold only a `share` of the stack, along `split_dim`. `segments` and `whole_shape`
+    A rank may hold only a `shard` of the stack, along `shard_dim`. `segments` and `whole_shape`
     still describe what is stored, but `shape`, `data` and `arrange` are of that share.
     """
 
@@ -42,22 +42,22 @@ class Weight(nn.Module):
         super().__init__()
         self.segments = dict(segments)
         self.shape = self.whole_shape = (sum(segments.values()), *rest)
-        self.share, self.split_dim = Share.all(self.shape[0]), 0
+        self.shard, self.shard_dim = Shard.all(self.shape[0]), 0
         self.dtype = dtype  # None: the model's
         self.arrange = arrange
         self.optional = optional  # zero if the checkpoint lacks it
         bound = (3 / prod(rest)) ** 0.5  # a product with such a matrix keeps its input's scale
         self.dummy = dummy or uniform(-bound, bound)
 
-    def keep(self, share: Share, dim: int = 0) -> None:
+    def keep(self, shard: Shard, dim: int = 0) -> None:
         whole = self.whole_shape
-        assert share.whole == whole[dim]
-        self.share, self.split_dim = share, dim
-        self.shape = (*whole[:dim], len(share), *whole[dim + 1 :])
+        assert shard.whole == whole[dim]
+        self.shard, self.shard_dim = shard, dim
+        self.shape = (*whole[:dim], len(shard), *whole[dim + 1 :])
 
     def drop(self) -> None:
         """Hold no row: another stage of the pipeline does."""
-        self.keep(Share(self.whole_shape[0], ()))
+        self.keep(Shard(self.whole_shape[0], ()))
 
     def stored_rows(self) -> Iterator[tuple[str, int, int]]:
         """Each segment's name, its first row in the whole stack, and its number of rows."""
@@ -66,12 +66,12 @@ class Weight(nn.Module):
 
     def pieces(self, first_row: int, rows: int) -> Iterator[tuple[Index, Index]]:
         """What is held of these rows of the stack: an index into them, and one into `data`."""
-        if self.split_dim == 0:
-            for source, target in self.share.within(first_row, rows):
+        if self.shard_dim == 0:
+            for source, target in self.shard.within(first_row, rows):
                 yield (source,), (target,)
             return
-        own_rows, between = slice(first_row, first_row + rows), [slice(None)] * (self.split_dim - 1)
-        for source, target in self.share.within(0, self.share.whole):
+        own_rows, between = slice(first_row, first_row + rows), [slice(None)] * (self.shard_dim - 1)
+        for source, target in self.shard.within(0, self.shard.whole):
             yield (slice(None), *between, source), (own_rows, *between, target)
 
     def nbytes(self, model_dtype: torch.dtype) -> int:

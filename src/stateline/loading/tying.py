@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stateline.console import logger
 from stateline.layers.decoder import Decoder
 from stateline.loading.formats import StoredTensor
-from stateline.models.model import HEAD, Model
+from stateline.models.base.model import HEAD, Model
 
 
 def untie_if_stored_apart(model: Model, stored: Sequence[StoredTensor]) -> None:

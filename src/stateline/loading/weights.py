@@ -66,7 +66,7 @@ def _allocate(weights: list[Weight], device: torch.device, dtype: torch.dtype) -
         if _is_narrow(weight):
             filling.allocate(weight, home, device, dtype)
         else:
-            allocate = torch.zeros if weight.optional or weight.share.padding else torch.empty
+            allocate = torch.zeros if weight.optional or weight.shard.padding else torch.empty
             weight.data = allocate(weight.shape, dtype=weight.dtype or dtype, device=home)
 
 
@@ -74,7 +74,7 @@ def _copy(sources: dict[str, StoredTensor], weights: list[Weight], dtype: torch.
     """Files are mapped, so only the pages that hold this rank's pieces are read."""
     targets: dict[str, list[tuple[Weight, int]]] = defaultdict(list)
     sizes: Counter[str] = Counter()
-    for weight in filter(lambda weight: len(weight.share), weights):
+    for weight in filter(lambda weight: len(weight.shard), weights):
         row_bytes = weight.nbytes(dtype) / weight.whole_shape[0]
         for name, first_row, rows in weight.stored_rows():
             targets[name].append((weight, first_row))
@@ -114,7 +114,7 @@ def _fill_at_random(weights: list[Weight], device: torch.device) -> None:
     So on one kind of device, every split and every dtype gets the same model, rounded.
     """
     generator = torch.Generator(device)
-    for weight in filter(lambda weight: len(weight.share), weights):
+    for weight in filter(lambda weight: len(weight.shard), weights):
         generator.manual_seed(crc32(next(iter(weight.segments)).encode()))
         rest = weight.whole_shape[1:]
         at_once = max(1, DUMMY_CHUNK // prod(rest))

@@ -14,11 +14,11 @@ from stateline.layers.decoder import Decoder
 from stateline.layers.encoder import Encoder
 from stateline.layers.mlp import MLP
 from stateline.layers.norm import LayerNorm
-from stateline.layers.vocabulary import Vocabulary
+from stateline.layers.vocab_parallel import VocabParallelEmbedding
 from stateline.layers.weight import Weight
-from stateline.models.config import Config, divide
-from stateline.models.model import Blueprint
-from stateline.plan import EncoderInput
+from stateline.models.base.hf_config import Config, divide
+from stateline.models.base.model import Blueprint
+from stateline.protocol.worker_messages import EncoderInput
 
 EPS = 1e-5
 FIRST_POSITION = 2  # fairseq keeps the rows before it for padding
@@ -71,7 +71,7 @@ class TextEncoder(Encoder):
         final_norm: LayerNorm,
     ) -> None:
         super().__init__()
-        self.tokens = Vocabulary(embedding)
+        self.tokens = VocabParallelEmbedding(embedding)
         self.positions = positions
         self.blocks = nn.ModuleList(blocks)
         self.final_norm = final_norm

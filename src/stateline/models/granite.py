@@ -12,16 +12,16 @@ from stateline.layers.mamba2 import Mamba2Mixer
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.layers.rope import Rope
-from stateline.models.config import Config, config_error
-from stateline.models.model import Blueprint
-from stateline.models.parts import (
+from stateline.models.base.hf_config import Config, config_error
+from stateline.models.base.model import Blueprint
+from stateline.models.base.parts import (
     embedding_and_head,
     read_attention,
     read_layer_kinds,
     read_mamba2,
     require_silu,
 )
-from stateline.models.rope import ROTATED_SHARE, read_rope
+from stateline.models.base.rope_config import ROTATED_SHARE, read_rope
 
 EXPERT_NAMES = ExpertNames("router.layer.weight")
 # IBM stores a layer's experts as two stacks, and llm-compressor one by one.

@@ -7,10 +7,10 @@ from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, Routin
 from stateline.layers.mamba1 import Mamba1Config, Mamba1Mixer
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
-from stateline.models.config import Config, config_error
+from stateline.models.base.hf_config import Config, config_error
+from stateline.models.base.model import Blueprint
+from stateline.models.base.parts import embedding_and_head, read_attention, require_silu
 from stateline.models.mamba import read_dt_rank
-from stateline.models.model import Blueprint
-from stateline.models.parts import embedding_and_head, read_attention, require_silu
 
 EXPERT_NAMES = ExpertNames(router="router.weight")
 

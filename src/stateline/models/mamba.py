@@ -4,10 +4,10 @@ import math
 from functools import partial
 
 from stateline.layers.mamba1 import Mamba1Config, Mamba1Mixer
-from stateline.models.backbone import assemble, assemble_native
-from stateline.models.config import Config
-from stateline.models.model import Blueprint
-from stateline.models.parts import require_silu
+from stateline.models.base.backbone import assemble, assemble_native
+from stateline.models.base.hf_config import Config
+from stateline.models.base.model import Blueprint
+from stateline.models.base.parts import require_silu
 
 
 def build(config: Config, norm_eps: float | None = None) -> Blueprint:

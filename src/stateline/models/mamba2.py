@@ -4,10 +4,10 @@ import math
 from functools import partial
 
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
-from stateline.models.backbone import NATIVE_EPS, assemble, assemble_native
-from stateline.models.config import Config, divide
-from stateline.models.model import Blueprint
-from stateline.models.parts import check_mamba_width, require_silu
+from stateline.models.base.backbone import NATIVE_EPS, assemble, assemble_native
+from stateline.models.base.hf_config import Config, divide
+from stateline.models.base.model import Blueprint
+from stateline.models.base.parts import check_mamba_width, require_silu
 
 
 def is_native(config: Config) -> bool:

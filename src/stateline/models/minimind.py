@@ -9,11 +9,16 @@ from stateline.layers.decoder import Decoder
 from stateline.layers.delta_net import DeltaNetConfig, RotaryDeltaNet
 from stateline.layers.norm import RMSNorm
 from stateline.layers.rope import Rope
-from stateline.models.config import Config, config_error
+from stateline.models.base.hf_config import Config, config_error
+from stateline.models.base.model import Blueprint
+from stateline.models.base.parts import (
+    embedding_and_head,
+    first_layers,
+    read_attention,
+    require_silu,
+)
+from stateline.models.base.rope_config import ROTATED_SHARE, SETTINGS, THETA, TRAINED_LENGTH
 from stateline.models.llama import llama_blocks
-from stateline.models.model import Blueprint
-from stateline.models.parts import embedding_and_head, first_layers, read_attention, require_silu
-from stateline.models.rope import ROTATED_SHARE, SETTINGS, THETA, TRAINED_LENGTH
 
 IS_LINEAR = {"linear": True, "linear_attention": True, "full": False, "full_attention": False}
 

@@ -14,10 +14,10 @@ from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.layers.vision import VisionConfig, VisionTower, tanh_gate
 from stateline.layers.weight import Weight
-from stateline.models.config import Config, config_error, divide
-from stateline.models.model import Blueprint
-from stateline.models.parts import read_attention, require_silu
-from stateline.models.rope import ROTATED_SHARE, read_rope
+from stateline.models.base.hf_config import Config, config_error, divide
+from stateline.models.base.model import Blueprint
+from stateline.models.base.parts import read_attention, require_silu
+from stateline.models.base.rope_config import ROTATED_SHARE, read_rope
 
 TEXT = "language_model.model"
 INPUT_ONLY_TOKENS = 8  # the embedding's rows beyond the head's; the image token is one

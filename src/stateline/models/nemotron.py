@@ -5,10 +5,10 @@ from stateline.layers.block import Block
 from stateline.layers.decoder import Decoder
 from stateline.layers.mlp import MLP
 from stateline.layers.norm import LayerNorm
-from stateline.models.config import Config
-from stateline.models.model import Blueprint
-from stateline.models.parts import embedding_and_head, read_attention
-from stateline.models.rope import ROTATED_SHARE, read_rope
+from stateline.models.base.hf_config import Config
+from stateline.models.base.model import Blueprint
+from stateline.models.base.parts import embedding_and_head, read_attention
+from stateline.models.base.rope_config import ROTATED_SHARE, read_rope
 
 # The last four are NeMo's and Megatron's, and survive in some conversions.
 SHARE_SPELLINGS = (

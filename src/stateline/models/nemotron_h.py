@@ -13,9 +13,9 @@ from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, Latent
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from stateline.layers.mlp import MLP
 from stateline.layers.norm import RMSNorm
-from stateline.models.config import Config, config_error, divide
-from stateline.models.model import Blueprint
-from stateline.models.parts import (
+from stateline.models.base.hf_config import Config, config_error, divide
+from stateline.models.base.model import Blueprint
+from stateline.models.base.parts import (
     embedding_and_head,
     first_layers,
     read_attention,

@@ -6,11 +6,11 @@ from functools import partial
 from stateline.layers.attention import Attention
 from stateline.layers.decoder import Decoder
 from stateline.layers.norm import RMSNorm
-from stateline.models.config import Config
+from stateline.models.base.hf_config import Config
+from stateline.models.base.model import Blueprint
+from stateline.models.base.parts import embedding_and_head, read_attention, require_silu
+from stateline.models.base.rope_config import ROTATED_SHARE, read_rope
 from stateline.models.llama import llama_blocks
-from stateline.models.model import Blueprint
-from stateline.models.parts import embedding_and_head, read_attention, require_silu
-from stateline.models.rope import ROTATED_SHARE, read_rope
 
 
 def build(config: Config) -> Blueprint:

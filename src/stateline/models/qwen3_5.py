@@ -10,8 +10,8 @@ from torch import nn
 
 from stateline.layers.experts import ExpertNames
 from stateline.layers.mlp import GatedMLP
-from stateline.models.config import Config
-from stateline.models.model import Blueprint
+from stateline.models.base.hf_config import Config
+from stateline.models.base.model import Blueprint
 from stateline.models.qwen3_next import Defaults, build_hybrid, read_experts
 
 STACKED = {"experts.gate_up_proj": ExpertNames().up, "experts.down_proj": [ExpertNames().down]}

@@ -13,10 +13,15 @@ from stateline.layers.delta_net import DeltaNetConfig, GatedDeltaNet
 from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, Routing
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
-from stateline.models.config import Config, config_error, divide
-from stateline.models.model import Blueprint
-from stateline.models.parts import embedding_and_head, first_layers, read_attention, require_silu
-from stateline.models.rope import ROTATED_SHARE, read_rope
+from stateline.models.base.hf_config import Config, config_error, divide
+from stateline.models.base.model import Blueprint
+from stateline.models.base.parts import (
+    embedding_and_head,
+    first_layers,
+    read_attention,
+    require_silu,
+)
+from stateline.models.base.rope_config import ROTATED_SHARE, read_rope
 
 LINEAR, FULL = "linear_attention", "full_attention"
 NORM_OFFSET = 1.0  # every norm but the DeltaNet's scales by one plus its weight

@@ -13,15 +13,15 @@ from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from stateline.layers.norm import RMSNorm
 from stateline.layers.rope import Rope
 from stateline.layers.shared import HybridBlock, SharedBlock, SharedBlockConfig
-from stateline.models.config import Config, config_error, divide
-from stateline.models.model import Blueprint
-from stateline.models.parts import (
+from stateline.models.base.hf_config import Config, config_error, divide
+from stateline.models.base.model import Blueprint
+from stateline.models.base.parts import (
     check_mamba_width,
     embedding_and_head,
     read_attention,
     read_layer_kinds,
 )
-from stateline.models.rope import ROTATED_SHARE, read_rope
+from stateline.models.base.rope_config import ROTATED_SHARE, read_rope
 
 ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "silu": "silu"}
 DEFAULT_KINDS = [

@@ -3,6 +3,12 @@
 It must hold every opening that the parser reads as a call while `Tools.constrained` is set.
 """
 
+from stateline.config.structured_outputs import (
+    THINK_END,
+    THINK_START,
+    StructuredOutputsParams,
+    ThinkBlock,
+)
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.composition import Definitions, Flattener, Schema
 from stateline.grammar.notation import embedded, embedded_schema, literal, schema_of
@@ -11,12 +17,6 @@ from stateline.parsers.formats import Format
 from stateline.parsers.rules import Rules, either, tag
 from stateline.parsers.tools import Tools
 from stateline.parsers.xml_grammar import parameters_rule
-from stateline.structured_outputs import (
-    THINK_END,
-    THINK_START,
-    StructuredOutputsParams,
-    ThinkBlock,
-)
 
 _ANY_ARGUMENTS = {"type": "object"}
 _TERMINALS = r"""

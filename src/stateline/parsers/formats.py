@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from stateline.config.structured_outputs import THINK_END, THINK_START
 from stateline.parsers.json_calls import read_arguments, read_call, read_list, read_untagged_call
 from stateline.parsers.reader import Reader, Reading
 from stateline.parsers.tools import Tools
 from stateline.parsers.writer import Writer
 from stateline.parsers.xml_calls import read_function
-from stateline.structured_outputs import THINK_END, THINK_START
 
 ReadCalls = Callable[[Reader, Writer, Tools], Reading[None]]
 

@@ -5,7 +5,8 @@ from copy import copy
 from dataclasses import replace
 from typing import Any, Self
 
-from stateline import checks
+from stateline.config import checks
+from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.parsers import formats
 from stateline.parsers.call_grammar import call_form
 from stateline.parsers.deltas import Delta
@@ -13,7 +14,6 @@ from stateline.parsers.reader import Reader, Reading
 from stateline.parsers.think import read_think_block, think_block_after
 from stateline.parsers.tools import read_tools
 from stateline.parsers.writer import Writer
-from stateline.structured_outputs import StructuredOutputsParams
 
 TOOL_PARSERS = {
     "hermes": formats.HERMES,

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
+from stateline.config.structured_outputs import MAX_CHARACTERS
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.composition import Definitions, Flattener, Schema
 from stateline.grammar.notation import embedded_schema
 from stateline.parsers.formats import TAGS
-from stateline.structured_outputs import MAX_CHARACTERS
 
 
 class Rules:

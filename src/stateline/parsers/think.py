@@ -5,12 +5,12 @@ import re
 from dataclasses import replace
 from itertools import groupby
 
+from stateline.config.structured_outputs import THINK_END, THINK_START, ThinkBlock
 from stateline.parsers.deltas import ContentDelta, Delta, ToolCallDelta
 from stateline.parsers.formats import Format
 from stateline.parsers.reader import Reader, Reading
 from stateline.parsers.tools import Tools
 from stateline.parsers.writer import Writer
-from stateline.structured_outputs import THINK_END, THINK_START, ThinkBlock
 
 _LINE_BREAKS = re.compile(r"\n*")
 

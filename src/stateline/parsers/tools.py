@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from stateline import checks
+from stateline.config import checks
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.composition import Flattener, Schema
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stateline.layers.matrix import matrices_of
 from stateline.loading.formats import StoredTensor
-from stateline.models.model import Model
+from stateline.models.base.model import Model
 from stateline.quantization.scheme import Scheme
 
 

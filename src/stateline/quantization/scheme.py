@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stateline.errors import ModelLoadError
-from stateline.models.config import Config, config_error
+from stateline.models.base.hf_config import Config, config_error
 
 Block = tuple[int, int]  # the rows and the columns that share a scale
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from stateline.kernels import Arena
 from stateline.kernels.transfer import upload
-from stateline.plan import StepPlan
+from stateline.protocol.worker_messages import SchedulerOutput
 
 
-def update_tables(arena: Arena, plan: StepPlan) -> None:
+def update_tables(arena: Arena, plan: SchedulerOutput) -> None:
     device = arena.bytes.device
     if plan.admissions:
         rows = upload([admission.row for admission in plan.admissions], device)

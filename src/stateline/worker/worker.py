@@ -9,27 +9,26 @@ from dataclasses import replace
 import torch
 
 from stateline.cache.layout import Precision
-from stateline.config import DTypeName, EngineConfig
+from stateline.config.engine import DTypeName, EngineConfig
 from stateline.distributed import ALONE, Ranks
 from stateline.errors import NotEnoughMemoryError
 from stateline.kernels import Arena
 from stateline.loading.files import ModelFiles
-from stateline.models import Model, build_model, split_model
-from stateline.plan import StepPlan, TokenMasks
-from stateline.worker import device as devices
-from stateline.worker.draft import Draft, open_draft
-from stateline.worker.facts import describe, dtype_name
-from stateline.worker.placement import (
+from stateline.models import Model, build_model, shard_model
+from stateline.protocol.worker_messages import GrammarBitmask, SchedulerOutput
+from stateline.worker.model_runner import ModelRunner
+from stateline.worker.pending_output import PendingOutput
+from stateline.worker.spec_decode.draft_model import Draft, open_draft
+from stateline.worker.startup import device as devices
+from stateline.worker.startup.facts import describe, dtype_name
+from stateline.worker.startup.placement import (
     choose_format,
     choose_homes,
     place_weights,
     require_host_memory,
     weight_bytes,
 )
-from stateline.worker.rehearsal import rehearse
-from stateline.worker.results import PendingResult
-from stateline.worker.runner import Runner
-from stateline.worker.sizing import (
+from stateline.worker.startup.sizing import (
     GRAPH_RESERVE,
     Limits,
     fit,
@@ -37,6 +36,7 @@ from stateline.worker.sizing import (
     requested_limits,
     stage_layouts,
 )
+from stateline.worker.startup.warm_up import warm_up
 
 logger = logging.getLogger("stateline")
 
@@ -60,7 +60,7 @@ class Worker:
         facts_with = describe(whole, self._weight_bytes(whole, draft), self.dtypes, self.device)
         requested = requested_limits(config, whole, draft_model, self.device.type)
 
-        self.model = split_model(whole, ranks)
+        self.model = shard_model(whole, ranks)
         choose_homes(self.model, config, self.dtypes["model"])
         require_host_memory(self.model, config, self.dtypes["model"], ranks)
         self.draft = draft if ranks.pipeline.is_first else None
@@ -91,11 +91,11 @@ class Worker:
         if not exiting() and torch.cuda.is_initialized():
             torch.cuda.empty_cache()
 
-    def submit(self, plan: StepPlan) -> PendingResult:
+    def submit(self, plan: SchedulerOutput) -> PendingOutput:
         with self._on_device():
             return self.runner.submit(plan)
 
-    def launch(self, plan: StepPlan) -> None:
+    def launch(self, plan: SchedulerOutput) -> None:
         with self._on_device():
             self.runner.launch(plan)
 
@@ -103,7 +103,7 @@ class Worker:
         with self._on_device():
             return self.runner.drafts()
 
-    def sample(self, masks: TokenMasks | None) -> PendingResult:
+    def sample(self, masks: GrammarBitmask | None) -> PendingOutput:
         with self._on_device():
             return self.runner.sample(masks)
 
@@ -160,7 +160,7 @@ class Worker:
                 config.kv_cache_memory_bytes or (free - self.weight_bytes) // 2 // self.ranks.size
             )
         torch.cuda.empty_cache()
-        rehearse(self._runner(1, limits), limits)
+        warm_up(self._runner(1, limits), limits)
         # The allocator still holds all that the rehearsal needed.
         used = free - devices.free_bytes(self.device)
         if not self.ranks.capturable:  # ranks that share a card see one another's memory go
@@ -186,13 +186,13 @@ class Worker:
             f"used on {self.device}. You could {', or '.join(reversed(remedies))}."
         )
 
-    def _runner(self, pages: int, limits: Limits) -> Runner:
+    def _runner(self, pages: int, limits: Limits) -> ModelRunner:
         rows, length = limits.max_num_seqs, limits.max_model_len or 0
         arena = Arena(
             self.layout, pages, rows, length, self.dtypes, self.device, limits.max_encoded
         )
         draft = self.draft.model.decoder if self.draft else None
-        return Runner(
+        return ModelRunner(
             self.model.decoder, self.kernels, arena, self.config.speculative_config, draft
         )
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from stateline.kernels.interface.fp8 import FP8, LARGEST, LEAST_SCALE, ScaledMatrix
-from stateline.kernels.torch.products import linear
+from stateline.kernels.torch.gemm import linear
 
 _WIDENED_AT_ONCE = 1 << 20  # elements, which stay in a CPU's cache until they are multiplied
 

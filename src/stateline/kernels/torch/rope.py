@@ -27,6 +27,6 @@ def rope_and_store(
 
 def _kv_slots(step: Step) -> tuple[Tensor | slice, tuple[Tensor, Tensor]]:
     """The tokens that are no padding, and each one's page and place."""
-    real = step.kv_slots >= 0 if step.width > 1 else slice(None)
+    real = step.kv_slots >= 0 if step.query_len > 1 else slice(None)
     slots, page_tokens = step.kv_slots[real].long(), step.arena.layout.page_tokens
     return real, (slots // page_tokens, slots % page_tokens)

@@ -1,4 +1,4 @@
-"""Sampling by the two races of `kernels/noise.py`."""
+"""Sampling by the two races of `kernels/sampler_noise.py`."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stateline.kernels.interface.core import SamplingRows
-from stateline.kernels.noise import LANES, MULTIPLIERS, NO_TOKEN
+from stateline.kernels.sampler_noise import LANES, MULTIPLIERS, NO_TOKEN
 from stateline.kernels.step import Progress
 
 

@@ -10,11 +10,11 @@ from stateline.kernels.triton.delta_net import delta_net_scan
 from stateline.kernels.triton.dense import activate, add_norm, gated_rms_norm
 from stateline.kernels.triton.experts import run_experts
 from stateline.kernels.triton.fp8 import quantise, scaled_linear
+from stateline.kernels.triton.gemm import linear, linear_onto, logits, pack
 from stateline.kernels.triton.locate import locate
 from stateline.kernels.triton.mamba1 import mamba1_scan
 from stateline.kernels.triton.mamba2 import mamba2_scan
 from stateline.kernels.triton.pages import copy_pages
-from stateline.kernels.triton.products import linear, linear_onto, logits, pack
 from stateline.kernels.triton.rope import rope_and_store
 from stateline.kernels.triton.sampling import sample
 

@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels.interface.core import Activation
 from stateline.kernels.triton.common import activation_of, ceil_div, dot, dot_width
-from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
+from stateline.kernels.triton.pdl import let_next_start, overlapped, wait_for_inputs
 
 
 def adapted_gate(x: Tensor, narrow: Tensor, second: Tensor, activation: Activation) -> Tensor:

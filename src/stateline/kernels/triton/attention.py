@@ -22,7 +22,7 @@ from stateline.kernels.triton.common import (
     power_of_two,
     shared_memory,
 )
-from stateline.kernels.triton.overlap import overlapped
+from stateline.kernels.triton.pdl import overlapped
 
 _PROGRAMS_TO_FILL_A_GPU = 512
 _MAX_SPLITS = 32
@@ -54,8 +54,8 @@ def _paged(
     out, (_, heads, head_size) = query.new_empty(query.shape), query.shape
     kv_heads, sizes = kv.keys.shape[2], _sizes(query, kv.keys)
     arguments = (query, *kv, out, step.spans, ranges, table, table.shape[1], scale * LOG2_E.value)
-    if short := step.short_count:
-        group, width = heads // kv_heads, step.width
+    if short := step.single_token_spans:
+        group, width = heads // kv_heads, step.query_len
         tokens = min(max(_QUERY_BYTES // (group * head_size * query.element_size()), 1), width)
         programs = kv_heads * ceil_div(width, tokens)
         # A small batch has too few heads to fill the GPU, so its keys are split among programs.
@@ -73,7 +73,7 @@ def _paged(
                 parts, out, step.spans, splits, heads, head_size, dot_width(head_size),
                 _MAX_SPLITS, width, **overlapped(),
             )  # fmt: skip
-    if step.long_count:
+    if step.multi_token_spans:
         # Two wide heads that share keys go together, as one alone would leave half the SM idle.
         wide = head_size > 192 and query.element_size() == 2
         pack = 2 if wide and heads // kv_heads % 2 == 0 and shared_memory() > 2**17 else 1

@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from stateline.kernels.triton.common import CHUNK, dot, load_block, load_span
-from stateline.kernels.triton.overlap import let_next_start, wait_for_inputs
+from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs
 
 PART_EXTRAS = constexpr(16)  # after a split's sum: its largest score, its mass, and alignment
 _LOWEST = constexpr(-1e30)  # finite, so that a query that sees nothing gets zeros and no NaN

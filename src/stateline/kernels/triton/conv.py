@@ -16,7 +16,7 @@ from stateline.kernels.triton.common import (
     only_if,
     silu,
 )
-from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
+from stateline.kernels.triton.pdl import let_next_start, overlapped, wait_for_inputs
 
 # Left to itself, the compiler saves registers by waiting for each load before the next.
 SHORT = {"BLOCK": 512, "TOKENS": 1, "num_warps": 2, "maxnreg": 64}
@@ -26,8 +26,8 @@ LONG = {"BLOCK": 512, "TOKENS": 8, "num_warps": 4}
 
 def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, step: Step) -> Tensor:
     out, channels, layout = x.new_empty(x.shape), x.shape[1], step.arena.layout
-    short = SHORT if step.width == 1 else {**VERIFY, "TOKENS": step.width}
-    work = ((step.short_count, None, short), (step.blocks.shape[0], step.blocks, LONG))
+    short = SHORT if step.query_len == 1 else {**VERIFY, "TOKENS": step.query_len}
+    work = ((step.single_token_spans, None, short), (step.blocks.shape[0], step.blocks, LONG))
     for count, blocks, config in work:
         if count:
             _causal_conv[(ceil_div(channels, config["BLOCK"]), count)](

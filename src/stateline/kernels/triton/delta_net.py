@@ -73,8 +73,8 @@ def delta_net_scan(
     def sizes_of(kernel: Any) -> dict[str, Any]:
         return {name: size for name, size in sizes.items() if name in kernel.arg_names}
 
-    short = step.short_count
-    if short and step.width > 1:
+    short = step.single_token_spans
+    if short and step.query_len > 1:
         verify[(ceil_div(value_size, tuning.verify["ROWS"]), heads, short)](
             *inputs, y, *weights, *tables, *tiles, **sizes, **tuning.verify
         )
@@ -84,7 +84,7 @@ def delta_net_scan(
         decode[(ceil_div(all_strips, strips), heads, short)](
             *inputs, y, *weights, *tables, *tiles, STRIPS=strips, **sizes, **tuning.decode
         )
-    if spans := step.long_count:
+    if spans := step.multi_token_spans:
         chunks = step.blocks.shape[0] * heads
         matrices = y.new_empty(chunks, MATRICES.value, CHUNK, CHUNK)
         vectors = y.new_empty(chunks, VECTORS.value, CHUNK, dtype=torch.float32)

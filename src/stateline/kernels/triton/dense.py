@@ -10,7 +10,7 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels.interface.core import Activation, NormWeights, WiderGroups
 from stateline.kernels.triton.common import activation_of, ceil_div, power_of_two, silu
-from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
+from stateline.kernels.triton.pdl import let_next_start, overlapped, wait_for_inputs
 
 _ACTIVATION_BLOCK = 1024
 _NORM_BLOCK = 1024

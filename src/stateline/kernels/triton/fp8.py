@@ -14,7 +14,7 @@ from stateline.kernels.interface import fp8
 from stateline.kernels.interface.fp8 import FP8, ScaledMatrix
 from stateline.kernels.triton.common import ceil_div, is_hopper, power_of_two
 from stateline.kernels.triton.fp8_tiles import depth_step, narrows, scaled_product, stored, widen
-from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
+from stateline.kernels.triton.pdl import let_next_start, overlapped, wait_for_inputs
 
 
 class Tiling(NamedTuple):

@@ -18,7 +18,7 @@ from stateline.kernels.triton.mamba2_decode import COLUMNS, decode
 from stateline.kernels.triton.mamba2_prefill import DECAY_ROWS, fill_ring, prepare_decays, scan
 from stateline.kernels.triton.mamba2_ring import RING_BLOCK
 from stateline.kernels.triton.mamba2_verify import verify
-from stateline.kernels.triton.overlap import overlapped
+from stateline.kernels.triton.pdl import overlapped
 from stateline.kernels.triton.state import tile_arguments
 
 VERIFY = {"num_warps": 4}
@@ -67,8 +67,8 @@ def mamba2_scan(
     }
     raw_dt = (dt, weights.dt_bias, *weights.dt_limits, dt.stride(0))
 
-    short = step.short_count
-    if short and step.width > 1:
+    short = step.single_token_spans
+    if short and step.query_len > 1:
         verify[(heads, short)](*arguments, *raw_dt, **sizes, **VERIFY, **overlapped())
     elif short:
         block = _heads_to_a_program(short, heads // groups, memory)
@@ -80,18 +80,18 @@ def mamba2_scan(
             **_decode_config(block, memory),
             **overlapped(),
         )
-    if step.long_count:
+    if step.multi_token_spans:
         blocks = step.blocks.shape[0]
         decays = x.new_empty(blocks, heads, DECAY_ROWS.value, CHUNK, dtype=torch.float32)
         prepare_decays[(blocks, ceil_div(heads, _HEADS_TO_PREPARE))](
             decays, weights.a_log, step.spans, step.blocks, *raw_dt, heads, _HEADS_TO_PREPARE
         )
         config = _scan_config(x, b)
-        grid = (heads, step.long_count, ceil_div(head_size, config["ROWS"]))
+        grid = (heads, step.multi_token_spans, ceil_div(head_size, config["ROWS"]))
         scan[grid](*arguments, decays, short, **sizes, **config)
         # Apart from the scan, since all of a group's heads must first have read its old entries.
         block = _heads_to_a_program(_PROGRAMS_TO_FILL_A_GPU, heads // groups, memory)
-        fill_ring[(heads // block, step.long_count)](
+        fill_ring[(heads // block, step.multi_token_spans)](
             *arguments, short, *raw_dt, HEADS=block, **sizes
         )
     return y

@@ -14,7 +14,7 @@ from stateline.kernels.triton.common import (
     tile_in_run,
 )
 from stateline.kernels.triton.mamba2_ring import RING_BLOCK, decay_rate, time_step
-from stateline.kernels.triton.overlap import let_next_start, wait_for_inputs
+from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs
 from stateline.kernels.triton.state import as_operand, dequantize, load_scales, store_state
 
 COLUMNS = RING_BLOCK  # the most heads to a program

@@ -9,7 +9,7 @@ from stateline.kernels.arena import PagedKV
 from stateline.kernels.interface.attention import HeadNorms
 from stateline.kernels.step import Step
 from stateline.kernels.triton.common import ceil_div, power_of_two
-from stateline.kernels.triton.overlap import let_next_start, overlapped, wait_for_inputs
+from stateline.kernels.triton.pdl import let_next_start, overlapped, wait_for_inputs
 
 _HEADS_TO_A_PROGRAM = 8
 

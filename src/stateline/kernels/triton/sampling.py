@@ -1,7 +1,7 @@
 """Sampling in a few passes over a row, with no sort.
 
 Each filter comes down to a floor under the logits. The tokens at or above it run the two races of
-`kernels/noise.py`. A block is as wide as the lanes, so a pass keeps a sum for each in registers.
+`kernels/sampler_noise.py`. A block is as wide as the lanes, so a pass keeps a sum for each in registers.
 """
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from stateline.kernels.interface.core import SamplingRows
-from stateline.kernels.noise import LANES, MULTIPLIERS, NO_TOKEN
+from stateline.kernels.sampler_noise import LANES, MULTIPLIERS, NO_TOKEN
 from stateline.kernels.step import Progress
 from stateline.kernels.triton.common import ceil_div, power_of_two
 

@@ -1,0 +1,1 @@
+"""What users ask for, checked: `LLM`'s arguments, the engine's config, and plug-ins' names."""

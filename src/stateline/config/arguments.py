@@ -1,0 +1,186 @@
+"""`LLM`'s arguments, each declared once: its check, and how it reads as a command-line flag."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, NamedTuple, get_args
+
+from stateline.config import checks
+from stateline.config.checks import Fixed
+from stateline.config.engine import MOST_DRAFTS, DTypeName, EngineConfig, SpeculativeConfig
+from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
+
+
+class Argument(NamedTuple):
+    check: Callable[[str, Any], Any]
+    flag_type: type
+    help: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    engine: EngineConfig
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    skip_tokenizer_init: bool = False
+
+
+def _name_or_path(name: str, value: object) -> str:
+    return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _dtype(name: str, value: object) -> DTypeName:
+    spelling = str(value).removeprefix("torch.")  # reads a torch.dtype without importing torch
+    spelling = {"half": "float16", "float": "float32"}.get(spelling, spelling)
+    return checks.one_of(name, spelling, get_args(DTypeName))
+
+
+def _overrides(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise checks.invalid(name, "a dict of config.json's keys", value)
+    return dict(value)
+
+
+def _backend(name: str, value: object) -> str:
+    spelling = str(getattr(value, "name", value)).lower()  # vLLM also takes a member of its enum
+    spelling = spelling.removesuffix("_vllm_v1")
+    spelling = {"triton_attn": "triton", "torch_sdpa": "torch"}.get(spelling, spelling)
+    return checks.one_of(name, spelling, ("auto", "triton", "flash_attn", "xformers", "torch"))
+
+
+def _image_limit(name: str, value: object) -> int | None:
+    if not isinstance(value, Mapping):
+        raise checks.invalid(name, 'a dict such as {"image": 4}', value)
+    if others := [kind for kind, limit in value.items() if kind != "image" and limit]:
+        raise UnsupportedArgumentError(
+            f"{name} allows {others[0]!r}, but only 'image' is supported. Leave it out."
+        )
+    return checks.optional_integer(f"{name}['image']", value.get("image"), low=0)
+
+
+def _model_length(name: str, value: object) -> int | None:
+    if checks.integer(name, value) == -1:  # vLLM's spelling of "what fits", which is the default
+        return None
+    return checks.integer(name, value, low=1)
+
+
+def _speculation(name: str, value: object) -> SpeculativeConfig:
+    if not isinstance(value, Mapping):
+        raise checks.invalid(name, 'a dict such as {"method": "ngram", ...}', value)
+    given = {key: entry for key, entry in value.items() if entry is not None}
+    if given.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling
+        given["method"] = "ngram"
+        del given["model"]
+    method = given.pop("method", "draft_model" if "model" in given else None)
+    if method not in ("ngram", "draft_model"):
+        raise UnsupportedArgumentError(
+            f"{name}'s method {method!r} isn't supported. Use 'ngram' or 'draft_model'."
+        )
+    drafts = _count("num_speculative_tokens", given.pop("num_speculative_tokens", None))
+    if drafts > MOST_DRAFTS:
+        raise InvalidArgumentError(
+            f"num_speculative_tokens={drafts} is more than the {MOST_DRAFTS} drafts that a "
+            "recurrent state's ring can take back. Lower it."
+        )
+    source = _ngram_lengths(given) if method == "ngram" else _draft_model(given)
+    adaptive = checks.flag("adaptive", given.pop("adaptive", True))
+    checks.other_arguments(f"{name} with method {method!r}", given, {})
+    return SpeculativeConfig(drafts, adaptive=adaptive, **source)
+
+
+def _ngram_lengths(given: dict[str, Any]) -> dict[str, Any]:
+    """As in vLLM, each defaults to the other, and both to 5."""
+    shortest = given.pop("prompt_lookup_min", given.get("prompt_lookup_max", 5))
+    longest = checks.integer("prompt_lookup_max", given.pop("prompt_lookup_max", shortest), 1, 32)
+    shortest = checks.integer("prompt_lookup_min", shortest, 1, longest)
+    return {"shortest_ngram": shortest, "longest_ngram": longest}
+
+
+def _draft_model(given: dict[str, Any]) -> dict[str, Any]:
+    model = _name_or_path("The draft's model", given.pop("model", None))
+    revision = checks.text("revision", given.pop("revision")) if "revision" in given else None
+    return {"model": model, "revision": revision}
+
+
+def _choice(*choices: str) -> Callable[[str, Any], str]:
+    return partial(checks.one_of, choices=choices)
+
+
+_count = partial(checks.integer, low=1)
+_fraction = partial(checks.number, low=0, high=1, exclude_low=True)
+
+ARGUMENTS = {
+    "revision": Argument(checks.text, str, "The model's branch, tag or commit on the hub."),
+    "download_dir": Argument(_name_or_path, str, "Where to keep downloads."),
+    "tokenizer": Argument(_name_or_path, str, "Another tokenizer's hub name or folder."),
+    "tokenizer_revision": Argument(checks.text, str, "The tokenizer's branch, tag or commit."),
+    "skip_tokenizer_init": Argument(checks.flag, bool, "Load no tokenizer: token ids only."),
+    "load_format": Argument(
+        _choice("auto", "safetensors", "pt", "dummy"),
+        str,
+        "auto, safetensors, pt, or dummy for random weights.",
+    ),
+    "hf_overrides": Argument(_overrides, dict, "Values that replace config.json's."),
+    "dtype": Argument(_dtype, str, "auto, float32, float16 or bfloat16."),
+    "mamba_ssm_cache_dtype": Argument(_dtype, str, "The recurrent state's dtype."),
+    "device": Argument(_choice("auto", "cpu", "cuda"), str, "auto, cpu or cuda."),
+    "kernels": Argument(_choice("auto", "torch", "triton"), str, "auto, torch or triton."),
+    "attention_backend": Argument(_backend, str, "auto, triton, flash_attn, xformers or torch."),
+    "limit_mm_per_prompt": Argument(_image_limit, dict, 'The most images, as {"image": 4}.'),
+    "seed": Argument(checks.integer, int, "Makes sampling repeatable."),
+    "max_model_len": Argument(_model_length, int, "The most tokens in a prompt and its output."),
+    "max_num_seqs": Argument(_count, int, "The most sequences that run at once."),
+    "max_num_batched_tokens": Argument(_count, int, "The most tokens in one step."),
+    "gpu_memory_utilization": Argument(_fraction, float, "The share of the GPU's memory to use."),
+    "kv_cache_memory_bytes": Argument(_count, int, "The bytes for KV and recurrent state."),
+    "enforce_eager": Argument(checks.flag, bool, "Don't use CUDA graphs."),
+    "enable_prefix_caching": Argument(checks.flag, bool, "Reuse what prompts share (the default)."),
+    "speculative_config": Argument(_speculation, dict, "Speculative decoding's method and sizes."),
+    "tensor_parallel_size": Argument(_count, int, "The devices that share each layer."),
+    "pipeline_parallel_size": Argument(_count, int, "The stages that the layers are dealt to."),
+    "distributed_executor_backend": Argument(
+        _choice("uni", "mp", "ray"), str, "mp on one machine, or ray on several."
+    ),
+    "quantization": Argument(_choice("fp8"), str, "fp8 quantises the weights as they load."),
+    "cpu_offload_gb": Argument(
+        partial(checks.number, low=0), float, "The GiB of each GPU's weights kept on the host."
+    ),
+}
+
+FIXED = {
+    "data_parallel_size": Fixed((1,), "an engine runs one copy of a model"),
+    "disable_custom_all_reduce": Fixed((False, True), "it takes True or False"),
+    "disable_log_stats": Fixed((False, True), "it takes True or False"),
+    "enable_chunked_prefill": Fixed((None, True), "long prompts are always computed in chunks"),
+    "enable_lora": Fixed((False,), "adapters can't be loaded"),
+    "generation_config": Fixed(("auto",), "defaults come from the model's generation_config.json"),
+    "kv_cache_dtype": Fixed(("auto",), "keys and values have the model's dtype"),
+    "mamba_cache_dtype": Fixed(("auto",), "mamba_ssm_cache_dtype sets the state's dtype"),
+    "mm_processor_kwargs": Fixed((None, {}), "images are prepared as the model's files say"),
+    "swap_space": Fixed((0,), "preempted sequences are recomputed, not swapped"),
+    "tokenizer_mode": Fixed(("auto", "hf"), "tokenizers are loaded through transformers"),
+    "trust_remote_code": Fixed((False, True), "it takes True or False"),  # none is ever run
+}
+
+
+def check_arguments(model: object, arguments: Mapping[str, object]) -> Settings:
+    """Turn `LLM`'s arguments into settings. `None` asks for an argument's default."""
+    others = {name: value for name, value in arguments.items() if name not in ARGUMENTS}
+    checks.other_arguments("LLM", others, FIXED, ARGUMENTS)
+
+    checked = {
+        name: ARGUMENTS[name].check(name, value)
+        for name, value in arguments.items()
+        if name in ARGUMENTS and value is not None
+    }
+    checked["max_images"] = checked.pop("limit_mm_per_prompt", None)
+    own = {
+        field.name: checked.pop(field.name) for field in fields(Settings) if field.name in checked
+    }
+    settings = Settings(EngineConfig(_name_or_path("model", model), **checked), **own)
+    if settings.skip_tokenizer_init and settings.tokenizer is not None:
+        raise InvalidArgumentError(
+            "tokenizer names one to load, and skip_tokenizer_init=True loads none. Leave one out."
+        )
+    return settings

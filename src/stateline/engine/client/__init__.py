@@ -1,0 +1,1 @@
+"""How a frontend reaches the engine, in this process or in another."""

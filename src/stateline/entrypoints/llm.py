@@ -1,0 +1,124 @@
+"""The offline interface: vLLM's `LLM`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stateline.config import checks
+from stateline.config.arguments import FIXED, check_arguments
+from stateline.config.checks import Fixed
+from stateline.console import progress
+from stateline.entrypoints.llm_engine import LLMEngine
+from stateline.frontend.chat.conversations import Conversation, render_conversations
+from stateline.frontend.prompts import Prompt, PromptArgument, read_prompts
+from stateline.frontend.tokenization.tokenizer import require_tokenizer
+from stateline.outputs import Metric, RequestOutput
+from stateline.protocol.worker_messages import ModelFacts
+from stateline.sampling_params import SamplingParams
+
+_FIXED_IN_GENERATE = {
+    "lora_request": Fixed((None,), "adapters can't be loaded"),
+    "priority": Fixed((None,), "requests run in the order given"),
+    "mm_processor_kwargs": FIXED["mm_processor_kwargs"],
+    "tokenization_kwargs": Fixed(
+        (None, {}), "prompts are encoded whole, as the tokenizer is set up"
+    ),
+}
+_FIXED_IN_CHAT = _FIXED_IN_GENERATE | {
+    "chat_template_content_format": Fixed(("auto",), "only a message with images keeps its parts"),
+}
+
+
+class LLM:
+    """A loaded model. Threads may share one: their calls run one after another.
+
+    `model` is a hub name or a folder. The other arguments are vLLM's, and are listed in
+    docs/api.md. One that Stateline can't honour is refused, never ignored.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        tokenizer: str | os.PathLike[str] | None = None,
+        **arguments: Any,
+    ) -> None:
+        self._driver = LLMEngine(check_arguments(model, {"tokenizer": tokenizer, **arguments}))
+
+    @property
+    def facts(self) -> ModelFacts:
+        """What was chosen at start-up: the device, the dtypes and the limits."""
+        return self._driver.facts
+
+    @property
+    def image_token_id(self) -> int | None:
+        """The token that marks an image's place in a prompt. None if the model takes no images."""
+        return self._driver.reader.image_token_id
+
+    def generate(
+        self,
+        prompts: PromptArgument | Sequence[PromptArgument],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+        **others: object,
+    ) -> list[RequestOutput]:
+        """Continue each prompt, and return the results in the prompts' order.
+
+        A prompt is a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A dict may add
+        `"multi_modal_data": {"image": images}` and a `"cache_salt"`. An encoder-decoder also takes
+        `{"encoder_prompt": prompt, "decoder_prompt": prompt}`.
+
+        A request that fails while it runs has `finish_reason="error"`, and the others go on.
+        """
+        checks.other_arguments(
+            "generate", others, _FIXED_IN_GENERATE, ["sampling_params", "use_tqdm"]
+        )
+        return self._run(read_prompts(prompts, self._driver.tokenizer), sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        **others: object,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of several, through the model's chat template."""
+        checks.other_arguments("chat", others, _FIXED_IN_CHAT, ["sampling_params", "use_tqdm"])
+        prompts = render_conversations(
+            messages,
+            self._driver.tokenizer,
+            tools=tools,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+        return self._run(prompts, sampling_params, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """Return the model's transformers tokenizer."""
+        return require_tokenizer(self._driver.tokenizer, "get_tokenizer()").pretrained
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Return what a call without sampling parameters uses: generation_config.json's values."""
+        return self._driver.default_params()
+
+    def get_metrics(self) -> list[Metric]:
+        """Return counters and gauges under vLLM's names."""
+        return self._driver.metrics()
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every prefix and image, so that the next request starts cold. Return True."""
+        return self._driver.reset_prefix_cache()
+
+    def _run(self, prompts: list[Prompt], params: object, use_tqdm: bool) -> list[RequestOutput]:
+        enabled = checks.flag("use_tqdm", use_tqdm) and bool(prompts)
+        jobs = self._driver.prepare(prompts, params)
+        with progress("Generating", len(jobs), enabled=enabled) as advance:
+            self._driver.run(jobs, on_finished=advance)
+        return [job.output for job in jobs]

@@ -1,0 +1,88 @@
+"""The fields of OpenAI's and vLLM's requests that `bodies` doesn't read.
+
+Each is refused by name, or can't change an answer. Fields that neither API has are ignored.
+"""
+
+from collections.abc import Mapping
+
+from stateline.config import checks
+from stateline.config.checks import Fixed
+from stateline.entrypoints.server.refusals import FieldError
+from stateline.errors import InvalidArgumentError
+
+_USE_STRUCTURED_OUTPUTS = Fixed((), "structured_outputs has taken its place")
+_NO_DISAGGREGATION = Fixed(({},), "one server runs a request from start to end")
+_NO_IMAGE_OPTIONS = Fixed(({},), "images are read as the model's own files say")
+_NO_DETECTION = dict.fromkeys(("max_pattern_size", "min_pattern_size", "min_count"), 0)
+
+# Refused, except with a value that asks for what already happens.
+REFUSED = {
+    "allowed_token_ids": Fixed((), "only logit_bias steers single tokens"),
+    "audio": Fixed((), "a reply is text"),
+    "bad_words": Fixed(([],), "only logit_bias steers single tokens"),
+    "best_of": Fixed((1,), "all n sequences are returned"),
+    "chat_template": Fixed((), "only the operator's --chat-template sets the template"),
+    "documents": Fixed(([],), "pass them in chat_template_kwargs"),
+    "ec_transfer_params": _NO_DISAGGREGATION,
+    "function_call": Fixed(("none", "auto"), "tool_choice has taken its place"),
+    "functions": Fixed(([],), "tools have taken their place"),
+    "guided_choice": _USE_STRUCTURED_OUTPUTS,
+    "guided_grammar": _USE_STRUCTURED_OUTPUTS,
+    "guided_json": _USE_STRUCTURED_OUTPUTS,
+    "guided_regex": _USE_STRUCTURED_OUTPUTS,
+    "guided_whitespace_pattern": _USE_STRUCTURED_OUTPUTS,
+    "kv_transfer_params": _NO_DISAGGREGATION,
+    "logits_processors": Fixed(([],), "there are no sampling plug-ins"),
+    "media_io_kwargs": _NO_IMAGE_OPTIONS,
+    "mm_processor_kwargs": _NO_IMAGE_OPTIONS,
+    "modalities": Fixed(([], ["text"]), "a reply is text"),
+    "moderation": Fixed((), "there is no moderation model"),
+    "priority": Fixed((0,), "requests take turns"),
+    "prompt_embeds": Fixed((), "a prompt is text or token ids"),
+    "repetition_detection": Fixed(({}, _NO_DETECTION), "repetition doesn't end a sequence"),
+    "return_weight_versions": Fixed((False,), "the weights never change"),
+    "routed_experts_prompt_start": Fixed((0,), "the experts' routes aren't returned"),
+    "structural_tag": _USE_STRUCTURED_OUTPUTS,
+    "suffix": Fixed(("",), "text is only ever continued"),
+    "use_beam_search": Fixed((False,), "there is no beam search"),
+    "verbosity": Fixed(("medium",), "only the prompt and max_tokens set an answer's length"),
+    "vllm_xargs": Fixed(({},), "there are no sampling plug-ins"),
+    "watermarking": Fixed((False,), "output has no watermark"),
+    "web_search_options": Fixed((), "the server runs no tools of its own"),
+}
+
+# Accepted with any value. Nothing reads this but the test that every field has been considered.
+WITHOUT_EFFECT = {
+    # Labels and bookkeeping.
+    "metadata",
+    "response_format.json_schema.description",
+    "response_format.json_schema.name",
+    "safety_identifier",
+    "session_id",
+    "store",
+    "user",
+    # Hints about speed, caching and transport.
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "service_tier",
+    "stream_interval",
+    "stream_options.include_obfuscation",
+    # Read only by vLLM's beam search, and by its /render routes.
+    "length_penalty",
+    "mm_payload",
+    "return_mm_kwargs",
+    "return_token_offsets",
+    # A schema is always enforced, and text is always spaced as the tokenizer decodes it.
+    "response_format.json_schema.strict",
+    "spaces_between_special_tokens",
+}
+
+
+def refuse_unsupported(given: Mapping[str, object]) -> None:
+    for name in sorted(REFUSED.keys() & given.keys()):
+        try:
+            checks.other_arguments("A request", {name: given[name]}, REFUSED)
+        except InvalidArgumentError as error:
+            raise FieldError(name, str(error)) from None

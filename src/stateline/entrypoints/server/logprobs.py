@@ -1,0 +1,123 @@
+"""Log-probabilities in the shapes of OpenAI's two APIs."""
+
+import codecs
+from collections.abc import Iterator
+
+from stateline.entrypoints.server.bodies import Chat, Completion, Object
+from stateline.frontend.request_state import RequestState
+from stateline.frontend.tokenization.token_bytes import token_text
+from stateline.frontend.tokenization.tokenizer import Tokenizer
+from stateline.outputs import Logprob
+
+Position = dict[int, Logprob]  # the actual token comes first
+
+_FLOOR = -9999.0  # JSON has no infinity
+
+
+def chat_logprobs(positions: list[Position], body: Chat, job: RequestState) -> Object:
+    def describe(token_id: int, entry: Logprob) -> Object:
+        data = job.token_bytes(token_id)
+        return {
+            "token": _token_name(token_id, entry.decoded_token, body.return_tokens_as_token_ids),
+            "logprob": max(_FLOOR, entry.logprob),
+            "bytes": None if data is None else list(data),
+        }
+
+    top_count = None if body.logprob_token_ids else body.top_logprobs
+    content = []
+    for position in positions:
+        likeliest = sorted(position.items(), key=lambda item: item[1].rank)[:top_count]
+        actual = describe(*next(iter(position.items())))
+        content.append(actual | {"top_logprobs": [describe(*item) for item in likeliest]})
+    return {"content": content}
+
+
+class CompletionLogprobs:
+    """Writes the `logprobs` of one choice of a completion, a few positions at a time."""
+
+    def __init__(self, body: Completion, job: RequestState, tokenizer: Tokenizer | None) -> None:
+        self._job, self._tokenizer = job, tokenizer
+        self._as_ids = body.return_tokens_as_token_ids
+        self._hides_special_tokens = body.skip_special_tokens is not False
+        self._prompt_text = (job.output.prompt or "") if body.echo else ""
+        self._cursor = _Cursor(len(self._prompt_text))
+
+    def write(self, positions: list[Position], *, with_prompt: bool) -> Object:
+        tokens: list[str] = []
+        logprobs: list[float | None] = []
+        tops: list[dict[str, float] | None] = []
+        offsets = [self._output_offset(next(iter(position))) for position in positions]
+        if with_prompt:
+            output = self._job.output
+            first_id = output.prompt_token_ids[0]
+            first_text = token_text(self._tokenizer, first_id) if self._tokenizer else None
+            # Nothing comes before the first token to score it.
+            tokens, logprobs, tops = (
+                [_token_name(first_id, first_text, self._as_ids)],
+                [None],
+                [None],
+            )
+            positions = [*filter(None, output.prompt_logprobs or ()), *positions]
+            offsets = [*self._prompt_offsets(), *offsets]
+        for top in map(self._by_name, positions):
+            token, logprob = next(iter(top.items()))
+            tokens.append(token)
+            logprobs.append(logprob)
+            tops.append(top)
+        return {
+            "tokens": tokens,
+            "token_logprobs": logprobs,
+            "top_logprobs": tops,
+            "text_offset": offsets,
+        }
+
+    def _by_name(self, position: Position) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token_id, entry in position.items():
+            # Two tokens can have the same text, and neither may hide the other.
+            as_id = self._as_ids or entry.decoded_token in top
+            top[_token_name(token_id, entry.decoded_token, as_id)] = max(_FLOOR, entry.logprob)
+        return top
+
+    def _output_offset(self, token_id: int) -> int:
+        is_hidden = self._hides_special_tokens and self._is_special(token_id)
+        return self._cursor.advance(b"" if is_hidden else self._job.token_bytes(token_id) or b"")
+
+    def _prompt_offsets(self) -> Iterator[int]:
+        """The text lacks what the tokenizer added to it: a BOS, or SentencePiece's first space."""
+        text, cursor = self._prompt_text, _Cursor(0)
+        for token_id in self._job.output.prompt_token_ids:
+            data = self._job.token_bytes(token_id) or b""
+            if not text.startswith(" ", cursor.end):
+                data = data.removeprefix(b" ")
+            if self._is_special(token_id) and not text.startswith(data.decode(), cursor.end):
+                data = b""
+            yield min(cursor.advance(data), len(text))
+
+    def _is_special(self, token_id: int) -> bool:
+        return self._tokenizer is not None and not self._tokenizer.is_ordinary_text(token_id)
+
+
+class _Cursor:
+    """Counts the characters of a text that comes as bytes, cut anywhere."""
+
+    def __init__(self, start: int) -> None:
+        self._whole = start
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    @property
+    def end(self) -> int:
+        """The number of characters so far, with one that is unfinished."""
+        unfinished, _ = self._decoder.getstate()
+        return self._whole + bool(unfinished)
+
+    def advance(self, data: bytes) -> int:
+        """Pass over these bytes. Return the offset of the character that the first is part of."""
+        self._whole += len(self._decoder.decode(data[:1]))
+        offset = self.end - 1 if data else self._whole
+        self._whole += len(self._decoder.decode(data[1:]))
+        return offset
+
+
+def _token_name(token_id: int, text: str | None, as_id: bool) -> str:
+    return f"token_id:{token_id}" if as_id or text is None else text

@@ -1,0 +1,108 @@
+"""Prometheus metrics under vLLM's names, and the status line."""
+
+import time
+
+import prometheus_client as prometheus
+
+from stateline.entrypoints.async_engine import AsyncEngine
+from stateline.outputs import RequestOutput
+
+_SECONDS = [0.001, 0.005, 0.01, 0.02, 0.025, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1]
+_SECONDS += [2.5, 5, 10, 20, 40, 80, 160, 640, 2560]
+# The engine keeps these totals, under the same names.
+_ENGINE_COUNTERS = {
+    "spec_decode_num_drafts": "Drafts that were checked.",
+    "spec_decode_num_draft_tokens": "Tokens that were drafted.",
+    "spec_decode_num_accepted_tokens": "Drafted tokens that were accepted.",
+    "prefix_cache_queries": "Prompt tokens that were looked up in the prefix cache.",
+    "prefix_cache_hits": "Prompt tokens that were found there.",
+}
+
+
+class Metrics:
+    """The driver's observer."""
+
+    def __init__(self, driver: AsyncEngine, model_name: str) -> None:
+        self._driver = driver
+        self._registry = registry = prometheus.CollectorRegistry()
+        labels = {"model_name": model_name, "engine": "0"}
+
+        def counter(name: str, text: str) -> prometheus.Counter:
+            family = prometheus.Counter(f"vllm:{name}", text, labels, registry=registry)
+            return family.labels(**labels)
+
+        def gauge(name: str, text: str) -> prometheus.Gauge:
+            family = prometheus.Gauge(f"vllm:{name}", text, labels, registry=registry)
+            return family.labels(**labels)
+
+        def histogram(name: str, text: str) -> prometheus.Histogram:
+            family = prometheus.Histogram(
+                f"vllm:{name}_seconds", text, labels, registry=registry, buckets=_SECONDS
+            )
+            return family.labels(**labels)
+
+        self._running = gauge("num_requests_running", "Sequences that are running.")
+        self._waiting = gauge("num_requests_waiting", "Sequences that wait to run.")
+        self._usage = gauge("kv_cache_usage_perc", "The share of the arena in use, from 0 to 1.")
+        self._prompt = counter("prompt_tokens", "Prompt tokens.")
+        self._generated = counter("generation_tokens", "Generated tokens.")
+        self._from_engine = {name: counter(name, text) for name, text in _ENGINE_COUNTERS.items()}
+        preemptions = counter("num_preemptions", "Sequences that gave up their memory.")
+        self._from_engine["preemptions"] = preemptions
+        finished = prometheus.Counter(
+            "vllm:request_success",
+            "Finished sequences.",
+            [*labels, "finished_reason"],
+            registry=registry,
+        )
+        self._finished = {why: finished.labels(*labels.values(), why) for why in ("stop", "length")}
+        self._first_token = histogram("time_to_first_token", "From arrival to the first token.")
+        self._between_tokens = histogram("inter_token_latency", "Between a sequence's tokens.")
+        self._whole = histogram("e2e_request_latency", "From arrival to the last token.")
+        self._queued = histogram("request_queue_time", "From arrival to the first step.")
+
+        self._counted = driver.stats
+        self._recent_prompt = self._recent_generated = 0
+        self._recent_since = time.monotonic()
+
+    def on_tokens(self, count: int, seconds_since_last: float | None) -> None:
+        self._generated.inc(count)
+        self._recent_generated += count
+        if seconds_since_last is not None:
+            self._between_tokens.observe(seconds_since_last)
+
+    def on_first_token(self, output: RequestOutput) -> None:
+        tokens = len(output.prompt_token_ids) + len(output.encoder_prompt_token_ids or ())
+        self._prompt.inc(tokens)
+        self._recent_prompt += tokens
+        self._first_token.observe(time.time() - output.metrics.arrival_time)
+        self._queued.observe(output.metrics.time_in_queue or 0)
+
+    def on_finished(self, output: RequestOutput) -> None:
+        self._whole.observe(time.time() - output.metrics.arrival_time)
+        for choice in output.outputs:
+            self._finished[str(choice.finish_reason)].inc()
+
+    def exposition(self) -> bytes:
+        stats = self._driver.stats
+        self._running.set(stats.running)
+        self._waiting.set(stats.waiting)
+        self._usage.set(stats.arena_usage)
+        for name, counter in self._from_engine.items():
+            counter.inc(getattr(stats, name) - getattr(self._counted, name))
+        self._counted = stats
+        return prometheus.generate_latest(self._registry)
+
+    def status_line(self) -> str | None:
+        """Describe the time since the last call, unless nothing happened in it."""
+        now, stats = time.monotonic(), self._driver.stats
+        seconds, self._recent_since = now - self._recent_since, now
+        prompt, generated = self._recent_prompt, self._recent_generated
+        self._recent_prompt = self._recent_generated = 0
+        if not (generated or stats.running or stats.waiting):
+            return None
+        return (
+            f"{prompt / seconds:,.0f} prompt tokens/s, {generated / seconds:,.0f} generated "
+            f"tokens/s, {stats.running} running, {stats.waiting} waiting, "
+            f"arena {stats.arena_usage:.1%} full"
+        )

@@ -1,0 +1,222 @@
+"""Drives ranks in other processes as if they were one worker."""
+
+import itertools
+import os
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NoReturn
+
+from stateline import errors
+from stateline.config import checks, plugins
+from stateline.config.engine import EngineConfig
+from stateline.console import logger
+from stateline.distributed import Group, Ranks
+from stateline.errors import EngineDeadError, InvalidArgumentError
+from stateline.executor import rank_messages as wire
+from stateline.executor.machines import Machines, ThisMachine, sharing_gpu
+from stateline.executor.supervisor import Supervisor
+from stateline.executor.switchboard import Switchboard
+from stateline.loading.files import ModelFiles
+from stateline.models import build_model
+from stateline.protocol.worker_messages import GrammarBitmask, SchedulerOutput
+
+STEP_TIMEOUT = "STATELINE_STEP_TIMEOUT"
+JOIN_TIMEOUT = "STATELINE_JOIN_TIMEOUT"
+_DEFAULT_SECONDS = {STEP_TIMEOUT: 300, JOIN_TIMEOUT: 120}
+_JOIN_REMEDIES = {
+    "gloo": "Check that the machines can reach each other on any port, or name their interface "
+    "in GLOO_SOCKET_IFNAME.",
+    "NCCL": "Run with NCCL_DEBUG=INFO to see where it stops. Between machines, name their "
+    "interface in NCCL_SOCKET_IFNAME; within one, try NCCL_P2P_DISABLE=1.",
+}
+_LIFE_CHECK_SECONDS = 0.1
+_BLAME_SECONDS = 0.5  # a rank whose peer was killed fails too, and may be heard of first
+
+
+class Answer:
+    """What a call will return. One that the engine has dropped is discarded when it comes."""
+
+    def __init__(self, workers: "MultiprocExecutor") -> None:
+        self._workers = workers
+        self.value: Any = None
+
+    def wait(self) -> Any:
+        self._workers.listen_until(lambda: self.value is not None)
+        return self.value
+
+
+class MultiprocExecutor:
+    def __init__(self, config: EngineConfig, files: ModelFiles) -> None:
+        self._timeout, self._join_timeout = _seconds(STEP_TIMEOUT), _seconds(JOIN_TIMEOUT)
+        self._joined: set[tuple[int, wire.Library]] = set()
+        self._tickets = itertools.count()
+        self._answers = weakref.WeakValueDictionary[int, Answer]()
+        self._logged: set[str] = set()
+        self._failure: str | None = None
+        self.ranks: list[wire.Started] = []
+
+        _check_split(config, files)
+        machines = _reserve(config)
+        self._supervisor = Supervisor(machines)
+        self.end_processes = weakref.finalize(self, self._supervisor.end)
+        try:
+            self._switchboard = Switchboard(machines.engine_host)
+            self._disconnect = weakref.finalize(self, self._switchboard.close)
+            self._start(config, files, machines)
+        except BaseException:  # its traceback would keep this object, and so the ranks, alive
+            self.end_processes()
+            raise
+        tightest = min(self.ranks, key=lambda started: started.pages)
+        self.facts, self.layout, self.pages = tightest.facts, tightest.layout, tightest.pages
+
+    def submit(self, plan: SchedulerOutput) -> Answer:
+        return self._ask(wire.Submit(next(self._tickets), plan))
+
+    def launch(self, plan: SchedulerOutput) -> None:
+        self._send(wire.Launch(plan))
+
+    def drafts(self) -> dict[int, list[int]]:
+        return self._ask(wire.AskDrafts(next(self._tickets))).wait()
+
+    def sample(self, masks: GrammarBitmask | None) -> Answer:
+        return self._ask(wire.Sample(next(self._tickets), masks))
+
+    def check_alive(self) -> None:
+        if self._failure:
+            raise EngineDeadError(self._failure)
+        if death := self._supervisor.death():
+            self._fail(f"{death}.")
+
+    def listen_until(self, done: Callable[[], bool], *, timed: bool = True) -> None:
+        last_heard = time.monotonic()
+        while not done():
+            self.check_alive()
+            if report := self._switchboard.receive(_LIFE_CHECK_SECONDS):
+                self._take(report)
+                last_heard = time.monotonic()
+            elif timed and time.monotonic() - last_heard > self._timeout:
+                self._fail(
+                    f"A rank hangs: no step has finished in {self._timeout:g} seconds. "
+                    f"If a step can take that long, raise {STEP_TIMEOUT}."
+                )
+
+    def _start(self, config: EngineConfig, files: ModelFiles, machines: Machines) -> None:
+        seats = machines.seats
+        on_gpus = seats[0].gpu is not None
+        config = replace(config, device="cuda" if on_gpus else "cpu")
+        if sharing_gpu():
+            share = config.gpu_memory_utilization / len(seats)
+            config = replace(config, gpu_memory_utilization=share)
+        nccl = on_gpus and not sharing_gpu()
+        store, level = self._switchboard.store_url, logger.getEffectiveLevel()
+        self._supervisor.start(self._switchboard.rank_arguments, self._switchboard.rank_environment)
+        self._await_connections(len(seats))
+        self._send(
+            wire.Start(config, files, seats, store, nccl, plugins.registered, level, Path.cwd())
+        )
+        self._await_joining(seats, "gloo")
+        if nccl:
+            self._await_joining(seats, "NCCL")
+        self.listen_until(lambda: len(self.ranks) == len(seats), timed=False)
+        self.ranks.sort(key=lambda started: started.rank)
+        logger.info(
+            f"{len(seats)} rank(s) over {'NCCL' if nccl else 'gloo'}: "
+            f"{config.pipeline_parallel_size} stage(s) of {config.tensor_parallel_size}"
+        )
+
+    def _await_connections(self, missing: int) -> None:
+        deadline = time.monotonic() + self._join_timeout
+        while missing:
+            self.check_alive()
+            if self._switchboard.accept(_LIFE_CHECK_SECONDS):
+                missing -= 1
+            elif time.monotonic() > deadline:
+                self._fail(
+                    f"{missing} rank(s) didn't connect in {self._join_timeout:g} seconds. "
+                    "Every machine must be able to reach this one, on any port. "
+                    f"If a process can take that long to start, raise {JOIN_TIMEOUT}."
+                )
+
+    def _await_joining(self, seats: list[wire.Seat], library: wire.Library) -> None:
+        def late() -> list[int]:
+            return [rank for rank in range(len(seats)) if (rank, library) not in self._joined]
+
+        deadline = time.monotonic() + self._join_timeout
+        self.listen_until(lambda: not late() or time.monotonic() > deadline, timed=False)
+        if ranks := ", ".join(f"{rank} at {seats[rank].host}" for rank in late()):
+            self._fail(
+                f"The first collective over {library} hasn't finished in {self._join_timeout:g} "
+                f"seconds on rank(s) {ranks}. {_JOIN_REMEDIES[library]} "
+                f"If joining can take that long, raise {JOIN_TIMEOUT}."
+            )
+
+    def _ask(self, call: wire.Submit | wire.AskDrafts | wire.Sample) -> Answer:
+        answer = self._answers[call.ticket] = Answer(self)
+        self._send(call)
+        return answer
+
+    def _send(self, call: wire.Call) -> None:
+        self.check_alive()
+        self._switchboard.send(call)
+
+    def _take(self, report: wire.Report) -> None:
+        match report:
+            case wire.Stepped() | wire.Drafted():
+                if answer := self._answers.get(report.ticket):
+                    answer.value = report.answer
+            case wire.Joined(rank, library):
+                self._joined.add((rank, library))
+            case wire.Started():
+                self.ranks.append(report)
+            case wire.Logged(level, message) if message not in self._logged:
+                self._logged.add(message)
+                logger.log(level, "%s", message)
+            case wire.Failed(_, error_class, message, None):
+                self._stop(message)
+                raise getattr(errors, error_class)(message)
+            case wire.Failed(rank, error_class, message, traceback):
+                if death := self._supervisor.death(_BLAME_SECONDS):
+                    self._fail(f"{death}.")
+                logger.error("In rank %d:\n%s", rank, traceback)
+                self._fail(f"Rank {rank} raised {error_class}: {message.rstrip('.')}.")
+
+    def _fail(self, cause: str) -> NoReturn:
+        self._stop(f"{cause} Every rank has been stopped, so start the engine again.")
+        raise EngineDeadError(self._failure)
+
+    def _stop(self, failure: str) -> None:
+        self._failure = failure
+        self.end_processes()
+        self._disconnect()
+
+
+def _check_split(config: EngineConfig, files: ModelFiles) -> None:
+    """The ranks would refuse it too, but only once all of them had started."""
+    ranks = Ranks(Group(0, config.tensor_parallel_size), Group(0, config.pipeline_parallel_size))
+    build_model(files.config, config.hf_overrides, ranks)
+
+
+def _reserve(config: EngineConfig) -> Machines:
+    if config.distributed_executor_backend != "ray":
+        return ThisMachine(config)
+    if not find_spec("ray"):
+        raise InvalidArgumentError(
+            "distributed_executor_backend='ray' needs Ray: pip install ray. "
+            "On one machine, 'mp' does without it."
+        )
+    from stateline.executor.ray.cluster import RayCluster
+
+    return RayCluster(config)
+
+
+def _seconds(variable: str) -> float:
+    given = os.environ.get(variable) or _DEFAULT_SECONDS[variable]
+    try:
+        seconds = float(given)
+    except ValueError:
+        raise checks.invalid(variable, "a number of seconds", given) from None
+    return checks.number(variable, seconds, low=0, exclude_low=True)

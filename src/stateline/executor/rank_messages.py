@@ -1,0 +1,99 @@
+"""What the engine and its ranks tell each other."""
+
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from stateline.cache.layout import Layout
+from stateline.config.engine import EngineConfig
+from stateline.loading.files import ModelFiles
+from stateline.protocol.serialization import unpacker
+from stateline.protocol.worker_messages import (
+    GrammarBitmask,
+    ModelFacts,
+    ModelRunnerOutput,
+    SchedulerOutput,
+)
+
+Library = Literal["gloo", "NCCL"]
+
+
+class Seat(Struct):
+    """What a rank has of its machine."""
+
+    host: str  # the address that other ranks reach it at
+    gpu: int | None
+    threads: int
+
+
+class Start(Struct, tag=True):
+    config: EngineConfig
+    files: ModelFiles
+    seats: list[Seat]  # by rank: a stage's ranks are neighbours
+    store: str  # where the ranks find each other
+    nccl: bool
+    registered_models: dict[str, str]
+    log_level: int
+    working_folder: Path  # the engine's, for relative paths: Ray starts a rank in its own
+
+
+class Submit(Struct, tag=True):
+    ticket: int
+    plan: SchedulerOutput
+
+
+class Launch(Struct, tag=True):
+    plan: SchedulerOutput
+
+
+class AskDrafts(Struct, tag=True):
+    ticket: int
+
+
+class Sample(Struct, tag=True):
+    ticket: int
+    masks: GrammarBitmask | None
+
+
+class Logged(Struct, tag=True):
+    level: int
+    message: str
+
+
+class Joined(Struct, tag=True):
+    """A rank's first collectives over one library have finished."""
+
+    rank: int
+    library: Library
+
+
+class Started(Struct, tag=True):
+    rank: int
+    facts: ModelFacts
+    layout: Layout
+    pages: int
+
+
+class Stepped(Struct, tag=True):
+    ticket: int
+    answer: ModelRunnerOutput
+
+
+class Drafted(Struct, tag=True):
+    ticket: int
+    answer: dict[int, list[int]]
+
+
+class Failed(Struct, tag=True):
+    rank: int
+    error_class: str
+    message: str
+    traceback: str | None  # None for one of stateline.errors, whose message says it all
+
+
+Call = Start | Submit | Launch | AskDrafts | Sample
+Report = Logged | Joined | Started | Stepped | Drafted | Failed
+
+unpack_call = unpacker(Call)
+unpack_report = unpacker(Report)

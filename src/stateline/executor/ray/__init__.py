@@ -1,0 +1,1 @@
+"""Places ranks on the nodes of a Ray cluster."""

@@ -1,0 +1,1 @@
+"""Renders conversations through a chat template."""

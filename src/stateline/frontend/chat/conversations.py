@@ -1,0 +1,133 @@
+"""Turns conversations into prompts, for `LLM.chat`, the command line and the server alike."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from stateline.config import checks
+from stateline.console import logger
+from stateline.errors import InvalidArgumentError
+from stateline.frontend.chat.boundaries import find_boundaries
+from stateline.frontend.chat.chat_size import ChatSize
+from stateline.frontend.chat.messages import (
+    Message,
+    functions_called,
+    parse_arguments,
+    read_message,
+)
+from stateline.frontend.chat.rendered_chat import RenderedChat
+from stateline.frontend.chat.template_adapters import adapt
+from stateline.frontend.prompts import Prompt, prompt_name, truncated
+from stateline.frontend.tokenization.tokenizer import EncodeOptions, Tokenizer, require_tokenizer
+
+Conversation = Sequence[Mapping[str, Any]]
+
+_MESSAGES = 'a list of messages such as {"role": "user", "content": "Hello"}'
+_AS_RENDERED = EncodeOptions(add_special_tokens=False)  # a template writes its own BOS
+
+
+def render_conversations(
+    messages: object,
+    tokenizer: Tokenizer | None,
+    *,
+    tools: object = None,
+    chat_template: str | None = None,
+    chat_template_kwargs: object = None,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
+    encoding: EncodeOptions = _AS_RENDERED,
+) -> list[Prompt]:
+    """Render one conversation, or each of a list of them."""
+    if not isinstance(chat_template_kwargs, Mapping | None):
+        raise checks.invalid("chat_template_kwargs", "a dict", chat_template_kwargs)
+    options = {
+        "tools": None if tools is None else checks.items("tools", tools, "a list of tools") or None,
+        "chat_template": chat_template,
+        "add_generation_prompt": checks.flag("add_generation_prompt", add_generation_prompt),
+        "continue_final_message": checks.flag("continue_final_message", continue_final_message),
+        **(chat_template_kwargs or {}),
+    }
+    tokenizer = require_chat_template(tokenizer, options["chat_template"])
+    if options["add_generation_prompt"] and options["continue_final_message"]:
+        raise InvalidArgumentError(
+            "continue_final_message=True can't start a new message. "
+            "Pass add_generation_prompt=False too."
+        )
+    options["chat_template"] = tokenizer.template_source(options)
+
+    listed = checks.items("messages", messages, _MESSAGES)
+    conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
+    prompts = [
+        _render(prompt_name(index, len(conversations)), conversation, tokenizer, options, encoding)
+        for index, conversation in enumerate(conversations)
+    ]
+    if options["tools"]:
+        _warn_if_tools_are_unused(options["chat_template"])
+    return prompts
+
+
+def require_chat_template(tokenizer: Tokenizer | None, given: object) -> Tokenizer:
+    tokenizer = require_tokenizer(tokenizer, "A chat")
+    if given is not None:
+        _check_template(checks.text("chat_template", given), tokenizer)
+    elif not tokenizer.has_chat_template:
+        raise InvalidArgumentError(
+            "The tokenizer has no chat template, as is usual for a base model. "
+            "Use generate, an instruction-tuned model, or LLM.chat's chat_template."
+        )
+    return tokenizer
+
+
+def _check_template(template: str, tokenizer: Tokenizer) -> None:
+    """Plain text, such as a path, is a valid template that takes the conversation's place."""
+    if (
+        "{{" not in template
+        and "{%" not in template
+        and template not in tokenizer.chat_template_names
+    ):
+        raise checks.invalid("chat_template", "Jinja source (of a file, pass its text)", template)
+
+
+@cache  # a server would otherwise repeat it for every request
+def _warn_if_tools_are_unused(template: str) -> None:
+    if "tools" not in template:
+        logger.warning(
+            "The chat template doesn't use tools, so the model isn't told of them. "
+            "Use a model or a template that does."
+        )
+
+
+def _render(
+    name: str,
+    conversation: object,
+    tokenizer: Tokenizer,
+    options: Mapping[str, Any],
+    encoding: EncodeOptions,
+) -> Prompt:
+    messages, images = _read_conversation(name, conversation, tokenizer, options)
+    chat = RenderedChat(name, messages, options, tokenizer, encoding)
+    opens_message = not options["continue_final_message"]
+    prompt = Prompt(chat.text, chat.token_ids, images, opens_message=opens_message)
+    if encoding.truncation and len(chat.token_ids) > encoding.truncation.tokens:
+        return truncated(prompt, encoding.truncation, tokenizer)
+    return prompt._replace(boundaries=find_boundaries(chat))
+
+
+def _read_conversation(
+    name: str, conversation: object, tokenizer: Tokenizer, options: Mapping[str, Any]
+) -> tuple[list[Message], tuple[object, ...]]:
+    """Return the messages as the template takes them, and their images."""
+    given = checks.items("A conversation", conversation, _MESSAGES)
+    if not given:
+        raise InvalidArgumentError("A conversation is empty. Give it at least one message.")
+    template, size = options["chat_template"], ChatSize(name, tokenizer)
+    size.add_values([given, options])
+    read = [read_message(message, template) for message in given]
+    messages = [message for message, _ in read]
+    size.check_characters([messages, options])  # now that the images are out of them
+    for function in functions_called(messages):
+        if isinstance(text := function["arguments"], str):
+            size.add_json(text)
+            function["arguments"] = parse_arguments(text)
+    images = tuple(image for _, images in read for image in images)
+    return adapt(messages, tokenizer, template, bool(options["tools"])), images

@@ -1,0 +1,88 @@
+"""A chat as its template renders it, and the tokens of that text."""
+
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+from stateline.errors import InvalidArgumentError
+from stateline.frontend.chat.escaping import Escaper
+from stateline.frontend.chat.messages import Message
+from stateline.frontend.lengths import too_long
+from stateline.frontend.tokenization.tokenizer import EncodeOptions, Tokenizer
+
+_NOT_VARIABLES = ("chat_template", "add_generation_prompt", "continue_final_message")
+
+
+class RenderedChat:
+    """Renders a chat, and encodes it so that its users' text gives no special token.
+
+    Nearly every chat is encoded as the plain text that it is. If a user's text does spell a special
+    token, `messages` and `rendering` hold an `Escaper`'s markers, and `text` is without them.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        messages: list[Message],
+        options: Mapping[str, Any],
+        tokenizer: Tokenizer,
+        encoding: EncodeOptions,
+    ) -> None:
+        self._name, self._options, self._tokenizer = name, options, tokenizer
+        self._escaper: Escaper | None = None
+        self.messages = messages
+        self.text = self.rendering = tokenizer.render_chat(messages, options)
+        # This comes first, so that a chat that is too long is refused before more is spent on it.
+        self.token_ids = self._encode(self.text, encoding)
+        self._escape_if_needed(encoding)
+
+    def count_tokens(self, start: int, end: int) -> int:
+        """Return how many tokens a part of `rendering` has by itself."""
+        options = EncodeOptions(add_special_tokens=False, must_fit=False)
+        return len(self._encode(self.rendering[start:end], options))
+
+    def render_other(self, messages: list[Message]) -> str:
+        """Render other messages in the same way, as a question. Return "" if they are refused."""
+        options = {**self._options, "add_generation_prompt": True, "continue_final_message": False}
+        try:
+            return self._tokenizer.render_chat(messages, options)
+        except InvalidArgumentError:
+            return ""
+
+    def _encode(self, text: str, options: EncodeOptions) -> list[int]:
+        if self._escaper is None:
+            return self._tokenizer.encode_prompt(self._name, text, options)
+        text = self._escaper.with_aliases(text)
+        return self._tokenizer.encode_prompt(self._name, text, options, has_aliases=True)
+
+    def _find_special_tokens(self) -> list[str]:
+        most = self._tokenizer.limits.chat_values
+        matches = self._tokenizer.special_tokens.pattern.finditer(self.text)
+        found = [match[0] for match in islice(matches, most)]
+        if next(matches, None):
+            finding = f"{self._name} spells out over {most:,} special tokens"
+            raise too_long(self._tokenizer.context_length, finding)
+        return found
+
+    def _escape_if_needed(self, encoding: EncodeOptions) -> None:
+        tokenizer, found = self._tokenizer, self._find_special_tokens()
+        template = self._options["chat_template"]
+        escaper = Escaper(tokenizer.special_tokens, template, self.text, set(found))
+        tokenizer.check_characters(f"{self._name}, once escaped,", escaper.marked_length)
+        messages = [escaper.mark_message(message) for message in self.messages]
+        options = {
+            key: value if key in _NOT_VARIABLES else escaper.mark(value)
+            for key, value in self._options.items()
+        }
+        rendering = tokenizer.render_chat(messages, options) if escaper.has_marked else self.text
+        is_forged = escaper.has_marked and escaper.genuine(rendering) != found
+        # A tokenizer that normalises text can make a special token of a look-alike, as a wide "<".
+        if is_forged or self._count_special_ids(encoding) > len(found):
+            self._escaper, self._options, self.messages = escaper, options, messages
+            self.rendering, self.text = rendering, escaper.unmarked(rendering)
+            self.token_ids = self._encode(rendering, encoding)
+
+    def _count_special_ids(self, encoding: EncodeOptions) -> int:
+        added = self._tokenizer.added_ids if encoding.add_special_tokens else ()
+        special_ids = self._tokenizer.special_tokens.ids.difference(added)
+        return sum(map(special_ids.__contains__, self.token_ids))

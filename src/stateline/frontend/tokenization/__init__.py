@@ -1,0 +1,1 @@
+"""Loads a tokenizer, and turns text into token ids and back."""

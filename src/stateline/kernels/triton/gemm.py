@@ -1,0 +1,69 @@
+"""Matrix products: cuBLAS's, except for a few tokens."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from stateline.kernels.triton.common import is_hopper
+from stateline.kernels.triton.skinny_gemm import matrix_vector, thin_product, thin_tiling
+
+_WIDEST_VECTOR = 32768  # a program holds whole rows in its registers
+# Few outputs make too few tiles to fill the card, so each half of the inputs gets tiles of its own.
+_MOST_HALVED_TOKENS = 480
+_MOST_HALVED_OUTPUTS = 384 * 4096
+_MOST_HALVED_ROWS = 8192  # so that 128 tokens are halved, where the rehearsal compiles their norm
+_FEWEST_HALVED_INPUTS = 2048
+
+
+def pack(weight: Tensor) -> Tensor:
+    return weight
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.shape[0] == 1 and x.shape[1] <= _WIDEST_VECTOR:
+        return matrix_vector(x, weight, bias, x.dtype)
+    if _is_tuned(x) and (tiling := thin_tiling(x.shape[0], weight.shape[0])):
+        return thin_product(x, weight, bias, tiling)[0]
+    return F.linear(x, weight, bias)
+
+
+def linear_onto(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    tokens, rows = x.shape[0], weight.shape[0]
+    if tokens == 1 or not _is_tuned(x):
+        return linear(x, weight, None)
+    if tiling := thin_tiling(tokens, rows, may_halve=True):
+        return thin_product(x, weight, None, tiling)
+    if _halving_pays(tokens, *weight.shape):
+        return halved_product(x, weight)
+    return added_product(residual, x, weight)
+
+
+def halved_product(x: Tensor, weight: Tensor) -> Tensor:
+    left, right = (matrix.unflatten(1, (2, -1)).transpose(0, 1) for matrix in (x, weight))
+    return torch.bmm(left, right.mT)
+
+
+def added_product(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """cuBLAS hides the sum behind its arithmetic, and the next norm moves half the bytes."""
+    if residual.dtype == x.dtype:
+        residual.addmm_(x, weight.T)
+    else:
+        torch.addmm(residual, x, weight.T, out_dtype=residual.dtype, out=residual)
+    return x.new_empty(0, *residual.shape)
+
+
+def logits(x: Tensor, weight: Tensor) -> Tensor:
+    if x.shape[0] == 1:
+        return matrix_vector(x, weight, None, torch.float32)
+    if not x.is_cuda or x.dtype == torch.float32:
+        return F.linear(x, weight).float()
+    return torch.mm(x, weight.T, out_dtype=torch.float32)  # unrounded, so ties are rare
+
+
+def _halving_pays(tokens: int, rows: int, width: int) -> bool:
+    few = tokens <= _MOST_HALVED_TOKENS and tokens * rows <= _MOST_HALVED_OUTPUTS
+    return few and rows <= _MOST_HALVED_ROWS and width >= _FEWEST_HALVED_INPUTS and width % 16 == 0
+
+
+def _is_tuned(x: Tensor) -> bool:
+    return x.itemsize == 2 and is_hopper()

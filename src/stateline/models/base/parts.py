@@ -1,0 +1,97 @@
+"""The parts that several architectures describe with the same config keys."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from stateline.layers.attention import AttentionConfig
+from stateline.layers.mamba2 import Mamba2Config
+from stateline.layers.weight import Weight
+from stateline.models.base.hf_config import Config, Key, config_error, divide
+from stateline.models.base.model import HEAD
+
+# transformers saves these names for the kinds of layer that published configs call otherwise.
+SAVED_KINDS = {"linear_attention": "mamba", "full_attention": "attention"}
+
+
+def embedding_and_head(name: str, vocab_size: int, width: int, tied: bool) -> tuple[Weight, Weight]:
+    embedding = Weight({f"{name}.weight": vocab_size}, width)
+    return embedding, embedding if tied else Weight({HEAD: vocab_size}, width)
+
+
+def require_silu(config: Config) -> None:
+    config.refuse_unless("hidden_act", "silu", "swish", feature='activations other than "silu"')
+
+
+def read_attention(
+    config: Config,
+    width: int,
+    default_kv_heads: int | None,
+    *,
+    default_heads: int = 32,
+    default_head_size: int | None = None,
+    head_size_key: Key = "head_dim",
+) -> AttentionConfig:
+    """Without `default_kv_heads`, or with a null in the config, no KV head is shared."""
+    config.refuse_unless("is_causal", True, feature="bidirectional attention")
+    if config.flag("use_sliding_window", True):
+        config.refuse_unless("sliding_window", feature="sliding-window attention")
+
+    heads = config.size("num_attention_heads", default_heads)
+    if default_kv_heads is None or "num_key_value_heads" in config.stored:
+        default_kv_heads = heads
+    kv_heads = config.size("num_key_value_heads", default_kv_heads)
+    divide(heads, kv_heads, "num_attention_heads", "num_key_value_heads")
+    if default_head_size or config.has(head_size_key):
+        head_size = config.size(head_size_key, default_head_size)
+    else:
+        head_size = divide(width, heads, "hidden_size", "num_attention_heads")
+    return AttentionConfig(width, heads, kv_heads, head_size, config.flag("attention_bias", False))
+
+
+def check_mamba_width(inner: int, heads: int, head_size: int) -> None:
+    if heads * head_size != inner:
+        raise config_error(
+            f"{heads} Mamba heads of size {head_size} don't add up to hidden_size times the "
+            f"expansion factor ({inner})"
+        )
+
+
+def read_mamba2(config: Config, width: int, eps: float) -> Mamba2Config:
+    """Mamba-2 in IBM's spelling."""
+    inner = config.size("mamba_expand", 2) * width
+    heads, groups = config.size("mamba_n_heads", 128), config.size("mamba_n_groups", 1)
+    divide(heads, groups, "mamba_n_heads", "mamba_n_groups")
+    head_size = divide(inner, heads, "mamba_expand * hidden_size", "mamba_n_heads")
+    if config.get("mamba_d_head") != "auto":
+        check_mamba_width(inner, heads, config.size("mamba_d_head", head_size))
+    return Mamba2Config(
+        width=width,
+        heads=heads,
+        head_size=head_size,
+        state_size=config.size("mamba_d_state", 256),
+        groups=groups,
+        conv_size=config.size("mamba_d_conv", 4),
+        eps=eps,
+        conv_bias=config.flag("mamba_conv_bias", True),
+        proj_bias=config.flag("mamba_proj_bias", False),
+        dt_limits=config.interval("time_step_limit", (0.0, math.inf)),
+    )
+
+
+def read_layer_kinds(
+    config: Config, key: Key, known: Collection[str], default: Sequence[str]
+) -> list[str]:
+    """A Mamba hybrid's layers, by the names that published configs use."""
+    name = key if isinstance(key, str) else key[0]
+    kinds = [SAVED_KINDS.get(kind, kind) for kind in config.names(key) or default]
+    if unknown := [kind for kind in kinds if kind not in known]:
+        raise config_error(f'{name} holds "{unknown[0]}", but a layer is {" or ".join(known)}')
+    return first_layers(config, kinds, name)
+
+
+def first_layers(config: Config, kinds: list[str], name: str) -> list[str]:
+    """`num_hidden_layers` may cut a list of layers short."""
+    count = config.size("num_hidden_layers", len(kinds))
+    if count > len(kinds):
+        raise config_error(f"num_hidden_layers is {count}, but {name} has only {len(kinds)} layers")
+    return kinds[:count]

@@ -1,0 +1,140 @@
+"""Cuts a whole model down to what one rank holds. See docs/parallelism.md."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from math import gcd
+
+import torch
+from torch import nn
+
+from stateline.distributed import Group, Ranks
+from stateline.errors import InvalidArgumentError
+from stateline.layers.decoder import Decoder, memory_of
+from stateline.layers.linear import Linear
+from stateline.layers.shardable import Shardable
+from stateline.layers.vocab_parallel import VocabParallelEmbedding
+from stateline.layers.weight import Weight, weights_of
+from stateline.models.base.model import Model
+
+
+def shard_model(model: Model, ranks: Ranks) -> Model:
+    """One rank's part of `model`, which is used up. The groups need no processes for this."""
+    if ranks.tensor.size > 1:
+        _split_layers(model, ranks.tensor)
+    if ranks.pipeline.size > 1:
+        model = _cut_stage(model, ranks.pipeline)
+    model.decoder.defer_last_if_tokenwise()
+    return model
+
+
+def tensor_sizes(model: Model, most: int = 64) -> list[int]:
+    """The values of tensor_parallel_size that a whole model can take."""
+    common = gcd(*(count for _, count in _divided(model)))
+    return [size for size in range(1, most + 1) if common % size == 0]
+
+
+def most_stages(model: Model) -> int:
+    """The largest pipeline_parallel_size that a whole model can take."""
+    return 1 if _is_foreign(model.decoder) else len(model.decoder.blocks)
+
+
+def _split_layers(model: Model, group: Group) -> None:
+    if uneven := [f"{count} {what}" for what, count in _divided(model) if count % group.size]:
+        raise InvalidArgumentError(
+            f"tensor_parallel_size={group.size} can't divide the {' or the '.join(uneven)} of "
+            f"this {model.architecture}. The sizes that can are "
+            f"{', '.join(map(str, tensor_sizes(model)))}; pipeline_parallel_size has no such limit."
+        )
+    for layer in _splittable(model.decoder):
+        layer.split(group)
+    for linear in set(_loose_linears(model.decoder)):
+        linear.split_alone(group)
+
+
+def _divided(model: Model) -> list[tuple[str, int]]:
+    return sorted({item for layer in _splittable(model.decoder) for item in layer.divided.items()})
+
+
+def _splittable(decoder: Decoder) -> list[Shardable]:
+    """Inner layers first. What a plug-in's own class may look inside has to stay whole."""
+    layers = list(decoder.modules())
+    exposed = {weight for layer in filter(_is_foreign, layers) for weight in weights_of(layer)}
+    return [
+        layer
+        for layer in reversed(layers)
+        if isinstance(layer, Shardable)
+        and not _is_foreign(layer)
+        and not (isinstance(layer, VocabParallelEmbedding) and layer.table in exposed)
+    ]
+
+
+def _loose_linears(layer: nn.Module, owned: bool = False) -> Iterator[Linear]:
+    """Those that no layer of ours splits."""
+    if type(layer) is Linear and not owned:
+        yield layer
+    owned = (owned or isinstance(layer, Shardable)) and not _is_foreign(layer)
+    for child in layer.children():
+        yield from _loose_linears(child, owned)
+
+
+def _is_foreign(layer: nn.Module) -> bool:
+    return not type(layer).__module__.startswith(("stateline.", "torch."))
+
+
+def _cut_stage(model: Model, stage: Group) -> Model:
+    _check_stages(model, stage.size)
+    decoder, blocks = model.decoder, list(model.decoder.blocks)
+    # A weight that several blocks use, such as a tied head, is held by each stage that needs it.
+    needs = [set(weights_of(block)) for block in blocks]
+    needs[0] |= {decoder.embedding, *(weights_of(decoder.encoder) if decoder.encoder else ())}
+    needs[-1] |= {
+        decoder.head,
+        *weights_of(decoder.final_norm),
+        *filter(None, [decoder.logit_bias]),
+    }
+    stages = [slice(*ends) for ends in pairwise(_balanced_cuts(needs, stage.size))]
+    own = stages[stage.rank]
+
+    held = set().union(*needs[own])
+    elsewhere = [weight for weight in weights_of(decoder) if weight not in held]
+    for weight in elsewhere:
+        weight.drop()
+    decoder.keep_stage(stage, own, carries_embedded=any(map(_reads_embedded, decoder.modules())))
+    stage_memory = [memory_of(nn.ModuleList(blocks[part])) for part in stages]
+    return replace(model, elsewhere=elsewhere, stage_memory=stage_memory)
+
+
+def _check_stages(model: Model, count: int) -> None:
+    if _is_foreign(model.decoder):
+        raise InvalidArgumentError(
+            f"{model.architecture} has a Decoder of its own, {type(model.decoder).__name__}, which "
+            "can't be cut into stages. Leave pipeline_parallel_size at 1."
+        )
+    if count > (most := most_stages(model)):
+        raise InvalidArgumentError(
+            f"pipeline_parallel_size={count} is more than the {most} blocks of this "
+            f"{model.architecture}, and each stage needs one. The sizes from 1 to {most} work."
+        )
+
+
+def _reads_embedded(layer: nn.Module) -> bool:
+    return getattr(layer, "reads_embedded", False) or _is_foreign(layer)
+
+
+def _balanced_cuts(needs: Sequence[set[Weight]], stages: int) -> list[int]:
+    """The bounds of runs of blocks, with the fewest bytes in the largest, and then in the next."""
+    sizes = {weight: weight.nbytes(torch.bfloat16) for weight in set().union(*needs)}
+    # For each number of blocks so far: its stages' bytes, largest first, and their bounds.
+    best: dict[int, tuple[list[int], list[int]]] = {0: ([], [0])}
+    for _ in range(stages):
+        earlier, best = best, {}
+        for start, (loads, cuts) in earlier.items():
+            held: set[Weight] = set()
+            load = 0
+            for end, needed in enumerate(needs[start:], start + 1):
+                load += sum(sizes[weight] for weight in needed - held)
+                held |= needed
+                option = sorted([*loads, load], reverse=True), [*cuts, end]
+                best[end] = min(best.get(end, option), option)
+    return best[len(needs)][1]

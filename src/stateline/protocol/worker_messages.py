@@ -1,0 +1,142 @@
+"""What the scheduler and the worker tell each other. Plain data, so it can cross processes."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from stateline.sampling_params import SamplingParams
+
+
+class TokenLogprobs(NamedTuple):
+    """Log-probabilities at one position."""
+
+    token_id: int
+    logprob: float
+    rank: int  # 1 is the likeliest
+    top_token_ids: list[int]  # likeliest first; may include `token_id`
+    top_logprobs: list[float]
+    top_ranks: list[int] | None = None  # given if the request listed the tokens, in any order
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class EncoderInput:
+    """One image or source text. Inputs that a position sees together must be neighbours."""
+
+    data: dict[str, np.ndarray]  # only the model's encoder looks inside
+    length: int  # the keys that it leaves in the cross-attention memory
+    first_position: int = 0  # the first of the sequence's positions that sees it
+    end_position: int | None = None  # the first that no longer does; None for never
+    digest: bytes = b""  # of the data, which `of` works out
+
+    @classmethod
+    def of(
+        cls, data: dict[str, np.ndarray], length: int, first: int = 0, end: int | None = None
+    ) -> "EncoderInput":
+        digest = hashlib.sha256()
+        for array in data.values():
+            digest.update(repr(array.shape).encode())
+            digest.update(np.ascontiguousarray(array).data)
+        return cls(data, length, first, end, digest.digest())
+
+
+class CachedEncoderOutput(NamedTuple):
+    """Where the cache has an encoder input's keys and values, or wants them."""
+
+    pages: list[int]  # empty if it has no room
+    filled: bool
+
+
+@dataclass(slots=True)
+class NewSequence:
+    """Gives a sequence one of the worker's rows, where it starts from `position`."""
+
+    row: int
+    state_pages: list[int]
+    params: SamplingParams
+    seed: int
+    token_ids: list[int]  # the prompt, and after a preemption the output so far
+    prompt_length: int
+    stop_token_ids: frozenset[int]
+    cross_pages: list[int] = field(default_factory=list)
+    encoder_inputs: tuple[EncoderInput, ...] = ()
+    kept_inputs: list[CachedEncoderOutput] = field(default_factory=list)
+    position: int = 0
+    max_length: int = 2**31 - 1
+
+
+@dataclass(slots=True)
+class PrefillChunk:
+    """Tokens that the host knows, to be computed from position `start`."""
+
+    row: int
+    start: int
+    token_ids: list[int]
+    samples: bool  # whether the sequence has caught up, so that a new token follows
+    targets: list[int]  # prompt tokens to score; the first follows `token_ids[first_scored]`
+    first_scored: int
+
+
+class PageAssignment(NamedTuple):
+    row: int
+    first_index: int
+    pages: list[int]
+
+
+@dataclass(slots=True)
+class SchedulerOutput:
+    admissions: list[NewSequence] = field(default_factory=list)
+    kv_pages: list[PageAssignment] = field(default_factory=list)
+    # Rows that continue from their last sampled token, which the host may not have seen yet.
+    decode_rows: list[int] = field(default_factory=list)
+    # Each one's position and token. Only a pipeline needs them, whose last stage alone samples.
+    last_tokens: list[tuple[int, int]] = field(default_factory=list)
+    query_len: int = 1  # the most tokens of each of those rows: its last one, and then drafts
+    chunks: list[PrefillChunk] = field(default_factory=list)
+    # Pages to copy, as (source, target): from the cache before the pass, and to it afterwards.
+    restores: list[tuple[int, int]] = field(default_factory=list)
+    saves: list[tuple[int, int]] = field(default_factory=list)
+
+
+class GrammarBitmask(NamedTuple):
+    """What grammars allow in a step. It follows the plan, since it depends on the step before."""
+
+    first_lines: dict[int, int]  # by row; one that verifies drafts has the step's width of lines
+    bits: np.ndarray  # [line, byte]: bit t % 8 of byte t // 8 allows token t
+
+
+@dataclass(slots=True)
+class ModelRunnerOutput:
+    """Everything is keyed by row."""
+
+    token_ids: dict[int, list[int]]  # the accepted drafts, and then one more
+    logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    drafted: dict[int, int] = field(default_factory=dict)  # how many were proposed, even if none
+    failed: set[int] = field(default_factory=set)  # their logits had a NaN or an infinity
+    seconds: float | None = None  # taken only where speculation needs it
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFacts:
+    """What the worker found out while it started."""
+
+    architecture: str
+    device: str  # "cpu", or "cuda:0"
+    device_name: str
+    dtype: str
+    state_dtype: str
+    vocab_size: int
+    max_model_len: int | None  # None: no limit
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    weight_bytes: int
+    # The parameters of the blocks, with a shared one counted for each use, and every expert.
+    block_parameters: int
+    head_parameters: int
+    state_bytes: int  # one sequence's recurrent checkpoint, without its ring
+    kv_bytes_per_token: int
+    attention_width: int  # query heads times head size, summed over the layers
+    max_encoder_inputs: int = 0  # images or source texts in one request
+    uses_graphs: bool = False

@@ -1,5 +1,0 @@
-"""`stateline run-batch`: answers a file of requests in OpenAI's batch format, and resumes."""
-
-from stateline.server.batch.run import run_batch
-
-__all__ = ["run_batch"]

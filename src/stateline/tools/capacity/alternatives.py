@@ -1,0 +1,117 @@
+"""Finds the smallest set-ups that a model fits in."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import ceil
+
+from stateline.config.engine import EngineConfig
+from stateline.loading.files import ModelFiles
+from stateline.models import most_stages, tensor_sizes
+from stateline.quantization.declaring import Fp8Model
+from stateline.tools.capacity.budget import Budget, draw_up, whole_model
+from stateline.worker.startup.placement import weight_bytes
+
+MOST_GPUS = 64
+SMALL_STEP = 1536  # tokens: the server's default, which needs less working memory than LLM's
+_GPUS_TO_A_MACHINE = 8  # layers are split only within one, where the links are fast
+_USEFUL_LENGTH = 4096
+
+
+def smallest_set_ups(failed: Budget, files: ModelFiles, gpu_bytes: int) -> list[Budget]:
+    """With and without FP8: those with the fewest GPUs, and those with the least offload."""
+    search, asked = _Search(failed, files, gpu_bytes), failed.config
+    configs = [asked]
+    if not (asked.quantization or isinstance(whole_model(asked, files), Fp8Model)):
+        configs.append(replace(asked, quantization="fp8"))
+    found = search.shorter() + search.smaller_steps()
+    for config in configs:
+        on_gpus = search.more_gpus(config)
+        found += on_gpus + search.offloading(config)
+        # Offload is also offered on the largest usual number of GPUs that is too few without it.
+        between = range(gpus(config) + 1, gpus(on_gpus[0].config) if on_gpus else MOST_GPUS + 1)
+        if usual := [s for s in search.splits(config) if gpus(s) in between and _is_usual(gpus(s))]:
+            found += search.offloading(usual[-1])
+    unique = {repr(budget.config): budget for budget in found}
+    return sorted(unique.values(), key=lambda b: (gpus(b.config), b.config.cpu_offload_gb))
+
+
+def useful_length(budget: Budget) -> int:
+    """A set-up is offered only if it holds a sequence of this length."""
+    usual = min(_USEFUL_LENGTH, budget.limits.max_model_len or _USEFUL_LENGTH)
+    return budget.config.max_model_len or usual
+
+
+def gpus(config: EngineConfig) -> int:
+    return config.tensor_parallel_size * config.pipeline_parallel_size
+
+
+def _is_usual(count: int) -> bool:
+    return count in (1, 2, 4) or count % _GPUS_TO_A_MACHINE == 0
+
+
+class _Search:
+    def __init__(self, failed: Budget, files: ModelFiles, gpu_bytes: int) -> None:
+        self.failed = failed
+        self.files = files
+        self.gpu_bytes = gpu_bytes
+        self.length = useful_length(failed)
+        whole = whole_model(failed.config, files)
+        self.tensor_sizes = tensor_sizes(whole, _GPUS_TO_A_MACHINE)
+        self.most_stages = most_stages(whole)
+
+    def shorter(self) -> list[Budget]:
+        """If `max_model_len` is all that is in the way."""
+        if not self.failed.config.max_model_len:
+            return []
+        free = self._draw_up(replace(self.failed.config, max_model_len=None))
+        if free.problem:
+            return []
+        return [self._draw_up(replace(free.config, max_model_len=free.limits.max_model_len))]
+
+    def smaller_steps(self) -> list[Budget]:
+        if self.failed.limits.max_num_batched_tokens <= SMALL_STEP:
+            return []
+        budget = self._draw_up(replace(self.failed.config, max_num_batched_tokens=SMALL_STEP))
+        return [budget] if self._serves(budget) else []
+
+    def splits(self, config: EngineConfig) -> Iterator[EngineConfig]:
+        """For each number of GPUs, the split with the fewest stages."""
+        for count in range(1, MOST_GPUS + 1):
+            size = max(size for size in self.tensor_sizes if count % size == 0)
+            if (stages := count // size) <= min(self.most_stages, _GPUS_TO_A_MACHINE):
+                yield replace(config, tensor_parallel_size=size, pipeline_parallel_size=stages)
+
+    def more_gpus(self, config: EngineConfig) -> list[Budget]:
+        """The fewest that serve without offload, and the fewest of a usual number."""
+        config = replace(config, cpu_offload_gb=0.0)
+        found: list[Budget] = []
+        weights = weight_bytes(whole_model(config, self.files), self.failed.dtype)
+        for split in self.splits(config):
+            usual = _is_usual(gpus(split))
+            hopeful = weights < gpus(split) * self.failed.allowance and (usual or not found)
+            if hopeful and self._serves(budget := self._draw_up(split)):
+                found.append(budget)
+                if usual:
+                    break
+        return found
+
+    def offloading(self, config: EngineConfig) -> list[Budget]:
+        """The fewest whole GiB. The slots grow with it, so it may take several tries."""
+        amount = 0.0
+        while not self._serves(budget := self._draw_up(replace(config, cpu_offload_gb=amount))):
+            stage = max(budget.stages, key=lambda stage: stage.needed)
+            if stage.offloaded < amount * 2**30:  # nothing is left to offload
+                return []
+            sequence = stage.layout.sequence_pages(self.length) * stage.layout.page_bytes
+            lacking = stage.needed + (config.kv_cache_memory_bytes or sequence) - budget.allowance
+            if config.kv_cache_memory_bytes and lacking <= 0:  # offload can't enlarge that arena
+                return []
+            amount += max(ceil(lacking / 2**30), 1)
+        return [budget]
+
+    def _draw_up(self, config: EngineConfig) -> Budget:
+        return draw_up(config, self.files, self.gpu_bytes)
+
+    def _serves(self, budget: Budget) -> bool:
+        """The engine cuts `max_model_len` to what fits beside an image or an encoder's input."""
+        return not budget.problem and (budget.limits.max_model_len or self.length) >= self.length

@@ -1,0 +1,85 @@
+"""Where transformers departs from a model's authors, and how it is brought back to them.
+
+Each function returns a sentence for every correction that it made.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from stateline.tools.verify.reference import IncomparableError
+
+_SCAN_CHUNK = 32  # it changes no result, and transformers' scan needs memory by its square
+_NEMO_SHARES = ("rope_percent", "rope_percentage", "rotary_percent", "rotary_percentage")
+
+
+class GroupedGatedNorm(nn.Module):
+    def __init__(self, original: Any, groups: int) -> None:
+        super().__init__()
+        self.weight = original.weight
+        self.variance_epsilon = original.variance_epsilon
+        self.groups = groups
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        grouped = (x.float() * F.silu(gate.float())).unflatten(-1, (self.groups, -1))
+        normed = F.rms_norm(grouped, grouped.shape[-1:], eps=self.variance_epsilon)
+        return self.weight * normed.flatten(-2).to(self.weight.dtype)
+
+
+def correct_config(config: Any, stored: Mapping[str, Any]) -> list[str]:
+    """`config` is transformers' reading of the `stored` one."""
+    made = []
+    if config.model_type == "zamba2" and config.use_long_context and config.use_mem_rope:
+        size = config.attention_head_dim
+        config.rope_parameters["rope_theta"] *= 8 ** (size / (size - 2))
+        made.append("use_long_context raises RoPE's base, as in Zyphra's code.")
+    if config.model_type == "nemotron":
+        if stored.get("kv_channels") and not stored.get("head_dim"):
+            config.head_dim = stored["kv_channels"]
+            made.append("kv_channels is read as the head size.")
+        shares = [key for key in _NEMO_SHARES if stored.get(key)]
+        spelt_out = {**stored, **(stored.get("rope_parameters") or {})}.get("partial_rotary_factor")
+        if shares and not spelt_out:
+            config.rope_parameters["partial_rotary_factor"] = stored[shares[0]]
+            made.append(f"{shares[0]} is read as the share of a head that RoPE rotates.")
+    if config.model_type == "mllama":
+        vision = config.vision_config
+        if 0 in vision.intermediate_layers_indices:
+            raise IncomparableError("transformers can't tap the input of the first vision layer.")
+        vision.intermediate_layers_indices = [at - 1 for at in vision.intermediate_layers_indices]
+        made.append("The vision tower's intermediate layers give their inputs, as in Meta's code.")
+    return made
+
+
+def correct_model(model: Any) -> list[str]:
+    made, model_type = [], model.config.model_type
+    mixers = [module for module in model.modules() if hasattr(module, "n_groups")]
+    for mixer in mixers:
+        mixer.chunk_size = _SCAN_CHUNK
+    if model_type in ("zamba2", "nemotron_h") and mixers:
+        for mixer in mixers:
+            mixer.time_step_limit = getattr(model.config, "time_step_limit", None) or (0, math.inf)
+        made.append("Mamba-2's dt has no floor at time_step_min, as in the authors' code.")
+    elif any(mixer.n_groups > 1 for mixer in mixers):
+        for mixer in mixers:
+            mixer.norm = GroupedGatedNorm(mixer.norm, mixer.n_groups)
+        made.append("Mamba-2's gated norm takes each group by itself, as in the authors' code.")
+    if model_type == "mllama":
+        for layer in model.modules():
+            if hasattr(layer, "cross_attn"):
+                _silence_tokens_that_see_nothing(layer)
+        made.append("A token that sees no image gets nothing from cross layers, as in Meta's code.")
+    return made
+
+
+def _silence_tokens_that_see_nothing(layer: Any) -> None:
+    sees: list[Tensor] = []
+
+    def note(_: nn.Module, __: object, named: dict[str, Any]) -> None:
+        sees[:] = [named["full_text_row_masked_out_mask"][:, 0]]
+
+    layer.register_forward_pre_hook(note, with_kwargs=True)
+    layer.cross_attn.register_forward_hook(lambda _, __, out: (out[0] * sees[0], *out[1:]))

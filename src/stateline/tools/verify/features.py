@@ -1,0 +1,124 @@
+"""Runs the cases again with one of the engine's features switched on at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from stateline.config.engine import EngineConfig, SpeculativeConfig
+from stateline.console import logger
+from stateline.errors import InvalidArgumentError
+from stateline.protocol.worker_messages import ModelFacts
+from stateline.tools.verify.noise import coarsest
+from stateline.tools.verify.probe import Case, Probe
+from stateline.tools.verify.trace import Trace
+
+BATCH = 4  # fewer than there are cases, so that one starts while others decode
+CHUNK_TOKENS = 13  # shares no factor with the ring, a page or the scan's chunk
+NGRAMS = SpeculativeConfig(drafts=4, shortest_ngram=1, longest_ngram=3, adaptive=False)
+
+_OFF = "the flags switch it off"
+
+
+@dataclass
+class Variant:
+    name: str
+    note: str
+    traces: list[Trace] = field(default_factory=list)  # none if it couldn't be run
+    precision: str = "float32"
+
+
+def plainest(config: EngineConfig) -> EngineConfig:
+    """What everything is compared with: no graphs, no reuse and no drafts."""
+    return replace(
+        config,
+        enforce_eager=True,
+        enable_prefix_caching=False,
+        speculative_config=None,
+        max_num_seqs=config.max_num_seqs or BATCH,
+    )
+
+
+def precision_of(probe: Probe) -> str:
+    facts = probe.facts
+    if probe.config.quantization or probe.is_stored_quantised:
+        return "fp8"
+    return coarsest(facts.dtype, facts.state_dtype) if facts.state_bytes else facts.dtype
+
+
+def on_the_same_engine(plain: Probe, cases: Sequence[Case]) -> Iterator[Variant]:
+    yield Variant("repeated", "in memory that others have used", plain.alone(cases[::-1])[::-1])
+    if (batch := plain.facts.max_num_seqs) == 1:
+        yield Variant("batched", "only one sequence runs at a time")
+    else:
+        yield Variant("batched", f"{min(batch, len(cases))} at a time", plain.together(cases))
+
+
+def on_other_engines(
+    config: EngineConfig, plain: EngineConfig, facts: ModelFacts, cases: Sequence[Case]
+) -> Iterator[Variant]:
+    """`config` is the user's, and `facts` are those of the `plain` engine."""
+    with _start("chunked prompts", replace(plain, max_num_batched_tokens=CHUNK_TOKENS)) as probe:
+        yield Variant("chunked", f"{CHUNK_TOKENS} tokens a step", probe.alone(cases))
+
+    usual = replace(plain, enforce_eager=config.enforce_eager)
+    if obstacle := _obstacle_to_graphs(config, facts):
+        yield Variant("graphs", obstacle)
+    else:
+        with _start("CUDA graphs", usual) as probe:
+            if probe.facts.uses_graphs:
+                yield Variant("graphs", "in a batch", probe.together(cases))
+            else:
+                yield Variant("graphs", "they can't hold gloo's collectives")
+
+    if config.enable_prefix_caching:
+        # With the user's drafts, since faults hide where features meet.
+        yield _cached(replace(usual, speculative_config=config.speculative_config), cases)
+    else:
+        yield Variant("cached", _OFF)
+    yield _speculative(
+        replace(usual, speculative_config=config.speculative_config or NGRAMS), cases
+    )
+
+
+def against(others: Mapping[str, EngineConfig], cases: Sequence[Case]) -> Iterator[Variant]:
+    for flags, config in others.items():
+        with _start(flags, replace(config, max_num_seqs=config.max_num_seqs or BATCH)) as probe:
+            if not all(probe.holds(case) for case in cases):
+                raise InvalidArgumentError(
+                    f'The engine of --against "{flags}" has no room for the prompts or their '
+                    "images. Put --max-model-len and --limit-mm-per-prompt outside --against."
+                )
+            yield Variant(f"against {flags}", "", probe.together(cases), precision_of(probe))
+
+
+def _obstacle_to_graphs(config: EngineConfig, facts: ModelFacts) -> str | None:
+    if facts.device == "cpu":
+        return "they need a GPU"
+    if config.kernels == "torch":
+        return "they need the Triton kernels"
+    return _OFF if config.enforce_eager else None
+
+
+def _cached(config: EngineConfig, cases: Sequence[Case]) -> Variant:
+    with _start("prefix reuse", replace(config, enable_prefix_caching=True)) as probe:
+        probe.together(cases, score_prompts=False)
+        before = probe.count("prefix_cache_hits")
+        traces = probe.together(cases, score_prompts=False)  # what is scored is never reused
+        hits = probe.count("prefix_cache_hits") - before
+    if not hits:
+        return Variant("cached", "no prefix was reused")
+    return Variant("cached", f"{hits:,} tokens reused", traces)
+
+
+def _speculative(config: EngineConfig, cases: Sequence[Case]) -> Variant:
+    with _start("speculation", config) as probe:
+        traces = probe.together(cases, score_prompts=False)
+        drafted = probe.count("spec_decode_num_draft_tokens")
+        accepted = probe.count("spec_decode_num_accepted_tokens")
+    if not drafted:
+        return Variant("speculative", "no token was drafted")
+    return Variant("speculative", f"{accepted:,} of {drafted:,} drafts accepted", traces)
+
+
+def _start(what: str, config: EngineConfig) -> Probe:
+    logger.info("Running with %s", what)
+    return Probe(config)

@@ -1,0 +1,129 @@
+"""An engine that decodes greedily, and returns traces."""
+
+import gc
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stateline.config.arguments import Settings
+from stateline.config.engine import EngineConfig
+from stateline.console import logger
+from stateline.entrypoints.llm_engine import LLMEngine
+from stateline.frontend.prompts import Prompt
+from stateline.frontend.request_state import RequestState
+from stateline.layers.decoder import Decoder
+from stateline.models.base.hf_config import Config
+from stateline.outputs import Logprob, RequestOutput
+from stateline.quantization.scheme import read_scheme
+from stateline.sampling_params import SamplingParams
+from stateline.tools.verify.taps import Taps
+from stateline.tools.verify.trace import TOP, Top, Trace
+from stateline.worker.worker import Worker
+
+
+class Case(NamedTuple):
+    prompt: Prompt  # already through a reader, but with its images as they were given
+    length: int  # of the output
+
+
+class Probe(LLMEngine):
+    """Use it in a `with`, which frees the model's memory for whatever comes next."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        with _only_warnings():  # a start-up report for each of several engines would drown the rest
+            super().__init__(Settings(config, skip_tokenizer_init=True))
+        self.config = config
+
+    def __enter__(self) -> "Probe":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del self._engine
+
+    @property
+    def decoder(self) -> Decoder | None:
+        """None if the layers are in other processes."""
+        worker = self._engine.worker
+        return worker.model.decoder if isinstance(worker, Worker) else None
+
+    @property
+    def is_stored_quantised(self) -> bool:
+        return read_scheme(Config(self._files.config, self.config.hf_overrides)) is not None
+
+    def holds(self, case: Case) -> bool:
+        """Whether a case that was made for another engine is within this one's limits."""
+        limit, (prompt, length) = self.facts.max_model_len, case
+        fits = limit is None or len(prompt.token_ids) + length <= limit
+        return fits and len(prompt.encoder_inputs) <= self.facts.max_encoder_inputs
+
+    def count(self, metric: str) -> int:
+        return int(sum(each.value for each in self.metrics() if each.name == f"vllm:{metric}"))
+
+    def together(self, cases: Sequence[Case], *, score_prompts: bool = True) -> list[Trace]:
+        top = min(TOP, self.facts.vocab_size)
+        jobs = []
+        for prompt, length in cases:
+            params = SamplingParams(
+                temperature=0,
+                max_tokens=length,
+                ignore_eos=True,
+                logprobs=top,
+                prompt_logprobs=top if score_prompts else None,
+            )
+            jobs.append(RequestState(str(next(self._job_ids)), prompt, params, None))
+        self.run(jobs)
+        return [_trace(job.output, top) for job in jobs]
+
+    def alone(self, cases: Sequence[Case]) -> list[Trace]:
+        return [trace for case in cases for trace in self.together([case])]
+
+    def tapped(self, case: Case, forced: Sequence[Tensor] = ()) -> Trace:
+        """With each layer's input, if the layers are in this process."""
+        if self.decoder is None:
+            return self.together([case])[0]
+        taps = Taps(self.decoder)
+        with taps.attached(forced):
+            (trace,) = self.together([case])
+        tokens = len(case.prompt.token_ids) + len(trace.chosen) - 1  # a failure is seen a step late
+        trace.streams = [stream[:tokens] for stream in taps.streams()]
+        trace.encoded = taps.encoded()
+        return trace
+
+
+def release_memory() -> None:
+    """Until then, a GPU counts the memory of a model that is gone as used."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _trace(output: RequestOutput, count: int) -> Trace:
+    (completion,) = output.outputs
+    positions = [*(output.prompt_logprobs or ()), *(completion.logprobs or ())]
+    rows = [_likeliest(entries, count) for entries in positions if entries is not None]
+    chosen = completion.token_ids
+    if completion.finish_reason == "error":  # it ends with NaN, so that its layers are judged
+        chosen = [*chosen, 0]
+        scored = 0 if output.prompt_logprobs is None else len(output.prompt_token_ids) - 1
+        rows += [(list(range(count)), [math.nan] * count)] * (scored + len(chosen) - len(rows))
+    token_ids, logprobs = zip(*rows, strict=True)
+    return Trace(chosen, Top(torch.tensor(token_ids), torch.tensor(logprobs)))
+
+
+def _likeliest(entries: dict[int, Logprob], count: int) -> tuple[list[int], list[float]]:
+    token_ids = sorted(entries, key=lambda token_id: -entries[token_id].logprob)[:count]
+    return token_ids, [entries[token_id].logprob for token_id in token_ids]
+
+
+@contextmanager
+def _only_warnings() -> Iterator[None]:
+    level = logger.level
+    logger.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,227 @@
+"""transformers as the reference. It runs with no cache, since several of its caches are wrong."""
+
+import copy
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from stateline.frontend.prompts import Prompt
+from stateline.loading.files import ModelFiles
+from stateline.loading.formats import StoredTensor
+from stateline.loading.hub import first_line
+from stateline.tools.verify import noise
+from stateline.tools.verify.corrections import correct_config, correct_model
+from stateline.tools.verify.reference import IncomparableError, Reference
+from stateline.tools.verify.trace import TOP, Top, Trace
+from stateline.tools.verify.translation import translate_mamba_name
+
+_FINAL_NORMS = ("norm", "norm_f", "final_layernorm")
+_MAMBAS = ("mamba", "falcon_mamba", "mamba2")
+KERNEL_PACKAGES = ("fla", "mamba_ssm", "causal_conv1d")
+
+
+def knows(model_type: object) -> bool:
+    return model_type in transformers.CONFIG_MAPPING
+
+
+class TransformersReference(Reference):
+    def __init__(
+        self,
+        files: ModelFiles,
+        config: dict[str, Any],
+        list_tensors: Callable[[], list[StoredTensor]],
+        device: str,
+    ) -> None:
+        self.name = f"transformers {transformers.__version__}"
+        self._files = files
+        self._config = config
+        self._list_tensors = list_tensors
+        self._device = device
+        self._model: Any = None
+
+    def load(self, precision: str) -> nn.Module:
+        with _guarded("load"), _without_kernel_packages():
+            reader = transformers.CONFIG_MAPPING[self._config["model_type"]]
+            config = reader.from_dict(copy.deepcopy(self._config))
+            corrected = correct_config(config, self._config)
+            model, report = _model_class(config).from_pretrained(
+                None,
+                config=config,
+                state_dict=self._read_weights(),
+                dtype=getattr(torch, noise.working_dtype(precision)),
+                output_loading_info=True,
+            )
+            if missing := sorted(set(report["missing_keys"]) - {"final_logits_bias"}):
+                raise IncomparableError(
+                    f"transformers finds no weights for {missing[0]} and {len(missing) - 1} more, "
+                    "and would leave them random. Save the model under its usual names."
+                )
+            self.corrections = corrected + correct_model(model)
+            self._model = model.to(self._device).eval().requires_grad_(False)
+            if precision == "fp8":
+                _round_to_fp8(model)
+        return model
+
+    def unload(self) -> None:
+        self._model = None
+
+    def run(self, prompt: Prompt, output: list[int], forced: Sequence[Tensor] = ()) -> Trace:
+        streams: dict[int, Tensor] = {}
+        encoded: list[Tensor] = []
+
+        def tap(index: int, _: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            streams[index] = given[0][0].cpu()
+            return (forced[index][None].to(given[0]), *given[1:]) if forced else given
+
+        # cuDNN would convolve float32 in TF32.
+        with _guarded("run"), ExitStack() as hooks, torch.backends.cudnn.flags(enabled=False):
+            entrances = _entrances(self._model)
+            if forced and len(forced) != len(entrances):
+                raise IncomparableError(
+                    f"transformers reads the config as {len(entrances) - 1} layers, and Stateline "
+                    f"as {len(forced) - 1}. Put hf_overrides into config.json."
+                )
+            for index, entrance in enumerate(entrances):
+                hooks.enter_context(entrance.register_forward_pre_hook(partial(tap, index)))
+            if encoder := _end_of_encoder(self._model):
+                hooks.enter_context(
+                    encoder.register_forward_hook(lambda *it: encoded.append(it[2]))
+                )
+            inputs = self._inputs(prompt, prompt.token_ids + output[:-1])
+            on_device = {name: tensor.to(self._device) for name, tensor in inputs.items()}
+            logprobs = self._model(**on_device, use_cache=False).logits[0].float().log_softmax(1)
+
+        top = logprobs.topk(min(TOP, logprobs.shape[1]))
+        return Trace(
+            logprobs[-len(output) :].argmax(1).tolist(),
+            Top(top.indices.cpu(), top.values.cpu()),
+            _with_skipped_layers(streams, forced),
+            _without_padding(encoded[0], prompt) if encoded else None,
+        )
+
+    def _read_weights(self) -> dict[str, Tensor]:
+        """From the engine's own files, which transformers might not choose or find."""
+        rename = translate_mamba_name if self._config["model_type"] in _MAMBAS else str
+        return {rename(each.name): each.read() for each in self._list_tensors()}
+
+    def _inputs(self, prompt: Prompt, token_ids: list[int]) -> dict[str, Tensor]:
+        tokens = torch.tensor([token_ids])
+        if prompt.source:
+            return {
+                "input_ids": torch.tensor([prompt.source.token_ids]),
+                "decoder_input_ids": tokens,
+            }
+        images = self._image_inputs(prompt, len(token_ids)) if prompt.images else {}
+        return {"input_ids": tokens, **images}
+
+    def _image_inputs(self, prompt: Prompt, length: int) -> dict[str, Tensor]:
+        from transformers.models.mllama.processing_mllama import get_cross_attention_token_mask
+
+        from stateline.frontend.multimodal.images import read_image
+
+        settings = self._files.image_processor_config or {}
+        processor: Any = transformers.MllamaImageProcessorPil.from_dict(settings)
+        pictures = [read_image("An image", given) for given in prompt.images]
+        inputs = dict(processor([pictures], return_tensors="pt"))
+        (tile_counts,) = inputs.pop("num_tiles")
+        mask = torch.zeros(1, length, *inputs["aspect_ratio_mask"].shape[1:])
+        mark = self._model.config.image_token_index
+        for image, (first, end) in enumerate(
+            get_cross_attention_token_mask(prompt.token_ids, mark)
+        ):
+            # The output sees what the end of the prompt does.
+            end = length if end in (-1, len(prompt.token_ids)) else end
+            mask[0, first:end, image, : tile_counts[image]] = 1
+        return inputs | {"cross_attention_mask": mask}
+
+
+def _model_class(config: Any) -> Any:
+    if config.is_encoder_decoder:
+        return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
+    if hasattr(config, "vision_config"):
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def _entrances(model: Any) -> list[nn.Module]:
+    """The modules whose first arguments are a trace's streams."""
+    if model.config.is_encoder_decoder:  # each of its layers ends in the norm that ours begin with
+        decoder = model.base_model.decoder
+        return [decoder.layernorm_embedding, *(layer.final_layer_norm for layer in decoder.layers)]
+    trunk = getattr(model.base_model, "language_model", model.base_model)
+    (final_norm,) = (getattr(trunk, name) for name in _FINAL_NORMS if hasattr(trunk, name))
+    return [*trunk.layers, final_norm]
+
+
+def _end_of_encoder(model: Any) -> nn.Module | None:
+    if model.config.is_encoder_decoder:
+        return model.base_model.encoder.layers[-1].final_layer_norm
+    return getattr(model.base_model, "multi_modal_projector", None)
+
+
+def _with_skipped_layers(streams: dict[int, Tensor], forced: Sequence[Tensor]) -> list[Tensor]:
+    """Without an image Mllama skips its cross layers, so each passes on just what it was given."""
+    for index in reversed(range(len(forced))):
+        if index not in streams:
+            streams[index], streams[index + 1] = streams[index + 1], forced[index]
+    return [streams[index] for index in sorted(streams)]
+
+
+def _without_padding(encoded: Tensor, prompt: Prompt) -> Tensor:
+    inputs = prompt.encoder_inputs
+    padded = encoded.reshape(len(inputs), -1, encoded.shape[-1]).cpu()
+    return torch.cat([rows[: given.length] for rows, given in zip(padded, inputs, strict=True)])
+
+
+def _round_to_fp8(model: nn.Module) -> None:
+    """The products inside layers, with stacked experts among them."""
+    products = []
+    for name, module in model.named_modules():
+        if ".layers." in name and (isinstance(module, nn.Linear) or name.endswith(".experts")):
+            products.append(module)
+            for weight in module.parameters(recurse=False):
+                if weight.dim() > 1:
+                    weight.data = noise.round_to_fp8(weight.data)
+    noise.round_inputs_to_fp8(products)
+
+
+@contextmanager
+def _without_kernel_packages() -> Iterator[None]:
+    """A model's file binds them as it is imported. They fail on a CPU, and round more on a GPU."""
+    hidden = [name for name in KERNEL_PACKAGES if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+@contextmanager
+def _guarded(activity: str) -> Iterator[None]:
+    """Keeps transformers quiet, and turns its failures into a reason."""
+    log = transformers.utils.logging
+    verbosity, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except IncomparableError:
+        raise
+    except Exception as error:  # another library's model can raise anything
+        raise IncomparableError(
+            f"transformers {transformers.__version__} can't {activity} this model: "
+            f"{first_line(error)}."
+        ) from error
+    finally:
+        log.set_verbosity(verbosity)
+        if had_bars:
+            log.enable_progress_bar()

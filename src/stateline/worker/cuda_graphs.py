@@ -1,0 +1,101 @@
+"""Steps replayed as CUDA graphs: all that only decode or verify, and small ones with prompts."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stateline.kernels import CHUNK
+from stateline.kernels.streams import stream_for
+from stateline.kernels.transfer import staged, upload
+from stateline.layers.decoder import IntermediateTensors
+from stateline.protocol.worker_messages import SchedulerOutput
+from stateline.worker.input_batch import BatchShape, InputBatch, PackedBatch
+
+_MIXED_TOKENS = (32, 64, 128, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072)
+# Tokens times the model's width squared. With more, kernels take longer than their launches.
+_MOST_MIXED_WORK = 1024 * 4096**2
+_LEAST_MIXED_TOKENS = 512  # however wide the model is
+_FEW_SHORT = 16  # a small batch gets kernel configurations of its own
+_LONG_SPANS = 9  # the last one stays empty
+# cuBLAS tiles large batches badly in between: its products take longer for 448 rows than for 512.
+_TILE_ROWS = 128
+_WHOLE_TILES_FROM = 384
+
+
+def decoding_shapes(most_rows: int, width: int) -> list[BatchShape]:
+    """Every power of two, with gaps of at most an eighth from 64 on, and then whole tiles."""
+    sizes, size = [], 1
+    while size < most_rows:
+        sizes.append(size)
+        least_gap = _TILE_ROWS if size >= _WHOLE_TILES_FROM else min(size, 8)
+        size += max(least_gap, (1 << size.bit_length()) // 16)
+    return [BatchShape(size * width, size) for size in (*sizes, most_rows)]
+
+
+def mixed_shapes(most_rows: int, most_tokens: int, model_width: int) -> list[BatchShape]:
+    worthwhile = max(_MOST_MIXED_WORK // model_width**2, _LEAST_MIXED_TOKENS)
+    sizes = {min(tokens, most_tokens) for tokens in _MIXED_TOKENS if tokens <= worthwhile}
+    return [
+        BatchShape(tokens, short, _LONG_SPANS, tokens // CHUNK + 2 * _LONG_SPANS)
+        for tokens in sizes - {1}
+        for short in {min(short, most_rows, tokens) for short in (0, _FEW_SHORT, tokens)}
+    ]
+
+
+class CudaGraphs:
+    """Every kernel must have run before, because a capture can't compile or load one. The graphs
+    hold the addresses of all that `run` uses, so that must outlive them.
+
+    `inbox` has room for what an earlier stage of a pipeline sends, if there is one.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[PackedBatch, Tensor, IntermediateTensors], IntermediateTensors],
+        device: torch.device,
+        shapes: list[BatchShape],
+        width: int,
+        inbox: IntermediateTensors,
+    ) -> None:
+        self.inbox = inbox
+        self.shapes = sorted(shapes)
+        self.graphs: dict[BatchShape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        pool = torch.cuda.graph_pool_handle()
+        # Largest first, so that the others fit in its memory, and can write to its result.
+        for shape in reversed(self.shapes):
+            packed = InputBatch(SchedulerOutput(query_len=width)).pack(shape)
+            graph, inputs = torch.cuda.CUDAGraph(), upload(packed.array, device, np.int32)
+            with torch.cuda.stream(stream_for("capture", device)):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    outputs = run(packed, inputs, [x[: shape.tokens] for x in inbox])
+                    if self.graphs:
+                        _copy_to_start(self.outputs, outputs)
+                    else:
+                        self.outputs: IntermediateTensors = outputs
+                    del outputs  # the next graph can then use its memory
+                finally:
+                    graph.capture_end()
+            self.graphs[shape] = graph, inputs
+
+    def find(self, batch: InputBatch) -> BatchShape | None:
+        return next((shape for shape in self.shapes if shape.can_pad(batch.shape)), None)
+
+    def run(
+        self, shape: BatchShape, batch: InputBatch, received: IntermediateTensors
+    ) -> IntermediateTensors:
+        (graph, inputs), packed = self.graphs[shape], batch.pack(shape)
+        inputs.copy_(staged(packed.array, inputs.device, np.int32), non_blocking=True)
+        packed.add_proposal(inputs, batch.proposal)
+        for x in self.inbox:
+            x.zero_()  # the padding's residual would grow with every replay
+        _copy_to_start(self.inbox, received)
+        graph.replay()
+        return [x[: batch.shape.tokens] for x in self.outputs]
+
+
+def _copy_to_start(targets: IntermediateTensors, sources: IntermediateTensors) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target[: len(source)] = source

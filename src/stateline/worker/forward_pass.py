@@ -1,0 +1,80 @@
+"""One model's forward pass, and the rows on the device that it continues from."""
+
+import numpy as np
+from torch import Tensor
+
+from stateline.kernels import Arena, Context, Kernels, Progress
+from stateline.kernels.transfer import upload
+from stateline.layers.decoder import Decoder, IntermediateTensors
+from stateline.protocol.worker_messages import NewSequence
+from stateline.worker.cuda_graphs import CudaGraphs
+from stateline.worker.encoder_runner import EncoderRunner
+from stateline.worker.input_batch import BatchShape, InputBatch, PackedBatch
+
+
+class ForwardPass:
+    def __init__(self, decoder: Decoder, kernels: Kernels, arena: Arena) -> None:
+        self.decoder = decoder
+        self.stage = decoder.stage
+        self.kernels = kernels
+        self.arena = arena
+        self.device = arena.bytes.device
+        self.cross = EncoderRunner(decoder, Context(kernels), arena) if decoder.encoder else None
+        self.progress = Progress.of(arena)
+        self.graphs: dict[int, CudaGraphs] = {}  # by width
+
+    def capture_graphs(self, shapes: list[BatchShape], width: int = 1) -> None:
+        inbox = self._inbox(max(shapes).tokens)
+        self.graphs[width] = CudaGraphs(self._run_packed, self.device, shapes, width, inbox)
+
+    def admit(self, admissions: list[NewSequence]) -> None:
+        if admissions:
+            places = [(admission.row, admission.position) for admission in admissions]
+            rows, positions = upload(places, self.device).unbind(1)
+            self.progress.lengths[rows] = positions.int()
+        if self.cross:
+            for admission in admissions:
+                self.cross.admit(admission)
+
+    def resume(self, rows: list[int], last_tokens: list[tuple[int, int]]) -> None:
+        """Learn from the host what the last stage has sampled."""
+        at = upload(rows, self.device)
+        positions, token_ids = upload(last_tokens, self.device, np.int32).unbind(1)
+        self.progress.lengths[at], self.progress.last_token_ids[at] = positions, token_ids
+
+    def run(self, batch: InputBatch) -> Tensor:
+        """The tokens' hidden states. On the last stage they are final, where they are wanted."""
+        if received := self._inbox(batch.shape.tokens):
+            self.stage.recv(received, self.stage.rank - 1)
+        outputs = self._compute(batch, received)
+        if not self.stage.is_last:
+            self.stage.send(outputs, self.stage.rank + 1)
+        return outputs[0]
+
+    def _inbox(self, tokens: int) -> IntermediateTensors:
+        return () if self.stage.is_first else self.decoder.empty_intermediates(tokens)
+
+    def _compute(self, batch: InputBatch, received: IntermediateTensors) -> IntermediateTensors:
+        if (graphs := self.graphs.get(batch.query_len)) and (shape := graphs.find(batch)):
+            return graphs.run(shape, batch, received)
+        packed = batch.pack()
+        on_device = upload(packed.array, self.device, np.int32)
+        packed.add_proposal(on_device, batch.proposal)
+        tokens = batch.wanted_tokens()
+        wanted = upload(tokens, self.device) if len(tokens) < batch.shape.tokens else None
+        return self._run_packed(packed, on_device, received, wanted)
+
+    def _run_packed(
+        self,
+        packed: PackedBatch,
+        on_device: Tensor,
+        received: IntermediateTensors,
+        wanted: Tensor | None = None,
+    ) -> IntermediateTensors:
+        step = packed.step(on_device, self.kernels, self.arena)
+        step.wanted = wanted
+        self.kernels.locate(step, self.progress)
+        if self.stage.size == 1:
+            return [self.decoder(step)]
+        carry = self.decoder.advance(received or self.decoder.begin(step), step)
+        return [self.decoder.finish(carry, step)] if self.stage.is_last else carry

@@ -1,0 +1,1 @@
+"""Keeps some weights in host memory, and fetches them as they are needed."""

@@ -1,0 +1,1 @@
+"""Turns hidden states into tokens and log-probabilities."""

@@ -1,0 +1,121 @@
+"""Changes to the logits before sampling: biases, `min_tokens`, penalties and grammars."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stateline.kernels import Progress
+from stateline.kernels.interface.core import SamplingRows
+from stateline.kernels.transfer import upload
+from stateline.protocol.worker_messages import GrammarBitmask, NewSequence
+
+_ALWAYS = 2**31 - 1
+_LEAST_LOGIT = -1e30
+
+
+class Lines(NamedTuple):
+    """Whose each line of the logits is. A row with drafts has a line, and then one for each."""
+
+    rows: list[int]
+    indices: Tensor  # into the next two
+    sampling: SamplingRows
+    progress: Progress
+    drafts: Tensor | None = None  # [row, draft]
+
+    @property
+    def width(self) -> int:
+        return 1 if self.drafts is None else self.drafts.shape[1] + 1
+
+
+class Biases:
+    """Amounts added to single tokens, each until its sequence reaches some length."""
+
+    def __init__(self) -> None:
+        self.entries: dict[int, np.ndarray] = {}  # by row: (token id, amount, until) each
+
+    def admit(self, admission: NewSequence) -> None:
+        params = admission.params
+        entries = [(token, bias, _ALWAYS) for token, bias in (params.logit_bias or {}).items()]
+        if params.min_tokens:
+            until = admission.prompt_length + params.min_tokens
+            entries += [(token, -math.inf, until) for token in admission.stop_token_ids]
+        self.entries.pop(admission.row, None)
+        if entries:
+            self.entries[admission.row] = np.array(entries)
+
+    def apply(self, logits: Tensor, lines: Lines) -> None:
+        found = [(index, row) for index, row in enumerate(lines.rows) if row in self.entries]
+        if not found:
+            return
+        entries = [self.entries[row] for _, row in found]
+        owners = np.repeat(found, [len(of_row) for of_row in entries], axis=0)
+        table = upload(np.hstack((owners, np.vstack(entries))), logits.device, np.float64)
+        index, _, token, amount, until = table.unbind(1)
+        lengths = lines.progress.lengths[lines.indices[index.long()]]
+        amount = amount.float().where(lengths < until, 0)
+        logits.view(-1).index_add_(0, (index * logits.shape[1] + token).long(), amount)
+
+
+class Penalties:
+    """Repetition applies to the tokens of the prompt and the output, the others to the output's."""
+
+    def __init__(self, rows: int, vocab_size: int, device: torch.device) -> None:
+        self.device = device
+        self.amounts: dict[int, tuple[float, float, float]] = {}
+        # Twice a token's count in the output, plus one if it is in the prompt.
+        self.seen = torch.empty(rows, vocab_size, dtype=torch.int32, device=device)
+
+    def admit(self, admission: NewSequence) -> None:
+        params, row = admission.params, admission.row
+        amounts = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+        self.amounts.pop(row, None)
+        if amounts != (1, 0, 0):
+            self.amounts[row] = amounts
+            prompt, output = np.split(np.array(admission.token_ids), [admission.prompt_length])
+            prompt = prompt[prompt < self.seen.shape[1]]  # an image's mark has no logit
+            seen = self.seen[row].zero_().index_fill_(0, upload(prompt, self.device), 1)
+            seen.index_add_(0, upload(output, self.device), seen.new_full(output.shape, 2))
+
+    def apply(self, logits: Tensor, lines: Lines) -> None:
+        if not (found := self._find(lines.rows)):
+            return
+        index, row = upload(found, self.device).unbind(1)
+        amounts = upload([self.amounts[row] for _, row in found], self.device, np.float32)
+        repetition, frequency, presence = amounts.split(1, dim=1)
+        values, seen = logits[index], self.seen[row]
+        if lines.drafts is not None:
+            taken = torch.arange(lines.width - 1, device=self.device) < index[:, None] % lines.width
+            seen.scatter_add_(1, lines.drafts[index // lines.width].long(), 2 * taken.int())
+        values *= torch.where(values > 0, 1 / repetition, repetition).masked_fill_(seen == 0, 1)
+        seen >>= 1
+        logits[index] = values.addcmul_(seen, -frequency).addcmul_(seen.clamp_(max=1), -presence)
+
+    def count(self, token_ids: Tensor, rows: list[int], accepted: Tensor | None = None) -> None:
+        """`token_ids` is [row, token]. Each row's first counts, and `accepted` more."""
+        if found := self._find(rows):
+            index, row = upload(found, self.device).unbind(1)
+            places = row[:, None] * self.seen.shape[1] + token_ids[index].clamp_(min=0)
+            counts = self.seen.new_full(places.shape, 2)
+            if accepted is not None:
+                counts *= torch.arange(places.shape[1], device=self.device) <= accepted[index]
+            self.seen.view(-1).index_add_(0, places.flatten(), counts.flatten())
+
+    def _find(self, rows: list[int]) -> list[tuple[int, int]]:
+        return [(index, row) for index, row in enumerate(rows) if row in self.amounts]
+
+
+def apply_masks(logits: Tensor, lines: Lines, masks: GrammarBitmask) -> None:
+    """This comes last, and has the last word: if a grammar allows only tokens that `min_tokens`
+    has banned, one of those is chosen."""
+    rows, first_lines, device = lines.rows, masks.first_lines, logits.device
+    if not (found := [index for index, row in enumerate(rows) if row in first_lines]):
+        return
+    own = [first_lines[rows[index]] + index % lines.width for index in found]
+    bits = upload(masks.bits[own], device, np.uint8)
+    places = torch.arange(8, dtype=torch.uint8, device=device)
+    forbidden = (bits[:, :, None] >> places & 1).flatten(1)[:, : logits.shape[1]] == 0
+    index = upload(found, device)
+    logits[index] = logits[index].clamp_(min=_LEAST_LOGIT).masked_fill_(forbidden, -math.inf)

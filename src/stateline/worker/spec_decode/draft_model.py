@@ -1,0 +1,41 @@
+"""Finds the draft model, and checks that it can serve its target."""
+
+from typing import NamedTuple
+
+from stateline.config.engine import EngineConfig
+from stateline.errors import InvalidArgumentError
+from stateline.loading.files import ModelFiles
+from stateline.models import Model, build_model
+
+
+class Draft(NamedTuple):
+    model: Model
+    files: ModelFiles
+
+
+def open_draft(config: EngineConfig, target: Model) -> Draft | None:
+    speculation = config.speculative_config
+    if not (speculation and speculation.model):
+        return None
+    files = ModelFiles.open(speculation.model, speculation.revision, config.download_dir)
+    model = build_model(files.config, {})
+    sizes = model.decoder.vocab_size, target.decoder.vocab_size
+    if sizes[0] != sizes[1]:
+        raise InvalidArgumentError(
+            f"The draft model has a vocabulary of {sizes[0]:,} tokens, and its target one of "
+            f"{sizes[1]:,}. Choose a draft with the same tokenizer, or the method 'ngram'."
+        )
+    if model.decoder.encoder and _encoder_facts(model) != _encoder_facts(target):
+        raise InvalidArgumentError(
+            f"The draft model, a {model.architecture}, has an encoder that can't take its "
+            "target's inputs. Choose a draft without an encoder."
+        )
+    return Draft(model, files)
+
+
+def _encoder_facts(model: Model) -> tuple[object, ...] | None:
+    if not (encoder := model.decoder.encoder):
+        return None
+    largest = encoder.largest_input()
+    shapes = {name: array.shape for name, array in largest.data.items()}
+    return model.architecture, model.max_length, largest.length, shapes

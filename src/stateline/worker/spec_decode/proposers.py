@@ -1,0 +1,164 @@
+"""Makes drafts. All of it is on the device, since the host doesn't yet know where a row stands."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from stateline.config.engine import SpeculativeConfig
+from stateline.kernels import Context
+from stateline.kernels.interface.core import SamplingRows
+from stateline.kernels.transfer import upload
+from stateline.protocol.worker_messages import NewSequence, PrefillChunk, SchedulerOutput
+from stateline.worker.forward_pass import ForwardPass
+from stateline.worker.input_batch import InputBatch, Proposal
+from stateline.worker.sampling.sampler import row_parts
+
+LOOKUP_WINDOW = 16384  # the most recent tokens, in which n-grams are sought
+_STOP_TOKENS = 8  # known to the device; the host ends a sequence at any number
+
+
+class Proposer(ABC):
+    """A subclass sees every step, with drafts or without, so that it can keep up."""
+
+    def __init__(self, target: ForwardPass) -> None:
+        self.progress, self.device = target.progress, target.device
+        self.vocab_size = target.decoder.vocab_size
+        rows = len(self.progress.lengths)
+        self.max_lengths = torch.zeros(rows, dtype=torch.int32, device=self.device)
+        self.stop_token_ids = self.max_lengths.new_zeros(rows, _STOP_TOKENS)
+
+    def propose(self, plan: SchedulerOutput) -> Proposal | None:
+        if plan.admissions:
+            self._admit(plan.admissions)
+        rows = upload(plan.decode_rows, self.device)
+        starts, last = self.progress.lengths[rows], self.progress.last_token_ids[rows]
+        if plan.query_len == 1:
+            self._follow(plan, rows, starts, last)
+            return None
+        room = (self.max_lengths[rows] - starts - 2).clamp_(0, plan.query_len - 1)
+        token_ids, drafts = self._guess(plan, rows, starts, last, room)
+        # Drafts end before a stop token, so the state never gets past the end of an answer.
+        stops = (token_ids[:, 1:, None] == self.stop_token_ids[rows, None]).any(2)
+        return Proposal(token_ids, drafts.minimum((stops.cumsum(1) == 0).sum(1, dtype=torch.int32)))
+
+    def _admit(self, admissions: list[NewSequence]) -> None:
+        rows = upload([admission.row for admission in admissions], self.device)
+        limits = np.full((len(admissions), 1 + _STOP_TOKENS), -1, np.int32)
+        for line, admission in zip(limits, admissions, strict=True):
+            known = [admission.max_length, *islice(admission.stop_token_ids, _STOP_TOKENS)]
+            line[: len(known)] = known
+        on_device = upload(limits, self.device, np.int32)
+        self.max_lengths[rows], self.stop_token_ids[rows] = on_device[:, 0], on_device[:, 1:]
+
+    @abstractmethod
+    def _follow(self, plan: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor) -> None:
+        """Take in a step without drafts. Each row's `last` token is at its position in `starts`."""
+
+    @abstractmethod
+    def _guess(
+        self, plan: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor, room: Tensor
+    ) -> Proposal:
+        """Take in the step, and give each row up to its `room` of drafts."""
+
+
+class NgramLookup(Proposer):
+    """Proposes what followed the latest of the longest earlier matches of a sequence's end."""
+
+    def __init__(self, target: ForwardPass, config: SpeculativeConfig) -> None:
+        super().__init__(target)
+        self.shortest, self.longest = config.shortest_ngram, config.longest_ngram
+        rows, self.entries = len(self.max_lengths), LOOKUP_WINDOW + config.drafts
+        self.history = self.max_lengths.new_empty(
+            rows, self.entries
+        )  # position p is at p % entries
+        self.length_bounds = np.zeros(rows, np.int64)  # keep a search as short as the host can tell
+
+    def _admit(self, admissions: list[NewSequence]) -> None:
+        super()._admit(admissions)
+        for admission in admissions:
+            length, recent = len(admission.token_ids), admission.token_ids[-self.entries :]
+            # An image's mark has no logit, so another token stands in for it.
+            entries = np.roll(np.minimum(recent, self.vocab_size - 1), length - len(recent))
+            self.history[admission.row, : len(recent)] = upload(entries, self.device, np.int32)
+            self.length_bounds[admission.row] = length
+
+    def _follow(self, plan: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor) -> None:
+        self.history[rows, starts % self.entries] = last
+        self.length_bounds[plan.decode_rows] += plan.query_len
+
+    def _guess(
+        self, plan: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor, room: Tensor
+    ) -> Proposal:
+        self._follow(plan, rows, starts, last)
+        reach = min(int(self.length_bounds[plan.decode_rows].max()), LOOKUP_WINDOW)
+        positions = starts[:, None] - torch.arange(reach, device=self.device)
+        by_age = self.history[rows[:, None], positions % self.entries].where(positions >= 0, -1)
+        by_age = F.pad(by_age, (0, self.longest), value=-1)
+        ending = by_age[:, : self.longest].clamp(min=0)
+
+        matching = by_age[:, 1:reach] == ending[:, :1]
+        matched = matching.to(torch.uint8)  # how many tokens, for each distance from 1 on
+        for age in range(1, self.longest):
+            matching &= by_age[:, age + 1 : age + reach] == ending[:, age : age + 1]
+            matched += matching
+        length, nearest = matched.max(1, keepdim=True)
+
+        # What follows a near match runs into the drafts themselves, and so repeats.
+        ahead = torch.arange(1, plan.query_len, device=self.device)
+        drafts = by_age.gather(1, -ahead % (nearest + 1)).clamp_(min=0)
+        self.history[rows[:, None], (starts[:, None] + ahead) % self.entries] = drafts
+        return Proposal(
+            torch.cat((last[:, None], drafts), 1), room * (length[:, 0] >= self.shortest)
+        )
+
+
+class DraftModel(Proposer):
+    """It draws with its target's noise, so the two agree where their distributions are close."""
+
+    def __init__(self, target: ForwardPass, draft: ForwardPass, sampling: SamplingRows) -> None:
+        super().__init__(target)
+        self.draft = draft
+        self.sampling = sampling
+        self.lacks_marks = bool(target.cross and not draft.cross)
+
+    def _follow(self, plan: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor) -> None:
+        self._run(self._narrowed(plan), rows, starts, last, guessing=False)
+
+    def _guess(
+        self, plan: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor, room: Tensor
+    ) -> Proposal:
+        decoding, token_ids = SchedulerOutput(decode_rows=plan.decode_rows), [last]
+        for made in range(plan.query_len - 1):
+            hidden = self._run(decoding, rows, starts + room.clamp(max=made), last, made > 0)
+            # A row that has no more room computes its last token again.
+            last = self._draw(hidden, rows).where(room > made, last)
+            token_ids.append(last)
+        # Should every draft be accepted, the last one has to be in this model's memory too.
+        self._run(self._narrowed(plan), rows, starts + room, last, guessing=True)
+        return Proposal(torch.stack(token_ids, 1), room)
+
+    def _run(
+        self, plan: SchedulerOutput, rows: Tensor, starts: Tensor, token_ids: Tensor, guessing: bool
+    ) -> Tensor:
+        progress = self.draft.progress
+        progress.lengths[rows], progress.last_token_ids[rows] = starts, token_ids
+        return self.draft.run(InputBatch(plan, self.draft.cross, guessing))
+
+    def _draw(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        kernels, drawn = self.draft.kernels, []
+        for part in row_parts(len(rows)):
+            logits = self.draft.decoder.logits(hidden[part], Context(kernels))
+            drawn.append(kernels.sample(logits, rows[part], self.sampling, self.draft.progress))
+        return torch.cat(drawn).clamp_(min=0)  # if it failed, any draft will do
+
+    def _narrowed(self, plan: SchedulerOutput) -> SchedulerOutput:
+        chunks = list(map(self._without_marks, plan.chunks)) if self.lacks_marks else plan.chunks
+        return SchedulerOutput(decode_rows=plan.decode_rows, chunks=chunks)
+
+    def _without_marks(self, chunk: PrefillChunk) -> PrefillChunk:
+        return replace(chunk, token_ids=[min(id_, self.vocab_size - 1) for id_ in chunk.token_ids])

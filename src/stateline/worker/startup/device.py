@@ -1,0 +1,118 @@
+"""Resolves the choices that the user left to us: the device, the dtypes and the kernels."""
+
+import importlib
+import os
+import subprocess
+from pathlib import Path
+from typing import cast
+
+import psutil
+import torch
+
+from stateline.cache.layout import Precision
+from stateline.config.engine import EngineConfig
+from stateline.errors import InvalidArgumentError
+from stateline.kernels import Kernels
+from stateline.kernels.attention_backends import with_backend
+from stateline.kernels.state_format import arena_dtypes
+from stateline.layers.weight import weights_of
+from stateline.models import Model
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_OLDEST_GPU = (8, 0)  # Ampere: the first with bfloat16 products
+
+
+def choose_device(config: EngineConfig) -> torch.device:
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise InvalidArgumentError(
+            f"device='cuda', but torch {torch.__version__} finds no CUDA GPU. "
+            "Check the driver and that this torch is a CUDA build, or use device='cpu'."
+        )
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} threads"
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    available = psutil.virtual_memory().available  # the whole machine's, even in a container
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()) != "max":
+        return min(available, int(limit) - psutil.Process().memory_info().rss)
+    return available
+
+
+def choose_dtypes(
+    config: EngineConfig, model: Model, device: torch.device
+) -> dict[Precision, torch.dtype]:
+    dtype = model.dtype or torch.float32
+    if config.dtype != "auto":
+        dtype = getattr(torch, config.dtype)
+    elif dtype == torch.float32 and device.type == "cuda":
+        dtype = torch.bfloat16
+    elif device.type == "cpu" and not _cpu_multiplies(dtype):
+        wide_bytes = sum(weight.nbytes(torch.float32) for weight in weights_of(model.decoder))
+        dtype = torch.float32 if 2 * wide_bytes < free_bytes(device) else dtype
+    # A bfloat16 state would drift, and float16 with row scales is as small.
+    state = model.state_dtype or (torch.float16 if dtype == torch.bfloat16 else dtype)
+    if config.mamba_ssm_cache_dtype != "auto":
+        state = getattr(torch, config.mamba_ssm_cache_dtype)
+    return arena_dtypes(dtype, state)
+
+
+def _cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Without instructions for a 16-bit dtype, float32 is several times faster."""
+    if dtype == torch.float32 or not torch.backends.mkldnn.is_available():
+        return dtype == torch.float32
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    # oneDNN claims bfloat16 on any CPU with AVX-512, and emulates the instructions that it lacks.
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated
+
+
+def choose_kernels(config: EngineConfig, device: torch.device) -> tuple[str, Kernels]:
+    name, backend = config.kernels, config.attention_backend
+    if name == "auto":
+        name = "triton" if device.type == "cuda" or backend == "triton" else "torch"
+    if backend == "triton" and name != "triton":
+        raise InvalidArgumentError("attention_backend='triton' needs kernels='triton' or 'auto'.")
+    if backend in ("flash_attn", "xformers") and device.type != "cuda":
+        raise InvalidArgumentError(
+            f"attention_backend='{backend}' needs a CUDA GPU. On the CPU, use 'auto' or 'torch'."
+        )
+    if name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise InvalidArgumentError(
+            "The triton kernels need a CUDA GPU, or TRITON_INTERPRET=1 for Triton's slow "
+            "interpreter. On the CPU, leave kernels and attention_backend at 'auto'."
+        )
+    too_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < _OLDEST_GPU
+    if name == "triton" and too_old:
+        raise InvalidArgumentError(
+            f"The Triton kernels need compute capability 8.0, which the {device_name(device)} "
+            "lacks. Pass kernels='torch' (slower), or device='cpu'."
+        )
+    if name == "triton" and device.type == "cuda":
+        _start_triton()
+    kernels = cast(Kernels, importlib.import_module(f"stateline.kernels.{name}"))
+    return name, kernels if backend in ("auto", name) else with_backend(kernels, backend)
+
+
+def _start_triton() -> None:
+    """Have Triton build its driver now, so that a missing C compiler shows before weights load."""
+    import triton  # not installed on every platform
+
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        raise InvalidArgumentError(
+            "Triton can't build its GPU driver, for which it needs a C compiler and Python's "
+            "headers. Install them (on Debian or Ubuntu, `apt install gcc python3-dev`), set CC "
+            f"to a compiler, or pass kernels='torch' (slower). Triton said: {error}"
+        ) from error

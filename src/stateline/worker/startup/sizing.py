@@ -1,0 +1,134 @@
+"""What fits in a given amount of memory. Arithmetic only: nothing here touches a device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from stateline.cache.layout import Layout, Precision, lay_out_stages
+from stateline.config.engine import CACHE_BYTES, EngineConfig
+from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
+from stateline.models import Model
+
+SHORTEST_USEFUL_LENGTH = 16
+GRAPH_RESERVE = 512 * 2**20  # graphs hold the arena's address, so they come after it is sized
+_DEFAULT_LIMITS = {"cuda": (1024, 16384), "cpu": (256, 1024)}  # sequences, and tokens a step
+# A prompt needs room for one more token, positions are 32-bit, and a grid has at most 65,535 rows.
+_RANGES = {
+    "max_model_len": (2, 2**31 - 1),
+    "max_num_seqs": (1, 2**14),
+    "max_num_batched_tokens": (1, 2**20),
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_model_len: int | None
+    max_encoder_inputs: int = 0
+    encoder_length: int = 0  # of the largest input
+
+    @property
+    def most_tokens(self) -> int:
+        """That one step can have."""
+        budget = self.max_num_batched_tokens
+        return min(budget, self.max_num_seqs * (self.max_model_len or budget))
+
+    @property
+    def max_encoded(self) -> int:
+        return self.max_encoder_inputs * self.encoder_length
+
+
+def requested_limits(
+    config: EngineConfig, model: Model, draft: Model | None, device_type: str
+) -> Limits:
+    model_length, encoder = model.max_length, model.decoder.encoder
+    if config.max_model_len and model_length and config.max_model_len > model_length:
+        raise InvalidArgumentError(
+            f"max_model_len={config.max_model_len} is more than the {model_length} positions in "
+            "the model's config. Lower it, or raise max_position_embeddings through hf_overrides."
+        )
+    for name, (least, most) in _RANGES.items():
+        if not least <= (getattr(config, name) or least) <= most:
+            raise InvalidArgumentError(f"{name} must be from {least:,} to {most:,}.")
+    sequences, tokens = _DEFAULT_LIMITS[device_type]
+    limits = Limits(
+        config.max_num_seqs or sequences,
+        config.max_num_batched_tokens or tokens,
+        # A model without KV has no limit, but then its draft's KV needs one.
+        config.max_model_len or model_length or (draft.max_length if draft else None),
+    )
+    if encoder is None:
+        return limits
+    # An encoder that takes a single input can't do without it, so no limit applies.
+    inputs = (
+        encoder.max_inputs
+        if config.max_images is None or encoder.max_inputs == 1
+        else config.max_images
+    )
+    return replace(limits, max_encoder_inputs=inputs, encoder_length=encoder.largest_input().length)
+
+
+def stage_layouts(
+    config: EngineConfig, model: Model, draft: Model | None, dtypes: Mapping[Precision, torch.dtype]
+) -> list[Layout]:
+    stages = model.memory_by_stage()
+    if draft:  # it keeps in step with its target, so the two share every page
+        stages[0] += draft.decoder.memory_specs()
+    itemsizes = {precision: dtype.itemsize for precision, dtype in dtypes.items()}
+    return lay_out_stages(stages, itemsizes, config.drafts)
+
+
+def fit(config: EngineConfig, limits: Limits, layout: Layout, room: int) -> tuple[int, Limits]:
+    """The arena's pages, given `room` bytes, and the limits cut to what those pages hold."""
+    length, pages = limits.max_model_len, max(room, 0) // layout.page_bytes
+    longest = layout.sequence_pages(length or 0)
+    if config.kv_cache_memory_bytes is None:  # take no more than could ever be used
+        spare = bool(layout.page_tokens)  # admission leaves each running sequence a page to grow
+        usable = limits.max_num_seqs * (longest + layout.cross_pages(limits.max_encoded) + spare)
+        cached = max(usable, CACHE_BYTES // layout.page_bytes) * config.enable_prefix_caching
+        pages = min(pages, usable + cached)
+
+    # Any one request must fit alone. If its text and its images can't both, each gets half.
+    inputs, input_pages = limits.max_encoder_inputs, layout.cross_pages(limits.encoder_length)
+    if inputs:
+        share = pages - longest if config.max_model_len else max(pages - longest, pages // 2)
+        inputs = min(inputs, max(share // input_pages, 1))
+    text_pages = pages - inputs * input_pages
+
+    required = config.max_model_len or min(SHORTEST_USEFUL_LENGTH, length or SHORTEST_USEFUL_LENGTH)
+    if layout.sequence_pages(required) > text_pages:
+        needed = (layout.sequence_pages(required) + inputs * input_pages) * layout.page_bytes
+        raise NotEnoughMemoryError(
+            f"One sequence of {required:,} tokens needs {readable(needed)}, but the arena has "
+            f"{readable(max(room, 0))}. {_remedy(config, layout, text_pages)}"
+        )
+    if length and layout.page_tokens:
+        length = min(length, _longest(layout, text_pages))
+    sequences = min(limits.max_num_seqs, pages // layout.sequence_pages(1))
+    return pages, replace(
+        limits, max_num_seqs=sequences, max_model_len=length, max_encoder_inputs=inputs
+    )
+
+
+def readable(size: float) -> str:
+    unit, scale = next(
+        (unit, scale)
+        for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+        if size >= scale or unit == "KiB"
+    )
+    return f"{size / scale:,.2f} {unit}"
+
+
+def _longest(layout: Layout, pages: int) -> int:
+    return (pages - layout.state_pages) * layout.page_tokens
+
+
+def _remedy(config: EngineConfig, layout: Layout, pages: int) -> str:
+    more = "free some memory or, on a GPU, raise gpu_memory_utilization"
+    if config.kv_cache_memory_bytes is not None:
+        more = "raise kv_cache_memory_bytes"
+    if (longest := _longest(layout, pages)) > 0:
+        return f"Lower max_model_len to {longest:,}, or {more}."
+    return f"To make room, {more}."

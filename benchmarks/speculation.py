@@ -67,10 +67,10 @@ def cost(folder: str, dtype: str = "bfloat16", max_model_len: int = 4096) -> Non
             max_model_len=max_model_len,
             speculative_config=config,
         )
-        engine = llm._driver._engine  # steps and pages have no public name
+        engine = llm._driver.client.core  # steps and pages have no public name
         report[name] = {f"batch{size}_ms": step_ms(llm, engine, size) for size in (1, 32)}
         for length in (1, max_model_len):
-            fitting = engine.worker.pages // engine.worker.layout.sequence_pages(length)
+            fitting = engine.executor.pages // engine.executor.layout.sequence_pages(length)
             report[name][f"sequences_of_{length}"] = fitting
         del llm, engine
     report["ratio"] = {key: value / report["plain"][key] for key, value in report["ngram"].items()}

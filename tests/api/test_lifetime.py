@@ -28,7 +28,12 @@ def tokens(llm):
 
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(Scheduler, "add"), (Scheduler, "schedule"), (Worker, "submit"), (RequestState, "absorb")],
+    [
+        (Scheduler, "add"),
+        (Scheduler, "schedule"),
+        (Worker, "sample_tokens"),
+        (RequestState, "add_output"),
+    ],
 )
 def test_ctrl_c_leaves_the_llm_usable(llm, monkeypatch, owner, method):
     expected = tokens(llm)
@@ -54,7 +59,7 @@ def test_a_second_ctrl_c_during_the_reset_leaves_the_llm_usable(llm, monkeypatch
 
     expected = tokens(llm)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(RequestState, "absorb", interrupted)
+        patch.setattr(RequestState, "add_output", interrupted)
         patch.setattr(EngineCore, "reset", interrupted)
         tokens(llm)
     assert tokens(llm) == expected

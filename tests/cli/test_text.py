@@ -6,7 +6,7 @@ import pytest
 
 from stateline import LLM, SamplingParams, __version__
 from stateline.engine.core import EngineCore
-from stateline.entrypoints.llm_engine import LLMEngine
+from stateline.frontend.input_processor import InputProcessor
 from tests.api.image_model import write_image_model
 from tests.api.processes import run_python
 from tests.api.test_failures import write_poisoned_model
@@ -149,13 +149,13 @@ def test_chat_refuses_a_base_model_before_the_first_message(stateline, checkpoin
 def test_chat_drops_the_oldest_turns_and_keeps_the_system_prompt(
     stateline, model, monkeypatch, caplog
 ):
-    prepare, prompts = LLMEngine.prepare, []
+    prepare, prompts = InputProcessor.process, []
 
     def recorded(driver, given, params):
         prompts.append(given[0].text)
         return prepare(driver, given, params)
 
-    monkeypatch.setattr(LLMEngine, "prepare", recorded)
+    monkeypatch.setattr(InputProcessor, "process", recorded)
     monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"Turn {n}\n" for n in range(8))))
     run = stateline("chat", model, *FLAGS, "--max-tokens", "2", "--system", "Be brief")
     assert run.status == 0 and "Dropped the oldest 1 turn(s)" in caplog.text

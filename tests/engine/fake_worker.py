@@ -22,13 +22,13 @@ def seen_by(request_or_admission, tokens):
 class FakeWorker:
     def __init__(self, layout, rng):
         self.layout, self.rng = layout, rng
-        self.pages, self.admissions, self.kv_pages, self.tokens, self.last = {}, {}, {}, {}, {}
+        self.pages, self.new_sequences, self.kv_pages, self.tokens, self.last = {}, {}, {}, {}, {}
         self.spoilt_pages, self.spoilt_rows = set(), set()
 
     def run(self, plan):
         self.copy(plan.restores)
-        for admission in plan.admissions:
-            self.admit(admission)
+        for new in plan.new_sequences:
+            self.admit(new)
         for row, first_index, pages in plan.kv_pages:
             assert first_index <= len(self.kv_pages[row])
             self.kv_pages[row][first_index:] = pages
@@ -61,21 +61,21 @@ class FakeWorker:
         spoilt = {target for source, target in moves if source in self.spoilt_pages}
         self.spoilt_pages = self.spoilt_pages - targets | spoilt
 
-    def admit(self, admission):
-        row = admission.row
-        self.admissions[row], self.kv_pages[row] = admission, []
-        self.tokens[row] = admission.token_ids[: admission.position]
-        encoded = sum(given.length for given in admission.encoder_inputs)
-        assert len(admission.cross_pages) == self.layout.cross_pages(encoded)
-        self.pages.update(dict.fromkeys(admission.cross_pages, "encoded"))
-        for given, kept in zip(admission.encoder_inputs, admission.kept_inputs, strict=True):
+    def admit(self, new):
+        row = new.row
+        self.new_sequences[row], self.kv_pages[row] = new, []
+        self.tokens[row] = new.token_ids[: new.position]
+        encoded = sum(given.length for given in new.encoder_inputs)
+        assert len(new.cross_pages) == self.layout.cross_pages(encoded)
+        self.pages.update(dict.fromkeys(new.cross_pages, "encoded"))
+        for given, kept in zip(new.encoder_inputs, new.cached_encoder_outputs, strict=True):
             assert not kept.filled or {self.pages[page] for page in kept.pages} == {given.digest}
             self.pages.update(dict.fromkeys(kept.pages, given.digest))
 
     def decode(self, row, width, result):
         """Some drafts are right, and the rest enter the memory and are taken back."""
         start, given = len(self.tokens[row]), [self.last[row]]
-        room = max(min(width - 1, self.admissions[row].max_length - start - 2), 0)
+        room = max(min(width - 1, self.new_sequences[row].max_length - start - 2), 0)
         drafts = self.rng.randint(0, room)
         accepted = self.rng.randint(0, drafts)
         for index in range(drafts):
@@ -84,22 +84,22 @@ class FakeWorker:
         del self.tokens[row][start + accepted + 1 :]
         result.token_ids[row] = [*given[1 : accepted + 1], self.sample(row, [])]
         if width > 1:
-            result.drafted[row] = drafts
+            result.num_drafts[row] = drafts
 
     def sample(self, row, more):
-        return next_token(seen_by(self.admissions[row], self.tokens[row] + more))
+        return next_token(seen_by(self.new_sequences[row], self.tokens[row] + more))
 
     def feed(self, row, tokens, settled):
         """Checks that every page holds this row's past, and then writes to them."""
-        admission, start, size = (
-            self.admissions[row],
+        new, start, size = (
+            self.new_sequences[row],
             len(self.tokens[row]),
             self.layout.page_tokens,
         )
         self.tokens[row] += tokens
-        history = seen_by(admission, self.tokens[row])
+        history = seen_by(new, self.tokens[row])
         self.spread_nan(row, start, POISON in tokens)
-        for index, page in enumerate(admission.state_pages):
+        for index, page in enumerate(new.state_pages):
             if start:
                 own_index, folded, stored = self.pages[page]
                 assert own_index == index and folded <= start and stored[:start] == history[:start]
@@ -114,7 +114,7 @@ class FakeWorker:
 
     def spread_nan(self, row, start, poisoned):
         state, kv, pages = (
-            self.admissions[row].state_pages,
+            self.new_sequences[row].state_pages,
             self.kv_pages[row],
             self.layout.kv_pages,
         )

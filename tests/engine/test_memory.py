@@ -69,7 +69,7 @@ def test_a_model_too_big_for_the_device_is_refused_before_it_loads(checkpoint):
 
 def test_the_states_dtype_follows_the_argument_then_the_config_then_the_model(tmp_path, checkpoint):
     def state_dtype(model, **arguments):
-        worker = engine_of(make_llm(model, dtype="bfloat16", **arguments)).worker
+        worker = engine_of(make_llm(model, dtype="bfloat16", **arguments)).executor.worker
         tiles = worker.runner.forward.arena.tiles
         return {view.slots.dtype for spec, view in tiles.items() if spec.precision == "state"}
 

@@ -30,7 +30,7 @@ TEXTS = [
 @pytest.mark.parametrize("kind", ["llama", "bamba"])
 @pytest.mark.parametrize("path", FAST_PATHS)
 def test_preemption(checkpoint, path, kind, budget):
-    layout = engine_of(make_llm(checkpoint(kind))).worker.layout
+    layout = engine_of(make_llm(checkpoint(kind))).executor.layout
     pages = 3 * layout.sequence_pages(1) + 2
     llm = make_llm(
         checkpoint(kind),
@@ -81,7 +81,7 @@ def test_graphs_of_hundreds_agree_with_eager_steps_at_codestrals_width(tmp_path)
 
 @pytest.mark.parametrize("path", FAST_PATHS)
 def test_sequences_wait_for_room_for_their_state(checkpoint, path):
-    layout = engine_of(make_llm(checkpoint("mamba2"))).worker.layout
+    layout = engine_of(make_llm(checkpoint("mamba2"))).executor.layout
     two_states = 2 * layout.state_pages * layout.page_bytes
     llm = make_llm(checkpoint("mamba2"), path, kv_cache_memory_bytes=two_states)
     results = llm.generate(random_prompts(5, 30, 1, 12, 70), scored(10), use_tqdm=False)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from stateline import SamplingParams
-from stateline.frontend.prompts import read_prompts
 from tests.api.text_model import write_text_model
 from tests.checkpoints import random_prompts
 from tests.engine.parity import (
@@ -14,7 +13,9 @@ from tests.engine.parity import (
     engine_of,
     make_llm,
     preempt_at,
+    record_steps,
     scored,
+    submit,
 )
 
 pytestmark = pytest.mark.parametrize("path", FAST_PATHS[:2])
@@ -100,9 +101,9 @@ def test_a_template_that_rewrites_history_keeps_the_whole_messages(folder, tmp_p
 
 def test_a_prompt_aborted_in_the_middle_and_sent_again(folder, path):
     llm, prompts = make_llm(folder, path, max_num_batched_tokens=40), random_prompts(200)
-    (request_id,) = llm._driver._submit(llm._driver.prepare(read_prompts(prompts, None), PARAMS))
+    sequence_ids = submit(llm, prompts, PARAMS)
     engine_of(llm).step()
-    engine_of(llm).abort(request_id)
+    engine_of(llm).abort(sequence_ids)
     assert engine_of(llm).scheduler.in_flight
     assert run(llm, folder, prompts)[0] <= 80
 
@@ -119,12 +120,10 @@ def test_kv_without_a_state_is_no_hit(folder, path):
 def test_a_preempted_request_resumes_from_what_it_left(folder, path):
     llm = make_llm(folder, path)
     preempt_at(llm, [130])
-    worker, computed = engine_of(llm).worker, []
-    submit = worker.submit
-    worker.submit = lambda plan: computed.extend(plan.chunks) or submit(plan)
+    steps = record_steps(llm)
     run(llm, folder, random_prompts(100), scored(40, prompt_logprobs=None))
     assert counters(llm)["num_preemptions"] == 1
-    assert sum(len(chunk.token_ids) for chunk in computed) == 101
+    assert sum(len(chunk.token_ids) for step in steps for chunk in step.chunks) == 101
 
 
 def test_scores_of_a_cached_prompt_are_complete(folder, path):
@@ -155,7 +154,9 @@ def test_a_repeated_image_skips_the_tower_and_another_never_hits(checkpoint, pat
         make_llm(checkpoint("mllama"), path, enable_prefix_caching=it) for it in (True, False)
     )
     encoded = []
-    engine_of(llm).worker.model.decoder.encoder.register_forward_hook(lambda *_: encoded.append(1))
+    engine_of(llm).executor.worker.model.decoder.encoder.register_forward_hook(
+        lambda *_: encoded.append(1)
+    )
     token_ids = [llm.image_token_id, *random_prompts(59)[0]["prompt_token_ids"]]
     first = {"prompt_token_ids": token_ids, "multi_modal_data": {"image": plain_image(9)}}
     other_text = first | {"prompt_token_ids": [token_ids[0], *token_ids[:0:-1]]}
@@ -191,6 +192,8 @@ def test_the_text_before_an_image_is_shared_with_prompts_that_have_none(checkpoi
 
 def test_a_repeated_source_skips_the_encoder(checkpoint, path):
     llm, encoded = make_llm(checkpoint("bart"), path), []
-    engine_of(llm).worker.model.decoder.encoder.register_forward_hook(lambda *_: encoded.append(1))
+    engine_of(llm).executor.worker.model.decoder.encoder.register_forward_hook(
+        lambda *_: encoded.append(1)
+    )
     first, second = (llm.generate(random_prompts(30), PARAMS, use_tqdm=False)[0] for _ in range(2))
     assert first.outputs[0].token_ids == second.outputs[0].token_ids and len(encoded) == 1

@@ -68,7 +68,7 @@ def test_penalties_and_biases(llm, model, options):
 
 
 def test_penalties_survive_preemption(model):
-    layout = engine_of(make_llm(model)).worker.layout
+    layout = engine_of(make_llm(model)).executor.layout
     pages = 2 * layout.sequence_pages(1) + 2
     llm = make_llm(model, kv_cache_memory_bytes=pages * layout.page_bytes)
     params = scored(40, frequency_penalty=0.3, repetition_penalty=0.8, logit_bias={3: 4.0})

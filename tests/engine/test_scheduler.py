@@ -3,7 +3,6 @@
 import random
 import sys
 from collections import Counter, deque
-from itertools import product
 
 import pytest
 from hypothesis import settings
@@ -11,11 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from stateline import SamplingParams
-from stateline.cache import manager as memory
-from stateline.cache import snapshot_policy as branches
+from stateline.cache import manager, snapshot_policy
 from stateline.cache.layout import Layout
 from stateline.cache.page_pool import PagePool
-from stateline.engine import prefix_caching as reuse
+from stateline.engine import prefix_caching
 from stateline.engine.scheduler import Scheduler
 from stateline.engine.sequence import Sequence
 from stateline.protocol.engine_messages import EngineRequest
@@ -35,10 +33,10 @@ def expected_output(request):
     return tokens[len(request.prompt) :]
 
 
-def entries_under(parent):
+def nodes_under(parent):
     for child in parent.children.values():
         yield child
-        yield from entries_under(child)
+        yield from nodes_under(child)
 
 
 class CountingPool(PagePool):
@@ -53,18 +51,20 @@ class Serving(RuleBasedStateMachine):
     @initialize(
         kinds=st.sampled_from([(2, 0), (0, 3), (2, 3), (1, 1), (4, 1), (4, 0)]),
         spare_pages=st.sampled_from([40, 0, 1, 4, 12, 80]),
-        most_idle=st.sampled_from([None, None, 5]),
+        max_evictable=st.sampled_from([None, None, 5]),
         rows=st.sampled_from([5, 4, 3, 2, 1]),
         budget=st.sampled_from([64, 16, 7, 2, 1]),
         drafts=st.sampled_from([0, 2, 3]),
         reuses=st.sampled_from([True, True, True, False]),
         stages=st.sampled_from([1, 1, 2]),
     )
-    def start(self, kinds, spare_pages, most_idle, rows, budget, drafts, reuses, stages):
+    def start(self, kinds, spare_pages, max_evictable, rows, budget, drafts, reuses, stages):
         layout = Layout(16, *kinds, kv_offsets={}, tiles={}, cross_page_tokens=2, drafts=drafts)
         pages = layout.sequence_pages(MAX_LENGTH) + 2 + spare_pages
-        self.pool = CountingPool(layout, pages, most_idle)
-        self.scheduler = Scheduler(self.pool, rows, budget, reuses=reuses, stages=stages)
+        self.pool = CountingPool(layout, pages, max_evictable)
+        self.scheduler = Scheduler(
+            self.pool, rows, budget, enable_prefix_caching=reuses, stages=stages
+        )
         self.worker = FakeWorker(layout, random.Random(0))
         self.rows, self.budget, self.plans = rows, budget, deque()
         self.requests, self.outputs, self.scores, self.open = [], [], [], set()
@@ -91,22 +91,23 @@ class Serving(RuleBasedStateMachine):
             earlier = self.requests[which].prompt + self.outputs[which]
             earlier = [token for token in earlier if token != POISON]
         group, tails[0] = len(self.requests), [POISON] * poisoned + tails[0][poisoned:]
-        params = SamplingParams(max_tokens=max_tokens, prompt_logprobs=first_scored and 0)
-        for tail, choice in product(tails, range(n)):
+        params = SamplingParams(n, max_tokens=max_tokens, prompt_logprobs=first_scored and 0)
+        for tail in tails:
             prompt = earlier[:length] + tail or [1]
             inputs = tuple(
                 EncoderInput({}, image, min(3 * index, len(prompt) - 1), digest=bytes([image]))
                 for index, image in enumerate(images)
             )
             request = EngineRequest(
-                len(self.requests), prompt, params, frozenset([EOS]), choice,
+                len(self.requests), prompt, params, frozenset([EOS]),
                 inputs, salt, (boundary,), first_scored or 1, interval, group,
             )  # fmt: skip
-            self.scheduler.add(Sequence(request, 0, MAX_LENGTH))
-            self.requests.append(request)
-            self.outputs.append([])
-            self.scores.append([])
-            self.open.add(request.id)
+            for choice, sequence_id in enumerate(request.sequence_ids):
+                self.scheduler.add(Sequence(request, choice, 0, MAX_LENGTH))
+                self.requests.append(request)
+                self.outputs.append([])
+                self.scores.append([])
+                self.open.add(sequence_id)
 
     @precondition(lambda self: self.requests)
     @rule(data=st.data())
@@ -117,8 +118,8 @@ class Serving(RuleBasedStateMachine):
 
     @rule()
     def clear_the_cache(self):
-        self.scheduler.reuse.clear()
-        assert self.pool.idle == 0
+        self.scheduler.prefix_caching.clear()
+        assert self.pool.evictable == 0
 
     @rule(count=st.integers(1, 12))
     def step(self, count):
@@ -130,54 +131,57 @@ class Serving(RuleBasedStateMachine):
                 self.plans.append(plan)
                 self.every_page_and_row_has_one_owner()
                 self.seen["restores"] += bool(plan.restores)
-                self.seen["waits"] += any(seq.awaited for seq in self.scheduler.running.values())
+                self.seen["waits"] += any(
+                    seq.awaited_snapshot for seq in self.scheduler.running.values()
+                )
             assert self.plans or not self.open, "requests are waiting, and nothing runs"
             if self.plans:
-                self.take(self.scheduler.retire(self.worker.run(self.plans.popleft())))
+                self.take(self.scheduler.update_from_output(self.worker.run(self.plans.popleft())))
 
     def take(self, updates):
         for update in updates:
-            assert update.request_id in self.open
-            request = self.requests[update.request_id]
-            self.outputs[request.id] += update.token_ids
-            self.scores[request.id] += [scores[:2] for scores in update.prompt_logprobs]
+            own = update.sequence_id
+            assert own in self.open
+            request = self.requests[own]
+            self.outputs[own] += update.token_ids
+            self.scores[own] += [scores[:2] for scores in update.prompt_logprobs]
             if update.finish_reason == "error":
-                self.open.remove(request.id)
+                self.open.remove(own)
                 self.seen["failures"] += 1
-                assert POISON in request.prompt and not self.outputs[request.id]
+                assert POISON in request.prompt and not self.outputs[own]
             elif update.finish_reason:
-                self.open.remove(request.id)
+                self.open.remove(own)
                 assert POISON not in request.prompt
-                assert self.outputs[request.id] == expected_output(request)
+                assert self.outputs[own] == expected_output(request)
                 assert (update.finish_reason == "stop") == (update.token_ids[-1] == EOS)
                 pairs = list(zip(request.prompt[1:], request.prompt, strict=False))
-                scored = request.params.prompt_logprobs is not None and request.choice == 0
-                assert self.scores[request.id] == pairs[request.first_scored - 1 :] * scored
+                scored = request.params.prompt_logprobs is not None and own == request.id
+                assert self.scores[own] == pairs[request.first_scored - 1 :] * scored
                 kin = [other for other in self.requests if other.cache_salt == request.cache_salt]
-                assert len(kin) > 1 or not update.cached_tokens
+                assert len(kin) > 1 or not update.num_cached_tokens
 
     @invariant()
     def every_page_and_row_has_one_owner(self):
         scheduler, pool = self.scheduler, self.pool
         holders = set(scheduler.running.values()).union(*scheduler.in_flight)
-        roots = scheduler.memory.prefixes, scheduler.memory.encoded
-        entries = [entry for root in roots for entry in entries_under(root)]
-        pages, users = [page for entry in entries for page in entry.pages], Counter()
-        for holding in (holder.holding for holder in holders):
-            runs = holding.prefix.lineage()
+        roots = scheduler.cache.tree.root, scheduler.cache.encoder_outputs
+        nodes = [node for root in roots for node in nodes_under(root)]
+        pages, users = [page for node in nodes for page in node.pages], Counter()
+        for held in (holder.pages for holder in holders):
+            runs = held.prefix.path()
             shared = [page for run in reversed(runs) for page in run.pages]
-            assert holding.kv[: len(shared)] == shared
-            pages += holding.state + holding.kv[len(shared) :] + holding.cross
-            users.update([*runs, holding.checkpoint])
-        assert sorted(pages + pool.free) == list(range(pool.size))
-        assert all(entry.users == users[entry] for entry in entries)
-        for run in (entry for entry in entries if entry.keys):
+            assert held.kv[: len(shared)] == shared
+            pages += held.state + held.kv[len(shared) :] + held.cross
+            users.update([*runs, held.snapshot])
+        assert sorted(pages + pool.free_pages) == list(range(pool.size))
+        assert all(node.refcount == users[node] for node in nodes)
+        for run in (node for node in nodes if node.keys):
             withdrawn = not isinstance(run.key, tuple)
-            assert withdrawn or run.key == tuple(run.keys[: scheduler.memory.block_tokens])
+            assert withdrawn or run.key == tuple(run.keys[: scheduler.cache.block_tokens])
             assert run.end == run.parent.end + len(run.keys)
             assert len(run.pages) == pool.layout.kv_pages(len(run.keys))
-        idle = sum(len(entry.pages) for entry in entries if not entry.users)
-        assert idle == pool.idle <= pool.most_idle
+        evictable = sum(len(node.pages) for node in nodes if not node.refcount)
+        assert evictable == pool.evictable <= pool.max_evictable
         rows = [holder.row for holder in holders] + scheduler.free_rows
         assert sorted(rows) == list(range(self.rows))
 
@@ -191,15 +195,16 @@ class Serving(RuleBasedStateMachine):
         # Some request gains a token at least every other step.
         self.step(2 * MAX_LENGTH * len(self.open) + 2)
         assert not self.open and not self.scheduler.has_work
-        assert self.pool.usage == 0 and self.scheduler.reuse.clear()
-        assert len(self.pool.free) == self.pool.size
-        self.seen.update(vars(self.scheduler.counts))
+        assert self.pool.usage == 0 and self.scheduler.prefix_caching.clear()
+        assert len(self.pool.free_pages) == self.pool.size
+        self.seen.update(vars(self.scheduler.counters))
 
 
 def test_arrivals_aborts_preemptions_hits_evictions_and_drafts(monkeypatch):
-    monkeypatch.setattr(reuse, "LEAST_GAIN", 2)
-    monkeypatch.setattr(branches, "STRIDE", 3)
-    monkeypatch.setattr(memory, "_BLOCK_WITHOUT_KV", 3)
+    monkeypatch.setattr(prefix_caching, "MIN_GAIN", 2)
+    monkeypatch.setattr(snapshot_policy, "MIN_GAIN", 2)
+    monkeypatch.setattr(snapshot_policy, "STRIDE", 3)
+    monkeypatch.setattr(manager, "_BLOCK_TOKENS_WITHOUT_KV", 3)
     Serving.TestCase.settings = settings(max_examples=200, stateful_step_count=25)
     Serving.TestCase().runTest()
 
@@ -215,7 +220,9 @@ class Rig:
 
     def __init__(self, kinds, pages, rows=64, budget=4096, drafts=0):
         layout = Layout(16, *kinds, kv_offsets={}, tiles={}, drafts=drafts)
-        self.scheduler = Scheduler(PagePool(layout, pages), rows, budget, reuses=True)
+        self.scheduler = Scheduler(
+            PagePool(layout, pages), rows, budget, enable_prefix_caching=True
+        )
         self.worker, self.rng = FakeWorker(layout, random.Random(0)), random.Random(0)
         self.sequences = []
 
@@ -223,17 +230,15 @@ class Rig:
         return self.rng.choices(range(1000), k=count)
 
     def add(self, prompt, n=1, max_tokens=2, salt=None, **fields):
+        params = SamplingParams(n, max_tokens=max_tokens)
+        request = EngineRequest(len(self.sequences), prompt, params, cache_salt=salt, **fields)
         for choice in range(n):
-            params = SamplingParams(max_tokens=max_tokens)
-            request = EngineRequest(
-                len(self.sequences), prompt, params, choice=choice, cache_salt=salt, **fields
-            )
-            self.sequences.append(Sequence(request, 0, None))
+            self.sequences.append(Sequence(request, choice, 0, None))
             self.scheduler.add(self.sequences[-1])
 
     def step(self):
         plan = self.scheduler.schedule()
-        self.updates = self.scheduler.retire(self.worker.run(plan))
+        self.updates = self.scheduler.update_from_output(self.worker.run(plan))
         return sum(len(chunk.token_ids) for chunk in plan.chunks)
 
     def serve(self, *prompts, **options):
@@ -263,13 +268,13 @@ def test_a_batch_that_would_fill_the_arena_computes_its_stem_once(kinds, pages):
 
 
 def test_updates_that_can_wait_are_spread_over_the_steps():
-    rig, counts = Rig(ATTENTION, 1000), []
+    rig, counters = Rig(ATTENTION, 1000), []
     for _ in range(64):
-        rig.add(rig.tokens(5), max_tokens=20, update_interval=8)
+        rig.add(rig.tokens(5), max_tokens=20, output_interval=8)
     while rig.scheduler.has_work:
         rig.step()
-        counts.append(len(rig.updates))
-    assert counts == [64, *[8] * 18, 64]
+        counters.append(len(rig.updates))
+    assert counters == [64, *[8] * 18, 64]
 
 
 def test_drafts_leave_half_of_the_budget_to_a_long_prompt():
@@ -280,7 +285,7 @@ def test_drafts_leave_half_of_the_budget_to_a_long_prompt():
     assert [rig.step() for _ in range(3)] == [64 - 15 * 4, 64 - 15, 64 - 15]
 
 
-def test_choices_compute_their_prompt_once_beside_better_checkpoints():
+def test_choices_compute_their_prompt_once_beside_better_snapshots():
     rig = Rig(RECURRENT, (5 + 3) * 8)
     for _ in range(5):
         favourite = rig.tokens(300)
@@ -368,8 +373,8 @@ def test_requests_of_one_sequence_run_in_their_order_and_undisturbed():
         rig.add(rig.tokens(3), max_tokens=4, group=group)
     while rig.scheduler.has_work:
         rig.step()
-        finished += [update.request_id for update in rig.updates if update.finish_reason]
-    assert finished == list(range(9)) and not rig.scheduler.counts.preemptions
+        finished += [update.sequence_id for update in rig.updates if update.finish_reason]
+    assert finished == list(range(9)) and not rig.scheduler.counters.preemptions
 
 
 def test_a_short_prompt_overtakes_long_ones():
@@ -386,14 +391,14 @@ def test_a_failure_withdraws_what_it_wrote_and_not_what_it_read(kinds):
     rig = Rig(kinds, 400)
     stem, more = rig.tokens(128), rig.tokens(64)
     rig.serve(stem + rig.tokens(1), max_tokens=1)
-    idle = rig.scheduler.pool.idle
+    evictable = rig.scheduler.pool.evictable
     rig.serve([*stem, *more, POISON])
-    assert rig.updates[0].finish_reason == "error" and rig.scheduler.pool.idle == idle
+    assert rig.updates[0].finish_reason == "error" and rig.scheduler.pool.evictable == evictable
     assert rig.serve([*stem, *more, 1], max_tokens=1) == 65
 
 
 def test_a_chunk_is_one_entry_of_the_index():
     rig = Rig(ATTENTION, 40, budget=160)
     rig.serve(rig.tokens(320), max_tokens=1)
-    runs = [entry for entry in entries_under(rig.scheduler.memory.prefixes) if entry.keys]
-    assert [len(run.keys) for run in runs] == [160, 144, 16]  # the last is parted by a checkpoint
+    runs = [node for node in nodes_under(rig.scheduler.cache.tree.root) if node.keys]
+    assert [len(run.keys) for run in runs] == [160, 144, 16]  # the last is parted by a snapshot

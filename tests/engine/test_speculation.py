@@ -13,7 +13,7 @@ from stateline import (
     StructuredOutputsParams,
     UnsupportedArgumentError,
 )
-from stateline.engine.adaptive_speculation import Backoff
+from stateline.engine.adaptive_speculation import AdaptiveSpeculation
 from stateline.protocol.worker_messages import ModelRunnerOutput
 from tests.api.text_model import write_text_model
 from tests.checkpoints import random_prompts, write_checkpoint
@@ -26,6 +26,7 @@ from tests.engine.parity import (
     engine_of,
     make_llm,
     ngrams,
+    record_steps,
     scored,
 )
 from tests.families import families
@@ -78,7 +79,7 @@ def test_accepted_drafts_and_then_a_step_with_none(checkpoint, kind, path):
     folder = checkpoint(kind)
     llm = make_llm(folder, path, speculative_config=draft_model(folder, 8))
     widths = itertools.cycle([9, 1, 9, 9, 1, 1])
-    engine_of(llm).scheduler._width = lambda rows: next(widths) if rows else 1
+    engine_of(llm).scheduler._query_len = lambda rows: next(widths) if rows else 1
     assert_matches_oracle(folder, llm.generate(random_prompts(5, 12), scored(45), use_tqdm=False))
     assert accepted(llm) > 40
 
@@ -96,16 +97,10 @@ def test_drafts_across_a_boundary_of_the_scans_chunks(checkpoint, kind, path):
 def test_one_token_chunks_beside_a_speculating_request(checkpoint, path):
     folder = checkpoint("bamba")
     llm = make_llm(folder, path, speculative_config=ngrams(4), max_num_batched_tokens=10)
-    worker, steps = engine_of(llm).worker, []
-
-    def submit(plan, submit=worker.submit):
-        steps.append((plan.query_len, [len(chunk.token_ids) for chunk in plan.chunks]))
-        return submit(plan)
-
-    worker.submit = submit
+    steps = record_steps(llm)
     params = [scored(tokens, **FEW_TOKENS) for tokens in (30, 6, 6)]
     assert_matches_oracle(folder, llm.generate(random_prompts(10, 6, 1), params, use_tqdm=False))
-    assert (5, [1, 1]) in steps
+    assert (5, [1, 1]) in [(s.query_len, [len(c.token_ids) for c in s.chunks]) for s in steps]
     assert accepted(llm)
 
 
@@ -146,8 +141,10 @@ def share_of_speculation(backoff, tokens, seconds, steps=400):
     """A plain step takes one second."""
     chosen = 0
     for _ in range(steps):
-        if backoff.speculates(1):
-            backoff.observe(ModelRunnerOutput({0: [0] * tokens}, drafted={0: 4}, seconds=seconds))
+        if backoff.should_speculate(1):
+            backoff.observe(
+                ModelRunnerOutput({0: [0] * tokens}, num_drafts={0: 4}, seconds=seconds)
+            )
             chosen += 1
         else:
             backoff.observe(ModelRunnerOutput({0: [0]}, seconds=1.0))
@@ -155,7 +152,7 @@ def share_of_speculation(backoff, tokens, seconds, steps=400):
 
 
 def test_backing_off_and_coming_back():
-    backoff = Backoff(5)
+    backoff = AdaptiveSpeculation(5)
     assert share_of_speculation(backoff, tokens=1, seconds=1.5) < 0.1
     assert share_of_speculation(backoff, tokens=4, seconds=1.5) > 0.75
 

@@ -2,14 +2,15 @@
 
 import pytest
 
-from stateline.protocol.engine_messages import EngineRequest
 from tests.checkpoints import random_prompts
 from tests.engine.parity import (
     FAST_PATHS,
     assert_matches_oracle,
     engine_of,
     make_llm,
+    record_steps,
     scored,
+    submit,
 )
 
 pytestmark = pytest.mark.parametrize("path", FAST_PATHS)
@@ -18,13 +19,6 @@ pytestmark = pytest.mark.parametrize("path", FAST_PATHS)
 @pytest.fixture
 def model(checkpoint):
     return checkpoint("bamba")
-
-
-def record_plans(llm):
-    worker, plans = engine_of(llm).worker, []
-    submit = worker.submit
-    worker.submit = lambda plan: (plans.append(plan), submit(plan))[1]
-    return plans
 
 
 def logprobs(result):
@@ -43,7 +37,7 @@ def test_a_first_token_alone_starts_from_zeros(model, path):
     """A one-token prompt, and a budget that leaves a new request one token."""
     llm = make_llm(model, path, max_num_batched_tokens=7)
     llm.generate(random_prompts(20, 20, 20), scored(9), use_tqdm=False)  # leaves states behind
-    plans = record_plans(llm)
+    plans = record_steps(llm)
     results = llm.generate(random_prompts(1, 5, 10, seed=1), scored(9), use_tqdm=False)
     assert [len(chunk.token_ids) for chunk in plans[0].chunks] == [1, 5, 1]
     assert_matches_oracle(model, results)
@@ -59,7 +53,7 @@ def test_padding_aliases_no_live_row(model, path):
 @pytest.mark.parametrize("budget", [63, 65, 129])
 def test_packed_prompts_split_anywhere(model, path, budget):
     llm = make_llm(model, path, max_num_batched_tokens=budget)
-    plans = record_plans(llm)
+    plans = record_steps(llm)
     results = llm.generate(random_prompts(63, 130, 64, 65), scored(5), use_tqdm=False)
     assert any(plan.decode_rows and plan.chunks for plan in plans), "no step was mixed"
     assert_matches_oracle(model, results)
@@ -78,9 +72,9 @@ def test_leftover_bits_of_a_float32_state_do_not_reach_half_precision_kv(model, 
         make_llm(model, path, **arguments),
         300,
     )
-    earlier, later = record_plans(used), random_prompts(prompt, seed=1)
+    earlier, later = record_steps(used), random_prompts(prompt, seed=1)
     used.generate(random_prompts(*[17] * 6), scored(2), use_tqdm=False)
-    were_state = {page for admission in earlier[0].admissions for page in admission.state_pages}
+    were_state = {page for new in earlier[0].new_sequences for page in new.state_pages}
     earlier.clear()
 
     (result,), (expected,) = (
@@ -95,15 +89,13 @@ def test_leftover_bits_of_a_float32_state_do_not_reach_half_precision_kv(model, 
 def test_a_client_that_leaves_leaks_nothing(model, path):
     """One is decoding, one is in the middle of its prompt, and one is still queued."""
     llm = make_llm(model, path, max_num_seqs=2, max_num_batched_tokens=16)
-    engine, plans = engine_of(llm), record_plans(llm)
-    for request_id, prompt in enumerate(random_prompts(4, 200, 9), start=100):
-        engine.add(EngineRequest(request_id, prompt["prompt_token_ids"], scored(500)))
+    engine, plans = engine_of(llm), record_steps(llm)
+    sequence_ids = submit(llm, random_prompts(4, 200, 9), scored(500))
     engine.step()
     assert len(plans) == 2, "two steps should be in flight"
     assert (engine.stats().running, engine.stats().waiting) == (2, 1)
 
-    for request_id in (100, 101, 102):
-        engine.abort(request_id)
+    engine.abort(sequence_ids)
     while engine.has_work:
         assert engine.step() == []
 

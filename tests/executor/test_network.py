@@ -72,7 +72,7 @@ def test_only_a_peer_with_the_secret_is_heard(switchboard, holds):
     patience = 60 if admitted else 0.05
     assert switchboard.accept(patience) == admitted
     assert switchboard.receive(patience) == (report if admitted else None)
-    switchboard.send(wire.AskDrafts(0))
+    switchboard.send(wire.SampleTokens(0, None))
     assert [bool(peer.poll(patience * 1000)) for peer in (calls, store)] == [admitted] * 2
     assert store_of(switchboard).check(["address"]) == admitted
     for socket in peers + monitors:

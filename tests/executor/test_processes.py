@@ -25,13 +25,12 @@ from stateline import (
     StructuredOutputsParams,
 )
 from stateline.config.engine import EngineConfig
-from stateline.frontend.prompts import read_prompts
 from stateline.protocol.worker_messages import ModelRunnerOutput
 from stateline.worker.worker import Worker
 from tests.api.text_model import SMALL
 from tests.checkpoints import edit_config
 from tests.encoders import mllama_prompts
-from tests.engine.parity import counters, engine_of, ngrams
+from tests.engine.parity import counters, engine_of, ngrams, submit
 from tests.executor.ranks import GREEDY, assert_on_loopback, like, ranks_under, scores, start
 from tests.server.running import ENDLESS, ENVIRONMENT, LONG, Server, has_ended, rest_of, wait_until
 
@@ -47,7 +46,7 @@ def pair(folder):
 
 
 def test_one_rank_runs_in_this_process(alone):
-    assert type(engine_of(alone).worker) is Worker
+    assert type(engine_of(alone).executor.worker) is Worker
 
 
 def test_two_ranks_answer_as_one_and_stay_on_loopback(alone, pair):
@@ -83,7 +82,7 @@ def test_a_value_that_cant_cross_is_refused(alone, pair):
 @pytest.mark.parametrize("done", [False, True], ids=["before", "after"])
 def test_ctrl_c_leaves_the_ranks_in_step(alone, pair, monkeypatch, method, done):
     llm, ranks = pair
-    switchboard = engine_of(llm).worker._switchboard
+    switchboard = engine_of(llm).executor._switchboard
     original, calls = getattr(switchboard, method), itertools.count()
 
     def interrupted(argument):
@@ -102,19 +101,30 @@ def test_ctrl_c_leaves_the_ranks_in_step(alone, pair, monkeypatch, method, done)
 
 def test_calls_return_while_the_ranks_stand_still(alone, pair):
     llm, ranks = pair
-    engine, driver = engine_of(llm), llm._driver
-    driver._submit(driver.prepare(read_prompts(["One"], driver.tokenizer), GREEDY))
+    engine, futures = engine_of(llm), []
+    submit(llm, ["One"], GREEDY)
     for rank in ranks:
         rank.suspend()
     try:
-        answers = [engine.worker.submit(engine.scheduler.schedule()) for _ in range(4)]
+        for _ in range(4):
+            engine.executor.execute_model(engine.scheduler.schedule())
+            futures.append(engine.executor.sample_tokens(None))
     finally:
         for rank in ranks:
             rank.resume()
-    updates = [update for answer in answers for update in engine.scheduler.retire(answer.wait())]
+    updates = [
+        new for each in futures for new in engine.scheduler.update_from_output(each.result())
+    ]
     engine.reset()
     expected = alone.generate("One", GREEDY)[0].outputs[0].token_ids[:4]
     assert [token for update in updates for token in update.token_ids] == list(expected)
+
+
+def test_a_method_is_called_on_every_rank(alone, pair):
+    for llm, ranks in ((alone, 1), (pair[0], 2)):
+        executor = engine_of(llm).executor
+        assert executor.collective_rpc("__getattribute__", ["pages"]) == [executor.pages] * ranks
+    assert executor.collective_rpc("__getattribute__", ["kernels_name"], reply_rank=1) == ["torch"]
 
 
 def test_a_rank_goes_on_while_a_result_is_on_its_way():
@@ -125,11 +135,11 @@ def test_a_rank_goes_on_while_a_result_is_on_its_way():
     outbox = Outbox(0, SimpleNamespace(send=sent.put), None)
     for ticket in range(3):
         outbox.put(
-            (ticket, SimpleNamespace(wait=lambda: finished.wait() and ModelRunnerOutput({})))
+            (ticket, SimpleNamespace(result=lambda: finished.wait() and ModelRunnerOutput({})))
         )
     assert sent.empty()
     finished.set()
-    assert [wire.unpack_report(sent.get(timeout=60)).ticket for _ in range(3)] == [0, 1, 2]
+    assert [wire.unpack_report(sent.get(timeout=60)).call_id for _ in range(3)] == [0, 1, 2]
 
 
 def test_a_hung_rank_fails_the_call_and_leaves_no_process(folder, monkeypatch):

@@ -1,6 +1,5 @@
 """Grammars through the engine. The models are random, so only the masks can shape the output."""
 
-import itertools
 import json
 import re
 import socket
@@ -49,20 +48,20 @@ class Bench:
         config = check_arguments(model, {**defaults, **path, **arguments}).engine
         self.engine = EngineCore(config, ModelFiles.open(str(model)), tokenizer.vocabulary(eos))
         self.tokenizer, self.eos = tokenizer, frozenset(eos)
-        self.ids, self.outputs = itertools.count(), {}
+        self.outputs = {}
 
     def add(self, form, **options):
         given = SamplingParams(structured_outputs=form, **{"max_tokens": 250, "seed": 0, **options})
         (params,) = check_params(given, 1, self.engine.facts, self.tokenizer)
-        outputs = [EngineOutput(next(self.ids), [], [], [], 0) for _ in range(params.n)]
-        for choice, output in enumerate(outputs):
-            self.outputs[output.request_id] = output
-            self.engine.add(EngineRequest(output.request_id, PROMPT, params, self.eos, choice))
+        request = EngineRequest(len(self.outputs), PROMPT, params, self.eos)
+        outputs = [EngineOutput(id_, [], [], [], 0) for id_ in request.sequence_ids]
+        self.outputs |= {output.sequence_id: output for output in outputs}
+        self.engine.add_requests([request])
         return outputs
 
     def step(self):
         for update in self.engine.step():
-            output = self.outputs[update.request_id]
+            output = self.outputs[update.sequence_id]
             assert not (output.finish_reason or output.error)
             output.token_ids += update.token_ids
             output.logprobs += update.logprobs
@@ -73,7 +72,7 @@ class Bench:
         while self.engine.has_work:
             self.step()
         assert self.engine.stats().arena_usage == 0
-        assert not self.engine.prepare_grammars().constraints
+        assert not self.engine.grammars.constraints
         return outputs
 
     def texts(self, form, **options):
@@ -157,7 +156,7 @@ def test_preemption_and_chunking_change_nothing(model, tokenizer):
         return bench.engine, (plain.token_ids, texts)
 
     roomy, expected = outputs()
-    layout = roomy.worker.layout
+    layout = roomy.executor.layout
     room = (3 * layout.sequence_pages(150) - 2) * layout.page_bytes
     tight, found = outputs(kv_cache_memory_bytes=room, max_num_batched_tokens=16)
     assert tight.stats().preemptions and found == expected
@@ -165,13 +164,13 @@ def test_preemption_and_chunking_change_nothing(model, tokenizer):
 
 def test_the_next_forward_pass_starts_before_a_step_is_waited_for(bench, monkeypatch):
     in_flight, engine = [], bench.engine
-    retire = engine.scheduler.retire
+    retire = engine.scheduler.update_from_output
 
     def counting(result):
         in_flight.append(len(engine.scheduler.in_flight))
         return retire(result)
 
-    monkeypatch.setattr(engine.scheduler, "retire", counting)
+    monkeypatch.setattr(engine.scheduler, "update_from_output", counting)
     bench.run(Form(regex="a{20}"), max_tokens=10)
     assert in_flight == [2] * 9 + [1]
 
@@ -201,7 +200,7 @@ def test_a_slow_grammar_delays_nobody_and_an_abort_ends_its_work(bench):
     assert bench.engine.stats().waiting == 1 and not slow.error
     eventually(trials)
     (trial,) = trials()
-    bench.engine.abort(slow.request_id)
+    bench.engine.abort([slow.sequence_id])
     assert not bench.engine.has_work
     eventually(lambda: not trial.is_running())
 
@@ -213,7 +212,7 @@ def test_a_cheap_grammar_waits_for_no_costly_ones(bench):
         bench.step()
     assert cheap.finish_reason == "stop" and bench.engine.stats().waiting >= 6
     for output in costly:
-        bench.engine.abort(output.request_id)
+        bench.engine.abort([output.sequence_id])
     eventually(lambda: not trials())
 
 
@@ -281,10 +280,10 @@ def test_sentencepiece_with_think_tags_as_plain_text(model, tmp_path):
     bench = Bench(model, tokenizer, [tokenizer.eos_token_id])
     assert set(bench.texts(Form(choice=["the fox", "the dog"]))) <= {"the fox", "the dog"}
 
-    grammars = bench.engine.prepare_grammars()
+    grammars = bench.engine.grammars.backend
     for block, text in [("open", "a</think>\n\nyes"), ("optional", "<think></think>yes")]:
-        matcher = grammars._compiler.start(Form(regex="yes", think_block=block)).result()
-        tokenize = grammars._compiler.tokenizer.tokenize_str
+        matcher = grammars.compiler.start(Form(regex="yes", think_block=block)).result()
+        tokenize = grammars.compiler.tokenizer.tokenize_str
         assert not matcher.deep_copy().consume_tokens(tokenize(text.replace("yes", "no")))
         assert matcher.consume_tokens(tokenize(text)) and matcher.is_accepting()
 

@@ -22,7 +22,7 @@ def play(tokenizer, token_ids, *, ending="length", step=1, prompt=None, **params
         tokens = list(token_ids[start : start + step])
         scores = [TokenLogprobs(token, -1.0, 1, [], []) for token in tokens]
         reason = ending if start + step >= len(token_ids) else None
-        stopped = job.absorb(0, EngineOutput(0, tokens, scores, [], 0.0, reason), 0.0)
+        stopped = job.add_output(0, EngineOutput(0, tokens, scores, [], 0.0, reason), 0.0)
         shown.append(job.settled_text())
         if stopped:
             break

@@ -13,6 +13,6 @@ def test_a_tie_leaves_the_chosen_tokens_rank_alone():
     update = EngineOutput(
         0, token_ids=[7], logprobs=[tie], prompt_logprobs=[], first_scheduled_time=0.0
     )
-    job.absorb(0, update, now=0.0)
+    job.add_output(0, update, now=0.0)
     (entries,) = job.output.outputs[0].logprobs
     assert list(entries) == [7, 5] and entries[7].rank == 1

@@ -45,7 +45,7 @@ def test_an_equal_head_in_another_dtype_stays_tied(checkpoint, tmp_path):
     tensors = load_file(folder / "model.safetensors")
     tensors[EMBEDDING] = tensors[EMBEDDING].bfloat16()
     save_file(tensors | {HEAD: tensors[EMBEDDING].float()}, folder / "model.safetensors")
-    decoder = engine_of(make_llm(folder)).worker.model.decoder
+    decoder = engine_of(make_llm(folder)).executor.worker.model.decoder
     assert decoder.head is decoder.embedding
 
 

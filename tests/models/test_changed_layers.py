@@ -69,7 +69,7 @@ def add_as_on_hopper(residual, x, weight):
 
 def prompt_logprobs(folder, change):
     llm = make_llm(folder)
-    change(engine_of(llm).worker.model.decoder.blocks)
+    change(engine_of(llm).executor.worker.model.decoder.blocks)
     (result,) = llm.generate(random_prompts(9), scored(1), use_tqdm=False)
     pairs = zip(result.prompt_token_ids[1:], result.prompt_logprobs[1:], strict=True)
     return [entries[token].logprob for token, entries in pairs]

@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 import torch
 
-from stateline.frontend.prompts import read_prompts
 from tests.engine.parity import (
     FAST_PATHS,
     FEW_TOKENS,
@@ -19,6 +18,7 @@ from tests.engine.parity import (
     ngrams,
     preempt_at,
     scored,
+    submit,
 )
 from tests.families import families
 
@@ -92,17 +92,13 @@ def test_together_with_preemptions_and_aborts(checkpoint, kind, path, method, co
     config = speculation(method, folder)
     llm = make_llm(folder, path, speculative_config=config, max_num_batched_tokens=23)
     # These leave in the middle of the prompts and answers that then follow.
-    driver, engine = llm._driver, engine_of(llm)
+    engine = engine_of(llm)
     for steps in (1, 6):
         prompts = families()[kind].prompts(41, 9, 20)
-        jobs = driver.prepare(
-            read_prompts(prompts, None), scored(21, prompt_logprobs=None, **FEW_TOKENS)
-        )
-        sequences = driver._submit(jobs)
+        sequence_ids = submit(llm, prompts, scored(21, prompt_logprobs=None, **FEW_TOKENS))
         for _ in range(steps):
             engine.step()
-        for request_id in sequences:
-            engine.abort(request_id)
+        engine.abort(sequence_ids)
         while engine.has_work:
             engine.step()
 

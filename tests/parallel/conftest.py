@@ -1,7 +1,7 @@
 import pytest
 
 from tests.engine.parity import make_llm
-from tests.parallel.threads import ThreadWorkers
+from tests.parallel.threads import ThreadExecutor
 
 
 @pytest.fixture
@@ -10,7 +10,7 @@ def split_llm(monkeypatch):
 
     def make(folder, tensor=2, **arguments):
         with monkeypatch.context() as patch:
-            patch.setattr("stateline.engine.core.start_workers", ThreadWorkers)
+            patch.setattr("stateline.engine.core.start_executor", ThreadExecutor)
             return make_llm(folder, tensor_parallel_size=tensor, **arguments)
 
     return make

@@ -64,7 +64,7 @@ def test_every_architecture_on_two_ranks(checkpoint, split_llm, kind):
     llm = split_llm(folder, **BUDGET)
     assert_same_as_whole(llm, folder, prompts)
 
-    for worker in engine_of(llm).worker.workers:
+    for worker in engine_of(llm).executor.workers:
         weights = weights_of(worker.model.decoder)
         held = sum(weight.data.numel() * weight.data.element_size() for weight in weights)
         assert held == pytest.approx(worker.weight_bytes, rel=0.01)

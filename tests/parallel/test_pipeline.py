@@ -16,6 +16,7 @@ from tests.engine.parity import (
     make_llm,
     ngrams,
     preempt_at,
+    record_steps,
     scored,
 )
 
@@ -27,8 +28,8 @@ def token_ids(results):
 def test_each_stage_has_a_batch_of_its_own(checkpoint, split_llm):
     llm = split_llm(checkpoint("bamba"), 1, pipeline_parallel_size=3)
     scheduler, flights = engine_of(llm).scheduler, []
-    retire = scheduler.retire
-    scheduler.retire = lambda result: flights.append([*scheduler.in_flight]) or retire(result)
+    update = scheduler.update_from_output
+    scheduler.update_from_output = lambda out: flights.append([*scheduler.in_flight]) or update(out)
     llm.generate(random_prompts(*[4] * 9), scored(6), use_tqdm=False)
 
     assert [len(members) for members in flights[len(flights) // 2]] == [3, 3, 3]
@@ -40,16 +41,9 @@ def test_each_stage_has_a_batch_of_its_own(checkpoint, split_llm):
 def test_a_small_budget_holds_with_more_sequences_than_it(checkpoint, split_llm):
     folder = checkpoint("bamba")
     llm = split_llm(folder, 1, pipeline_parallel_size=2, max_num_batched_tokens=2)
-    workers, sizes = engine_of(llm).worker, []
-    submit = workers.submit
-
-    def measured(plan):
-        sizes.append(len(plan.decode_rows) + sum(len(chunk.token_ids) for chunk in plan.chunks))
-        return submit(plan)
-
-    workers.submit = measured
+    steps = record_steps(llm)
     assert_matches_oracle(folder, llm.generate(random_prompts(*[2] * 7), scored(5), use_tqdm=False))
-    assert max(sizes) == 2
+    assert max(len(s.decode_rows) + sum(len(c.token_ids) for c in s.chunks) for s in steps) == 2
 
 
 @pytest.mark.parametrize(("method", "tensor", "stages"), [("ngram", 1, 3), ("draft_model", 1, 2)])

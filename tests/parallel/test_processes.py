@@ -37,7 +37,7 @@ NORMS = {
 def check(folder, prompts=PROMPTS, path=TORCH, tensor=2, tokens=10, stages=1, **more):
     sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
     llm = LLM(folder, **sizes, **SETTINGS, **path, **more)
-    assert len(engine_of(llm).worker.ranks) == tensor * stages
+    assert len(engine_of(llm).executor.ranks) == tensor * stages
     assert_same_as_whole(llm, folder, prompts, tokens)
     return llm
 

@@ -23,7 +23,7 @@ def test_a_head_that_differs_on_one_rank_is_used(checkpoint, tmp_path, split_llm
 
     llm = split_llm(tied, tensor, pipeline_parallel_size=stages)
     assert_matches_oracle(untied, llm.generate(random_prompts(20), scored(3), use_tqdm=False))
-    for worker in engine_of(llm).worker.workers if stages > 1 else ():
+    for worker in engine_of(llm).executor.workers if stages > 1 else ():
         decoder = worker.model.decoder
         tables = {decoder.embedding, decoder.head} & set(weights_of(decoder))
         held = sum(len(table.data) for table in tables)

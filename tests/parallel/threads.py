@@ -5,6 +5,7 @@ from tempfile import TemporaryDirectory
 from threading import Thread
 
 from stateline.distributed.join import join
+from stateline.executor.base import Executor
 from stateline.worker.worker import Worker
 
 
@@ -37,27 +38,24 @@ def on_ranks(function, tensor=1, stages=1):
     return together(function, ranks)
 
 
-class ThreadWorkers:
-    """Stands in for `start_workers`."""
+class ThreadExecutor(Executor):
+    """Stands in for `start_executor`."""
 
     def __init__(self, config, files):
         sizes = config.tensor_parallel_size, config.pipeline_parallel_size
         self.workers = on_ranks(lambda ranks: Worker(config, files, ranks), *sizes)
+        self.worker = first = self.workers[0]
+        self.facts, self.layout, self.pages = first.facts, first.layout, first.pages
 
-    def __getattr__(self, name):
-        return getattr(self.workers[0], name)
+    def collective_rpc(self, method, args=(), reply_rank=None):
+        return together(lambda worker: getattr(worker, method)(*args), self.workers)
 
-    def submit(self, plan):
-        return self._agreed(together(lambda worker: worker.submit(plan), self.workers))
+    def execute_model(self, step):
+        self.collective_rpc("execute_model", [step])
 
-    def launch(self, plan):
-        together(lambda worker: worker.launch(plan), self.workers)
-
-    def sample(self, masks):
-        return self._agreed(together(lambda worker: worker.sample(masks), self.workers))
-
-    def _agreed(self, pending):
+    def sample_tokens(self, bitmask):
         """Ranks continue from their own samples, so the last stage's must be the same."""
-        sampled = pending[-self.workers[0].ranks.tensor.size :]
-        assert all(other.wait().token_ids == sampled[0].wait().token_ids for other in sampled)
-        return sampled[0]
+        futures = self.collective_rpc("sample_tokens", [bitmask])
+        first, *others = futures[-self.worker.ranks.tensor.size :]
+        assert all(other.result().token_ids == first.result().token_ids for other in others)
+        return first

@@ -57,7 +57,7 @@ def test_the_sequences_that_this_gpu_runs(plan, folder_of, name, arguments):
     gib = torch.cuda.get_device_properties().total_memory / 2**30
     report = plan(folder_of(name), gib, max_model_len=4096, **arguments)
     arguments = arguments | {"load_format": "dummy", "enforce_eager": True, "max_model_len": 4096}
-    worker = engine_of(LLM(folder_of(name), skip_tokenizer_init=True, **arguments)).worker
+    worker = engine_of(LLM(folder_of(name), skip_tokenizer_init=True, **arguments)).executor.worker
     fitting = worker.pages // worker.layout.sequence_pages(4096)
     print(f"{name}: {report['sequences'][-1]['count']} planned, {fitting} in the engine")
     assert report["sequences"][-1]["count"] == pytest.approx(fitting, rel=0.05)

@@ -36,7 +36,7 @@ KINDS = [k if k in QUICK else pytest.param(k, marks=pytest.mark.slow) for k in f
 
 
 def model_of(llm):
-    return engine_of(llm).worker.model
+    return engine_of(llm).executor.worker.model
 
 
 def prompts_of(kind):

@@ -61,7 +61,7 @@ def test_a_part_is_offloaded(checkpoint, link, kib, more):
     folder = checkpoint("qwen3_next")
     llm = make_llm(folder, cpu_offload_gb=kib / 2**20, **BUDGET | more)
     assert_same_as_whole(llm, folder, PROMPTS[:2], tokens=2, **more)
-    on_host = [m.on_host for m in matrices_of(engine_of(llm).worker.model.decoder)]
+    on_host = [m.on_host for m in matrices_of(engine_of(llm).executor.worker.model.decoder)]
     assert any(on_host) and not all(on_host)
 
 
@@ -78,7 +78,7 @@ def test_the_same_products_go_onto_the_residual(checkpoint, link):
 def test_each_rank_offloads_its_own_share(checkpoint, link, split_llm):
     llm = split_llm(checkpoint("bamba"), cpu_offload_gb=50 / 2**20, **BUDGET)
     assert_same_as_whole(llm, checkpoint("bamba"), tokens=2)
-    for worker in engine_of(llm).worker.workers:
+    for worker in engine_of(llm).executor.workers:
         assert 50 <= offload.offloaded_bytes(worker.model.decoder, torch.float32) / 2**10 < 66
 
 
@@ -124,7 +124,7 @@ def test_too_much_is_reported(checkpoint, link, caplog, monkeypatch):
 
 def test_the_host_must_hold_every_ranks_part(checkpoint, link, split_llm, monkeypatch):
     llm = split_llm(checkpoint("llama"), cpu_offload_gb=1)
-    one = offload.offloaded_bytes(engine_of(llm).worker.workers[0].model.decoder, torch.float32)
+    one = offload.offloaded_bytes(engine_of(llm).executor.workers[0].model.decoder, torch.float32)
     monkeypatch.setattr("stateline.worker.startup.placement.free_bytes", lambda device: one + 1)
     with pytest.raises(NotEnoughMemoryError, match="on the host, which has only"):
         split_llm(checkpoint("llama"), cpu_offload_gb=1)

@@ -29,8 +29,8 @@ def test_health_fails_once_the_engine_has():
 def test_only_a_busy_server_has_a_status_line():
     from stateline.entrypoints.server.metrics import Metrics
 
-    driver = SimpleNamespace(stats=EngineStats(running=0, waiting=0, arena_usage=0.0))
-    metrics = Metrics(driver, "tiny")
+    stats = EngineStats(running=0, waiting=0, arena_usage=0.0)
+    metrics = Metrics(SimpleNamespace(client=SimpleNamespace(stats=lambda: stats)), "tiny")
     assert metrics.status_line() is None
-    driver.stats = EngineStats(running=2, waiting=3, arena_usage=0.25)
+    stats = EngineStats(running=2, waiting=3, arena_usage=0.25)
     assert metrics.status_line().endswith("2 running, 3 waiting, arena 25.0% full")

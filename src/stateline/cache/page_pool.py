@@ -1,177 +1,134 @@
-"""One free list for every kind of memory, and the cached pages that give way when it runs out."""
+"""One free list for every kind of memory, and the eviction of cached pages when it runs out."""
 
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from heapq import heapify, heappop, heappush
-from itertools import count
 
 from stateline.cache.layout import Layout
-
-
-@dataclass(eq=False, slots=True)
-class RadixNode:
-    """Cached pages, which are never written again. An entry is of no use without its parent."""
-
-    parent: "RadixNode | None" = None
-    key: Hashable = None
-    pages: list[int] = field(default_factory=list)
-    worth: float = 0.0  # tokens of recomputation saved by each page; 0 if only its children save
-    children: "dict[Hashable, RadixNode]" = field(default_factory=dict)
-    users: int = 0
-    proven: bool = False  # whether it has had a hit
-    priority: float = 0.0
-    last_used: int = -1
-    # Only a run of whole blocks has these: their keys, and the position after the last.
-    keys: list[Hashable] = field(default_factory=list)
-    end: int = 0
-
-    def lineage(self, above: "RadixNode | None" = None) -> "list[RadixNode]":
-        """Itself and its ancestors, short of the root or of `above`."""
-        entry, entries = self, []
-        while entry.parent and entry is not above:
-            entries.append(entry)
-            entry = entry.parent
-        return entries
+from stateline.cache.radix_tree import RadixNode, tick
 
 
 class PagePool:
-    """Evicts by GreedyDual-Size: an entry's priority is its worth plus that of the last victim
-    before it was used, so one that isn't used is overtaken in the end, whatever it is worth."""
+    """Allocates the arena's pages, and counts references to the cached ones.
 
-    def __init__(self, layout: Layout, size: int, most_idle: int | None = None) -> None:
+    Eviction is GreedyDual-Size. A node's priority is its value plus the priority of the last
+    victim before its last use. So an unused node is evicted in the end, whatever its value.
+    """
+
+    def __init__(self, layout: Layout, size: int, max_evictable: int | None = None) -> None:
         self.layout = layout
         self.size = size
-        # A stack: a page that was used before is used first, so a CPU arena touches little memory.
-        self.free = list(reversed(range(size)))
-        self.idle = 0  # the pages of entries that nobody uses
-        self.most_idle = size if most_idle is None else most_idle
-        self._leaves: list[tuple[float, int, RadixNode]] = []  # a heap, with outdated items too
-        self._tidy_at = 0
-        self._age = 0.0
-        self._ticks = count()
+        # A stack: the last page freed is reused first, so a CPU's arena touches little memory.
+        self.free_pages = list(reversed(range(size)))
+        self.evictable = 0  # the pages of nodes with no reference
+        self.max_evictable = size if max_evictable is None else max_evictable
+        self._leaves: list[tuple[float, int, RadixNode]] = []  # a heap, with stale items too
+        self._compact_at = 0
+        self._age = 0.0  # the priority of the last victim
 
     @property
     def available(self) -> int:
-        return len(self.free) + self.idle
+        return len(self.free_pages) + self.evictable
 
     @property
     def usage(self) -> float:
         return 1 - self.available / self.size
 
-    def take(self, pages: int) -> list[int]:
-        """The caller has checked that they are `available`."""
-        while len(self.free) < pages:
-            self._evict(pages - len(self.free))
-        first = len(self.free) - pages
-        taken = self.free[first:]
-        del self.free[first:]
-        return taken[::-1]
+    def allocate(self, count: int) -> list[int]:
+        """Take pages, evicting as needed. The caller has checked that they are `available`."""
+        while len(self.free_pages) < count:
+            self._evict(count - len(self.free_pages))
+        first = len(self.free_pages) - count
+        pages = self.free_pages[first:]
+        del self.free_pages[first:]
+        return pages[::-1]
 
-    def take_for_cache(self, pages: int, worth: float) -> list[int] | None:
-        """A newcomer may never be used, so it displaces no better entry that has been."""
-        if pages > min(self.available, self.most_idle):
+    def allocate_for_cache(self, count: int, value: float) -> list[int] | None:
+        """Allocate pages for a new cache entry. Return None rather than evict a more valuable
+        entry that has had a hit, since the new one may never have any."""
+        if count > min(self.available, self.max_evictable):
             return None
-        while len(self.free) < pages:
+        while len(self.free_pages) < count:
             victim = self._next_victim()
-            if victim.proven and victim.priority > self._age + worth:
+            if victim.has_had_hit and victim.priority > self._age + value:
                 return None
-            self._evict(pages - len(self.free))
-        return self.take(pages)
+            self._evict(count - len(self.free_pages))
+        return self.allocate(count)
 
-    def give(self, pages: list[int]) -> None:
-        self.free += reversed(pages)
+    def free(self, pages: list[int]) -> None:
+        self.free_pages += reversed(pages)
 
-    def cache(self, parent: RadixNode, key: Hashable, pages: list[int], worth: float) -> RadixNode:
-        """The caller is the new entry's first user, and a user of its parent."""
-        entry = parent.children[key] = RadixNode(parent, key, pages, worth, users=1)
-        return entry
+    def acquire(self, nodes: Iterable[RadixNode]) -> None:
+        """Add a reference to each node, which protects it from eviction."""
+        for node in nodes:
+            if not node.refcount:
+                self.evictable -= len(node.pages)
+            node.refcount += 1
 
-    def split(self, run: RadixNode, end: int, block_tokens: int) -> RadixNode:
-        """Make the blocks before `end` a parent of the rest, so that `run` ends where it did."""
-        assert run.parent
-        tokens = end - run.parent.end
-        pages = tokens // block_tokens
-        head = self.cache(run.parent, run.key, run.pages[:pages], run.worth)
-        head.keys, head.end, head.users = run.keys[:tokens], end, run.users
-        head.priority, head.last_used = run.priority, next(self._ticks)
-        del run.keys[:tokens], run.pages[:pages]
-        run.parent, run.key = head, tuple(run.keys[:block_tokens])
-        head.children[run.key] = run
-        return head
+    def release(self, nodes: Iterable[RadixNode]) -> None:
+        """Drop a reference to each node. List children before their parents."""
+        for node in nodes:
+            node.refcount -= 1
+            if not node.refcount:
+                self.evictable += len(node.pages)
+                node.priority, node.last_used = self._age + node.value, tick()
+                self._queue_or_drop(node)
 
-    def use(self, entries: Iterable[RadixNode]) -> None:
-        for entry in entries:
-            if not entry.users:
-                self.idle -= len(entry.pages)
-            entry.users += 1
-
-    def leave(self, entries: Iterable[RadixNode]) -> None:
-        """Children come before their parents."""
-        for entry in entries:
-            entry.users -= 1
-            if not entry.users:
-                self.idle += len(entry.pages)
-                entry.priority, entry.last_used = self._age + entry.worth, next(self._ticks)
-                self._offer(entry)
-
-    def withdraw(self, entry: RadixNode) -> None:
-        """Hide an entry and its descendants from lookups. Each is freed once nobody uses it."""
-        assert entry.parent
-        siblings, hidden = entry.parent.children, object()
-        siblings[hidden], entry.key = siblings.pop(entry.key), hidden
-        subtree = [entry]
+    def invalidate(self, node: RadixNode) -> None:
+        """Hide a node and its descendants from lookups. Each is freed with its last reference."""
+        assert node.parent
+        siblings, unmatchable = node.parent.children, object()
+        siblings[unmatchable], node.key = siblings.pop(node.key), unmatchable
+        subtree = [node]
         for each in subtree:
-            each.worth = 0
+            each.value = 0
             subtree += each.children.values()
         for each in subtree:
-            self._offer(each)
+            self._queue_or_drop(each)
 
-    def trim(self, most_idle: int) -> None:
-        while self.idle > most_idle:
-            self._evict(self.idle - most_idle)
+    def trim(self, max_evictable: int) -> None:
+        while self.evictable > max_evictable:
+            self._evict(self.evictable - max_evictable)
 
-    def _offer(self, entry: RadixNode) -> None:
-        """If nothing needs the entry, queue it for eviction, or drop it if it is worth nothing."""
-        while entry.parent and not entry.users and not entry.children:
-            if entry.worth:
-                self._queue(entry)
-                return
-            entry = self._drop(entry)
-
-    def _queue(self, entry: RadixNode) -> None:
-        if len(self._leaves) > self._tidy_at:
-            self._leaves = [item for item in dict.fromkeys(self._leaves) if _is_current(*item[1:])]
+    def _queue_or_drop(self, node: RadixNode) -> None:
+        """Queue an unused leaf for eviction. One with no value is dropped at once."""
+        while node.is_unused_leaf and not node.value:
+            node = self._drop(node)
+        if not node.is_unused_leaf:
+            return
+        if len(self._leaves) > self._compact_at:
+            self._leaves = [item for item in dict.fromkeys(self._leaves) if not _is_stale(item)]
             heapify(self._leaves)
-            self._tidy_at = 2 * len(self._leaves) + 64
-        heappush(self._leaves, (entry.priority, entry.last_used, entry))
+            self._compact_at = 2 * len(self._leaves) + 64
+        heappush(self._leaves, (node.priority, node.last_used, node))
 
     def _next_victim(self) -> RadixNode:
-        while not _is_current(*self._leaves[0][1:]):
+        while _is_stale(self._leaves[0]):
             heappop(self._leaves)
         return self._leaves[0][2]
 
-    def _evict(self, wanted: int) -> None:
-        """A run gives up no more than the `wanted` pages, from its end."""
+    def _evict(self, count: int) -> None:
+        """Evict the next victim. A prefix node loses at most `count` pages, from its end."""
         victim = self._next_victim()
         self._age = max(self._age, victim.priority)
-        if victim.keys and wanted < len(victim.pages):
-            tokens = wanted * self.layout.page_tokens
-            self.give(victim.pages[-wanted:])
-            del victim.pages[-wanted:], victim.keys[-tokens:]
+        if victim.keys and count < len(victim.pages):
+            tokens = count * self.layout.page_tokens
+            self.free(victim.pages[-count:])
+            del victim.pages[-count:], victim.keys[-tokens:]
             victim.end -= tokens
-            self.idle -= wanted
+            self.evictable -= count
         else:
-            self._offer(self._drop(victim))
+            self._queue_or_drop(self._drop(victim))
 
-    def _drop(self, entry: RadixNode) -> RadixNode:
-        parent, entry.parent = entry.parent, None
+    def _drop(self, node: RadixNode) -> RadixNode:
+        """Remove a leaf, free its pages, and return its parent."""
+        parent, node.parent = node.parent, None
         assert parent
-        del parent.children[entry.key]
-        self.idle -= len(entry.pages)
-        self.give(entry.pages)
+        del parent.children[node.key]
+        self.evictable -= len(node.pages)
+        self.free(node.pages)
         return parent
 
 
-def _is_current(queued_at: int, entry: RadixNode) -> bool:
-    unneeded = not entry.users and not entry.children
-    return entry.parent is not None and entry.last_used == queued_at and unneeded
+def _is_stale(item: tuple[float, int, RadixNode]) -> bool:
+    _, queued_at, node = item
+    return not node.is_unused_leaf or node.last_used != queued_at

@@ -48,11 +48,11 @@ def generate(
     else:
         given = {"prompt": prompt, "multi_modal_data": {"image": images}}
         (read,) = read_prompts(given, driver.tokenizer)
-        mark = driver.reader.image_token_id
+        mark = driver.inputs.reader.image_token_id
         if mark is not None and mark not in read.token_ids:
             read = read._replace(token_ids=[mark] * len(images) + read.token_ids)
         prompts = [read]
-    (job,) = driver.prepare(prompts, params)
+    (job,) = driver.inputs.process(prompts, params)
     _stream(driver, job)
 
 
@@ -76,7 +76,7 @@ def chat(
         asked = [*history, {"role": "user", "content": line}]
         try:
             kept, prompt = _fit(driver, opening, asked)
-            (job,) = driver.prepare([prompt], params)
+            (job,) = driver.inputs.process([prompt], params)
         except InvalidArgumentError as error:
             if not sys.stdin.isatty():
                 raise
@@ -111,7 +111,7 @@ def _fit(driver: "LLMEngine", opening: Messages, messages: Messages) -> tuple[Me
 
 def _start(
     model: str, engine: Flags, sampling: Flags, max_tokens: int
-) -> tuple["Driver", SamplingParams]:
+) -> tuple["LLMEngine", SamplingParams]:
     """`max_tokens` applies if neither a flag nor the model's generation config gives a limit."""
     # A mistyped flag is reported before the wait for torch and the weights.
     settings = check_arguments(model, engine)
@@ -120,8 +120,8 @@ def _start(
     from stateline.frontend.defaults import over_defaults
 
     driver = LLMEngine(settings)
-    defaults = driver.default_params()
-    if driver.generation_config.get("max_new_tokens") is None:
+    defaults = driver.inputs.default_params()
+    if driver.inputs.generation_config.get("max_new_tokens") is None:
         sampling = {"max_tokens": max(max_tokens, defaults.min_tokens)} | sampling
     return driver, over_defaults(defaults, n=1, **sampling)
 

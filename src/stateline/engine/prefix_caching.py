@@ -1,135 +1,129 @@
-"""Decides where a sequence starts, where it leaves checkpoints, and when it waits for another."""
+"""Connects sequences to the prefix cache: where each starts, and what it leaves behind."""
 
-from heapq import nlargest
-from itertools import pairwise
-
-from stateline.cache.manager import CacheHit, CacheManager, Moves
-from stateline.cache.snapshot_policy import Branches
-from stateline.engine.sequence import Sequence, Stop
-from stateline.protocol.worker_messages import CachedEncoderOutput, SchedulerOutput
-
-LEAST_GAIN = 16  # fewer tokens are computed again sooner than a checkpoint is copied twice
-MOST_BRANCHES = 2  # that one sequence stops at
+from stateline.cache.keys import encoder_key
+from stateline.cache.manager import CacheHit, CacheManager
+from stateline.cache.snapshot_policy import MIN_GAIN, SnapshotPoint, SnapshotPolicy
+from stateline.engine.sequence import Sequence
+from stateline.protocol.worker_messages import CachedEncoderOutput, PageCopies, SchedulerOutput
 
 
-class Reuse:
-    def __init__(self, memory: CacheManager, enabled: bool) -> None:
-        self.memory = memory
+class PrefixCaching:
+    """The scheduler's use of the prefix cache. With it off, every lookup is a miss.
+
+    A sequence waits if another is about to save a snapshot that it can use. So a batch's shared
+    stem, or the prompt of `n` choices, is computed once.
+    """
+
+    def __init__(self, cache: CacheManager, enabled: bool) -> None:
+        self.cache = cache
         self.enabled = enabled
-        self.branches = Branches()
-        self._coming: dict[Stop, Sequence] = {}  # the checkpoints that are being computed
-        self._awaited: set[Stop] = set()  # those of them that another sequence waits for
+        self.policy = SnapshotPolicy()
+        self._in_progress: dict[SnapshotPoint, Sequence] = {}  # with the sequence that will save it
+        self._awaited: set[SnapshotPoint] = set()  # those of them that another sequence waits for
 
     @property
     def reserved_pages(self) -> int:
-        """Room for the awaited checkpoints, which those who wait would otherwise fill."""
-        return len(self._awaited) * self.memory.layout.sequence_pages(1)
+        """Room for the awaited snapshots, which the waiting sequences would otherwise fill."""
+        return len(self._awaited) * self.cache.layout.sequence_pages(1)
 
-    def note(self, sequence: Sequence) -> None:
-        """Done on arrival, so that a batch's first prompt already knows what the others share."""
-        if self.enabled and sequence.request.choice == 0:
-            self.branches.note(sequence.prefixes)
+    def observe(self, sequence: Sequence) -> None:
+        """Record a prompt on arrival, so that a batch's first knows what the others share."""
+        if self.enabled and sequence.choice == 0:
+            self.policy.observe(sequence.prefix_hashes)
 
-    def match(self, sequence: Sequence) -> CacheHit:
-        if not self._serves(sequence):
-            return self.memory.miss
-        keys, limit = sequence.keys, sequence.reusable
-        sequence.matched = self.memory.follow(keys, limit, sequence.matched)
-        return self.memory.match(keys, limit, sequence.matched)
+    def lookup(self, sequence: Sequence) -> CacheHit:
+        if not self._applies_to(sequence):
+            return self.cache.miss
+        keys, limit = sequence.keys, sequence.max_cached_tokens
+        sequence.matched = self.cache.tree.longest_prefix(keys, limit, sequence.matched)
+        return self.cache.find_hit(keys, limit, sequence.matched)
 
-    def begin(self, sequence: Sequence, plan: SchedulerOutput) -> bool:
-        """Put a sequence at its hit, unless another is about to compute more of its prompt."""
-        if sequence.awaited:
-            if sequence.awaited in self._coming:
+    def try_start(self, sequence: Sequence, step: SchedulerOutput) -> bool:
+        """Restore a sequence at its hit. Return False if it should wait for a deeper one."""
+        if sequence.awaited_snapshot:
+            if sequence.awaited_snapshot in self._in_progress:
                 return False
-            hit = self.match(sequence)
-            self.memory.improve(sequence.holding, hit)
-            sequence.computed = hit.position
-        stops = self._stops(sequence) if self._serves(sequence) else []
-        coming = [s for s in stops if s in self._coming and s.position <= sequence.reusable]
-        sequence.awaited = coming[-1] if coming else None
-        if coming:
-            self._awaited.add(coming[-1])
+            hit = self.lookup(sequence)
+            self.cache.move_to_hit(sequence.pages, hit)
+            sequence.num_computed_tokens = hit.position
+        points = self._snapshot_points(sequence) if self._applies_to(sequence) else []
+        usable = (point for point in points if point.position <= sequence.max_cached_tokens)
+        sequence.awaited_snapshot = max(self._in_progress.keys() & set(usable), default=None)
+        if sequence.awaited_snapshot:
+            self._awaited.add(sequence.awaited_snapshot)
             return False
-        sequence.stops, sequence.last_checkpoint = stops, sequence.computed
-        for stop in stops:
-            self._coming.setdefault(stop, sequence)
-        plan.restores += self.memory.restore(sequence.holding, sequence.computed)
+        sequence.snapshot_points, sequence.last_snapshot = points, sequence.num_computed_tokens
+        for point in points:
+            self._in_progress.setdefault(point, sequence)
+        step.restores += self.cache.restore_snapshot(sequence.pages, sequence.num_computed_tokens)
         return True
 
-    def keep_inputs(self, sequence: Sequence) -> list[CachedEncoderOutput]:
+    def encoder_outputs(self, sequence: Sequence) -> list[CachedEncoderOutput]:
         request = sequence.request
         return [
-            CachedEncoderOutput(
-                *self.memory.keep_encoded((request.cache_salt, given.digest), given.length)
-            )
-            if self._serves(sequence)
-            else CachedEncoderOutput([], False)
+            self.cache.cache_encoder_output(encoder_key(request, given), given.length)
+            if self._applies_to(sequence)
+            else CachedEncoderOutput([], filled=False)
             for given in request.encoder_inputs
         ]
 
-    def commit(self, prefilled: list[Sequence], plan: SchedulerOutput) -> None:
-        """Offer what the plan's chunks compute to the plans after it."""
-        for sequence in filter(self._serves, prefilled):
-            unchanged = self.memory.publish(sequence.holding, sequence.keys, sequence.computed)
+    def cache_prefills(self, prefilled: list[Sequence], step: SchedulerOutput) -> None:
+        """Cache what the step's chunks will compute, for the steps after it."""
+        for sequence in filter(self._applies_to, prefilled):
+            computed = sequence.num_computed_tokens
+            unchanged = self.cache.cache_blocks(sequence.pages, sequence.keys, computed)
             sequence.kv_pages_sent = min(sequence.kv_pages_sent, unchanged)
-            while sequence.stops and sequence.stops[0].position < sequence.computed:
-                plan.saves += self._save(sequence)
-        self.memory.end_plan()
+            while sequence.snapshot_points and sequence.snapshot_points[0].position < computed:
+                step.saves += self._save_snapshot(sequence)
+        self.cache.end_step()
 
-    def release(self, sequence: Sequence) -> None:
-        """What a sequence leaves behind serves its next turn, or itself after a preemption."""
-        while sequence.stops:
-            self._pass_stop(sequence)
-        if self._serves(sequence) and sequence.started:
+    def cache_and_free(self, sequence: Sequence) -> None:
+        """Cache a finished or preempted sequence, for its next turn or for its resumption."""
+        while sequence.snapshot_points:
+            self._pop_snapshot_point(sequence)
+        if self._applies_to(sequence) and sequence.started:
             keys, position = sequence.keys, sequence.final_position
-            self.memory.publish(sequence.holding, keys, position)
-            if (gain := position - sequence.last_checkpoint) >= LEAST_GAIN:
-                self.memory.bequeath(sequence.holding, keys, position, gain)
-        self.memory.release(sequence.holding)
+            self.cache.cache_blocks(sequence.pages, keys, position)
+            if (gain := position - sequence.last_snapshot) >= MIN_GAIN:
+                self.cache.cache_finished(sequence.pages, keys, position, gain)
+        self.cache.free(sequence.pages)
 
-    def discard(self, sequence: Sequence) -> None:
-        """Withdraw what a sequence with a NaN has written, and keep nothing more of it."""
-        if self._serves(sequence):
-            self.memory.forget(sequence.keys, sequence.cached_tokens)
+    def invalidate_written(self, sequence: Sequence) -> None:
+        """Drop what a sequence with a NaN has cached, and cache nothing more of it."""
+        if self._applies_to(sequence):
+            self.cache.invalidate(sequence.keys, sequence.num_cached_tokens)
             for given in sequence.request.encoder_inputs:
-                self.memory.forget_encoded((sequence.request.cache_salt, given.digest))
+                self.cache.invalidate_encoder_output(encoder_key(sequence.request, given))
         sequence.failed = True
 
-    def blame_cache(self, sequence: Sequence) -> None:
-        """A sequence has passed without the cache, so its NaN came from what it had read there."""
-        self.memory.forget(sequence.keys, 0)
+    def invalidate_read(self, sequence: Sequence) -> None:
+        """Drop the whole prefix of a sequence that passed its retry: its NaN came from there."""
+        self.cache.invalidate(sequence.keys, 0)
         sequence.retrying = False
 
     def clear(self) -> bool:
-        self.branches = Branches()
-        return self.memory.clear()
+        self.policy = SnapshotPolicy()
+        return self.cache.clear()
 
-    def _serves(self, sequence: Sequence) -> bool:
+    def _applies_to(self, sequence: Sequence) -> bool:
         return self.enabled and not (sequence.failed or sequence.retrying)
 
-    def _stops(self, sequence: Sequence) -> list[Stop]:
-        request, keys, last = sequence.request, sequence.keys, sequence.computed
-        branches = [at for at in self.branches.along(sequence.prefixes) if at > last]
-        widest = nlargest(MOST_BRANCHES, pairwise([last, *branches]), lambda gap: gap[1] - gap[0])
-        # A hit leaves a token to compute, so the prompt's own checkpoint is one short of its end.
-        end, stops = len(request.prompt) - 1, []
-        for position in sorted({*request.boundaries, *(at for _, at in widest), end}):
-            if last + LEAST_GAIN <= position <= end:
-                stops.append(Stop(position, sequence.prefixes.hash_before(position, keys)))
-                last = position
-        return stops
+    def _snapshot_points(self, sequence: Sequence) -> list[SnapshotPoint]:
+        request, hashes, keys = sequence.request, sequence.prefix_hashes, sequence.keys
+        start = sequence.num_computed_tokens
+        positions = self.policy.positions(hashes, start, len(request.prompt), request.boundaries)
+        return [hashes.point_at(position, keys) for position in positions]
 
-    def _save(self, sequence: Sequence) -> Moves:
-        awaited = sequence.stops[0] in self._awaited
-        position = self._pass_stop(sequence)
-        gain, sequence.last_checkpoint = position - sequence.last_checkpoint, position
-        holding, keys, spare = sequence.holding, sequence.keys, self.reserved_pages
-        return self.memory.save(holding, keys, position, gain, awaited=awaited, spare=spare)
+    def _save_snapshot(self, sequence: Sequence) -> PageCopies:
+        awaited = sequence.snapshot_points[0] in self._awaited
+        position = self._pop_snapshot_point(sequence)
+        gain, sequence.last_snapshot = position - sequence.last_snapshot, position
+        pages, keys, spare = sequence.pages, sequence.keys, self.reserved_pages
+        return self.cache.save_snapshot(pages, keys, position, gain, awaited=awaited, spare=spare)
 
-    def _pass_stop(self, sequence: Sequence) -> int:
-        stop = sequence.stops.pop(0)
-        if self._coming.get(stop) is sequence:
-            del self._coming[stop]
-            self._awaited.discard(stop)
-        return stop.position
+    def _pop_snapshot_point(self, sequence: Sequence) -> int:
+        point = sequence.snapshot_points.pop(0)
+        if self._in_progress.get(point) is sequence:
+            del self._in_progress[point]
+            self._awaited.discard(point)
+        return point.position

@@ -1,20 +1,19 @@
 """Decides what each step computes.
 
-There is one rule: a sequence's computed tokens catch up with its known tokens, under a token
-budget. Prefill, chunked prefill, decoding and recovery from a preemption all follow.
+There is one rule: under a token budget, a sequence's computed tokens catch up with its known
+tokens. Prefill, chunked prefill, decoding and recovery from a preemption all follow from it.
 """
 
 import time
 from collections import deque
-from collections.abc import Iterator
 from itertools import islice
 
 from stateline.cache.manager import CacheHit, CacheManager
 from stateline.cache.page_pool import PagePool
-from stateline.engine.adaptive_speculation import Backoff
-from stateline.engine.prefix_caching import Reuse
+from stateline.engine.adaptive_speculation import AdaptiveSpeculation
+from stateline.engine.fair_queue import FairQueue
+from stateline.engine.prefix_caching import PrefixCaching
 from stateline.engine.sequence import Sequence
-from stateline.engine.turns import Turns
 from stateline.protocol.engine_messages import EngineCounters, EngineOutput
 from stateline.protocol.worker_messages import ModelRunnerOutput, PageAssignment, SchedulerOutput
 
@@ -22,258 +21,278 @@ NOT_FINITE = (
     "The model's logits hold a NaN or an infinity. Its weights may be damaged, or its "
     "activations may overflow: in float16, try dtype='bfloat16'."
 )
-_MOST_OVERTAKERS = 32  # waiting requests in which a short prompt is sought, beside a long one
+_SHORT_PROMPT_LOOKAHEAD = 32  # waiting requests that are searched for a short prompt
 
 
 class Scheduler:
+    """Continuous batching, for any mix of KV, recurrent state and cross-attention.
+
+    Scheduling is asynchronous: `schedule` runs before the last step's tokens are known, and
+    `update_from_output` takes them in later, oldest step first.
+    """
+
     def __init__(
         self,
         pool: PagePool,
         max_num_seqs: int,
         token_budget: int,
         *,
-        reuses: bool = False,
-        backoff: Backoff | None = None,
+        enable_prefix_caching: bool = False,
+        speculation: AdaptiveSpeculation | None = None,
         stages: int = 1,
     ) -> None:
         self.pool = pool
-        self.stages = stages
-        self.memory = CacheManager(pool)
-        self.reuse = Reuse(self.memory, reuses)
+        self.cache = CacheManager(pool)
+        self.prefix_caching = PrefixCaching(self.cache, enable_prefix_caching)
         self.token_budget = token_budget
-        self.backoff = backoff
-        self.full_width = pool.layout.drafts + 1
+        self.speculation = speculation
+        self.stages = stages  # of the pipeline
+        self.max_query_len = pool.layout.drafts + 1
         self.free_rows = list(reversed(range(max_num_seqs)))
-        self.turns = Turns()
-        self.running, self.waiting = self.turns.running, self.turns.waiting
-        self.in_flight: deque[list[Sequence]] = deque()
-        self.counts = EngineCounters()
+        self.queue = FairQueue()
+        self.running, self.waiting = self.queue.running, self.queue.waiting
+        self.in_flight: deque[list[Sequence]] = deque()  # each scheduled step's batch
+        self.counters = EngineCounters()
 
     @property
     def has_work(self) -> bool:
         return bool(self.running or self.waiting or self.in_flight)
 
-    @property
-    def preemptions(self) -> int:
-        return self.counts.preemptions
-
     def add(self, sequence: Sequence) -> None:
-        self.reuse.note(sequence)
-        self.turns.add(sequence)
+        self.prefix_caching.observe(sequence)
+        self.queue.add(sequence)
 
-    def abort(self, request_id: int) -> None:
-        if sequence := self.running.get(request_id):
+    def abort(self, sequence_id: int) -> None:
+        if sequence := self.running.get(sequence_id):
             sequence.final_length = len(sequence.token_ids)
-            self._finish(sequence)
-        elif sequence := self.waiting.get(request_id):
-            self.turns.remove(sequence)
+            self._remove(sequence)
+        elif sequence := self.waiting.get(sequence_id):
+            self.queue.remove(sequence)
 
     def schedule(self) -> SchedulerOutput | None:
-        """Plan the next step, or return None if nothing can run until a step retires."""
-        while not self._grow(decoding := self._decoding()) or self._owes_a_turn():
+        """Schedule the next step: decodes first, then prefills with the rest of the budget.
+
+        Return None if nothing can run until a step in flight has ended.
+        """
+        while not self._extend_kv(decoding := self._decoding()) or self._is_unfair():
             if self.in_flight:
                 return None  # those steps may free pages, and may still write a victim's
-            self._preempt(self.turns.victim())
+            self._preempt(self.queue.victim())
 
-        if self.stages > 1:
-            decoding = self._one_stages_share(decoding)
-        # Longest first, so that attention's last programs are short ones.
-        decoding.sort(key=lambda sequence: -len(sequence.token_ids))
-        plan = SchedulerOutput(query_len=self._width(len(decoding)))
-        if self.stages > 1:
-            plan.last_tokens = [(len(seq.token_ids) - 1, seq.token_ids[-1]) for seq in decoding]
-        for sequence in decoding:
-            sequence.unseen += 1
-        plan.decode_rows = [sequence.row for sequence in decoding]
-        prefilled = self._prefill(plan, self.token_budget - len(decoding) * plan.query_len)
-        self._enrol(members := decoding + prefilled, plan)
-        self.reuse.commit(prefilled, plan)
-        if not members:
+        step = self._schedule_decodes(decoding)
+        prefilled = self._schedule_prefills(step)
+        batch = decoding + prefilled
+        for sequence in batch:
+            sequence.steps_in_flight += 1
+            sent, pages = sequence.kv_pages_sent, sequence.pages.kv
+            if sent < len(pages):
+                step.kv_pages.append(PageAssignment(sequence.row, sent, pages[sent:]))
+                sequence.kv_pages_sent = len(pages)
+        self.prefix_caching.cache_prefills(prefilled, step)
+        if not batch:
             return None
-        self.in_flight.append(members)
-        return plan
+        self.in_flight.append(batch)
+        return step
 
-    def retire(self, result: ModelRunnerOutput) -> list[EngineOutput]:
-        """Take in the result of the oldest step in flight."""
-        if self.backoff:
-            self.backoff.observe(result)
-        updates = []
+    def update_from_output(self, result: ModelRunnerOutput) -> list[EngineOutput]:
+        """Take in the result of the oldest step in flight, and return the outputs that are due."""
+        if self.speculation:
+            self.speculation.observe(result)
+        outputs = []
         for sequence in self.in_flight.popleft():
             sequence.steps_in_flight -= 1
             if sequence.row in result.failed:
-                updates += self._fail(sequence)
+                outputs += self._retry_or_fail(sequence)
                 continue
             if token_ids := result.token_ids.get(sequence.row, []):
                 sequence.append(token_ids)
-            if sequence.final_length:  # this step was planned before the stop was seen
-                self._release_if_idle(sequence)
+            if sequence.final_length:  # this step was scheduled before the stop was seen
+                self._free_if_idle(sequence)
                 continue
             if token_ids and sequence.retrying:
-                self.reuse.blame_cache(sequence)
-            if drafted := result.drafted.get(sequence.row):
-                self.counts.spec_decode_num_drafts += 1
-                self.counts.spec_decode_num_draft_tokens += drafted
-                self.counts.spec_decode_num_accepted_tokens += len(token_ids) - 1
+                self.prefix_caching.invalidate_read(sequence)
+            if drafts := result.num_drafts.get(sequence.row):
+                self.counters.spec_decode_num_drafts += 1
+                self.counters.spec_decode_num_draft_tokens += drafts
+                self.counters.spec_decode_num_accepted_tokens += len(token_ids) - 1
             stops = not sequence.stop_token_ids.isdisjoint(token_ids)
-            due = len(sequence.token_ids) >= sequence.update_due
+            due = len(sequence.token_ids) >= sequence.next_output_length
             if stops or due or result.prompt_logprobs.get(sequence.row):
-                updates.append(self._update(sequence, result, stops))
-        return updates
+                outputs.append(self._take_output(sequence, result, stops))
+        return outputs
+
+    # Decoding
 
     def _decoding(self) -> list[Sequence]:
-        """Each step in flight adds a token at least, so some sequences are known to be ending."""
+        """Return the sequences to decode, without those that the steps in flight will finish."""
         return [
-            sequence
-            for sequence in self.running.values()
-            if sequence.decoding and len(sequence.token_ids) + sequence.unseen < sequence.max_length
+            seq
+            for seq in self.running.values()
+            if seq.decoding and len(seq.token_ids) + seq.pending_samples < seq.max_length
         ]
 
-    def _one_stages_share(self, decoding: list[Sequence]) -> list[Sequence]:
-        """A sequence waits for its token to leave the pipeline, and others keep the stages busy."""
-        share = min(-(-len(decoding) // self.stages), self.token_budget)
-        return [sequence for sequence in decoding if not sequence.unseen][:share]
+    def _extend_kv(self, decoding: list[Sequence]) -> bool:
+        """Allocate KV for one more step, as if every draft were accepted. False if it runs out."""
+        page_tokens, query_len = self.pool.layout.page_tokens, self.max_query_len
+        for seq in decoding if page_tokens else ():
+            reach = len(seq.token_ids) + (seq.pending_samples + 1) * query_len - 1
+            full = reach > len(seq.pages.kv) * page_tokens
+            if full and not self.cache.extend(seq.pages, min(reach, seq.max_length)):
+                return False
+        return True
 
-    def _width(self, rows: int) -> int:
-        """Drafts leave half of the budget to a prompt that is under way."""
-        tokens, budget = rows * self.full_width, self.token_budget
+    def _schedule_decodes(self, decoding: list[Sequence]) -> SchedulerOutput:
+        """Start a step with these sequences. The list is cut and sorted to match it."""
+        if self.stages > 1:
+            # A sequence waits for its token to leave the pipeline, so each stage has a micro-batch.
+            size = min(-(-len(decoding) // self.stages), self.token_budget)
+            decoding[:] = [seq for seq in decoding if not seq.pending_samples][:size]
+        # Longest first, so that attention's last programs are short ones.
+        decoding.sort(key=lambda seq: -len(seq.token_ids))
+        step = SchedulerOutput(query_len=self._query_len(len(decoding)))
+        step.decode_rows = [seq.row for seq in decoding]
+        if self.stages > 1:
+            step.last_tokens = [(len(seq.token_ids) - 1, seq.token_ids[-1]) for seq in decoding]
+        for seq in decoding:
+            seq.pending_samples += 1
+        return step
+
+    def _query_len(self, rows: int) -> int:
+        """Return 1, or the query length with drafts if they fit the budget and pay off.
+
+        Drafts leave a token to a waiting prompt, and half of the budget to one that is under way.
+        """
+        tokens, budget = rows * self.max_query_len, self.token_budget
         if not rows < tokens <= budget - bool(self.waiting and self.free_rows):
             return 1
         if 2 * tokens > budget and not all(seq.decoding for seq in self.running.values()):
             return 1
-        return self.full_width if not self.backoff or self.backoff.speculates(rows) else 1
+        pays = not self.speculation or self.speculation.should_speculate(rows)
+        return self.max_query_len if pays else 1
 
-    def _grow(self, decoding: list[Sequence]) -> bool:
-        page_tokens, width = self.pool.layout.page_tokens, self.full_width
-        for sequence in decoding if page_tokens else ():
-            # The most positions that it has filled after one more step.
-            reach = len(sequence.token_ids) + (sequence.unseen + 1) * width - 1
-            full = reach > len(sequence.holding.kv) * page_tokens
-            if full and not self.memory.grow(sequence.holding, min(reach, sequence.max_length)):
-                return False
-        return True
+    # Prefill and admission
 
-    def _owes_a_turn(self) -> bool:
-        """Whether the next sequence to be admitted lacks room because of another's bulk."""
-        sequence = next(self.turns.in_turn(), None)
-        if not (sequence and self.turns.is_crowded_out(sequence)):
-            return False
-        full = not self.free_rows or len(self.running) >= self.token_budget
-        return full or not self.memory.fits(self.reuse.match(sequence), *self._needs(sequence))
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self._finish(sequence)
-        self.turns.add(sequence, at_front=True)
-        self.counts.preemptions += 1
-
-    def _fail(self, sequence: Sequence) -> list[EngineOutput]:
-        """A NaN may be the sequence's own, or have come from the cache, which offers a step's
-        pages before its result is known. So the sequence is tried once more without the cache."""
-        self.reuse.discard(sequence)
-        if sequence.final_length:
-            self._release_if_idle(sequence)
-            return []
-        again = sequence.retry() if self.reuse.enabled and not sequence.retrying else None
-        self.abort(sequence.request.id)
-        if again:
-            self.turns.add(again, at_front=True)
-            return []
-        update = sequence.update([])
-        update.finish_reason, update.error = "error", NOT_FINITE
-        return [update]
-
-    def _prefill(self, plan: SchedulerOutput, budget: int) -> list[Sequence]:
-        """Spend the budget on the sequences that are behind, and then on new ones."""
-        behind, prefilled = [seq for seq in self.running.values() if not seq.decoding], []
-        overtakers = self._admit_short(behind, budget)
-        queue = iter(overtakers + behind)
+    def _schedule_prefills(self, step: SchedulerOutput) -> list[Sequence]:
+        """Spend what is left of the budget on running prompts, and then on waiting ones."""
+        budget = self.token_budget - len(step.decode_rows) * step.query_len
+        prefilling, scheduled = [seq for seq in self.running.values() if not seq.decoding], []
+        queue = iter(self._admit_short_prompts(prefilling, budget) + prefilling)
         while budget > 0 and (sequence := next(queue, None) or self._admit_next()):
-            encoded = 0
+            encoder_tokens = 0
             if not sequence.started:
-                if not self.reuse.begin(sequence, plan):
+                if not self.prefix_caching.try_start(sequence, step):
                     continue
-                encoded = self._start(sequence, plan)
-            plan.chunks.append(sequence.take_chunk(budget))
-            budget -= len(plan.chunks[-1].token_ids) + encoded
-            prefilled.append(sequence)
-        return prefilled
+                encoder_tokens = self._start(sequence, step)
+            step.chunks.append(sequence.next_chunk(budget))
+            budget -= len(step.chunks[-1].token_ids) + encoder_tokens
+            scheduled.append(sequence)
+        return scheduled
 
-    def _admit_short(self, behind: list[Sequence], budget: int) -> list[Sequence]:
-        """A prompt that will take several more steps leaves half of this one to short prompts."""
-        long = next((seq for seq in behind if seq.started and seq.to_compute > 2 * budget), None)
-        if long is None:
+    def _admit_short_prompts(self, prefilling: list[Sequence], budget: int) -> list[Sequence]:
+        """Let other requests' short prompts overtake a long one, with up to half of the budget."""
+        is_long = (seq for seq in prefilling if seq.started and seq.tokens_to_prefill > 2 * budget)
+        if not (self.free_rows and (long := next(is_long, None))):
             return []
         admitted, room = [], budget // 2
-        for sequence in list(self._others_in_turn(long)):
-            hit = self.reuse.match(sequence)
-            tokens = len(sequence.token_ids) - hit.position
-            if tokens <= room and self._admit(sequence, hit):
-                admitted.append(sequence)
-                room -= tokens
+        for sequence in list(islice(self.queue.in_order(), _SHORT_PROMPT_LOOKAHEAD)):
+            if sequence.request.group != long.request.group:
+                hit = self.prefix_caching.lookup(sequence)
+                tokens = len(sequence.token_ids) - hit.position
+                if tokens <= room and self._admit(sequence, hit):
+                    admitted.append(sequence)
+                    room -= tokens
         return admitted
 
-    def _others_in_turn(self, sequence: Sequence) -> Iterator[Sequence]:
-        waiting = islice(self.turns.in_turn(), _MOST_OVERTAKERS if self.free_rows else 0)
-        return (other for other in waiting if other.request.group != sequence.request.group)
-
     def _admit_next(self) -> Sequence | None:
-        sequence = next(self.turns.in_turn(), None)
+        sequence = next(self.queue.in_order(), None)
         if not (sequence and self.free_rows):
             return None
-        if self._admit(sequence, self.reuse.match(sequence)):
+        if self._admit(sequence, self.prefix_caching.lookup(sequence)):
             return sequence
-        # Sizing leaves room for one sequence, but not for its snapshot too. Retry as a cache miss.
+        # Sizing leaves room for one sequence, but not for its snapshot too. Retry as a cache miss,
+        # to avoid deadlock.
         alone = not (self.running or self.in_flight)
-        return sequence if alone and self._admit(sequence, self.memory.miss) else None
+        return sequence if alone and self._admit(sequence, self.cache.miss) else None
 
     def _admit(self, sequence: Sequence, hit: CacheHit) -> bool:
-        if not (self.free_rows and self.memory.fits(hit, *self._needs(sequence))):
+        """Give a sequence a row and the pages of its whole prompt, or nothing."""
+        if not self._fits(sequence, hit):
             return False
-        holding = self.memory.admit(hit, len(sequence.token_ids), sequence.encoded_length)
-        self.turns.admit(sequence)
-        sequence.admit(self.free_rows.pop(), holding, hit.position)
+        pages = self.cache.allocate(hit, len(sequence.token_ids), sequence.encoder_length)
+        self.queue.admit(sequence)
+        sequence.admit(self.free_rows.pop(), pages, hit.position)
         return True
 
-    def _needs(self, sequence: Sequence) -> tuple[int, int, int]:
-        """Its tokens, its encoder's keys, and the pages that it must leave to others."""
+    def _fits(self, sequence: Sequence, hit: CacheHit) -> bool:
         # Leave the others a page each to grow into, or the newcomer would be preempted at once.
         growth = len(self.running) if self.pool.layout.page_tokens else 0
-        return len(sequence.token_ids), sequence.encoded_length, growth + self.reuse.reserved_pages
+        spare = growth + self.prefix_caching.reserved_pages
+        tokens, encoded = len(sequence.token_ids), sequence.encoder_length
+        return bool(self.free_rows) and self.cache.can_allocate(hit, tokens, encoded, spare)
 
-    def _start(self, sequence: Sequence, plan: SchedulerOutput) -> int:
-        """Return the length of the inputs that the encoder must run on."""
-        if self.reuse.enabled and not sequence.first_scheduled_time:
-            self.counts.prefix_cache_queries += len(sequence.token_ids)
-            self.counts.prefix_cache_hits += sequence.computed
-        kept = self.reuse.keep_inputs(sequence)
-        plan.admissions.append(sequence.start(kept, time.time()))
-        inputs = zip(sequence.request.encoder_inputs, kept, strict=True)
-        return sum(given.length for given, place in inputs if not place.filled)
+    def _start(self, sequence: Sequence, step: SchedulerOutput) -> int:
+        """Introduce a sequence to the worker. Return how many tokens its encoder must compute."""
+        if self.prefix_caching.enabled and not sequence.first_scheduled_time:
+            self.counters.prefix_cache_queries += len(sequence.token_ids)
+            self.counters.prefix_cache_hits += sequence.num_computed_tokens
+        cached = self.prefix_caching.encoder_outputs(sequence)
+        step.new_sequences.append(sequence.start(cached, time.time()))
+        inputs = zip(sequence.request.encoder_inputs, cached, strict=True)
+        return sum(given.length for given, output in inputs if not output.filled)
 
-    def _enrol(self, members: list[Sequence], plan: SchedulerOutput) -> None:
-        """Bring their page tables up to date for this step."""
-        for sequence in members:
-            sequence.steps_in_flight += 1
-            sent, pages = sequence.kv_pages_sent, sequence.holding.kv
-            if sent < len(pages):
-                plan.kv_pages.append(PageAssignment(sequence.row, sent, pages[sent:]))
-                sequence.kv_pages_sent = len(pages)
+    # Preempting and finishing
 
-    def _update(self, sequence: Sequence, result: ModelRunnerOutput, stops: bool) -> EngineOutput:
+    def _is_unfair(self) -> bool:
+        """Whether the next waiting sequence lacks room because a larger request has taken it."""
+        sequence = next(self.queue.in_order(), None)
+        if not (sequence and self.queue.is_crowded_out(sequence)):
+            return False
+        no_budget = len(self.running) >= self.token_budget
+        return no_budget or not self._fits(sequence, self.prefix_caching.lookup(sequence))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._remove(sequence)
+        self.queue.add(sequence, at_front=True)
+        self.counters.preemptions += 1
+
+    def _retry_or_fail(self, sequence: Sequence) -> list[EngineOutput]:
+        """Handle logits that aren't finite. The sequence is retried once without the prefix cache.
+
+        Pages are cached before their step has run, so the NaN may be another request's.
+        """
+        self.prefix_caching.invalidate_written(sequence)
+        if sequence.final_length:
+            self._free_if_idle(sequence)
+            return []
+        retries = self.prefix_caching.enabled and not sequence.retrying
+        again = sequence.copy_for_retry() if retries else None
+        self.abort(sequence.id)
+        if again:
+            self.queue.add(again, at_front=True)
+            return []
+        output = sequence.take_output([])
+        output.finish_reason, output.error = "error", NOT_FINITE
+        return [output]
+
+    def _take_output(
+        self, sequence: Sequence, result: ModelRunnerOutput, stops: bool
+    ) -> EngineOutput:
         row = sequence.row
-        update = sequence.update(result.prompt_logprobs.get(row, []))
+        output = sequence.take_output(result.prompt_logprobs.get(row, []))
         if stops or len(sequence.token_ids) >= sequence.max_length:
-            sequence.end_at_stop(update)
+            sequence.check_stop(output)
         if row in result.logprobs:
-            update.logprobs = result.logprobs[row][: len(update.token_ids)]
-        if update.finish_reason:
-            self._finish(sequence)
-        return update
+            output.logprobs = result.logprobs[row][: len(output.token_ids)]
+        if output.finish_reason:
+            self._remove(sequence)
+        return output
 
-    def _finish(self, sequence: Sequence) -> None:
-        self.turns.remove(sequence)
-        self._release_if_idle(sequence)
+    def _remove(self, sequence: Sequence) -> None:
+        self.queue.remove(sequence)
+        self._free_if_idle(sequence)
 
-    def _release_if_idle(self, sequence: Sequence) -> None:
+    def _free_if_idle(self, sequence: Sequence) -> None:
+        """Free a sequence's row and pages once no step in flight can write to them."""
         if not sequence.steps_in_flight:
-            self.reuse.release(sequence)
+            self.prefix_caching.cache_and_free(sequence)
             self.free_rows.append(sequence.row)

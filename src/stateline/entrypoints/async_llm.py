@@ -97,7 +97,9 @@ class AsyncLLM:
         self.shutdown()
 
     def _prepare(self, prompt: PromptArgument, params: SamplingParams | None) -> RequestState:
-        return self._driver.prepare(read_prompts([prompt], self._driver.tokenizer), params)[0]
+        return self._driver.inputs.process(read_prompts([prompt], self._driver.tokenizer), params)[
+            0
+        ]
 
 
 def _snapshot(job: RequestState) -> RequestOutput:

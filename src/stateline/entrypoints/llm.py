@@ -52,7 +52,7 @@ class LLM:
     @property
     def image_token_id(self) -> int | None:
         """The token that marks an image's place in a prompt. None if the model takes no images."""
-        return self._driver.reader.image_token_id
+        return self._driver.inputs.reader.image_token_id
 
     def generate(
         self,
@@ -106,7 +106,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Return what a call without sampling parameters uses: generation_config.json's values."""
-        return self._driver.default_params()
+        return self._driver.inputs.default_params()
 
     def get_metrics(self) -> list[Metric]:
         """Return counters and gauges under vLLM's names."""
@@ -114,11 +114,12 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         """Forget every prefix and image, so that the next request starts cold. Return True."""
-        return self._driver.reset_prefix_cache()
+        self._driver.reset_prefix_cache()
+        return True
 
     def _run(self, prompts: list[Prompt], params: object, use_tqdm: bool) -> list[RequestOutput]:
         enabled = checks.flag("use_tqdm", use_tqdm) and bool(prompts)
-        jobs = self._driver.prepare(prompts, params)
+        jobs = self._driver.inputs.process(prompts, params)
         with progress("Generating", len(jobs), enabled=enabled) as advance:
             self._driver.run(jobs, on_finished=advance)
         return [job.output for job in jobs]

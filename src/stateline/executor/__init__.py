@@ -1,21 +1,19 @@
-"""Starts a model's workers: one in this process, or several in processes of their own."""
+"""Runs the engine's steps on workers: one in this process, or one process for each rank."""
 
 from stateline.config.engine import EngineConfig
 from stateline.errors import InvalidArgumentError
-from stateline.executor.interface import Pending, Workers
+from stateline.executor.base import Executor
 from stateline.loading.files import ModelFiles
 
-__all__ = ["Pending", "Workers", "start_workers"]
 
-
-def start_workers(config: EngineConfig, files: ModelFiles) -> Workers:
-    """Each way imports only what it needs: one worker no sockets, and Ray's actors no torch."""
+def start_executor(config: EngineConfig, files: ModelFiles) -> Executor:
+    """Start the workers. The imports are late, so that one worker needs no ZeroMQ."""
     backend = config.distributed_executor_backend
     ranks = config.tensor_parallel_size * config.pipeline_parallel_size
     if ranks == 1 and backend in ("auto", "uni"):
-        from stateline.worker.worker import Worker
+        from stateline.executor.uniproc import UniprocExecutor
 
-        return Worker(config, files)
+        return UniprocExecutor(config, files)
     if backend == "uni":
         raise InvalidArgumentError(
             f"distributed_executor_backend='uni' runs one worker, but the parallel sizes ask for "

@@ -1,10 +1,10 @@
-"""Drives ranks in other processes as if they were one worker."""
+"""Workers in processes of their own, one for each rank, on this machine or through Ray."""
 
 import itertools
 import os
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +17,7 @@ from stateline.console import logger
 from stateline.distributed import Group, Ranks
 from stateline.errors import EngineDeadError, InvalidArgumentError
 from stateline.executor import rank_messages as wire
+from stateline.executor.base import Executor
 from stateline.executor.machines import Machines, ThisMachine, sharing_gpu
 from stateline.executor.supervisor import Supervisor
 from stateline.executor.switchboard import Switchboard
@@ -37,24 +38,29 @@ _LIFE_CHECK_SECONDS = 0.1
 _BLAME_SECONDS = 0.5  # a rank whose peer was killed fails too, and may be heard of first
 
 
-class Answer:
-    """What a call will return. One that the engine has dropped is discarded when it comes."""
+class Replies:
+    """The ranks' replies to one call. If the engine drops this, they are discarded on arrival."""
 
-    def __init__(self, workers: "MultiprocExecutor") -> None:
-        self._workers = workers
-        self.value: Any = None
+    def __init__(self, executor: "MultiprocExecutor", expected: int) -> None:
+        self._executor, self._expected = executor, expected
+        self.by_rank: dict[int, Any] = {}
 
-    def wait(self) -> Any:
-        self._workers.listen_until(lambda: self.value is not None)
-        return self.value
+    def results(self) -> list[Any]:
+        self._executor.listen_until(lambda: len(self.by_rank) == self._expected)
+        return [self.by_rank[rank] for rank in sorted(self.by_rank)]
+
+    def result(self) -> Any:
+        return self.results()[0]
 
 
-class MultiprocExecutor:
+class MultiprocExecutor(Executor):
+    """Broadcasts each call to the ranks, and stops them all as soon as one fails or hangs."""
+
     def __init__(self, config: EngineConfig, files: ModelFiles) -> None:
         self._timeout, self._join_timeout = _seconds(STEP_TIMEOUT), _seconds(JOIN_TIMEOUT)
         self._joined: set[tuple[int, wire.Library]] = set()
-        self._tickets = itertools.count()
-        self._answers = weakref.WeakValueDictionary[int, Answer]()
+        self._call_ids = itertools.count()
+        self._replies = weakref.WeakValueDictionary[int, Replies]()
         self._logged: set[str] = set()
         self._failure: str | None = None
         self.ranks: list[wire.Started] = []
@@ -62,30 +68,33 @@ class MultiprocExecutor:
         _check_split(config, files)
         machines = _reserve(config)
         self._supervisor = Supervisor(machines)
-        self.end_processes = weakref.finalize(self, self._supervisor.end)
+        self._end_processes = weakref.finalize(self, self._supervisor.end)
         try:
             self._switchboard = Switchboard(machines.engine_host)
             self._disconnect = weakref.finalize(self, self._switchboard.close)
             self._start(config, files, machines)
         except BaseException:  # its traceback would keep this object, and so the ranks, alive
-            self.end_processes()
+            self._end_processes()
             raise
         tightest = min(self.ranks, key=lambda started: started.pages)
         self.facts, self.layout, self.pages = tightest.facts, tightest.layout, tightest.pages
 
-    def submit(self, plan: SchedulerOutput) -> Answer:
-        return self._ask(wire.Submit(next(self._tickets), plan))
+    def execute_model(self, step: SchedulerOutput) -> None:
+        self._send(wire.ExecuteModel(step))
 
-    def launch(self, plan: SchedulerOutput) -> None:
-        self._send(wire.Launch(plan))
+    def sample_tokens(self, bitmask: GrammarBitmask | None) -> Replies:
+        return self._call(wire.SampleTokens(next(self._call_ids), bitmask), replies=1)
 
-    def drafts(self) -> dict[int, list[int]]:
-        return self._ask(wire.AskDrafts(next(self._tickets))).wait()
+    def collective_rpc(
+        self, method: str, args: Sequence[object] = (), reply_rank: int | None = None
+    ) -> list[Any]:
+        call = wire.Rpc(next(self._call_ids), method, list(args), reply_rank)
+        return self._call(call, replies=len(self.ranks) if reply_rank is None else 1).results()
 
-    def sample(self, masks: GrammarBitmask | None) -> Answer:
-        return self._ask(wire.Sample(next(self._tickets), masks))
+    def shutdown(self) -> None:
+        self._end_processes()
 
-    def check_alive(self) -> None:
+    def check_health(self) -> None:
         if self._failure:
             raise EngineDeadError(self._failure)
         if death := self._supervisor.death():
@@ -94,7 +103,7 @@ class MultiprocExecutor:
     def listen_until(self, done: Callable[[], bool], *, timed: bool = True) -> None:
         last_heard = time.monotonic()
         while not done():
-            self.check_alive()
+            self.check_health()
             if report := self._switchboard.receive(_LIFE_CHECK_SECONDS):
                 self._take(report)
                 last_heard = time.monotonic()
@@ -131,7 +140,7 @@ class MultiprocExecutor:
     def _await_connections(self, missing: int) -> None:
         deadline = time.monotonic() + self._join_timeout
         while missing:
-            self.check_alive()
+            self.check_health()
             if self._switchboard.accept(_LIFE_CHECK_SECONDS):
                 missing -= 1
             elif time.monotonic() > deadline:
@@ -154,20 +163,20 @@ class MultiprocExecutor:
                 f"If joining can take that long, raise {JOIN_TIMEOUT}."
             )
 
-    def _ask(self, call: wire.Submit | wire.AskDrafts | wire.Sample) -> Answer:
-        answer = self._answers[call.ticket] = Answer(self)
+    def _call(self, call: wire.SampleTokens | wire.Rpc, replies: int) -> Replies:
+        pending = self._replies[call.id] = Replies(self, replies)
         self._send(call)
-        return answer
+        return pending
 
     def _send(self, call: wire.Call) -> None:
-        self.check_alive()
+        self.check_health()
         self._switchboard.send(call)
 
     def _take(self, report: wire.Report) -> None:
         match report:
-            case wire.Stepped() | wire.Drafted():
-                if answer := self._answers.get(report.ticket):
-                    answer.value = report.answer
+            case wire.Sampled() | wire.RpcReply():
+                if replies := self._replies.get(report.call_id):
+                    replies.by_rank[report.rank] = report.value
             case wire.Joined(rank, library):
                 self._joined.add((rank, library))
             case wire.Started():
@@ -190,7 +199,7 @@ class MultiprocExecutor:
 
     def _stop(self, failure: str) -> None:
         self._failure = failure
-        self.end_processes()
+        self._end_processes()
         self._disconnect()
 
 

@@ -20,7 +20,7 @@ from stateline.console import console, logger
 from stateline.distributed import Ranks
 from stateline.distributed.join import join, warm_up
 from stateline.executor import rank_messages as wire
-from stateline.executor.interface import Pending
+from stateline.executor.base import OutputFuture
 from stateline.executor.secret import SECRET_VARIABLE, present_secret
 from stateline.executor.store import RemoteStore
 from stateline.loading.files import ModelFiles
@@ -36,7 +36,7 @@ class Outbox(logging.Handler):
     def __init__(self, rank: int, socket: zmq.Socket, gpu: int | None) -> None:
         super().__init__()
         self._rank = rank
-        self._queue = SimpleQueue[wire.Report | tuple[int, Pending]]()
+        self._queue = SimpleQueue[wire.Report | tuple[int, OutputFuture]]()
         self.put = self._queue.put
         Thread(target=self._deliver, args=[socket, gpu], daemon=True).start()
 
@@ -51,8 +51,8 @@ class Outbox(logging.Handler):
             while True:
                 report = self._queue.get()
                 if isinstance(report, tuple):
-                    ticket, pending = report
-                    report = wire.Stepped(ticket, pending.wait())
+                    call_id, future = report
+                    report = wire.Sampled(call_id, self._rank, future.result())
                 socket.send(pack(report))
         except Exception as error:
             socket.send(pack(_failure(self._rank, error)))
@@ -76,7 +76,7 @@ def main(rank: int, calls_address: str, reports_address: str, folder: str | None
         worker = Worker(start.config, _on_this_machine(start.files), ranks)
         gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of a step
         outbox.put(wire.Started(rank, worker.facts, worker.layout, worker.pages))
-        _obey(worker, calls, outbox)
+        _serve_calls(rank, worker, calls, outbox)
     except Exception as error:
         # Not through the outbox, which may be waiting for a step that will never finish.
         reports = _connect(zmq.PUSH, reports_address, secret)
@@ -136,23 +136,20 @@ def _on_this_machine(files: ModelFiles) -> ModelFiles:
     )
 
 
-def _obey(worker: Worker, calls: zmq.Socket, outbox: Outbox) -> None:
-    tensor, pipeline = worker.ranks.tensor, worker.ranks.pipeline
-    tells_drafts = tensor.rank == 0 and pipeline.rank == 0
-    tells_results = tensor.rank == 0 and pipeline.rank == pipeline.size - 1
+def _serve_calls(rank: int, worker: Worker, calls: zmq.Socket, outbox: Outbox) -> None:
+    reports_tokens = worker.ranks.tensor.is_first and worker.ranks.pipeline.is_last
     while True:
-        call = wire.unpack_call(calls.recv())
-        if isinstance(call, wire.Launch):
-            worker.launch(call.plan)
-        elif isinstance(call, wire.AskDrafts):
-            drafts = worker.drafts()
-            if tells_drafts:
-                outbox.put(wire.Drafted(call.ticket, drafts))
-        else:
-            whole = isinstance(call, wire.Submit)
-            pending = worker.submit(call.plan) if whole else worker.sample(call.masks)
-            if tells_results:
-                outbox.put((call.ticket, pending))
+        match wire.unpack_call(calls.recv()):
+            case wire.ExecuteModel(step):
+                worker.execute_model(step)
+            case wire.SampleTokens(call_id, bitmask):
+                future = worker.sample_tokens(bitmask)
+                if reports_tokens:
+                    outbox.put((call_id, future))
+            case wire.Rpc(call_id, method, args, reply_rank):
+                value = getattr(worker, method)(*args)
+                if reply_rank in (None, rank):
+                    outbox.put(wire.RpcReply(call_id, rank, value))
 
 
 def _failure(rank: int, error: Exception) -> wire.Failed:

@@ -1,7 +1,7 @@
 """What the engine and its ranks tell each other."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -38,22 +38,20 @@ class Start(Struct, tag=True):
     working_folder: Path  # the engine's, for relative paths: Ray starts a rank in its own
 
 
-class Submit(Struct, tag=True):
-    ticket: int
-    plan: SchedulerOutput
+class ExecuteModel(Struct, tag=True):
+    step: SchedulerOutput
 
 
-class Launch(Struct, tag=True):
-    plan: SchedulerOutput
+class SampleTokens(Struct, tag=True):
+    id: int
+    bitmask: GrammarBitmask | None
 
 
-class AskDrafts(Struct, tag=True):
-    ticket: int
-
-
-class Sample(Struct, tag=True):
-    ticket: int
-    masks: GrammarBitmask | None
+class Rpc(Struct, tag=True):
+    id: int
+    method: str
+    args: list[Any]
+    reply_rank: int | None  # None: every rank replies
 
 
 class Logged(Struct, tag=True):
@@ -75,14 +73,16 @@ class Started(Struct, tag=True):
     pages: int
 
 
-class Stepped(Struct, tag=True):
-    ticket: int
-    answer: ModelRunnerOutput
+class Sampled(Struct, tag=True):
+    call_id: int
+    rank: int
+    value: ModelRunnerOutput
 
 
-class Drafted(Struct, tag=True):
-    ticket: int
-    answer: dict[int, list[int]]
+class RpcReply(Struct, tag=True):
+    call_id: int
+    rank: int
+    value: Any
 
 
 class Failed(Struct, tag=True):
@@ -92,8 +92,8 @@ class Failed(Struct, tag=True):
     traceback: str | None  # None for one of stateline.errors, whose message says it all
 
 
-Call = Start | Submit | Launch | AskDrafts | Sample
-Report = Logged | Joined | Started | Stepped | Drafted | Failed
+Call = Start | ExecuteModel | SampleTokens | Rpc
+Report = Logged | Joined | Started | Sampled | RpcReply | Failed
 
 unpack_call = unpacker(Call)
 unpack_report = unpacker(Report)

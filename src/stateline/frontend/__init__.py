@@ -1,1 +1,4 @@
-"""Between the user's text and the engine's token ids. Nothing here steps the engine."""
+"""Between users' text and the engine's token ids. Nothing here steps the engine.
+
+`input_processor` turns prompts into requests, and `output_processor` fills in their results.
+"""

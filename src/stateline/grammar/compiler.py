@@ -24,7 +24,7 @@ from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.notation import definition
 from stateline.grammar.trial import MEMORY_BYTES
-from stateline.grammar.vocabulary import Vocabulary
+from stateline.protocol.vocabulary import Vocabulary
 
 MAX_SECONDS = 10
 # For each queue: the seconds of CPU time that a grammar may take there, and how many run at once.

@@ -80,7 +80,9 @@ class StatelineLM(TemplateLM):
         if isinstance(think_end_token, int):
             think_end_token = self._tokenizer.token_text(think_end_token)
         self._think_end_token = think_end_token
-        self.backend = "seq2seq" if isinstance(self._driver.reader, SourceReader) else "causal"
+        self.backend = (
+            "seq2seq" if isinstance(self._driver.inputs.reader, SourceReader) else "causal"
+        )
         # A scored prompt has its last token too, and the engine wants room for one more.
         limit = self._driver.facts.max_model_len
         self.max_length = min(max_length or sys.maxsize, limit - 2 if limit else sys.maxsize)
@@ -177,7 +179,7 @@ class StatelineLM(TemplateLM):
         return scores
 
     def _scored_prompt(self, context: list[int], ending: list[int]) -> Prompt:
-        if isinstance(reader := self._driver.reader, SourceReader):
+        if isinstance(reader := self._driver.inputs.reader, SourceReader):
             return Prompt(None, reader.start + ending, source=Prompt(None, context))
         # The context isn't scored, so the choices that share it can reuse it.
         return Prompt(None, context + ending, first_scored=len(context))
@@ -211,7 +213,7 @@ class StatelineLM(TemplateLM):
     def _run(
         self, activity: str, prompts: list[Prompt], params: object, quietly: bool
     ) -> list[RequestOutput]:
-        jobs = self._driver.prepare(prompts, params)
+        jobs = self._driver.inputs.process(prompts, params)
         with progress(activity, len(jobs), enabled=not quietly) as advance:
             self._driver.run(jobs, on_finished=advance)
         completions = [each for job in jobs for each in job.output.outputs]

@@ -66,7 +66,10 @@ class Context:
 
 @dataclass
 class Step(Context):
-    """The first `single_token_spans` spans each have `width` places for tokens, and may not fill them."""
+    """The forward batch: one step's tokens, and where each sequence's memory is.
+
+    The first `single_token_spans` spans each have `query_len` places, and may not fill them.
+    """
 
     arena: Arena
     spans: Tensor  # [span, field of Span]

@@ -1,4 +1,4 @@
-"""What goes into the engine and what comes out of it."""
+"""What goes into the engine, and what comes out of it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,45 +11,48 @@ FinishReason = Literal["stop", "length", "error"]
 
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
-    """One sequence to generate, already checked against the model's vocabulary and length."""
+    """One prompt, already checked against the model. The engine makes `params.n` sequences."""
 
-    id: int
+    id: int  # that of its first sequence
     prompt: list[int]
     params: SamplingParams
     eos_token_ids: frozenset[int] = frozenset()
-    choice: int = 0  # which of `params.n`; only the first has its prompt scored
     encoder_inputs: tuple[EncoderInput, ...] = ()
     cache_salt: str | None = None
     boundaries: tuple[int, ...] = ()  # positions up to which later prompts will likely agree
     first_scored: int = 1  # the first position that `params.prompt_logprobs` covers
-    update_interval: int = 1  # tokens between updates; the first and the last go at once
-    group: int = 0  # the sequences of one caller's request; groups take turns
+    output_interval: int = 1  # tokens between outputs; the first and the last go at once
+    group: int = 0  # the same for the requests of one call; groups share the engine fairly
+
+    @property
+    def sequence_ids(self) -> range:
+        return range(self.id, self.id + self.params.n)
 
 
 @dataclass(slots=True)
 class EngineOutput:
-    """What a request has gained since its last update. Stop strings are the frontend's to find."""
+    """What a sequence has gained since its last output. The frontend finds stop strings."""
 
-    request_id: int
+    sequence_id: int
     token_ids: list[int]
     logprobs: list[TokenLogprobs]  # one for each token, if asked for
-    prompt_logprobs: list[TokenLogprobs]  # the next prompt tokens', if asked for
+    prompt_logprobs: list[TokenLogprobs]  # the next prompt tokens'; only a first choice has any
     first_scheduled_time: float
     finish_reason: FinishReason | None = None
     stop_token_id: int | None = None  # set for one of `stop_token_ids`, not for an EOS
     error: str | None = None  # the cause, if `finish_reason` is "error"
     is_callers_fault: bool = False  # whether that was the request's own grammar
-    cached_tokens: int = 0  # of the prompt
+    num_cached_tokens: int = 0  # of the prompt
 
     @classmethod
-    def invalid(cls, request_id: int, error: str) -> "EngineOutput":
-        """The last update of a request whose grammar can't be compiled or followed."""
-        return cls(request_id, [], [], [], 0.0, "error", error=error, is_callers_fault=True)
+    def invalid(cls, sequence_id: int, error: str) -> "EngineOutput":
+        """Return the only output of a sequence whose grammar can't be compiled."""
+        return cls(sequence_id, [], [], [], 0.0, "error", error=error, is_callers_fault=True)
 
 
 @dataclass(kw_only=True)
 class EngineCounters:
-    """Totals since the start. Those of reuse and speculation have the names of their metrics."""
+    """Totals since the start. Those of prefix caching and speculation have their metrics' names."""
 
     preemptions: int = 0
     prefix_cache_queries: int = 0
@@ -61,6 +64,8 @@ class EngineCounters:
 
 @dataclass
 class EngineStats(EngineCounters):
+    """The counters, and the engine's present load."""
+
     running: int
     waiting: int
-    arena_usage: float  # without the cached pages that would give way
+    arena_usage: float  # without the cached pages that can be evicted

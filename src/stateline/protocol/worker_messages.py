@@ -1,4 +1,7 @@
-"""What the scheduler and the worker tell each other. Plain data, so it can cross processes."""
+"""What the scheduler and the workers tell each other.
+
+A running sequence is known to a worker by its row: its index in the tables that stay on the device.
+"""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -7,6 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from stateline.sampling_params import SamplingParams
+
+MAX_LENGTH = 2**31 - 1  # positions are 32-bit
+
+PageCopies = list[tuple[int, int]]  # as (source, target)
 
 
 class TokenLogprobs(NamedTuple):
@@ -42,7 +49,7 @@ class EncoderInput:
 
 
 class CachedEncoderOutput(NamedTuple):
-    """Where the cache has an encoder input's keys and values, or wants them."""
+    """The cache's pages for an encoder's output: to be read if `filled`, and otherwise written."""
 
     pages: list[int]  # empty if it has no room
     filled: bool
@@ -50,7 +57,7 @@ class CachedEncoderOutput(NamedTuple):
 
 @dataclass(slots=True)
 class NewSequence:
-    """Gives a sequence one of the worker's rows, where it starts from `position`."""
+    """A sequence that takes over a row, new or resumed, and starts from `position`."""
 
     row: int
     state_pages: list[int]
@@ -61,14 +68,14 @@ class NewSequence:
     stop_token_ids: frozenset[int]
     cross_pages: list[int] = field(default_factory=list)
     encoder_inputs: tuple[EncoderInput, ...] = ()
-    kept_inputs: list[CachedEncoderOutput] = field(default_factory=list)
+    cached_encoder_outputs: list[CachedEncoderOutput] = field(default_factory=list)
     position: int = 0
-    max_length: int = 2**31 - 1
+    max_length: int = MAX_LENGTH
 
 
 @dataclass(slots=True)
 class PrefillChunk:
-    """Tokens that the host knows, to be computed from position `start`."""
+    """A part of a prompt, or of a preempted sequence, to be computed from position `start`."""
 
     row: int
     start: int
@@ -79,6 +86,8 @@ class PrefillChunk:
 
 
 class PageAssignment(NamedTuple):
+    """New entries of a row's KV page table."""
+
     row: int
     first_index: int
     pages: list[int]
@@ -86,7 +95,9 @@ class PageAssignment(NamedTuple):
 
 @dataclass(slots=True)
 class SchedulerOutput:
-    admissions: list[NewSequence] = field(default_factory=list)
+    """One step's work. It holds only changes, since the workers keep each row's state."""
+
+    new_sequences: list[NewSequence] = field(default_factory=list)
     kv_pages: list[PageAssignment] = field(default_factory=list)
     # Rows that continue from their last sampled token, which the host may not have seen yet.
     decode_rows: list[int] = field(default_factory=list)
@@ -94,33 +105,32 @@ class SchedulerOutput:
     last_tokens: list[tuple[int, int]] = field(default_factory=list)
     query_len: int = 1  # the most tokens of each of those rows: its last one, and then drafts
     chunks: list[PrefillChunk] = field(default_factory=list)
-    # Pages to copy, as (source, target): from the cache before the pass, and to it afterwards.
-    restores: list[tuple[int, int]] = field(default_factory=list)
-    saves: list[tuple[int, int]] = field(default_factory=list)
+    restores: PageCopies = field(default_factory=list)  # of snapshots, before the forward pass
+    saves: PageCopies = field(default_factory=list)  # of snapshots, after it
 
 
 class GrammarBitmask(NamedTuple):
-    """What grammars allow in a step. It follows the plan, since it depends on the step before."""
+    """The tokens that grammars allow. It is sent after its step, as it needs the one before."""
 
-    first_lines: dict[int, int]  # by row; one that verifies drafts has the step's width of lines
-    bits: np.ndarray  # [line, byte]: bit t % 8 of byte t // 8 allows token t
+    first_indices: dict[int, int]  # by row, into `bits`; a decoding row has `query_len` masks
+    bits: np.ndarray  # [mask, byte]: bit t % 8 of byte t // 8 allows token t
 
 
 @dataclass(slots=True)
 class ModelRunnerOutput:
-    """Everything is keyed by row."""
+    """One step's results, keyed by row."""
 
     token_ids: dict[int, list[int]]  # the accepted drafts, and then one more
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
-    drafted: dict[int, int] = field(default_factory=dict)  # how many were proposed, even if none
+    num_drafts: dict[int, int] = field(default_factory=dict)  # how many were proposed, even if none
     failed: set[int] = field(default_factory=set)  # their logits had a NaN or an infinity
     seconds: float | None = None  # taken only where speculation needs it
 
 
 @dataclass(frozen=True, slots=True)
 class ModelFacts:
-    """What the worker found out while it started."""
+    """What start-up chose, and the model's sizes. Users see it as `LLM.facts`."""
 
     architecture: str
     device: str  # "cpu", or "cuda:0"
@@ -135,7 +145,7 @@ class ModelFacts:
     # The parameters of the blocks, with a shared one counted for each use, and every expert.
     block_parameters: int
     head_parameters: int
-    state_bytes: int  # one sequence's recurrent checkpoint, without its ring
+    state_bytes: int  # one sequence's recurrent state, without its ring
     kv_bytes_per_token: int
     attention_width: int  # query heads times head size, summed over the layers
     max_encoder_inputs: int = 0  # images or source texts in one request

@@ -26,10 +26,10 @@ class EncoderRunner:
         self.views: dict[int, list[tuple[range, range]]] = {}  # by row: positions, and their keys
         self.generated_ranges = np.zeros((len(arena.cross_table), 2), np.int32)
 
-    def admit(self, admission: NewSequence) -> None:
-        row = admission.row
+    def admit(self, new: NewSequence) -> None:
+        row = new.row
         self.views[row], first_key = [], 0
-        for given, kept in zip_longest(admission.encoder_inputs, admission.kept_inputs):
+        for given, kept in zip_longest(new.encoder_inputs, new.cached_encoder_outputs):
             keys = range(first_key, first_key + given.length)
             end = _FOREVER if given.end_position is None else given.end_position
             self.views[row].append((range(given.first_position, end), keys))

@@ -27,14 +27,14 @@ class ForwardPass:
         inbox = self._inbox(max(shapes).tokens)
         self.graphs[width] = CudaGraphs(self._run_packed, self.device, shapes, width, inbox)
 
-    def admit(self, admissions: list[NewSequence]) -> None:
-        if admissions:
-            places = [(admission.row, admission.position) for admission in admissions]
+    def admit(self, new_sequences: list[NewSequence]) -> None:
+        if new_sequences:
+            places = [(new.row, new.position) for new in new_sequences]
             rows, positions = upload(places, self.device).unbind(1)
             self.progress.lengths[rows] = positions.int()
         if self.cross:
-            for admission in admissions:
-                self.cross.admit(admission)
+            for new in new_sequences:
+                self.cross.admit(new)
 
     def resume(self, rows: list[int], last_tokens: list[tuple[int, int]]) -> None:
         """Learn from the host what the last stage has sampled."""

@@ -87,7 +87,7 @@ class PackedBatch:
 
 
 class InputBatch:
-    """The order of a step's tokens: `query_len` for each decoding row, then the chunks, shortest first.
+    """A step's tokens: `query_len` for each decoding row, then the chunks, shortest first.
 
     A draft model's rows are `guessing` when tokens that may yet be taken back come before theirs.
     """

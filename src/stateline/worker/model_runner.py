@@ -52,19 +52,14 @@ class ModelRunner:
             tokens = min(token_budget, _MOST_VERIFIED_IN_A_GRAPH)
             self.forward.capture_graphs(decoding_shapes(min(rows, tokens // width), width), width)
 
-    def submit(self, plan: SchedulerOutput) -> PendingOutput:
-        """Queue the step on the device, without waiting for it or for the step before."""
-        self.launch(plan)
-        return self.sample(None)
-
-    def launch(self, plan: SchedulerOutput) -> None:
-        """Queue the forward pass alone. `sample` must follow before the next one."""
+    def execute_model(self, plan: SchedulerOutput) -> None:
+        """Queue the forward pass alone. `sample_tokens` must follow before the next one."""
         result = PendingOutput(self.forward.device, timed=self._times_steps and not plan.chunks)
         update_tables(self.forward.arena, plan)
         self._copy(plan.restores)
         for forward in self.forwards:
-            forward.admit(plan.admissions)
-        self.sampler.admit(plan.admissions)
+            forward.admit(plan.new_sequences)
+        self.sampler.admit(plan.new_sequences)
         if plan.last_tokens:
             self.forward.resume(plan.decode_rows, plan.last_tokens)
         batch = InputBatch(plan, self.forward.cross)
@@ -74,12 +69,12 @@ class ModelRunner:
         self._unsampled = self.forward.run(batch), batch, result
         self._copy(plan.saves)
 
-    def drafts(self) -> dict[int, list[int]]:
+    def draft_token_ids(self) -> dict[int, list[int]]:
         """The launched step's drafts by row, which a grammar needs for its masks."""
         assert self._unsampled
         return self._unsampled[2].drafts()
 
-    def sample(self, masks: GrammarBitmask | None) -> PendingOutput:
+    def sample_tokens(self, masks: GrammarBitmask | None) -> PendingOutput:
         assert self._unsampled
         (hidden, batch, result), self._unsampled = self._unsampled, None
         if self.forward.stage.is_last:

@@ -44,7 +44,7 @@ class _Moment:
 
 
 class PendingOutput:
-    """Each copy is queued behind the work that it needs. Only `drafts` and `wait` block."""
+    """Each copy is queued behind the work that it needs. Only `drafts` and `result` block."""
 
     def __init__(self, device: torch.device, timed: bool = False) -> None:
         self._device = device
@@ -94,7 +94,7 @@ class PendingOutput:
         self._proposed.wait()
         return {row: token_ids[1 : 1 + count] for row, token_ids, count in self._proposal.read()}
 
-    def wait(self) -> ModelRunnerOutput:
+    def result(self) -> ModelRunnerOutput:
         self._ended.wait()
         result = ModelRunnerOutput({}, _scores(self._logprobs), _scores(self._prompt_logprobs))
         for table in self._sampled:
@@ -102,7 +102,7 @@ class PendingOutput:
         for table in self._verified:
             result.token_ids.update((row, ids[: count + 1]) for row, ids, count in table.read())
         result.failed = _failed_rows(result)
-        result.drafted = {row: count for row, _, count in self._proposal.read()}
+        result.num_drafts = {row: count for row, _, count in self._proposal.read()}
         if self._began:
             result.seconds = self._began.seconds_until(self._ended)
         return result

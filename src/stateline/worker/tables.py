@@ -9,13 +9,13 @@ from stateline.protocol.worker_messages import SchedulerOutput
 
 def update_tables(arena: Arena, plan: SchedulerOutput) -> None:
     device = arena.bytes.device
-    if plan.admissions:
-        rows = upload([admission.row for admission in plan.admissions], device)
-        pages = [admission.state_pages for admission in plan.admissions]
+    if plan.new_sequences:
+        rows = upload([new.row for new in plan.new_sequences], device)
+        pages = [new.state_pages for new in plan.new_sequences]
         arena.state_table[rows] = upload(pages, device, np.int32)
-    for admission in plan.admissions:
-        if pages_of_inputs := admission.cross_pages:
-            table = arena.cross_table[admission.row]
+    for new in plan.new_sequences:
+        if pages_of_inputs := new.cross_pages:
+            table = arena.cross_table[new.row]
             table[: len(pages_of_inputs)] = upload(pages_of_inputs, device)
     if plan.kv_pages:
         places: list[int] = []

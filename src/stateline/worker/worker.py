@@ -91,21 +91,17 @@ class Worker:
         if not exiting() and torch.cuda.is_initialized():
             torch.cuda.empty_cache()
 
-    def submit(self, plan: SchedulerOutput) -> PendingOutput:
+    def execute_model(self, step: SchedulerOutput) -> None:
         with self._on_device():
-            return self.runner.submit(plan)
+            self.runner.execute_model(step)
 
-    def launch(self, plan: SchedulerOutput) -> None:
+    def draft_token_ids(self) -> dict[int, list[int]]:
         with self._on_device():
-            self.runner.launch(plan)
+            return self.runner.draft_token_ids()
 
-    def drafts(self) -> dict[int, list[int]]:
+    def sample_tokens(self, bitmask: GrammarBitmask | None) -> PendingOutput:
         with self._on_device():
-            return self.runner.drafts()
-
-    def sample(self, masks: GrammarBitmask | None) -> PendingOutput:
-        with self._on_device():
-            return self.runner.sample(masks)
+            return self.runner.sample_tokens(bitmask)
 
     @property
     def _wants_graphs(self) -> bool:

@@ -1,10 +1,11 @@
-"""Tells the parent that the engine's process is running, and that its steps come to an end."""
+"""Tells the frontend that the engine's process is running, and that its steps come to an end."""
 
 import threading
 import time
 from pathlib import Path
 
-from stateline.engine.client import commands as wire
+from stateline.engine.client.sockets import open_sender
+from stateline.protocol.client_messages import Alive
 from stateline.protocol.serialization import pack
 
 # A step that takes longer has hung, in a kernel or in waiting for another rank.
@@ -24,9 +25,9 @@ class Heartbeat:
         self._beats = 0
 
     def _beat(self, folder: Path) -> None:
-        reports = wire.open_sender(folder, "reports")
+        reports = open_sender(folder, "reports")
         while True:
             time.sleep(_INTERVAL_SECONDS)
             self._beats += 1
             if self._beats <= self._most_beats:
-                reports.send(pack(wire.Alive()))
+                reports.send(pack(Alive()))

@@ -1,4 +1,4 @@
-"""Starts the engine's process, talks to it, and ends it."""
+"""An engine in a process of its own, so that the frontend's work never delays a step."""
 
 import os
 import shutil
@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +17,28 @@ from stateline import errors
 from stateline.config import plugins
 from stateline.config.engine import EngineConfig
 from stateline.console import logger
-from stateline.engine.client import commands as wire
+from stateline.engine.client.base import EngineClient
+from stateline.engine.client.sockets import open_receiver, open_sender
 from stateline.errors import EngineDeadError, InvalidArgumentError
-from stateline.grammar.vocabulary import Vocabulary
+from stateline.loading.files import ModelFiles
+from stateline.protocol import client_messages as messages
+from stateline.protocol.engine_messages import EngineOutput, EngineRequest, EngineStats
 from stateline.protocol.serialization import pack
+from stateline.protocol.vocabulary import Vocabulary
 from stateline.protocol.worker_messages import ModelFacts
 
 SILENT_SECONDS = 30  # with no heartbeat for this long, the engine is taken for dead
 
 _LIFE_CHECK_MS = 100
 _EXIT_SECONDS = 15  # enough to stop its ranks
-# On a CPU, oneDNN and torch each keep the code for 1,024 shapes of product, at half a MiB apiece.
+# On a CPU, oneDNN and torch each keep the code for 1,024 shapes of GEMM, at half a MiB apiece.
 # A step uses only a few, but each number of tokens brings its own.
 _SMALL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
 
-class EngineProcess:
+class MultiprocClient(EngineClient):
+    """Starts the engine's process, talks to it over ZeroMQ, and ends it with `close`."""
+
     def __init__(self) -> None:
         folder = Path(tempfile.mkdtemp(prefix="stateline-"))  # which only this user can enter
         if 0 < zmq.IPC_PATH_MAX_LEN < len(bytes(folder / "commands")):
@@ -39,9 +46,9 @@ class EngineProcess:
             raise InvalidArgumentError(
                 f"{folder.parent} is too long a path for a socket. Set TMPDIR to a shorter one."
             )
-        self._commands, self._reports = wire.open_sockets(
-            folder, sends="commands", receives="reports"
-        )
+        self._commands = open_sender(folder, "commands")
+        self._reports = open_receiver(folder, "reports")
+        self._stats = EngineStats(running=0, waiting=0, arena_usage=0.0)
         search_path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # to find plug-ins
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "stateline.engine.client.core_process", folder],
@@ -53,46 +60,64 @@ class EngineProcess:
             self, _end, self._process, folder, [self._commands, self._reports]
         )
 
-    def start(self, config: EngineConfig, vocabulary: Vocabulary | None) -> ModelFacts:
-        """Wait for the model to load. Raise here what the engine raises there."""
-        self.send(wire.Start(config, vocabulary, plugins.registered, logger.getEffectiveLevel()))
+    def start(
+        self, config: EngineConfig, files: ModelFiles, vocabulary: Vocabulary | None
+    ) -> ModelFacts:
+        level = logger.getEffectiveLevel()
+        self._send(messages.StartEngine(config, vocabulary, plugins.registered, level))
         while not self._reports.poll(_LIFE_CHECK_MS):
-            self.check_alive()
+            self.check_health()
         return self._next_report().facts
 
-    def send(self, command: wire.Start | list[wire.Add] | wire.Abort | wire.ResetCache) -> None:
-        self._commands.send(pack(command))
+    def add_requests(self, requests: list[EngineRequest]) -> None:
+        self._send(messages.AddRequests(requests))
 
-    def listen(self) -> zmq.asyncio.Socket:
-        """Return the socket for `receive`, tied to the running event loop."""
-        return zmq.asyncio.Socket.from_socket(self._reports)
+    def abort(self, sequence_ids: list[int]) -> None:
+        self._send(messages.Abort(sequence_ids))
 
-    async def receive(self, socket: zmq.asyncio.Socket) -> list[wire.Stepped]:
-        """Wait for a report, and return those of the steps that have ended."""
-        # Waits are counted, not timed, so that a pause of this process isn't blamed on the engine.
-        for _ in range(int(SILENT_SECONDS * 1000 / _LIFE_CHECK_MS)):
-            if await socket.poll(_LIFE_CHECK_MS):
-                break
-            self.check_alive()
-        else:
-            self._process.kill()
-            raise EngineDeadError(
-                f"The engine's process has been silent for {SILENT_SECONDS} s: it was stopped, or "
-                "a step has hung. See its log, and start it again."
-            )
-        reports = []
-        while self._reports.poll(0):
-            reports.append(self._next_report())
-        return [report for report in reports if isinstance(report, wire.Stepped)]
+    def reset_prefix_cache(self) -> None:
+        self._send(messages.ResetPrefixCache())
 
-    def check_alive(self) -> None:
+    def stats(self) -> EngineStats:
+        """Return those of the last step that has been received."""
+        return self._stats
+
+    async def outputs(self) -> AsyncIterator[list[EngineOutput]]:
+        """Yield the outputs of the steps that have ended, until the engine dies."""
+        socket = zmq.asyncio.Socket.from_socket(self._reports)
+        while True:
+            await self._wait_for_report(socket)
+            outputs = []
+            while self._reports.poll(0):
+                if isinstance(report := self._next_report(), messages.StepOutputs):
+                    outputs += report.outputs
+                    self._stats = report.stats
+            yield outputs
+
+    def check_health(self) -> None:
         if (status := self._process.poll()) is not None:
             how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
             raise EngineDeadError(f"The engine's process {how}. See its log, and start it again.")
 
+    def _send(self, command: messages.EngineCommand) -> None:
+        self._commands.send(pack(command))
+
+    async def _wait_for_report(self, socket: zmq.asyncio.Socket) -> None:
+        # Polls are counted, not timed, so that a pause of this process isn't blamed on the engine.
+        for _ in range(int(SILENT_SECONDS * 1000 / _LIFE_CHECK_MS)):
+            if await socket.poll(_LIFE_CHECK_MS):
+                return
+            self.check_health()
+        self._process.kill()
+        raise EngineDeadError(
+            f"The engine's process has been silent for {SILENT_SECONDS} s: it was stopped, or "
+            "a step has hung. See its log, and start it again."
+        )
+
     def _next_report(self) -> Any:
-        report = wire.decode_report(self._reports.recv())
-        if isinstance(report, wire.Failed):
+        """Receive a report. An error in the engine is raised here, with its own class."""
+        report = messages.unpack_report(self._reports.recv())
+        if isinstance(report, messages.EngineFailed):
             raise getattr(errors, report.error_class)(report.message)
         return report
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stateline.config import checks
-from stateline.entrypoints.async_engine import AsyncEngine, Run
+from stateline.entrypoints.async_engine import AsyncEngine, OutputStream
 from stateline.entrypoints.server.gate import Client
 from stateline.entrypoints.server.refusals import Refusal
 from stateline.frontend.request_state import RequestState
@@ -34,7 +34,7 @@ class Admission:
             raise Refusal(429, message, "rate_limit_exceeded")
 
     @contextmanager
-    def running(self, client: Client, jobs: list[RequestState]) -> Iterator[Run]:
+    def running(self, client: Client, jobs: list[RequestState]) -> Iterator[OutputStream]:
         """Queue the jobs if there is room, as `AsyncEngine.running` does."""
         sequences = sum(len(job.output.outputs) for job in jobs)
         self.check_room(client, sequences)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from stateline.entrypoints.async_engine import Run
+from stateline.entrypoints.async_engine import OutputStream
 from stateline.entrypoints.server.bodies import Object
 from stateline.entrypoints.server.encoding import (
     END_OF_STREAM,
@@ -61,7 +61,7 @@ class LargeJson(_Cancellable):
 class Answer(_Cancellable):
     """Runs a completion or a chat, and sends its reply, streamed or whole."""
 
-    def __init__(self, reply: Reply, running: AbstractContextManager[Run]) -> None:
+    def __init__(self, reply: Reply, running: AbstractContextManager[OutputStream]) -> None:
         super().__init__()
         self._reply, self._running = reply, running
 
@@ -85,7 +85,7 @@ async def _send_json(content: Object, send: Send) -> None:
         await send({"type": "http.response.body", "body": block, "more_body": more})
 
 
-async def _stream(reply: Reply, run: Run, send: Send) -> None:
+async def _stream(reply: Reply, run: OutputStream, send: Send) -> None:
     # The status waits for a token, so that a grammar that can't be compiled still gets its 400.
     first = await anext(run)
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

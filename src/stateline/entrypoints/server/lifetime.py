@@ -60,7 +60,7 @@ def serve(
     allow_many_connections()
     with _bind(host, port) as listener, closing(AsyncEngine(settings)) as driver:
         service = Service(driver, options, settings.engine.model)
-        driver.observer = metrics = Metrics(driver, service.name)
+        driver.outputs.listener = metrics = Metrics(driver, service.name)
         config = uvicorn.Config(
             Gate(build_app(service, metrics), api_keys),
             http=Connection,

@@ -61,7 +61,7 @@ class Metrics:
         self._whole = histogram("e2e_request_latency", "From arrival to the last token.")
         self._queued = histogram("request_queue_time", "From arrival to the first step.")
 
-        self._counted = driver.stats
+        self._counted = driver.client.stats()
         self._recent_prompt = self._recent_generated = 0
         self._recent_since = time.monotonic()
 
@@ -84,7 +84,7 @@ class Metrics:
             self._finished[str(choice.finish_reason)].inc()
 
     def exposition(self) -> bytes:
-        stats = self._driver.stats
+        stats = self._driver.client.stats()
         self._running.set(stats.running)
         self._waiting.set(stats.waiting)
         self._usage.set(stats.arena_usage)
@@ -95,7 +95,7 @@ class Metrics:
 
     def status_line(self) -> str | None:
         """Describe the time since the last call, unless nothing happened in it."""
-        now, stats = time.monotonic(), self._driver.stats
+        now, stats = time.monotonic(), self._driver.client.stats()
         seconds, self._recent_since = now - self._recent_since, now
         prompt, generated = self._recent_prompt, self._recent_generated
         self._recent_prompt = self._recent_generated = 0

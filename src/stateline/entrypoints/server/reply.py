@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 
-from stateline.entrypoints.async_engine import Run
+from stateline.entrypoints.async_engine import OutputStream
 from stateline.entrypoints.server.bodies import Chat, Generation, Object
 from stateline.entrypoints.server.choices import Choice, NewOutput, about_prompt
 from stateline.frontend.request_state import RequestState
@@ -39,7 +39,7 @@ class Reply:
             for job in jobs
         )
 
-    async def finished(self, run: Run) -> Object:
+    async def finished(self, run: OutputStream) -> Object:
         """Wait for the plain reply. Its `choices` are an iterator, which writes each in turn."""
         async for _ in run:
             pass
@@ -47,7 +47,7 @@ class Reply:
         choices = (choice.write_whole(new) for choice, new in taken)
         return self._head | self._said_once | {"choices": choices, "usage": self._usage()}
 
-    async def whole(self, run: Run) -> Object:
+    async def whole(self, run: OutputStream) -> Object:
         """Wait for the plain reply, with every choice written."""
         reply = await self.finished(run)
         return reply | {"choices": await asyncio.to_thread(list, reply["choices"])}

@@ -41,15 +41,15 @@ class Service:
         self.driver, self.options, self._root = driver, options, root
         self.name = options.served_model_name[0]
         self._created = int(time.time())
-        self._defaults = driver.default_params()
-        has_limit = driver.generation_config.get("max_new_tokens") is not None
+        self._defaults = driver.inputs.default_params()
+        has_limit = driver.inputs.generation_config.get("max_new_tokens") is not None
         self._chat_tokens = self._defaults.max_tokens if has_limit else None
         added = driver.tokenizer.backend.get_added_tokens_decoder() if driver.tokenizer else {}
         self._tags_are_special = any(it.special and it.content in TAGS for it in added.values())
         self._media = Media(
             options.allowed_media_domains,
             options.allowed_local_media_path,
-            0 if driver.reader.image_token_id is None else driver.facts.max_encoder_inputs,
+            0 if driver.inputs.reader.image_token_id is None else driver.facts.max_encoder_inputs,
         )
 
     async def complete(self, fields: Object, key: int | None = None) -> Reply:
@@ -220,7 +220,7 @@ class Service:
         # A cache hit would tell the holder of one key what another has sent.
         salt = body.cache_salt if key is None else f"{key}:{body.cache_salt or ''}"
         prompts = [prompt._replace(cache_salt=salt) for prompt in prompts]
-        jobs = self.driver.prepare(prompts, params)
+        jobs = self.driver.inputs.process(prompts, params)
         lengths = [len(job.output.prompt_token_ids) for job in jobs]
         check_context_length(max(lengths), body.max_tokens, self.driver.facts.max_model_len)
         if params.prompt_logprobs is not None:

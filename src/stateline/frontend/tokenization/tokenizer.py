@@ -10,8 +10,8 @@ from stateline.errors import InvalidArgumentError
 from stateline.frontend.lengths import Limits, Truncation, too_long
 from stateline.frontend.tokenization.special_tokens import SpecialTokens, share_model
 from stateline.frontend.tokenization.windows import first_tokens, last_tokens
-from stateline.grammar.vocabulary import Vocabulary
 from stateline.loading.hub import first_line
+from stateline.protocol.vocabulary import Vocabulary
 
 
 class EncodeOptions(NamedTuple):

@@ -1,7 +1,7 @@
 """Sampling in a few passes over a row, with no sort.
 
 Each filter comes down to a floor under the logits. The tokens at or above it run the two races of
-`kernels/sampler_noise.py`. A block is as wide as the lanes, so a pass keeps a sum for each in registers.
+`kernels/sampler_noise.py`. A block is as wide as the lanes, so their sums stay in registers.
 """
 
 import torch

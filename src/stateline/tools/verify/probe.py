@@ -14,6 +14,7 @@ from stateline.config.arguments import Settings
 from stateline.config.engine import EngineConfig
 from stateline.console import logger
 from stateline.entrypoints.llm_engine import LLMEngine
+from stateline.executor.uniproc import UniprocExecutor
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.request_state import RequestState
 from stateline.layers.decoder import Decoder
@@ -23,7 +24,6 @@ from stateline.quantization.scheme import read_scheme
 from stateline.sampling_params import SamplingParams
 from stateline.tools.verify.taps import Taps
 from stateline.tools.verify.trace import TOP, Top, Trace
-from stateline.worker.worker import Worker
 
 
 class Case(NamedTuple):
@@ -43,17 +43,17 @@ class Probe(LLMEngine):
         return self
 
     def __exit__(self, *_: object) -> None:
-        del self._engine
+        del self.client
 
     @property
     def decoder(self) -> Decoder | None:
         """None if the layers are in other processes."""
-        worker = self._engine.worker
-        return worker.model.decoder if isinstance(worker, Worker) else None
+        executor = self.client.core.executor
+        return executor.worker.model.decoder if isinstance(executor, UniprocExecutor) else None
 
     @property
     def is_stored_quantised(self) -> bool:
-        return read_scheme(Config(self._files.config, self.config.hf_overrides)) is not None
+        return read_scheme(Config(self.files.config, self.config.hf_overrides)) is not None
 
     def holds(self, case: Case) -> bool:
         """Whether a case that was made for another engine is within this one's limits."""
@@ -66,7 +66,7 @@ class Probe(LLMEngine):
 
     def together(self, cases: Sequence[Case], *, score_prompts: bool = True) -> list[Trace]:
         top = min(TOP, self.facts.vocab_size)
-        jobs = []
+        jobs: list[RequestState] = []
         for prompt, length in cases:
             params = SamplingParams(
                 temperature=0,
@@ -75,7 +75,7 @@ class Probe(LLMEngine):
                 logprobs=top,
                 prompt_logprobs=top if score_prompts else None,
             )
-            jobs.append(RequestState(str(next(self._job_ids)), prompt, params, None))
+            jobs.append(RequestState(str(len(jobs)), prompt, params, None))
         self.run(jobs)
         return [_trace(job.output, top) for job in jobs]
 

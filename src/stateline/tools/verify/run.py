@@ -58,7 +58,7 @@ def verify(
     logger.info("Running each prompt alone, whole and cold")
     with Probe(plain) as probe:
         facts, precision = probe.facts, features.precision_of(probe)
-        cases = make_cases(own, images, probe.reader, tokenizer, max_tokens)
+        cases = make_cases(own, images, probe.inputs.reader, tokenizer, max_tokens)
         traces = [probe.tapped(case) for case in cases]
         variants = list(features.on_the_same_engine(probe, cases))
     variants += features.on_other_engines(config, plain, facts, cases)

@@ -36,15 +36,15 @@ class Biases:
     def __init__(self) -> None:
         self.entries: dict[int, np.ndarray] = {}  # by row: (token id, amount, until) each
 
-    def admit(self, admission: NewSequence) -> None:
-        params = admission.params
+    def admit(self, new: NewSequence) -> None:
+        params = new.params
         entries = [(token, bias, _ALWAYS) for token, bias in (params.logit_bias or {}).items()]
         if params.min_tokens:
-            until = admission.prompt_length + params.min_tokens
-            entries += [(token, -math.inf, until) for token in admission.stop_token_ids]
-        self.entries.pop(admission.row, None)
+            until = new.prompt_length + params.min_tokens
+            entries += [(token, -math.inf, until) for token in new.stop_token_ids]
+        self.entries.pop(new.row, None)
         if entries:
-            self.entries[admission.row] = np.array(entries)
+            self.entries[new.row] = np.array(entries)
 
     def apply(self, logits: Tensor, lines: Lines) -> None:
         found = [(index, row) for index, row in enumerate(lines.rows) if row in self.entries]
@@ -68,13 +68,13 @@ class Penalties:
         # Twice a token's count in the output, plus one if it is in the prompt.
         self.seen = torch.empty(rows, vocab_size, dtype=torch.int32, device=device)
 
-    def admit(self, admission: NewSequence) -> None:
-        params, row = admission.params, admission.row
+    def admit(self, new: NewSequence) -> None:
+        params, row = new.params, new.row
         amounts = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
         self.amounts.pop(row, None)
         if amounts != (1, 0, 0):
             self.amounts[row] = amounts
-            prompt, output = np.split(np.array(admission.token_ids), [admission.prompt_length])
+            prompt, output = np.split(np.array(new.token_ids), [new.prompt_length])
             prompt = prompt[prompt < self.seen.shape[1]]  # an image's mark has no logit
             seen = self.seen[row].zero_().index_fill_(0, upload(prompt, self.device), 1)
             seen.index_add_(0, upload(output, self.device), seen.new_full(output.shape, 2))
@@ -110,10 +110,10 @@ class Penalties:
 def apply_masks(logits: Tensor, lines: Lines, masks: GrammarBitmask) -> None:
     """This comes last, and has the last word: if a grammar allows only tokens that `min_tokens`
     has banned, one of those is chosen."""
-    rows, first_lines, device = lines.rows, masks.first_lines, logits.device
-    if not (found := [index for index, row in enumerate(rows) if row in first_lines]):
+    rows, first_indices, device = lines.rows, masks.first_indices, logits.device
+    if not (found := [index for index, row in enumerate(rows) if row in first_indices]):
         return
-    own = [first_lines[rows[index]] + index % lines.width for index in found]
+    own = [first_indices[rows[index]] + index % lines.width for index in found]
     bits = upload(masks.bits[own], device, np.uint8)
     places = torch.arange(8, dtype=torch.uint8, device=device)
     forbidden = (bits[:, :, None] >> places & 1).flatten(1)[:, : logits.shape[1]] == 0

@@ -33,16 +33,16 @@ class Sampler:
         self.penalties = Penalties(rows, decoder.vocab_size, self.device)
         self.params: dict[int, SamplingParams] = {}
 
-    def admit(self, admissions: list[NewSequence]) -> None:
-        if not admissions:
+    def admit(self, new_sequences: list[NewSequence]) -> None:
+        if not new_sequences:
             return
-        for admission in admissions:
-            self.params[admission.row] = admission.params
-            self.biases.admit(admission)
-            self.penalties.admit(admission)
-        places = [(admission.row, admission.seed) for admission in admissions]
+        for new in new_sequences:
+            self.params[new.row] = new.params
+            self.biases.admit(new)
+            self.penalties.admit(new)
+        places = [(new.row, new.seed) for new in new_sequences]
         rows, seeds = upload(places, self.device).unbind(1)
-        settings = [self._settings(admission.params) for admission in admissions]
+        settings = [self._settings(new.params) for new in new_sequences]
         self.sampling.settings[rows] = upload(settings, self.device, np.float32)
         self.sampling.seeds[rows] = seeds
 

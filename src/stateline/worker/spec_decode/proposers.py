@@ -33,8 +33,8 @@ class Proposer(ABC):
         self.stop_token_ids = self.max_lengths.new_zeros(rows, _STOP_TOKENS)
 
     def propose(self, plan: SchedulerOutput) -> Proposal | None:
-        if plan.admissions:
-            self._admit(plan.admissions)
+        if plan.new_sequences:
+            self._admit(plan.new_sequences)
         rows = upload(plan.decode_rows, self.device)
         starts, last = self.progress.lengths[rows], self.progress.last_token_ids[rows]
         if plan.query_len == 1:
@@ -46,11 +46,11 @@ class Proposer(ABC):
         stops = (token_ids[:, 1:, None] == self.stop_token_ids[rows, None]).any(2)
         return Proposal(token_ids, drafts.minimum((stops.cumsum(1) == 0).sum(1, dtype=torch.int32)))
 
-    def _admit(self, admissions: list[NewSequence]) -> None:
-        rows = upload([admission.row for admission in admissions], self.device)
-        limits = np.full((len(admissions), 1 + _STOP_TOKENS), -1, np.int32)
-        for line, admission in zip(limits, admissions, strict=True):
-            known = [admission.max_length, *islice(admission.stop_token_ids, _STOP_TOKENS)]
+    def _admit(self, new_sequences: list[NewSequence]) -> None:
+        rows = upload([new.row for new in new_sequences], self.device)
+        limits = np.full((len(new_sequences), 1 + _STOP_TOKENS), -1, np.int32)
+        for line, new in zip(limits, new_sequences, strict=True):
+            known = [new.max_length, *islice(new.stop_token_ids, _STOP_TOKENS)]
             line[: len(known)] = known
         on_device = upload(limits, self.device, np.int32)
         self.max_lengths[rows], self.stop_token_ids[rows] = on_device[:, 0], on_device[:, 1:]
@@ -78,14 +78,14 @@ class NgramLookup(Proposer):
         )  # position p is at p % entries
         self.length_bounds = np.zeros(rows, np.int64)  # keep a search as short as the host can tell
 
-    def _admit(self, admissions: list[NewSequence]) -> None:
-        super()._admit(admissions)
-        for admission in admissions:
-            length, recent = len(admission.token_ids), admission.token_ids[-self.entries :]
+    def _admit(self, new_sequences: list[NewSequence]) -> None:
+        super()._admit(new_sequences)
+        for new in new_sequences:
+            length, recent = len(new.token_ids), new.token_ids[-self.entries :]
             # An image's mark has no logit, so another token stands in for it.
             entries = np.roll(np.minimum(recent, self.vocab_size - 1), length - len(recent))
-            self.history[admission.row, : len(recent)] = upload(entries, self.device, np.int32)
-            self.length_bounds[admission.row] = length
+            self.history[new.row, : len(recent)] = upload(entries, self.device, np.int32)
+            self.length_bounds[new.row] = length
 
     def _follow(self, plan: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor) -> None:
         self.history[rows, starts % self.entries] = last

@@ -30,16 +30,17 @@ def warm_up(runner: ModelRunner, limits: Limits) -> None:
     steps += [[1] * size for size in _powers_of_two(rows)]
     plans = [_plan(sizes, layout.state_pages) for sizes in steps]
     if (encoder := runner.forward.decoder.encoder) and limits.max_encoder_inputs:
-        plans[0].admissions[-1].encoder_inputs = (encoder.largest_input(),)
+        plans[0].new_sequences[-1].encoder_inputs = (encoder.largest_input(),)
     plans[0].saves = [(0, 0)]
     # Plain rows are sampled in larger parts.
     plans.append(_plan([1] * rows, layout.state_pages, params=SamplingParams()))
     if 1 < (width := layout.drafts + 1) <= budget:
         for size in _powers_of_two(min(rows, budget // width)):
             plans.append(_plan([1] * size, layout.state_pages, longest))
-            plans.append(SchedulerOutput(decode_rows=list(range(size)), width=width))
+            plans.append(SchedulerOutput(decode_rows=list(range(size)), query_len=width))
     for plan in plans:
-        runner.submit(plan).wait()
+        runner.execute_model(plan)
+        runner.sample_tokens(None).result()
     for forward in runner.forwards:
         _load_head_kernels(forward, min(max(rows, ROWS_AT_ONCE), MOST_ROWS_AT_ONCE, budget))
     gc.collect()  # start-up leaves a full collection due, which would stall an early step
@@ -63,7 +64,7 @@ def _plan(
 ) -> SchedulerOutput:
     plan = SchedulerOutput()
     for row, size in enumerate(sizes):
-        plan.admissions.append(
+        plan.new_sequences.append(
             NewSequence(
                 row, [0] * state_pages, params, 0, [0], 1, frozenset(), max_length=max_length
             )

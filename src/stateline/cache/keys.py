@@ -1,0 +1,31 @@
+"""The keys of the prefix cache. A key names everything that the cached pages were computed from.
+
+Whatever else comes to affect a request's results, such as an adapter, belongs in `_scope`.
+"""
+
+from collections.abc import Hashable
+from typing import cast
+
+from stateline.protocol.engine_messages import EngineRequest
+from stateline.protocol.worker_messages import EncoderInput
+
+Keys = list[Hashable]  # for each position: its token, and whatever else takes effect there
+
+
+def prompt_keys(request: EngineRequest) -> Keys:
+    """Return the prompt's tokens, with its scope and each encoder input where they take effect."""
+    marks = [(0, _scope(request))]
+    marks += [(given.first_position, given.digest) for given in request.encoder_inputs]
+    keys = cast(Keys, list(request.prompt))
+    for position, mark in marks:
+        keys[position] = keys[position], mark
+    return keys
+
+
+def encoder_key(request: EngineRequest, given: EncoderInput) -> Hashable:
+    return _scope(request), given.digest
+
+
+def _scope(request: EngineRequest) -> Hashable:
+    """Return what two requests must agree on to share anything."""
+    return request.cache_salt

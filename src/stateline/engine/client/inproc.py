@@ -1,0 +1,45 @@
+"""An engine in the caller's process, which the caller steps."""
+
+from stateline.config.engine import EngineConfig
+from stateline.engine.client.base import EngineClient
+from stateline.engine.core import EngineCore
+from stateline.errors import InvalidArgumentError
+from stateline.loading.files import ModelFiles
+from stateline.protocol.engine_messages import EngineOutput, EngineRequest, EngineStats
+from stateline.protocol.vocabulary import Vocabulary
+from stateline.protocol.worker_messages import ModelFacts
+
+
+class InprocClient(EngineClient):
+    """Calls the engine directly. It serves one batch at a time."""
+
+    core: EngineCore
+
+    @property
+    def has_work(self) -> bool:
+        return self.core.has_work
+
+    def start(
+        self, config: EngineConfig, files: ModelFiles, vocabulary: Vocabulary | None
+    ) -> ModelFacts:
+        self.core = EngineCore(config, files, vocabulary)
+        return self.core.facts
+
+    def add_requests(self, requests: list[EngineRequest]) -> None:
+        """Queue the requests, and wait for their grammars: a bad one raises before any work."""
+        self.core.add_requests(requests)
+        while self.core.grammars.num_waiting:
+            if failures := self.core.queue_compiled(block=True):
+                raise InvalidArgumentError(failures[0].error)
+
+    def step(self) -> list[EngineOutput]:
+        return self.core.step()
+
+    def abort(self, sequence_ids: list[int]) -> None:
+        self.core.abort(sequence_ids)
+
+    def reset_prefix_cache(self) -> None:
+        self.core.reset()  # nothing is running, and unlike an eviction this is safe from Ctrl-C
+
+    def stats(self) -> EngineStats:
+        return self.core.stats()

@@ -1,0 +1,126 @@
+"""Routes the engine's outputs to their requests, and counts what has finished."""
+
+import time
+from typing import NamedTuple, Protocol
+
+from stateline.console import logger
+from stateline.errors import GenerationError, InvalidArgumentError, StatelineError
+from stateline.frontend.request_state import RequestState
+from stateline.outputs import Counter, Gauge, Metric, RequestOutput
+from stateline.protocol.engine_messages import EngineOutput, EngineStats
+
+
+class StatsListener(Protocol):
+    """Is told of each request's progress, as the server's Prometheus metrics are."""
+
+    def on_tokens(self, count: int, seconds_since_last: float | None) -> None: ...
+    def on_first_token(self, output: RequestOutput) -> None: ...
+    def on_finished(self, output: RequestOutput) -> None: ...
+
+
+class ChoiceUpdate(NamedTuple):
+    """A choice that has new tokens, or has failed."""
+
+    request: RequestState
+    choice: int
+    error: StatelineError | None
+
+
+class ProcessedOutputs(NamedTuple):
+    updates: list[ChoiceUpdate]
+    finished: int  # requests
+    to_abort: list[int]  # sequences that a stop string ended, which the engine still runs
+
+
+class OutputProcessor:
+    """Knows every open request, offline and in the server alike."""
+
+    def __init__(self) -> None:
+        self.open: dict[int, RequestState] = {}  # by the ids of their unfinished sequences
+        self.listener: StatsListener | None = None
+        self._last_token_times: dict[int, float] = {}  # by sequence, for the listener
+        self._successes = self._prompt_tokens = self._generation_tokens = 0
+
+    def add(self, requests: list[RequestState]) -> None:
+        self.open |= {id_: request for request in requests for id_ in request.sequence_ids}
+
+    def remove(self, requests: list[RequestState]) -> list[int]:
+        """Forget the requests. Return their unfinished sequences, for the engine to abort."""
+        ids = [id_ for request in requests for id_ in request.sequence_ids if id_ in self.open]
+        for sequence_id in ids:
+            self._close(sequence_id)
+        return ids
+
+    def process(self, outputs: list[EngineOutput]) -> ProcessedOutputs:
+        """Add each output to its request's result."""
+        updates, finished, to_abort, now = [], 0, [], time.time()
+        for new in outputs:
+            if not (request := self.open.get(new.sequence_id)):
+                continue  # it was aborted while this output was on its way
+            result, choice = request.output, new.sequence_id - request.sequence_ids.start
+            is_first = result.metrics.first_token_time is None
+            if request.add_output(choice, new, now):
+                to_abort.append(new.sequence_id)
+            if new.error or new.token_ids:
+                updates.append(ChoiceUpdate(request, choice, _logged_error(result, new)))
+            if self.listener and new.token_ids:
+                self._report_tokens(self.listener, result, new, is_first, now)
+            if result.outputs[choice].finish_reason:
+                self._close(new.sequence_id)
+            if result.finished:
+                self._count_finished(result)
+                finished += 1
+        return ProcessedOutputs(updates, finished, to_abort)
+
+    def metrics(self, model_name: str, stats: EngineStats) -> list[Metric]:
+        """Return the totals and the engine's `stats`, under vLLM's names."""
+        readings = [
+            (Gauge, "num_requests_running", stats.running),
+            (Gauge, "num_requests_waiting", stats.waiting),
+            (Gauge, "kv_cache_usage_perc", stats.arena_usage),
+            (Counter, "prompt_tokens", self._prompt_tokens),
+            (Counter, "generation_tokens", self._generation_tokens),
+            (Counter, "request_success", self._successes),
+            (Counter, "num_preemptions", stats.preemptions),
+            (Counter, "prefix_cache_queries", stats.prefix_cache_queries),
+            (Counter, "prefix_cache_hits", stats.prefix_cache_hits),
+            (Counter, "spec_decode_num_drafts", stats.spec_decode_num_drafts),
+            (Counter, "spec_decode_num_draft_tokens", stats.spec_decode_num_draft_tokens),
+            (Counter, "spec_decode_num_accepted_tokens", stats.spec_decode_num_accepted_tokens),
+        ]
+        labels = {"model_name": model_name}
+        return [kind(f"vllm:{name}", value, dict(labels)) for kind, name, value in readings]
+
+    def _close(self, sequence_id: int) -> None:
+        del self.open[sequence_id]
+        self._last_token_times.pop(sequence_id, None)
+
+    def _report_tokens(
+        self,
+        listener: StatsListener,
+        result: RequestOutput,
+        new: EngineOutput,
+        is_first: bool,
+        now: float,
+    ) -> None:
+        last = self._last_token_times.get(new.sequence_id)
+        self._last_token_times[new.sequence_id] = now
+        listener.on_tokens(len(new.token_ids), None if last is None else now - last)
+        if is_first:
+            listener.on_first_token(result)
+
+    def _count_finished(self, result: RequestOutput) -> None:
+        self._prompt_tokens += len(result.prompt_token_ids)
+        self._prompt_tokens += len(result.encoder_prompt_token_ids or ())
+        self._generation_tokens += sum(len(each.token_ids) for each in result.outputs)
+        if all(each.finish_reason != "error" for each in result.outputs):
+            self._successes += 1
+            if self.listener:
+                self.listener.on_finished(result)
+
+
+def _logged_error(result: RequestOutput, new: EngineOutput) -> StatelineError | None:
+    if not new.error:
+        return None
+    logger.error("Request %r failed: %r", result.request_id, new.error)  # both may quote a user
+    return (InvalidArgumentError if new.is_callers_fault else GenerationError)(new.error)

@@ -1,0 +1,55 @@
+"""What crosses between a frontend's process and its engine's."""
+
+from msgspec import Struct
+
+from stateline.config.engine import EngineConfig
+from stateline.protocol.engine_messages import EngineOutput, EngineRequest, EngineStats
+from stateline.protocol.serialization import unpacker
+from stateline.protocol.vocabulary import Vocabulary
+from stateline.protocol.worker_messages import ModelFacts
+
+
+class StartEngine(Struct, tag=True):
+    config: EngineConfig
+    vocabulary: Vocabulary | None
+    registered_models: dict[str, str]
+    log_level: int
+
+
+class AddRequests(Struct, tag=True):
+    requests: list[EngineRequest]
+
+
+class Abort(Struct, tag=True):
+    sequence_ids: list[int]
+
+
+class ResetPrefixCache(Struct, tag=True):
+    pass
+
+
+class EngineReady(Struct, tag=True):
+    facts: ModelFacts
+
+
+class EngineFailed(Struct, tag=True):
+    """The engine can't start, or has lost a rank."""
+
+    error_class: str  # a name in stateline.errors
+    message: str
+
+
+class StepOutputs(Struct, tag=True):
+    outputs: list[EngineOutput]
+    stats: EngineStats
+
+
+class Alive(Struct, tag=True):
+    """A heartbeat. It stops if the process does, or if a step never ends."""
+
+
+EngineCommand = StartEngine | AddRequests | Abort | ResetPrefixCache
+EngineReport = EngineReady | EngineFailed | StepOutputs | Alive
+
+unpack_command = unpacker(EngineCommand)
+unpack_report = unpacker(EngineReport)

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.profiler import ProfilerActivity, profile
 
-from stateline.cache.layout import MemorySpec, lay_out
+from stateline.cache.layout import lay_out
+from stateline.cache.specs import MemorySpec
 from stateline.kernels import FOLD, Arena, Progress, Step
 from stateline.kernels import triton as kernels
 from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights

@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stateline.cache.layout import ALIGNMENT, KVSpec, TileSpec, lay_out
+from stateline.cache.layout import ALIGNMENT, lay_out
+from stateline.cache.specs import KVSpec, TileSpec
 
 tile_specs = st.builds(
     TileSpec,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stateline.cache.layout import CrossSpec, KVSpec
+from stateline.cache.specs import CrossSpec, KVSpec
 from stateline.kernels.attention_backends import with_backend
 from stateline.kernels.interface.attention import HeadNorms
 from stateline.layers.rope import Rope, RopeAngles

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from stateline.cache.layout import KVSpec, lay_out
+from stateline.cache.layout import lay_out
+from stateline.cache.specs import KVSpec
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from tests.kernels.harness import (

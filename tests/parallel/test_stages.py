@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from stateline import InvalidArgumentError, ModelLoadError, NotEnoughMemoryError
-from stateline.cache.layout import ALIGNMENT, CrossSpec, KVSpec, TileSpec, lay_out, lay_out_stages
+from stateline.cache.layout import ALIGNMENT, lay_out, lay_out_stages
+from stateline.cache.specs import CrossSpec, KVSpec, TileSpec
 from stateline.config.engine import EngineConfig, SpeculativeConfig
 from stateline.distributed import Group, Ranks
 from stateline.layers.weight import weights_of

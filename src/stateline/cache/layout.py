@@ -2,7 +2,7 @@
 
 A KV page holds `page_tokens` tokens of every attention layer, and a cross-attention page likewise.
 A recurrent state is a fixed number of pages, packed with tiles: pieces, such as one head's
-checkpoint, that never cross a page's end.
+state, that never cross a page's end.
 
 Each stage of a pipeline has an arena of its own, but there is one free list. So a page holds the
 same tokens, or the same part of a state, on every stage, in as many bytes as that stage needs.
@@ -11,55 +11,17 @@ same tokens, or the same part of a state, on every stage, in as many bytes as th
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import accumulate
 from math import prod
-from typing import Literal, TypeVar
+from typing import TypeVar
 
-# "scale" is the dtype of a state's row scales. A state without scales leaves it out.
-Precision = Literal["model", "state", "scale", "float32"]
+from stateline.cache.specs import CrossSpec, KVSpec, MemorySpec, Precision, TileSpec
 
 ALIGNMENT = 16  # bytes: the widest load
 _PAGE_TOKEN_CHOICES = (16, 32, 64)
 _PAGES_TO_A_STATE = 256  # more would slow admission, and fewer would waste more of the last one
 
-
-@dataclass(frozen=True, eq=False)
-class KVSpec:
-    """One attention layer's keys and values, which grow with the sequence."""
-
-    heads: int
-    head_size: int
-
-
-@dataclass(frozen=True, eq=False)
-class CrossSpec:
-    """One cross-attention layer's keys and values, which are written once."""
-
-    heads: int
-    head_size: int
-
-
-@dataclass(frozen=True, eq=False)
-class TileSpec:
-    """`count` equal tiles of a recurrent state."""
-
-    count: int
-    shape: tuple[int, ...]
-    precision: Precision
-    rows_per_draft: int = 0  # added to the first dimension, so that drafts can be taken back
-
-    def widened(self, drafts: int) -> tuple[int, ...]:
-        return self.shape[0] + drafts * self.rows_per_draft, *self.shape[1:]
-
-    @cached_property
-    def scales(self) -> "TileSpec":
-        """One tile that holds a scale for each row of each of these tiles."""
-        return TileSpec(1, (self.count, self.shape[0]), "scale")
-
-
 PagedSpec = TypeVar("PagedSpec", KVSpec, CrossSpec)
-MemorySpec = KVSpec | CrossSpec | TileSpec
 
 
 @dataclass(frozen=True)
@@ -73,6 +35,8 @@ class TilePlacement:
 
 @dataclass(frozen=True)
 class Layout:
+    """The size of a page, and where in its pages each layer finds its memory."""
+
     page_bytes: int
     page_tokens: int  # 0 for a model without attention; a stage may lack it, and have no offsets
     state_pages: int  # 0 for a model without recurrent layers
@@ -123,15 +87,15 @@ def lay_out_stages(
     whole = lay_out([spec for specs in stages for spec in specs], itemsizes, drafts)
     if len(stages) == 1:
         return [whole]
-    layouts = [_narrowed(whole, specs, itemsizes) for specs in stages]
+    layouts = [_stage_layout(whole, specs, itemsizes) for specs in stages]
     state_pages = max(layout.state_pages for layout in layouts)
     return [replace(layout, state_pages=state_pages) for layout in layouts]
 
 
-def _narrowed(
+def _stage_layout(
     whole: Layout, specs: Sequence[MemorySpec], itemsizes: Mapping[Precision, int]
 ) -> Layout:
-    """The smallest pages for one stage, of which a sequence takes no more than of `whole`'s."""
+    """Return one stage's smallest pages for which a sequence needs no more than in `whole`."""
     token_bytes = _token_bytes(specs, KVSpec, itemsizes["model"])
     cross_bytes = _token_bytes(specs, CrossSpec, itemsizes["model"])
     tile_bytes = _tile_bytes(specs, itemsizes, whole.drafts)
@@ -164,7 +128,7 @@ def _tile_bytes(
     if "scale" in itemsizes:
         tiles += [spec.scales for spec in tiles if spec.precision == "state"]
     return {
-        spec: _aligned(prod(spec.widened(drafts)) * itemsizes[spec.precision]) for spec in tiles
+        spec: _aligned(prod(spec.shape_with(drafts)) * itemsizes[spec.precision]) for spec in tiles
     }
 
 

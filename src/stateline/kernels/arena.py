@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stateline.cache.layout import CrossSpec, KVSpec, Layout, Precision, TileSpec
+from stateline.cache.layout import Layout
+from stateline.cache.specs import CrossSpec, KVSpec, Precision, TileSpec
 
 
 class PagedKV(NamedTuple):
@@ -109,7 +110,7 @@ class Arena:
     def _tile_view(self, spec: TileSpec, dtypes: Mapping[Precision, torch.dtype]) -> Tiles:
         place = self.layout.tiles[spec]
         tiles = place.first_slot + torch.arange(spec.count, device=self.bytes.device)
-        shape, dtype = spec.widened(self.layout.drafts), dtypes[spec.precision]
+        shape, dtype = spec.shape_with(self.layout.drafts), dtypes[spec.precision]
         scaled = spec.scales in self.layout.tiles
         return Tiles(
             self._view((place.per_page, *shape), place.stride_bytes, 0, dtype),

@@ -7,7 +7,7 @@ is stored as one byte, its float32 exponent (E8M0), and applying it rounds nothi
 
 import torch
 
-from stateline.cache.layout import Precision
+from stateline.cache.specs import Precision
 
 MANTISSA_BITS = 23  # of a float32; its exponent lies above them
 # A row's largest value is scaled into [2**14, 2**15), where rounding up can't overflow float16.

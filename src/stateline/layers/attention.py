@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from stateline.cache.layout import KVSpec
+from stateline.cache.specs import KVSpec
 from stateline.distributed import Group, Shard
 from stateline.kernels import Step
 from stateline.kernels.interface.attention import HeadNorms

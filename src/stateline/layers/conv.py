@@ -1,6 +1,6 @@
 from torch import Tensor, nn
 
-from stateline.cache.layout import TileSpec
+from stateline.cache.specs import TileSpec
 from stateline.distributed import Shard
 from stateline.kernels import UNDO, Step
 from stateline.layers.weight import Weight, uniform

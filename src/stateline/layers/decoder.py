@@ -6,7 +6,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor, nn
 
-from stateline.cache.layout import MemorySpec
+from stateline.cache.specs import MemorySpec
 from stateline.distributed import Group
 from stateline.errors import ModelLoadError
 from stateline.kernels import Context, Step

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from stateline.cache.layout import CrossSpec
+from stateline.cache.specs import CrossSpec
 from stateline.kernels import Context, Step
 from stateline.protocol.worker_messages import EncoderInput
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from stateline.cache.layout import TileSpec
+from stateline.cache.specs import TileSpec
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context, Step
 from stateline.kernels.interface.core import NormWeights

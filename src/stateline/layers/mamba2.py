@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from stateline.cache.layout import TileSpec
+from stateline.cache.specs import TileSpec
 from stateline.distributed import Group, Shard
 from stateline.kernels import Step
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights

@@ -1,4 +1,4 @@
-from stateline.cache.layout import Precision, TileSpec
+from stateline.cache.specs import Precision, TileSpec
 from stateline.kernels import RING
 
 

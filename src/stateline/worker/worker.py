@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from stateline.cache.layout import Precision
+from stateline.cache.specs import Precision
 from stateline.config.engine import DTypeName, EngineConfig
 from stateline.distributed import ALONE, Ranks
 from stateline.errors import NotEnoughMemoryError

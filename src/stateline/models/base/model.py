@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from stateline.cache.layout import MemorySpec
+from stateline.cache.specs import MemorySpec
 from stateline.layers.decoder import Decoder
 from stateline.layers.weight import Weight
 

@@ -9,7 +9,7 @@ from typing import cast
 import psutil
 import torch
 
-from stateline.cache.layout import Precision
+from stateline.cache.specs import Precision
 from stateline.config.engine import EngineConfig
 from stateline.errors import InvalidArgumentError
 from stateline.kernels import Kernels

@@ -6,7 +6,7 @@ from math import prod
 
 import torch
 
-from stateline.cache.layout import KVSpec, Precision, TileSpec
+from stateline.cache.specs import KVSpec, Precision, TileSpec
 from stateline.layers.attention import PagedAttention
 from stateline.layers.weight import weights_of
 from stateline.models import Model

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from stateline.cache.layout import Layout, Precision, lay_out_stages
+from stateline.cache.layout import Layout, lay_out_stages
+from stateline.cache.specs import Precision
 from stateline.config.engine import CACHE_BYTES, EngineConfig
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 from stateline.models import Model

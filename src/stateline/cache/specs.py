@@ -1,0 +1,48 @@
+"""The three kinds of memory, as layers declare them: KV, cross-attention KV and recurrent state.
+
+Every feature of the engine is written against these, and so works for every model.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+# "scale" is the dtype of a state's row scales. A state without scales leaves it out.
+Precision = Literal["model", "state", "scale", "float32"]
+
+
+@dataclass(frozen=True, eq=False)
+class KVSpec:
+    """One attention layer's keys and values, which grow with the sequence."""
+
+    heads: int
+    head_size: int
+
+
+@dataclass(frozen=True, eq=False)
+class CrossSpec:
+    """One cross-attention layer's keys and values, which are written once."""
+
+    heads: int
+    head_size: int
+
+
+@dataclass(frozen=True, eq=False)
+class TileSpec:
+    """`count` equal tiles of a recurrent state. A tile, such as one head's, lies in one page."""
+
+    count: int
+    shape: tuple[int, ...]
+    precision: Precision
+    rows_per_draft: int = 0  # added to the first dimension, so that drafts can be rolled back
+
+    def shape_with(self, drafts: int) -> tuple[int, ...]:
+        return self.shape[0] + drafts * self.rows_per_draft, *self.shape[1:]
+
+    @cached_property
+    def scales(self) -> "TileSpec":
+        """One tile that holds a scale for each row of each of these tiles."""
+        return TileSpec(1, (self.count, self.shape[0]), "scale")
+
+
+MemorySpec = KVSpec | CrossSpec | TileSpec

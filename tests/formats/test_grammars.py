@@ -216,6 +216,14 @@ def test_a_cheap_grammar_waits_for_no_costly_ones(bench):
     eventually(lambda: not trials())
 
 
+def test_the_cache_of_grammars_is_bounded_by_their_memory(bench, monkeypatch):
+    monkeypatch.setattr("stateline.engine.grammar_manager.CACHED_BYTES", 2**20)
+    large, small = Form(choice=[f"a{index}" for index in range(20_000)]), Form(regex="b")
+    for form in (large, small):
+        bench.run(form)
+    assert list(bench.engine.grammars._cache) == [small]
+
+
 def test_compiling_has_a_time_limit(bench, monkeypatch):
     monkeypatch.setattr("stateline.grammar.compiler.MAX_SECONDS", 1)
     assert "takes more than 1 seconds" in bench.run(SLOW)[0].error

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from stateline.grammar.compiler import Compilation
     from stateline.grammar.masks import Constraint
 
-CACHED_GRAMMARS = 32  # a client sends the same schema again and again
+# A client sends the same schema again and again.
+CACHED_GRAMMARS, CACHED_BYTES = 32, 64 * 2**20
 _WAIT_SECONDS = 0.005  # short, since new requests may be arriving
 
 
@@ -138,7 +139,8 @@ class GrammarManager:
         for sequence in sequences.values():
             self._make_ready(sequence, compilation.result())
         self._cache[params] = compilation
-        if len(self._cache) > CACHED_GRAMMARS:
+        cached = self._cache.values()
+        while len(cached) > CACHED_GRAMMARS or sum(it.memory_bytes for it in cached) > CACHED_BYTES:
             self._cache.popitem(last=False)
 
     def _make_ready(self, sequence: Sequence, grammar: "LLMatcher | None") -> None:

@@ -32,10 +32,15 @@ QUEUES = ((0.3, 2), (1.5, 1), (math.inf, 1))
 
 _TRIAL = Path(__file__).with_name("trial.py")
 _POLL_SECONDS = 0.005
+_IDLE_TRIAL_BYTES = 24 * 2**20  # the interpreter and llguidance
 _YIELD_SECONDS_PER_CHARACTER = 1e-3  # how much later a grammar may come, and still overtake
 _MAX_ERROR_LENGTH = 500  # llguidance quotes the grammar
 
-Compilation = Future[LLMatcher]  # it can be cancelled until it is done
+
+class Compilation(Future[LLMatcher]):
+    """A grammar that is being compiled. It can be cancelled until it is done."""
+
+    memory_bytes = 0  # about what the result holds, as measured in its trial
 
 
 @dataclass(order=True)
@@ -116,6 +121,8 @@ def _try_apart(text: str, compilation: Compilation, cpu_seconds: float) -> bool:
             trial.kill()
             trial.wait()
             return False
+        used = process.memory_info().rss - _IDLE_TRIAL_BYTES
+        compilation.memory_bytes = max(compilation.memory_bytes, used)
         time.sleep(_POLL_SECONDS)
     if trial.returncode == -signal.SIGALRM:
         raise InvalidArgumentError(f"it takes more than {MAX_SECONDS} seconds. Simplify it.")

@@ -218,7 +218,7 @@ def test_a_cheap_grammar_waits_for_no_costly_ones(bench):
 
 def test_the_cache_of_grammars_is_bounded_by_their_memory(bench, monkeypatch):
     monkeypatch.setattr("stateline.engine.grammar_manager.CACHED_BYTES", 2**20)
-    large, small = Form(choice=[f"a{index}" for index in range(20_000)]), Form(regex="b")
+    large, small = Form(choice=[f"{index}" * 12 for index in range(4000)]), Form(regex="b")
     for form in (large, small):
         bench.run(form)
     assert list(bench.engine.grammars._cache) == [small]

@@ -52,6 +52,14 @@ class Linear(nn.Module):
             self.make_column_parallel(Shard.even(outputs, group))
             self.combine = group.all_gather
 
+    @property
+    def dense_weight(self) -> Tensor | None:
+        """The matrix, if this layer is only an unquantized GEMM: no bias and no collective.
+
+        A shortcut that multiplies by it in place of calling the layer gets the same result.
+        """
+        return None if self.weight.narrow or self.bias or self.combine else self.weight.data
+
     def pack(self, kernels: Kernels) -> None:
         """From here on, only `kernels.linear` can read the weight."""
         if not (self.weight.narrow or self.weight.on_host):

@@ -54,7 +54,7 @@ def run_engine(folder: str, **arguments: object) -> dict:
     arguments |= {"load_format": "dummy", "dtype": "bfloat16", "max_model_len": 4096}
     plan = make_plan(check_arguments(folder, arguments).engine, None)
     llm = LLM(folder, skip_tokenizer_init=True, **arguments)
-    worker, stopwatch = llm._driver.client.core.executor.worker, Stopwatch(llm)
+    worker, stopwatch = llm._engine.client.core.executor.worker, Stopwatch(llm)
 
     decode = find_workload("decode1")
     if "cpu_offload_gb" in arguments:  # its steps are slow

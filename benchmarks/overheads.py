@@ -71,14 +71,14 @@ def growth(folder: str) -> None:
 
 
 def step_ms(llm: LLM, waiting: int) -> float:
-    driver, ids = llm._driver, range(llm.facts.vocab_size)  # single steps have no public name
+    engine, ids = llm._engine, range(llm.facts.vocab_size)  # single steps have no public name
     prompts = [{"prompt_token_ids": random.choices(ids, k=16)} for _ in range(64 + waiting)]
     params = SamplingParams(temperature=0, max_tokens=256, ignore_eos=True)
-    driver.submit(driver.inputs.process(read_prompts(prompts, None), params))
+    engine.submit(engine.inputs.process(read_prompts(prompts, None), params))
     samples = []
     for _ in range(100):
         started = time.perf_counter()
-        driver.step()
+        engine.step()
         samples.append(time.perf_counter() - started)
     llm.reset_prefix_cache()  # which also drops the requests
     return 1e3 * statistics.mean(samples[4:])

@@ -67,19 +67,19 @@ def cost(folder: str, dtype: str = "bfloat16", max_model_len: int = 4096) -> Non
             max_model_len=max_model_len,
             speculative_config=config,
         )
-        engine = llm._driver.client.core  # steps and pages have no public name
-        report[name] = {f"batch{size}_ms": step_ms(llm, engine, size) for size in (1, 32)}
+        core = llm._engine.client.core  # steps and pages have no public name
+        report[name] = {f"batch{size}_ms": step_ms(llm, core, size) for size in (1, 32)}
         for length in (1, max_model_len):
-            fitting = engine.executor.pages // engine.executor.layout.sequence_pages(length)
+            fitting = core.executor.pages // core.executor.layout.sequence_pages(length)
             report[name][f"sequences_of_{length}"] = fitting
-        del llm, engine
+        del llm, core
     report["ratio"] = {key: value / report["plain"][key] for key, value in report["ngram"].items()}
     print(json.dumps(report, indent=1))
 
 
-def step_ms(llm: LLM, engine, batch: int) -> float:
+def step_ms(llm: LLM, core, batch: int) -> float:
     """The median time between steps in which the whole batch decodes."""
-    ends, retire = [], engine.scheduler.retire
+    ends, retire = [], core.scheduler.retire
 
     def timed(result):
         if len(result.token_ids) == batch:
@@ -88,10 +88,10 @@ def step_ms(llm: LLM, engine, batch: int) -> float:
 
     # With two tokens to choose from, an n-gram always matches, and so every draft is real.
     prompts = [{"prompt_token_ids": random.choices([5, 6], k=128)} for _ in range(batch)]
-    engine.scheduler.retire = timed
+    core.scheduler.retire = timed
     params = SamplingParams(max_tokens=256, ignore_eos=True, logit_bias={5: 100, 6: 100})
     llm.generate(prompts, params, use_tqdm=False)
-    del engine.scheduler.retire
+    del core.scheduler.retire
     return 1e3 * statistics.median(later - earlier for earlier, later in pairwise(ends))
 
 

@@ -211,18 +211,18 @@ def test_unknown_keywords_are_refused(llm):
 def test_tokens_leave_the_engine_singly_only_where_each_is_needed(
     llm, monkeypatch, params, watched, every_token
 ):
-    driver, sizes = llm._driver, []
-    (job,) = driver.inputs.process(
-        read_prompts("Hi", driver.tokenizer), forcing(ord("a"), **params)
+    engine, sizes = llm._engine, []
+    (request,) = engine.inputs.process(
+        read_prompts("Hi", engine.tokenizer), forcing(ord("a"), **params)
     )
 
-    def add_output(choice, update, now, add_output=job.add_output):
+    def add_output(choice, update, now, add_output=request.add_output):
         sizes.append(len(update.token_ids))
         return add_output(choice, update, now)
 
-    monkeypatch.setattr(job, "add_output", add_output)
-    driver.run([job], on_step=(lambda: None) if watched else None)
-    assert job.output.outputs[0].text == "a" * 16
+    monkeypatch.setattr(request, "add_output", add_output)
+    engine.run([request], on_step=(lambda: None) if watched else None)
+    assert request.output.outputs[0].text == "a" * 16
     assert sizes == [1] * 16 if every_token else sizes[0] == 1 and len(sizes) <= 3
 
 

@@ -151,9 +151,9 @@ def test_chat_drops_the_oldest_turns_and_keeps_the_system_prompt(
 ):
     prepare, prompts = InputProcessor.process, []
 
-    def recorded(driver, given, params):
+    def recorded(engine, given, params):
         prompts.append(given[0].text)
-        return prepare(driver, given, params)
+        return prepare(engine, given, params)
 
     monkeypatch.setattr(InputProcessor, "process", recorded)
     monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"Turn {n}\n" for n in range(8))))

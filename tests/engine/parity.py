@@ -37,7 +37,7 @@ def make_llm(model, path=TORCH, **arguments):
 
 
 def engine_of(llm):
-    return llm._driver.client.core
+    return llm._engine.client.core
 
 
 def record_steps(llm):
@@ -50,7 +50,7 @@ def record_steps(llm):
 
 def submit(llm, prompts, params):
     """Queue prompts for a test that steps the engine itself. Return their sequences' ids."""
-    engine = llm._driver
+    engine = llm._engine
     requests = engine.inputs.process(read_prompts(prompts, engine.tokenizer), params)
     engine.submit(requests)
     return [sequence_id for request in requests for sequence_id in request.sequence_ids]

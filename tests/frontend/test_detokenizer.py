@@ -16,18 +16,18 @@ from tests.frontend.tiny_tokenizers import END_OF_TURN, EOS
 def play(tokenizer, token_ids, *, ending="length", step=1, prompt=None, **params):
     """Return the completion, and what a stream would have shown after each update."""
     prompt = prompt or Prompt(None, [1])
-    job = RequestState("0", prompt, SamplingParams(max_tokens=None, **params), tokenizer)
+    request = RequestState("0", prompt, SamplingParams(max_tokens=None, **params), tokenizer)
     shown = []
     for start in range(0, len(token_ids), step):
         tokens = list(token_ids[start : start + step])
         scores = [TokenLogprobs(token, -1.0, 1, [], []) for token in tokens]
         reason = ending if start + step >= len(token_ids) else None
-        stopped = job.add_output(0, EngineOutput(0, tokens, scores, [], 0.0, reason), 0.0)
-        shown.append(job.settled_text())
+        stopped = request.add_output(0, EngineOutput(0, tokens, scores, [], 0.0, reason), 0.0)
+        shown.append(request.settled_text())
         if stopped:
             break
-    assert job.output.finished
-    return job.output.outputs[0], shown
+    assert request.output.finished
+    return request.output.outputs[0], shown
 
 
 def test_a_split_emoji_appears_whole(byte_tokenizer):

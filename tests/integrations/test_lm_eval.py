@@ -64,7 +64,7 @@ def test_choices_share_their_context(checkpoint, tmp_path, kind):
     warm, cold = (StatelineLM(folder, enable_prefix_caching=on, **SETTINGS) for on in (True, False))
     choices = [" Twelve.", " None at all.", " Many.", " One."]
     assert_scores_agree(warm, cold, [(STORY + "How many?", choice) for choice in choices])
-    metrics = {each.name: each for each in warm._driver.metrics()}
+    metrics = {each.name: each for each in warm._engine.metrics()}
     reusable = len(warm.tok_encode(STORY + "How many?")) - 1  # its last token gives the first score
     assert metrics["vllm:prefix_cache_hits"].value == (len(choices) - 1) * reusable
 

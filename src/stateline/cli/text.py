@@ -36,7 +36,7 @@ def generate(
     engine: Flags,
 ) -> None:
     """Continue one prompt, and print the new text."""
-    driver, params = _start(model, engine, sampling, _GENERATE_TOKENS)
+    llm_engine, params = _start(model, engine, sampling, _GENERATE_TOKENS)
     from stateline.frontend.chat.conversations import render_conversations
     from stateline.frontend.prompts import read_prompts
 
@@ -44,16 +44,16 @@ def generate(
     if as_chat:
         parts = [{"type": "image_pil", "image_pil": image} for image in images]
         message = {"role": "user", "content": [*parts, prompt]}
-        prompts = render_conversations([message], driver.tokenizer)
+        prompts = render_conversations([message], llm_engine.tokenizer)
     else:
         given = {"prompt": prompt, "multi_modal_data": {"image": images}}
-        (read,) = read_prompts(given, driver.tokenizer)
-        mark = driver.inputs.reader.image_token_id
+        (read,) = read_prompts(given, llm_engine.tokenizer)
+        mark = llm_engine.inputs.reader.image_token_id
         if mark is not None and mark not in read.token_ids:
             read = read._replace(token_ids=[mark] * len(images) + read.token_ids)
         prompts = [read]
-    (job,) = driver.inputs.process(prompts, params)
-    _stream(driver, job)
+    (request,) = llm_engine.inputs.process(prompts, params)
+    _stream(llm_engine, request)
 
 
 @with_shared_flags
@@ -65,18 +65,18 @@ def chat(
     engine: Flags,
 ) -> None:
     """Talk to a model, a line a message. Ctrl-C interrupts an answer, and Ctrl-D leaves."""
-    driver, params = _start(model, engine, sampling, _CHAT_TOKENS)
+    llm_engine, params = _start(model, engine, sampling, _CHAT_TOKENS)
     from stateline.frontend.chat.conversations import require_chat_template
 
-    require_chat_template(driver.tokenizer, None)
+    require_chat_template(llm_engine.tokenizer, None)
     opening = [] if system is None else [{"role": "system", "content": system}]
     history: Messages = []
     logger.info("Ctrl-C interrupts an answer, and Ctrl-D leaves.")
     while (line := _read_message()) is not None:
         asked = [*history, {"role": "user", "content": line}]
         try:
-            kept, prompt = _fit(driver, opening, asked)
-            (job,) = driver.inputs.process([prompt], params)
+            kept, prompt = _fit(llm_engine, opening, asked)
+            (request,) = llm_engine.inputs.process([prompt], params)
         except InvalidArgumentError as error:
             if not sys.stdin.isatty():
                 raise
@@ -85,25 +85,29 @@ def chat(
         if dropped := (len(asked) - len(kept)) // 2:
             logger.info("Dropped the oldest %d turn(s) to fit max_model_len.", dropped)
         try:
-            _stream(driver, job)
+            _stream(llm_engine, request)
         except KeyboardInterrupt:
             logger.info("Interrupted.")
         except GenerationError:
             if not sys.stdin.isatty():
                 raise
-            continue  # the driver has logged the cause, and the turn is left out of the history
-        history = [*kept, {"role": "assistant", "content": job.settled_text()}]
+            continue  # the engine has logged the cause, and the turn is left out of the history
+        history = [*kept, {"role": "assistant", "content": request.settled_text()}]
 
 
-def _fit(driver: "LLMEngine", opening: Messages, messages: Messages) -> tuple[Messages, "Prompt"]:
+def _fit(
+    llm_engine: "LLMEngine", opening: Messages, messages: Messages
+) -> tuple[Messages, "Prompt"]:
     """Drop the oldest turns until there is room to answer. The newest message always stays."""
     from stateline.frontend.chat.conversations import render_conversations
     from stateline.frontend.tokenization.tokenizer import EncodeOptions
 
-    limit = driver.facts.max_model_len
+    limit = llm_engine.facts.max_model_len
     encoding = EncodeOptions(add_special_tokens=False, must_fit=False)
     while True:
-        (prompt,) = render_conversations(opening + messages, driver.tokenizer, encoding=encoding)
+        (prompt,) = render_conversations(
+            opening + messages, llm_engine.tokenizer, encoding=encoding
+        )
         if limit is None or len(prompt.token_ids) < limit or len(messages) == 1:
             return messages, prompt
         messages = messages[2:]  # a message and its answer
@@ -119,11 +123,11 @@ def _start(
     from stateline.entrypoints.llm_engine import LLMEngine
     from stateline.frontend.defaults import over_defaults
 
-    driver = LLMEngine(settings)
-    defaults = driver.inputs.default_params()
-    if driver.inputs.generation_config.get("max_new_tokens") is None:
+    llm_engine = LLMEngine(settings)
+    defaults = llm_engine.inputs.default_params()
+    if llm_engine.inputs.generation_config.get("max_new_tokens") is None:
         sampling = {"max_tokens": max(max_tokens, defaults.min_tokens)} | sampling
-    return driver, over_defaults(defaults, n=1, **sampling)
+    return llm_engine, over_defaults(defaults, n=1, **sampling)
 
 
 def _read_message() -> str | None:
@@ -138,24 +142,24 @@ def _read_message() -> str | None:
             return line.strip()
 
 
-def _stream(driver: "LLMEngine", job: "RequestState") -> None:
-    shown, completion = 0, job.output.outputs[0]
+def _stream(llm_engine: "LLMEngine", request: "RequestState") -> None:
+    shown, completion = 0, request.output.outputs[0]
 
     def show_new_text() -> None:
         nonlocal shown
         if completion.finish_reason != "error":
-            text = job.settled_text()
+            text = request.settled_text()
             print(text[shown:], end="", flush=True)
             shown = len(text)
 
     try:
-        driver.run([job], on_step=show_new_text)
+        llm_engine.run([request], on_step=show_new_text)
     finally:
         print(flush=True)
     if completion.finish_reason == "error":
         raise GenerationError(f"The answer is incomplete. {completion.stop_reason}")
     if completion.finish_reason == "length":
         count = len(completion.token_ids)
-        is_full = len(job.output.prompt_token_ids) + count == driver.facts.max_model_len
+        is_full = len(request.output.prompt_token_ids) + count == llm_engine.facts.max_model_len
         flag = "--max-model-len" if is_full else "--max-tokens"
         logger.info("Stopped at the length limit, after %d tokens. See %s.", count, flag)

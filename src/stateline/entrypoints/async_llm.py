@@ -31,13 +31,13 @@ class AsyncLLM:
         tokenizer: str | os.PathLike[str] | None = None,
         **arguments: Any,
     ) -> None:
-        self._driver = AsyncEngine(check_arguments(model, {"tokenizer": tokenizer, **arguments}))
+        self._engine = AsyncEngine(check_arguments(model, {"tokenizer": tokenizer, **arguments}))
         self._aborts: dict[str, Callable[[], None]] = {}  # of the open requests, by id
 
     @property
     def facts(self) -> ModelFacts:
         """What was chosen at start-up: the device, the dtypes and the limits."""
-        return self._driver.facts
+        return self._engine.facts
 
     async def generate(
         self,
@@ -52,15 +52,15 @@ class AsyncLLM:
         aborted_early = asyncio.Event()  # while the prompt is being tokenised
         self._aborts[name] = aborted_early.set
         try:
-            job = await asyncio.to_thread(self._prepare, prompt, sampling_params)
-            job.output.request_id = name
+            request = await asyncio.to_thread(self._prepare, prompt, sampling_params)
+            request.output.request_id = name
             if aborted_early.is_set():
-                yield _snapshot(job)
+                yield _snapshot(request)
                 return
-            with self._driver.running([job]) as run:
-                self._aborts[name] = partial(self._driver.abort, run)
+            with self._engine.running([request]) as run:
+                self._aborts[name] = partial(self._engine.abort, run)
                 async for _ in run:
-                    yield _snapshot(job)
+                    yield _snapshot(request)
         finally:
             del self._aborts[name]
 
@@ -71,24 +71,24 @@ class AsyncLLM:
 
     async def check_health(self) -> None:
         """Raise `EngineDeadError` if the engine's process has ended, or it has lost a rank."""
-        self._driver.listen()
-        self._driver.check_health()
+        self._engine.listen()
+        self._engine.check_health()
 
     async def reset_prefix_cache(self) -> None:
         """Forget every prefix and image, except those that running requests hold."""
-        self._driver.reset_prefix_cache()
+        self._engine.reset_prefix_cache()
 
     def get_tokenizer(self) -> Any:
         """Return the model's transformers tokenizer."""
-        return require_tokenizer(self._driver.tokenizer, "get_tokenizer()").pretrained
+        return require_tokenizer(self._engine.tokenizer, "get_tokenizer()").pretrained
 
     def get_metrics(self) -> list[Metric]:
         """Return counters and gauges under vLLM's names."""
-        return self._driver.metrics()
+        return self._engine.metrics()
 
     def shutdown(self) -> None:
         """End the engine's process. Open requests raise `EngineDeadError`."""
-        self._driver.close()
+        self._engine.close()
 
     def __enter__(self) -> "AsyncLLM":
         return self
@@ -97,18 +97,18 @@ class AsyncLLM:
         self.shutdown()
 
     def _prepare(self, prompt: PromptArgument, params: SamplingParams | None) -> RequestState:
-        return self._driver.inputs.process(read_prompts([prompt], self._driver.tokenizer), params)[
+        return self._engine.inputs.process(read_prompts([prompt], self._engine.tokenizer), params)[
             0
         ]
 
 
-def _snapshot(job: RequestState) -> RequestOutput:
+def _snapshot(request: RequestState) -> RequestOutput:
     """A copy that later updates leave alone."""
-    output = job.output
+    output = request.output
     choices = [
         replace(
             choice,
-            text=job.settled_text(choice.index),
+            text=request.settled_text(choice.index),
             token_ids=copy(choice.token_ids),
             logprobs=copy(choice.logprobs),
         )

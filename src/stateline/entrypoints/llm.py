@@ -42,17 +42,17 @@ class LLM:
         tokenizer: str | os.PathLike[str] | None = None,
         **arguments: Any,
     ) -> None:
-        self._driver = LLMEngine(check_arguments(model, {"tokenizer": tokenizer, **arguments}))
+        self._engine = LLMEngine(check_arguments(model, {"tokenizer": tokenizer, **arguments}))
 
     @property
     def facts(self) -> ModelFacts:
         """What was chosen at start-up: the device, the dtypes and the limits."""
-        return self._driver.facts
+        return self._engine.facts
 
     @property
     def image_token_id(self) -> int | None:
         """The token that marks an image's place in a prompt. None if the model takes no images."""
-        return self._driver.inputs.reader.image_token_id
+        return self._engine.inputs.reader.image_token_id
 
     def generate(
         self,
@@ -72,7 +72,7 @@ class LLM:
         checks.other_arguments(
             "generate", others, _FIXED_IN_GENERATE, ["sampling_params", "use_tqdm"]
         )
-        return self._run(read_prompts(prompts, self._driver.tokenizer), sampling_params, use_tqdm)
+        return self._run(read_prompts(prompts, self._engine.tokenizer), sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -91,7 +91,7 @@ class LLM:
         checks.other_arguments("chat", others, _FIXED_IN_CHAT, ["sampling_params", "use_tqdm"])
         prompts = render_conversations(
             messages,
-            self._driver.tokenizer,
+            self._engine.tokenizer,
             tools=tools,
             chat_template=chat_template,
             chat_template_kwargs=chat_template_kwargs,
@@ -102,24 +102,24 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """Return the model's transformers tokenizer."""
-        return require_tokenizer(self._driver.tokenizer, "get_tokenizer()").pretrained
+        return require_tokenizer(self._engine.tokenizer, "get_tokenizer()").pretrained
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Return what a call without sampling parameters uses: generation_config.json's values."""
-        return self._driver.inputs.default_params()
+        return self._engine.inputs.default_params()
 
     def get_metrics(self) -> list[Metric]:
         """Return counters and gauges under vLLM's names."""
-        return self._driver.metrics()
+        return self._engine.metrics()
 
     def reset_prefix_cache(self) -> bool:
         """Forget every prefix and image, so that the next request starts cold. Return True."""
-        self._driver.reset_prefix_cache()
+        self._engine.reset_prefix_cache()
         return True
 
     def _run(self, prompts: list[Prompt], params: object, use_tqdm: bool) -> list[RequestOutput]:
         enabled = checks.flag("use_tqdm", use_tqdm) and bool(prompts)
-        jobs = self._driver.inputs.process(prompts, params)
-        with progress("Generating", len(jobs), enabled=enabled) as advance:
-            self._driver.run(jobs, on_finished=advance)
-        return [job.output for job in jobs]
+        requests = self._engine.inputs.process(prompts, params)
+        with progress("Generating", len(requests), enabled=enabled) as advance:
+            self._engine.run(requests, on_finished=advance)
+        return [request.output for request in requests]

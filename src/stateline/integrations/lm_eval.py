@@ -74,17 +74,17 @@ class StatelineLM(TemplateLM):
 
         device = "cuda" if device == "cuda:0" else device  # lm-eval's default
         arguments = {"device": device, "max_num_seqs": max_batch_size, "seed": _SEED, **arguments}
-        self._driver = LLMEngine(check_arguments(pretrained, arguments))
-        self._tokenizer = require_tokenizer(self._driver.tokenizer, "Evaluation")
+        self._engine = LLMEngine(check_arguments(pretrained, arguments))
+        self._tokenizer = require_tokenizer(self._engine.tokenizer, "Evaluation")
         self.tokenizer = self._tokenizer.pretrained
         if isinstance(think_end_token, int):
             think_end_token = self._tokenizer.token_text(think_end_token)
         self._think_end_token = think_end_token
         self.backend = (
-            "seq2seq" if isinstance(self._driver.inputs.reader, SourceReader) else "causal"
+            "seq2seq" if isinstance(self._engine.inputs.reader, SourceReader) else "causal"
         )
         # A scored prompt has its last token too, and the engine wants room for one more.
-        limit = self._driver.facts.max_model_len
+        limit = self._engine.facts.max_model_len
         self.max_length = min(max_length or sys.maxsize, limit - 2 if limit else sys.maxsize)
 
     @property
@@ -179,7 +179,7 @@ class StatelineLM(TemplateLM):
         return scores
 
     def _scored_prompt(self, context: list[int], ending: list[int]) -> Prompt:
-        if isinstance(reader := self._driver.inputs.reader, SourceReader):
+        if isinstance(reader := self._engine.inputs.reader, SourceReader):
             return Prompt(None, reader.start + ending, source=Prompt(None, context))
         # The context isn't scored, so the choices that share it can reuse it.
         return Prompt(None, context + ending, first_scored=len(context))
@@ -213,16 +213,16 @@ class StatelineLM(TemplateLM):
     def _run(
         self, activity: str, prompts: list[Prompt], params: object, quietly: bool
     ) -> list[RequestOutput]:
-        jobs = self._driver.inputs.process(prompts, params)
-        with progress(activity, len(jobs), enabled=not quietly) as advance:
-            self._driver.run(jobs, on_finished=advance)
-        completions = [each for job in jobs for each in job.output.outputs]
+        requests = self._engine.inputs.process(prompts, params)
+        with progress(activity, len(requests), enabled=not quietly) as advance:
+            self._engine.run(requests, on_finished=advance)
+        completions = [each for request in requests for each in request.output.outputs]
         if causes := [each.stop_reason for each in completions if each.finish_reason == "error"]:
             raise GenerationError(
                 f"{len(causes)} of {len(completions)} requests failed, so nothing is scored. "
                 f"{causes[0]}"
             )
-        return [job.output for job in jobs]
+        return [request.output for request in requests]
 
 
 def _cut(contexts: list[list[int]], rooms: list[int]) -> list[list[int]]:

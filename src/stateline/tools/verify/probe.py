@@ -66,7 +66,7 @@ class Probe(LLMEngine):
 
     def together(self, cases: Sequence[Case], *, score_prompts: bool = True) -> list[Trace]:
         top = min(TOP, self.facts.vocab_size)
-        jobs: list[RequestState] = []
+        requests: list[RequestState] = []
         for prompt, length in cases:
             params = SamplingParams(
                 temperature=0,
@@ -75,9 +75,9 @@ class Probe(LLMEngine):
                 logprobs=top,
                 prompt_logprobs=top if score_prompts else None,
             )
-            jobs.append(RequestState(str(len(jobs)), prompt, params, None))
-        self.run(jobs)
-        return [_trace(job.output, top) for job in jobs]
+            requests.append(RequestState(str(len(requests)), prompt, params, None))
+        self.run(requests)
+        return [_trace(request.output, top) for request in requests]
 
     def alone(self, cases: Sequence[Case]) -> list[Trace]:
         return [trace for case in cases for trace in self.together([case])]

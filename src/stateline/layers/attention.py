@@ -26,13 +26,13 @@ class AttentionConfig:
     gated: bool = False  # q_proj also gives each head a sigmoid gate for its output
     output_name: str = "o_proj"
 
-    def shares(self, group: Group) -> tuple[Shard, Shard]:
+    def shards(self, group: Group) -> tuple[Shard, Shard]:
         """A rank's channels of the queries, and of the keys or values that they read."""
         keys = Shard.serving(self.kv_heads, self.heads, group)
         return Shard.even(self.heads, group) * self.head_size, keys * self.head_size
 
     def on_rank(self, group: Group) -> "AttentionConfig":
-        heads, kv_heads = (len(shard) // self.head_size for shard in self.shares(group))
+        heads, kv_heads = (len(shard) // self.head_size for shard in self.shards(group))
         return replace(self, heads=heads, kv_heads=kv_heads)
 
 
@@ -74,11 +74,11 @@ class Attention(Shardable):
         self.out = Linear(query_width, {f"{name}.{config.output_name}": config.width}, config.bias)
 
     @property
-    def divided(self) -> Mapping[str, int]:
+    def sharded_sizes(self) -> Mapping[str, int]:
         return {"attention heads": self.config.heads}
 
-    def split(self, group: Group) -> None:
-        queries, keys = self.config.shares(group)
+    def shard(self, group: Group) -> None:
+        queries, keys = self.config.shards(group)
         self.config = config = self.config.on_rank(group)
         self.gate_width = len(queries) * config.gated
         arrange = _gates_first(config) if config.gated else None

@@ -24,10 +24,10 @@ class BidirectionalAttention(Shardable):
         self.out = Linear(width, {f"{name}.{config.output_name}": config.width}, config.bias)
 
     @property
-    def divided(self) -> Mapping[str, int]:
+    def sharded_sizes(self) -> Mapping[str, int]:
         return {"attention heads in the encoder": self.heads}
 
-    def split(self, group: Group) -> None:
+    def shard(self, group: Group) -> None:
         channels = Shard.even(self.heads, group) * self.head_size
         self.qkv.make_column_parallel(channels.repeated(3))
         self.out.make_row_parallel(channels, group)

@@ -27,11 +27,11 @@ class ProjectedCrossAttention(CrossAttention, Shardable):
         self.k_norm = RMSNorm(f"{name}.k_norm", size, eps) if eps else None
 
     @property
-    def divided(self) -> Mapping[str, int]:
+    def sharded_sizes(self) -> Mapping[str, int]:
         return {"attention heads": self.config.heads}
 
-    def split(self, group: Group) -> None:
-        queries, keys = self.config.shares(group)
+    def shard(self, group: Group) -> None:
+        queries, keys = self.config.shards(group)
         self.config = self.config.on_rank(group)
         self.declare_memory(self.config.kv_heads, self.head_size)
         self.query.make_column_parallel(queries)

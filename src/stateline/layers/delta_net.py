@@ -29,7 +29,7 @@ class DeltaNetConfig:
     value_size: int
     eps: float
 
-    def shares(self, group: Group) -> tuple[Shard, Shard]:
+    def shards(self, group: Group) -> tuple[Shard, Shard]:
         """A rank's heads, and the key heads that they read."""
         return Shard.even(self.heads, group), Shard.serving(self.key_heads, self.heads, group)
 
@@ -103,12 +103,12 @@ class GatedDeltaNet(Shardable):
         self.out_proj = Linear(values, {f"{name}.out_proj": config.width})
 
     @property
-    def divided(self) -> Mapping[str, int]:
+    def sharded_sizes(self) -> Mapping[str, int]:
         return {"DeltaNet heads": self.config.heads}
 
-    def split(self, group: Group) -> None:
+    def shard(self, group: Group) -> None:
         whole = self.config
-        heads, key_heads = whole.shares(group)
+        heads, key_heads = whole.shards(group)
         keys, values = key_heads * whole.key_size, heads * whole.value_size
         self.rule.keep(heads, key_heads)
         self._configure(self.rule.config)
@@ -162,12 +162,12 @@ class RotaryDeltaNet(Shardable):
         self.out_proj = Linear(heads * config.value_size, {f"{name}.o_proj": config.width})
 
     @property
-    def divided(self) -> Mapping[str, int]:
+    def sharded_sizes(self) -> Mapping[str, int]:
         return {"DeltaNet heads": self.config.heads}
 
-    def split(self, group: Group) -> None:
+    def shard(self, group: Group) -> None:
         key_size, value_size = self.config.key_size, self.config.value_size
-        heads, key_heads = self.config.shares(group)
+        heads, key_heads = self.config.shards(group)
         self.rule.keep(heads, key_heads)
         self._configure(self.rule.config)
         qk = (heads + key_heads) * key_size

@@ -68,10 +68,10 @@ class Experts(Shardable):
         self.adds_shared = True
 
     @property
-    def divided(self) -> Mapping[str, int]:
+    def sharded_sizes(self) -> Mapping[str, int]:
         return {"channels in an expert": self.config.inner}
 
-    def split(self, group: Group) -> None:
+    def shard(self, group: Group) -> None:
         """Each rank has some channels of every expert, so any routing leaves them equal work."""
         config, self.group = self.config, group
         channels = Shard.even(config.inner, group)
@@ -120,8 +120,8 @@ class LatentExperts(Experts):
         self.narrow = Linear(config.width, {f"{name}.fc1_latent_proj": latent_width}, bias)
         self.widen = Linear(latent_width, {f"{name}.fc2_latent_proj": config.width}, bias)
 
-    def split(self, group: Group) -> None:
-        super().split(group)
+    def shard(self, group: Group) -> None:
+        super().shard(group)
         self.widen.adds_bias = group.is_first  # it widens each rank's part of the sum
 
     def forward(self, x: Tensor, context: Context) -> Tensor:

@@ -70,10 +70,10 @@ class Mamba1Mixer(Shardable):
         self._declare_memory()
 
     @property
-    def divided(self) -> Mapping[str, int]:
+    def sharded_sizes(self) -> Mapping[str, int]:
         return {"Mamba channels": self.config.inner}
 
-    def split(self, group: Group) -> None:
+    def shard(self, group: Group) -> None:
         channels = Shard.even(self.config.inner, group)
         self.in_proj.make_column_parallel(channels + channels)
         self.conv.keep(channels)

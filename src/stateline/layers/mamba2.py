@@ -58,10 +58,10 @@ class Mamba2Mixer(Shardable):
         self.out_proj = Linear(inner, {f"{name}.out_proj": config.width}, config.proj_bias)
 
     @property
-    def divided(self) -> Mapping[str, int]:
+    def sharded_sizes(self) -> Mapping[str, int]:
         return {"Mamba heads": self.config.heads}
 
-    def split(self, group: Group) -> None:
+    def shard(self, group: Group) -> None:
         config = self.config
         heads = Shard.even(config.heads, group)
         groups = Shard.serving(config.groups, config.heads, group)

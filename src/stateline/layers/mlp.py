@@ -31,10 +31,10 @@ class GatedMLP(Shardable):
         self.down = Linear(inner, {f"{name}.{output}": width}, bias)
 
     @property
-    def divided(self) -> Mapping[str, int]:
+    def sharded_sizes(self) -> Mapping[str, int]:
         return {"MLP channels": self.inner}
 
-    def split(self, group: Group) -> None:
+    def shard(self, group: Group) -> None:
         channels = Shard.even(self.inner, group)
         self.gate_up.make_column_parallel(channels + channels)
         self.down.make_row_parallel(channels, group)
@@ -58,10 +58,10 @@ class MLP(Shardable):
         self.down = Linear(inner, {down: width}, bias)
 
     @property
-    def divided(self) -> Mapping[str, int]:
+    def sharded_sizes(self) -> Mapping[str, int]:
         return {"MLP channels": self.inner}
 
-    def split(self, group: Group) -> None:
+    def shard(self, group: Group) -> None:
         channels = Shard.even(self.inner, group)
         self.up.make_column_parallel(channels)
         self.down.make_row_parallel(channels, group)

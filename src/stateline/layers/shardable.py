@@ -14,9 +14,9 @@ class Shardable(nn.Module, ABC):
 
     @property
     @abstractmethod
-    def divided(self) -> Mapping[str, int]:
+    def sharded_sizes(self) -> Mapping[str, int]:
         """How many there are of each thing that the ranks must get equal numbers of."""
 
     @abstractmethod
-    def split(self, group: Group) -> None:
+    def shard(self, group: Group) -> None:
         """Keep one rank's share of the weights and of the memory."""

@@ -120,12 +120,12 @@ class SharedBlock(Shardable):
         self.down = Linear(inner, {f"{name}.feed_forward.down_proj": width}, config.mlp_bias)
 
     @property
-    def divided(self) -> Mapping[str, int]:
+    def sharded_sizes(self) -> Mapping[str, int]:
         config = self.config
         return {"attention heads": config.attention.heads, "MLP channels": config.mlp_width}
 
-    def split(self, group: Group) -> None:
-        queries, keys = self.config.attention.shares(group)
+    def shard(self, group: Group) -> None:
+        queries, keys = self.config.attention.shards(group)
         self.qkv.make_column_parallel(queries + keys + keys)
         self.out.make_row_parallel(queries, group)
         channels = Shard.even(self.config.mlp_width, group)
@@ -154,10 +154,10 @@ class HybridBlock(Shardable):
         self.block = block
 
     @property
-    def divided(self) -> Mapping[str, int]:
-        return self.shared.divided
+    def sharded_sizes(self) -> Mapping[str, int]:
+        return self.shared.sharded_sizes
 
-    def split(self, group: Group) -> None:
+    def shard(self, group: Group) -> None:
         self.attend = PagedAttention(self.attend.config.on_rank(group))
         self.linear.split_alone(group)
 

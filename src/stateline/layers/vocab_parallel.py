@@ -20,10 +20,10 @@ class VocabParallelEmbedding(Shardable):
         self.group = Group()
 
     @property
-    def divided(self) -> Mapping[str, int]:
+    def sharded_sizes(self) -> Mapping[str, int]:
         return {}
 
-    def split(self, group: Group) -> None:
+    def shard(self, group: Group) -> None:
         self.group = group
         self.table.keep(Shard.padded(self.size, group, _ALIGNMENT))
 

@@ -47,13 +47,15 @@ def _split_layers(model: Model, group: Group) -> None:
             f"{', '.join(map(str, tensor_sizes(model)))}; pipeline_parallel_size has no such limit."
         )
     for layer in _splittable(model.decoder):
-        layer.split(group)
+        layer.shard(group)
     for linear in set(_loose_linears(model.decoder)):
         linear.split_alone(group)
 
 
 def _divided(model: Model) -> list[tuple[str, int]]:
-    return sorted({item for layer in _splittable(model.decoder) for item in layer.divided.items()})
+    return sorted(
+        {item for layer in _splittable(model.decoder) for item in layer.sharded_sizes.items()}
+    )
 
 
 def _splittable(decoder: Decoder) -> list[Shardable]:

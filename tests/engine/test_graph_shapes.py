@@ -48,8 +48,9 @@ def test_large_batches_are_padded_to_whole_tiles():
 )
 def test_the_last_mlp_sees_the_sampled_tokens_and_up_to_a_power_of_two(checkpoint, lengths, tokens):
     llm, seen = make_llm(checkpoint("llama")), []
-    last = engine_of(llm).executor.worker.model.decoder.blocks[-1]
-    last.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    mlp = engine_of(llm).executor.worker.model.decoder.blocks[-1].layer
+    compute = mlp.before_projection  # a hook would switch the pruning off
+    mlp.before_projection = lambda x, step: seen.append(len(x)) or compute(x, step)
     prompts = random_prompts(*lengths)
     results = llm.generate(prompts, scored(1, prompt_logprobs=None), use_tqdm=False)
     assert seen == [tokens]

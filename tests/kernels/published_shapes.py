@@ -100,7 +100,6 @@ def drop_repeated_blocks(decoder):
         return tuple((w.shape, bool(getattr(w, "narrow", None))) for w in weights_of(block))
 
     decoder.blocks = nn.ModuleList({kind(block): block for block in decoder.blocks}.values())
-    decoder.defer_last_if_tokenwise()
 
 
 def with_tiles_of(decoder, layout):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from stateline.kernels.interface.core import NormWeights, terms_of
+from stateline.kernels.interface.core import NormWeights, SplitKPartials, parts_of
 from tests.kernels.harness import DTYPES, FORMS, assert_close, kernels_of, randn
 
 pytestmark = [pytest.mark.parametrize("dtype", DTYPES), pytest.mark.parametrize("form", FORMS)]
@@ -21,12 +21,13 @@ def normalised(x, groups):
     return torch.cat([part / (part.square().mean(1, True) + EPS).sqrt() for part in parts], dim=1)
 
 
-@pytest.mark.parametrize("terms", [(), (0,), (2,)])
+@pytest.mark.parametrize("parts", [(), (0,), (2,)])
 @pytest.mark.parametrize("float32_residual", [False, True])
-def test_residual_norm(form, dtype, float32_residual, terms):
-    x, weight = randn(*terms, 5, WIDTH, dtype=dtype), randn(WIDTH, dtype=dtype)
+def test_residual_norm(form, dtype, float32_residual, parts):
+    x, weight = randn(*parts, 5, WIDTH, dtype=dtype), randn(WIDTH, dtype=dtype)
     residual = randn(5, WIDTH, dtype=torch.float32 if float32_residual else dtype)
-    total = 0.25 * terms_of(x).double().sum(0) + residual.double()
+    x = SplitKPartials(x) if parts else x
+    total = 0.25 * parts_of(x).double().sum(0) + residual.double()
     y = kernels_of(form).add_norm(x, 0.25, residual, NormWeights(weight, None, EPS, 0.0, False))
     assert y.dtype == dtype
     assert_close(y, normalised(total, 1) * weight, dtype)

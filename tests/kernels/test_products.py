@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from stateline.kernels.interface.core import terms_of
 from stateline.kernels.triton.common import is_hopper
-from stateline.kernels.triton.gemm import added_product, halved_product, linear_onto
+from stateline.kernels.triton.gemm import added_product, halved_product, linear_add
 from stateline.kernels.triton.skinny_gemm import Tiling, thin_product, thin_tiling
 from tests.kernels.harness import DEVICE, DTYPES, assert_close, randn
 
@@ -73,11 +72,11 @@ def test_added_product(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("float32_residual", [False, True])
-@pytest.mark.parametrize(("tokens", "terms"), [(1, 1), (9, 2), (64, 2), (250, 2), (1001, 0)])
-def test_each_way_onto_the_residual(dtype, float32_residual, tokens, terms):
+@pytest.mark.parametrize(("tokens", "parts"), [(1, 1), (9, 2), (64, 2), (250, 2), (1001, 0)])
+def test_each_way_to_add_to_the_residual(dtype, float32_residual, tokens, parts):
     x, weight, product = operands(tokens, 4096, 8192, dtype)
     residual = randn(tokens, 4096, dtype=torch.float32 if float32_residual else dtype)
     expected = residual + product
-    left = terms_of(linear_onto(residual, x, weight))
-    assert len(left) == terms
+    left = linear_add(residual, x, weight).parts
+    assert len(left) == parts
     assert_close(residual + left.double().sum(0), expected, dtype)

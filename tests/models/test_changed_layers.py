@@ -1,15 +1,16 @@
-"""A plug-in may change our layers, and no shortcut may bypass the change."""
+"""A plug-in may change our layers, and no optimization may bypass the change."""
 
-import sys
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 from torch import nn
 
+from stateline import InvalidArgumentError
 from stateline.authoring import Block, Linear
-from stateline.config import plugins
 from stateline.kernels import torch as kernels
-from stateline.layers import linear
-from stateline.models import llama
+from stateline.kernels.interface.core import SplitKPartials
+from stateline.layers import optimizations
 from tests.checkpoints import random_prompts
 from tests.engine.parity import engine_of, make_llm, scored
 
@@ -43,6 +44,10 @@ def double(module, given, output):
     return 2 * output
 
 
+def double_input(module, given):
+    return 2 * given[0], *given[1:]
+
+
 def replace_forward(layer):
     forward = layer.forward
     layer.forward = lambda x, step: 2 * forward(x, step)
@@ -52,69 +57,134 @@ def replace_forward(layer):
 CHANGES = {
     "wrapped block": lambda blocks: setattr(blocks, "1", Doubling(blocks[1])),
     "wrapped layer": lambda blocks: setattr(blocks[1], "layer", Doubling(blocks[1].layer)),
-    "wrapped product": lambda blocks: setattr(mlp := blocks[1].layer, "down", Doubling(mlp.down)),
+    "wrapped projection": lambda blocks: setattr(
+        mlp := blocks[1].layer, "down", Doubling(mlp.down)
+    ),
     "subclassed block": lambda blocks: setattr(blocks[1], "__class__", DoublingBlock),
-    "subclassed product": lambda blocks: setattr(blocks[1].layer.down, "__class__", DoublingLinear),
+    "subclassed projection": lambda blocks: setattr(
+        blocks[1].layer.down, "__class__", DoublingLinear
+    ),
     "hooked block": lambda blocks: blocks[1].register_forward_hook(double),
     "hooked layer": lambda blocks: blocks[1].layer.register_forward_hook(double),
-    "hooked product": lambda blocks: blocks[1].layer.down.register_forward_hook(double),
+    "hooked projection": lambda blocks: blocks[1].layer.down.register_forward_hook(double),
+    "pre-hooked projection": lambda blocks: blocks[1].layer.down.register_forward_pre_hook(
+        double_input
+    ),
+    "pre-hooked next block": lambda blocks: blocks[2].register_forward_pre_hook(double_input),
+    "pre-hooked next norm": lambda blocks: blocks[2].norm.register_forward_pre_hook(double_input),
     "replaced forward": lambda blocks: replace_forward(blocks[1].layer),
 }
 
 
 def add_as_on_hopper(residual, x, weight):
     residual += kernels.linear(x, weight, None)
-    return x.new_empty(0, *residual.shape)
+    return SplitKPartials(x.new_empty(0, *residual.shape))
+
+
+def blocks_of(llm):
+    return engine_of(llm).executor.worker.model.decoder.blocks
 
 
 def prompt_logprobs(folder, change):
     llm = make_llm(folder)
-    change(engine_of(llm).executor.worker.model.decoder.blocks)
+    change(blocks_of(llm))
     (result,) = llm.generate(random_prompts(9), scored(1), use_tqdm=False)
     pairs = zip(result.prompt_token_ids[1:], result.prompt_logprobs[1:], strict=True)
     return [entries[token].logprob for token, entries in pairs]
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_the_change_takes_effect(checkpoint, monkeypatch, change):
+@pytest.fixture(scope="module")
+def doubled(checkpoint):
     folder = checkpoint("llama")
     expected = prompt_logprobs(folder, CHANGES["hooked layer"])
     assert expected != pytest.approx(prompt_logprobs(folder, lambda blocks: None), abs=1e-2)
-    monkeypatch.setattr(kernels, "linear_onto", add_as_on_hopper)
-    assert prompt_logprobs(folder, CHANGES[change]) == pytest.approx(expected, abs=1e-4)
+    return expected
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_change_takes_effect(checkpoint, doubled, monkeypatch, change):
+    monkeypatch.setattr(kernels, "linear_add", add_as_on_hopper)
+    found = prompt_logprobs(checkpoint("llama"), CHANGES[change])
+    assert found == pytest.approx(doubled, abs=1e-4)
 
 
 @pytest.mark.parametrize(
     "change",
     [
         lambda mixer: mixer.in_proj.register_forward_hook(double),
+        lambda mixer: mixer.in_proj.register_forward_pre_hook(double_input),
         lambda mixer: setattr(mixer, "in_proj", Doubling(mixer.in_proj)),
     ],
-    ids=["hooked", "wrapped"],
+    ids=["hooked", "pre-hooked", "wrapped"],
 )
-def test_a_changed_projection_is_not_staggered(checkpoint, monkeypatch, change):
+def test_a_changed_projection_is_not_overlapped(checkpoint, monkeypatch, change):
     def change_all(blocks):
         for block in blocks:
             change(block.layer)
 
     expected = prompt_logprobs(checkpoint("mamba2"), change_all)
-    monkeypatch.setattr(linear, "staggering_pays", lambda step: True)
+    monkeypatch.setattr(optimizations, "_overlap_pays", lambda step: True)
     assert prompt_logprobs(checkpoint("mamba2"), change_all) == expected
+
+
+@pytest.fixture(scope="module")
+def llama(checkpoint):
+    return make_llm(checkpoint("llama"), enable_prefix_caching=False)
+
+
+def sample_from_39_tokens(llm):
+    llm.generate(random_prompts(30, 9), scored(1, prompt_logprobs=None), use_tqdm=False)
 
 
 @pytest.mark.parametrize("hook", ["register_forward_hook", "register_forward_pre_hook"])
 @pytest.mark.parametrize("place", ["", "norm", "layer", "layer.down"])
-def test_a_changed_last_block_sees_every_token(checkpoint, monkeypatch, place, hook):
-    seen = []
+def test_a_changed_last_block_sees_every_token(llama, place, hook):
+    seen, changed = [], blocks_of(llama)[-1].get_submodule(place)
+    with getattr(changed, hook)(lambda _, inputs, *output: seen.append(len(inputs[0]))):
+        sample_from_39_tokens(llama)
+    assert seen == [39]
 
-    def build(config):
-        blueprint = llama.build(config)
-        changed = blueprint.decoder.blocks[-1].get_submodule(place)
-        getattr(changed, hook)(lambda _, inputs, *output: seen.append(len(inputs[0])))
-        return blueprint
 
-    monkeypatch.setattr(sys.modules[__name__], "build", build, raising=False)
-    monkeypatch.setattr(plugins, "registered", {"LlamaForCausalLM": f"{__name__}:build"})
-    llm = make_llm(checkpoint("llama"))
-    llm.generate(random_prompts(30, 9), scored(1, prompt_logprobs=None), use_tqdm=False)
-    assert seen[-1] == 39
+def test_a_global_hook_sees_every_projection(llama):
+    seen = set()
+    with nn.modules.module.register_module_forward_hook(lambda layer, *_: seen.add(layer)):
+        sample_from_39_tokens(llama)
+    assert {layer for layer in blocks_of(llama).modules() if isinstance(layer, Linear)} <= seen
+
+
+@pytest.fixture(scope="module")
+def bamba(checkpoint):
+    return make_llm(checkpoint("bamba"), enable_prefix_caching=False)
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("", {"fusion", "overlap", "pruning"}),
+        ("fusion", {"overlap", "pruning"}),
+        ("overlap, pruning", {"fusion"}),
+        ("all", set()),
+    ],
+)
+def test_the_switch_leaves_the_other_optimizations_on(bamba, monkeypatch, setting, expected):
+    def on_one_stream(x, weight, late):
+        return nullcontext(kernels.linear(x, weight, None))
+
+    last = blocks_of(bamba)[-1].layer
+    monkeypatch.setenv(optimizations.SWITCH, setting)
+    monkeypatch.setattr(optimizations, "_overlap_pays", lambda step: True)
+    with (
+        mock.patch.object(kernels, "linear_add", wraps=kernels.linear_add) as fused,
+        mock.patch.object(optimizations, "multi_stream_linear", wraps=on_one_stream) as overlapped,
+        mock.patch.object(last, "before_projection", wraps=last.before_projection) as last_mlp,
+    ):
+        sample_from_39_tokens(bamba)
+    pruned = len(last_mlp.call_args.args[0]) < 39
+    used = {"fusion": fused.called, "overlap": overlapped.called, "pruning": pruned}
+    assert {name for name in used if used[name]} == expected
+
+
+def test_a_misspelt_optimization_is_refused_at_start_up(checkpoint, monkeypatch):
+    monkeypatch.setenv(optimizations.SWITCH, "fusion,prune")
+    with pytest.raises(InvalidArgumentError, match="OPTIMIZATIONS names prune, but must be all"):
+        make_llm(checkpoint("llama"))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from stateline.kernels import torch as torch_kernels
+from stateline.kernels.interface.core import SplitKPartials
 from tests.checkpoints import edit_config
 from tests.engine.parity import (
     FAST_PATHS,
@@ -61,18 +62,18 @@ def test_preempted(checkpoint, kind, path, run):
     assert counters(llm)["num_preemptions"] == 2 and counters(llm)["kv_cache_usage_perc"] == 0
 
 
-@pytest.mark.parametrize("terms", [0, 2])
-def test_blocks_that_pass_on_terms(checkpoint, kind, terms, run, monkeypatch):
+@pytest.mark.parametrize("parts", [0, 2])
+def test_blocks_that_pass_on_split_k_partials(checkpoint, kind, parts, run, monkeypatch):
     """As they do on Hopper."""
 
-    def linear_onto(residual, x, weight):
+    def linear_add(residual, x, weight):
         product = torch_kernels.linear(x, weight, None)
-        if terms:
-            return torch.stack((product + 1, -torch.ones_like(product)))
+        if parts:
+            return SplitKPartials(torch.stack((product + 1, -torch.ones_like(product))))
         residual += product
-        return product.new_empty(0, *product.shape)
+        return SplitKPartials(product.new_empty(0, *product.shape))
 
-    monkeypatch.setattr(torch_kernels, "linear_onto", linear_onto)
+    monkeypatch.setattr(torch_kernels, "linear_add", linear_add)
     run(make_llm(checkpoint(kind)), [9, 3], scored(3, prompt_logprobs=None))
 
 

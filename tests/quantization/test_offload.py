@@ -65,12 +65,12 @@ def test_a_part_is_offloaded(checkpoint, link, kib, more):
     assert any(on_host) and not all(on_host)
 
 
-def test_the_same_products_go_onto_the_residual(checkpoint, link):
+def test_the_same_projections_are_fused(checkpoint, link):
     def count(gib):
         llm = make_llm(checkpoint("bamba"), cpu_offload_gb=gib, **BUDGET)
-        with mock.patch.object(kernels, "linear_onto", wraps=kernels.linear_onto) as linear_onto:
+        with mock.patch.object(kernels, "linear_add", wraps=kernels.linear_add) as linear_add:
             scores(llm, PROMPTS[:1])
-        return linear_onto.call_count
+        return linear_add.call_count
 
     assert count(1) == count(0) > 0
 

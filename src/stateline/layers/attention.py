@@ -8,9 +8,9 @@ from stateline.cache.specs import KVSpec
 from stateline.distributed import Group, Shard
 from stateline.kernels import Step
 from stateline.kernels.interface.attention import HeadNorms
-from stateline.layers.linear import Linear, last_product
+from stateline.layers.block import ProjectedLayer
+from stateline.layers.linear import Linear
 from stateline.layers.norm import norm_scale
-from stateline.layers.shardable import Shardable
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class PagedAttention(nn.Module):
         return step.kernels.attention(query, kv, self.scale, step).flatten(1)
 
 
-class Attention(Shardable):
+class Attention(ProjectedLayer):
     """Self-attention with its projections. It uses RoPE if the decoder has one."""
 
     def __init__(self, name: str, config: AttentionConfig) -> None:
@@ -86,15 +86,18 @@ class Attention(Shardable):
         self.attend = PagedAttention(config)
         self.out.make_row_parallel(queries, group)
 
-    def forward(self, x: Tensor, step: Step, onto: Tensor | None = None) -> Tensor:
+    @property
+    def output_projection(self) -> Linear:
+        return self.out
+
+    def before_projection(self, x: Tensor, step: Step) -> Tensor:
         config, qkv, norms = self.config, self.qkv(x, step), None
         if eps := config.qk_norm_eps:
             norms = HeadNorms(self.q_norm.data, self.k_norm.data, eps, config.qk_norm_offset)
         if not config.gated:
-            return last_product(self.out, self.attend(qkv, step, norms), step, onto)
+            return self.attend(qkv, step, norms)
         gate, qkv = qkv.tensor_split([self.gate_width], dim=1)
-        gated = step.kernels.activate(gate, "sigmoid", self.attend(qkv, step, norms))
-        return last_product(self.out, gated, step, onto)
+        return step.kernels.activate(gate, "sigmoid", self.attend(qkv, step, norms))
 
 
 def _gates_first(config: AttentionConfig) -> Callable[[Tensor], Tensor]:

@@ -1,28 +1,39 @@
-"""The usual residual block, and what the decoder may assume of one."""
+"""The residual block: a norm, and the layer that it feeds."""
 
-from typing import Literal
+from abc import abstractmethod
 
 from torch import Tensor, nn
 
 from stateline.kernels import Step
-from stateline.layers.attention import Attention
-from stateline.layers.delta_net import GatedDeltaNet
-from stateline.layers.experts import Experts, LatentExperts
+from stateline.kernels.interface.core import SplitKPartials
+from stateline.layers.builtin import is_builtin
 from stateline.layers.linear import Linear
-from stateline.layers.mamba1 import Mamba1Mixer
-from stateline.layers.mamba2 import Mamba2Mixer
-from stateline.layers.mlp import MLP, GatedMLP
-from stateline.layers.norm import LayerNorm, RMSNorm
-from stateline.layers.stock import is_all_stock, is_stock
+from stateline.layers.norm import RMSNorm
+from stateline.layers.shardable import Shardable
 
-_END_IN_A_PRODUCT = (Attention, GatedDeltaNet, GatedMLP, MLP, Mamba1Mixer, Mamba2Mixer)
+BlockOutput = Tensor | SplitKPartials
+
+
+class ProjectedLayer(Shardable):
+    """A layer that ends in an output projection, and declares it so that `Block` can apply it."""
+
+    @property
+    @abstractmethod
+    def output_projection(self) -> Linear: ...
+
+    @abstractmethod
+    def before_projection(self, x: Tensor, step: Step, /) -> Tensor:
+        """All of the layer but its output projection, whose input this returns."""
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        return self.output_projection(self.before_projection(x, step), step)
 
 
 class Block(nn.Module):
-    """A norm and the layer that it feeds. The next norm adds the output to the residual.
+    """A norm and the layer that it feeds. The next block's norm adds the output to the residual.
 
-    If one block `gives_terms` and the next `takes_terms`, the decoder passes the first the residual
-    as `onto`. Its output is then what `Kernels.linear_onto` leaves to be added.
+    A `fused` block leaves its output projection as split-K partials for that norm, or adds it to
+    the residual in the GEMM itself. `optimizations.should_fuse` says when that is safe.
     """
 
     def __init__(self, norm: RMSNorm, layer: nn.Module) -> None:
@@ -30,28 +41,36 @@ class Block(nn.Module):
         self.norm = norm
         self.layer = layer
 
-    @property
-    def gives_terms(self) -> bool:
-        return is_stock(self, Block) and is_stock(self.layer, *_END_IN_A_PRODUCT)
-
-    @property
-    def takes_terms(self) -> bool:
-        stock = is_stock(self, Block) and is_stock(self.norm, RMSNorm, LayerNorm)
-        return stock and self.norm.input_scale == 1
+    def layer_input(self, x: BlockOutput, residual: Tensor, step: Step) -> Tensor:
+        """Add the previous block's output to the residual, in place, and normalise the sum."""
+        return self.norm(x, residual, step)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, step: Step, onto: Tensor | None = None
-    ) -> Tensor:
-        x = self.norm(x, residual, step)
-        return self.layer(x, step) if onto is None else self.layer(x, step, onto)
+        self, x: BlockOutput, residual: Tensor, step: Step, fused: bool = False
+    ) -> BlockOutput:
+        x, layer = self.layer_input(x, residual, step), self.layer
+        if not fused:
+            return layer(x, step)
+        assert isinstance(layer, ProjectedLayer)
+        weight = layer.output_projection.dense_weight
+        assert weight is not None
+        return step.kernels.linear_add(residual, layer.before_projection(x, step), weight)
 
 
-def declares(block: nn.Module | None, ability: Literal["gives_terms", "takes_terms"]) -> bool:
-    """Its own class must, since a wrapper may pass on the attributes of what it wraps."""
-    return hasattr(type(block), ability) and getattr(block, ability)
+class BlockWrapper(nn.Module):
+    """The base of what the engine puts around a block, such as a fetch of its offloaded weights.
+
+    Unlike a hook, it leaves the block its optimizations, and so changes no rounding. It is called
+    as `Block` is, and passes on its keyword arguments.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.block = block
 
 
-def is_tokenwise(module: nn.Module) -> bool:
-    """A changed layer may read the step, so it doesn't count."""
-    layers = Experts, GatedMLP, LatentExperts, LayerNorm, Linear, MLP, RMSNorm
-    return is_all_stock(module, Block, *layers)
+def unwrapped(block: nn.Module) -> nn.Module:
+    """The block inside any wrappers. One that has been given a hook counts as a change."""
+    while isinstance(block, BlockWrapper) and is_builtin(block):
+        block = block.block
+    return block

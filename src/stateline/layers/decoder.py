@@ -10,9 +10,9 @@ from stateline.cache.specs import MemorySpec
 from stateline.distributed import Group
 from stateline.errors import ModelLoadError
 from stateline.kernels import Context, Step
-from stateline.layers.block import declares, is_tokenwise
 from stateline.layers.encoder import Encoder
 from stateline.layers.norm import RMSNorm
+from stateline.layers.optimizations import should_fuse, should_prune
 from stateline.layers.relay import EncoderRelay
 from stateline.layers.rope import Rope, RopeAngles
 from stateline.layers.vocab_parallel import VocabParallelEmbedding
@@ -63,8 +63,6 @@ class Decoder(nn.Module):
         super().__init__()
         self.embedding = embedding
         self.blocks = nn.ModuleList(blocks)
-        # Whether `finish` runs the last block, which then sees only the step's wanted tokens.
-        self.defers_last = False
         self.final_norm = final_norm
         self.head = head
         self.rope_angles = RopeAngles(rope) if rope else None
@@ -104,12 +102,6 @@ class Decoder(nn.Module):
         if not self.stage.is_first and embedding not in weights_of(self.blocks):
             embedding.drop()
 
-    def defer_last_if_tokenwise(self) -> None:
-        """For a finished model: until then, a plug-in may still change the block."""
-        self.defers_last = (
-            self.stage.is_last and bool(self.blocks) and is_tokenwise(self.blocks[-1])
-        )
-
     def forward(self, step: Step) -> Tensor:
         assert self.stage.size == 1
         return self.finish(self.advance(self.begin(step), step), step)
@@ -128,10 +120,12 @@ class Decoder(nn.Module):
         step.embedded = embedded[0] if embedded else None
         if self.rope_angles:
             step.rope_angles = self.rope_angles(step.positions)
-        blocks = list(self.blocks)[: len(self.blocks) - self.defers_last]
+        blocks = list(self.blocks)
+        if self._prunes_last_block():
+            blocks.pop()  # `finish` runs it
         for block, following in zip_longest(blocks, blocks[1:]):
-            if declares(block, "gives_terms") and declares(following, "takes_terms"):
-                x = block(x, residual, step, onto=residual)
+            if following is not None and should_fuse(block, following):
+                x = block(x, residual, step, fused=True)
             else:
                 x = block(x, residual, step)
         if not self.stage.is_last and (x.shape, x.dtype) != (residual.shape, self.head.data.dtype):
@@ -146,7 +140,7 @@ class Decoder(nn.Module):
         tokens = len(x)
         if step.wanted is not None:
             x, residual = x[step.wanted], residual[step.wanted]
-        if self.defers_last:
+        if self._prunes_last_block():
             x = self.blocks[-1](x, residual, step)
         x = self.final_norm(x, residual, step)
         if step.wanted is None:
@@ -158,3 +152,6 @@ class Decoder(nn.Module):
         if self.logit_scale != 1:
             logits *= self.logit_scale
         return logits.add_(self.logit_bias.data) if self.logit_bias else logits
+
+    def _prunes_last_block(self) -> bool:
+        return self.stage.is_last and bool(self.blocks) and should_prune(self.blocks[-1])

@@ -12,11 +12,11 @@ from stateline.cache.specs import TileSpec
 from stateline.distributed import Group, Shard
 from stateline.kernels import Step
 from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
+from stateline.layers.block import ProjectedLayer
 from stateline.layers.conv import CausalConv
-from stateline.layers.linear import Linear, last_product
+from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
 from stateline.layers.ring import ring_tiles
-from stateline.layers.shardable import Shardable
 from stateline.layers.weight import Weight, uniform
 
 
@@ -72,7 +72,7 @@ class DeltaRule(nn.Module):
         )
 
 
-class GatedDeltaNet(Shardable):
+class GatedDeltaNet(ProjectedLayer):
     """Qwen's layer: a projection, a short convolution, the rule, a norm and a gate.
 
     Neighbouring heads share a query and a key. An `interleaved` checkpoint stores two projections,
@@ -127,17 +127,20 @@ class GatedDeltaNet(Shardable):
         self.projected_widths = (2 * keys + values, values, config.heads, config.heads)
         self.convolved_widths = (2 * keys, values)
 
-    def forward(self, hidden: Tensor, step: Step, onto: Tensor | None = None) -> Tensor:
+    @property
+    def output_projection(self) -> Linear:
+        return self.out_proj
+
+    def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
         qkv, gate, beta, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
         qk, value = self.conv(qkv, step).split(self.convolved_widths, dim=1)
         y = self.rule(qk, value, beta, dt, step).flatten(1)
-        gated = step.kernels.gated_rms_norm(
+        return step.kernels.gated_rms_norm(
             y, gate, self.norm.data, self.config.heads, self.config.eps, norm_before_gate=True
         )
-        return last_product(self.out_proj, gated, step, onto)
 
 
-class RotaryDeltaNet(Shardable):
+class RotaryDeltaNet(ProjectedLayer):
     """MiniMind's layer: attention's projections, norms and RoPE, with the rule for the softmax.
 
     Neighbouring heads share a key and a value. There is no convolution and no output gate.
@@ -181,14 +184,18 @@ class RotaryDeltaNet(Shardable):
         qk = (heads + key_heads) * config.key_size
         self.projected_widths = (qk, key_heads * config.value_size, heads, heads)
 
-    def forward(self, hidden: Tensor, step: Step) -> Tensor:
+    @property
+    def output_projection(self) -> Linear:
+        return self.out_proj
+
+    def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
         size, eps = self.config.key_size, self.config.eps
         qk, value, beta, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
         normed = F.rms_norm(qk.unflatten(1, (-1, size)), (size,), eps=eps) * self.qk_norm.data
         halves, (cos, sin) = normed.unflatten(2, (2, -1)), step.once(_rotation_of_halves)
         rotated = (halves * cos).addcmul_(halves.flip(2), sin).flatten(1).to(qk.dtype)
         y = self.rule(rotated, value, beta, dt, step)
-        return self.out_proj(self.norm(y.flatten(0, 1), None, step).view(len(y), -1), step)
+        return self.norm(y.flatten(0, 1), None, step).view(len(y), -1)
 
 
 def _for_each(heads: int, scale: Tensor) -> Tensor:

@@ -11,11 +11,11 @@ from stateline.distributed import Group, Shard
 from stateline.kernels import Context
 from stateline.kernels.interface.core import Activation
 from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
+from stateline.layers.builtin import is_builtin
 from stateline.layers.linear import Linear
 from stateline.layers.matrix import ExpertMatrices
 from stateline.layers.mlp import MLP, GatedMLP
 from stateline.layers.shardable import Shardable
-from stateline.layers.stock import is_all_stock
 from stateline.layers.weight import Weight, uniform
 
 __all__ = ["ExpertNames", "Experts", "ExpertsConfig", "LatentExperts", "Routing"]
@@ -82,7 +82,7 @@ class Experts(Shardable):
             self.up.keep(rows.repeated(config.count))
         self.down.keep_columns(channels, group)
         shared = self.shared
-        if isinstance(shared, MLP | GatedMLP) and is_all_stock(shared, MLP, GatedMLP, Linear):
+        if isinstance(shared, MLP | GatedMLP) and is_builtin(*shared.modules()):
             shared.down.combine = None  # one sum over the ranks serves both
         else:
             self.adds_shared = group.is_first  # every rank gets its whole output

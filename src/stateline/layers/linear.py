@@ -1,13 +1,10 @@
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor, nn
 
 from stateline.distributed import Group, Shard
-from stateline.kernels import Context, Kernels, Step
-from stateline.kernels.multi_stream import staggered_product, staggering_pays
+from stateline.kernels import Context, Kernels
 from stateline.layers.matrix import Matrix
-from stateline.layers.stock import is_stock
 from stateline.layers.weight import Weight, uniform
 
 
@@ -65,12 +62,9 @@ class Linear(nn.Module):
         if not (self.weight.narrow or self.weight.on_host):
             self.weight.data = kernels.pack(self.weight.data)
 
-    def forward(self, x: Tensor, context: Context, onto: Tensor | None = None) -> Tensor:
-        """Given a residual to go `onto`, the result may be terms, as from `linear_onto`."""
+    def forward(self, x: Tensor, context: Context) -> Tensor:
         bias = self.bias.data if self.bias and self.adds_bias else None
         weight, kernels = self.weight, context.kernels
-        if onto is not None and self._is_bare:
-            return kernels.linear_onto(onto, x, weight.data)
         if weight.narrow:
             y = kernels.scaled_linear(x, weight.scaled(), bias)
             if weight.wide:
@@ -78,18 +72,3 @@ class Linear(nn.Module):
         else:
             y = kernels.linear(x, weight.data, bias)
         return self.combine(y) if self.combine else y
-
-    @property
-    def _is_bare(self) -> bool:
-        return not (self.weight.narrow or self.bias or self.combine)
-
-
-def last_product(layer: nn.Module, x: Tensor, context: Context, onto: Tensor | None) -> Tensor:
-    return layer(x, context, onto) if is_stock(layer, Linear) else layer(x, context)
-
-
-def staggered(layer: Linear, x: Tensor, late: int, step: Step) -> AbstractContextManager[Tensor]:
-    """The layer's outputs, of which the first `late` may be read only after the block."""
-    if staggering_pays(step) and is_stock(layer, Linear) and layer._is_bare:
-        return staggered_product(x, layer.weight.data, late)
-    return nullcontext(layer(x, step))

@@ -10,11 +10,11 @@ from stateline.distributed import Group, Shard
 from stateline.kernels import Context, Step
 from stateline.kernels.interface.core import NormWeights
 from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
+from stateline.layers.block import ProjectedLayer
 from stateline.layers.conv import CausalConv
-from stateline.layers.linear import Linear, last_product
+from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
 from stateline.layers.ring import ring_tiles
-from stateline.layers.shardable import Shardable
 from stateline.layers.weight import Weight, uniform
 
 _CHANNELS_TO_A_TILE = 64
@@ -33,7 +33,7 @@ class Mamba1Config:
     norm_weights: bool = False
 
 
-class Mamba1Mixer(Shardable):
+class Mamba1Mixer(ProjectedLayer):
     """The Mamba layer (Gu and Dao, 2023): a projection, a short convolution, a scan, a gate."""
 
     def __init__(self, name: str, config: Mamba1Config) -> None:
@@ -92,17 +92,21 @@ class Mamba1Mixer(Shardable):
             ring_tiles(inner // block, 2 * block + state_size, "model"),
         )
 
-    def forward(self, hidden: Tensor, step: Step, onto: Tensor | None = None) -> Tensor:
+    @property
+    def output_projection(self) -> Linear:
+        return self.out_proj
+
+    def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
         x, gate = self.in_proj(hidden, step).chunk(2, dim=1)
         x = self.conv(x, step)
         selection = list(self.x_proj(x, step).split(self.selection_widths, dim=1))
         for index, norm in enumerate(self.norms):
             selection[index] = norm(selection[index], None, step)
         dt, b, c = selection
+        dt = self.dt_proj(dt, step)
         weights = Mamba1Weights(self.a.data, self.dt_bias.data, self.skip.data)
         memory = Mamba1Memory(*(step.arena.tiles[spec] for spec in self.memory))
-        y = step.kernels.mamba1_scan(x, self.dt_proj(dt, step), b, c, gate, weights, memory, step)
-        return last_product(self.out_proj, y, step, onto)
+        return step.kernels.mamba1_scan(x, dt, b, c, gate, weights, memory, step)
 
 
 class _WeightlessNorm(nn.Module):

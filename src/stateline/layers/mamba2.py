@@ -9,11 +9,12 @@ from stateline.cache.specs import TileSpec
 from stateline.distributed import Group, Shard
 from stateline.kernels import Step
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
+from stateline.layers.block import ProjectedLayer
 from stateline.layers.conv import CausalConv
-from stateline.layers.linear import Linear, last_product, staggered
+from stateline.layers.linear import Linear
 from stateline.layers.norm import GatedRMSNorm
+from stateline.layers.optimizations import overlapped_projection
 from stateline.layers.ring import ring_tiles
-from stateline.layers.shardable import Shardable
 from stateline.layers.weight import Weight, uniform
 
 
@@ -33,7 +34,7 @@ class Mamba2Config:
     norm_before_gate: bool = False
 
 
-class Mamba2Mixer(Shardable):
+class Mamba2Mixer(ProjectedLayer):
     """The Mamba-2 layer (Dao and Gu, 2024): a projection, a short convolution, a scan, a gate."""
 
     def __init__(self, name: str, config: Mamba2Config) -> None:
@@ -87,11 +88,16 @@ class Mamba2Mixer(Shardable):
             ring_tiles(1, heads, "float32"),
         )
 
-    def forward(self, hidden: Tensor, step: Step, onto: Tensor | None = None) -> Tensor:
-        with staggered(self.in_proj, hidden, self.projected_widths[0], step) as projected:
+    @property
+    def output_projection(self) -> Linear:
+        return self.out_proj
+
+    def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
+        gate_width = self.projected_widths[0]  # the gate isn't read until the scan is done
+        with overlapped_projection(self.in_proj, hidden, gate_width, step) as projected:
             gate, xbc, dt = projected.split(self.projected_widths, dim=1)
             y = self._scan(xbc, dt, step)
-        return last_product(self.out_proj, self.norm(y.flatten(1), gate, step), step, onto)
+        return self.norm(y.flatten(1), gate, step)
 
     def _scan(self, xbc: Tensor, dt: Tensor, step: Step) -> Tensor:
         config, tiles = self.config, step.arena.tiles

@@ -5,11 +5,11 @@ from torch import Tensor
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context
 from stateline.kernels.interface.core import Activation
-from stateline.layers.linear import Linear, last_product
-from stateline.layers.shardable import Shardable
+from stateline.layers.block import ProjectedLayer
+from stateline.layers.linear import Linear
 
 
-class GatedMLP(Shardable):
+class GatedMLP(ProjectedLayer):
     """down(activation(gate(x)) * up(x)). With one name in `inputs`, it stores gate and then up."""
 
     def __init__(
@@ -39,13 +39,16 @@ class GatedMLP(Shardable):
         self.gate_up.make_column_parallel(channels + channels)
         self.down.make_row_parallel(channels, group)
 
-    def forward(self, x: Tensor, context: Context, onto: Tensor | None = None) -> Tensor:
+    @property
+    def output_projection(self) -> Linear:
+        return self.down
+
+    def before_projection(self, x: Tensor, context: Context) -> Tensor:
         gate, up = self.gate_up(x, context).chunk(2, dim=1)
-        hidden = context.kernels.activate(gate, self.activation, up)
-        return last_product(self.down, hidden, context, onto)
+        return context.kernels.activate(gate, self.activation, up)
 
 
-class MLP(Shardable):
+class MLP(ProjectedLayer):
     """down(activation(up(x))), given the two projections' whole names."""
 
     def __init__(
@@ -66,6 +69,9 @@ class MLP(Shardable):
         self.up.make_column_parallel(channels)
         self.down.make_row_parallel(channels, group)
 
-    def forward(self, x: Tensor, context: Context, onto: Tensor | None = None) -> Tensor:
-        hidden = context.kernels.activate(self.up(x, context), self.activation, None)
-        return last_product(self.down, hidden, context, onto)
+    @property
+    def output_projection(self) -> Linear:
+        return self.down
+
+    def before_projection(self, x: Tensor, context: Context) -> Tensor:
+        return context.kernels.activate(self.up(x, context), self.activation, None)

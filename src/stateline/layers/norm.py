@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context
-from stateline.kernels.interface.core import NormWeights, WiderGroups
+from stateline.kernels.interface.core import NormWeights, SplitKPartials, WiderGroups
 from stateline.layers.weight import Weight, uniform
 
 
@@ -31,7 +31,9 @@ class RMSNorm(nn.Module):
         self.offset = offset
         self.input_scale = input_scale
 
-    def forward(self, x: Tensor, residual: Tensor | None, context: Context) -> Tensor:
+    def forward(
+        self, x: Tensor | SplitKPartials, residual: Tensor | None, context: Context
+    ) -> Tensor:
         bias = self.bias.data if self.bias else None
         weights = NormWeights(self.weight.data, bias, self.eps, self.offset, self.centred)
         return context.kernels.add_norm(x, self.input_scale, residual, weights)

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context, Step
-from stateline.kernels.interface.core import Activation, terms_of
+from stateline.kernels.interface.core import Activation, parts_of
 from stateline.layers.attention import AttentionConfig, PagedAttention
-from stateline.layers.block import Block
+from stateline.layers.block import Block, BlockOutput
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
 from stateline.layers.shardable import Shardable
@@ -140,18 +140,19 @@ class SharedBlock(Shardable):
         return self.down(x, step)
 
 
-class HybridBlock(Shardable):
-    """One use of a shared block, with its own KV. It feeds `block`, but not the residual."""
+class HybridBlock(Block, Shardable):
+    """A block whose norm also reads one use of a shared block. Each use has its own KV."""
 
-    reads_embedded = gives_terms = takes_terms = True
+    reads_embedded = True
 
-    def __init__(self, name: str, shared: SharedBlock, use: int, block: Block) -> None:
-        super().__init__()
+    def __init__(
+        self, name: str, shared: SharedBlock, use: int, norm: RMSNorm, layer: nn.Module
+    ) -> None:
+        super().__init__(norm, layer)
         self.shared = shared
         self.use = use
         self.attend = PagedAttention(shared.config.attention)
         self.linear = Linear(shared.config.width, {f"{name}.linear": shared.config.width})
-        self.block = block
 
     @property
     def sharded_sizes(self) -> Mapping[str, int]:
@@ -161,10 +162,9 @@ class HybridBlock(Shardable):
         self.attend = PagedAttention(self.attend.config.on_rank(group))
         self.linear.split_alone(group)
 
-    def forward(
-        self, x: Tensor, residual: Tensor, step: Step, onto: Tensor | None = None
-    ) -> Tensor:
-        for term in terms_of(x):
-            residual += term
-        x = self.linear(self.shared(residual, self.use, self.attend, step), step)
-        return self.block(x.add_(residual), None, step, onto)
+    def layer_input(self, x: BlockOutput, residual: Tensor, step: Step) -> Tensor:
+        """The shared block's output goes into the norm, but not into the residual."""
+        for part in parts_of(x):
+            residual += part
+        mixed = self.linear(self.shared(residual, self.use, self.attend, step), step)
+        return self.norm(mixed.add_(residual), None, step)

@@ -3,8 +3,6 @@
 import math
 from dataclasses import replace
 
-from torch import nn
-
 from stateline.errors import ModelLoadError
 from stateline.kernels.interface.core import Activation
 from stateline.layers.block import Block
@@ -52,18 +50,17 @@ def build(config: Config) -> Blueprint:
     # A pickled state_dict repeats them in every hybrid layer.
     renamed = {f"{name}.": f"{names[use % turn]}." for use, name in enumerate(names)}
 
-    def mamba_block(name: str) -> Block:
-        norm = RMSNorm(f"{name}.input_layernorm", width, eps)
-        return Block(norm, Mamba2Mixer(f"{name}.mamba", mamba))
+    def norm_and_mixer(name: str) -> tuple[RMSNorm, Mamba2Mixer]:
+        return RMSNorm(f"{name}.input_layernorm", width, eps), Mamba2Mixer(f"{name}.mamba", mamba)
 
-    blocks: list[nn.Module] = []
+    blocks: list[Block] = []
     for index, kind in enumerate(kinds):
         name = f"model.layers.{index}"
         if kind == "hybrid":
-            use, block = hybrids.index(index), mamba_block(f"{name}.mamba_decoder")
-            blocks.append(HybridBlock(name, shared[use % turn], use, block))
+            use, parts = hybrids.index(index), norm_and_mixer(f"{name}.mamba_decoder")
+            blocks.append(HybridBlock(name, shared[use % turn], use, *parts))
         else:
-            blocks.append(mamba_block(name))
+            blocks.append(Block(*norm_and_mixer(name)))
 
     vocab_size, tied = config.size("vocab_size", 32000), config.flag("tie_word_embeddings", True)
     embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)

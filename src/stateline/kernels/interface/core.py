@@ -32,9 +32,18 @@ class SamplingRows(NamedTuple):
     seeds: Tensor  # [row]
 
 
-def terms_of(x: Tensor) -> Tensor:
-    """[term, token, width], from that or from the one term [token, width]."""
-    return x if x.ndim == 3 else x[None]
+class SplitKPartials(NamedTuple):
+    """What `linear_add` leaves of a GEMM for `add_norm` to sum into the residual.
+
+    Split-K leaves two parts, a plain GEMM one, and a GEMM with a fused residual add none.
+    """
+
+    parts: Tensor  # [part, token, width]
+
+
+def parts_of(x: Tensor | SplitKPartials) -> Tensor:
+    """A block's output as [part, token, width]. A whole tensor is one part."""
+    return x.parts if isinstance(x, SplitKPartials) else x[None]
 
 
 class CoreKernels(Protocol):
@@ -49,21 +58,22 @@ class CoreKernels(Protocol):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
-    def linear_onto(self, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        """Start adding a product to `residual`, and return what is left for `add_norm` to add.
-
-        That is the product, or [term, token, width]: parts that sum to it, or none if it is added.
-        """
+    def linear_add(self, residual: Tensor, x: Tensor, weight: Tensor) -> SplitKPartials:
+        """Start adding x @ weight.T to `residual`, and return what is left for `add_norm`."""
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
         """The output head's product, in float32."""
 
     def add_norm(
-        self, x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWeights
+        self,
+        x: Tensor | SplitKPartials,
+        x_scale: float,
+        residual: Tensor | None,
+        weights: NormWeights,
     ) -> Tensor:
         """Add `x_scale` * x to `residual` in place, and return the norm of the sum.
 
-        With a residual, x may be terms, from `linear_onto`.
+        Partials need a residual.
         """
 
     def gated_rms_norm(

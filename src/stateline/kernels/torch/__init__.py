@@ -6,7 +6,7 @@ from stateline.kernels.torch.delta_net import delta_net_scan
 from stateline.kernels.torch.dense import activate, adapted_gate, add_norm, gated_rms_norm
 from stateline.kernels.torch.experts import run_experts
 from stateline.kernels.torch.fp8 import quantise, scaled_linear
-from stateline.kernels.torch.gemm import linear, linear_onto, logits, pack
+from stateline.kernels.torch.gemm import linear, linear_add, logits, pack
 from stateline.kernels.torch.locate import locate
 from stateline.kernels.torch.mamba1 import mamba1_scan
 from stateline.kernels.torch.mamba2 import mamba2_scan
@@ -26,7 +26,7 @@ __all__ = [
     "encoder_attention",
     "gated_rms_norm",
     "linear",
-    "linear_onto",
+    "linear_add",
     "locate",
     "logits",
     "mamba1_scan",

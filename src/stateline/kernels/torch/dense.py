@@ -5,7 +5,13 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.nn import functional as F
 
-from stateline.kernels.interface.core import Activation, NormWeights, WiderGroups, terms_of
+from stateline.kernels.interface.core import (
+    Activation,
+    NormWeights,
+    SplitKPartials,
+    WiderGroups,
+    parts_of,
+)
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -15,16 +21,21 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def add_norm(x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWeights) -> Tensor:
-    if residual is not None:
-        for term in terms_of(x):
-            residual.add_(term, alpha=x_scale)
-    total = (x * x_scale if residual is None else residual).float()
+def add_norm(
+    x: Tensor | SplitKPartials, x_scale: float, residual: Tensor | None, weights: NormWeights
+) -> Tensor:
+    if residual is None:
+        assert isinstance(x, Tensor)
+        total, dtype = (x * x_scale).float(), x.dtype
+    else:
+        for part in (parts := parts_of(x)):
+            residual.add_(part, alpha=x_scale)
+        total, dtype = residual.float(), parts.dtype
     if weights.centred:
         total = total - total.mean(-1, keepdim=True)
     scale = weights.weight.float() + weights.offset if weights.offset else weights.weight
     y = _normalise(total, weights.eps).mul_(scale)
-    return (y if weights.bias is None else y.add_(weights.bias)).to(x.dtype)
+    return (y if weights.bias is None else y.add_(weights.bias)).to(dtype)
 
 
 def gated_rms_norm(

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from stateline.kernels.interface.core import SplitKPartials
+
 _TYPICAL_TOKENS = 16  # a hint for the packed layout
 
 
@@ -19,8 +21,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def linear_onto(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    return linear(x, weight, None)
+def linear_add(residual: Tensor, x: Tensor, weight: Tensor) -> SplitKPartials:
+    return SplitKPartials(linear(x, weight, None)[None])
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from stateline.kernels.triton.delta_net import delta_net_scan
 from stateline.kernels.triton.dense import activate, add_norm, gated_rms_norm
 from stateline.kernels.triton.experts import run_experts
 from stateline.kernels.triton.fp8 import quantise, scaled_linear
-from stateline.kernels.triton.gemm import linear, linear_onto, logits, pack
+from stateline.kernels.triton.gemm import linear, linear_add, logits, pack
 from stateline.kernels.triton.locate import locate
 from stateline.kernels.triton.mamba1 import mamba1_scan
 from stateline.kernels.triton.mamba2 import mamba2_scan
@@ -30,7 +30,7 @@ __all__ = [
     "encoder_attention",
     "gated_rms_norm",
     "linear",
-    "linear_onto",
+    "linear_add",
     "locate",
     "logits",
     "mamba1_scan",

@@ -1,14 +1,12 @@
 """Norms and activations."""
 
-from math import prod
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from stateline.kernels.interface.core import Activation, NormWeights, WiderGroups
+from stateline.kernels.interface.core import Activation, NormWeights, SplitKPartials, WiderGroups
 from stateline.kernels.triton.common import activation_of, ceil_div, power_of_two, silu
 from stateline.kernels.triton.pdl import let_next_start, overlapped, wait_for_inputs
 
@@ -16,12 +14,17 @@ _ACTIVATION_BLOCK = 1024
 _NORM_BLOCK = 1024
 
 
-def add_norm(x: Tensor, x_scale: float, residual: Tensor | None, weights: NormWeights) -> Tensor:
-    *terms, tokens, width = x.shape
-    assert residual is not None or not terms
+def add_norm(
+    x: Tensor | SplitKPartials, x_scale: float, residual: Tensor | None, weights: NormWeights
+) -> Tensor:
+    parts = 1
+    if isinstance(x, SplitKPartials):
+        assert residual is not None
+        parts, x = x.parts.shape[0], x.parts
+    tokens, width = x.shape[-2:]
     out, block = x.new_empty(tokens, width), power_of_two(width)
     _add_norm[(tokens,)](
-        x, float(x_scale), residual, *weights, out, prod(terms), x.stride(-2), width, block,
+        x, float(x_scale), residual, *weights, out, parts, x.stride(-2), width, block,
         num_warps=_warps(block), **overlapped()
     )  # fmt: skip
     return out
@@ -75,7 +78,7 @@ def _warps(block: int) -> int:
 def _add_norm(
     x: tensor, x_scale: tensor, residual: tensor, weight: tensor, bias: tensor, eps: tensor,
     OFFSET: constexpr, CENTRED: constexpr, out: tensor,
-    TERMS: constexpr, X_STRIDE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
+    PARTS: constexpr, X_STRIDE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     let_next_start()
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -83,12 +86,12 @@ def _add_norm(
     scale = tl.load(weight + channel, real).to(tl.float32) + OFFSET
     wait_for_inputs()
     total = tl.zeros((BLOCK,), tl.float32)
-    for term in tl.static_range(TERMS):
-        line = token + term * tl.num_programs(0)
+    for part in tl.static_range(PARTS):
+        line = token + part * tl.num_programs(0)
         total += tl.load(x + line * X_STRIDE + channel, real, 0.0).to(tl.float32) * x_scale
     if residual is not None:
         total += tl.load(residual + at, real, 0.0)
-        if TERMS:
+        if PARTS:
             tl.store(residual + at, total, real)
     if CENTRED:
         total = tl.where(real, total - tl.sum(total) / WIDTH, 0.0)

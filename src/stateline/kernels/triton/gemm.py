@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from stateline.kernels.interface.core import SplitKPartials
 from stateline.kernels.triton.common import is_hopper
 from stateline.kernels.triton.skinny_gemm import matrix_vector, thin_product, thin_tiling
 
@@ -27,15 +28,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def linear_onto(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def linear_add(residual: Tensor, x: Tensor, weight: Tensor) -> SplitKPartials:
     tokens, rows = x.shape[0], weight.shape[0]
     if tokens == 1 or not _is_tuned(x):
-        return linear(x, weight, None)
-    if tiling := thin_tiling(tokens, rows, may_halve=True):
-        return thin_product(x, weight, None, tiling)
-    if _halving_pays(tokens, *weight.shape):
-        return halved_product(x, weight)
-    return added_product(residual, x, weight)
+        parts = linear(x, weight, None)[None]
+    elif tiling := thin_tiling(tokens, rows, may_halve=True):
+        parts = thin_product(x, weight, None, tiling)
+    elif _halving_pays(tokens, *weight.shape):
+        parts = halved_product(x, weight)
+    else:
+        parts = added_product(residual, x, weight)
+    return SplitKPartials(parts)
 
 
 def halved_product(x: Tensor, weight: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from stateline.config import plugins
 from stateline.distributed import ALONE, Ranks
 from stateline.errors import ModelLoadError, StatelineError
+from stateline.layers.optimizations import disabled_optimizations
 from stateline.models import mamba2
 from stateline.models.base.hf_config import Config
 from stateline.models.base.model import Blueprint, Model
@@ -92,6 +93,7 @@ def build_model(
     config: Mapping[str, Any], overrides: Mapping[str, Any], ranks: Ranks = ALONE
 ) -> Model:
     """A rank's part of what config.json describes, under `hf_overrides`. Nothing is allocated."""
+    disabled_optimizations()  # a misspelt name fails here, and not in the first step
     reader = Config(config, overrides)
     architecture = _identify(reader)
     scheme = read_scheme(reader)

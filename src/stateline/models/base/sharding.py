@@ -10,6 +10,7 @@ from torch import nn
 
 from stateline.distributed import Group, Ranks
 from stateline.errors import InvalidArgumentError
+from stateline.layers.builtin import is_out_of_tree
 from stateline.layers.decoder import Decoder, memory_of
 from stateline.layers.linear import Linear
 from stateline.layers.shardable import Shardable
@@ -24,7 +25,6 @@ def shard_model(model: Model, ranks: Ranks) -> Model:
         _split_layers(model, ranks.tensor)
     if ranks.pipeline.size > 1:
         model = _cut_stage(model, ranks.pipeline)
-    model.decoder.defer_last_if_tokenwise()
     return model
 
 
@@ -36,7 +36,7 @@ def tensor_sizes(model: Model, most: int = 64) -> list[int]:
 
 def most_stages(model: Model) -> int:
     """The largest pipeline_parallel_size that a whole model can take."""
-    return 1 if _is_foreign(model.decoder) else len(model.decoder.blocks)
+    return 1 if is_out_of_tree(model.decoder) else len(model.decoder.blocks)
 
 
 def _split_layers(model: Model, group: Group) -> None:
@@ -61,12 +61,12 @@ def _divided(model: Model) -> list[tuple[str, int]]:
 def _splittable(decoder: Decoder) -> list[Shardable]:
     """Inner layers first. What a plug-in's own class may look inside has to stay whole."""
     layers = list(decoder.modules())
-    exposed = {weight for layer in filter(_is_foreign, layers) for weight in weights_of(layer)}
+    exposed = {weight for layer in filter(is_out_of_tree, layers) for weight in weights_of(layer)}
     return [
         layer
         for layer in reversed(layers)
         if isinstance(layer, Shardable)
-        and not _is_foreign(layer)
+        and not is_out_of_tree(layer)
         and not (isinstance(layer, VocabParallelEmbedding) and layer.table in exposed)
     ]
 
@@ -75,13 +75,9 @@ def _loose_linears(layer: nn.Module, owned: bool = False) -> Iterator[Linear]:
     """Those that no layer of ours splits."""
     if type(layer) is Linear and not owned:
         yield layer
-    owned = (owned or isinstance(layer, Shardable)) and not _is_foreign(layer)
+    owned = (owned or isinstance(layer, Shardable)) and not is_out_of_tree(layer)
     for child in layer.children():
         yield from _loose_linears(child, owned)
-
-
-def _is_foreign(layer: nn.Module) -> bool:
-    return not type(layer).__module__.startswith(("stateline.", "torch."))
 
 
 def _cut_stage(model: Model, stage: Group) -> Model:
@@ -108,7 +104,7 @@ def _cut_stage(model: Model, stage: Group) -> Model:
 
 
 def _check_stages(model: Model, count: int) -> None:
-    if _is_foreign(model.decoder):
+    if is_out_of_tree(model.decoder):
         raise InvalidArgumentError(
             f"{model.architecture} has a Decoder of its own, {type(model.decoder).__name__}, which "
             "can't be cut into stages. Leave pipeline_parallel_size at 1."
@@ -121,7 +117,7 @@ def _check_stages(model: Model, count: int) -> None:
 
 
 def _reads_embedded(layer: nn.Module) -> bool:
-    return getattr(layer, "reads_embedded", False) or _is_foreign(layer)
+    return getattr(layer, "reads_embedded", False) or is_out_of_tree(layer)
 
 
 def _balanced_cuts(needs: Sequence[set[Weight]], stages: int) -> list[int]:

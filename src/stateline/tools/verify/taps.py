@@ -1,7 +1,7 @@
-"""Hooks that record what enters each layer of our decoder, and can put something in its place."""
+"""Records what enters each layer of our decoder, and can put something in its place."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
@@ -10,16 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stateline.kernels.interface.core import terms_of
+from stateline.kernels.interface.core import parts_of
+from stateline.layers.block import BlockOutput, BlockWrapper, unwrapped
 from stateline.layers.decoder import Decoder
+from stateline.layers.shared import HybridBlock
 from stateline.layers.weight import weights_of
+
+PreHook = Callable[[nn.Module, tuple[Any, ...]], tuple[Any, ...]]
 
 
 class Taps:
     """A layer is the blocks whose weights are stored under one number."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self._encoder = decoder.encoder
+        self._blocks, self._encoder = decoder.blocks, decoder.encoder
         layers = _layers(decoder)
         self.kinds = [" + ".join(map(_kind, blocks)) for blocks in layers]
         self._entrances = [*(blocks[0] for blocks in layers), decoder.final_norm]
@@ -33,7 +37,7 @@ class Taps:
         with ExitStack() as hooks:
             for index, entrance in enumerate(self._entrances):
                 tap = partial(self._tap, index, forced[index] if forced else None)
-                hooks.enter_context(entrance.register_forward_pre_hook(tap))
+                hooks.enter_context(self._before(entrance, tap))
             if self._encoder:
                 hooks.enter_context(self._encoder.register_forward_hook(self._tap_encoder))
             yield
@@ -44,17 +48,42 @@ class Taps:
     def encoded(self) -> Tensor | None:
         return torch.cat(self._encoded) if self._encoded else None
 
+    @contextmanager
+    def _before(self, entrance: nn.Module, tap: PreHook) -> Iterator[None]:
+        """Wrap a block, which a hook would keep from the fused kernels that are to be checked."""
+        if entrance not in self._blocks:
+            with entrance.register_forward_pre_hook(tap):
+                yield
+            return
+        index = list(self._blocks).index(entrance)
+        self._blocks[index] = _TappedBlock(entrance, tap)
+        try:
+            yield
+        finally:
+            self._blocks[index] = entrance
+
     def _tap(
         self, index: int, forced: Tensor | None, entrance: nn.Module, given: tuple[Any, ...]
     ) -> tuple[Any, ...]:
         # The sum is what the entrance's norm is about to make.
         x, residual, step = given
-        scale = getattr(getattr(entrance, "norm", entrance), "input_scale", 1.0)
-        self._streams[index].append(residual.add(terms_of(x).sum(0), alpha=scale).cpu())
-        return given if forced is None else (torch.zeros_like(x), residual.copy_(forced), step)
+        scale = getattr(getattr(unwrapped(entrance), "norm", entrance), "input_scale", 1.0)
+        self._streams[index].append(residual.add(parts_of(x).sum(0), alpha=scale).cpu())
+        if forced is None:
+            return given
+        return parts_of(x).new_zeros(residual.shape), residual.copy_(forced), step
 
     def _tap_encoder(self, _: nn.Module, __: object, encoded: Tensor) -> None:
         self._encoded.append(encoded.to("cpu", copy=True))
+
+
+class _TappedBlock(BlockWrapper):
+    def __init__(self, block: nn.Module, tap: PreHook) -> None:
+        super().__init__(block)
+        self.tap = tap
+
+    def forward(self, *given: Any, **how: bool) -> BlockOutput:
+        return self.block(*self.tap(self.block, given), **how)
 
 
 def _layers(decoder: Decoder) -> list[list[nn.Module]]:
@@ -71,6 +100,6 @@ def _number(block: nn.Module) -> str | None:
 
 
 def _kind(block: nn.Module) -> str:
-    while hasattr(block, "layer"):
+    while hasattr(block, "layer") and not isinstance(block, HybridBlock):
         block = block.get_submodule("layer")
     return type(block).__name__

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stateline.kernels import Step
-from stateline.layers.block import declares
+from stateline.layers.block import BlockOutput, BlockWrapper
 from stateline.layers.decoder import Decoder
 from stateline.layers.encoder import CrossAttention
 from stateline.layers.matrix import Matrix, matrices_of
@@ -98,25 +98,20 @@ class _Fetcher:
         self.tickets[turn] = self.link.fetch(*self.copies[turn])
 
 
-class _FetchingBlock(nn.Module):
+class _FetchingBlock(BlockWrapper):
     def __init__(self, block: nn.Module, fetcher: _Fetcher, turn: int | None, starts: bool) -> None:
-        super().__init__()
-        self.block = block
+        super().__init__(block)
         self.fetcher = fetcher
         self.turn = turn  # None: it only starts the pass
         self.starts = starts
 
-    # Terms round differently, and offload must change no result.
-    gives_terms = property(lambda self: declares(self.block, "gives_terms"))
-    takes_terms = property(lambda self: declares(self.block, "takes_terms"))
-
-    def forward(self, x: Tensor, residual: Tensor, step: Step, **onto: Tensor) -> Tensor:
+    def forward(self, x: BlockOutput, residual: Tensor, step: Step, **how: bool) -> BlockOutput:
         if self.starts:
             self.fetcher.start_pass()
         if self.turn is None:
-            return self.block(x, residual, step, **onto)
+            return self.block(x, residual, step, **how)
         self.fetcher.acquire(self.turn)
-        x = self.block(x, residual, step, **onto)
+        x = self.block(x, residual, step, **how)
         self.fetcher.release(self.turn)
         return x
 

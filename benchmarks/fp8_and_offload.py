@@ -21,8 +21,7 @@ import torch
 
 from stateline import LLM, SamplingParams
 from stateline.config.arguments import check_arguments
-from stateline.kernels import torch as torch_kernels
-from stateline.kernels.torch import fp8
+from stateline.kernels.torch import TorchKernels, fp8
 from stateline.tools.bench.workloads import Lengths, Stopwatch, find_workload
 from stateline.tools.capacity.report import make_plan
 
@@ -95,7 +94,7 @@ def perplexity(text: Path, model: str, tokens: int) -> dict:
         llm = LLM(model, dtype="bfloat16" if on_gpu else "float32", max_num_seqs=8, **arguments)
         ids = llm.get_tokenizer().encode(content[: 20 * tokens])[:tokens]
         passages = [ids[at : at + PASSAGE_TOKENS] for at in range(0, len(ids), PASSAGE_TOKENS)]
-        as_a_card = patch.object(torch_kernels, "scaled_linear", with_rounded_inputs)
+        as_a_card = patch.object(TorchKernels, "scaled_linear", staticmethod(with_rounded_inputs))
         with as_a_card if round_inputs else nullcontext():
             results = llm.generate(
                 [{"prompt_token_ids": passage} for passage in passages],

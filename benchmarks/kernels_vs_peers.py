@@ -18,10 +18,10 @@ from torch.profiler import ProfilerActivity, profile
 from stateline.cache.layout import lay_out
 from stateline.cache.specs import MemorySpec
 from stateline.kernels import FOLD, Arena, Progress, Step
-from stateline.kernels import triton as kernels
 from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.kernels.state_format import arena_dtypes
+from stateline.kernels.triton import TritonKernels
 from stateline.layers.delta_net import DeltaNetConfig, DeltaRule
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
@@ -30,6 +30,7 @@ from stateline.worker.input_batch import InputBatch
 DEVICE = torch.device("cuda")
 PROMPTS, LENGTH, BATCH = 8, 2048, 256
 CALLS = 4 * FOLD  # so that a decoding figure has its share of folds
+kernels = TritonKernels()
 
 
 class Sequences:

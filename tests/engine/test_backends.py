@@ -10,7 +10,7 @@ from tests.engine.parity import TORCH, TRITON, assert_matches_oracle, engine_of,
 def test_two_engines_side_by_side_use_different_backends(checkpoint):
     model = checkpoint("llama")
     engines = [make_llm(model, TRITON, attention_backend=name) for name in ("torch", "triton")]
-    assert len({engine_of(llm).executor.worker.kernels.attention for llm in engines}) == 2
+    assert len({type(engine_of(llm).executor.worker.kernels.attention) for llm in engines}) == 2
     for llm in engines:
         assert_matches_oracle(model, llm.generate(random_prompts(9), scored(2), use_tqdm=False))
 

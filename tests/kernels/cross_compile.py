@@ -17,8 +17,8 @@ from triton.backends.compiler import GPUTarget
 from stateline.cache.layout import lay_out
 from stateline.config.engine import SpeculativeConfig
 from stateline.kernels import Arena
-from stateline.kernels import triton as kernels
 from stateline.kernels.state_format import arena_dtypes
+from stateline.kernels.triton import TritonKernels
 from stateline.loading.weights import load_weights
 from stateline.models import build_model
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
@@ -48,6 +48,12 @@ OWN = {
 }
 CONFIGS = {name: {"model_type": name, **SMALL, **own} for name, own in OWN.items()}
 LIMITS = Limits(max_num_seqs=300, max_num_batched_tokens=600, max_model_len=512)
+
+
+class Kernels(TritonKernels):
+    def sample(self, *args):
+        """No kernel runs, so the ids would be whatever the memory held."""
+        return super().sample(*args).zero_()
 
 
 def pretend_gpu(capability):
@@ -84,13 +90,12 @@ def make_runner(config, dtype, pages, drafts=0):
         layout, pages, LIMITS.max_num_seqs, LIMITS.max_model_len, dtypes, torch.device("cpu")
     )
     speculation = SpeculativeConfig(drafts, shortest_ngram=1, longest_ngram=2)
-    return ModelRunner(decoder, kernels, arena, speculation if drafts else None)
+    return ModelRunner(decoder, Kernels(), arena, speculation if drafts else None)
 
 
 def main(capability, dtype="bfloat16", model="bamba", drafts=0):
     options = {"dtype": getattr(torch, dtype), "drafts": int(drafts)}
     compiled = compile_instead_of_launching(int(capability))
-    kernels.sample = lambda *args, sample=kernels.sample: sample(*args).zero_()
     warm_up(make_runner(CONFIGS[model], pages=1, **options), LIMITS)
     runner = make_runner(CONFIGS[model], pages=8, **options)
     at_start_up, rng = len(compiled), random.Random(0)
@@ -101,7 +106,7 @@ def main(capability, dtype="bfloat16", model="bamba", drafts=0):
     width = int(drafts) + 1
     for rows in (1, 3, 17, 48) if width > 1 else ():
         chunks = [PrefillChunk(rows, 0, [0] * rng.randint(1, 99), True, [], 0)] * (rows % 2)
-        plan = SchedulerOutput(decode_rows=list(range(rows)), width=width, chunks=chunks)
+        plan = SchedulerOutput(decode_rows=list(range(rows)), query_len=width, chunks=chunks)
         batch, zeros = InputBatch(plan), torch.zeros(rows, width, dtype=torch.int32)
         batch.proposal = Proposal(zeros, zeros[:, 0])
         runner.forward.run(batch)

@@ -1,15 +1,15 @@
 """Runs kernels over an arena that starts as NaN, with its pages handed out in a random order."""
 
-import importlib
-
 import pytest
 import torch
 
 from stateline.cache.layout import lay_out
 from stateline.kernels import FOLD, Arena, Progress
+from stateline.kernels.attention_backends import VarlenAttention
 from stateline.kernels.state_format import arena_dtypes
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.worker.input_batch import BatchShape, InputBatch, Proposal
+from stateline.worker.startup.device import make_kernels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FORMS = ("torch", "triton")
@@ -52,8 +52,11 @@ DRAFTED = [
 EVERY_FOLD = [(15,), (1,), (1,), Drafted((9, 9)), Drafted((2, 1)), (1,), (9,)]
 
 
-def kernels_of(form):
-    return importlib.import_module(f"stateline.kernels.{form}")
+def kernels_of(form, attention_backend=None):
+    kernels = make_kernels(form)
+    if attention_backend:
+        kernels.attention = VarlenAttention(attention_backend, kernels.attention)
+    return kernels
 
 
 def randn(*shape, dtype=torch.float32):
@@ -117,7 +120,7 @@ class Harness:
 
     def _drafted_step(self, kept, starts):
         rows, width = list(range(len(kept))), DRAFTS + 1
-        packed = InputBatch(SchedulerOutput(decode_rows=rows, width=width)).pack()
+        packed = InputBatch(SchedulerOutput(decode_rows=rows, query_len=width)).pack()
         on_device = torch.from_numpy(packed.array.copy()).to(DEVICE)
         sizes, starts = (torch.tensor(each, device=DEVICE) for each in (kept.sizes, starts))
         packed.add_proposal(on_device, Proposal(sizes.new_zeros(len(rows), width), sizes - 1))

@@ -23,8 +23,8 @@ from stateline.cache.layout import lay_out
 from stateline.config.engine import MOST_DRAFTS
 from stateline.errors import ModelLoadError
 from stateline.kernels import Arena, Context
-from stateline.kernels import triton as kernels
 from stateline.kernels.state_format import arena_dtypes
+from stateline.kernels.triton import TritonKernels
 from stateline.layers.matrix import Matrix
 from stateline.layers.weight import weights_of
 from stateline.loading.files import read_json
@@ -117,7 +117,9 @@ def plans(drafts):
     if drafts:
         widths = range(drafts + 1, 1, -1)
         return [
-            SchedulerOutput(decode_rows=[0] * n, width=width) for width in widths for n in (512, 1)
+            SchedulerOutput(decode_rows=[0] * n, query_len=width)
+            for width in widths
+            for n in (512, 1)
         ]
     return [SchedulerOutput(decode_rows=[0] * n) for n in ROWS] + [
         SchedulerOutput(chunks=prompt(8192))
@@ -125,7 +127,7 @@ def plans(drafts):
 
 
 def run_model(config, dtype):
-    decoder = build(config).decoder
+    decoder, kernels = build(config).decoder, TritonKernels()
     specs = decoder.memory_specs()
     drop_repeated_blocks(decoder)
     allocate(decoder, dtype)

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from stateline.cache.specs import CrossSpec, KVSpec
-from stateline.kernels.attention_backends import with_backend
 from stateline.kernels.interface.attention import HeadNorms
 from stateline.layers.rope import Rope, RopeAngles
 from tests.kernels.harness import (
@@ -53,8 +52,7 @@ def check_attention(
         ):
             part *= (1 + weight.double()) / (part.square().mean(-1, True) + 0.1).sqrt()
     expected = dense_attention(exact, heads, frequencies)
-    if backend:
-        harness.kernels = with_backend(harness.kernels, backend)
+    harness.kernels = kernels_of(form, backend)
 
     for sizes in harness.schedule:
         step, at = harness.step(sizes)
@@ -62,7 +60,7 @@ def check_attention(
         kv = harness.arena.kv[spec]
         query = harness.kernels.rope_and_store(qkv[at], norms, angles, kv, step)
         harness.assert_close(
-            harness.kernels.attention(query, kv, head_size**-0.5, step), expected[at], dtype
+            harness.kernels.attention.causal(query, kv, head_size**-0.5, step), expected[at], dtype
         )
 
 
@@ -131,9 +129,9 @@ def unmasked(query, keys, values):
 @pytest.mark.parametrize(("form", "backend"), BACKENDS)
 def test_encoder_attention(form, backend):
     torch.manual_seed(0)
-    kernels = with_backend(kernels_of(form), backend) if backend else kernels_of(form)
+    kernels = kernels_of(form, backend)
     query, keys, values = randn(150, 8, 80, dtype=torch.float16).split([4, 2, 2], dim=1)
-    attended = kernels.encoder_attention(query[:133], keys, values, 0.2)
+    attended = kernels.attention.encoder(query[:133], keys, values, 0.2)
     assert_close(attended, unmasked(query[:133], keys, values), torch.float16)
 
 
@@ -142,7 +140,7 @@ def test_each_token_sees_its_own_range_of_the_encoders_keys(form, backend):
     torch.manual_seed(0)
     spec, dtype = CrossSpec(2, 16), torch.float16
     harness = Harness(form, [KVSpec(3, 16), spec], dtype, schedule=[(1, 1, 70)], encoded=150)
-    harness.kernels = with_backend(harness.kernels, backend) if backend else harness.kernels
+    harness.kernels = kernels_of(form, backend)
     stored, page_tokens = harness.arena.cross[spec], harness.arena.layout.cross_page_tokens
     keys, values = randn(2, 3, 150, 2, 16, dtype=dtype)
     key = torch.arange(150, device=DEVICE)
@@ -154,7 +152,7 @@ def test_each_token_sees_its_own_range_of_the_encoders_keys(form, backend):
     step.cross_ranges[:] = torch.tensor(ranges)
     query = randn(72, 4, 16, dtype=dtype)
 
-    attended = harness.kernels.cross_attention(query, stored, 0.2, step).split(1)
+    attended = harness.kernels.attention.cross(query, stored, 0.2, step).split(1)
 
     for token, (row, (first, end)) in enumerate(zip(rows, ranges, strict=True)):
         if first == end:

@@ -8,8 +8,8 @@ from torch import nn
 
 from stateline import InvalidArgumentError
 from stateline.authoring import Block, Linear
-from stateline.kernels import torch as kernels
 from stateline.kernels.interface.core import SplitKPartials
+from stateline.kernels.torch import TorchKernels
 from stateline.layers import optimizations
 from tests.checkpoints import random_prompts
 from tests.engine.parity import engine_of, make_llm, scored
@@ -77,7 +77,7 @@ CHANGES = {
 
 
 def add_as_on_hopper(residual, x, weight):
-    residual += kernels.linear(x, weight, None)
+    residual += TorchKernels.linear(x, weight, None)
     return SplitKPartials(x.new_empty(0, *residual.shape))
 
 
@@ -103,7 +103,7 @@ def doubled(checkpoint):
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_change_takes_effect(checkpoint, doubled, monkeypatch, change):
-    monkeypatch.setattr(kernels, "linear_add", add_as_on_hopper)
+    monkeypatch.setattr(TorchKernels, "linear_add", staticmethod(add_as_on_hopper))
     found = prompt_logprobs(checkpoint("llama"), CHANGES[change])
     assert found == pytest.approx(doubled, abs=1e-4)
 
@@ -168,13 +168,13 @@ def bamba(checkpoint):
 )
 def test_the_switch_leaves_the_other_optimizations_on(bamba, monkeypatch, setting, expected):
     def on_one_stream(x, weight, late):
-        return nullcontext(kernels.linear(x, weight, None))
+        return nullcontext(TorchKernels.linear(x, weight, None))
 
     last = blocks_of(bamba)[-1].layer
     monkeypatch.setenv(optimizations.SWITCH, setting)
     monkeypatch.setattr(optimizations, "_overlap_pays", lambda step: True)
     with (
-        mock.patch.object(kernels, "linear_add", wraps=kernels.linear_add) as fused,
+        mock.patch.object(TorchKernels, "linear_add", wraps=TorchKernels.linear_add) as fused,
         mock.patch.object(optimizations, "multi_stream_linear", wraps=on_one_stream) as overlapped,
         mock.patch.object(last, "before_projection", wraps=last.before_projection) as last_mlp,
     ):

@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 import torch
 
-from stateline.kernels import torch as torch_kernels
 from stateline.kernels.interface.core import SplitKPartials
+from stateline.kernels.torch import TorchKernels
 from tests.checkpoints import edit_config
 from tests.engine.parity import (
     FAST_PATHS,
@@ -67,13 +67,13 @@ def test_blocks_that_pass_on_split_k_partials(checkpoint, kind, parts, run, monk
     """As they do on Hopper."""
 
     def linear_add(residual, x, weight):
-        product = torch_kernels.linear(x, weight, None)
+        product = TorchKernels.linear(x, weight, None)
         if parts:
             return SplitKPartials(torch.stack((product + 1, -torch.ones_like(product))))
         residual += product
         return SplitKPartials(product.new_empty(0, *product.shape))
 
-    monkeypatch.setattr(torch_kernels, "linear_add", linear_add)
+    monkeypatch.setattr(TorchKernels, "linear_add", staticmethod(linear_add))
     run(make_llm(checkpoint(kind)), [9, 3], scored(3, prompt_logprobs=None))
 
 

@@ -3,15 +3,15 @@
 Each changes a decoder whose weights have just been loaded.
 """
 
-from types import SimpleNamespace
+from copy import copy
 
 import torch
 
 from stateline.cache.manager import CacheManager
 from stateline.config.arguments import check_arguments
 from stateline.kernels import Span
-from stateline.kernels import triton as triton_kernels
 from stateline.kernels.torch import mamba2
+from stateline.kernels.triton import TritonKernels
 from stateline.tools.verify.run import verify
 from stateline.worker.startup import placement
 
@@ -54,7 +54,8 @@ def groups_are_tiled_over_heads(decoder):
             weights = type(weights)(*(each[order] for each in weights[:3]), *weights[3:])
             return kernels.mamba2_scan(x[:, order], b, c, dt[:, order], weights, *others)[:, back]
 
-        step.kernels = SimpleNamespace(**{**vars(kernels), "mamba2_scan": scan})
+        step.kernels = copy(kernels)
+        step.kernels.mamba2_scan = scan
         output = forward(hidden, step)
         step.kernels = kernels
         return output
@@ -97,12 +98,12 @@ def keep_stale_states(monkeypatch):
         state = tiles.gather(group.state_pages).float().nan_to_num().clamp(-10, 10)
         return state.unflatten(1, (groups, -1))
 
-    def locate_as_if_folded(step, progress, locate=triton_kernels.locate):
+    def locate_as_if_folded(step, progress, locate=TritonKernels.locate):
         locate(step, progress)
         step.spans[step.single_token_spans :, Span._fields.index("folded")].clamp_(min=1)
 
     monkeypatch.setattr(mamba2, "_read_checkpoint", read_without_clearing)
-    monkeypatch.setattr(triton_kernels, "locate", locate_as_if_folded)
+    monkeypatch.setattr(TritonKernels, "locate", staticmethod(locate_as_if_folded))
 
 
 def scaled_when(is_so, factor=1.5):

@@ -1,14 +1,12 @@
-"""Attention through the kernels that ship inside torch, in place of our own.
+"""The attention backends that ship inside torch: FlashAttention, xFormers' kernel and SDPA.
 
-None of them takes a page table, so they serve prompts and encoders, with the KV gathered first.
-Single tokens stay with the paged kernel, which is what a CUDA graph can hold.
+None of them takes a page table, so they serve multi-token spans and encoders, with the KV gathered
+first. Single-token spans stay with the paged kernel, which a CUDA graph can hold.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from types import SimpleNamespace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +15,7 @@ from torch.nn import functional as F
 
 from stateline.errors import InvalidArgumentError
 from stateline.kernels.arena import PagedKV
-from stateline.kernels.interface import Kernels
+from stateline.kernels.interface.attention import AttentionBackend
 from stateline.kernels.step import Run, Step
 from stateline.kernels.transfer import upload
 
@@ -38,17 +36,43 @@ class _Gather(NamedTuple):
     packing: Packing
 
 
-PackedAttention = Callable[[Tensor, Tensor, Tensor, Packing, float], Tensor]
+VarlenKernel = Callable[[Tensor, Tensor, Tensor, Packing, float], Tensor]
 
 
-def with_backend(kernels: Kernels, backend: str) -> Kernels:
-    packed = _BACKENDS[backend]
-    replaced = {
-        "attention": partial(_paged, packed, kernels.attention, _causal_gather),
-        "cross_attention": partial(_paged, packed, kernels.cross_attention, _cross_gather),
-        "encoder_attention": partial(_dense, packed),
-    }
-    return cast(Kernels, SimpleNamespace(**vars(kernels) | replaced))
+class VarlenAttention(AttentionBackend):
+    """Runs the kernel called `name` on gathered KV, and leaves single-token spans to `paged`."""
+
+    def __init__(self, name: str, paged: AttentionBackend) -> None:
+        self._kernel = _KERNELS[name]
+        self._paged = paged
+
+    def causal(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
+        out = self._paged.causal(query, kv, scale, step.once(_single_token_step))
+        return self._add_multi_token(out, query, kv, scale, step, step.once(_causal_gather))
+
+    def cross(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
+        out = self._paged.cross(query, kv, scale, step.once(_single_token_step))
+        return self._add_multi_token(out, query, kv, scale, step, step.once(_cross_gather))
+
+    def encoder(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        packing = _pack([len(query)], [len(keys)], False, query.device)
+        return self._kernel(query, keys, values, packing, scale)
+
+    def _add_multi_token(
+        self,
+        out: Tensor,
+        query: Tensor,
+        kv: PagedKV,
+        scale: float,
+        step: Step,
+        gather: _Gather | None,
+    ) -> Tensor:
+        if step.multi_token_spans:
+            out[step.single_token_spans * step.query_len :] = 0  # for tokens that see no key
+        if gather:
+            tokens, slots, packing = gather
+            out[tokens] = self._kernel(query[tokens], *kv.gather(*slots), packing, scale)
+        return out
 
 
 def _flash(query: Tensor, keys: Tensor, values: Tensor, packing: Packing, scale: float) -> Tensor:
@@ -92,38 +116,14 @@ def _sdpa(query: Tensor, keys: Tensor, values: Tensor, packing: Packing, scale: 
     return torch.cat(outputs)
 
 
-_BACKENDS: dict[str, PackedAttention] = {
+_KERNELS: dict[str, VarlenKernel] = {
     "flash_attn": _flash,
     "xformers": _efficient,
     "torch": _sdpa,
 }
 
 
-def _paged(
-    packed: PackedAttention,
-    attend_paged: Callable[[Tensor, PagedKV, float, Step], Tensor],
-    plan_gather: Callable[[Step], _Gather | None],
-    query: Tensor,
-    kv: PagedKV,
-    scale: float,
-    step: Step,
-) -> Tensor:
-    out = attend_paged(query, kv, scale, step.once(_singles_only))
-    if step.multi_token_spans:
-        out[step.single_token_spans * step.query_len :] = 0
-    if gather := step.once(plan_gather):
-        keys, values = kv.gather(*gather.slots)
-        out[gather.tokens] = packed(query[gather.tokens], keys, values, gather.packing, scale)
-    return out
-
-
-def _dense(
-    packed: PackedAttention, query: Tensor, keys: Tensor, values: Tensor, scale: float
-) -> Tensor:
-    return packed(query, keys, values, _pack([len(query)], [len(keys)], False, query.device), scale)
-
-
-def _singles_only(step: Step) -> Step:
+def _single_token_step(step: Step) -> Step:
     singles = slice(step.single_token_spans)
     return replace(step, spans=step.spans[singles], planned_spans=step.planned_spans[singles])
 

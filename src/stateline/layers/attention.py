@@ -49,7 +49,7 @@ class PagedAttention(nn.Module):
     def forward(self, qkv: Tensor, step: Step, norms: HeadNorms | None = None) -> Tensor:
         qkv, kv = qkv.unflatten(1, (-1, self.config.head_size)), step.arena.kv[self.kv]
         query = step.kernels.rope_and_store(qkv, norms, step.rope_angles, kv, step)
-        return step.kernels.attention(query, kv, self.scale, step).flatten(1)
+        return step.kernels.attention.causal(query, kv, self.scale, step).flatten(1)
 
 
 class Attention(ProjectedLayer):

@@ -34,7 +34,7 @@ class BidirectionalAttention(Shardable):
 
     def forward(self, x: Tensor, context: Context, real_count: int | None = None) -> Tensor:
         query, keys, values = self.qkv(x, context).unflatten(1, (3, -1, self.head_size)).unbind(1)
-        attend, scale = context.kernels.encoder_attention, self.head_size**-0.5
+        attend, scale = context.kernels.attention.encoder, self.head_size**-0.5
         mixed = attend(query[:real_count], keys, values, scale)
         if real_count is not None:
             padding = attend(query[real_count:], keys[:real_count], values[:real_count], scale)

@@ -41,4 +41,4 @@ class CrossAttention(nn.Module, ABC):
 
     def attend(self, query: Tensor, scale: float, step: Step) -> Tensor:
         """[token, head, channel], like `query`. A token that sees no input gets zeros."""
-        return step.kernels.cross_attention(query, step.arena.cross[self.kv], scale, step)
+        return step.kernels.attention.cross(query, step.arena.cross[self.kv], scale, step)

@@ -1,4 +1,4 @@
-"""The signatures that the PyTorch and Triton forms share.
+"""The interface that every kernel backend implements, and the types of its arguments.
 
 Activations are [token, ...], with the tokens of all spans packed together. Their rows may be
 strided, since they are often slices of one projection.
@@ -25,4 +25,8 @@ class Kernels(
     Fp8Kernels,
     Protocol,
 ):
-    pass
+    """A kernel backend: every operation that a layer or the worker may call.
+
+    A backend subclasses this, so that mypy checks its signatures. One that changes only a few
+    operations subclasses another backend.
+    """

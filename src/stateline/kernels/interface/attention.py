@@ -15,21 +15,26 @@ class HeadNorms(NamedTuple):
     offset: float
 
 
+class AttentionBackend(Protocol):
+    """Computes attention. `attention_backend` chooses one, apart from the other kernels.
+
+    Queries, keys and values are [token, head, channel]. Neighbouring heads share a KV head.
+    """
+
+    def causal(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
+        """Causal attention over the paged KV, which already includes this step's."""
+
+    def cross(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
+        """Attention over each token's range of the encoder's KV. An empty range gives zeros."""
+
+    def encoder(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Attention with no mask and no cache. There may be more queries than keys, or fewer."""
+
+
 class AttentionKernels(Protocol):
-    """Queries, keys and values are [token, head, channel]. Neighbouring heads share keys."""
+    attention: AttentionBackend
 
     def rope_and_store(
         self, qkv: Tensor, norms: HeadNorms | None, angles: Tensor | None, kv: PagedKV, step: Step
     ) -> Tensor:
         """Normalise and rotate the queries and keys, store the KV, and return the queries."""
-
-    def attention(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
-        """Causal attention over the stored KV, which includes this step's."""
-
-    def cross_attention(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
-        """Attention over each token's range of the encoder's KV. An empty range gives zeros."""
-
-    def encoder_attention(
-        self, query: Tensor, keys: Tensor, values: Tensor, scale: float
-    ) -> Tensor:
-        """Every query sees every key. There may be more of one than of the other."""

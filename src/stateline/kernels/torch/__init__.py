@@ -1,40 +1,44 @@
-"""The PyTorch forms: the CPU's path, and a reference on any device."""
+"""The PyTorch kernel backend: the CPU's path, and a reference on any device."""
 
-from stateline.kernels.torch.attention import attention, cross_attention, encoder_attention
-from stateline.kernels.torch.conv import causal_conv
-from stateline.kernels.torch.delta_net import delta_net_scan
-from stateline.kernels.torch.dense import activate, adapted_gate, add_norm, gated_rms_norm
-from stateline.kernels.torch.experts import run_experts
-from stateline.kernels.torch.fp8 import quantise, scaled_linear
-from stateline.kernels.torch.gemm import linear, linear_add, logits, pack
-from stateline.kernels.torch.locate import locate
-from stateline.kernels.torch.mamba1 import mamba1_scan
-from stateline.kernels.torch.mamba2 import mamba2_scan
-from stateline.kernels.torch.pages import copy_pages
-from stateline.kernels.torch.rope import rope_and_store
-from stateline.kernels.torch.sampling import sample
+from stateline.kernels.interface import Kernels
+from stateline.kernels.interface.attention import AttentionBackend
+from stateline.kernels.torch import (
+    conv,
+    delta_net,
+    dense,
+    experts,
+    fp8,
+    gemm,
+    locate,
+    mamba1,
+    mamba2,
+    pages,
+    rope,
+    sampling,
+)
+from stateline.kernels.torch.attention import TorchAttention
 
-__all__ = [
-    "activate",
-    "adapted_gate",
-    "add_norm",
-    "attention",
-    "causal_conv",
-    "copy_pages",
-    "cross_attention",
-    "delta_net_scan",
-    "encoder_attention",
-    "gated_rms_norm",
-    "linear",
-    "linear_add",
-    "locate",
-    "logits",
-    "mamba1_scan",
-    "mamba2_scan",
-    "pack",
-    "quantise",
-    "rope_and_store",
-    "run_experts",
-    "sample",
-    "scaled_linear",
-]
+
+class TorchKernels(Kernels):
+    """Every operation in plain PyTorch."""
+
+    attention: AttentionBackend = TorchAttention()
+    causal_conv = staticmethod(conv.causal_conv)
+    delta_net_scan = staticmethod(delta_net.delta_net_scan)
+    activate = staticmethod(dense.activate)
+    adapted_gate = staticmethod(dense.adapted_gate)
+    add_norm = staticmethod(dense.add_norm)
+    gated_rms_norm = staticmethod(dense.gated_rms_norm)
+    run_experts = staticmethod(experts.run_experts)
+    quantise = staticmethod(fp8.quantise)
+    scaled_linear = staticmethod(fp8.scaled_linear)
+    linear = staticmethod(gemm.linear)
+    linear_add = staticmethod(gemm.linear_add)
+    logits = staticmethod(gemm.logits)
+    pack = staticmethod(gemm.pack)
+    locate = staticmethod(locate.locate)
+    mamba1_scan = staticmethod(mamba1.mamba1_scan)
+    mamba2_scan = staticmethod(mamba2.mamba2_scan)
+    copy_pages = staticmethod(pages.copy_pages)
+    rope_and_store = staticmethod(rope.rope_and_store)
+    sample = staticmethod(sampling.sample)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stateline.kernels.arena import PagedKV
+from stateline.kernels.interface.attention import AttentionBackend
 from stateline.kernels.step import Step
 from stateline.kernels.torch.groups import attention_groups
 
@@ -16,17 +17,17 @@ class _Lookup(NamedTuple):
     causal: bool = False
 
 
-def attention(query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
-    return _attend(query, kv, scale, step.once(_causal_lookups))
+class TorchAttention(AttentionBackend):
+    def causal(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
+        return _attend(query, kv, scale, step.once(_causal_lookups))
 
+    def cross(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
+        return _attend(query, kv, scale, step.once(_cross_lookups))
 
-def cross_attention(query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
-    return _attend(query, kv, scale, step.once(_cross_lookups))
-
-
-def encoder_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, keys, values))
-    return F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+    def encoder(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, keys, values))
+        attended = F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True)
+        return attended[0].transpose(0, 1)
 
 
 def _attend(query: Tensor, kv: PagedKV, scale: float, lookups: list[_Lookup]) -> Tensor:

@@ -1,44 +1,48 @@
-"""The Triton forms: the GPU's path.
+"""The Triton kernel backend: the GPU's path.
 
-Lengths and counts are never specialised on, so that no step compiles anything new.
+No kernel is specialised on a length or a count, so that nothing compiles after the warm-up.
 """
 
-from stateline.kernels.triton.adapted_gate import adapted_gate
-from stateline.kernels.triton.attention import attention, cross_attention, encoder_attention
-from stateline.kernels.triton.conv import causal_conv
-from stateline.kernels.triton.delta_net import delta_net_scan
-from stateline.kernels.triton.dense import activate, add_norm, gated_rms_norm
-from stateline.kernels.triton.experts import run_experts
-from stateline.kernels.triton.fp8 import quantise, scaled_linear
-from stateline.kernels.triton.gemm import linear, linear_add, logits, pack
-from stateline.kernels.triton.locate import locate
-from stateline.kernels.triton.mamba1 import mamba1_scan
-from stateline.kernels.triton.mamba2 import mamba2_scan
-from stateline.kernels.triton.pages import copy_pages
-from stateline.kernels.triton.rope import rope_and_store
-from stateline.kernels.triton.sampling import sample
+from stateline.kernels.interface import Kernels
+from stateline.kernels.interface.attention import AttentionBackend
+from stateline.kernels.triton import (
+    adapted_gate,
+    conv,
+    delta_net,
+    dense,
+    experts,
+    fp8,
+    gemm,
+    locate,
+    mamba1,
+    mamba2,
+    pages,
+    rope,
+    sampling,
+)
+from stateline.kernels.triton.attention import TritonAttention
 
-__all__ = [
-    "activate",
-    "adapted_gate",
-    "add_norm",
-    "attention",
-    "causal_conv",
-    "copy_pages",
-    "cross_attention",
-    "delta_net_scan",
-    "encoder_attention",
-    "gated_rms_norm",
-    "linear",
-    "linear_add",
-    "locate",
-    "logits",
-    "mamba1_scan",
-    "mamba2_scan",
-    "pack",
-    "quantise",
-    "rope_and_store",
-    "run_experts",
-    "sample",
-    "scaled_linear",
-]
+
+class TritonKernels(Kernels):
+    """Every operation as Triton kernels, with cuBLAS for the larger GEMMs."""
+
+    attention: AttentionBackend = TritonAttention()
+    causal_conv = staticmethod(conv.causal_conv)
+    delta_net_scan = staticmethod(delta_net.delta_net_scan)
+    activate = staticmethod(dense.activate)
+    add_norm = staticmethod(dense.add_norm)
+    gated_rms_norm = staticmethod(dense.gated_rms_norm)
+    run_experts = staticmethod(experts.run_experts)
+    quantise = staticmethod(fp8.quantise)
+    scaled_linear = staticmethod(fp8.scaled_linear)
+    linear = staticmethod(gemm.linear)
+    linear_add = staticmethod(gemm.linear_add)
+    logits = staticmethod(gemm.logits)
+    pack = staticmethod(gemm.pack)
+    locate = staticmethod(locate.locate)
+    mamba1_scan = staticmethod(mamba1.mamba1_scan)
+    mamba2_scan = staticmethod(mamba2.mamba2_scan)
+    copy_pages = staticmethod(pages.copy_pages)
+    rope_and_store = staticmethod(rope.rope_and_store)
+    sample = staticmethod(sampling.sample)
+    adapted_gate = staticmethod(adapted_gate.adapted_gate)

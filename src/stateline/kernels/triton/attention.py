@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from stateline.kernels.arena import PagedKV
+from stateline.kernels.interface.attention import AttentionBackend
 from stateline.kernels.step import CHUNK, Step
 from stateline.kernels.triton.attention_kernels import (
     PART_EXTRAS,
@@ -29,23 +30,22 @@ _MAX_SPLITS = 32
 _QUERY_BYTES = 2**13  # to a program, if a span has several tokens; their sums must fit in registers
 
 
-def attention(query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
-    return _paged(query, kv, scale, step, step.arena.kv_table, None)
+class TritonAttention(AttentionBackend):
+    def causal(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
+        return _paged(query, kv, scale, step, step.arena.kv_table, None)
 
+    def cross(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
+        return _paged(query, kv, scale, step, step.arena.cross_table, step.cross_ranges)
 
-def cross_attention(query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
-    return _paged(query, kv, scale, step, step.arena.cross_table, step.cross_ranges)
-
-
-def encoder_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    out = query.new_empty(query.shape)
-    if keys.stride() != values.stride():
-        keys, values = keys.contiguous(), values.contiguous()
-    attend_dense[(ceil_div(len(query), CHUNK), query.shape[1])](
-        query, keys, values, out, len(query), len(keys), scale * LOG2_E.value,
-        QUERIES=CHUNK, **_sizes(query, keys[:, None]), **_prompt_tiles(query, 1),
-    )  # fmt: skip
-    return out
+    def encoder(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        out = query.new_empty(query.shape)
+        if keys.stride() != values.stride():
+            keys, values = keys.contiguous(), values.contiguous()
+        attend_dense[(ceil_div(len(query), CHUNK), query.shape[1])](
+            query, keys, values, out, len(query), len(keys), scale * LOG2_E.value,
+            QUERIES=CHUNK, **_sizes(query, keys[:, None]), **_prompt_tiles(query, 1),
+        )  # fmt: skip
+        return out
 
 
 def _paged(

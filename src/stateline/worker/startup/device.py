@@ -1,10 +1,8 @@
 """Resolves the choices that the user left to us: the device, the dtypes and the kernels."""
 
-import importlib
 import os
 import subprocess
 from pathlib import Path
-from typing import cast
 
 import psutil
 import torch
@@ -13,8 +11,9 @@ from stateline.cache.specs import Precision
 from stateline.config.engine import EngineConfig
 from stateline.errors import InvalidArgumentError
 from stateline.kernels import Kernels
-from stateline.kernels.attention_backends import with_backend
+from stateline.kernels.attention_backends import VarlenAttention
 from stateline.kernels.state_format import arena_dtypes
+from stateline.kernels.torch import TorchKernels
 from stateline.layers.weight import weights_of
 from stateline.models import Model
 
@@ -100,8 +99,18 @@ def choose_kernels(config: EngineConfig, device: torch.device) -> tuple[str, Ker
         )
     if name == "triton" and device.type == "cuda":
         _start_triton()
-    kernels = cast(Kernels, importlib.import_module(f"stateline.kernels.{name}"))
-    return name, kernels if backend in ("auto", name) else with_backend(kernels, backend)
+    kernels = make_kernels(name)
+    if backend not in ("auto", name):
+        kernels.attention = VarlenAttention(backend, paged=kernels.attention)
+    return name, kernels
+
+
+def make_kernels(name: str) -> Kernels:
+    if name == "torch":
+        return TorchKernels()
+    from stateline.kernels.triton import TritonKernels  # Triton is not installed on every platform
+
+    return TritonKernels()
 
 
 def _start_triton() -> None:

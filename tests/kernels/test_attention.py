@@ -148,7 +148,7 @@ def test_each_token_sees_its_own_range_of_the_encoders_keys(form, backend):
     stored.keys[slots], stored.values[slots] = keys, values
     ranges = [(0, 0), (20, 150), *[(0, 0)] * 3, (0, 33), *[(0, 90)] * 40, *[(90, 150)] * 26]
     step, (rows, _) = harness.step((1, 1, 70))
-    step.planned_ranges[:] = ranges
+    step.cross_ranges_cpu[:] = ranges
     step.cross_ranges[:] = torch.tensor(ranges)
     query = randn(72, 4, 16, dtype=dtype)
 

@@ -74,7 +74,7 @@ def check_scan(form, shape, dtype, state_dtype=None, edit=None, spread=0, **opti
         new = DeltaNetInputs(*(tensor[at] for tensor in inputs))
         y = harness.kernels.delta_net_scan(new, weights, memory, step)
         harness.assert_close(y / gain, expected[at], harness.coarsest)
-    stored = harness.stored(memory.checkpoint) / gain[:, None]
+    stored = harness.stored(memory.state) / gain[:, None]
     for row, folded in harness.folded():
         assert_close(stored[row], states[folded][row], harness.coarsest)
 

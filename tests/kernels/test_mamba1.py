@@ -66,7 +66,7 @@ def check_scan(form, shape, dtype, state_dtype=None, schedule=SHORT, first_page=
         step, at = harness.step(sizes)
         y = harness.kernels.mamba1_scan(*inputs[at].split(widths, dim=1), weights, memory, step)
         harness.assert_close(y / gain, expected[at], harness.coarsest)
-    stored = harness.stored(memory.checkpoint)
+    stored = harness.stored(memory.state)
     stored /= gain.view(*stored.shape[1:3], 1)
     for row, folded in harness.folded():
         assert_close(stored[row], states[folded][row].view_as(stored[row]), harness.coarsest)

@@ -74,7 +74,7 @@ def check_scan(
         step, at = harness.step(sizes)
         y = harness.kernels.mamba2_scan(x[at], b[at], c[at], dt[at], weights, memory, step)
         harness.assert_close(y / gain, expected[at], harness.coarsest)
-    stored = harness.stored(memory.checkpoint) / gain[..., None]
+    stored = harness.stored(memory.state) / gain[..., None]
     for row, folded in harness.folded():
         assert_close(stored[row], states[folded][row], harness.coarsest)
 

@@ -9,7 +9,7 @@ import torch
 
 from stateline.cache.manager import CacheManager
 from stateline.config.arguments import check_arguments
-from stateline.kernels import Span
+from stateline.kernels import SPAN_OFFSET
 from stateline.kernels.torch import mamba2
 from stateline.kernels.triton import TritonKernels
 from stateline.tools.verify.run import verify
@@ -69,7 +69,7 @@ def convolution_forgets_between_chunks(decoder):
         if step.multi_token_spans:
             window, rows = (
                 step.arena.tiles[convolution.window],
-                step.spans[step.single_token_spans :, 0],
+                step.spans[step.single_token_spans :, SPAN_OFFSET.row],
             )
             at = window.index(step.arena.state_table[rows.long()].long())
             window.slots[at] = window.slots.new_zeros(())  # a graph can't hold a copy of a number
@@ -100,7 +100,7 @@ def keep_stale_states(monkeypatch):
 
     def locate_as_if_folded(step, progress, locate=TritonKernels.locate):
         locate(step, progress)
-        step.spans[step.single_token_spans :, Span._fields.index("folded")].clamp_(min=1)
+        step.spans[step.single_token_spans :, SPAN_OFFSET.folded].clamp_(min=1)
 
     monkeypatch.setattr(mamba2, "_read_checkpoint", read_without_clearing)
     monkeypatch.setattr(TritonKernels, "locate", staticmethod(locate_as_if_folded))

@@ -2,12 +2,23 @@
 
 from stateline.kernels.arena import Arena, PagedKV, Tiles
 from stateline.kernels.interface import Kernels
-from stateline.kernels.step import CHUNK, FOLD, RING, UNDO, Context, Progress, Span, Step
+from stateline.kernels.step import (
+    CHUNK,
+    FOLD,
+    RING,
+    SPAN_OFFSET,
+    UNDO,
+    Context,
+    Progress,
+    Span,
+    Step,
+)
 
 __all__ = [
     "CHUNK",
     "FOLD",
     "RING",
+    "SPAN_OFFSET",
     "UNDO",
     "Arena",
     "Context",

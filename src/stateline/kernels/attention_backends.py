@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from stateline.errors import InvalidArgumentError
 from stateline.kernels.arena import PagedKV
 from stateline.kernels.interface.attention import AttentionBackend
-from stateline.kernels.step import Run, Step
+from stateline.kernels.step import Segment, Step
 from stateline.kernels.transfer import upload
 
 
@@ -125,23 +125,27 @@ _KERNELS: dict[str, VarlenKernel] = {
 
 def _single_token_step(step: Step) -> Step:
     singles = slice(step.single_token_spans)
-    return replace(step, spans=step.spans[singles], planned_spans=step.planned_spans[singles])
+    return replace(step, spans=step.spans[singles], spans_cpu=step.spans_cpu[singles])
 
 
 def _causal_gather(step: Step) -> _Gather | None:
-    runs = step.causal_runs(first_span=step.single_token_spans)
-    return _gather(runs, step.arena.kv_table, step.arena.layout.page_tokens, causal=True)
+    segments = step.causal_segments(first_span=step.single_token_spans)
+    return _gather(segments, step.arena.kv_table, step.arena.layout.page_tokens, causal=True)
 
 
 def _cross_gather(step: Step) -> _Gather | None:
-    runs = step.cross_runs(first_span=step.single_token_spans)
-    return _gather(runs, step.arena.cross_table, step.arena.layout.cross_page_tokens, causal=False)
+    segments = step.cross_segments(first_span=step.single_token_spans)
+    return _gather(
+        segments, step.arena.cross_table, step.arena.layout.cross_page_tokens, causal=False
+    )
 
 
-def _gather(runs: list[Run], table: Tensor, page_tokens: int, causal: bool) -> _Gather | None:
-    if not runs:
+def _gather(
+    segments: list[Segment], table: Tensor, page_tokens: int, causal: bool
+) -> _Gather | None:
+    if not segments:
         return None
-    rows, tokens, keys = zip(*runs, strict=True)
+    rows, tokens, keys = zip(*segments, strict=True)
     query_counts, key_counts = list(map(len, tokens)), list(map(len, keys))
     owners = upload(np.repeat(rows, key_counts), table.device)
     token_indices, positions = (

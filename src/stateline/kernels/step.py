@@ -1,4 +1,4 @@
-"""What layers and kernels know about the step that they run in."""
+"""The forward batch: what layers and kernels know about the step that they run in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,28 +15,33 @@ from stateline.kernels.arena import Arena
 if TYPE_CHECKING:
     from stateline.kernels.interface import Kernels
 
-FOLD = 8  # a checkpoint moves on when a multiple of this has been passed
+# A recurrent layer keeps its state as of an earlier position, and a ring of the tokens since. A
+# decode step then only reads the state, and writes it (folds the ring in) once in FOLD tokens.
+FOLD = 8  # the ring is folded when a multiple of this has been passed
 UNDO = 1  # a span's newest token is not folded, so it can be taken back
 RING = FOLD + UNDO  # entries, without those for drafts; position p is in entry p % their number
-CHUNK = 64  # the scan's chunks start at multiples of this; FOLD divides it
+CHUNK = 64  # the chunked scan's chunks start at multiples of this; FOLD divides it
 
 T = TypeVar("T")
 
 
 class Span(NamedTuple):
-    """One sequence's tokens in a step: a row of `Step.spans`. The device fills the last three."""
+    """One sequence's tokens in a step: a row of `Step.spans`. `locate` fills in the last three."""
 
     row: int  # in the worker's persistent tables
     first_token: int
     size: int  # 0 for padding
-    first_block: int
+    first_chunk: int  # in `Step.chunk_indices`
     settled: int  # how many of its tokens may be folded; -1 if not even those before it may
     start: int  # the position of the first token
-    folded: int  # the checkpoint's position; at 0 there is none, and the state is zero
-    fold_to: int  # where this step leaves the checkpoint
+    folded: int = 0  # the position that the stored state has reached; at 0 the state is zero
+    fold_to: int = 0  # and the one that it reaches in this step
 
 
-class Run(NamedTuple):
+SPAN_OFFSET = Span(*range(len(Span._fields)))  # each field's column in `Step.spans`
+
+
+class Segment(NamedTuple):
     """Neighbouring tokens of one sequence, and the keys that they attend to."""
 
     row: int
@@ -68,22 +73,24 @@ class Context:
 class Step(Context):
     """The forward batch: one step's tokens, and where each sequence's memory is.
 
-    The first `single_token_spans` spans each have `query_len` places, and may not fill them.
+    Single-token spans come first, and multi-token spans after them. They are not "decode" and
+    "prefill", since a prompt may be one token. When drafts are verified, each single-token span has
+    `query_len` places, for its token and its drafts, and may not fill them.
     """
 
     arena: Arena
     spans: Tensor  # [span, field of Span]
     single_token_spans: int
     query_len: int  # 1, unless drafts are verified
-    # The work list of the longer spans: (span, n) for the n-th of the chunks that a span touches.
-    blocks: Tensor
+    # The multi-token spans' work list: (span, n) for the n-th of the chunks that a span touches.
+    chunk_indices: Tensor
     token_ids: Tensor  # -1 stands for the row's last sampled token, until `locate` has run
     positions: Tensor
     kv_slots: Tensor  # page * page_tokens + token in the page; -1 for padding
     cross_ranges: Tensor  # [token, (first, end)]: the encoder's keys that each token sees
     # The host's copies. Here a span's start is known only if the host supplied its tokens.
-    planned_spans: np.ndarray
-    planned_ranges: np.ndarray
+    spans_cpu: np.ndarray
+    cross_ranges_cpu: np.ndarray
     wanted: Tensor | None = None  # the tokens whose final outputs are used, if not all are
     # The decoder sets these two for its layers.
     embedded: Tensor | None = None
@@ -103,28 +110,29 @@ class Step(Context):
         """For the PyTorch forms only: on a GPU this waits for the device."""
         return [Span(*fields) for fields in self.spans.tolist()]
 
-    def causal_runs(self, first_span: int) -> list[Run]:
+    def causal_segments(self, first_span: int) -> list[Segment]:
+        """Each span from `first_span` on, with all its sequence's keys so far."""
         return [
-            Run(
+            Segment(
                 span.row,
                 range(span.first_token, span.first_token + span.size),
                 range(span.start + span.size),
             )
-            for span in map(Span._make, self.planned_spans[first_span:].tolist())
+            for span in map(Span._make, self.spans_cpu[first_span:].tolist())
         ]
 
-    def cross_runs(self, first_span: int) -> list[Run]:
+    def cross_segments(self, first_span: int) -> list[Segment]:
         """Spans cut wherever the range of keys changes, without the tokens that see none."""
-        runs, ranges = [], self.planned_ranges
-        for row, tokens, _ in self.causal_runs(first_span):
+        segments, ranges = [], self.cross_ranges_cpu
+        for row, tokens, _ in self.causal_segments(first_span):
             own = ranges[tokens.start : tokens.stop]
             changes = tokens.start + 1 + np.flatnonzero((own[1:] != own[:-1]).any(axis=1))
             for first, end in pairwise([tokens.start, *changes, tokens.stop]):
-                runs.append(Run(row, range(first, end), range(*ranges[first])))
-        return [run for run in runs if run.keys]
+                segments.append(Segment(row, range(first, end), range(*ranges[first])))
+        return [segment for segment in segments if segment.keys]
 
     def once(self, derive: Callable[["Step"], T]) -> T:
-        """Share `derive(self)` among the step's layers."""
+        """Compute `derive(self)` once, and share it among the step's layers."""
         if derive not in self._derived:
             self._derived[derive] = derive(self)
         return self._derived[derive]

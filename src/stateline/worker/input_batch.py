@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from stateline.kernels import CHUNK, Arena, Kernels, Span, Step
+from stateline.kernels import CHUNK, SPAN_OFFSET, Arena, Kernels, Span, Step
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.worker.encoder_runner import EncoderRunner
 
@@ -42,7 +42,7 @@ class BatchShape(NamedTuple):
 
 class Sections(NamedTuple, Generic[Array]):
     spans: Array
-    blocks: Array
+    chunk_indices: Array
     cross_ranges: Array
     token_ids: Array
     positions: Array
@@ -65,7 +65,7 @@ class PackedBatch:
     def add_proposal(self, on_device: Tensor, proposal: Proposal | None) -> None:
         if proposal:
             sections, (token_ids, drafts) = self._cut(on_device), proposal
-            sections.spans[: len(drafts), Span._fields.index("size")] = drafts + 1
+            sections.spans[: len(drafts), SPAN_OFFSET.size] = drafts + 1
             sections.token_ids[: token_ids.numel()] = token_ids.flatten()
 
     def step(self, on_device: Tensor, kernels: Kernels, arena: Arena) -> Step:
@@ -74,8 +74,8 @@ class PackedBatch:
             arena,
             single_token_spans=self.short,
             query_len=self.query_len,
-            planned_spans=self.sections.spans,
-            planned_ranges=self.sections.cross_ranges,
+            spans_cpu=self.sections.spans,
+            cross_ranges_cpu=self.sections.cross_ranges,
             **self._cut(on_device)._asdict(),
         )
 
@@ -132,9 +132,10 @@ class InputBatch:
         packed = PackedBatch(shape, query_len)
         spans, blocks, cross_ranges, token_ids, _, kv_slots = packed.sections
 
-        spans[:decoding, 0] = self.decode_rows
-        spans[:decoding, 1] = np.arange(0, decoding * query_len, query_len)
-        spans[:decoding, 2:5] = query_len, 0, -self.guessing
+        spans[:decoding, SPAN_OFFSET.row] = self.decode_rows
+        spans[:decoding, SPAN_OFFSET.first_token] = np.arange(0, decoding * query_len, query_len)
+        spans[:decoding, SPAN_OFFSET.size] = query_len
+        spans[:decoding, SPAN_OFFSET.settled] = -self.guessing
         token_ids[: decoding * query_len] = -1
         kv_slots[:] = -1
         if self.cross:
@@ -144,7 +145,7 @@ class InputBatch:
         for ordinal, (chunk, first) in enumerate(self.chunks, start=decoding):
             size, count = len(chunk.token_ids), self._count_blocks(chunk)
             index = ordinal + (shape.short - self.shape.short if count else 0)
-            spans[index, :6] = chunk.row, first, size, block, size - 1, chunk.start
+            spans[index] = Span(chunk.row, first, size, block, settled=size - 1, start=chunk.start)
             token_ids[first : first + size] = chunk.token_ids
             blocks[block : block + count, 0] = index
             blocks[block : block + count, 1] = np.arange(count)

@@ -30,7 +30,7 @@ class DeltaNetMemory(NamedTuple):
     nothing to rounding, and its update carries the key's normalisation.
     """
 
-    checkpoint: Tiles  # a tile a head: [value channel, key channel]
+    state: Tiles  # a tile a head: [value channel, key channel]
     updates: Tiles  # a tile a head: [entry, value channel]
     keys: Tiles  # a tile a key head: [entry, key channel]
     log_decays: Tiles  # one tile: [entry, head]

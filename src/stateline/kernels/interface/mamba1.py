@@ -18,7 +18,7 @@ class Mamba1Memory(NamedTuple):
     Each block keeps its own copy of b, so that no block waits for another before it writes.
     """
 
-    checkpoint: Tiles  # a tile a block: [channel, state]
+    state: Tiles  # a tile a block: [channel, state]
     ring: Tiles  # a tile a block: [entry, the block's x, then its dt, then b]
 
 

@@ -16,7 +16,7 @@ class Mamba2Weights(NamedTuple):
 class Mamba2Memory(NamedTuple):
     """The state at a multiple of FOLD, and a ring of the inputs since."""
 
-    checkpoint: Tiles  # a tile a head: [channel, state]
+    state: Tiles  # a tile a head: [channel, state]
     x: Tiles  # a tile a head: [entry, channel]
     b: Tiles  # a tile a group: [entry, state]
     dt: Tiles  # one tile: [entry, head]

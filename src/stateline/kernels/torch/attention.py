@@ -64,10 +64,10 @@ def _causal_lookups(step: Step) -> list[_Lookup]:
 def _cross_lookups(step: Step) -> list[_Lookup]:
     table, page_tokens = step.arena.cross_table, step.arena.layout.cross_page_tokens
     lookups = []
-    for run in step.cross_runs(first_span=0):
-        tokens = torch.arange(run.tokens.start, run.tokens.stop, device=table.device)[None]
-        keys = torch.arange(run.keys.start, run.keys.stop, device=table.device)[None]
+    for segment in step.cross_segments(first_span=0):
+        tokens = torch.arange(segment.tokens.start, segment.tokens.stop, device=table.device)[None]
+        keys = torch.arange(segment.keys.start, segment.keys.stop, device=table.device)[None]
         lookups.append(
-            _Lookup(tokens, (table[run.row, keys // page_tokens].long(), keys % page_tokens))
+            _Lookup(tokens, (table[segment.row, keys // page_tokens].long(), keys % page_tokens))
         )
     return lookups

@@ -71,7 +71,7 @@ def _prepare(inputs: DeltaNetInputs, weights: DeltaNetWeights) -> _Tokens:
 
 def _decode(token: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple[Tensor, Tensor]:
     """The key and the query each read the checkpoint and the ring. A full ring is folded."""
-    state, ring = read_state(memory.checkpoint, group), _read_ring(memory, group)
+    state, ring = read_state(memory.state, group), _read_ring(memory, group)
     decay, weighted = _decays(ring)
     probes = torch.cat((token.key, token.query), dim=2)
     read = (probes @ state.mT) * decay + (probes @ ring.key.mT) @ weighted
@@ -80,14 +80,14 @@ def _decode(token: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple[T
 
     if full := [index for index, span in enumerate(group.spans) if span.fold_to > span.folded]:
         folded = _fold(state[full], _Entries(*(tensor[full] for tensor in ring)))
-        write_state(memory.checkpoint, group.state_pages[full], folded)
+        write_state(memory.state, group.state_pages[full], folded)
     return out + update * (token.query @ token.key.mT), update
 
 
 def _prefill(tokens: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple[Tensor, Tensor]:
     """Fold the ring in, then go chunk by chunk. The checkpoint stops at `fold_to`."""
     (span,) = group.spans
-    state = _fold(read_state(memory.checkpoint, group), _read_ring(memory, group))
+    state = _fold(read_state(memory.state, group), _read_ring(memory, group))
     outputs, updates = [], []
     for first, last in scan_chunks(span):
         chunk = _Tokens(*(tensor[:, :, first:last] for tensor in tokens))
@@ -97,7 +97,7 @@ def _prefill(tokens: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple
         final = max(span.fold_to - span.start - first, 0)
         state = _fold(state, _Entries(update, chunk.key, chunk.log_decay).first(final))
     if span.fold_to > span.folded:
-        write_state(memory.checkpoint, group.state_pages, state)
+        write_state(memory.state, group.state_pages, state)
     return torch.cat(outputs, dim=2), torch.cat(updates, dim=2)
 
 

@@ -1,11 +1,13 @@
 import torch
 
-from stateline.kernels.step import FOLD, Progress, Span, Step
+from stateline.kernels.step import FOLD, SPAN_OFFSET, Progress, Step
 
 
 def locate(step: Step, progress: Progress) -> None:
     spans, arena = step.spans, step.arena
-    row, first_token, size, _, settled = spans[:, :5].long().unbind(1)
+    fields = spans.long().unbind(1)
+    row, first_token = fields[SPAN_OFFSET.row], fields[SPAN_OFFSET.first_token]
+    size, settled = fields[SPAN_OFFSET.size], fields[SPAN_OFFSET.settled]
     start = progress.lengths[row].long()
     progress.lengths[row] = (start + size).int()
     folded = fold_to = torch.zeros_like(start)
@@ -15,7 +17,7 @@ def locate(step: Step, progress: Progress) -> None:
         passed = (start + settled) // FOLD * FOLD
         fold_to = passed.maximum(start).where((passed > folded) & (settled >= 0), folded)
         progress.folded[state] = fold_to.int()
-    spans[:, Span._fields.index("start") :] = torch.stack((start, folded, fold_to), 1)
+    spans[:, SPAN_OFFSET.start :] = torch.stack((start, folded, fold_to), 1)
 
     span = torch.repeat_interleave(size)
     offsets = torch.arange(len(span), device=row.device) - (size.cumsum(0) - size)[span]

@@ -40,7 +40,7 @@ def mamba1_scan(
 def _scan(
     entries: Tensor, c: Tensor, weights: Mamba1Weights, memory: Mamba1Memory, group: SpanGroup
 ) -> Tensor:
-    state, spans = read_state(memory.checkpoint, group), group.spans
+    state, spans = read_state(memory.state, group), group.spans
     if backlog := max(span.start - span.folded for span in spans):
         past = group.folded.T + torch.arange(backlog, device=c.device)[:, None]
         ring = memory.ring.slots[_ring_index(memory.ring, group, past)]
@@ -52,7 +52,7 @@ def _scan(
     final = max(spans[0].fold_to - spans[0].start, 0)
     before, state = _read_out(state, entries[:final], c[:final], weights)
     if folding := [index for index, span in enumerate(spans) if span.fold_to > span.folded]:
-        write_state(memory.checkpoint, group.state_pages[folding], state[folding])
+        write_state(memory.state, group.state_pages[folding], state[folding])
     after, _ = _read_out(state, entries[final:], c[final:], weights)
     return torch.cat(before + after)
 

@@ -53,7 +53,7 @@ def _decode(
     """The token joins the ring, and reads the ring and the checkpoint. A full ring is folded."""
     _write_ring(memory, group, *new)
     ring = _read_ring(memory, group, until=group.positions + 1)
-    state = _read_checkpoint(memory.checkpoint, group, c.shape[1])
+    state = _read_checkpoint(memory.state, group, c.shape[1])
     decay, weighted_x = _decays(ring, rate)
     y = _query_state(state, c) * decay + (weighted_x * (ring.b @ c.mT)).sum(-2, keepdim=True)
 
@@ -61,9 +61,7 @@ def _decode(
         earlier = torch.arange(group.ring, device=c.device) < (group.positions - group.folded)[full]
         x, b, dt = (tensor[full] for tensor in ring)
         final = _Inputs(x, b, dt * earlier[:, None, None, :, None])
-        _write_checkpoint(
-            memory.checkpoint, group.state_pages[full], _fold(state[full], final, rate)
-        )
+        _write_checkpoint(memory.state, group.state_pages[full], _fold(state[full], final, rate))
     return y
 
 
@@ -72,7 +70,7 @@ def _prefill(
 ) -> Tensor:
     """Fold the ring in, then go chunk by chunk. The tokens past `fold_to` stay in the ring."""
     (span,), groups = group.spans, c.shape[1]
-    state = _read_checkpoint(memory.checkpoint, group, groups)
+    state = _read_checkpoint(memory.state, group, groups)
     if span.start > span.folded:
         state = _fold(state, _read_ring(memory, group, until=group.positions[:, :1]), rate)
     _write_ring(memory, group, *new)
@@ -83,7 +81,7 @@ def _prefill(
         final = min(last, max(span.fold_to - span.start, 0))
         state = _fold(state, inputs.between(first, final), rate)
     if span.fold_to > span.folded:
-        _write_checkpoint(memory.checkpoint, group.state_pages, state)
+        _write_checkpoint(memory.state, group.state_pages, state)
     return torch.cat(outputs, dim=-2)
 
 

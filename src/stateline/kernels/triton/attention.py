@@ -77,8 +77,8 @@ def _paged(
         # Two wide heads that share keys go together, as one alone would leave half the SM idle.
         wide = head_size > 192 and query.element_size() == 2
         pack = 2 if wide and heads // kv_heads % 2 == 0 and shared_memory() > 2**17 else 1
-        attend_long[(heads // pack, step.blocks.shape[0])](
-            *arguments, step.blocks, PACK=pack, **sizes, **_prompt_tiles(query, pack)
+        attend_long[(heads // pack, step.chunk_indices.shape[0])](
+            *arguments, step.chunk_indices, PACK=pack, **sizes, **_prompt_tiles(query, pack)
         )
     return out
 

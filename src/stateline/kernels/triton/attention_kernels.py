@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import CHUNK, dot, load_block, load_span
+from stateline.kernels.triton.common import CHUNK, dot
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs
+from stateline.kernels.triton.spans import load_chunk, load_span
 
 PART_EXTRAS = constexpr(16)  # after a split's sum: its largest score, its mass, and alignment
 _LOWEST = constexpr(-1e30)  # finite, so that a query that sees nothing gets zeros and no NaN
@@ -160,14 +161,14 @@ def join_splits(
 @triton.jit(do_not_specialize=["table_width"])
 def attend_long(
     query: tensor, keys: tensor, values: tensor, out: tensor, spans: tensor, ranges: tensor,
-    table: tensor, table_width: tensor, scale: tensor, blocks: tensor,
+    table: tensor, table_width: tensor, scale: tensor, chunk_indices: tensor,
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, PACK: constexpr,
 ) -> None:  # fmt: skip
     """A program takes one chunk of PACK heads that share keys. The longest chunks go first."""
     first_head, member = tl.program_id(0) * PACK, tl.arange(0, PACK * CHUNK)
     head = first_head + member // CHUNK
-    span, ordinal = load_block(blocks, tl.num_programs(1) - 1 - tl.program_id(1))
+    span, ordinal = load_chunk(chunk_indices, tl.num_programs(1) - 1 - tl.program_id(1))
     row, first_token, size, start = load_span(spans, span)
     boundary = (start // CHUNK + ordinal) * CHUNK
     position = boundary + member % CHUNK

@@ -11,7 +11,6 @@ from stateline.kernels import step
 
 CHUNK = constexpr(step.CHUNK)
 FOLD = constexpr(step.FOLD)
-SPAN_FIELDS = constexpr(len(step.Span._fields))
 LOG2_E = constexpr(1.4426950408889634)
 _ALIGNMENT = constexpr(layout.ALIGNMENT)
 
@@ -46,32 +45,6 @@ def dot_width(size: int) -> int:
 
 def ceil_div(size: int, block: int) -> int:
     return -(-size // block)
-
-
-@triton.jit
-def load_span(spans: tensor, index: tensor) -> tuple[tensor, tensor, tensor, tensor]:
-    """A span's row, first token, size and start. The first two are 64-bit, as they make offsets."""
-    span = spans + index * SPAN_FIELDS
-    row, first_token = tl.load(span).to(tl.int64), tl.load(span + 1).to(tl.int64)
-    return row, first_token, tl.load(span + 2), tl.load(span + 5)
-
-
-@triton.jit
-def load_folds(spans: tensor, index: tensor) -> tuple[tensor, tensor]:
-    """The position of a span's checkpoint before this step, and after it."""
-    span = spans + index * SPAN_FIELDS
-    return tl.load(span + 6), tl.load(span + 7)
-
-
-@triton.jit
-def load_first_block(spans: tensor, index: tensor) -> tensor:
-    return tl.load(spans + index * SPAN_FIELDS + 3).to(tl.int64)
-
-
-@triton.jit
-def load_block(blocks: tensor, index: tensor) -> tuple[tensor, tensor]:
-    """A work item's span, and which of that span's blocks it is."""
-    return tl.load(blocks + 2 * index), tl.load(blocks + 2 * index + 1)
 
 
 @triton.jit

@@ -7,16 +7,9 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels.arena import Tiles
 from stateline.kernels.step import Step
-from stateline.kernels.triton.common import (
-    CHUNK,
-    ceil_div,
-    find_tile,
-    load_block,
-    load_span,
-    only_if,
-    silu,
-)
+from stateline.kernels.triton.common import CHUNK, ceil_div, find_tile, only_if, silu
 from stateline.kernels.triton.pdl import let_next_start, overlapped, wait_for_inputs
+from stateline.kernels.triton.spans import load_chunk, load_span
 
 # Left to itself, the compiler saves registers by waiting for each load before the next.
 SHORT = {"BLOCK": 512, "TOKENS": 1, "num_warps": 2, "maxnreg": 64}
@@ -27,11 +20,12 @@ LONG = {"BLOCK": 512, "TOKENS": 8, "num_warps": 4}
 def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, step: Step) -> Tensor:
     out, channels, layout = x.new_empty(x.shape), x.shape[1], step.arena.layout
     short = SHORT if step.query_len == 1 else {**VERIFY, "TOKENS": step.query_len}
-    work = ((step.single_token_spans, None, short), (step.blocks.shape[0], step.blocks, LONG))
-    for count, blocks, config in work:
+    chunks = step.chunk_indices
+    work = ((step.single_token_spans, None, short), (chunks.shape[0], chunks, LONG))
+    for count, chunk_indices, config in work:
         if count:
             _causal_conv[(ceil_div(channels, config["BLOCK"]), count)](
-                x, taps, bias, out, step.spans, blocks, step.arena.state_table,
+                x, taps, bias, out, step.spans, chunk_indices, step.arena.state_table,
                 window.slots, window.first_slot, layout.state_pages, layout.page_bytes,
                 x.stride(0), channels, taps.shape[0], window.slots.shape[2], **config,
                 **overlapped(),
@@ -41,19 +35,19 @@ def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, ste
 
 @triton.jit(do_not_specialize=["slot"])
 def _causal_conv(
-    x: tensor, taps: tensor, bias: tensor, out: tensor, spans: tensor, blocks: tensor,
+    x: tensor, taps: tensor, bias: tensor, out: tensor, spans: tensor, chunk_indices: tensor,
     table: tensor, arena: tensor, slot: tensor, STATE_PAGES: constexpr, PAGE_BYTES: constexpr,
     X_STRIDE: constexpr, CHANNELS: constexpr, TAPS: constexpr, ENTRIES: constexpr,
     BLOCK: constexpr, TOKENS: constexpr,
 ) -> None:  # fmt: skip
     """A thread slides its channels along a block, TOKENS loads at a time.
 
-    Without `blocks`, no span has more than TOKENS.
+    Without `chunk_indices`, no span has more than TOKENS.
     """
     let_next_start()
     span, first = tl.program_id(1), tl.zeros((), tl.int32)
-    if blocks is not None:
-        span, ordinal = load_block(blocks, span)
+    if chunk_indices is not None:
+        span, ordinal = load_chunk(chunk_indices, span)
         first = ordinal * CHUNK
     row, first_token, size, start = load_span(spans, span)
     if first >= size:
@@ -77,7 +71,8 @@ def _causal_conv(
     offset = 0.0 if bias is None else tl.load(bias + channel, real, 0.0).to(tl.float32)
     wait_for_inputs()
 
-    for index in range(first, 1 if blocks is None else tl.minimum(size, first + CHUNK), TOKENS):
+    end = 1 if chunk_indices is None else tl.minimum(size, first + CHUNK)
+    for index in range(first, end, TOKENS):
         inputs, token = recent, first_token + index
         for t in tl.static_range(TOKENS):
             inside = only_if(index + t < size, real)
@@ -92,7 +87,7 @@ def _causal_conv(
 
     # Only the first block reads the window, so it can also rewrite it.
     if first == 0:
-        for age in tl.static_range(TOKENS if blocks is None else ENTRIES):
+        for age in tl.static_range(TOKENS if chunk_indices is None else ENTRIES):
             last, kept = size - 1 - age, only_if(age < size, real)
             newest = tl.load(x + (first_token + last) * X_STRIDE + channel, kept)
             tl.store(window + (start + last) % ENTRIES * CHANNELS + channel, newest, kept)

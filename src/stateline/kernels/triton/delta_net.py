@@ -85,11 +85,11 @@ def delta_net_scan(
             *inputs, y, *weights, *tables, *tiles, STRIPS=strips, **sizes, **tuning.decode
         )
     if spans := step.multi_token_spans:
-        chunks = step.blocks.shape[0] * heads
+        chunks = step.chunk_indices.shape[0] * heads
         matrices = y.new_empty(chunks, MATRICES.value, CHUNK, CHUNK)
         vectors = y.new_empty(chunks, VECTORS.value, CHUNK, dtype=torch.float32)
         solve_chunks[(chunks,)](
-            query, key, beta, dt, *weights, step.spans, step.blocks, matrices, vectors,
+            query, key, beta, dt, *weights, step.spans, step.chunk_indices, matrices, vectors,
             **sizes_of(solve_chunks), **tuning.solve,
         )  # fmt: skip
         scan[(ceil_div(value_size, tuning.scan["ROWS"]), heads, spans)](

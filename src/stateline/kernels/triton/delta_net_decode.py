@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import dot, find_tile, load_folds, load_span, only_if
+from stateline.kernels.triton.common import dot, find_tile, only_if
 from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of, read_ring
+from stateline.kernels.triton.spans import load_folds, load_span
 from stateline.kernels.triton.state import as_operand, dequantize, load_scales, store_state
 
 MAX_STRIPS = constexpr(8)  # two columns each, of the narrowest matrix product

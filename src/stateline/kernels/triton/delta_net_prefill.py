@@ -9,19 +9,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import (
-    CHUNK,
-    FOLD,
-    LOG2_E,
-    dot,
-    find_tile,
-    load_block,
-    load_first_block,
-    load_folds,
-    load_span,
-    only_if,
-)
+from stateline.kernels.triton.common import CHUNK, FOLD, LOG2_E, dot, find_tile, only_if
 from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of, read_ring
+from stateline.kernels.triton.spans import load_chunk, load_first_chunk, load_folds, load_span
 from stateline.kernels.triton.state import load_state, store_state
 
 MATRICES = constexpr(2)
@@ -33,7 +23,7 @@ _SLOTS = ["state_slot", "scale_slot", "update_slot", "key_slot", "decay_slot", "
 @triton.jit
 def solve_chunks(
     query: tensor, key: tensor, beta: tensor, dt: tensor, a_log: tensor, dt_bias: tensor,
-    spans: tensor, blocks: tensor, matrices: tensor, vectors: tensor,
+    spans: tensor, chunk_indices: tensor, matrices: tensor, vectors: tensor,
     Q_STRIDE: constexpr, K_STRIDE: constexpr, BETA_STRIDE: constexpr, DT_STRIDE: constexpr,
     H: constexpr, QH: constexpr, KH: constexpr, K: constexpr, BLOCK_K: constexpr,
 ) -> None:  # fmt: skip
@@ -44,7 +34,7 @@ def solve_chunks(
     part in the state that the chunk leaves, and, repeated, the state before.
     """
     head = tl.program_id(0) % H
-    span, ordinal = load_block(blocks, tl.program_id(0) // H)
+    span, ordinal = load_chunk(chunk_indices, tl.program_id(0) // H)
     _, first_token, size, start = load_span(spans, span)
     _, fold_to = load_folds(spans, span)
     t, k = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
@@ -141,7 +131,7 @@ def scan(
 
     query, key = query + head // (H // QH) * K, key + key_head * K
     value, y = value + head // (H // VH) * V, y + head * V
-    block = load_first_block(spans, span) * H + head
+    block = load_first_chunk(spans, span) * H + head
     matrices += block * (MATRICES * CHUNK * CHUNK)
     vectors += block * (VECTORS * CHUNK)
     cell = t[:, None] * CHUNK + t[None, :]

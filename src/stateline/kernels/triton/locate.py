@@ -3,7 +3,17 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from stateline.kernels.step import Progress, Step
-from stateline.kernels.triton.common import FOLD, SPAN_FIELDS
+from stateline.kernels.triton.common import FOLD
+from stateline.kernels.triton.spans import (
+    FIRST_TOKEN,
+    FOLD_TO,
+    FOLDED,
+    ROW,
+    SETTLED,
+    SIZE,
+    SPAN_FIELDS,
+    START,
+)
 
 
 def locate(step: Step, progress: Progress) -> None:
@@ -23,10 +33,11 @@ def _locate(
     STATE_PAGES: constexpr, PAGE_TOKENS: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     span = spans + tl.program_id(0) * SPAN_FIELDS
-    row, first_token, size = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 2)
+    row = tl.load(span + ROW).to(tl.int64)
+    first_token, size = tl.load(span + FIRST_TOKEN), tl.load(span + SIZE)
     if size == 0:
         return
-    settled, start = tl.load(span + 4), tl.load(lengths + row)
+    settled, start = tl.load(span + SETTLED), tl.load(lengths + row)
     was_folded = tl.zeros((), tl.int32)
     if STATE_PAGES:
         folded += tl.load(state_table + row * STATE_PAGES)
@@ -37,9 +48,9 @@ def _locate(
     # Kernels fold a ring whole, so after accepted drafts a checkpoint lies past the multiple.
     passed = tl.where(settled >= 0, (start + settled) // FOLD * FOLD, 0)
     fold_to = tl.where(passed > was_folded, tl.maximum(passed, start), was_folded)
-    tl.store(span + 5, start)
-    tl.store(span + 6, was_folded)
-    tl.store(span + 7, fold_to)
+    tl.store(span + START, start)
+    tl.store(span + FOLDED, was_folded)
+    tl.store(span + FOLD_TO, fold_to)
     tl.store(lengths + row, start + size)
     if STATE_PAGES:
         tl.store(folded, fold_to)

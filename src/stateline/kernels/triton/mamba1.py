@@ -7,16 +7,8 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
 from stateline.kernels.step import FOLD, Step
-from stateline.kernels.triton.common import (
-    LOG2_E,
-    find_tile,
-    load_folds,
-    load_span,
-    only_if,
-    power_of_two,
-    silu,
-    softplus,
-)
+from stateline.kernels.triton.common import LOG2_E, find_tile, only_if, power_of_two, silu, softplus
+from stateline.kernels.triton.spans import load_folds, load_span
 from stateline.kernels.triton.state import load_state, store_state, tile_arguments
 
 TOKENS_TO_A_LOAD = 4
@@ -33,12 +25,12 @@ def mamba1_scan(
     step: Step,
 ) -> Tensor:
     y, layout, inputs = x.new_empty(x.shape), step.arena.layout, (x, dt, b, c, gate)
-    (channels, state_size), block = weights.a.shape, memory.checkpoint.slots.shape[2]
+    (channels, state_size), block = weights.a.shape, memory.state.slots.shape[2]
     tiles = tile_arguments(memory)
     short, at_once = step.single_token_spans, min(power_of_two(step.query_len), TOKENS_TO_A_LOAD)
     work = ((0, short, at_once), (short, step.multi_token_spans, TOKENS_TO_A_LOAD))
     # Without a limit, the compiler defers the ring's loads in a scaled decode, and waits for each.
-    registers = 64 if memory.checkpoint.scales and state_size <= 16 else None
+    registers = 64 if memory.state.scales and state_size <= 16 else None
     for first_span, count, tokens in work:
         if count:
             _selective_scan[(channels // block, count)](

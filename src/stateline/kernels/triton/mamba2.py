@@ -81,10 +81,10 @@ def mamba2_scan(
             **overlapped(),
         )
     if step.multi_token_spans:
-        blocks = step.blocks.shape[0]
-        decays = x.new_empty(blocks, heads, DECAY_ROWS.value, CHUNK, dtype=torch.float32)
-        prepare_decays[(blocks, ceil_div(heads, _HEADS_TO_PREPARE))](
-            decays, weights.a_log, step.spans, step.blocks, *raw_dt, heads, _HEADS_TO_PREPARE
+        chunks = step.chunk_indices.shape[0]
+        decays = x.new_empty(chunks, heads, DECAY_ROWS.value, CHUNK, dtype=torch.float32)
+        prepare_decays[(chunks, ceil_div(heads, _HEADS_TO_PREPARE))](
+            decays, weights.a_log, step.spans, step.chunk_indices, *raw_dt, heads, _HEADS_TO_PREPARE
         )
         config = _scan_config(x, b)
         grid = (heads, step.multi_token_spans, ceil_div(head_size, config["ROWS"]))
@@ -99,7 +99,7 @@ def mamba2_scan(
 
 def _decode_config(heads: int, memory: Mamba2Memory) -> dict[str, int]:
     """The register limit decides how many programs share an SM: two, three or four."""
-    states, ring = memory.checkpoint.slots, memory.x.slots
+    states, ring = memory.state.slots, memory.x.slots
     rows, columns = map(dot_width, states.shape[2:])
     tile_bytes = rows * columns * states.itemsize
     stages, warps, registers = 3, 4, 168
@@ -125,7 +125,7 @@ def _scan_config(x: Tensor, b: Tensor) -> dict[str, int]:
 def _heads_to_a_program(sequences: int, heads_in_group: int, memory: Mamba2Memory) -> int:
     """Heads of one group share work on B and C, but a small batch needs every program it has."""
     heads = len(memory.x.page_index)
-    in_two_pages = min(tiles.slots.shape[1] for tiles in (memory.checkpoint, memory.x)) + 1
+    in_two_pages = min(tiles.slots.shape[1] for tiles in (memory.state, memory.x)) + 1
     wanted = min(power_of_two(sequences) * heads // _PROGRAMS_TO_FILL_A_GPU, in_two_pages)
     block = COLUMNS.value
     while block > 1 and (block > wanted or heads_in_group % block):

@@ -4,17 +4,10 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import (
-    dot,
-    find_run,
-    find_tile,
-    load_folds,
-    load_span,
-    only_if,
-    tile_in_run,
-)
+from stateline.kernels.triton.common import dot, find_run, find_tile, only_if, tile_in_run
 from stateline.kernels.triton.mamba2_ring import RING_BLOCK, decay_rate, time_step
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs
+from stateline.kernels.triton.spans import load_folds, load_span
 from stateline.kernels.triton.state import as_operand, dequantize, load_scales, store_state
 
 COLUMNS = RING_BLOCK  # the most heads to a program

@@ -4,18 +4,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import (
-    CHUNK,
-    FOLD,
-    dot,
-    find_tile,
-    load_block,
-    load_first_block,
-    load_folds,
-    load_span,
-    only_if,
-)
+from stateline.kernels.triton.common import CHUNK, FOLD, dot, find_tile, only_if
 from stateline.kernels.triton.mamba2_ring import decay_rate, fold_ring, time_step
+from stateline.kernels.triton.spans import load_chunk, load_first_chunk, load_folds, load_span
 from stateline.kernels.triton.state import load_state, store_state
 
 DECAY_ROWS = constexpr(4)
@@ -24,7 +15,7 @@ _SLOTS = ["state_slot", "scale_slot", "x_slot", "b_slot", "dt_slot", "first_span
 
 @triton.jit
 def prepare_decays(
-    decays: tensor, a_log: tensor, spans: tensor, blocks: tensor,
+    decays: tensor, a_log: tensor, spans: tensor, chunk_indices: tensor,
     dt: tensor, dt_bias: tensor, dt_low: tensor, dt_high: tensor, DT_STRIDE: constexpr,
     H: constexpr, HEADS: constexpr,
 ) -> None:  # fmt: skip
@@ -33,7 +24,7 @@ def prepare_decays(
     They are: the log of the decay from the chunk's start to each token; each token's dt; its
     weight in the state that the chunk leaves; and, repeated, the decay of the state before.
     """
-    span, ordinal = load_block(blocks, tl.program_id(0))
+    span, ordinal = load_chunk(chunk_indices, tl.program_id(0))
     _, first_token, size, start = load_span(spans, span)
     _, fold_to = load_folds(spans, span)
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
@@ -89,7 +80,7 @@ def scan(
     )  # fmt: skip
 
     skipped = tl.load(skip + head)
-    decays += (load_first_block(spans, span) * H + head) * (DECAY_ROWS * CHUNK)
+    decays += (load_first_chunk(spans, span) * H + head) * (DECAY_ROWS * CHUNK)
     for first in range(-(start % CHUNK), size, CHUNK):
         token, real = first_token + first, ((first + t >= 0) & (first + t < size))[:, None]
         in_x, in_b = real & (p < P)[None, :], real & (n < N)[None, :]

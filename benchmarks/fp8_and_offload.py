@@ -23,7 +23,7 @@ from stateline import LLM, SamplingParams
 from stateline.config.arguments import check_arguments
 from stateline.kernels.torch import TorchKernels, fp8
 from stateline.tools.bench.workloads import Lengths, Stopwatch, find_workload
-from stateline.tools.capacity.report import make_plan
+from stateline.tools.capacity.plan_report import make_plan
 
 PASSAGE_TOKENS = 512
 OFFLOAD_STEPS = 24

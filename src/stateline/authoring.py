@@ -3,6 +3,7 @@
 These names are public. The modules that they come from are not, and may be rearranged.
 """
 
+from stateline.config.hf_config import Config
 from stateline.kernels import Step
 from stateline.layers.attention import Attention, AttentionConfig, PagedAttention
 from stateline.layers.block import Block
@@ -13,7 +14,6 @@ from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from stateline.layers.mlp import MLP, GatedMLP
 from stateline.layers.norm import LayerNorm, RMSNorm
 from stateline.layers.weight import Weight
-from stateline.models.base.hf_config import Config
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import embedding_and_head, read_attention
 from stateline.models.base.rope_config import read_rope

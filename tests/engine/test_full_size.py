@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from stateline import LLM
 from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
-from stateline.loading.weights import load_weights
+from stateline.loading.loader import load_weights
 from stateline.models import build_model
 from tests.engine.parity import scored
 from tests.oracle import apply_corrections, forward_logprobs

@@ -19,7 +19,7 @@ from stateline.config.engine import SpeculativeConfig
 from stateline.kernels import Arena
 from stateline.kernels.state_format import arena_dtypes
 from stateline.kernels.triton import TritonKernels
-from stateline.loading.weights import load_weights
+from stateline.loading.loader import load_weights
 from stateline.models import build_model
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.worker.input_batch import InputBatch, Proposal

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from stateline.errors import ModelLoadError
 from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
-from stateline.loading.weights import load_weights
+from stateline.loading.loader import load_weights
 from stateline.models import build_model
 from tests.checkpoints import KINDS, NATIVE, TWIN, edit_config
 

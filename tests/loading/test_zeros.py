@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from stateline import ModelLoadError
 from stateline.distributed import Group, Ranks
 from stateline.loading.files import ModelFiles
-from stateline.loading.weights import load_weights
+from stateline.loading.loader import load_weights
 from stateline.models import build_model
 from tests.checkpoints import edit_config
 from tests.families import families

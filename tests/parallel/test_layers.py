@@ -105,7 +105,7 @@ def test_the_native_formats_norms_from_a_pickle(tmp_path, split_llm, option, gro
 
 @pytest.mark.parametrize("kind", ["zamba2", "qwen3_next", "granitemoehybrid"])
 def test_dummy_weights_are_one_model_at_any_split(checkpoint, split_llm, kind, monkeypatch):
-    monkeypatch.setattr("stateline.loading.weights.DUMMY_CHUNK", 1500)
+    monkeypatch.setattr("stateline.loading.loader.DUMMY_CHUNK", 1500)
     llm = split_llm(checkpoint(kind), load_format="dummy", **BUDGET)
     assert_same_as_whole(llm, checkpoint(kind), load_format="dummy")
 

@@ -17,9 +17,9 @@ from stateline.cache.specs import CrossSpec, KVSpec, TileSpec
 from stateline.config.engine import EngineConfig, SpeculativeConfig
 from stateline.distributed import Group, Ranks
 from stateline.layers.weight import weights_of
-from stateline.loading import weights as loading
+from stateline.loading import loader as loading
 from stateline.loading.files import ModelFiles
-from stateline.loading.formats import list_tensors
+from stateline.loading.tensor_files import list_tensors
 from stateline.models import build_model, most_stages
 from stateline.worker.worker import Worker
 from tests.families import families

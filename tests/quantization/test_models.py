@@ -11,7 +11,7 @@ from stateline import ModelLoadError
 from stateline.kernels.interface.fp8 import FP8
 from stateline.layers.matrix import matrices_of
 from stateline.loading.files import ModelFiles
-from stateline.loading.weights import load_weights
+from stateline.loading.loader import load_weights
 from stateline.models import build_model
 from stateline.quantization.declaring import quantise_on_loading
 from tests.checkpoints import edit_config

@@ -39,7 +39,7 @@ def plan(
     if gpu_memory_gib is not None:
         checks.number("--gpu-memory-gib", gpu_memory_gib, low=0, high=2**20, exclude_low=True)
     config = check_arguments(model, engine).engine
-    from stateline.tools.capacity.report import make_plan
+    from stateline.tools.capacity.plan_report import make_plan
 
     report = make_plan(config, gpu_memory_gib)
     if as_json:

@@ -1,1 +1,1 @@
-"""What users ask for, checked: `LLM`'s arguments, the engine's config, and plug-ins' names."""
+"""Settings, checked: `LLM`'s arguments, the engine's config, config.json and plug-ins' names."""

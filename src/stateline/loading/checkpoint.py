@@ -6,8 +6,8 @@ from stateline.console import logger
 from stateline.errors import ModelLoadError
 from stateline.loading.diagnosis import ADAPTER_CONFIG, MERGE_ADAPTER
 from stateline.loading.files import Checkpoint, ModelFiles
-from stateline.loading.formats import StoredTensor, list_tensors
 from stateline.loading.matching import by_declared_name, is_complete
+from stateline.loading.tensor_files import StoredTensor, list_tensors
 from stateline.models import Model
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from stateline.errors import ModelLoadError
 from stateline.layers.weight import Index, weights_of
 from stateline.loading.diagnosis import MERGE_ADAPTER
-from stateline.loading.formats import StoredTensor, bits
+from stateline.loading.tensor_files import StoredTensor, bits
 from stateline.models import Model
 
 EXAMPLES_SHOWN = 4

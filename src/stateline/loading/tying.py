@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stateline.console import logger
 from stateline.layers.decoder import Decoder
-from stateline.loading.formats import StoredTensor
+from stateline.loading.tensor_files import StoredTensor
 from stateline.models.base.model import HEAD, Model
 
 

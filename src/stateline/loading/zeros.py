@@ -14,7 +14,7 @@ from torch import Tensor
 from stateline.errors import ModelLoadError
 from stateline.layers.weight import Index
 from stateline.loading.diagnosis import how_to_replace
-from stateline.loading.formats import StoredTensor, bits
+from stateline.loading.tensor_files import StoredTensor, bits
 from stateline.models import Model
 
 _PROBE = 4  # values at one end of a row; in a dense matrix they are never all zero by chance

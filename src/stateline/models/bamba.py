@@ -1,12 +1,12 @@
 """Bamba: Mamba-2 layers with a few attention layers among them, each followed by an MLP."""
 
+from stateline.config.hf_config import Config
 from stateline.layers.attention import Attention
 from stateline.layers.block import Block
 from stateline.layers.decoder import Decoder
 from stateline.layers.mamba2 import Mamba2Mixer
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
-from stateline.models.base.hf_config import Config
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import (
     embedding_and_head,

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stateline.config.hf_config import Config, divide
 from stateline.kernels import Context, Step
 from stateline.layers.attention import Attention, AttentionConfig
 from stateline.layers.bidirectional import BidirectionalAttention
@@ -16,7 +17,6 @@ from stateline.layers.mlp import MLP
 from stateline.layers.norm import LayerNorm
 from stateline.layers.vocab_parallel import VocabParallelEmbedding
 from stateline.layers.weight import Weight
-from stateline.models.base.hf_config import Config, divide
 from stateline.models.base.model import Blueprint
 from stateline.protocol.worker_messages import EncoderInput
 

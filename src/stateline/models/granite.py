@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from stateline.config.hf_config import Config, config_error
 from stateline.layers.attention import Attention
 from stateline.layers.block import Block
 from stateline.layers.decoder import Decoder
@@ -12,7 +13,6 @@ from stateline.layers.mamba2 import Mamba2Mixer
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.layers.rope import Rope
-from stateline.models.base.hf_config import Config, config_error
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import (
     embedding_and_head,

@@ -1,5 +1,6 @@
 """Jamba: Mamba layers with a few attention layers, and no RoPE. Some of its MLPs are experts."""
 
+from stateline.config.hf_config import Config, config_error
 from stateline.layers.attention import Attention
 from stateline.layers.block import Block
 from stateline.layers.decoder import Decoder
@@ -7,7 +8,6 @@ from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, Routin
 from stateline.layers.mamba1 import Mamba1Config, Mamba1Mixer
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
-from stateline.models.base.hf_config import Config, config_error
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import embedding_and_head, read_attention, require_silu
 from stateline.models.mamba import read_dt_rank

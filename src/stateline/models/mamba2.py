@@ -3,9 +3,9 @@
 import math
 from functools import partial
 
+from stateline.config.hf_config import Config, divide
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from stateline.models.base.backbone import NATIVE_EPS, assemble, assemble_native
-from stateline.models.base.hf_config import Config, divide
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import check_mamba_width, require_silu
 

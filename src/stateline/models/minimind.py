@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 from functools import partial
 
+from stateline.config.hf_config import Config, config_error
 from stateline.layers.attention import Attention
 from stateline.layers.decoder import Decoder
 from stateline.layers.delta_net import DeltaNetConfig, RotaryDeltaNet
 from stateline.layers.norm import RMSNorm
 from stateline.layers.rope import Rope
-from stateline.models.base.hf_config import Config, config_error
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import (
     embedding_and_head,

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from stateline.config.hf_config import Config, config_error, divide
 from stateline.kernels import Step
 from stateline.layers.attention import Attention, AttentionConfig
 from stateline.layers.block import Block
@@ -14,7 +15,6 @@ from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.layers.vision import VisionConfig, VisionTower, tanh_gate
 from stateline.layers.weight import Weight
-from stateline.models.base.hf_config import Config, config_error, divide
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import read_attention, require_silu
 from stateline.models.base.rope_config import ROTATED_SHARE, read_rope

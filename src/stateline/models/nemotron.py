@@ -1,11 +1,11 @@
 """Nemotron-3, Nemotron-4 and Minitron: LayerNorm by 1 + w, squared ReLU, and partial RoPE."""
 
+from stateline.config.hf_config import Config
 from stateline.layers.attention import Attention
 from stateline.layers.block import Block
 from stateline.layers.decoder import Decoder
 from stateline.layers.mlp import MLP
 from stateline.layers.norm import LayerNorm
-from stateline.models.base.hf_config import Config
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import embedding_and_head, read_attention
 from stateline.models.base.rope_config import ROTATED_SHARE, read_rope

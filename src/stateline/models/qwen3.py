@@ -3,10 +3,10 @@
 from dataclasses import replace
 from functools import partial
 
+from stateline.config.hf_config import Config
 from stateline.layers.attention import Attention
 from stateline.layers.decoder import Decoder
 from stateline.layers.norm import RMSNorm
-from stateline.models.base.hf_config import Config
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import embedding_and_head, read_attention, require_silu
 from stateline.models.base.rope_config import ROTATED_SHARE, read_rope

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from torch import nn
 
+from stateline.config.hf_config import Config
 from stateline.layers.experts import ExpertNames
 from stateline.layers.mlp import GatedMLP
-from stateline.models.base.hf_config import Config
 from stateline.models.base.model import Blueprint
 from stateline.models.qwen3_next import Defaults, build_hybrid, read_experts
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from stateline.config.hf_config import Config, config_error, divide
 from stateline.layers.attention import Attention
 from stateline.layers.block import Block
 from stateline.layers.decoder import Decoder
@@ -13,7 +14,6 @@ from stateline.layers.delta_net import DeltaNetConfig, GatedDeltaNet
 from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, Routing
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
-from stateline.models.base.hf_config import Config, config_error, divide
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import (
     embedding_and_head,

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from stateline.config.hf_config import Config, config_error, divide
 from stateline.errors import ModelLoadError
 from stateline.kernels.interface.core import Activation
 from stateline.layers.block import Block
@@ -11,7 +12,6 @@ from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from stateline.layers.norm import RMSNorm
 from stateline.layers.rope import Rope
 from stateline.layers.shared import HybridBlock, SharedBlock, SharedBlockConfig
-from stateline.models.base.hf_config import Config, config_error, divide
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import (
     check_mamba_width,

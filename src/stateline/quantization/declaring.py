@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stateline.layers.matrix import matrices_of
-from stateline.loading.formats import StoredTensor
+from stateline.loading.tensor_files import StoredTensor
 from stateline.models.base.model import Model
 from stateline.quantization.scheme import Scheme
 

@@ -8,7 +8,7 @@ from math import prod
 from torch import Tensor
 
 from stateline.errors import ModelLoadError
-from stateline.loading.formats import StoredScales, StoredTensor
+from stateline.loading.tensor_files import StoredScales, StoredTensor
 from stateline.quantization.scheme import Block, Scheme
 
 _SUFFIXES = ("_scale", "_scale_inv")  # despite its name, the second is multiplied by too

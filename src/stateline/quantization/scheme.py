@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stateline.config.hf_config import Config, config_error
 from stateline.errors import ModelLoadError
-from stateline.models.base.hf_config import Config, config_error
 
 Block = tuple[int, int]  # the rows and the columns that share a scale
 

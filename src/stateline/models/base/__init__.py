@@ -1,1 +1,1 @@
-"""What the models' files share: reading configs, common parts, the registry and sharding."""
+"""What the models' files share: common parts, the registry and sharding."""

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from torch import nn
 
+from stateline.config.hf_config import Config
 from stateline.layers.block import Block
 from stateline.layers.decoder import Decoder
 from stateline.layers.norm import RMSNorm
-from stateline.models.base.hf_config import Config
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import embedding_and_head
 

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Collection, Sequence
 
+from stateline.config.hf_config import Config, Key, config_error, divide
 from stateline.layers.attention import AttentionConfig
 from stateline.layers.mamba2 import Mamba2Config
 from stateline.layers.weight import Weight
-from stateline.models.base.hf_config import Config, Key, config_error, divide
 from stateline.models.base.model import HEAD
 
 # transformers saves these names for the kinds of layer that published configs call otherwise.

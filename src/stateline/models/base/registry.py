@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from stateline.config import plugins
+from stateline.config.hf_config import Config
 from stateline.distributed import ALONE, Ranks
 from stateline.errors import ModelLoadError, StatelineError
 from stateline.layers.optimizations import disabled_optimizations
 from stateline.models import mamba2
-from stateline.models.base.hf_config import Config
 from stateline.models.base.model import Blueprint, Model
 from stateline.models.base.sharding import shard_model
 from stateline.quantization.declaring import as_published

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
+from stateline.config.hf_config import Config, config_error
 from stateline.layers.rope import Rope
-from stateline.models.base.hf_config import Config, config_error
 
 # transformers 5 saves `rope_parameters`. Published files have `rope_scaling` and `rope_theta`.
 SETTINGS = ("rope_scaling", "rope_parameters")

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from stateline.config.arguments import Settings
 from stateline.config.engine import EngineConfig
+from stateline.config.hf_config import Config
 from stateline.console import logger
 from stateline.entrypoints.llm_engine import LLMEngine
 from stateline.executor.uniproc import UniprocExecutor
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.request_state import RequestState
 from stateline.layers.decoder import Decoder
-from stateline.models.base.hf_config import Config
 from stateline.outputs import Logprob, RequestOutput
 from stateline.quantization.scheme import read_scheme
 from stateline.sampling_params import SamplingParams

@@ -11,7 +11,7 @@ from stateline.layers.linear import Linear
 from stateline.layers.matrix import matrices_of
 from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
-from stateline.loading.weights import load_weights
+from stateline.loading.loader import load_weights
 from stateline.models import Model
 from stateline.quantization.declaring import quantise_on_loading
 from stateline.worker.offload import prefetch as offload

@@ -16,8 +16,8 @@ from stateline.layers.weight import Weight, weights_of
 from stateline.loading import zeros
 from stateline.loading.checkpoint import read_checkpoint
 from stateline.loading.files import ModelFiles
-from stateline.loading.formats import StoredScales, StoredTensor
 from stateline.loading.matching import match_tensors
+from stateline.loading.tensor_files import StoredScales, StoredTensor
 from stateline.loading.tying import untie_if_stored_apart
 from stateline.models import Model
 from stateline.quantization import filling

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import typer
 
 from stateline.protocol.worker_messages import ModelFacts
-from stateline.tools.bench.limits import Speeds, computed_limit
+from stateline.tools.bench.roofline import Speeds, computed_limit
 from stateline.tools.bench.workloads import find_workload
 
 RESULTS = Path(__file__).parent / "results"

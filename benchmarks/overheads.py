@@ -20,7 +20,7 @@ import torch
 import typer
 
 from stateline import LLM, SamplingParams
-from stateline.frontend.prompts import read_prompts
+from stateline.frontend.prompts import tokenize_prompts
 from stateline.tools.bench.workloads import Lengths, Stopwatch
 
 app = typer.Typer()
@@ -74,7 +74,7 @@ def step_ms(llm: LLM, waiting: int) -> float:
     engine, ids = llm._engine, range(llm.facts.vocab_size)  # single steps have no public name
     prompts = [{"prompt_token_ids": random.choices(ids, k=16)} for _ in range(64 + waiting)]
     params = SamplingParams(temperature=0, max_tokens=256, ignore_eos=True)
-    engine.submit(engine.inputs.process(read_prompts(prompts, None), params))
+    engine.submit(engine.inputs.process(tokenize_prompts(prompts, None), params))
     samples = []
     for _ in range(100):
         started = time.perf_counter()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from stateline import LLM, InvalidArgumentError, ModelLoadError, SamplingParams
-from stateline.frontend.prompts import read_prompts
+from stateline.frontend.prompts import tokenize_prompts
 from tests.api.text_model import SMALL, write_text_model
 from tests.frontend.tiny_tokenizers import BOS, END_OF_TURN, EOS
 
@@ -213,7 +213,7 @@ def test_tokens_leave_the_engine_singly_only_where_each_is_needed(
 ):
     engine, sizes = llm._engine, []
     (request,) = engine.inputs.process(
-        read_prompts("Hi", engine.tokenizer), forcing(ord("a"), **params)
+        tokenize_prompts("Hi", engine.tokenizer), forcing(ord("a"), **params)
     )
 
     def add_output(choice, update, now, add_output=request.add_output):

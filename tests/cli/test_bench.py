@@ -6,7 +6,7 @@ import pytest
 
 from stateline import StatelineError
 from stateline.protocol.worker_messages import ModelFacts
-from stateline.tools.bench.limits import Speeds, computed_limit
+from stateline.tools.bench.roofline import Speeds, computed_limit
 from stateline.tools.bench.workloads import Lengths, Stopwatch, find_workload
 
 H100 = Speeds(bytes_per_s=3.0e12, flop_per_s=786e12)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stateline import LLM, SamplingParams
-from stateline.frontend.prompts import read_prompts
+from stateline.frontend.prompts import tokenize_prompts
 from tests.oracle import oracle_logprobs
 
 ON_GPU = torch.cuda.is_available()
@@ -51,7 +51,7 @@ def record_steps(llm):
 def submit(llm, prompts, params):
     """Queue prompts for a test that steps the engine itself. Return their sequences' ids."""
     engine = llm._engine
-    requests = engine.inputs.process(read_prompts(prompts, engine.tokenizer), params)
+    requests = engine.inputs.process(tokenize_prompts(prompts, engine.tokenizer), params)
     engine.submit(requests)
     return [sequence_id for request in requests for sequence_id in request.sequence_ids]
 

@@ -9,7 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from transformers import AutoTokenizer
 
-from stateline.grammar.notation import definition
+from stateline.grammar.lark import definition
 from stateline.parsers import TAGS
 from tests.frontend.tiny_tokenizers import EOS, write_byte_tokenizer
 

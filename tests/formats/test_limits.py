@@ -7,7 +7,7 @@ import pytest
 from stateline import SamplingParams
 from stateline.config.structured_outputs import MAX_CHARACTERS, MAX_CHOICES, StructuredOutputsParams
 from stateline.errors import InvalidArgumentError
-from stateline.grammar.notation import MAX_GBNF_RULES, as_lark
+from stateline.grammar.lark import MAX_GBNF_RULES, as_lark
 
 
 def nested(depth):

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 
 from stateline.config.arguments import check_arguments
 from stateline.config.structured_outputs import StructuredOutputsParams
-from stateline.grammar.notation import literal
+from stateline.grammar.lark import literal
 from stateline.parsers import TAGS, TOOL_PARSERS, ReplyParser
 from tests.families import families
 from tests.formats.test_call_grammars import CITY, OSLO, Request, tool, written

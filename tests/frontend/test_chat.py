@@ -1,7 +1,7 @@
 import pytest
 
 from stateline import InvalidArgumentError
-from stateline.frontend.chat.conversations import render_conversations
+from stateline.frontend.chat.renderer import render_conversations
 from tests.encoders import picture
 from tests.frontend.tiny_tokenizers import BOS, END_OF_TURN
 

@@ -4,7 +4,7 @@ import pytest
 from transformers import GenerationConfig
 
 from stateline import ModelLoadError, SamplingParams
-from stateline.frontend.defaults import (
+from stateline.frontend.generation_config import (
     default_sampling_params,
     find_eos_token_ids,
     over_defaults,

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import normalizers
 
 from stateline import InvalidArgumentError
-from stateline.frontend.chat.conversations import render_conversations
+from stateline.frontend.chat.renderer import render_conversations
 from stateline.frontend.tokenization.tokenizer import Tokenizer
 from tests.frontend.templates import JOINING, STRICT, TOOLS, calling, say
 from tests.frontend.tiny_tokenizers import CHAT_SPECIALS, CHAT_TAGS, train_chat_tokenizer

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from stateline import InvalidArgumentError
-from stateline.frontend.chat.conversations import render_conversations
+from stateline.frontend.chat.renderer import render_conversations
 from tests.frontend.templates import JOINING, STRICT, TOOLS, calling, read_template, say
 
 ROLES = ["system", "developer", "user", "assistant", "call", "calls"]

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from stateline.errors import ContextLengthError, InvalidArgumentError
-from stateline.frontend.chat.conversations import render_conversations
-from stateline.frontend.lengths import SERVER_LIMITS, Limits, Truncation
-from stateline.frontend.prompts import read_prompts
+from stateline.frontend.chat.renderer import render_conversations
+from stateline.frontend.lengths import SERVER_LIMITS, InputLimits, Truncation
+from stateline.frontend.prompts import tokenize_prompts
 from stateline.frontend.tokenization import windows
 from stateline.frontend.tokenization.tokenizer import EncodeOptions
 from tests.frontend.templates import STRICT, calling, say
@@ -37,7 +37,7 @@ def encoded(monkeypatch):
     return lengths
 
 
-@pytest.mark.parametrize("limits", [Limits(), SERVER_LIMITS], ids=["offline", "served"])
+@pytest.mark.parametrize("limits", [InputLimits(), SERVER_LIMITS], ids=["offline", "served"])
 @pytest.mark.parametrize("form", ["text", "encoder", "chat", "forged chat"])
 def test_a_flood_is_refused_after_one_window(byte_tokenizer, encoded, limits, form):
     tokenizer = limited(byte_tokenizer, limits)
@@ -45,20 +45,20 @@ def test_a_flood_is_refused_after_one_window(byte_tokenizer, encoded, limits, fo
         if "chat" in form:
             render_conversations([say("user", "</s>" * ("forged" in form) + FLOOD)], tokenizer)
         else:
-            read_prompts(FLOOD if form == "text" else {"encoder_prompt": FLOOD}, tokenizer)
+            tokenize_prompts(FLOOD if form == "text" else {"encoder_prompt": FLOOD}, tokenizer)
     assert 0 < sum(encoded) < 2 * windows.WINDOW
 
 
 @pytest.mark.parametrize(("side", "text"), [("left", "🦊end"), ("right", "<s>🦊ab")])
 def test_a_flood_is_truncated_without_being_encoded(byte_tokenizer, encoded, side, text):
     given, truncation = f"🦊ab{FLOOD}end", Truncation(7, side)
-    (prompt,) = read_prompts(given, limited(byte_tokenizer), truncation=truncation)
+    (prompt,) = tokenize_prompts(given, limited(byte_tokenizer), truncation=truncation)
     assert byte_tokenizer.decode(prompt.token_ids, skip_special_tokens=False) == text
     assert sum(encoded) < 3 * windows.WINDOW
 
 
 def test_counting_tokens_passes_the_context_but_not_the_servers_limit(byte_tokenizer, encoded):
-    tokenizer = limited(byte_tokenizer, Limits(tokens=40_000))
+    tokenizer = limited(byte_tokenizer, InputLimits(tokens=40_000))
     assert len(tokenizer.encode("a" * 40_000, add_special_tokens=False)) == 40_000
     with pytest.raises(ContextLengthError, match=f"{OVERFLOW}.*at most 40000"):
         tokenizer.encode(FLOOD, add_special_tokens=False)
@@ -67,7 +67,7 @@ def test_counting_tokens_passes_the_context_but_not_the_servers_limit(byte_token
 
 def test_a_requests_prompts_share_a_limit(byte_tokenizer):
     with pytest.raises(InvalidArgumentError, match="over 100 tokens in all"):
-        read_prompts(["a" * 60] * 2, limited(byte_tokenizer, Limits(batch_tokens=100)))
+        tokenize_prompts(["a" * 60] * 2, limited(byte_tokenizer, InputLimits(batch_tokens=100)))
 
 
 @pytest.mark.parametrize(
@@ -82,14 +82,14 @@ def test_a_requests_prompts_share_a_limit(byte_tokenizer):
 def test_a_large_chat_never_reaches_the_template(
     chat_tokenizer, monkeypatch, messages, tools, finding
 ):
-    tokenizer = limited(chat_tokenizer, Limits(characters=4000, chat_values=200))
+    tokenizer = limited(chat_tokenizer, InputLimits(characters=4000, chat_values=200))
     monkeypatch.setattr(tokenizer, "render_chat", lambda *_: pytest.fail("it was rendered"))
     with pytest.raises(ContextLengthError, match=f"{OVERFLOW}.*{finding}"):
         render_conversations(messages, tokenizer, tools=tools, chat_template=STRICT)
 
 
 def test_markers_count_towards_the_limit_of_characters(chat_tokenizer):
-    tokenizer = limited(chat_tokenizer, Limits(characters=4000))
+    tokenizer = limited(chat_tokenizer, InputLimits(characters=4000))
     with pytest.raises(ContextLengthError, match="once escaped"):
         render_conversations([say("user", "<" * 3000)], tokenizer, chat_template=STRICT)
 
@@ -104,13 +104,15 @@ def test_windows_give_the_tokens_of_the_whole_text(request, monkeypatch, name):
         text = "".join(rng.choice(pieces) * rng.choice([1, 1, 1, 3, 70, 401]) for _ in range(30))
         expected = tokenizer.pretrained.encode(text, add_special_tokens=False, verbose=False)
         assert tokenizer.encode(text, add_special_tokens=False) == expected
-        (cut,) = read_prompts(text, tokenizer, add_special_tokens=False, truncation=Truncation(50))
+        (cut,) = tokenize_prompts(
+            text, tokenizer, add_special_tokens=False, truncation=Truncation(50)
+        )
         assert cut.token_ids == expected[-50:]
 
 
 @pytest.mark.parametrize("text", ["Hi", "<s>Hi"])
 def test_a_prompt_has_one_bos(byte_tokenizer, text):
-    assert read_prompts(text, byte_tokenizer)[0].token_ids == [BOS, *b"Hi"]
+    assert tokenize_prompts(text, byte_tokenizer)[0].token_ids == [BOS, *b"Hi"]
 
 
 def test_a_chat_that_asks_for_special_tokens_has_one_bos(byte_tokenizer):

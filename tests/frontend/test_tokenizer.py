@@ -3,7 +3,7 @@ import json
 import pytest
 
 from stateline import ModelLoadError
-from stateline.frontend.defaults import find_eos_token_ids
+from stateline.frontend.generation_config import find_eos_token_ids
 from tests.frontend.tiny_tokenizers import (
     BOS,
     END_OF_TURN,

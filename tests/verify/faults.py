@@ -12,7 +12,7 @@ from stateline.config.arguments import check_arguments
 from stateline.kernels import SPAN_OFFSET
 from stateline.kernels.torch import mamba2
 from stateline.kernels.triton import TritonKernels
-from stateline.tools.verify.run import verify
+from stateline.tools.verify.verification import verify
 from stateline.worker.startup import placement
 
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stateline.errors import InvalidArgumentError
-from stateline.tools.verify import run as verification
+from stateline.tools.verify import verification
 from stateline.tools.verify.prompt_file import read_prompt_file
 from tests.api.text_model import write_text_model
 from tests.encoders import picture

@@ -37,8 +37,8 @@ def generate(
 ) -> None:
     """Continue one prompt, and print the new text."""
     llm_engine, params = _start(model, engine, sampling, _GENERATE_TOKENS)
-    from stateline.frontend.chat.conversations import render_conversations
-    from stateline.frontend.prompts import read_prompts
+    from stateline.frontend.chat.renderer import render_conversations
+    from stateline.frontend.prompts import tokenize_prompts
 
     images = [file.read_bytes() for file in image_files or ()]
     if as_chat:
@@ -47,11 +47,8 @@ def generate(
         prompts = render_conversations([message], llm_engine.tokenizer)
     else:
         given = {"prompt": prompt, "multi_modal_data": {"image": images}}
-        (read,) = read_prompts(given, llm_engine.tokenizer)
-        mark = llm_engine.inputs.reader.image_token_id
-        if mark is not None and mark not in read.token_ids:
-            read = read._replace(token_ids=[mark] * len(images) + read.token_ids)
-        prompts = [read]
+        (tokenized,) = tokenize_prompts(given, llm_engine.tokenizer)
+        prompts = [llm_engine.inputs.preprocessor.with_images(tokenized, tokenized.images)]
     (request,) = llm_engine.inputs.process(prompts, params)
     _stream(llm_engine, request)
 
@@ -66,7 +63,7 @@ def chat(
 ) -> None:
     """Talk to a model, a line a message. Ctrl-C interrupts an answer, and Ctrl-D leaves."""
     llm_engine, params = _start(model, engine, sampling, _CHAT_TOKENS)
-    from stateline.frontend.chat.conversations import require_chat_template
+    from stateline.frontend.chat.renderer import require_chat_template
 
     require_chat_template(llm_engine.tokenizer, None)
     opening = [] if system is None else [{"role": "system", "content": system}]
@@ -99,7 +96,7 @@ def _fit(
     llm_engine: "LLMEngine", opening: Messages, messages: Messages
 ) -> tuple[Messages, "Prompt"]:
     """Drop the oldest turns until there is room to answer. The newest message always stays."""
-    from stateline.frontend.chat.conversations import render_conversations
+    from stateline.frontend.chat.renderer import render_conversations
     from stateline.frontend.tokenization.tokenizer import EncodeOptions
 
     limit = llm_engine.facts.max_model_len
@@ -121,7 +118,7 @@ def _start(
     settings = check_arguments(model, engine)
     replace(SamplingParams(max_tokens=None), **sampling)
     from stateline.entrypoints.llm_engine import LLMEngine
-    from stateline.frontend.defaults import over_defaults
+    from stateline.frontend.generation_config import over_defaults
 
     llm_engine = LLMEngine(settings)
     defaults = llm_engine.inputs.default_params()

@@ -55,13 +55,13 @@ def verify(
         from stateline.tools.verify import plot
 
         plot.check_destination(plot_file)
-    from stateline.tools.verify import run
+    from stateline.tools.verify import verification
     from stateline.tools.verify.prompt_file import read_prompt_file
     from stateline.tools.verify.table import print_report
 
     prompts = [*(texts or ()), *(read_prompt_file(prompt_file) if prompt_file else ())]
     images = [file.read_bytes() for file in image_files or ()]
-    report = run.verify(settings, prompts, images, max_tokens=max_tokens, against=others)
+    report = verification.verify(settings, prompts, images, max_tokens=max_tokens, against=others)
     if as_json:
         print(json.dumps(report.as_json(), indent=1))
     else:

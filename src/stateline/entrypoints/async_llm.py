@@ -13,7 +13,7 @@ from stateline.config import checks
 from stateline.config.arguments import check_arguments
 from stateline.entrypoints.async_engine import AsyncEngine
 from stateline.errors import InvalidArgumentError
-from stateline.frontend.prompts import PromptArgument, read_prompts
+from stateline.frontend.prompts import PromptArgument, tokenize_prompts
 from stateline.frontend.request_state import RequestState
 from stateline.frontend.tokenization.tokenizer import require_tokenizer
 from stateline.outputs import Metric, RequestOutput
@@ -97,9 +97,9 @@ class AsyncLLM:
         self.shutdown()
 
     def _prepare(self, prompt: PromptArgument, params: SamplingParams | None) -> RequestState:
-        return self._engine.inputs.process(read_prompts([prompt], self._engine.tokenizer), params)[
-            0
-        ]
+        return self._engine.inputs.process(
+            tokenize_prompts([prompt], self._engine.tokenizer), params
+        )[0]
 
 
 def _snapshot(request: RequestState) -> RequestOutput:

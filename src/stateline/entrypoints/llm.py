@@ -9,8 +9,8 @@ from stateline.config.arguments import FIXED, check_arguments
 from stateline.config.checks import Fixed
 from stateline.console import progress
 from stateline.entrypoints.llm_engine import LLMEngine
-from stateline.frontend.chat.conversations import Conversation, render_conversations
-from stateline.frontend.prompts import Prompt, PromptArgument, read_prompts
+from stateline.frontend.chat.renderer import Conversation, render_conversations
+from stateline.frontend.prompts import Prompt, PromptArgument, tokenize_prompts
 from stateline.frontend.tokenization.tokenizer import require_tokenizer
 from stateline.outputs import Metric, RequestOutput
 from stateline.protocol.worker_messages import ModelFacts
@@ -52,7 +52,7 @@ class LLM:
     @property
     def image_token_id(self) -> int | None:
         """The token that marks an image's place in a prompt. None if the model takes no images."""
-        return self._engine.inputs.reader.image_token_id
+        return self._engine.inputs.preprocessor.image_token_id
 
     def generate(
         self,
@@ -72,7 +72,9 @@ class LLM:
         checks.other_arguments(
             "generate", others, _FIXED_IN_GENERATE, ["sampling_params", "use_tqdm"]
         )
-        return self._run(read_prompts(prompts, self._engine.tokenizer), sampling_params, use_tqdm)
+        return self._run(
+            tokenize_prompts(prompts, self._engine.tokenizer), sampling_params, use_tqdm
+        )
 
     def chat(
         self,

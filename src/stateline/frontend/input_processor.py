@@ -3,13 +3,13 @@
 import itertools
 
 from stateline.config.engine import EngineConfig
-from stateline.frontend.choose_reader import choose_reader
-from stateline.frontend.defaults import (
+from stateline.frontend.generation_config import (
+    apply_hf_overrides,
     default_sampling_params,
     find_eos_token_ids,
-    overridden,
     warn_of_unapplied_settings,
 )
+from stateline.frontend.preprocess import make_preprocessor
 from stateline.frontend.prompts import Prompt, prompt_name
 from stateline.frontend.request_state import RequestState
 from stateline.frontend.tokenization.tokenizer import Tokenizer
@@ -35,9 +35,9 @@ class InputProcessor:
     ) -> None:
         self._tokenizer, self._facts = tokenizer, facts
         self.generation_config = files.generation_config
-        self.reader = choose_reader(config, files, facts)
+        self.preprocessor = make_preprocessor(config, files, facts)
         if tokenizer:
-            tokenizer.context_length = self.reader.context_length
+            tokenizer.context_length = self.preprocessor.context_length
         warn_of_unapplied_settings(
             files.generation_config, files.config, facts.max_model_len, tokenizer
         )
@@ -60,7 +60,7 @@ class InputProcessor:
             params = self.default_params()
         checked = check_params(params, len(prompts), self._facts, self._tokenizer)
         prompts = [
-            self.reader.read(prompt_name(index, len(prompts)), prompt)
+            self.preprocessor.preprocess(prompt_name(index, len(prompts)), prompt)
             for index, prompt in enumerate(prompts)
         ]
         return [
@@ -101,5 +101,5 @@ class InputProcessor:
 def eos_token_ids(
     config: EngineConfig, files: ModelFiles, tokenizer: Tokenizer | None, vocab_size: int
 ) -> frozenset[int]:
-    configs = [overridden(files.config, config.hf_overrides), files.generation_config]
+    configs = [apply_hf_overrides(files.config, config.hf_overrides), files.generation_config]
     return find_eos_token_ids(configs, tokenizer, vocab_size)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from stateline.errors import ContextLengthError
 
 
-class Limits(NamedTuple):
+class InputLimits(NamedTuple):
     """Bounds the work that one request can cause, whatever the model's context length."""
 
     characters: int = sys.maxsize  # in a prompt's text
@@ -15,7 +15,7 @@ class Limits(NamedTuple):
     chat_values: int = sys.maxsize  # JSON values in a chat; and special tokens that it spells out
 
 
-SERVER_LIMITS = Limits(characters=2**23, tokens=2**21, batch_tokens=2**22, chat_values=2**18)
+SERVER_LIMITS = InputLimits(characters=2**23, tokens=2**21, batch_tokens=2**22, chat_values=2**18)
 
 
 class Truncation(NamedTuple):

@@ -23,7 +23,7 @@ class Prompt(NamedTuple):
     text: str | None
     token_ids: list[int]
     images: tuple[object, ...] = ()  # as given: they are decoded once they have been counted
-    source: "Prompt | None" = None  # an encoder's prompt, beside which this is the decoder's
+    encoder_prompt: "Prompt | None" = None  # if set, the other fields are the decoder's
     encoder_inputs: tuple[EncoderInput, ...] = ()  # a reader fills these in
     cache_salt: str | None = None  # only prompts with the same one share anything
     boundaries: tuple[int, ...] = ()  # positions up to which later prompts will likely agree
@@ -32,7 +32,7 @@ class Prompt(NamedTuple):
     think_block: ThinkBlock | None = None  # set if a reasoning parser will read the output
 
 
-def read_prompts(
+def tokenize_prompts(
     prompts: object,
     tokenizer: Tokenizer | None,
     *,
@@ -85,12 +85,14 @@ def _read_prompt(
         return _read_part(name, prompt, tokenizer, options)
     _refuse_other_keys(prompt, _TWO_PART_KEYS)
     options = options._replace(add_special_tokens=True)
-    source = _read_part(name, prompt["encoder_prompt"], tokenizer, options)
+    encoder = _read_part(name, prompt["encoder_prompt"], tokenizer, options)
     if (begun := prompt.get("decoder_prompt")) is None:
-        return Prompt(None, [], source=source)
+        return Prompt(None, [], encoder_prompt=encoder)
     # The tokenizer would end the text with an EOS, and it is to be continued.
     options = EncodeOptions(add_special_tokens=False)
-    return _read_part(f"{name}'s decoder_prompt", begun, tokenizer, options)._replace(source=source)
+    return _read_part(f"{name}'s decoder_prompt", begun, tokenizer, options)._replace(
+        encoder_prompt=encoder
+    )
 
 
 def _read_part(

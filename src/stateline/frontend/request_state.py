@@ -4,7 +4,6 @@ import time
 
 from stateline.frontend.detokenizer import Detokenizer, special_tokens_in_stops
 from stateline.frontend.prompts import Prompt
-from stateline.frontend.tokenization.token_bytes import token_bytes, token_text
 from stateline.frontend.tokenization.tokenizer import Tokenizer
 from stateline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from stateline.protocol.engine_messages import EngineOutput
@@ -39,8 +38,10 @@ class RequestState:
                 for index in range(params.n)
             ],
             metrics=RequestMetrics(arrival_time=time.time()),
-            encoder_prompt=prompt.source.text if prompt.source else None,
-            encoder_prompt_token_ids=prompt.source.token_ids if prompt.source else None,
+            encoder_prompt=prompt.encoder_prompt.text if prompt.encoder_prompt else None,
+            encoder_prompt_token_ids=prompt.encoder_prompt.token_ids
+            if prompt.encoder_prompt
+            else None,
         )
 
     def add_output(self, choice: int, new: EngineOutput, now: float) -> bool:
@@ -82,7 +83,7 @@ class RequestState:
         return detokenizer.reasoning_tokens if detokenizer else 0
 
     def token_bytes(self, token_id: int) -> bytes | None:
-        return token_bytes(self._tokenizer, token_id) if self._tokenizer else None
+        return self._tokenizer.token_bytes(token_id) if self._tokenizer else None
 
     def _detokenize(self, choice: int, new: EngineOutput) -> tuple[int, str | None]:
         """Return how many of the new tokens count, and the stop string that they complete."""
@@ -98,7 +99,7 @@ class RequestState:
 
     def _logprobs(self, scores: TokenLogprobs) -> dict[int, Logprob]:
         def entry(token_id: int, logprob: float, rank: int) -> Logprob:
-            text = None if self._tokenizer is None else token_text(self._tokenizer, token_id)
+            text = self._tokenizer.escaped_token_text(token_id) if self._tokenizer else None
             return Logprob(logprob, rank, text)
 
         # Clients take the first key for the token that was chosen. A tie leaves its rank alone.

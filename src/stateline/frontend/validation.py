@@ -7,7 +7,7 @@ from stateline.config import checks
 from stateline.errors import InvalidArgumentError
 from stateline.frontend.lengths import too_long
 from stateline.frontend.tokenization.tokenizer import Tokenizer, require_tokenizer
-from stateline.grammar.notation import as_lark
+from stateline.grammar.lark import as_lark
 from stateline.protocol.worker_messages import ModelFacts
 from stateline.sampling_params import WHOLE_VOCABULARY, SamplingParams
 

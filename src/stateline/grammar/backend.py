@@ -2,7 +2,7 @@
 
 from llguidance import LLMatcher
 
-from stateline.grammar.compiler import Compiler
+from stateline.grammar.compiler import GrammarCompiler
 from stateline.grammar.masks import Constraint, Masker
 from stateline.grammar.thinking_budget import ThinkingBudget
 from stateline.protocol.vocabulary import Vocabulary
@@ -12,7 +12,7 @@ class GrammarBackend:
     """The compiler and the maker of bitmasks, for one tokenizer."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
-        self.compiler = Compiler(vocabulary, vocab_size)
+        self.compiler = GrammarCompiler(vocabulary, vocab_size)
         self.masker = Masker(self.compiler.tokenizer.vocab_size)
 
     def constraint(

@@ -22,7 +22,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.errors import InvalidArgumentError
-from stateline.grammar.notation import definition
+from stateline.grammar.lark import definition
 from stateline.grammar.trial import MEMORY_BYTES
 from stateline.protocol.vocabulary import Vocabulary
 
@@ -50,7 +50,7 @@ class _Task:
     compilation: Compilation = field(compare=False)
 
 
-class Compiler:
+class GrammarCompiler:
     """Turns grammars into matchers for one tokenizer."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:

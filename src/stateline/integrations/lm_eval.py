@@ -11,9 +11,9 @@ from stateline.config.arguments import check_arguments
 from stateline.console import logger, progress
 from stateline.entrypoints.llm_engine import LLMEngine
 from stateline.errors import GenerationError, InvalidArgumentError, StatelineError
-from stateline.frontend.chat.conversations import render_conversations
+from stateline.frontend.chat.renderer import render_conversations
+from stateline.frontend.preprocess import EncoderDecoderPreprocessor
 from stateline.frontend.prompts import Prompt
-from stateline.frontend.readers import SourceReader
 from stateline.frontend.tokenization.tokenizer import EncodeOptions, require_tokenizer
 from stateline.outputs import RequestOutput
 from stateline.sampling_params import SamplingParams
@@ -81,7 +81,9 @@ class StatelineLM(TemplateLM):
             think_end_token = self._tokenizer.token_text(think_end_token)
         self._think_end_token = think_end_token
         self.backend = (
-            "seq2seq" if isinstance(self._engine.inputs.reader, SourceReader) else "causal"
+            "seq2seq"
+            if isinstance(self._engine.inputs.preprocessor, EncoderDecoderPreprocessor)
+            else "causal"
         )
         # A scored prompt has its last token too, and the engine wants room for one more.
         limit = self._engine.facts.max_model_len
@@ -179,8 +181,10 @@ class StatelineLM(TemplateLM):
         return scores
 
     def _scored_prompt(self, context: list[int], ending: list[int]) -> Prompt:
-        if isinstance(reader := self._engine.inputs.reader, SourceReader):
-            return Prompt(None, reader.start + ending, source=Prompt(None, context))
+        if isinstance(preprocessor := self._engine.inputs.preprocessor, EncoderDecoderPreprocessor):
+            return Prompt(
+                None, preprocessor.decoder_start + ending, encoder_prompt=Prompt(None, context)
+            )
         # The context isn't scored, so the choices that share it can reuse it.
         return Prompt(None, context + ending, first_scored=len(context))
 

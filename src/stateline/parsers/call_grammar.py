@@ -10,11 +10,11 @@ from stateline.config.structured_outputs import (
     ThinkBlock,
 )
 from stateline.errors import InvalidArgumentError
-from stateline.grammar.composition import Definitions, Flattener, Schema
-from stateline.grammar.notation import embedded, embedded_schema, literal, schema_of
-from stateline.parsers import formats
-from stateline.parsers.formats import Format
-from stateline.parsers.rules import Rules, either, tag
+from stateline.grammar.flatten_schema import Definitions, Flattener, Schema
+from stateline.grammar.lark import embedded, embedded_schema, literal, schema_of
+from stateline.parsers import tool_formats
+from stateline.parsers.lark_rules import LarkRules, either, tag
+from stateline.parsers.tool_formats import ToolFormat
 from stateline.parsers.tools import Tools
 from stateline.parsers.xml_grammar import parameters_rule
 
@@ -33,7 +33,7 @@ LOOSE_KEY: GAP "," GAP ("\"arguments\"" | "\"parameters\"") GAP ":"
 
 
 def call_form(
-    form: Format | None,
+    form: ToolFormat | None,
     tools: Tools,
     answer: StructuredOutputsParams | None,
     block: ThinkBlock | None,
@@ -47,7 +47,7 @@ def call_form(
         raise InvalidArgumentError("A tool's schema is nested too deeply.") from None
     except TypeError as error:
         raise InvalidArgumentError(f"A tool's schema can't be written as JSON: {error}.") from None
-    return StructuredOutputsParams(grammar=grammar, tags=formats.TAGS)
+    return StructuredOutputsParams(grammar=grammar, tags=tool_formats.TAGS)
 
 
 def _parameters(tools: Tools) -> dict[str, Schema]:
@@ -89,12 +89,12 @@ class _CallGrammar:
     then a call without the tag. A lazy rule ends free text as soon as it matches.
     """
 
-    def __init__(self, form: Format, tools: Tools) -> None:
-        self._form, self._tools, self._rules = form, tools, Rules()
+    def __init__(self, form: ToolFormat, tools: Tools) -> None:
+        self._form, self._tools, self._rules = form, tools, LarkRules()
 
     def write(self, answer: StructuredOutputsParams | None, block: ThinkBlock | None) -> str:
         rules, form = self._rules, self._form
-        if form is formats.XML:
+        if form is tool_formats.XML:
             self._define_xml_calls()
         else:
             self._define_json_calls()
@@ -139,7 +139,7 @@ class _CallGrammar:
             rules.define("after_call", "BREAK?")
 
     def _define_calls_or(self, answer: StructuredOutputsParams | None) -> None:
-        rules, is_llama = self._rules, self._form is formats.LLAMA
+        rules, is_llama = self._rules, self._form is tool_formats.LLAMA
         tagged = f"{tag(self._form.tag)} SPACE? body after_call"
         another = '"; " body after_call' if is_llama else f"BREAK? {tagged}"
         rules.define("after_call", f"BREAK? | {another}" if self._tools.parallel else "BREAK?")
@@ -167,22 +167,22 @@ class _CallGrammar:
 
     def _define_json_calls(self) -> None:
         rules, form = self._rules, self._form
-        key = "parameters" if form is formats.LLAMA else "arguments"
+        key = "parameters" if form is tool_formats.LLAMA else "arguments"
         calls, untagged, named = [], [], []
         for name, schema in _parameters(self._tools).items():
             arguments, quoted = rules.json(schema, schema), literal(name)
             calls.append(f'NAME {literal(quoted)} /, ?"{key}": ?/ {arguments} "}}"')
             opening = rules.lazy(f"ANY LOOSE_NAME {literal(quoted)} LOOSE_KEY")
             untagged.append(f'{opening} SPACE? {arguments} SPACE? "}}"')
-            if formats.MISTRAL_NAME.fullmatch(name):
+            if tool_formats.MISTRAL_NAME.fullmatch(name):
                 named.append(f"{quoted} call_id? {tag('[ARGS]')} {arguments}")
         rules.define("call", either(calls))
         rules.define("untagged", either(untagged))
-        if form is formats.MISTRAL:  # older models write a list, and newer ones a name
+        if form is tool_formats.MISTRAL:  # older models write a list, and newer ones a name
             listed = '"[" call (/, ?/ call)* "]"' if self._tools.parallel else '"[" call "]"'
             rules.define("call_id", f"{tag('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/")
             rules.define("body", either([listed, *named]))
-        elif form is formats.HERMES:
+        elif form is tool_formats.HERMES:
             rules.define("body", f'call "\\n"? {tag("</tool_call>")}')
         else:
             rules.define("body", "call")

@@ -7,9 +7,9 @@ import json
 import re
 from collections.abc import Callable
 
-from stateline.parsers.reader import Reader, Reading, Sink
+from stateline.parsers.deltas import DeltaWriter
+from stateline.parsers.scanner import Scan, Scanner, Sink
 from stateline.parsers.tools import Tools
-from stateline.parsers.writer import Writer
 
 _IN_STRING = re.compile(r"""[^"'\\\x00-\x1f]*""")
 _PUNCTUATION = re.compile(r"""[^"'{}<,\w]*""")
@@ -19,12 +19,12 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 _STRING_KEYS = ("name", "id", "type", *_ARGUMENT_KEYS)
 
 
-def read_call(reader: Reader, writer: Writer, accepts: Callable[[str], bool]) -> Reading[bool]:
+def read_call(scanner: Scanner, writer: DeltaWriter, accepts: Callable[[str], bool]) -> Scan[bool]:
     """Read {"name": ..., "arguments": {...}}, and return whether it was whole.
 
     An object with a name that `accepts` turns down is no call.
     """
-    if not (yield from reader.accept_after_space("{")):
+    if not (yield from scanner.accept_after_space("{")):
         return False
     members: dict[str, str] = {}
 
@@ -32,132 +32,132 @@ def read_call(reader: Reader, writer: Writer, accepts: Callable[[str], bool]) ->
         name = members.get("name")
         if not (name and accepts(name)):
             return False
-        reader.claim()
+        scanner.claim()
         writer.begin_call(name)
         return True
 
     begun = False
     while True:
-        key = yield from _read_string(reader)
-        if key not in _STRING_KEYS or not (yield from reader.accept_after_space(":")):
+        key = yield from _read_string(scanner)
+        if key not in _STRING_KEYS or not (yield from scanner.accept_after_space(":")):
             return False
         key = "arguments" if key in _ARGUMENT_KEYS else key
         if key in members:
             return False
-        yield from reader.skip_space()
-        if key == "arguments" and (yield from reader.sees("{")):
+        yield from scanner.skip_space()
+        if key == "arguments" and (yield from scanner.sees("{")):
             begun = begin()
             # Arguments that come before the name have to wait for it.
-            value = yield from read_object(reader, writer.arguments if begun else None)
-        elif key == "arguments" and (yield from reader.accept("null")):
+            value = yield from read_object(scanner, writer.arguments if begun else None)
+        elif key == "arguments" and (yield from scanner.accept("null")):
             value = "{}"
         else:
-            value = yield from _read_string(reader)
+            value = yield from _read_string(scanner)
         if value is None:
             return False
         members[key] = value
-        if not (yield from reader.accept_after_space(",")):
+        if not (yield from scanner.accept_after_space(",")):
             break
 
     # Models forget the last brace. Arguments that are whole need none.
-    if not ((yield from reader.accept("}")) or begun):
+    if not ((yield from scanner.accept("}")) or begun):
         return False
     if not begun:
         if not begin():
             return False
         writer.arguments(members.get("arguments") or "{}")
-    reader.claim()
+    scanner.claim()
     return True
 
 
-def read_untagged_call(reader: Reader, writer: Writer, tools: Tools) -> Reading[bool]:
+def read_untagged_call(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[bool]:
     """Read a call that no tag announces. Only its exact start tells it from other JSON."""
-    if not (yield from _accept_all(reader, "{")):
+    if not (yield from _accept_all(scanner, "{")):
         return False
-    if (yield from _accept_all(reader, '"type"')) and not (
-        yield from _accept_all(reader, ":", '"function"', ",")
+    if (yield from _accept_all(scanner, '"type"')) and not (
+        yield from _accept_all(scanner, ":", '"function"', ",")
     ):
         return False
-    if not (yield from _accept_all(reader, '"name"', ":", '"')):
+    if not (yield from _accept_all(scanner, '"name"', ":", '"')):
         return False
-    name = yield from reader.span(_IN_STRING)
-    if name not in tools.schemas or not (yield from reader.accept('"')):
+    name = yield from scanner.span(_IN_STRING)
+    if name not in tools.schemas or not (yield from scanner.accept('"')):
         return False
-    if not (yield from _accept_all(reader, ",", '"')):
+    if not (yield from _accept_all(scanner, ",", '"')):
         return False
-    if (yield from reader.span(_IN_STRING)) not in _ARGUMENT_KEYS:
+    if (yield from scanner.span(_IN_STRING)) not in _ARGUMENT_KEYS:
         return False
-    if not ((yield from reader.accept('"')) and (yield from _accept_all(reader, ":"))):
+    if not ((yield from scanner.accept('"')) and (yield from _accept_all(scanner, ":"))):
         return False
-    if not (yield from read_arguments(name, reader, writer)):
+    if not (yield from read_arguments(name, scanner, writer)):
         return False
-    yield from reader.accept_after_space("}")
-    reader.claim()
+    yield from scanner.accept_after_space("}")
+    scanner.claim()
     return True
 
 
-def read_arguments(name: str, reader: Reader, writer: Writer) -> Reading[bool]:
+def read_arguments(name: str, scanner: Scanner, writer: DeltaWriter) -> Scan[bool]:
     """Begin a call if an object comes next, and return whether it was whole."""
-    yield from reader.skip_space()
-    if not (yield from reader.sees("{")):
+    yield from scanner.skip_space()
+    if not (yield from scanner.sees("{")):
         return False
-    reader.claim()
+    scanner.claim()
     writer.begin_call(name)
-    return (yield from read_object(reader, writer.arguments)) is not None
+    return (yield from read_object(scanner, writer.arguments)) is not None
 
 
-def read_list(reader: Reader, read_item: Callable[[], Reading[bool]]) -> Reading[None]:
-    if not (yield from reader.accept_after_space("[")):
+def read_list(scanner: Scanner, read_item: Callable[[], Scan[bool]]) -> Scan[None]:
+    if not (yield from scanner.accept_after_space("[")):
         return
     while (yield from read_item()):
-        if not (yield from reader.accept_after_space(",")):
-            yield from reader.accept("]")
-            reader.claim()
+        if not (yield from scanner.accept_after_space(",")):
+            yield from scanner.accept("]")
+            scanner.claim()
             return
 
 
-def read_object(reader: Reader, sink: Sink | None) -> Reading[str | None]:
+def read_object(scanner: Scanner, sink: Sink | None) -> Scan[str | None]:
     """Read from a brace to its partner. Return it as JSON, or None if it breaks off."""
     pieces, depth = [], 0
 
     def write(text: str) -> None:
         pieces.append(text)
         if sink:
-            reader.claim()
+            scanner.claim()
             sink(text)
 
     while True:
-        write((yield from reader.span(_PUNCTUATION)))
-        character = yield from reader.peek()
+        write((yield from scanner.span(_PUNCTUATION)))
+        character = yield from scanner.peek()
         if character in ("", "<"):  # a closing tag ends a call that lacks a brace
             return None
         if character in "\"'":
-            yield from _read_quoted(reader, write)
+            yield from _read_quoted(scanner, write)
         elif character == ",":
-            comma = (yield from reader.take()) + (yield from reader.skip_space())
-            write(comma[1:] if (yield from reader.sees("}", "]")) else comma)
+            comma = (yield from scanner.take()) + (yield from scanner.skip_space())
+            write(comma[1:] if (yield from scanner.sees("}", "]")) else comma)
         elif character in "{}":
-            write((yield from reader.take()))
+            write((yield from scanner.take()))
             if not (depth := depth + (1 if character == "{" else -1)):
                 return "".join(pieces)
         else:
-            word = yield from reader.span(_WORD)
+            word = yield from scanner.span(_WORD)
             write(_PYTHON_WORDS.get(word, word))
 
 
-def _accept_all(reader: Reader, *literals: str) -> Reading[bool]:
+def _accept_all(scanner: Scanner, *literals: str) -> Scan[bool]:
     for literal in literals:
-        if not (yield from reader.accept_after_space(literal)):
+        if not (yield from scanner.accept_after_space(literal)):
             return False
     return True
 
 
-def _read_string(reader: Reader) -> Reading[str | None]:
-    yield from reader.skip_space()
-    if not (yield from reader.sees('"', "'")):
+def _read_string(scanner: Scanner) -> Scan[str | None]:
+    yield from scanner.skip_space()
+    if not (yield from scanner.sees('"', "'")):
         return None
     pieces: list[str] = []
-    yield from _read_quoted(reader, pieces.append)
+    yield from _read_quoted(scanner, pieces.append)
     try:
         value = json.loads("".join(pieces))
         value.encode()  # an escape can name half a character, which no client could be sent
@@ -166,21 +166,21 @@ def _read_string(reader: Reader) -> Reading[str | None]:
     return value
 
 
-def _read_quoted(reader: Reader, write: Sink) -> Reading[None]:
+def _read_quoted(scanner: Scanner, write: Sink) -> Scan[None]:
     """Read a string in either kind of quotes, and write it with JSON's quotes and escapes."""
-    quote = yield from reader.take()
+    quote = yield from scanner.take()
     write('"')
     while True:
-        yield from reader.span(_IN_STRING, write)
-        character = yield from reader.take()
+        yield from scanner.span(_IN_STRING, write)
+        character = yield from scanner.take()
         if character in (quote, ""):
             write('"' if character else "")
             return
         if character != "\\":
             write(json.dumps(character)[1:-1])
-        elif (yield from reader.accept("'")):
+        elif (yield from scanner.accept("'")):
             write("'")
-        elif (yield from reader.peek()) in '"\\/bfnrtu':
-            write("\\" + (yield from reader.take()))
+        elif (yield from scanner.peek()) in '"\\/bfnrtu':
+            write("\\" + (yield from scanner.take()))
         else:
             write("\\\\")  # it escapes nothing, as in a regex's \d

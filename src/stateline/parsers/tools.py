@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from stateline.config import checks
 from stateline.errors import InvalidArgumentError
-from stateline.grammar.composition import Flattener, Schema
+from stateline.grammar.flatten_schema import Flattener, Schema
 
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 _STEPS_PER_CALL = 50_000  # few, since a stream is parsed on the server's event loop

@@ -7,10 +7,10 @@ follows it continues the call.
 import json
 import re
 
-from stateline.parsers.reader import Reader, Reading, Sink
+from stateline.parsers.deltas import DeltaWriter
+from stateline.parsers.scanner import Scan, Scanner, Sink
 from stateline.parsers.tools import Parameters, Tools
-from stateline.parsers.values import is_free_text, typed_value
-from stateline.parsers.writer import Writer
+from stateline.parsers.xml_values import is_free_text, typed_value
 
 NAME = re.compile(r"[^<>\n]*")
 # The line break before a tag is no part of the value.
@@ -18,93 +18,95 @@ _VALUE_ENDS = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>
 _AFTER_FUNCTION = ("</tool_call>", "<tool_call>", "<function=")
 
 
-def read_function(reader: Reader, writer: Writer, tools: Tools) -> Reading[bool]:
+def read_function(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[bool]:
     """Return whether the call was whole. If not, its arguments are left as unfinished JSON."""
-    name = yield from _read_tag(reader, "<function=")
+    name = yield from _read_tag(scanner, "<function=")
     if not (name and tools.accepts(name)):
         return False
-    reader.claim()
+    scanner.claim()
     writer.begin_call(name)
     writer.arguments("{")
     parameters = Parameters(tools.schemas.get(name, {}))
     is_closed = True
     while True:
-        yield from reader.skip_space()
-        if (yield from reader.accept("</function>")) or (yield from reader.sees(*_AFTER_FUNCTION)):
+        yield from scanner.skip_space()
+        if (yield from scanner.accept("</function>")) or (
+            yield from scanner.sees(*_AFTER_FUNCTION)
+        ):
             break
-        if is_closed and not (yield from reader.peek()) and reader.finish_reason == "stop":
+        if is_closed and not (yield from scanner.peek()) and scanner.finish_reason == "stop":
             break  # the model ended its turn without the last tags
-        if not (key := (yield from _read_tag(reader, "<parameter="))):
+        if not (key := (yield from _read_tag(scanner, "<parameter="))):
             return False
-        reader.claim()
+        scanner.claim()
         writer.arguments(f"{', ' if parameters.given else ''}{_as_json(key)}: ")
         parameters.given.add(key)
-        is_closed = yield from _read_value(reader, writer, parameters, key, tools.constrained)
-    reader.claim()
+        is_closed = yield from _read_value(scanner, writer, parameters, key, tools.constrained)
+    scanner.claim()
     writer.arguments("}")
     return True
 
 
-def _read_tag(reader: Reader, opening: str) -> Reading[str | None]:
-    if not (yield from reader.accept_after_space(opening)):
+def _read_tag(scanner: Scanner, opening: str) -> Scan[str | None]:
+    if not (yield from scanner.accept_after_space(opening)):
         return None
-    name = (yield from reader.span(NAME)).strip()
-    return name if (yield from reader.accept(">")) else None
+    name = (yield from scanner.span(NAME)).strip()
+    return name if (yield from scanner.accept(">")) else None
 
 
 def _read_value(
-    reader: Reader, writer: Writer, parameters: Parameters, key: str, constrained: bool
-) -> Reading[bool]:
+    scanner: Scanner, writer: DeltaWriter, parameters: Parameters, key: str, constrained: bool
+) -> Scan[bool]:
     """Return whether the value was whole."""
     alternatives = parameters.alternatives(key)
     if is_free_text(alternatives):  # it may be a whole file, so it is passed on as it comes
         writer.arguments('"')
         is_whole = yield from _read_text(
-            reader, lambda text: writer.arguments(_as_json(text)[1:-1]), parameters, constrained
+            scanner, lambda text: writer.arguments(_as_json(text)[1:-1]), parameters, constrained
         )
         writer.arguments('"' if is_whole else "")
     else:
         pieces: list[str] = []
-        is_whole = yield from _read_text(reader, pieces.append, parameters, constrained)
+        is_whole = yield from _read_text(scanner, pieces.append, parameters, constrained)
         value = typed_value("".join(pieces), alternatives)
         parameters.narrow(key, value)
         writer.arguments(_as_json(value))
-    yield from reader.accept_after_space("</parameter>")
-    reader.claim()
+    yield from scanner.accept_after_space("</parameter>")
+    scanner.claim()
     return is_whole
 
 
 def _read_text(
-    reader: Reader, sink: Sink, parameters: Parameters, constrained: bool
-) -> Reading[bool]:
+    scanner: Scanner, sink: Sink, parameters: Parameters, constrained: bool
+) -> Scan[bool]:
     """Pass on a value's text, up to the tag that ends it. Return False if the reply ends first."""
-    is_block = yield from reader.accept("\n")
+    is_block = yield from scanner.accept("\n")
     if is_block and constrained:  # the grammar ends it at the first closing tag that begins a line
-        return (yield from reader.sees("</parameter>")) or (
-            yield from reader.until(("\n</parameter>",), sink)
+        return (yield from scanner.sees("</parameter>")) or (
+            yield from scanner.until(("\n</parameter>",), sink)
         )
-    while (yield from reader.until(_VALUE_ENDS, sink)):
-        if (yield from reader.look_ahead(_ends_value(reader, parameters, is_block))):
+    while (yield from scanner.until(_VALUE_ENDS, sink)):
+        if (yield from scanner.look_ahead(_ends_value(scanner, parameters, is_block))):
             return True
-        yield from reader.take(sink)
+        yield from scanner.take(sink)
     return False
 
 
-def _ends_value(reader: Reader, parameters: Parameters, is_block: bool) -> Reading[bool]:
+def _ends_value(scanner: Scanner, parameters: Parameters, is_block: bool) -> Scan[bool]:
     """Whether the tag that comes next is markup. A block is a value on lines of its own."""
-    begins_line = yield from reader.accept("\n")
-    closes = yield from reader.accept("</parameter>")
+    begins_line = yield from scanner.accept("\n")
+    closes = yield from scanner.accept("</parameter>")
     is_in_place = closes and (begins_line or not is_block)
-    yield from reader.skip_space()
-    if (yield from reader.sees("<parameter=")):
-        key = yield from _read_tag(reader, "<parameter=")
+    yield from scanner.skip_space()
+    if (yield from scanner.sees("<parameter=")):
+        key = yield from _read_tag(scanner, "<parameter=")
         return is_in_place or bool(key and parameters.awaits(key))
-    if (yield from reader.accept("</function>")) and is_in_place:
+    if (yield from scanner.accept("</function>")) and is_in_place:
         return True
-    if (yield from reader.accept_after_space("</tool_call>")) and is_in_place:
+    if (yield from scanner.accept_after_space("</tool_call>")) and is_in_place:
         return True
-    yield from reader.skip_space()
-    return not (yield from reader.peek()) or (yield from reader.sees(*_AFTER_FUNCTION[1:]))
+    yield from scanner.skip_space()
+    return not (yield from scanner.peek()) or (yield from scanner.sees(*_AFTER_FUNCTION[1:]))
 
 
 def _as_json(value: object) -> str:

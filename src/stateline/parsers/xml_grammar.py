@@ -3,11 +3,10 @@
 import json
 
 from stateline.errors import InvalidArgumentError
-from stateline.grammar.composition import Schema, types_of
-from stateline.grammar.keywords import listed_properties
-from stateline.grammar.notation import literal, regex
-from stateline.grammar.patterns import as_whole_match
-from stateline.parsers.rules import Rules, either
+from stateline.grammar.flatten_schema import Schema, types_of
+from stateline.grammar.lark import literal, regex
+from stateline.grammar.rewrite_schema import as_whole_match, listed_properties
+from stateline.parsers.lark_rules import LarkRules, either
 from stateline.parsers.xml_calls import NAME
 
 _END = literal("\n</parameter>")
@@ -37,7 +36,7 @@ _FORMATS = {
 }
 
 
-def parameters_rule(rules: Rules, name: str, schema: Schema) -> str:
+def parameters_rule(rules: LarkRules, name: str, schema: Schema) -> str:
     """Return the rule for all of a call from its name to </function>."""
     variants = [
         _variant(rules, each, schema) for each in rules.flattener.alternatives(schema, schema)
@@ -47,7 +46,7 @@ def parameters_rule(rules: Rules, name: str, schema: Schema) -> str:
     return f"{_rest_of_tag(name)} {either(map(rules.add, possible))}"
 
 
-def _variant(rules: Rules, plain: Schema, root: Schema) -> str | None:
+def _variant(rules: LarkRules, plain: Schema, root: Schema) -> str | None:
     """Return the parameters in the schema's order, or None if no arguments fit."""
     if "propertyNames" in plain:
         names = rules.flattener.alternatives(plain["propertyNames"], root)
@@ -83,7 +82,7 @@ def _rest_of_tag(name: str) -> str:
     return literal(f"{name}>\n")
 
 
-def _value(rules: Rules, schema: object, root: Schema) -> str | None:
+def _value(rules: LarkRules, schema: object, root: Schema) -> str | None:
     """Return the rule for a value and its closing tag, or None if no value fits."""
     words: list[object] = []
     texts, in_json = [], []

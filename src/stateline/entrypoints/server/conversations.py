@@ -2,7 +2,7 @@
 
 from stateline.entrypoints.server.bodies import Conversation, Tokenize
 from stateline.errors import InvalidArgumentError
-from stateline.frontend.chat.conversations import render_conversations
+from stateline.frontend.chat.renderer import render_conversations
 from stateline.frontend.prompts import Prompt, Truncation
 from stateline.frontend.tokenization.tokenizer import EncodeOptions, Tokenizer, require_tokenizer
 

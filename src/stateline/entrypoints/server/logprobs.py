@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from stateline.entrypoints.server.bodies import Chat, Completion, Object
 from stateline.frontend.request_state import RequestState
-from stateline.frontend.tokenization.token_bytes import token_text
 from stateline.frontend.tokenization.tokenizer import Tokenizer
 from stateline.outputs import Logprob
 
@@ -50,7 +49,7 @@ class CompletionLogprobs:
         if with_prompt:
             output = self._job.output
             first_id = output.prompt_token_ids[0]
-            first_text = token_text(self._tokenizer, first_id) if self._tokenizer else None
+            first_text = self._tokenizer.escaped_token_text(first_id) if self._tokenizer else None
             # Nothing comes before the first token to score it.
             tokens, logprobs, tops = (
                 [_token_name(first_id, first_text, self._as_ids)],

@@ -8,7 +8,7 @@ from stateline.entrypoints.server import limits
 from stateline.entrypoints.server.bodies import Generation, Sampling
 from stateline.entrypoints.server.refusals import FieldError
 from stateline.errors import InvalidArgumentError
-from stateline.frontend.defaults import over_defaults
+from stateline.frontend.generation_config import over_defaults
 from stateline.sampling_params import SamplingParams
 
 _FIELDS = set(Sampling.model_fields)

@@ -26,7 +26,7 @@ from stateline.entrypoints.server.refusals import FieldError, Refusal
 from stateline.entrypoints.server.reply import Reply
 from stateline.entrypoints.server.sampling import requested_form, sampling_params
 from stateline.errors import InvalidArgumentError
-from stateline.frontend.prompts import Prompt, Truncation, read_prompts
+from stateline.frontend.prompts import Prompt, Truncation, tokenize_prompts
 from stateline.frontend.request_state import RequestState
 from stateline.frontend.tokenization.tokenizer import Tokenizer, require_tokenizer
 from stateline.frontend.validation import check_context_length, check_in_vocabulary
@@ -49,7 +49,9 @@ class Service:
         self._media = Media(
             options.allowed_media_domains,
             options.allowed_local_media_path,
-            0 if driver.inputs.reader.image_token_id is None else driver.facts.max_encoder_inputs,
+            0
+            if driver.inputs.preprocessor.image_token_id is None
+            else driver.facts.max_encoder_inputs,
         )
 
     async def complete(self, fields: Object, key: int | None = None) -> Reply:
@@ -145,7 +147,7 @@ class Service:
         )
         if body.echo and body.logprobs is not None:
             params.prompt_logprobs = max(body.logprobs, body.prompt_logprobs or 0)
-        prompts = read_prompts(
+        prompts = tokenize_prompts(
             [each if isinstance(each, str) else {"prompt_token_ids": each} for each in listed],
             tokenizer,
             add_special_tokens=body.add_special_tokens,

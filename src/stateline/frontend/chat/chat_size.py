@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from stateline.errors import InvalidArgumentError
-from stateline.frontend.lengths import Limits, too_long
+from stateline.frontend.lengths import InputLimits, too_long
 from stateline.frontend.tokenization.tokenizer import Tokenizer
 
 MAX_NESTING = 128  # templates recurse over tools and arguments
@@ -18,7 +18,7 @@ class ChatSize:
 
     def __init__(self, name: str, tokenizer: Tokenizer) -> None:
         self._name, self._tokenizer = name, tokenizer
-        self._is_limited = tokenizer.limits != Limits()
+        self._is_limited = tokenizer.limits != InputLimits()
         self._values_left = tokenizer.limits.chat_values
 
     def add_values(self, value: object) -> None:

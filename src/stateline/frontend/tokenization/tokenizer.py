@@ -1,5 +1,6 @@
 """Encodes and decodes text, and renders chat templates."""
 
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,11 +8,18 @@ from typing import Any, NamedTuple
 from tokenizers.decoders import ByteLevel, DecodeStream
 
 from stateline.errors import InvalidArgumentError
-from stateline.frontend.lengths import Limits, Truncation, too_long
+from stateline.frontend.lengths import InputLimits, Truncation, too_long
 from stateline.frontend.tokenization.special_tokens import SpecialTokens, share_model
 from stateline.frontend.tokenization.windows import first_tokens, last_tokens
 from stateline.loading.hub import first_line
 from stateline.protocol.vocabulary import Vocabulary
+
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+# A byte-level vocabulary writes a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 0x100)
+}
 
 
 class EncodeOptions(NamedTuple):
@@ -25,7 +33,7 @@ class EncodeOptions(NamedTuple):
 class Tokenizer:
     """Wraps a transformers tokenizer. Threads may share one, and encoding releases the GIL."""
 
-    limits = Limits()  # none, unless requests share the process
+    limits = InputLimits()  # none, unless requests share the process
     context_length: int | None = None  # the longest prompt; set once the engine has chosen it
 
     def __init__(self, pretrained: Any) -> None:
@@ -121,6 +129,21 @@ class Tokenizer:
         if token_id not in self._token_texts:
             self._token_texts[token_id] = self.decode([token_id], skip_special_tokens=False)
         return self._token_texts[token_id]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Return a token's bytes, which its text loses if they are only part of a character."""
+        text = self.token_text(token_id)
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            name = self.backend.id_to_token(token_id)
+            if match := _BYTE_FALLBACK.fullmatch(name):
+                return bytes.fromhex(match[1])
+            if _BYTE_OF.keys() >= set(name):
+                return bytes(_BYTE_OF[character] for character in name)
+        return text.encode()
+
+    def escaped_token_text(self, token_id: int) -> str:
+        """Return a token's text, with the bytes of a partial character written as in `\\xe2`."""
+        return self.token_bytes(token_id).decode(errors="backslashreplace")
 
     def is_ordinary_text(self, token_id: int) -> bool:
         return bool(self.decode([token_id], skip_special_tokens=True))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from stateline.tools.bench.limits import Speeds
+from stateline.tools.bench.roofline import Speeds
 
 
 def measure_speeds(device_name: str, dtype_name: str) -> Speeds:

@@ -8,8 +8,8 @@ from typing import Any
 
 from stateline import __version__
 from stateline.console import logger
-from stateline.tools.bench.limits import computed_limit
 from stateline.tools.bench.reuse import ReuseStopwatch
+from stateline.tools.bench.roofline import computed_limit
 from stateline.tools.bench.workloads import (
     FIGURES,
     Lengths,

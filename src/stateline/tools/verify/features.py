@@ -7,8 +7,8 @@ from stateline.config.engine import EngineConfig, SpeculativeConfig
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError
 from stateline.protocol.worker_messages import ModelFacts
-from stateline.tools.verify.noise import coarsest
 from stateline.tools.verify.probe import Case, Probe
+from stateline.tools.verify.rounding import coarsest
 from stateline.tools.verify.trace import Trace
 
 BATCH = 4  # fewer than there are cases, so that one starts while others decode

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from stateline.frontend.tokenization.tokenizer import Tokenizer
 from stateline.tools.verify.features import Variant
-from stateline.tools.verify.noise import ALLOWANCE, coarsest, measure
+from stateline.tools.verify.findings import Candidate, Check, Divergence, LayerResult, Side
 from stateline.tools.verify.reference import EMBEDDING, ENCODER, HEAD, Comparison
-from stateline.tools.verify.report import Candidate, Check, Layer, Parting, Side
+from stateline.tools.verify.rounding import ALLOWANCE, coarsest, measure
 from stateline.tools.verify.trace import Trace, logprob_errors
 
 _SHOWN = 3  # tokens of each side at a parting
@@ -33,14 +33,14 @@ class Judge:
         theirs = variant.precision if variant else self.precision
         return coarsest(self.precision, theirs, "bfloat16" if self.has_experts else "float32")
 
-    def layers(self, comparison: Comparison, kinds: Sequence[str]) -> list[Layer]:
+    def layers(self, comparison: Comparison, kinds: Sequence[str]) -> list[LayerResult]:
         named = _KINDS | {f"layer {index}": kind for index, kind in enumerate(kinds)}
         noise = comparison.noise[self.precision].layers
         layers = []
         for name, errors in comparison.errors.layers.items():
             decoded = None if name == ENCODER else self._decoded()
             found = measure(errors, noise[name], spare_outliers=self.has_experts, decoded=decoded)
-            layers.append(Layer(name, named[name], found))
+            layers.append(LayerResult(name, named[name], found))
         return layers
 
     def against_reference(self, comparison: Comparison) -> Check:
@@ -89,7 +89,7 @@ class Judge:
                 self._side(variant.name, other, position, rival=plain.chosen[position]),
             )
             is_tie = all(abs(side.margin) <= tie for side in sides)
-            partings.append(Parting(prompt, position, sides, is_tie))
+            partings.append(Divergence(prompt, position, sides, is_tie))
         found = measure(errors, noise, spare_outliers=self.has_experts, decoded=decoded)
         return Check(variant.name, found, variant.note, partings)
 
@@ -107,7 +107,7 @@ class Judge:
         return Side(name, chosen, margin, top)
 
 
-def check_of_layers(layers: Sequence[Layer]) -> Check:
+def check_of_layers(layers: Sequence[LayerResult]) -> Check:
     if not layers:
         return Check("layers", note="they run in other processes")
     off = [layer for layer in layers if not layer.measure.is_rounding]

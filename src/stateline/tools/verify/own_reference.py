@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from stateline.config.engine import EngineConfig
 from stateline.frontend.prompts import Prompt
 from stateline.layers.linear import Linear
-from stateline.tools.verify import noise
+from stateline.tools.verify import rounding
 from stateline.tools.verify.probe import Case, Probe
 from stateline.tools.verify.reference import Reference
 from stateline.tools.verify.trace import Trace
@@ -38,13 +38,13 @@ class OwnReference(Reference):
         )
 
     def load(self, precision: str) -> nn.Module:
-        dtype: Any = noise.working_dtype(precision)
+        dtype: Any = rounding.working_dtype(precision)
         config = replace(self._config, dtype=dtype, mamba_ssm_cache_dtype=dtype)
         self._probe = Probe(replace(config, quantization="fp8") if precision == "fp8" else config)
         decoder = self._probe.decoder
         assert decoder is not None
         if precision == "fp8":
-            noise.round_inputs_to_fp8(
+            rounding.round_inputs_to_fp8(
                 each for each in decoder.modules() if isinstance(each, Linear)
             )
         return decoder

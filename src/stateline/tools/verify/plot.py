@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from stateline.errors import InvalidArgumentError
-from stateline.tools.verify.noise import ALLOWANCE
-from stateline.tools.verify.report import Report
+from stateline.tools.verify.findings import Report
+from stateline.tools.verify.rounding import ALLOWANCE
 
 try:
     from matplotlib.backend_bases import FigureCanvasBase

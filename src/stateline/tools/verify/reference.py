@@ -12,7 +12,7 @@ from torch import Tensor
 from stateline.console import logger
 from stateline.errors import StatelineError
 from stateline.frontend.prompts import Prompt
-from stateline.tools.verify import noise
+from stateline.tools.verify import rounding
 from stateline.tools.verify.probe import Case, release_memory
 from stateline.tools.verify.trace import Trace, logprob_errors, relative_errors
 
@@ -86,7 +86,7 @@ def compare(
 def _loaded(reference: Reference, precision: str, *, disturbed: bool = False) -> Iterator[None]:
     try:
         if disturbed:
-            noise.disturb_last_bits(reference.load(precision))
+            rounding.disturb_last_bits(reference.load(precision))
         else:
             reference.load(precision)
         yield
@@ -120,7 +120,7 @@ def _as_noise(errors: Errors, precision: str) -> Errors:
             f"The reference itself gives NaN or infinity, in float32 or {precision}. "
             "Check the weights, or try a dtype with more range."
         )
-    least = noise.one_rounding(precision)
+    least = rounding.one_rounding(precision)
     # A stream that the engine has ruined can make the reference overflow, which is no noise.
     layers = {
         name: each.nan_to_num(0, posinf=0).clamp(min=least) for name, each in errors.layers.items()

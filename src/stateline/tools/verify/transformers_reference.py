@@ -16,7 +16,7 @@ from stateline.frontend.prompts import Prompt
 from stateline.loading.files import ModelFiles
 from stateline.loading.hub import first_line
 from stateline.loading.tensor_files import StoredTensor
-from stateline.tools.verify import noise
+from stateline.tools.verify import rounding
 from stateline.tools.verify.corrections import correct_config, correct_model
 from stateline.tools.verify.reference import IncomparableError, Reference
 from stateline.tools.verify.trace import TOP, Top, Trace
@@ -48,14 +48,14 @@ class TransformersReference(Reference):
 
     def load(self, precision: str) -> nn.Module:
         with _guarded("load"), _without_kernel_packages():
-            reader = transformers.CONFIG_MAPPING[self._config["model_type"]]
-            config = reader.from_dict(copy.deepcopy(self._config))
+            config_class = transformers.CONFIG_MAPPING[self._config["model_type"]]
+            config = config_class.from_dict(copy.deepcopy(self._config))
             corrected = correct_config(config, self._config)
             model, report = _model_class(config).from_pretrained(
                 None,
                 config=config,
                 state_dict=self._read_weights(),
-                dtype=getattr(torch, noise.working_dtype(precision)),
+                dtype=getattr(torch, rounding.working_dtype(precision)),
                 output_loading_info=True,
             )
             if missing := sorted(set(report["missing_keys"]) - {"final_logits_bias"}):
@@ -113,9 +113,9 @@ class TransformersReference(Reference):
 
     def _inputs(self, prompt: Prompt, token_ids: list[int]) -> dict[str, Tensor]:
         tokens = torch.tensor([token_ids])
-        if prompt.source:
+        if prompt.encoder_prompt:
             return {
-                "input_ids": torch.tensor([prompt.source.token_ids]),
+                "input_ids": torch.tensor([prompt.encoder_prompt.token_ids]),
                 "decoder_input_ids": tokens,
             }
         images = self._image_inputs(prompt, len(token_ids)) if prompt.images else {}
@@ -188,8 +188,8 @@ def _round_to_fp8(model: nn.Module) -> None:
             products.append(module)
             for weight in module.parameters(recurse=False):
                 if weight.dim() > 1:
-                    weight.data = noise.round_to_fp8(weight.data)
-    noise.round_inputs_to_fp8(products)
+                    weight.data = rounding.round_to_fp8(weight.data)
+    rounding.round_inputs_to_fp8(products)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ would share their mistakes.
 from collections.abc import Mapping
 from typing import Any
 
-from stateline.frontend.defaults import overridden
+from stateline.frontend.generation_config import apply_hf_overrides
 
 _LAYER_LISTS = ("layer_types", "layers_block_type", "hybrid_override_pattern")
 _QWENS = ("qwen3_5", "qwen3_5_moe")
@@ -29,7 +29,7 @@ _MAMBA2_OPTIONS = {
 
 def translate_config(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Without a model_type if transformers has nothing like it."""
-    config = overridden(stored, overrides)
+    config = apply_hf_overrides(stored, overrides)
     if "model_type" not in config and "n_layer" in config:
         return _from_native(config)
     is_flat = "hidden_size" in config and not config.get("text_config")

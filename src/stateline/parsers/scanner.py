@@ -9,13 +9,13 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 Result = TypeVar("Result")
-Reading = Generator[None, None, Result]
+Scan = Generator[None, None, Result]
 Sink = Callable[[str], None]
 
 _SPACE = re.compile(r"\s*")
 
 
-class Reader:
+class Scanner:
     """A position in the text. What is read is kept until it is claimed, or goes to a sink."""
 
     def __init__(self) -> None:
@@ -34,17 +34,17 @@ class Reader:
         self._unclaimed.clear()
         return text
 
-    def peek(self) -> Reading[str]:
+    def peek(self) -> Scan[str]:
         """The next character, or "" at the end."""
         while self._position == len(self._text) and not self.ended:
             yield
         return self._text[self._position : self._position + 1]
 
-    def take(self, sink: Sink | None = None) -> Reading[str]:
+    def take(self, sink: Sink | None = None) -> Scan[str]:
         character = yield from self.peek()
         return self._advance(self._position + len(character), sink)
 
-    def sees(self, *literals: str) -> Reading[bool]:
+    def sees(self, *literals: str) -> Scan[bool]:
         """Whether one of these comes next."""
         while not self._text.startswith(literals, self._position):
             ahead = self._text[self._position : self._position + max(map(len, literals))]
@@ -53,10 +53,10 @@ class Reader:
             yield
         return True
 
-    def look_ahead(self, reading: Reading[Result]) -> Reading[Result]:
+    def look_ahead(self, scan: Scan[Result]) -> Scan[Result]:
         """Return the result of a reading that claims nothing, and go back to where it began."""
         start = len(self._unclaimed)
-        result = yield from reading
+        result = yield from scan
         text = "".join(self._unclaimed[start:])
         del self._unclaimed[start:]
         if len(text) <= self._position:
@@ -65,20 +65,20 @@ class Reader:
             self._text, self._position = text + self._text[self._position :], 0
         return result
 
-    def accept(self, literal: str) -> Reading[bool]:
+    def accept(self, literal: str) -> Scan[bool]:
         """Read `literal` if it comes next."""
         if found := (yield from self.sees(literal)):
             self._advance(self._position + len(literal), None)
         return found
 
-    def accept_after_space(self, literal: str) -> Reading[bool]:
+    def accept_after_space(self, literal: str) -> Scan[bool]:
         yield from self.skip_space()
         return (yield from self.accept(literal))
 
-    def skip_space(self) -> Reading[str]:
+    def skip_space(self) -> Scan[str]:
         return self.span(_SPACE)
 
-    def span(self, run: re.Pattern[str], watch: Sink | None = None) -> Reading[str]:
+    def span(self, run: re.Pattern[str], watch: Sink | None = None) -> Scan[str]:
         """Read all that `run` matches, which is a class of characters with a star.
 
         `watch` sees each piece as it comes. Unlike a sink, it leaves the text unclaimed.
@@ -94,7 +94,7 @@ class Reader:
                 return "".join(pieces)
             yield
 
-    def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[bool]:
+    def until(self, markers: tuple[str, ...], sink: Sink) -> Scan[bool]:
         """Pass on the text before the first marker. Return False if the reply ends first."""
         pattern = re.compile("|".join(map(re.escape, markers)))
         while not (match := pattern.search(self._text, self._position)):
@@ -106,7 +106,7 @@ class Reader:
         self._advance(match.start(), sink)
         return True
 
-    def rest(self, sink: Sink) -> Reading[None]:
+    def rest(self, sink: Sink) -> Scan[None]:
         while (yield from self.peek()):
             self._advance(len(self._text), sink)
 

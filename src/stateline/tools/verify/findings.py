@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from stateline.tools.verify.noise import ALLOWANCE, Measure
+from stateline.tools.verify.rounding import ALLOWANCE, Measure
 
 Verdict = Literal["match", "rounding", "mismatch", "skipped", "unverified"]
 
@@ -22,7 +22,7 @@ class Side(NamedTuple):
     top: list[Candidate]
 
 
-class Parting(NamedTuple):
+class Divergence(NamedTuple):
     """A position at which two sides take different tokens."""
 
     prompt: int
@@ -31,7 +31,7 @@ class Parting(NamedTuple):
     is_tie: bool
 
 
-class Layer(NamedTuple):
+class LayerResult(NamedTuple):
     name: str
     kind: str
     measure: Measure
@@ -42,7 +42,7 @@ class Check:
     name: str
     measure: Measure | None = None  # None: it was skipped, and `note` says why
     note: str = ""
-    partings: list[Parting] = field(default_factory=list)
+    partings: list[Divergence] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:
@@ -59,7 +59,7 @@ class Report:
     engine: str
     reference: str | None = None
     corrections: list[str] = field(default_factory=list)
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[LayerResult] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     obstacle: str | None = None  # why nothing could be compared
 
@@ -70,7 +70,7 @@ class Report:
         return next((verdict for verdict in in_order if verdict in verdicts), "unverified")
 
     @property
-    def first_bad_layer(self) -> Layer | None:
+    def first_bad_layer(self) -> LayerResult | None:
         return next((layer for layer in self.layers if not layer.measure.is_rounding), None)
 
     @property

@@ -1,30 +1,30 @@
-"""The reader for a model whose prompts mark each image with one token."""
+"""Preprocesses Mllama's prompts, in which one placeholder token stands for each image."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from stateline.config.engine import EngineConfig
 from stateline.errors import InvalidArgumentError, ModelLoadError
 from stateline.frontend.multimodal.images import read_image
-from stateline.frontend.multimodal.tiles import Tiler
+from stateline.frontend.multimodal.tiles import PUBLISHED, Tiler
+from stateline.frontend.preprocess import PromptPreprocessor
 from stateline.frontend.prompts import Prompt
-from stateline.frontend.readers import TextReader
 from stateline.frontend.validation import check_prompt
+from stateline.loading.files import ModelFiles
 from stateline.protocol.worker_messages import EncoderInput, ModelFacts
 
 
-class ImageReader(TextReader):
-    """Without the `preprocessor`'s settings it reads text, and refuses images."""
+class MllamaPreprocessor(PromptPreprocessor):
+    """Decodes and tiles a prompt's images. Without preprocessor_config.json it takes only text."""
 
-    def __init__(
-        self, facts: ModelFacts, config: Mapping[str, Any], preprocessor: Mapping[str, Any] | None
-    ) -> None:
-        super().__init__(facts)
-        self.image_token_id = config.get("image_token_index") or 128_256
-        vision = config.get("vision_config") or {}
-        self.tiler = None if preprocessor is None else Tiler(vision, preprocessor)
+    def __init__(self, config: EngineConfig, files: ModelFiles, facts: ModelFacts) -> None:
+        super().__init__(config, files, facts)
+        self.image_token_id = self.hf_config.get("image_token_index") or 128_256
+        settings = files.image_processor_config
+        if settings is None and config.load_format == "dummy":
+            settings = PUBLISHED
+        vision = self.hf_config.get("vision_config") or {}
+        self.tiler = None if settings is None else Tiler(vision, settings)
 
-    def read(self, name: str, prompt: Prompt) -> Prompt:
-        self.refuse_two_parts(name, prompt)
+    def preprocess(self, name: str, prompt: Prompt) -> Prompt:
+        self._refuse_encoder_prompt(name, prompt)
         marks = [at for at, token in enumerate(prompt.token_ids) if token == self.image_token_id]
         self._check_count(name, len(prompt.images), len(marks))
         check_prompt(name, prompt.token_ids, self.facts, self.image_token_id)
@@ -59,6 +59,6 @@ class ImageReader(TextReader):
 
 
 def _end_of_view(marks: list[int], index: int) -> int | None:
-    """An image is seen until the next one that has text before it."""
+    """Return where tokens stop attending to an image: at the next one with text before it."""
     later = range(index + 1, len(marks))
     return next((marks[at] for at in later if marks[at] > marks[at - 1] + 1), None)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from stateline.config.structured_outputs import THINK_END, THINK_START, StructuredOutputsParams
 from stateline.errors import InvalidArgumentError
-from stateline.grammar.composition import Schema
-from stateline.grammar.keywords import for_llguidance
+from stateline.grammar.flatten_schema import Schema
+from stateline.grammar.rewrite_schema import for_llguidance
 
 MAX_GBNF_RULES = 1000  # their conversion takes quadratic time
 

@@ -6,7 +6,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from stateline.grammar.composition import Schema, type_of, types_of
+from stateline.grammar.flatten_schema import Schema, type_of, types_of
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _MAX_PYTHON_LENGTH = 2**16  # a syntax tree takes a hundred times its text's memory

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stateline.frontend.preprocess import EncoderDecoderPreprocessor, PromptPreprocessor
 from stateline.frontend.prompts import Prompt
-from stateline.frontend.readers import SourceReader, TextReader
 from stateline.frontend.tokenization.tokenizer import Tokenizer
 from stateline.tools.verify.probe import Case
 
@@ -36,52 +36,48 @@ _TEXTS = (
 def make_cases(
     own: Sequence[Prompt],
     images: Sequence[object],
-    reader: TextReader,
+    preprocessor: PromptPreprocessor,
     tokenizer: Tokenizer | None,
     max_tokens: int,
 ) -> list[Case]:
     """The user's prompts come first. Each gets the `images`, or with none a built-in one does."""
-    limit = reader.facts.max_model_len
-    built_in = _built_in(reader, tokenizer, longest=limit // 2 if limit else max(LENGTHS))
+    limit = preprocessor.facts.max_model_len
+    built_in = _built_in(preprocessor, tokenizer, longest=limit // 2 if limit else max(LENGTHS))
     if images:
-        own = [_showing(prompt, images, reader) for prompt in own or built_in[-1:]]
-    elif reader.image_token_id is not None and reader.facts.max_encoder_inputs:
-        built_in[2] = _showing(built_in[2], [_picture(300, 700)], reader)
-        built_in[3] = _showing(built_in[3], [_picture(90, 60)], reader, at=5)
-    elif isinstance(reader, SourceReader):
+        own = [preprocessor.with_images(prompt, tuple(images)) for prompt in own or built_in[-1:]]
+    elif preprocessor.image_token_id is not None and preprocessor.facts.max_encoder_inputs:
+        built_in[2] = preprocessor.with_images(built_in[2], (_picture(300, 700),))
+        built_in[3] = preprocessor.with_images(built_in[3], (_picture(90, 60),), at=5)
+    elif isinstance(preprocessor, EncoderDecoderPreprocessor):
         # A decoder that starts from nothing has no prompt to chunk or to reuse.
         source = built_in[-1]
-        built_in[-1] = Prompt(None, source.token_ids[: len(source.token_ids) // 2], source=source)
+        built_in[-1] = Prompt(
+            None, source.token_ids[: len(source.token_ids) // 2], encoder_prompt=source
+        )
 
     cases = []
     for index, given in enumerate([*own, *built_in]):
-        prompt = reader.read(f"Prompt {index}", given)._replace(images=given.images)
+        prompt = preprocessor.preprocess(f"Prompt {index}", given)._replace(images=given.images)
         # Outputs of different lengths end at different steps, so that a batch keeps changing.
         length = max(max_tokens - index % len(LENGTHS), 1)
         cases.append(Case(prompt, min(length, limit - len(prompt.token_ids)) if limit else length))
     return cases
 
 
-def _built_in(reader: TextReader, tokenizer: Tokenizer | None, longest: int) -> list[Prompt]:
-    vocabulary, rng, prompts = range(reader.facts.vocab_size), random.Random(0), []
+def _built_in(
+    preprocessor: PromptPreprocessor, tokenizer: Tokenizer | None, longest: int
+) -> list[Prompt]:
+    vocabulary, rng, prompts = range(preprocessor.facts.vocab_size), random.Random(0), []
     for text, length in zip(_TEXTS, LENGTHS, strict=True):
         if tokenizer:
             token_ids = tokenizer.encode(text, add_special_tokens=True)
         else:
             token_ids = rng.choices(vocabulary, k=length)
         usable = [
-            each for each in token_ids if each in vocabulary and each != reader.image_token_id
+            each for each in token_ids if each in vocabulary and each != preprocessor.image_token_id
         ]
         prompts.append(Prompt(None, usable[: min(length, longest)] or [0]))
     return prompts
-
-
-def _showing(prompt: Prompt, images: Sequence[object], reader: TextReader, at: int = 0) -> Prompt:
-    """Marks for the images go in at `at`, unless the prompt has its own."""
-    mark, token_ids = reader.image_token_id, prompt.token_ids
-    if mark is not None and mark not in token_ids:
-        token_ids = token_ids[:at] + [mark] * len(images) + token_ids[at:]
-    return prompt._replace(token_ids=token_ids, images=tuple(images))
 
 
 def _picture(height: int, width: int) -> np.ndarray:

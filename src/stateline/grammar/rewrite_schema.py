@@ -1,9 +1,9 @@
 """Rewrites the keywords of ordinary JSON schemas that llguidance would refuse."""
 
+import re
 from typing import Any
 
-from stateline.grammar.composition import Flattener, Schema
-from stateline.grammar.patterns import without_look_around
+from stateline.grammar.flatten_schema import Flattener, Schema
 
 _LARGEST_BOUND = 2**63 - 1024  # llguidance takes a bound through a float64 to an int64
 _NO_BOUND = 1e308  # a float64's own limit says nothing
@@ -14,6 +14,8 @@ _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 # Given room for any amount of space, a model that wants to say something else fills it for ever.
 _SPACED = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}
 _COMPACT = {"whitespace_flexible": False}
+_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)  # of a regex
+_LOOK_AROUND = ("(?=", "(?!", "(?<=", "(?<!")
 
 
 def for_llguidance(schema: Schema, *, compact: bool = False) -> Schema:
@@ -58,3 +60,36 @@ def listed_properties(schema: Schema, names: list[Schema]) -> Schema:
         "properties": {key: declared.get(key, others) for key in keys},
         "additionalProperties": False,
     }
+
+
+def without_look_around(pattern: str) -> str:
+    """Leave out look-around and word boundaries. What matched before still matches."""
+    kept, depth = [], 0
+    for piece in _PIECE.findall(pattern):
+        if depth or piece in _LOOK_AROUND:
+            depth += _nesting(piece)
+        elif piece not in (r"\b", r"\B"):
+            kept.append(piece)
+    return "".join(kept)
+
+
+def as_whole_match(pattern: str) -> str:
+    """Return a regex for the whole string. A pattern may match anywhere, unless it is anchored."""
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for piece in _PIECE.findall(without_look_around(pattern)):
+        depth += _nesting(piece)
+        if piece == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(piece)
+    return "|".join(
+        ("" if "^" in branch else "(?s:.*)")
+        + "".join(piece for piece in branch if piece not in ("^", "$"))
+        + ("" if "$" in branch else "(?s:.*)")
+        for branch in branches
+    )
+
+
+def _nesting(piece: str) -> int:
+    return piece.startswith("(") - (piece == ")")

@@ -13,7 +13,7 @@ from stateline.config.arguments import Settings
 from stateline.config.engine import EngineConfig
 from stateline.console import logger
 from stateline.errors import ModelLoadError, NotEnoughMemoryError
-from stateline.frontend.prompts import read_prompts
+from stateline.frontend.prompts import tokenize_prompts
 from stateline.frontend.tokenization.tokenizer import Tokenizer
 from stateline.frontend.tokenization.tokenizer_files import load_tokenizer
 from stateline.layers.experts import Experts
@@ -24,12 +24,12 @@ from stateline.models import Model, build_model
 from stateline.protocol.worker_messages import ModelFacts
 from stateline.quantization.declaring import Fp8Model
 from stateline.tools.verify import features, transformers_reference
+from stateline.tools.verify.cases import LENGTHS, make_cases
+from stateline.tools.verify.findings import Report
 from stateline.tools.verify.judge import Judge, check_of_layers
 from stateline.tools.verify.own_reference import OwnReference
 from stateline.tools.verify.probe import Case, Probe, release_memory
-from stateline.tools.verify.prompts import LENGTHS, make_cases
 from stateline.tools.verify.reference import IncomparableError, Reference, compare
-from stateline.tools.verify.report import Report
 from stateline.tools.verify.taps import Taps
 from stateline.tools.verify.translation import translate_config
 from stateline.worker.startup.device import free_bytes
@@ -50,7 +50,7 @@ def verify(
     files = ModelFiles.open(config.model, config.revision, config.download_dir)
     model = build_model(files.config, config.hf_overrides)  # its shapes alone
     tokenizer = _find_tokenizer(settings, files)
-    own = read_prompts(prompts, tokenizer)
+    own = tokenize_prompts(prompts, tokenizer)
     longest = max([*LENGTHS, *(len(prompt.token_ids) for prompt in own)]) + len(images) + 2
     whole = max(config.max_num_batched_tokens or 0, features.BATCH * max(LENGTHS), longest)
     plain = replace(features.plainest(config), max_num_batched_tokens=whole)
@@ -58,7 +58,7 @@ def verify(
     logger.info("Running each prompt alone, whole and cold")
     with Probe(plain) as probe:
         facts, precision = probe.facts, features.precision_of(probe)
-        cases = make_cases(own, images, probe.inputs.reader, tokenizer, max_tokens)
+        cases = make_cases(own, images, probe.inputs.preprocessor, tokenizer, max_tokens)
         traces = [probe.tapped(case) for case in cases]
         variants = list(features.on_the_same_engine(probe, cases))
     variants += features.on_other_engines(config, plain, facts, cases)

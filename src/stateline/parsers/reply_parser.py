@@ -7,21 +7,20 @@ from typing import Any, Self
 
 from stateline.config import checks
 from stateline.config.structured_outputs import StructuredOutputsParams
-from stateline.parsers import formats
+from stateline.parsers import tool_formats
 from stateline.parsers.call_grammar import call_form
-from stateline.parsers.deltas import Delta
-from stateline.parsers.reader import Reader, Reading
-from stateline.parsers.think import read_think_block, think_block_after
+from stateline.parsers.deltas import Delta, DeltaWriter
+from stateline.parsers.reasoning import read_think_block, think_block_after
+from stateline.parsers.scanner import Scan, Scanner
 from stateline.parsers.tools import read_tools
-from stateline.parsers.writer import Writer
 
 TOOL_PARSERS = {
-    "hermes": formats.HERMES,
-    "granite4": formats.HERMES,
-    "qwen3_coder": formats.XML,
-    "qwen3_xml": formats.XML,
-    "llama3_json": formats.LLAMA,
-    "mistral": formats.MISTRAL,
+    "hermes": tool_formats.HERMES,
+    "granite4": tool_formats.HERMES,
+    "qwen3_coder": tool_formats.XML,
+    "qwen3_xml": tool_formats.XML,
+    "llama3_json": tool_formats.LLAMA,
+    "mistral": tool_formats.MISTRAL,
 }
 REASONING_PARSERS = ("deepseek_r1", "nemotron_v3", "qwen3")  # all write think blocks
 
@@ -85,37 +84,37 @@ class ReplyParser:
         return forked
 
     def feed(self, text: str) -> list[Delta]:
-        self._reader.add(text)
-        next(self._reading, None)
+        self._scanner.add(text)
+        next(self._scan, None)
         return self._writer.drain()
 
     def finish(self, finish_reason: str | None = None) -> list[Delta]:
         """The reason tells a model that dropped its last tags from one that was cut off."""
-        self._reader.ended, self._reader.finish_reason = True, finish_reason
+        self._scanner.ended, self._scanner.finish_reason = True, finish_reason
         return self.feed("")
 
     def _constrain(self) -> None:
         self._tools = replace(self._tools, constrained=True, any_name=False)
 
     def _start(self) -> None:
-        self._reader, self._writer = Reader(), Writer(self._tools.parallel)
-        self._reading = self._read(self._reader, self._writer)
+        self._scanner, self._writer = Scanner(), DeltaWriter(self._tools.parallel)
+        self._scan = self._read(self._scanner, self._writer)
 
-    def _read(self, reader: Reader, writer: Writer) -> Reading[None]:
+    def _read(self, scanner: Scanner, writer: DeltaWriter) -> Scan[None]:
         form, tools = self._format, self._tools
         if self.think_block:
-            yield from read_think_block(reader, writer, self.think_block, form, tools)
-        if form and self._has_answer_form and not (yield from reader.sees(form.tag)):
+            yield from read_think_block(scanner, writer, self.think_block, form, tools)
+        if form and self._has_answer_form and not (yield from scanner.sees(form.tag)):
             # In an answer's strings, a tag is text. Only Llama's calls can come without one.
-            if form is formats.LLAMA:
-                yield from form.read_untagged(reader, writer, tools)
+            if form is tool_formats.LLAMA:
+                yield from form.read_untagged(scanner, writer, tools)
         elif form:
-            yield from form.read(reader, writer, tools)
+            yield from form.read(scanner, writer, tools)
             writer.end()
         elif tools.mode == "required":
-            yield from formats.read_call_list(reader, writer, tools)
-        elif tools.mode == "named" and (yield from reader.peek()):  # or it ended while thinking
+            yield from tool_formats.read_call_list(scanner, writer, tools)
+        elif tools.mode == "named" and (yield from scanner.peek()):  # or it ended while thinking
             writer.begin_call(*tools.schemas)
-            yield from reader.rest(writer.arguments)
-        writer.content(reader.claim())
-        yield from reader.rest(writer.content)
+            yield from scanner.rest(writer.arguments)
+        writer.content(scanner.claim())
+        yield from scanner.rest(writer.content)

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from stateline.config.structured_outputs import MAX_CHARACTERS
 from stateline.errors import InvalidArgumentError
-from stateline.grammar.composition import Definitions, Flattener, Schema
-from stateline.grammar.notation import embedded_schema
-from stateline.parsers.formats import TAGS
+from stateline.grammar.flatten_schema import Definitions, Flattener, Schema
+from stateline.grammar.lark import embedded_schema
+from stateline.parsers.tool_formats import TAGS
 
 
-class Rules:
+class LarkRules:
     """A grammar in the making. A rule that is added twice is written once."""
 
     def __init__(self) -> None:

@@ -52,7 +52,7 @@ _REFUSED = ("watermarking_config", "token_healing", "max_time", "forced_decoder_
 _BAN = -100.0  # the lowest logit_bias
 
 
-def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def apply_hf_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The config under `hf_overrides`, which change a section's keys one by one."""
     merged = {**config, **overrides}
     for key, section in overrides.items():

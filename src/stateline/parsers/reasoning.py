@@ -6,11 +6,10 @@ from dataclasses import replace
 from itertools import groupby
 
 from stateline.config.structured_outputs import THINK_END, THINK_START, ThinkBlock
-from stateline.parsers.deltas import ContentDelta, Delta, ToolCallDelta
-from stateline.parsers.formats import Format
-from stateline.parsers.reader import Reader, Reading
+from stateline.parsers.deltas import ContentDelta, Delta, DeltaWriter, ToolCallDelta
+from stateline.parsers.scanner import Scan, Scanner
+from stateline.parsers.tool_formats import ToolFormat
 from stateline.parsers.tools import Tools
-from stateline.parsers.writer import Writer
 
 _LINE_BREAKS = re.compile(r"\n*")
 
@@ -24,40 +23,40 @@ def think_block_after(prompt_text: str) -> ThinkBlock | None:
 
 
 def read_think_block(
-    reader: Reader, writer: Writer, block: ThinkBlock, form: Format | None, tools: Tools
-) -> Reading[None]:
+    scanner: Scanner, writer: DeltaWriter, block: ThinkBlock, form: ToolFormat | None, tools: Tools
+) -> Scan[None]:
     """If there is none, the space that was read in looking for it is left unclaimed."""
-    has_tag = yield from reader.accept_after_space(THINK_START)
+    has_tag = yield from scanner.accept_after_space(THINK_START)
     if not has_tag and block != "open":
         return
-    space = reader.claim()
+    space = scanner.claim()
     if form and not tools.constrained:
-        yield from _read_thought_with_calls(reader, writer, "" if has_tag else space, form, tools)
+        yield from _read_thought_with_calls(scanner, writer, "" if has_tag else space, form, tools)
         return
     # Under a grammar, a call that opens is made, so it ends the thought at once.
     ends = (THINK_END, form.tag + form.after_tag) if form else (THINK_END,)
     writer.reasoning("" if has_tag else space)
-    yield from reader.until(ends, writer.reasoning)
-    yield from _close(reader)
+    yield from scanner.until(ends, writer.reasoning)
+    yield from _close(scanner)
 
 
-def _close(reader: Reader) -> Reading[bool]:
-    is_closed = yield from reader.accept(THINK_END)
-    yield from reader.span(_LINE_BREAKS)
-    reader.claim()
+def _close(scanner: Scanner) -> Scan[bool]:
+    is_closed = yield from scanner.accept(THINK_END)
+    yield from scanner.span(_LINE_BREAKS)
+    scanner.claim()
     return is_closed
 
 
 def _read_thought_with_calls(
-    reader: Reader, writer: Writer, start: str, form: Format, tools: Tools
-) -> Reading[None]:
+    scanner: Scanner, writer: DeltaWriter, start: str, form: ToolFormat, tools: Tools
+) -> Scan[None]:
     """Calls in a thought are drafts if an answer follows, and are the answer if none does.
 
     So the thought is held back from its first call until that is known.
     """
-    thought = Reader()
-    found = Writer()
-    reading = form.read(thought, found, replace(tools, any_name=False))
+    thought = Scanner()
+    found = DeltaWriter()
+    scan = form.read(thought, found, replace(tools, any_name=False))
     pieces: list[str] = []
     held: list[Delta] = []
     passed = 0  # characters
@@ -66,7 +65,7 @@ def _read_thought_with_calls(
         nonlocal passed
         pieces.append(text)
         thought.add(text)
-        next(reading, None)
+        next(scan, None)
         for delta in found.drain():
             if isinstance(delta, ContentDelta) and not held:
                 writer.reasoning(delta.text)
@@ -75,15 +74,15 @@ def _read_thought_with_calls(
                 held.append(delta)
 
     feed(start)
-    yield from reader.until((THINK_END,), feed)
-    is_closed = yield from _close(reader)
-    thought.ended, thought.finish_reason = True, None if is_closed else reader.finish_reason
+    yield from scanner.until((THINK_END,), feed)
+    is_closed = yield from _close(scanner)
+    thought.ended, thought.finish_reason = True, None if is_closed else scanner.finish_reason
     feed("")
     if held and _are_whole(held):
-        yield from reader.skip_space()
-        is_last = not (yield from reader.peek())
+        yield from scanner.skip_space()
+        is_last = not (yield from scanner.peek())
         ends_with_call = isinstance(held[-1], ToolCallDelta)
-        if is_last and (ends_with_call or not (is_closed or reader.finish_reason == "length")):
+        if is_last and (ends_with_call or not (is_closed or scanner.finish_reason == "length")):
             for delta in held:
                 writer.replay(delta)
             return

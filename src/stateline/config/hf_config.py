@@ -67,9 +67,10 @@ class Config:
         return Config(values, {}, prefix=f"{self._find(key)[0]}.")
 
     def nested(self, key: str, *, takes_outer_overrides: bool = False) -> "Config":
-        """A part's own config, whose keys are overridden one by one, and not as a whole.
+        """A sub-model's config, such as `text_config`, whose keys are overridden one by one.
 
-        The text model `takes_outer_overrides`. In a flat config it takes the outer keys too.
+        With `takes_outer_overrides`, top-level overrides apply to it as well, and so do the
+        top-level keys of a flat config.
         """
         stored, overrides = (
             Config(values, {}).section(key).stored for values in (self.stored, self.overrides)
@@ -102,7 +103,7 @@ class Config:
         return self.get(key) is not None
 
     def refuse_unless(self, key: Key, *supported: Any, feature: str) -> None:
-        """Stops at a key that turns on something which Stateline doesn't implement."""
+        """Raise an error if a key turns on a `feature` that Stateline doesn't implement."""
         name, value = self._find(key)
         if value is not None and value not in supported:
             raise ModelLoadError(

@@ -1,3 +1,5 @@
+"""Self-attention: causal over the paged KV cache, and bidirectional inside an encoder."""
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -6,16 +8,19 @@ from torch import Tensor, nn
 
 from stateline.cache.specs import KVSpec
 from stateline.distributed import Group, Shard
-from stateline.kernels import Step
+from stateline.kernels import Context, Step
 from stateline.kernels.interface.attention import HeadNorms
 from stateline.layers.block import ProjectedLayer
 from stateline.layers.linear import Linear
 from stateline.layers.norm import norm_scale
+from stateline.layers.shardable import Shardable
 
 
 @dataclass(frozen=True)
 class AttentionConfig:
-    width: int
+    """The sizes and options of an attention layer."""
+
+    width: int  # the hidden size
     heads: int
     kv_heads: int
     head_size: int
@@ -101,7 +106,7 @@ class Attention(ProjectedLayer):
 
 
 def _gates_first(config: AttentionConfig) -> Callable[[Tensor], Tensor]:
-    """Checkpoints store each head's query and then its gate."""
+    """Move the gates' rows to the front. Checkpoints store each head's query, then its gate."""
 
     def arrange(rows: Tensor) -> Tensor:
         paired, kv = rows.tensor_split([2 * config.heads * config.head_size])
@@ -109,3 +114,36 @@ def _gates_first(config: AttentionConfig) -> Callable[[Tensor], Tensor]:
         return torch.cat((gate.flatten(0, 1), query.flatten(0, 1), kv))
 
     return arrange
+
+
+class BidirectionalAttention(Shardable):
+    """An encoder's self-attention, which has no causal mask and no KV cache.
+
+    Tokens from `real_count` on are padding: all see them, but they don't see one another.
+    """
+
+    def __init__(self, name: str, config: AttentionConfig) -> None:
+        super().__init__()
+        self.heads, self.head_size = config.heads, config.head_size
+        width = config.heads * config.head_size
+        outputs = {f"{name}.{part}_proj": width for part in "qkv"}
+        self.qkv = Linear(config.width, outputs, config.bias)
+        self.out = Linear(width, {f"{name}.{config.output_name}": config.width}, config.bias)
+
+    @property
+    def sharded_sizes(self) -> Mapping[str, int]:
+        return {"attention heads in the encoder": self.heads}
+
+    def shard(self, group: Group) -> None:
+        channels = Shard.even(self.heads, group) * self.head_size
+        self.qkv.make_column_parallel(channels.repeated(3))
+        self.out.make_row_parallel(channels, group)
+
+    def forward(self, x: Tensor, context: Context, real_count: int | None = None) -> Tensor:
+        query, keys, values = self.qkv(x, context).unflatten(1, (3, -1, self.head_size)).unbind(1)
+        attend, scale = context.kernels.attention.encoder, self.head_size**-0.5
+        mixed = attend(query[:real_count], keys, values, scale)
+        if real_count is not None:
+            padding = attend(query[real_count:], keys[:real_count], values[:real_count], scale)
+            mixed = torch.cat((mixed, padding))
+        return self.out(mixed.flatten(1), context)

@@ -15,7 +15,10 @@ BlockOutput = Tensor | SplitKPartials
 
 
 class ProjectedLayer(Shardable):
-    """A layer that ends in an output projection, and declares it so that `Block` can apply it."""
+    """A layer that ends in an output projection, and declares it so that `Block` can apply it.
+
+    A subclass implements `before_projection` in place of `forward`, which `Block` may bypass.
+    """
 
     @property
     @abstractmethod

@@ -1,3 +1,5 @@
+"""Cross-attention from the decoder's tokens to an encoder's output, as in BART and Mllama."""
+
 from collections.abc import Mapping
 
 from torch import Tensor

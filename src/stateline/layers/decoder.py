@@ -10,10 +10,9 @@ from stateline.cache.specs import MemorySpec
 from stateline.distributed import Group
 from stateline.errors import ModelLoadError
 from stateline.kernels import Context, Step
-from stateline.layers.encoder import Encoder
+from stateline.layers.encoder import Encoder, EncoderRelay
 from stateline.layers.norm import RMSNorm
 from stateline.layers.optimizations import should_fuse, should_prune
-from stateline.layers.relay import EncoderRelay
 from stateline.layers.rope import Rope, RopeAngles
 from stateline.layers.vocab_parallel import VocabParallelEmbedding
 from stateline.layers.weight import Weight, weights_of

@@ -13,16 +13,17 @@ from stateline.distributed import Group, Shard
 from stateline.kernels import Step
 from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.layers.block import ProjectedLayer
-from stateline.layers.conv import CausalConv
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
-from stateline.layers.ring import ring_tiles
+from stateline.layers.recurrent import CausalConv, ring_tiles
 from stateline.layers.weight import Weight, uniform
 
 
 @dataclass(frozen=True)
 class DeltaNetConfig:
-    width: int
+    """The sizes of a Gated DeltaNet layer."""
+
+    width: int  # the hidden size
     heads: int  # each has a state
     key_heads: int
     key_size: int
@@ -35,7 +36,7 @@ class DeltaNetConfig:
 
 
 class DeltaRule(nn.Module):
-    """The recurrence between a layer's projections, given the stored names of its decay."""
+    """The gated delta rule and its state. `dt_bias` and `a_log` name the decay's weights."""
 
     def __init__(self, config: DeltaNetConfig, dt_bias: str, a_log: str | None = None) -> None:
         super().__init__()
@@ -61,7 +62,7 @@ class DeltaRule(nn.Module):
         )
 
     def forward(self, qk: Tensor, value: Tensor, beta: Tensor, dt: Tensor, step: Step) -> Tensor:
-        """`qk` and `value` are [token, channel], and the result is [token, head, channel]."""
+        """Scan `qk` and `value`, each [token, channel], into [token, head, channel]."""
         config = self.config
         query, key = qk.unflatten(1, (-1, config.key_size)).tensor_split([-config.key_heads], dim=1)
         return step.kernels.delta_net_scan(
@@ -73,7 +74,7 @@ class DeltaRule(nn.Module):
 
 
 class GatedDeltaNet(ProjectedLayer):
-    """Qwen's layer: a projection, a short convolution, the rule, a norm and a gate.
+    """Qwen's layer: a projection, a short convolution, the delta rule, a norm and a gate.
 
     Neighbouring heads share a query and a key. An `interleaved` checkpoint stores two projections,
     each ordered by key head, where others store four.
@@ -113,7 +114,7 @@ class GatedDeltaNet(ProjectedLayer):
         self.rule.keep(heads, key_heads)
         self._configure(self.rule.config)
         if self.interleaved:
-            rows = _interleaved_share(whole, heads, key_heads)
+            rows = _interleaved_shard(whole, heads, key_heads)
             self.in_proj.make_column_parallel(rows, partial(_separate, self.config))
         else:
             self.in_proj.make_column_parallel(keys + keys + values + values + heads + heads)
@@ -141,7 +142,7 @@ class GatedDeltaNet(ProjectedLayer):
 
 
 class RotaryDeltaNet(ProjectedLayer):
-    """MiniMind's layer: attention's projections, norms and RoPE, with the rule for the softmax.
+    """MiniMind's layer: attention's projections, norms and RoPE, around the delta rule.
 
     Neighbouring heads share a key and a value. There is no convolution and no output gate.
     """
@@ -207,7 +208,7 @@ def _for_queries_and_keys(config: DeltaNetConfig, scales: Tensor) -> Tensor:
     return torch.stack([query] * config.heads + [key] * config.key_heads)
 
 
-def _interleaved_share(config: DeltaNetConfig, heads: Shard, key_heads: Shard) -> Shard:
+def _interleaved_shard(config: DeltaNetConfig, heads: Shard, key_heads: Shard) -> Shard:
     """The stored rows that make an interleaved projection for these heads alone."""
     neighbours, own_neighbours = config.heads // config.key_heads, len(heads) // len(key_heads)
     qk, size = Shard.all(2 * config.key_size), config.value_size
@@ -223,7 +224,7 @@ def _interleaved_share(config: DeltaNetConfig, heads: Shard, key_heads: Shard) -
 
 
 def _separate(config: DeltaNetConfig, rows: Tensor) -> Tensor:
-    """From each key head's q, k, v, z and then each one's b, a, to all q, all k, and so on."""
+    """De-interleave rows that are stored by key head, into all q, k, v, z, b and then a."""
     neighbours = config.heads // config.key_heads
     widths = ([config.key_size] * 2 + [neighbours * config.value_size] * 2, [neighbours] * 2)
     parts = [
@@ -235,7 +236,7 @@ def _separate(config: DeltaNetConfig, rows: Tensor) -> Tensor:
 
 
 def _rotation_of_halves(step: Step) -> tuple[Tensor, Tensor]:
-    """RoPE's factors for [token, head, half, channel]: of each half, and of the other half."""
+    """RoPE's factors for [token, head, half, channel]: a half's own, and its partner's."""
     assert step.rope_angles is not None
     cos, sin = step.rope_angles[:, None].split(1, dim=2)
     return cos, torch.cat((-sin, sin), dim=2)

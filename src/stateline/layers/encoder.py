@@ -1,4 +1,4 @@
-"""What a model with cross-attention supplies, for the engine to fill that memory."""
+"""The interfaces of an encoder and of cross-attention, through which the engine fills that KV."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -6,22 +6,24 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from stateline.cache.specs import CrossSpec
+from stateline.distributed import Group
 from stateline.kernels import Context, Step
+from stateline.layers.weight import Weight
 from stateline.protocol.worker_messages import EncoderInput
 
 
 class Encoder(nn.Module, ABC):
-    """Runs once for each of a request's inputs, such as an image, when the request is admitted."""
+    """Encodes one of a request's inputs, such as an image, when the request is admitted."""
 
     max_inputs: int  # in one request, unless the user sets another limit
 
     @abstractmethod
     def largest_input(self) -> EncoderInput:
-        """A made-up input that takes as much memory as any can."""
+        """A dummy input of the largest size, for the profile run."""
 
     @abstractmethod
     def forward(self, data: Mapping[str, Tensor], length: int, context: Context) -> Tensor:
-        """[length, width], from an `EncoderInput`'s arrays, which are now on the device."""
+        """Encode an `EncoderInput`'s arrays, now on the device, as [length, width]."""
 
 
 class CrossAttention(nn.Module, ABC):
@@ -37,8 +39,36 @@ class CrossAttention(nn.Module, ABC):
 
     @abstractmethod
     def keys_and_values(self, encoded: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        """Each is [len(encoded), KV head, channel]."""
+        """Project the encoder's output. Each result is [len(encoded), KV head, channel]."""
 
     def attend(self, query: Tensor, scale: float, step: Step) -> Tensor:
-        """[token, head, channel], like `query`. A token that sees no input gets zeros."""
+        """Attend from `query`, [token, head, channel]. A token that sees no input gets zeros."""
         return step.kernels.attention.cross(query, step.arena.cross[self.kv], scale, step)
+
+
+class EncoderRelay(Encoder):
+    """An encoder under pipeline parallelism: the first stage runs it, and each relays its output.
+
+    The output has the width, dtype and device of `like`'s rows.
+    """
+
+    def __init__(self, encoder: Encoder, stage: Group, like: Weight) -> None:
+        super().__init__()
+        self.encoder = encoder if stage.is_first else None
+        self.max_inputs = encoder.max_inputs
+        self.largest = encoder.largest_input()
+        self.stage = stage
+        self.like = like
+
+    def largest_input(self) -> EncoderInput:
+        return self.largest
+
+    def forward(self, data: Mapping[str, Tensor], length: int, context: Context) -> Tensor:
+        if self.encoder:
+            encoded = self.encoder(data, length, context)
+        else:
+            encoded = self.like.data.new_empty(length, self.like.shape[1])
+            self.stage.recv([encoded], self.stage.rank - 1)
+        if not self.stage.is_last:
+            self.stage.send([encoded], self.stage.rank + 1)
+        return encoded

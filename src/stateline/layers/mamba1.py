@@ -1,3 +1,5 @@
+"""The Mamba-1 mixer (Gu and Dao, 2023)."""
+
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,10 +13,9 @@ from stateline.kernels import Context, Step
 from stateline.kernels.interface.core import NormWeights
 from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
 from stateline.layers.block import ProjectedLayer
-from stateline.layers.conv import CausalConv
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
-from stateline.layers.ring import ring_tiles
+from stateline.layers.recurrent import CausalConv, ring_tiles
 from stateline.layers.weight import Weight, uniform
 
 _CHANNELS_TO_A_TILE = 64
@@ -22,8 +23,10 @@ _CHANNELS_TO_A_TILE = 64
 
 @dataclass(frozen=True)
 class Mamba1Config:
-    width: int
-    inner: int
+    """The sizes and options of a Mamba-1 layer."""
+
+    width: int  # the hidden size
+    inner: int  # the intermediate size
     state_size: int
     dt_rank: int
     conv_size: int
@@ -34,7 +37,7 @@ class Mamba1Config:
 
 
 class Mamba1Mixer(ProjectedLayer):
-    """The Mamba layer (Gu and Dao, 2023): a projection, a short convolution, a scan, a gate."""
+    """A Mamba-1 layer: a projection, a short convolution, the selective scan and a gate."""
 
     def __init__(self, name: str, config: Mamba1Config) -> None:
         super().__init__()
@@ -86,10 +89,10 @@ class Mamba1Mixer(ProjectedLayer):
 
     def _declare_memory(self) -> None:
         inner, state_size = self.a.shape
-        block = math.gcd(inner, _CHANNELS_TO_A_TILE)
+        channels = math.gcd(inner, _CHANNELS_TO_A_TILE)
         self.memory = (
-            TileSpec(inner // block, (block, state_size), "state"),
-            ring_tiles(inner // block, 2 * block + state_size, "model"),
+            TileSpec(inner // channels, (channels, state_size), "state"),
+            ring_tiles(inner // channels, 2 * channels + state_size, "model"),
         )
 
     @property
@@ -110,7 +113,7 @@ class Mamba1Mixer(ProjectedLayer):
 
 
 class _WeightlessNorm(nn.Module):
-    """Called as `RMSNorm` is."""
+    """An `RMSNorm` with no stored weight, as Falcon-Mamba applies to dt, B and C."""
 
     ones: Tensor
 

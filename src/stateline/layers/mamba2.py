@@ -1,3 +1,5 @@
+"""The Mamba-2 mixer (Dao and Gu, 2024)."""
+
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,21 +12,22 @@ from stateline.distributed import Group, Shard
 from stateline.kernels import Step
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.layers.block import ProjectedLayer
-from stateline.layers.conv import CausalConv
 from stateline.layers.linear import Linear
 from stateline.layers.norm import GatedRMSNorm
 from stateline.layers.optimizations import overlapped_projection
-from stateline.layers.ring import ring_tiles
+from stateline.layers.recurrent import CausalConv, ring_tiles
 from stateline.layers.weight import Weight, uniform
 
 
 @dataclass(frozen=True)
 class Mamba2Config:
-    width: int
+    """The sizes and options of a Mamba-2 layer."""
+
+    width: int  # the hidden size
     heads: int
     head_size: int
     state_size: int
-    groups: int
+    groups: int  # of heads that share B and C
     conv_size: int
     eps: float
     conv_bias: bool = True
@@ -35,7 +38,7 @@ class Mamba2Config:
 
 
 class Mamba2Mixer(ProjectedLayer):
-    """The Mamba-2 layer (Dao and Gu, 2024): a projection, a short convolution, a scan, a gate."""
+    """A Mamba-2 layer: a projection, a short convolution, the SSM scan and a gated norm."""
 
     def __init__(self, name: str, config: Mamba2Config) -> None:
         super().__init__()

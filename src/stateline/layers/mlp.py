@@ -1,3 +1,5 @@
+"""Dense feed-forward layers, with and without a gate. `inner` is the intermediate size."""
+
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor

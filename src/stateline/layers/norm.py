@@ -1,3 +1,5 @@
+"""RMSNorm and LayerNorm with a fused residual add, and Mamba-2's gated RMSNorm."""
+
 from functools import partial
 
 from torch import Tensor, nn
@@ -15,7 +17,8 @@ def norm_scale(name: str, width: int, offset: float = 0.0) -> Weight:
 class RMSNorm(nn.Module):
     """Adds a block's output, times `input_scale`, to the residual stream, and normalises the sum.
 
-    With no residual it normalises its input alone. It scales by `offset` + its weight.
+    The output may be split-K partials, which it sums. With no residual, it normalises its input
+    alone. It scales by `offset` + its weight.
     """
 
     centred = False
@@ -40,7 +43,7 @@ class RMSNorm(nn.Module):
 
 
 class LayerNorm(RMSNorm):
-    """Also subtracts the mean, and adds a bias."""
+    """As `RMSNorm`, but it also subtracts the mean and adds a bias."""
 
     centred = True
 
@@ -59,7 +62,7 @@ class GatedRMSNorm(nn.Module):
         self.wider: WiderGroups | None = None
 
     def keep(self, channels: Shard, parts: int, ranks: Group) -> None:
-        """Normalise only `channels`, which are equal `parts` that each lie within one group."""
+        """Shard the norm to `channels`, which are equal `parts` that each lie within one group."""
         if self.weight:
             self.weight.keep(channels)
         if self.groups % ranks.size:
@@ -75,9 +78,10 @@ class GatedRMSNorm(nn.Module):
 
 
 def _group_totals(groups: int, ranks: Group, sums: Tensor) -> Tensor:
+    """Turn each part's sum of squares into that of its whole group, which spans ranks."""
     if groups == 1:
         return ranks.all_reduce(sums)
-    # Side by side, all ranks' parts are in the order of the channels, so a group is a run of them.
+    # The gathered parts are in the order of the channels, so each group's are consecutive.
     parts = ranks.all_gather(sums).unflatten(1, (groups, -1))
     totals = parts.sum(2, keepdim=True).expand_as(parts).flatten(1)
     return totals.chunk(ranks.size, dim=1)[ranks.rank].clone()

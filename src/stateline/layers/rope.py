@@ -1,4 +1,4 @@
-"""Rotary position embeddings."""
+"""Rotary position embeddings (RoPE)."""
 
 from dataclasses import dataclass
 

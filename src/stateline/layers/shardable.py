@@ -1,3 +1,5 @@
+"""The interface of a layer that supports tensor parallelism."""
+
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
@@ -7,16 +9,16 @@ from stateline.distributed import Group
 
 
 class Shardable(nn.Module, ABC):
-    """A layer that ranks can share. Each still takes the whole input, and gives the whole output.
+    """A layer that can be sharded across ranks. Each still takes and returns whole tensors.
 
-    It is built whole, and split once, before anything is loaded, and after the layers inside it.
+    It is built whole and sharded once: before weights are loaded, and after the layers inside it.
     """
 
     @property
     @abstractmethod
     def sharded_sizes(self) -> Mapping[str, int]:
-        """How many there are of each thing that the ranks must get equal numbers of."""
+        """The sizes that `tensor_parallel_size` must divide, by their names in an error."""
 
     @abstractmethod
     def shard(self, group: Group) -> None:
-        """Keep one rank's share of the weights and of the memory."""
+        """Keep only this rank's shard of the weights and of the memory."""

@@ -14,7 +14,7 @@ from stateline.models.base.parts import (
     read_mamba2,
     require_silu,
 )
-from stateline.models.base.rope_config import ROTATED_SHARE, read_rope
+from stateline.models.base.rope_config import NESTED_ROTARY_FACTOR, read_rope
 
 
 def build(config: Config) -> Blueprint:
@@ -24,10 +24,10 @@ def build(config: Config) -> Blueprint:
     mlp_width, mlp_bias = config.size("intermediate_size", 14336), config.flag("mlp_bias", False)
     mamba = read_mamba2(config, width, eps)
     attention = read_attention(config, width, default_kv_heads=8)
-    # transformers overwrites a top-level share with 0.5, and obeys one among the RoPE settings.
+    # transformers overwrites a top-level factor with 0.5, and obeys one among the RoPE settings.
     config.refuse_unless("partial_rotary_factor", 0.5, feature="this key in Bamba")
     max_positions = config.size("max_position_embeddings", 262144)
-    rotated_share = config.number(ROTATED_SHARE, 0.5)
+    rotated_share = config.number(NESTED_ROTARY_FACTOR, 0.5)
     rope, max_length = read_rope(config, attention.head_size, max_positions, rotated_share)
     # IBM's converter records the rotated channels here, and transformers ignores them.
     rotated = 2 * len(rope.frequencies)

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from stateline.config.hf_config import Config, divide
 from stateline.kernels import Context, Step
-from stateline.layers.attention import Attention, AttentionConfig
-from stateline.layers.bidirectional import BidirectionalAttention
+from stateline.layers.attention import Attention, AttentionConfig, BidirectionalAttention
 from stateline.layers.cross_attention import ProjectedCrossAttention
 from stateline.layers.decoder import Decoder
 from stateline.layers.encoder import Encoder
@@ -31,7 +30,7 @@ MIXERS: dict[str, dict[str, Callable[[str, AttentionConfig], nn.Module]]] = {
 
 
 class PostNormBlock(nn.Module):
-    """The norm is the one that ends the layer before, and its result is the new residual."""
+    """A post-norm block. Its norm ends the layer before, and gives the new residual."""
 
     def __init__(self, norm: LayerNorm, layer: nn.Module) -> None:
         super().__init__()
@@ -59,7 +58,7 @@ class Positions(nn.Module):
 
 
 class TextEncoder(Encoder):
-    """An input's data are its `token_ids`."""
+    """BART's encoder, which reads the prompt. An input's data are its `token_ids`."""
 
     max_inputs = 1
 

@@ -19,9 +19,10 @@ from stateline.models.base.parts import (
     read_attention,
     read_layer_kinds,
     read_mamba2,
+    read_top_k,
     require_silu,
 )
-from stateline.models.base.rope_config import ROTATED_SHARE, read_rope
+from stateline.models.base.rope_config import read_rope, require_full_rope
 
 EXPERT_NAMES = ExpertNames("router.layer.weight")
 # IBM stores a layer's experts as two stacks, and llm-compressor one by one.
@@ -78,9 +79,7 @@ def _read_rope(config: Config, head_size: int) -> tuple[Rope | None, int]:
     max_positions = config.size("max_position_embeddings", 2048)
     if config.choice("position_embedding_type", ("nope", "rope"), "nope") == "nope":
         return None, max_positions
-    config.refuse_unless(
-        (*ROTATED_SHARE, "partial_rotary_factor"), 1, feature="partial RoPE in Granite"
-    )
+    require_full_rope(config, "Granite")
     return read_rope(config, head_size, max_positions)
 
 
@@ -95,9 +94,7 @@ def _feed_forward(config: Config, layer: str, width: int) -> nn.Module:
     count = config.count("num_local_experts", 8)
     if not count:
         return shared
-    chosen = config.size("num_experts_per_tok", 2)
-    if chosen > count:
-        raise config_error(f"num_experts_per_tok ({chosen}) is above num_local_experts ({count})")
+    chosen = read_top_k(config, 2, count, "num_local_experts")
     # A softmax over the chosen logits alone equals one over all, renormalised.
     routing = Routing(chosen, renormalise=True)
     experts = ExpertsConfig(width, config.size("intermediate_size", 11008), count, routing)

@@ -9,7 +9,7 @@ from stateline.layers.mamba1 import Mamba1Config, Mamba1Mixer
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.models.base.model import Blueprint
-from stateline.models.base.parts import embedding_and_head, read_attention, require_silu
+from stateline.models.base.parts import embedding_and_head, read_attention, read_top_k, require_silu
 from stateline.models.mamba import read_dt_rank
 
 EXPERT_NAMES = ExpertNames(router="router.weight")
@@ -64,12 +64,11 @@ def _read_mamba(config: Config, width: int, eps: float) -> Mamba1Config:
 
 
 def _read_experts(config: Config, width: int, inner: int) -> ExpertsConfig | None:
-    """A single expert is stored as a plain MLP."""
-    count, chosen = config.size("num_experts", 16), config.size("num_experts_per_tok", 2)
+    """Return None for a single expert, which is stored as a plain MLP."""
+    count = config.size("num_experts", 16)
     if count == 1:
         return None
-    if chosen > count:
-        raise config_error(f"num_experts_per_tok ({chosen}) is above num_experts ({count})")
+    chosen = read_top_k(config, 2, count, "num_experts")
     return ExpertsConfig(width, inner, count, Routing(chosen, renormalise=False))
 
 

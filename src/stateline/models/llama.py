@@ -13,14 +13,12 @@ from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import embedding_and_head, read_attention, require_silu
-from stateline.models.base.rope_config import ROTATED_SHARE, read_rope
+from stateline.models.base.rope_config import read_rope, require_full_rope
 
 
 def build(config: Config) -> Blueprint:
     require_silu(config)
-    config.refuse_unless(
-        (*ROTATED_SHARE, "partial_rotary_factor"), 1, feature="partial RoPE in Llama"
-    )
+    require_full_rope(config, "Llama")
     config.refuse_unless("rope_interleaved", False, feature="interleaved RoPE")
     width = config.size("hidden_size", 4096)
     eps = config.number("rms_norm_eps", 1e-6)

@@ -5,9 +5,9 @@ from functools import partial
 
 from stateline.config.hf_config import Config
 from stateline.layers.mamba1 import Mamba1Config, Mamba1Mixer
-from stateline.models.base.backbone import assemble, assemble_native
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import require_silu
+from stateline.models.base.pure_mamba import assemble, assemble_native
 
 
 def build(config: Config, norm_eps: float | None = None) -> Blueprint:

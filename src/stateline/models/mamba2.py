@@ -5,9 +5,9 @@ from functools import partial
 
 from stateline.config.hf_config import Config, divide
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
-from stateline.models.base.backbone import NATIVE_EPS, assemble, assemble_native
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import check_mamba_width, require_silu
+from stateline.models.base.pure_mamba import NATIVE_EPS, assemble, assemble_native
 
 
 def is_native(config: Config) -> bool:

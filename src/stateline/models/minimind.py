@@ -17,7 +17,7 @@ from stateline.models.base.parts import (
     read_attention,
     require_silu,
 )
-from stateline.models.base.rope_config import ROTATED_SHARE, SETTINGS, THETA, TRAINED_LENGTH
+from stateline.models.base.rope_config import SETTINGS, THETA, TRAINED_LENGTH, require_full_rope
 from stateline.models.llama import llama_blocks
 
 IS_LINEAR = {"linear": True, "linear_attention": True, "full": False, "full_attention": False}
@@ -49,10 +49,8 @@ def build(config: Config) -> Blueprint:
 
 
 def _read_rope(config: Config, head_size: int) -> Rope:
-    """MiniMind's YaRN needs no rope_type, has its own defaults, and ends its ramp sooner."""
-    config.refuse_unless(
-        (*ROTATED_SHARE, "partial_rotary_factor"), 1, feature="partial RoPE in MiniMind"
-    )
+    """Read MiniMind's YaRN, which needs no rope_type, and has its own defaults and ramp."""
+    require_full_rope(config, "MiniMind")
     theta, pairs = config.number(THETA, 1e6), head_size // 2
     if theta <= 1 or head_size % 2:
         raise config_error(

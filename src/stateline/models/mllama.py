@@ -11,20 +11,20 @@ from stateline.layers.block import Block
 from stateline.layers.cross_attention import ProjectedCrossAttention
 from stateline.layers.decoder import Decoder
 from stateline.layers.linear import Linear
+from stateline.layers.mllama_vision import VisionConfig, VisionTower, tanh_gate
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
-from stateline.layers.vision import VisionConfig, VisionTower, tanh_gate
 from stateline.layers.weight import Weight
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import read_attention, require_silu
-from stateline.models.base.rope_config import ROTATED_SHARE, read_rope
+from stateline.models.base.rope_config import read_rope, require_full_rope
 
 TEXT = "language_model.model"
 INPUT_ONLY_TOKENS = 8  # the embedding's rows beyond the head's; the image token is one
 
 
 class ImageBranch(nn.Module):
-    """Gates a layer's output, which is nothing at all for a token that sees no image."""
+    """Gates a layer's output, and zeroes it for the tokens that see no image."""
 
     def __init__(self, gate: str, layer: nn.Module) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ def _sees_no_image(step: Step) -> Tensor:
 def build(config: Config) -> Blueprint:
     text = config.nested("text_config", takes_outer_overrides=True)
     require_silu(text)
-    text.refuse_unless((*ROTATED_SHARE, "partial_rotary_factor"), 1, feature="partial RoPE here")
+    require_full_rope(text, "Mllama")
     text.refuse_unless("attention_bias", False, feature="biases in Mllama's attention")
     text.refuse_unless("tie_word_embeddings", False, feature="a tied head in Mllama")
     width, eps = text.size("hidden_size", 4096), text.number("rms_norm_eps", 1e-5)

@@ -8,12 +8,11 @@ from stateline.layers.mlp import MLP
 from stateline.layers.norm import LayerNorm
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import embedding_and_head, read_attention
-from stateline.models.base.rope_config import ROTATED_SHARE, read_rope
+from stateline.models.base.rope_config import PARTIAL_ROTARY_FACTOR, read_rope
 
 # The last four are NeMo's and Megatron's, and survive in some conversions.
-SHARE_SPELLINGS = (
-    *ROTATED_SHARE,
-    "partial_rotary_factor",
+ROTARY_FACTOR_KEYS = (
+    *PARTIAL_ROTARY_FACTOR,
     "rope_percent",
     "rope_percentage",
     "rotary_percent",
@@ -33,7 +32,7 @@ def build(config: Config) -> Blueprint:
         head_size_key=("head_dim", "kv_channels"),
     )
     max_positions = config.size("max_position_embeddings", 4096)
-    rotated_share = config.number(SHARE_SPELLINGS, 0.5)
+    rotated_share = config.number(ROTARY_FACTOR_KEYS, 0.5)
     rope, max_length = read_rope(config, attention.head_size, max_positions, rotated_share)
 
     def norm(name: str) -> LayerNorm:

@@ -28,7 +28,7 @@ EXPERT_NAMES = ExpertNames(
 )
 # The first is a state_dict's prefix, and the second what some releases of transformers save.
 RENAMED = {"model.": "backbone.", "backbone.embedding.": "backbone.embeddings."}
-IGNORED = ("mtp.*",)  # layers that draft further tokens
+IGNORED = ("mtp.*",)  # the multi-token prediction (MTP) head
 
 
 def build(config: Config) -> Blueprint:
@@ -68,7 +68,7 @@ def build(config: Config) -> Blueprint:
 
 
 def _read_kinds(config: Config) -> list[str]:
-    """Published configs have a letter for each layer, and transformers saves a list of names."""
+    """Read each layer's kind: a letter in published configs, and a name in transformers'."""
     key = ("layers_block_type", "layer_types", "hybrid_override_pattern")
     if not isinstance(pattern := config.get(key), str):
         return read_layer_kinds(config, key, KINDS.values(), ["mamba", "moe", "attention", "mlp"])
@@ -80,7 +80,7 @@ def _read_kinds(config: Config) -> list[str]:
 
 
 def _read_mamba(config: Config, width: int, eps: float) -> Mamba2Config:
-    """`expand` is left unread: the heads alone decide the width."""
+    """Read Mamba-2's sizes. `expand` is left unread: the heads alone decide the width."""
     heads, groups = (
         config.size("mamba_num_heads", 128),
         config.size(("mamba_n_groups", "n_groups"), 8),

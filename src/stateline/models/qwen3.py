@@ -9,7 +9,7 @@ from stateline.layers.decoder import Decoder
 from stateline.layers.norm import RMSNorm
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import embedding_and_head, read_attention, require_silu
-from stateline.models.base.rope_config import ROTATED_SHARE, read_rope
+from stateline.models.base.rope_config import read_rope, require_full_rope
 from stateline.models.llama import llama_blocks
 
 
@@ -18,9 +18,7 @@ def build(config: Config) -> Blueprint:
     config.refuse_unless("use_sliding_window", False, feature="sliding-window attention")
     all_full = ["full_attention"] * len(config.names("layer_types"))
     config.refuse_unless("layer_types", all_full, feature="other kinds of attention in Qwen3")
-    config.refuse_unless(
-        (*ROTATED_SHARE, "partial_rotary_factor"), 1, feature="partial RoPE in Qwen3"
-    )
+    require_full_rope(config, "Qwen3")
     width, eps = config.size("hidden_size", 4096), config.number("rms_norm_eps", 1e-6)
     mlp_width = config.size("intermediate_size", 22016)
     attention = read_attention(config, width, default_kv_heads=32, default_head_size=128)

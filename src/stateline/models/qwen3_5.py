@@ -47,7 +47,7 @@ def _without_vision(blueprint: Blueprint) -> Blueprint:
 
 
 def _text_config(config: Config) -> Config:
-    """Tools save a flat or a nested config under either architecture's name."""
+    """Find the language model's config, which either architecture may store flat or nested."""
     text = config.nested("text_config", takes_outer_overrides=True)
     if config.has("tie_word_embeddings"):  # the outer model owns the head
         text.stored = {**text.stored, "tie_word_embeddings": config.get("tie_word_embeddings")}

@@ -19,13 +19,14 @@ from stateline.models.base.parts import (
     embedding_and_head,
     first_layers,
     read_attention,
+    read_top_k,
     require_silu,
 )
-from stateline.models.base.rope_config import ROTATED_SHARE, read_rope
+from stateline.models.base.rope_config import PARTIAL_ROTARY_FACTOR, read_rope
 
 LINEAR, FULL = "linear_attention", "full_attention"
 NORM_OFFSET = 1.0  # every norm but the DeltaNet's scales by one plus its weight
-IGNORED = (*Blueprint.ignored, "mtp.*")  # the head that predicts a second token
+IGNORED = (*Blueprint.ignored, "mtp.*")  # the multi-token prediction (MTP) head
 
 
 class Defaults(NamedTuple):
@@ -56,7 +57,7 @@ def build_hybrid(
     feed_forward: Callable[[int, str, int], nn.Module],
     interleaved: bool,
 ) -> Blueprint:
-    """`feed_forward` makes a layer's second half, from its index, stored name and width."""
+    """Build a Qwen hybrid. `feed_forward` takes a layer's index, stored name and width."""
     require_silu(config)
     config.refuse_unless("attn_output_gate", True, feature="Qwen's hybrid without this gate")
     config.refuse_unless("output_gate_type", "silu", "swish", feature="other DeltaNet gates")
@@ -70,7 +71,7 @@ def build_hybrid(
         gated=True,
     )
     max_positions = config.size("max_position_embeddings", 32768)
-    rotated_share = config.number((*ROTATED_SHARE, "partial_rotary_factor"), 0.25)
+    rotated_share = config.number(PARTIAL_ROTARY_FACTOR, 0.25)
     rope, max_length = read_rope(config, attention.head_size, max_positions, rotated_share)
 
     def norm(name: str) -> RMSNorm:
@@ -101,9 +102,7 @@ def read_experts(
     config: Config, name: str, width: int, default_count: int, default_chosen: int
 ) -> Experts:
     count = config.size("num_experts", default_count)
-    chosen = config.size("num_experts_per_tok", default_chosen)
-    if chosen > count:
-        raise config_error(f"num_experts_per_tok ({chosen}) is above num_experts ({count})")
+    chosen = read_top_k(config, default_chosen, count, "num_experts")
     routing = Routing(chosen, renormalise=config.flag("norm_topk_prob", True))
     shared_width = config.size("shared_expert_intermediate_size", 512)
     return Experts(

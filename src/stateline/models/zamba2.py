@@ -11,7 +11,7 @@ from stateline.layers.decoder import Decoder
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from stateline.layers.norm import RMSNorm
 from stateline.layers.rope import Rope
-from stateline.layers.shared import HybridBlock, SharedBlock, SharedBlockConfig
+from stateline.layers.shared_block import HybridBlock, SharedBlock, SharedBlockConfig
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import (
     check_mamba_width,
@@ -19,7 +19,7 @@ from stateline.models.base.parts import (
     read_attention,
     read_layer_kinds,
 )
-from stateline.models.base.rope_config import ROTATED_SHARE, read_rope
+from stateline.models.base.rope_config import read_rope, require_full_rope
 
 ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "silu": "silu"}
 DEFAULT_KINDS = [
@@ -130,7 +130,5 @@ def _read_rope(config: Config, head_size: int) -> tuple[Rope | None, int]:
         theta_factor = LONG_CONTEXT_STRETCH ** (head_size / max(head_size - 2, 1))
     if not config.flag("use_mem_rope", False):
         return None, max_positions
-    config.refuse_unless(
-        (*ROTATED_SHARE, "partial_rotary_factor"), 1, feature="partial RoPE in Zamba2"
-    )
+    require_full_rope(config, "Zamba2")
     return read_rope(config, head_size, max_positions, theta_factor=theta_factor)

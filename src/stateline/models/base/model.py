@@ -1,4 +1,4 @@
-"""What a model file builds, and what the engine knows about a model."""
+"""What a model's file builds, and what the engine knows about a model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ class Blueprint:
     max_length: int | None = None  # None: the model has no notion of position
     # Other names in use, as {stored prefix: declared prefix}, applied in order.
     renamed: Mapping[str, str] = field(default_factory=dict)
-    # Glob patterns of stored tensors that are no weights. Old checkpoints hold RoPE's frequencies.
+    # Glob patterns of stored tensors to skip. Old checkpoints hold RoPE's frequencies.
     ignored: tuple[str, ...] = ("*.rotary_emb.inv_freq",)
     # Experts that are declared one by one, but may be stored as [expert, output, input]:
     # {that tensor's suffix: the suffixes of each expert's parts, with {} for its number}.
@@ -44,13 +44,13 @@ class Blueprint:
 
 @dataclass(frozen=True, kw_only=True)
 class Model(Blueprint):
-    """A blueprint, with what every config states in the same way. A None dtype is unstated."""
+    """One rank's part of a blueprint, with the settings that all configs spell alike."""
 
     architecture: str
-    dtype: torch.dtype | None
-    # If the decoder is one stage of a pipeline: the weights that only other stages hold,
+    dtype: torch.dtype | None  # None: the config states none
+    # Under pipeline parallelism, the weights that only other stages hold.
     elsewhere: Sequence[Weight] = ()
-    # and what a sequence keeps on each stage, this one included.
+    # Under pipeline parallelism, a sequence's memory on each stage, this one included.
     stage_memory: Sequence[Sequence[MemorySpec]] = ()
 
     def memory_by_stage(self) -> list[list[MemorySpec]]:

@@ -14,6 +14,7 @@ SAVED_KINDS = {"linear_attention": "mamba", "full_attention": "attention"}
 
 
 def embedding_and_head(name: str, vocab_size: int, width: int, tied: bool) -> tuple[Weight, Weight]:
+    """Declare the embedding and the LM head, which are one weight if they are `tied`."""
     embedding = Weight({f"{name}.weight": vocab_size}, width)
     return embedding, embedding if tied else Weight({HEAD: vocab_size}, width)
 
@@ -31,7 +32,10 @@ def read_attention(
     default_head_size: int | None = None,
     head_size_key: Key = "head_dim",
 ) -> AttentionConfig:
-    """Without `default_kv_heads`, or with a null in the config, no KV head is shared."""
+    """Read attention's sizes under transformers' usual keys.
+
+    Without `default_kv_heads`, or with a null in the config, each query head has its own KV head.
+    """
     config.refuse_unless("is_causal", True, feature="bidirectional attention")
     if config.flag("use_sliding_window", True):
         config.refuse_unless("sliding_window", feature="sliding-window attention")
@@ -57,7 +61,7 @@ def check_mamba_width(inner: int, heads: int, head_size: int) -> None:
 
 
 def read_mamba2(config: Config, width: int, eps: float) -> Mamba2Config:
-    """Mamba-2 in IBM's spelling."""
+    """Read Mamba-2's sizes under IBM's keys, as Bamba and Granite have them."""
     inner = config.size("mamba_expand", 2) * width
     heads, groups = config.size("mamba_n_heads", 128), config.size("mamba_n_groups", 1)
     divide(heads, groups, "mamba_n_heads", "mamba_n_groups")
@@ -78,10 +82,18 @@ def read_mamba2(config: Config, width: int, eps: float) -> Mamba2Config:
     )
 
 
+def read_top_k(config: Config, default: int, experts: int, experts_key: str) -> int:
+    """Read how many of its `experts` a router chooses for each token."""
+    chosen = config.size("num_experts_per_tok", default)
+    if chosen > experts:
+        raise config_error(f"num_experts_per_tok ({chosen}) is above {experts_key} ({experts})")
+    return chosen
+
+
 def read_layer_kinds(
     config: Config, key: Key, known: Collection[str], default: Sequence[str]
 ) -> list[str]:
-    """A Mamba hybrid's layers, by the names that published configs use."""
+    """Read the kind of each of a Mamba hybrid's layers, as published configs name it."""
     name = key if isinstance(key, str) else key[0]
     kinds = [SAVED_KINDS.get(kind, kind) for kind in config.names(key) or default]
     if unknown := [kind for kind in kinds if kind not in known]:
@@ -90,7 +102,7 @@ def read_layer_kinds(
 
 
 def first_layers(config: Config, kinds: list[str], name: str) -> list[str]:
-    """`num_hidden_layers` may cut a list of layers short."""
+    """Keep the first `num_hidden_layers` of `kinds`, so that hf_overrides can cut a model short."""
     count = config.size("num_hidden_layers", len(kinds))
     if count > len(kinds):
         raise config_error(f"num_hidden_layers is {count}, but {name} has only {len(kinds)} layers")

@@ -1,4 +1,4 @@
-"""Chooses the model file that a config asks for."""
+"""The model registry, which finds and calls the builder that a config asks for."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -21,6 +21,8 @@ from stateline.quantization.scheme import read_scheme
 
 @dataclass(frozen=True)
 class Architecture:
+    """An entry in the model registry."""
+
     name: str  # as in a config's `architectures`
     model_type: str | None  # identifies a config that was saved without its model
     builder: str  # "module:function", imported when it is needed
@@ -30,7 +32,7 @@ class Architecture:
 
 
 class Plugin(Architecture):
-    """An architecture from outside the package. A failure in it is reported as its own."""
+    """An out-of-tree architecture. If its builder fails, the error names the plug-in."""
 
     def build(self, config: Config) -> Blueprint:
         try:
@@ -92,7 +94,7 @@ STATE_DTYPE_KEYS = ("mamba_ssm_cache_dtype", "mamba_ssm_dtype", "text_config.mam
 def build_model(
     config: Mapping[str, Any], overrides: Mapping[str, Any], ranks: Ranks = ALONE
 ) -> Model:
-    """A rank's part of what config.json describes, under `hf_overrides`. Nothing is allocated."""
+    """Build a rank's part of the model in config.json, without allocating any weight."""
     disabled_optimizations()  # a misspelt name fails here, and not in the first step
     reader = Config(config, overrides)
     architecture = _identify(reader)

@@ -9,7 +9,8 @@ from stateline.layers.rope import Rope
 # transformers 5 saves `rope_parameters`. Published files have `rope_scaling` and `rope_theta`.
 SETTINGS = ("rope_scaling", "rope_parameters")
 THETA = ("rope_scaling.rope_theta", "rope_parameters.rope_theta", "rope_theta")
-ROTATED_SHARE = ("rope_scaling.partial_rotary_factor", "rope_parameters.partial_rotary_factor")
+NESTED_ROTARY_FACTOR = tuple(f"{settings}.partial_rotary_factor" for settings in SETTINGS)
+PARTIAL_ROTARY_FACTOR = (*NESTED_ROTARY_FACTOR, "partial_rotary_factor")
 TRAINED_LENGTH = "original_max_position_embeddings"
 
 
@@ -21,7 +22,7 @@ def read_rope(
     *,
     theta_factor: float = 1.0,
 ) -> tuple[Rope, int]:
-    """The rotation of a head's leading channels, and the length that it is meant for."""
+    """Read RoPE for a head's leading channels, and the longest context that it is meant for."""
     channels = int(head_size * rotated_share)
     if channels % 2 or not 4 <= channels <= head_size:
         raise config_error(
@@ -51,6 +52,10 @@ def read_rope(
     # YaRN is switched on by adding its settings alone, so max_position_embeddings may lag.
     length = max(max_positions, int(trained_length * factor))
     return Rope(scaled, _yarn_magnitude(settings, factor)), length
+
+
+def require_full_rope(config: Config, model: str) -> None:
+    config.refuse_unless(PARTIAL_ROTARY_FACTOR, 1, feature=f"partial RoPE in {model}")
 
 
 def _linear(settings: Config, frequencies: list[float], trained_length: int) -> list[float]:

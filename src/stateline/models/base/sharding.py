@@ -1,4 +1,4 @@
-"""Cuts a whole model down to what one rank holds. See docs/parallelism.md."""
+"""Shards a model for tensor and pipeline parallelism. See docs/parallelism.md."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,17 +20,17 @@ from stateline.models.base.model import Model
 
 
 def shard_model(model: Model, ranks: Ranks) -> Model:
-    """One rank's part of `model`, which is used up. The groups need no processes for this."""
+    """Cut `model` down to one rank's part, in place. This needs no running process group."""
     if ranks.tensor.size > 1:
-        _split_layers(model, ranks.tensor)
+        _shard_layers(model, ranks.tensor)
     if ranks.pipeline.size > 1:
-        model = _cut_stage(model, ranks.pipeline)
+        model = _keep_stage(model, ranks.pipeline)
     return model
 
 
 def tensor_sizes(model: Model, most: int = 64) -> list[int]:
     """The values of tensor_parallel_size that a whole model can take."""
-    common = gcd(*(count for _, count in _divided(model)))
+    common = gcd(*(count for _, count in _sharded_sizes(model)))
     return [size for size in range(1, most + 1) if common % size == 0]
 
 
@@ -39,27 +39,31 @@ def most_stages(model: Model) -> int:
     return 1 if is_out_of_tree(model.decoder) else len(model.decoder.blocks)
 
 
-def _split_layers(model: Model, group: Group) -> None:
-    if uneven := [f"{count} {what}" for what, count in _divided(model) if count % group.size]:
+def _shard_layers(model: Model, group: Group) -> None:
+    if uneven := [f"{count} {what}" for what, count in _sharded_sizes(model) if count % group.size]:
         raise InvalidArgumentError(
             f"tensor_parallel_size={group.size} can't divide the {' or the '.join(uneven)} of "
             f"this {model.architecture}. The sizes that can are "
             f"{', '.join(map(str, tensor_sizes(model)))}; pipeline_parallel_size has no such limit."
         )
-    for layer in _splittable(model.decoder):
+    for layer in _shardable_layers(model.decoder):
         layer.shard(group)
-    for linear in set(_loose_linears(model.decoder)):
+    for linear in set(_standalone_linears(model.decoder)):
         linear.split_alone(group)
 
 
-def _divided(model: Model) -> list[tuple[str, int]]:
+def _sharded_sizes(model: Model) -> list[tuple[str, int]]:
     return sorted(
-        {item for layer in _splittable(model.decoder) for item in layer.sharded_sizes.items()}
+        {item for layer in _shardable_layers(model.decoder) for item in layer.sharded_sizes.items()}
     )
 
 
-def _splittable(decoder: Decoder) -> list[Shardable]:
-    """Inner layers first. What a plug-in's own class may look inside has to stay whole."""
+def _shardable_layers(decoder: Decoder) -> list[Shardable]:
+    """The layers to shard, inner ones first.
+
+    An out-of-tree layer stays whole, and so does an embedding whose table it holds, since its code
+    may read the weights directly.
+    """
     layers = list(decoder.modules())
     exposed = {weight for layer in filter(is_out_of_tree, layers) for weight in weights_of(layer)}
     return [
@@ -71,16 +75,17 @@ def _splittable(decoder: Decoder) -> list[Shardable]:
     ]
 
 
-def _loose_linears(layer: nn.Module, owned: bool = False) -> Iterator[Linear]:
-    """Those that no layer of ours splits."""
+def _standalone_linears(layer: nn.Module, owned: bool = False) -> Iterator[Linear]:
+    """The `Linear`s that no built-in layer shards, such as those in a plug-in's layer."""
     if type(layer) is Linear and not owned:
         yield layer
     owned = (owned or isinstance(layer, Shardable)) and not is_out_of_tree(layer)
     for child in layer.children():
-        yield from _loose_linears(child, owned)
+        yield from _standalone_linears(child, owned)
 
 
-def _cut_stage(model: Model, stage: Group) -> Model:
+def _keep_stage(model: Model, stage: Group) -> Model:
+    """Keep the blocks and weights of this pipeline stage."""
     _check_stages(model, stage.size)
     decoder, blocks = model.decoder, list(model.decoder.blocks)
     # A weight that several blocks use, such as a tied head, is held by each stage that needs it.
@@ -121,7 +126,7 @@ def _reads_embedded(layer: nn.Module) -> bool:
 
 
 def _balanced_cuts(needs: Sequence[set[Weight]], stages: int) -> list[int]:
-    """The bounds of runs of blocks, with the fewest bytes in the largest, and then in the next."""
+    """Choose the stages' bounds, for the fewest bytes on the fullest stage, then on the next."""
     sizes = {weight: weight.nbytes(torch.bfloat16) for weight in set().union(*needs)}
     # For each number of blocks so far: its stages' bytes, largest first, and their bounds.
     best: dict[int, tuple[list[int], list[int]]] = {0: ([], [0])}

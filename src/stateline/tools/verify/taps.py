@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from stateline.kernels.interface.core import parts_of
 from stateline.layers.block import BlockOutput, BlockWrapper, unwrapped
 from stateline.layers.decoder import Decoder
-from stateline.layers.shared import HybridBlock
+from stateline.layers.shared_block import HybridBlock
 from stateline.layers.weight import weights_of
 
 PreHook = Callable[[nn.Module, tuple[Any, ...]], tuple[Any, ...]]

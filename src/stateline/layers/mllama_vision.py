@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stateline.kernels import Context
-from stateline.layers.attention import AttentionConfig
-from stateline.layers.bidirectional import BidirectionalAttention
+from stateline.layers.attention import AttentionConfig, BidirectionalAttention
 from stateline.layers.encoder import Encoder
 from stateline.layers.linear import Linear
 from stateline.layers.mlp import MLP
@@ -23,6 +22,8 @@ _OUTER_EPS = 1e-5  # the config's norm_eps is for the norms inside the layers on
 
 @dataclass(frozen=True)
 class VisionConfig:
+    """The sizes of the vision tower."""
+
     attention: AttentionConfig
     mlp_width: int
     eps: float
@@ -44,8 +45,11 @@ def tanh_gate(name: str) -> Weight:
 
 
 class VisionTower(Encoder):
-    """An input's data are the real `tiles`, as bytes [tile, row, column, colour], the `scale` and
-    `shift` that normalise each colour, and the `grid`'s number, counted from 1."""
+    """Encodes one image with a local and then a global transformer, and projects it for the text.
+
+    An input's data are the real `tiles`, as bytes [tile, row, column, colour], the `scale` and
+    `shift` that normalise each colour, and the `grid`'s number, counted from 1.
+    """
 
     max_inputs = 16
 
@@ -67,11 +71,11 @@ class VisionTower(Encoder):
         self.norm_before = LayerNorm(f"{name}.layernorm_pre", width, _OUTER_EPS)
         self.norm_between = LayerNorm(f"{name}.layernorm_post", width, _OUTER_EPS)
         self.local_layers = nn.ModuleList(
-            _Layer(f"{name}.transformer.layers.{index}", config, gated=False)
+            _VisionLayer(f"{name}.transformer.layers.{index}", config, gated=False)
             for index in range(config.local_layers)
         )
         self.global_layers = nn.ModuleList(
-            _Layer(f"{name}.global_transformer.layers.{index}", config, gated=True)
+            _VisionLayer(f"{name}.global_transformer.layers.{index}", config, gated=True)
             for index in range(config.global_layers)
         )
         self.projector = projector
@@ -111,7 +115,7 @@ class VisionTower(Encoder):
         return self.projector(torch.cat((x[:length], taps), dim=1), context)
 
     def _embed(self, data: Mapping[str, Tensor], context: Context) -> Tensor:
-        """The tokens of all `max_tiles` tiles. Those that the image lacks have zeros for pixels."""
+        """Embed all `max_tiles` tiles. Those that the image lacks have zeros for pixels."""
         config, weight = self.config, self.patches.data.flatten(1)
         real, across, size = len(data["tiles"]), config.patches_across, config.patch_size
         pixels = (data["tiles"] * data["scale"] + data["shift"]).to(weight.dtype)
@@ -127,7 +131,7 @@ class VisionTower(Encoder):
 
 
 class _GridEmbedding(nn.Module):
-    """[tile, token, width], learned for each way to lay the tiles out."""
+    """A gated position embedding, [tile, token, width], learned for each grid of tiles."""
 
     def __init__(self, name: str, table: str, config: VisionConfig, tokens: int) -> None:
         super().__init__()
@@ -140,7 +144,7 @@ class _GridEmbedding(nn.Module):
         return self.table.data.index_select(0, grid).view(self.shape) * self.gate.data
 
 
-class _Layer(nn.Module):
+class _VisionLayer(nn.Module):
     def __init__(self, name: str, config: VisionConfig, gated: bool) -> None:
         super().__init__()
         width = config.attention.width
@@ -152,7 +156,7 @@ class _Layer(nn.Module):
         self.mlp_gate = tanh_gate(f"{name}.gate_ffn") if gated else None
 
     def forward(self, x: Tensor, real_count: int, context: Context) -> Tensor:
-        """Adds to `x` in place."""
+        """Add attention's output and then the MLP's to `x`, in place."""
         attended = self.attention(self.attention_norm(x, None, context), context, real_count)
         hidden = self.mlp_norm(_gated(attended, self.attention_gate), x, context)
         return x.add_(_gated(self.mlp(hidden, context), self.mlp_gate))

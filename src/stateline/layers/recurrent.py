@@ -1,13 +1,15 @@
+"""What the recurrent layers share: the short convolution, and their ring's place in the arena."""
+
 from torch import Tensor, nn
 
-from stateline.cache.specs import TileSpec
+from stateline.cache.specs import Precision, TileSpec
 from stateline.distributed import Shard
-from stateline.kernels import UNDO, Step
+from stateline.kernels import RING, UNDO, Step
 from stateline.layers.weight import Weight, uniform
 
 
 class CausalConv(nn.Module):
-    """A short convolution of each channel over time, and then SiLU."""
+    """A depthwise causal convolution over time, and then SiLU. It keeps its last inputs."""
 
     def __init__(self, name: str, channels: int, size: int, bias: bool) -> None:
         super().__init__()
@@ -28,3 +30,11 @@ class CausalConv(nn.Module):
     def forward(self, x: Tensor, step: Step) -> Tensor:
         bias, window = self.bias.data if self.bias else None, step.arena.tiles[self.window]
         return step.kernels.causal_conv(x, self.taps.data, bias, window, step)
+
+
+def ring_tiles(count: int, entry_size: int, precision: Precision) -> TileSpec:
+    """Declare a ring, which holds the inputs that are not yet folded into the state.
+
+    A draft token adds two entries: one as it is verified, and one while it waits to be folded.
+    """
+    return TileSpec(count, (RING, entry_size), precision, rows_per_draft=2)

@@ -27,6 +27,7 @@ def assemble(
     vocab_size: int,
     tied: bool,
 ) -> Blueprint:
+    """Stack `layers` blocks, each with a `mixer` that is built from its stored name."""
     config.refuse_unless("rms_norm", True, feature="LayerNorm in Mamba")
     names = (f"backbone.layers.{index}" for index in range(layers))
     blocks = [Block(RMSNorm(f"{name}.norm", width, eps), mixer(f"{name}.mixer")) for name in names]
@@ -38,7 +39,7 @@ def assemble(
 
 
 def assemble_native(config: Config, mixer: MixerByName) -> Blueprint:
-    """From a config in the format of state-spaces/mamba."""
+    """Stack the blocks that a config describes, in the format of state-spaces/mamba."""
     config.refuse_unless("attn_layer_idx", [], feature="attention in this format")
     config.refuse_unless("d_intermediate", 0, feature="MLPs in this format")
     vocab_size = config.size("vocab_size", 50277)

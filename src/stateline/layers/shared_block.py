@@ -19,21 +19,23 @@ from stateline.layers.weight import Weight, uniform
 
 @dataclass(frozen=True)
 class SharedBlockConfig:
-    width: int
+    """The sizes and options of Zamba2's shared block."""
+
+    width: int  # the hidden size
     attention: AttentionConfig  # its input is twice as wide: the hidden state, then the embedding
     attention_adapters: bool
     mlp_width: int
     mlp_bias: bool
     activation: Activation
-    rank: int
+    rank: int  # of the adapters
     eps: float
 
 
 class AdaptedLinear(nn.Module):
-    """Projections that several uses share. Each use adds a low-rank product to each of them.
+    """Projections that several uses share, each use with a low-rank adapter of its own.
 
-    `adapters` has the projections' lists of adapters, in their order, or is empty. The first
-    matrices of all uses ride below the shared one, so a use takes two launches.
+    `adapters` names each projection's list of adapters, or is empty. Every adapter's first matrix
+    is stacked below the shared weight, so a use takes only two GEMMs.
     """
 
     def __init__(
@@ -61,7 +63,7 @@ class AdaptedLinear(nn.Module):
         self.seconds = Weight(seconds, rank) if adapters else None
 
     def make_column_parallel(self, shard: Shard) -> None:
-        """Every rank needs the whole of the adapters' first matrices."""
+        """Compute only `shard` of the outputs. Every rank keeps the first matrices whole."""
         self.widths = (len(shard), self.widths[1])
         self.linear.weight.keep(shard + Shard.all(self.widths[1]))
         if self.linear.bias:
@@ -72,23 +74,23 @@ class AdaptedLinear(nn.Module):
     def forward(self, x: Tensor, use: int, context: Context) -> Tensor:
         if self.seconds is None:
             return self.linear(x, context)
-        y, narrow, seconds = self._terms(x, use, context)
-        y.unflatten(1, (self.adapter_count, -1)).transpose(0, 1).baddbmm_(narrow, seconds.mT)
+        y, low_rank, seconds = self._factors(x, use, context)
+        y.unflatten(1, (self.adapter_count, -1)).transpose(0, 1).baddbmm_(low_rank, seconds.mT)
         return y
 
     def gated(self, x: Tensor, use: int, activation: Activation, context: Context) -> Tensor:
         """activation(gate) * up, for one projection that holds both."""
-        y, (narrow,), (second,) = self._terms(x, use, context)
-        return context.kernels.adapted_gate(y, narrow, second, activation)
+        y, (low_rank,), (second,) = self._factors(x, use, context)
+        return context.kernels.adapted_gate(y, low_rank, second, activation)
 
-    def _terms(self, x: Tensor, use: int, context: Context) -> tuple[Tensor, Tensor, Tensor]:
-        """The shared product, and the two factors of each adapter's."""
+    def _factors(self, x: Tensor, use: int, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+        """The shared GEMM's output, and the two factors of what each adapter adds to it."""
         assert self.seconds
-        y, narrow = self.linear(x, context).split(self.widths, dim=1)
+        y, low_rank = self.linear(x, context).split(self.widths, dim=1)
         own, by_use = self.uses.index(use), (len(self.uses), self.adapter_count, -1)
-        narrow = narrow.unflatten(1, by_use)[:, own].transpose(0, 1)  # [adapter, token, rank]
+        low_rank = low_rank.unflatten(1, by_use)[:, own].transpose(0, 1)  # [adapter, token, rank]
         seconds = self.seconds.data.unflatten(0, by_use)[own]  # [adapter, output, rank]
-        return y, narrow, seconds
+        return y, low_rank, seconds
 
     def _pad(self, bias: Tensor) -> Tensor:
         return nn.functional.pad(bias, (0, self.widths[1]))  # adapters have no bias

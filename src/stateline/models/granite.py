@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from stateline.config.hf_config import Config, config_error
+from stateline.config.hf_config import Config
 from stateline.layers.attention import Attention
 from stateline.layers.block import Block
 from stateline.layers.decoder import Decoder

@@ -160,7 +160,7 @@ def test_as_many_run_at_once_as_the_log_says(checkpoint):
 def test_384_codestral_sequences_fit_in_56_gib():
     """That is less than an 80 GB card has left beside the weights and a step."""
     config, model = EngineConfig("codestral"), build_model({"model_type": "mamba2"}, {})
-    itemsizes = {"model": 2, "state": 2, "scale": 1, "float32": 4}
+    itemsizes = {"model": 2, "state": 2, "scale": 1, "float32": 4, "int32": 4}
     layout = lay_out(model.decoder.memory_specs(), itemsizes)
     _, limits = fit(config, requested_limits(config, model, None, "cuda"), layout, 56 * 2**30)
     assert 384 <= limits.max_num_seqs < 56 * 1024 / 128  # a checkpoint alone is 128 MiB

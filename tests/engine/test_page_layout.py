@@ -1,3 +1,5 @@
+from math import prod
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,10 +18,10 @@ STATES = [{"state": 4}, {"state": 2, "scale": 1}, {"state": 1, "scale": 4}]
 
 @given(st.lists(tile_specs | kv_specs, min_size=1, max_size=8), st.sampled_from(STATES))
 def test_no_tile_overlaps_another_or_leaves_its_page(specs, state):
-    itemsizes = {"model": 2, "float32": 4} | state
+    itemsizes = {"model": 2, "float32": 4, "int32": 4} | state
     layout, extents = lay_out(specs, itemsizes), []
     for spec, place in layout.tiles.items():
-        size = spec.shape[0] * spec.shape[1] * itemsizes[spec.precision]
+        size = prod(spec.shape) * itemsizes[spec.precision]
         for slot in range(place.first_slot, place.first_slot + spec.count):
             page, offset = slot // place.per_page, slot % place.per_page * place.stride_bytes
             assert page < layout.state_pages and offset + size <= layout.page_bytes

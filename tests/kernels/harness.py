@@ -147,7 +147,7 @@ class Harness:
 
     def folded(self):
         """Each row, and its checkpoint's position."""
-        positions = self.progress.folded[self.arena.state_table[:, 0]].tolist()
+        positions = self.stored(self.arena.folded)[:, 0, 0].int().tolist()
         assert all(end - at <= FOLD for end, at in zip(self.lengths, positions, strict=True))
         return enumerate(positions)
 

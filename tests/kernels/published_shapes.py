@@ -20,6 +20,7 @@ import triton
 from torch import nn
 
 from stateline.cache.layout import lay_out
+from stateline.cache.specs import FOLDED
 from stateline.config.engine import MOST_DRAFTS
 from stateline.errors import ModelLoadError
 from stateline.kernels import Arena, Context
@@ -105,7 +106,7 @@ def drop_repeated_blocks(decoder):
 def with_tiles_of(decoder, layout):
     """The whole model's layout, without the dropped blocks' tiles, whose views are slow to make."""
     own = [spec for spec in decoder.memory_specs() if spec in layout.tiles]
-    kept = {*own, *(spec.scales for spec in own)}
+    kept = {FOLDED, *own, *(spec.scales for spec in own)}
     return replace(layout, tiles={spec: at for spec, at in layout.tiles.items() if spec in kept})
 
 

@@ -98,7 +98,7 @@ def test_a_float16_state_holds_rows_far_outside_float16s_range(form, dtype):
 @pytest.mark.parametrize("form", FORMS)
 def test_pages_past_two_to_the_31_elements(form):
     """On the CPU the pages below are never touched, so they cost no memory."""
-    layout = lay_out(specs_of(SMALL), {"model": 2, "state": 2, "float32": 4})
+    layout = lay_out(specs_of(SMALL), {"model": 2, "state": 2, "float32": 4, "int32": 4})
     first_page = 2**32 // layout.page_bytes + 1
     check_scan(form, SMALL, torch.float16, schedule=[(9,), (1,), (2,)], first_page=first_page)
 

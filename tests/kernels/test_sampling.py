@@ -25,7 +25,7 @@ SETTINGS = [  # temperature, min_p, top_k, top_p
 def sample(form, logits, settings, seeds, positions):
     rows = torch.arange(len(logits), device=DEVICE)
     sampling = SamplingRows(torch.tensor(settings, device=DEVICE).float(), seeds.to(DEVICE))
-    progress = Progress(*(positions.to(DEVICE).int().clone() for _ in range(3)))
+    progress = Progress(*(positions.to(DEVICE).int().clone() for _ in range(2)))
     token_ids = kernels_of(form).sample(logits, rows, sampling, progress)
     last = progress.last_token_ids
     assert ((last == token_ids) | (token_ids == NO_TOKEN)).all()

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from stateline import InvalidArgumentError, ModelLoadError, NotEnoughMemoryError
 from stateline.cache.layout import ALIGNMENT, lay_out, lay_out_stages
-from stateline.cache.specs import CrossSpec, KVSpec, TileSpec
+from stateline.cache.specs import FOLDED, CrossSpec, KVSpec, TileSpec
 from stateline.config.engine import EngineConfig, SpeculativeConfig
 from stateline.distributed import Group, Ranks
 from stateline.layers.weight import weights_of
@@ -26,7 +26,7 @@ from tests.families import families
 from tests.parallel.comparison import BUDGET, assert_same_as_whole
 from tests.parallel.threads import on_ranks
 
-ITEMSIZES = {"model": 2, "state": 4, "float32": 4}
+ITEMSIZES = {"model": 2, "state": 4, "float32": 4, "int32": 4}
 
 
 def files_of(folder):
@@ -142,7 +142,8 @@ def test_stages_agree_on_pages_and_keep_their_parts_apart(stages, drafts):
     whole = lay_out([spec for stage in stages for spec in stage], ITEMSIZES, drafts)
     assert len({(it.page_tokens, it.state_pages, it.cross_page_tokens) for it in layouts}) == 1
     for stage, layout in zip(stages, layouts, strict=True):
-        assert {*layout.kv_offsets, *layout.cross_offsets, *layout.tiles} == set(stage)
+        assert {*layout.kv_offsets, *layout.cross_offsets, *layout.tiles} - {FOLDED} == set(stage)
+        assert (FOLDED in layout.tiles) == any(isinstance(spec, TileSpec) for spec in stage)
         assert 0 < layout.page_bytes <= whole.page_bytes and layout.page_bytes % ALIGNMENT == 0
         assert_apart(kv_extents(layout.kv_offsets, layout.page_tokens), layout.page_bytes, 1)
         cross = kv_extents(layout.cross_offsets, layout.cross_page_tokens)
@@ -156,7 +157,7 @@ def kv_extents(offsets, tokens):
 
 def tile_extents(layout):
     for spec, place in layout.tiles.items():
-        size = prod(spec.widened(layout.drafts)) * ITEMSIZES[spec.precision]
+        size = prod(spec.shape_with(layout.drafts)) * ITEMSIZES[spec.precision]
         for tile in range(spec.count):
             page, slot = divmod(place.first_slot + tile, place.per_page)
             yield page, slot * place.stride_bytes, slot * place.stride_bytes + size

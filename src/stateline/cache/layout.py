@@ -15,7 +15,7 @@ from itertools import accumulate
 from math import prod
 from typing import TypeVar
 
-from stateline.cache.specs import CrossSpec, KVSpec, MemorySpec, Precision, TileSpec
+from stateline.cache.specs import FOLDED, CrossSpec, KVSpec, MemorySpec, Precision, TileSpec
 
 ALIGNMENT = 16  # bytes: the widest load
 _PAGE_TOKEN_CHOICES = (16, 32, 64)
@@ -127,6 +127,8 @@ def _tile_bytes(
     tiles = [spec for spec in specs if isinstance(spec, TileSpec)]
     if "scale" in itemsizes:
         tiles += [spec.scales for spec in tiles if spec.precision == "state"]
+    if tiles:
+        tiles.append(FOLDED)
     return {
         spec: _aligned(prod(spec.shape_with(drafts)) * itemsizes[spec.precision]) for spec in tiles
     }

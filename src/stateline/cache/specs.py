@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 # "scale" is the dtype of a state's row scales. A state without scales leaves it out.
-Precision = Literal["model", "state", "scale", "float32"]
+Precision = Literal["model", "state", "scale", "float32", "int32"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,3 +46,7 @@ class TileSpec:
 
 
 MemorySpec = KVSpec | CrossSpec | TileSpec
+
+# The position that a recurrent state has been folded to: the target model's, then a draft model's.
+# The layout adds it to every state, so that a snapshot's pages hold all that resumes it.
+FOLDED = TileSpec(2, (1,), "int32")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stateline.cache.layout import Layout
-from stateline.cache.specs import CrossSpec, KVSpec, Precision, TileSpec
+from stateline.cache.specs import FOLDED, CrossSpec, KVSpec, Precision, TileSpec
 
 
 class PagedKV(NamedTuple):
@@ -88,6 +88,7 @@ class Arena:
             for spec, offset in layout.cross_offsets.items()
         }
         self.tiles = {spec: self._tile_view(spec, dtypes) for spec in layout.tiles}
+        self.folded = self.tiles.get(FOLDED)  # None if no layer here is recurrent
 
     def _kv_view(
         self, spec: KVSpec | CrossSpec, offset: int, page_tokens: int, dtype: torch.dtype

@@ -21,6 +21,7 @@ def arena_dtypes(model: torch.dtype, state: torch.dtype) -> dict[Precision, torc
         "model": model,
         "state": state,
         "float32": torch.float32,
+        "int32": torch.int32,
     }
     if state == torch.float16:
         dtypes["scale"] = torch.uint8

@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from stateline.kernels.arena import Arena
@@ -50,16 +49,16 @@ class Segment(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """Each row's place, kept on the device because the host plans a step ahead of it."""
+    """Where one model stands in each row. It is on the device, as the host plans a step ahead."""
 
     lengths: Tensor
-    folded: Tensor  # by a state's first page and not by row, since a state can outlive its row
     last_token_ids: Tensor
+    folded_tile: int = 0  # which tile of `Arena.folded` is this model's
 
     @classmethod
-    def of(cls, arena: Arena) -> "Progress":
-        rows, pages, device = len(arena.state_table), len(arena.bytes), arena.bytes.device
-        return cls(*(torch.zeros(n, dtype=torch.int32, device=device) for n in (rows, pages, rows)))
+    def of(cls, arena: Arena, is_draft: bool = False) -> "Progress":
+        table = arena.state_table
+        return cls(table.new_zeros(len(table)), table.new_zeros(len(table)), int(is_draft))
 
 
 @dataclass

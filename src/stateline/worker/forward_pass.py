@@ -13,14 +13,16 @@ from stateline.worker.input_batch import BatchShape, InputBatch, PackedBatch
 
 
 class ForwardPass:
-    def __init__(self, decoder: Decoder, kernels: Kernels, arena: Arena) -> None:
+    def __init__(
+        self, decoder: Decoder, kernels: Kernels, arena: Arena, is_draft: bool = False
+    ) -> None:
         self.decoder = decoder
         self.stage = decoder.stage
         self.kernels = kernels
         self.arena = arena
         self.device = arena.bytes.device
         self.cross = EncoderRunner(decoder, Context(kernels), arena) if decoder.encoder else None
-        self.progress = Progress.of(arena)
+        self.progress = Progress.of(arena, is_draft)
         self.graphs: dict[int, CudaGraphs] = {}  # by width
 
     def capture_graphs(self, shapes: list[BatchShape], width: int = 1) -> None:

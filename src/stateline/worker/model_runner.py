@@ -30,9 +30,10 @@ class ModelRunner:
     ) -> None:
         self.forward = forward = ForwardPass(decoder, kernels, arena)
         self.sampler = Sampler(decoder, kernels, forward.progress)
-        self.forwards = [forward, ForwardPass(draft, kernels, arena)] if draft else [forward]
+        self.forwards = [forward]
         self.proposer: Proposer | None = None
         if draft:
+            self.forwards.append(ForwardPass(draft, kernels, arena, is_draft=True))
             self.proposer = DraftModel(forward, self.forwards[1], self.sampler.sampling)
         elif speculation and decoder.stage.is_first:
             self.proposer = NgramLookup(forward, speculation)
@@ -96,10 +97,6 @@ class ModelRunner:
         return proposal
 
     def _copy(self, moves: list[tuple[int, int]]) -> None:
-        if not moves:
-            return
-        on_device = upload(moves, self.forward.device)
-        self.forward.kernels.copy_pages(self.forward.arena.bytes, on_device)
-        sources, targets = on_device.unbind(1)
-        for forward in self.forwards:
-            forward.progress.folded[targets] = forward.progress.folded[sources]
+        if moves:
+            on_device = upload(moves, self.forward.device)
+            self.forward.kernels.copy_pages(self.forward.arena.bytes, on_device)

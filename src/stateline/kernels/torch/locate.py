@@ -11,12 +11,13 @@ def locate(step: Step, progress: Progress) -> None:
     start = progress.lengths[row].long()
     progress.lengths[row] = (start + size).int()
     folded = fold_to = torch.zeros_like(start)
-    if arena.layout.state_pages:
-        state = arena.state_table[row, 0]
-        folded = progress.folded[state].long() * (start > 0)
+    if tiles := arena.folded:
+        page, slot = divmod(tiles.first_slot + progress.folded_tile, tiles.slots.shape[1])
+        at = arena.state_table[row, page], slot, 0
+        folded = tiles.slots[at].clamp_(min=0).minimum(start)  # a new state's pages hold anything
         passed = (start + settled) // FOLD * FOLD
         fold_to = passed.maximum(start).where((passed > folded) & (settled >= 0), folded)
-        progress.folded[state] = fold_to.int()
+        tiles.slots[at] = fold_to.int()
     spans[:, SPAN_OFFSET.start :] = torch.stack((start, folded, fold_to), 1)
 
     span = torch.repeat_interleave(size)

@@ -3,7 +3,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from stateline.kernels.step import Progress, Step
-from stateline.kernels.triton.common import FOLD
+from stateline.kernels.triton.common import FOLD, find_tile
 from stateline.kernels.triton.spans import (
     FIRST_TOKEN,
     FOLD_TO,
@@ -17,20 +17,23 @@ from stateline.kernels.triton.spans import (
 
 
 def locate(step: Step, progress: Progress) -> None:
-    arena, table = step.arena, step.arena.kv_table
+    arena, layout, table = step.arena, step.arena.layout, step.arena.kv_table
+    tiles = arena.folded
+    folded = (tiles.slots, tiles.first_slot + progress.folded_tile) if tiles else (None, 0)
     _locate[(step.spans.shape[0],)](
-        step.spans, step.token_ids, step.positions, step.kv_slots, *progress,
+        step.spans, step.token_ids, step.positions, step.kv_slots,
+        progress.lengths, progress.last_token_ids, *folded,
         arena.state_table, table, table.shape[1],
-        arena.layout.state_pages, arena.layout.page_tokens, BLOCK=512,
+        layout.state_pages, layout.page_bytes, layout.page_tokens, BLOCK=512,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["table_width"])
+@triton.jit(do_not_specialize=["folded_slot", "table_width"])
 def _locate(
     spans: tensor, token_ids: tensor, positions: tensor, kv_slots: tensor,
-    lengths: tensor, folded: tensor, last_token_ids: tensor,
+    lengths: tensor, last_token_ids: tensor, folded: tensor, folded_slot: tensor,
     state_table: tensor, kv_table: tensor, table_width: tensor,
-    STATE_PAGES: constexpr, PAGE_TOKENS: constexpr, BLOCK: constexpr,
+    STATE_PAGES: constexpr, PAGE_BYTES: constexpr, PAGE_TOKENS: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     span = spans + tl.program_id(0) * SPAN_FIELDS
     row = tl.load(span + ROW).to(tl.int64)
@@ -39,9 +42,10 @@ def _locate(
         return
     settled, start = tl.load(span + SETTLED), tl.load(lengths + row)
     was_folded = tl.zeros((), tl.int32)
-    if STATE_PAGES:
-        folded += tl.load(state_table + row * STATE_PAGES)
-        was_folded = tl.where(start > 0, tl.load(folded), 0)
+    if folded is not None:
+        folded = find_tile(folded, state_table + row * STATE_PAGES, folded_slot, 1, PAGE_BYTES)
+        # Pages are never cleared, so this may be anything in a new state, and in the warm-up.
+        was_folded = tl.minimum(tl.maximum(tl.load(folded), 0), start)
     unseen = tl.load(token_ids + first_token) < 0
     tl.debug_barrier()  # every warp reads before one writes
 
@@ -52,7 +56,7 @@ def _locate(
     tl.store(span + FOLDED, was_folded)
     tl.store(span + FOLD_TO, fold_to)
     tl.store(lengths + row, start + size)
-    if STATE_PAGES:
+    if folded is not None:
         tl.store(folded, fold_to)
     tl.store(token_ids + first_token, tl.load(last_token_ids + row), unseen)
 

@@ -188,7 +188,7 @@ def test_a_long_argument_is_passed_on_and_never_read_again(name, opening):
     parser.feed(opening)
     for _ in range(500):
         assert [delta.arguments for delta in parser.feed("word ")] == ["word "]
-        assert parser._reader._text == "word "
+        assert parser._scanner._text == "word "
 
 
 @st.composite

@@ -11,10 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+import torch
 import zmq
-from torch import cuda
 
 from stateline.config import plugins
+from stateline.config.engine import EngineConfig
 from stateline.console import logger
 from stateline.engine.client.heartbeat import Heartbeat
 from stateline.engine.client.sockets import open_receiver, open_sender
@@ -24,8 +25,9 @@ from stateline.loading.files import ModelFiles
 from stateline.protocol import client_messages as messages
 from stateline.protocol.serialization import pack
 
-# Every stream waits for a whole step, so on a GPU a step is kept shorter than it is offline.
-STREAMING_TOKEN_BUDGET = 1536
+# Every stream, and every new request, waits for whole steps. So they are shorter than offline.
+GPU_TOKEN_BUDGET = 1536
+CPU_TOKENS_PER_THREAD, MIN_CPU_TOKEN_BUDGET, MAX_CPU_TOKEN_BUDGET = 64, 128, 1024
 _IDLE_POLL_MS = 100
 
 
@@ -60,8 +62,8 @@ def _start(start: messages.StartEngine) -> EngineCore:
     logger.setLevel(start.log_level)
     plugins.registered.update(start.registered_models)
     config = start.config
-    if config.max_num_batched_tokens is None and config.device != "cpu" and cuda.is_available():
-        config = replace(config, max_num_batched_tokens=STREAMING_TOKEN_BUDGET)
+    if config.max_num_batched_tokens is None:
+        config = replace(config, max_num_batched_tokens=_streaming_token_budget(config))
     files = ModelFiles.open(config.model, config.revision, config.download_dir)
     core = EngineCore(config, files, start.vocabulary)
     if start.vocabulary:
@@ -70,6 +72,13 @@ def _start(start: messages.StartEngine) -> EngineCore:
         except InvalidArgumentError as error:  # other requests can still be served
             logger.warning("%s", error)
     return core
+
+
+def _streaming_token_budget(config: EngineConfig) -> int:
+    if config.device != "cpu" and torch.cuda.is_available():
+        return GPU_TOKEN_BUDGET
+    tokens = CPU_TOKENS_PER_THREAD * torch.get_num_threads()
+    return min(max(tokens, MIN_CPU_TOKEN_BUDGET), MAX_CPU_TOKEN_BUDGET)
 
 
 def _serve(

@@ -1,0 +1,16 @@
+"""A new request waits for whole steps, so a server's steps must be short on few cores too."""
+
+import pytest
+
+from stateline.config.engine import EngineConfig
+
+pytest.importorskip("zmq")
+pytest.importorskip("msgspec")
+
+
+@pytest.mark.parametrize(("threads", "tokens"), [(1, 128), (8, 512), (96, 1024)])
+def test_a_cpus_budget_follows_its_threads(monkeypatch, threads, tokens):
+    from stateline.engine.client.core_process import _streaming_token_budget
+
+    monkeypatch.setattr("torch.get_num_threads", lambda: threads)
+    assert _streaming_token_budget(EngineConfig("model", device="cpu")) == tokens

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stateline import LLM, SamplingParams
-from stateline.frontend.prompts import tokenize_prompts
+from tests.internals import poison
 from tests.oracle import oracle_logprobs
 
 ON_GPU = torch.cuda.is_available()
@@ -36,31 +36,6 @@ def make_llm(model, path=TORCH, **arguments):
     return llm
 
 
-def engine_of(llm):
-    return llm._engine.client.core
-
-
-def record_steps(llm):
-    """Return a list that gains each step as it is sent to the workers."""
-    executor, steps = engine_of(llm).executor, []
-    execute_model = executor.execute_model
-    executor.execute_model = lambda step: (steps.append(step), execute_model(step))
-    return steps
-
-
-def submit(llm, prompts, params):
-    """Queue prompts for a test that steps the engine itself. Return their sequences' ids."""
-    engine = llm._engine
-    requests = engine.inputs.process(tokenize_prompts(prompts, engine.tokenizer), params)
-    engine.submit(requests)
-    return [sequence_id for request in requests for sequence_id in request.sequence_ids]
-
-
-@torch.inference_mode()
-def poison(llm):
-    engine_of(llm).executor.worker.runner.forward.arena.bytes.fill_(0xFF)
-
-
 def counters(llm):
     return {metric.name.removeprefix("vllm:"): metric.value for metric in llm.get_metrics()}
 
@@ -73,23 +48,6 @@ def ngrams(drafts=4, **options):
 def draft_model(folder, drafts=3, **options):
     given = {"model": folder, "num_speculative_tokens": drafts, "adaptive": False, **options}
     return {"method": "draft_model", **given}
-
-
-def preempt_at(llm, lengths):
-    """The arena seems full when the youngest has reached each length, even if it has no KV."""
-    scheduler, lengths = engine_of(llm).scheduler, list(lengths)
-    grow = scheduler._extend_kv
-
-    def grow_unless_full(decoding):
-        last = next(reversed(scheduler.running.values()), None)
-        reached = last and (len(last.token_ids) if last.decoding else last.num_computed_tokens)
-        if not (lengths and reached and reached >= lengths[0]):
-            return grow(decoding)
-        if not scheduler.in_flight:
-            lengths.pop(0)
-        return False
-
-    scheduler._extend_kv = grow_unless_full
 
 
 def scored(max_tokens, **options):

@@ -2,15 +2,16 @@
 
 import pytest
 
-from stateline.errors import InvalidArgumentError
+from stateline import InvalidArgumentError
 from tests.checkpoints import random_prompts
-from tests.engine.parity import TORCH, TRITON, assert_matches_oracle, engine_of, make_llm, scored
+from tests.engine.parity import TORCH, TRITON, assert_matches_oracle, make_llm, scored
+from tests.internals import worker_of
 
 
 def test_two_engines_side_by_side_use_different_backends(checkpoint):
     model = checkpoint("llama")
     engines = [make_llm(model, TRITON, attention_backend=name) for name in ("torch", "triton")]
-    assert len({type(engine_of(llm).executor.worker.kernels.attention) for llm in engines}) == 2
+    assert len({type(worker_of(llm).kernels.attention) for llm in engines}) == 2
     for llm in engines:
         assert_matches_oracle(model, llm.generate(random_prompts(9), scored(2), use_tqdm=False))
 

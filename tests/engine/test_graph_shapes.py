@@ -8,7 +8,8 @@ from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.worker.cuda_graphs import decoding_shapes, mixed_shapes
 from stateline.worker.input_batch import BatchShape, InputBatch
 from tests.checkpoints import random_prompts
-from tests.engine.parity import ON_GPU, TRITON, assert_matches_oracle, engine_of, make_llm, scored
+from tests.engine.parity import ON_GPU, TRITON, assert_matches_oracle, make_llm, scored
+from tests.internals import engine_of
 
 
 @pytest.mark.parametrize(("model_width", "most"), [(8192, 512), (4096, 1024)])

@@ -17,8 +17,9 @@ from stateline.protocol.engine_messages import EngineRequest
 from stateline.worker.startup import device
 from stateline.worker.startup.sizing import fit, requested_limits
 from tests.checkpoints import edit_config, random_prompts, write_checkpoint
-from tests.engine.parity import TRITON, engine_of, make_llm, scored
+from tests.engine.parity import TRITON, make_llm, scored
 from tests.families import families
+from tests.internals import engine_of
 
 
 @pytest.fixture

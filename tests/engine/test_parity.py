@@ -11,10 +11,10 @@ from tests.engine.parity import (
     TORCH,
     TRITON,
     assert_matches_oracle,
-    engine_of,
     make_llm,
     scored,
 )
+from tests.internals import engine_of, layout_of
 from tests.oracle import apply_corrections, forward_logprobs, oracle_logprobs
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,7 +30,7 @@ TEXTS = [
 @pytest.mark.parametrize("kind", ["llama", "bamba"])
 @pytest.mark.parametrize("path", FAST_PATHS)
 def test_preemption(checkpoint, path, kind, budget):
-    layout = engine_of(make_llm(checkpoint(kind))).executor.layout
+    layout = layout_of(make_llm(checkpoint(kind)))
     pages = 3 * layout.sequence_pages(1) + 2
     llm = make_llm(
         checkpoint(kind),
@@ -81,11 +81,11 @@ def test_graphs_of_hundreds_agree_with_eager_steps_at_codestrals_width(tmp_path)
 
 @pytest.mark.parametrize("path", FAST_PATHS)
 def test_sequences_wait_for_room_for_their_state(checkpoint, path):
-    layout = engine_of(make_llm(checkpoint("mamba2"))).executor.layout
+    layout = layout_of(make_llm(checkpoint("mamba2")))
     two_states = 2 * layout.state_pages * layout.page_bytes
     llm = make_llm(checkpoint("mamba2"), path, kv_cache_memory_bytes=two_states)
     results = llm.generate(random_prompts(5, 30, 1, 12, 70), scored(10), use_tqdm=False)
-    assert engine_of(llm).facts.max_num_seqs == 2
+    assert llm.facts.max_num_seqs == 2
     assert_matches_oracle(checkpoint("mamba2"), results)
 
 

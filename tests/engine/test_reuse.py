@@ -6,15 +6,12 @@ import pytest
 from stateline import SamplingParams
 from tests.api.text_model import write_text_model
 from tests.checkpoints import random_prompts
-from tests.engine.parity import (
-    FAST_PATHS,
-    assert_matches_oracle,
-    counters,
+from tests.engine.parity import FAST_PATHS, assert_matches_oracle, counters, make_llm, scored
+from tests.internals import (
     engine_of,
-    make_llm,
     preempt_at,
+    record_encodings,
     record_steps,
-    scored,
     submit,
 )
 
@@ -153,10 +150,7 @@ def test_a_repeated_image_skips_the_tower_and_another_never_hits(checkpoint, pat
     llm, cold = (
         make_llm(checkpoint("mllama"), path, enable_prefix_caching=it) for it in (True, False)
     )
-    encoded = []
-    engine_of(llm).executor.worker.model.decoder.encoder.register_forward_hook(
-        lambda *_: encoded.append(1)
-    )
+    encoded = record_encodings(llm)
     token_ids = [llm.image_token_id, *random_prompts(59)[0]["prompt_token_ids"]]
     first = {"prompt_token_ids": token_ids, "multi_modal_data": {"image": plain_image(9)}}
     other_text = first | {"prompt_token_ids": [token_ids[0], *token_ids[:0:-1]]}
@@ -191,9 +185,7 @@ def test_the_text_before_an_image_is_shared_with_prompts_that_have_none(checkpoi
 
 
 def test_a_repeated_source_skips_the_encoder(checkpoint, path):
-    llm, encoded = make_llm(checkpoint("bart"), path), []
-    engine_of(llm).executor.worker.model.decoder.encoder.register_forward_hook(
-        lambda *_: encoded.append(1)
-    )
+    llm = make_llm(checkpoint("bart"), path)
+    encoded = record_encodings(llm)
     first, second = (llm.generate(random_prompts(30), PARAMS, use_tqdm=False)[0] for _ in range(2))
     assert first.outputs[0].token_ids == second.outputs[0].token_ids and len(encoded) == 1

@@ -7,7 +7,8 @@ import torch
 
 from stateline import SamplingParams
 from tests.checkpoints import random_prompts
-from tests.engine.parity import FAST_PATHS, assert_matches_oracle, engine_of, make_llm, scored
+from tests.engine.parity import FAST_PATHS, assert_matches_oracle, counters, make_llm, scored
+from tests.internals import layout_of
 from tests.oracle import load_oracle, oracle_logprobs
 
 (PROMPT,) = random_prompts(30)
@@ -68,13 +69,13 @@ def test_penalties_and_biases(llm, model, options):
 
 
 def test_penalties_survive_preemption(model):
-    layout = engine_of(make_llm(model)).executor.layout
+    layout = layout_of(make_llm(model))
     pages = 2 * layout.sequence_pages(1) + 2
     llm = make_llm(model, kv_cache_memory_bytes=pages * layout.page_bytes)
     params = scored(40, frequency_penalty=0.3, repetition_penalty=0.8, logit_bias={3: 4.0})
     prompts = random_prompts(4, 6)
     results = llm.generate(prompts, params, use_tqdm=False)
-    assert engine_of(llm).stats().preemptions > 0
+    assert counters(llm)["num_preemptions"] > 0
     expected = greedy_with_penalties(model, prompts[1]["prompt_token_ids"], params)
     assert list(results[1].outputs[0].token_ids) == expected
 

@@ -23,14 +23,13 @@ from tests.engine.parity import (
     assert_matches_oracle,
     counters,
     draft_model,
-    engine_of,
     make_llm,
     ngrams,
-    record_steps,
     scored,
 )
 from tests.families import families
 from tests.frontend.tiny_tokenizers import write_sentencepiece
+from tests.internals import engine_of, record_steps
 from tests.oracle import oracle_logprobs
 
 on_both_paths = pytest.mark.parametrize("path", FAST_PATHS[:2])

@@ -3,15 +3,8 @@
 import pytest
 
 from tests.checkpoints import random_prompts
-from tests.engine.parity import (
-    FAST_PATHS,
-    assert_matches_oracle,
-    engine_of,
-    make_llm,
-    record_steps,
-    scored,
-    submit,
-)
+from tests.engine.parity import FAST_PATHS, assert_matches_oracle, make_llm, scored
+from tests.internals import engine_of, record_steps, submit
 
 pytestmark = pytest.mark.parametrize("path", FAST_PATHS)
 
@@ -37,9 +30,9 @@ def test_a_first_token_alone_starts_from_zeros(model, path):
     """A one-token prompt, and a budget that leaves a new request one token."""
     llm = make_llm(model, path, max_num_batched_tokens=7)
     llm.generate(random_prompts(20, 20, 20), scored(9), use_tqdm=False)  # leaves states behind
-    plans = record_steps(llm)
+    steps = record_steps(llm)
     results = llm.generate(random_prompts(1, 5, 10, seed=1), scored(9), use_tqdm=False)
-    assert [len(chunk.token_ids) for chunk in plans[0].chunks] == [1, 5, 1]
+    assert [len(chunk.token_ids) for chunk in steps[0].chunks] == [1, 5, 1]
     assert_matches_oracle(model, results)
 
 
@@ -53,9 +46,9 @@ def test_padding_aliases_no_live_row(model, path):
 @pytest.mark.parametrize("budget", [63, 65, 129])
 def test_packed_prompts_split_anywhere(model, path, budget):
     llm = make_llm(model, path, max_num_batched_tokens=budget)
-    plans = record_steps(llm)
+    steps = record_steps(llm)
     results = llm.generate(random_prompts(63, 130, 64, 65), scored(5), use_tqdm=False)
-    assert any(plan.decode_rows and plan.chunks for plan in plans), "no step was mixed"
+    assert any(step.decode_rows and step.chunks for step in steps), "no step was mixed"
     assert_matches_oracle(model, results)
 
 
@@ -89,15 +82,15 @@ def test_leftover_bits_of_a_float32_state_do_not_reach_half_precision_kv(model, 
 def test_a_client_that_leaves_leaks_nothing(model, path):
     """One is decoding, one is in the middle of its prompt, and one is still queued."""
     llm = make_llm(model, path, max_num_seqs=2, max_num_batched_tokens=16)
-    engine, plans = engine_of(llm), record_steps(llm)
+    engine, steps = engine_of(llm), record_steps(llm)
     sequence_ids = submit(llm, random_prompts(4, 200, 9), scored(500))
     engine.step()
-    assert len(plans) == 2, "two steps should be in flight"
+    assert len(steps) == 2, "two steps should be in flight"
     assert (engine.stats().running, engine.stats().waiting) == (2, 1)
 
     engine.abort(sequence_ids)
     while engine.has_work:
         assert engine.step() == []
 
-    assert len(plans) == 2 and engine.stats().arena_usage == 0
+    assert len(steps) == 2 and engine.stats().arena_usage == 0
     assert_matches_oracle(model, llm.generate(random_prompts(11), scored(3), use_tqdm=False))

@@ -30,8 +30,9 @@ from stateline.worker.worker import Worker
 from tests.api.text_model import SMALL
 from tests.checkpoints import edit_config
 from tests.encoders import mllama_prompts
-from tests.engine.parity import counters, engine_of, ngrams, submit
+from tests.engine.parity import counters, ngrams
 from tests.executor.ranks import GREEDY, assert_on_loopback, like, ranks_under, scores, start
+from tests.internals import engine_of, submit
 from tests.server.running import ENDLESS, ENVIRONMENT, LONG, Server, has_ended, rest_of, wait_until
 
 

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import NATIVE, edit_config, random_prompts
-from tests.engine.parity import assert_matches_oracle, draft_model, engine_of, make_llm, scored
+from tests.engine.parity import assert_matches_oracle, draft_model, make_llm, scored
+from tests.internals import engine_of
 from tests.loading.test_weights import EMBEDDING, HEAD, assert_same, load
 from tests.quantization.checkpoints import compressed_tensors, is_matrix, write_fp8
 from tests.verify.faults import run_verify

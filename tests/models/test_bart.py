@@ -7,11 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from stateline import LLM, ModelLoadError, SamplingParams
-from stateline.models import build_model
+from stateline import LLM, SamplingParams
 from tests.checkpoints import random_prompts
 from tests.encoders import bart_oracle, write_bart
 from tests.engine.parity import assert_matches, make_llm, scored
+from tests.internals import build
+from tests.models.configs import assert_refused
 
 ARTICLES = [
     "The town council voted on Tuesday to rebuild the harbour wall, which was breached twice "
@@ -65,7 +66,7 @@ def test_dummy_weights_run_when_cut_short(checkpoint):
 
 def test_each_stacks_own_depth_wins_over_a_stored_num_hidden_layers():
     config = {"model_type": "bart", "num_hidden_layers": 12, "decoder_layers": 6}
-    decoder = build_model(config, {}).decoder
+    decoder = build(config).decoder
     assert (len(decoder.encoder.blocks), len(decoder.blocks)) == (12 * 2, 1 + 6 * 3)
 
 
@@ -80,8 +81,7 @@ def test_each_stacks_own_depth_wins_over_a_stored_num_hidden_layers():
     ],
 )
 def test_a_config_that_cannot_run_is_refused_by_name(key, value):
-    with pytest.raises(ModelLoadError, match=key):
-        build_model({"model_type": "bart", key: value}, {})
+    assert_refused({"model_type": "bart", key: value}, key)
 
 
 def test_a_stored_logit_bias_counts_and_an_absent_one_is_zero(tmp_path):

@@ -12,7 +12,8 @@ from stateline.kernels.interface.core import SplitKPartials
 from stateline.kernels.torch import TorchKernels
 from stateline.layers import optimizations
 from tests.checkpoints import random_prompts
-from tests.engine.parity import engine_of, make_llm, scored
+from tests.engine.parity import make_llm, scored
+from tests.internals import engine_of
 
 
 class Doubling(nn.Module):

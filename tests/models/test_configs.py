@@ -1,18 +1,15 @@
-"""What `build_model` makes of a config, with no weights."""
+"""What a config turns into, with no weights."""
 
-import os
-from math import prod
+import json
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel
 
-from stateline.errors import ModelLoadError
-from stateline.layers.weight import weights_of
-from stateline.loading.files import read_json
-from stateline.models import build_model
 from stateline.models.base.registry import ARCHITECTURES
+from tests.internals import build, count_parameters, summary
+from tests.models.configs import assert_refused, published
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}
 MAMBA2 = {"architectures": ["Mamba2ForCausalLM"], "num_hidden_layers": 1}
@@ -23,23 +20,6 @@ LINEAR = {"rope_type": "linear", "factor": 2.0}
 
 def native(**options):
     return NATIVE | {"ssm_cfg": NATIVE["ssm_cfg"] | options}
-
-
-def summary(config, **overrides):
-    """Everything about a model that its config decides, in a form that can be compared."""
-    model = build_model(config, overrides)
-    decoder, angles = model.decoder, model.decoder.rope_angles
-    return {
-        "weights": [(weight.segments, weight.shape) for weight in weights_of(decoder)],
-        "layers": [
-            [getattr(layer, setting, None) for setting in ("config", "eps", "input_scale")]
-            for layer in decoder.modules()
-        ],
-        "logit_scale": decoder.logit_scale,
-        "rope": angles and (angles.frequencies.tolist(), angles.magnitude),
-        "float32_residual": decoder.float32_residual,
-        "max_length": model.max_length,
-    }
 
 
 # The parameters that transformers counts, and the length that each model is meant for.
@@ -55,6 +35,7 @@ PUBLISHED = {
     "mamba2-2.7b": (2_702_599_680, None),
     "minimind-hybrid": (63_986_544, 32768),
     "minitron-4b": (4_190_509_056, 4096),
+    "nemotron-3-nano-30b": (31_577_937_344 + 23 * 128, 262144),  # its routers' biases are buffers
     "nemotron-4-340b": (341_029_195_776, 4096),
     "nemotron-h-8b": (8_100_852_736, 8192),
     "nemotron-mini-4b": (4_190_509_056, 4096),
@@ -62,18 +43,12 @@ PUBLISHED = {
     "qwen3-next-80b": (79_674_391_296, 262144),
     "qwen3.5-0.8b": (852_985_920, 262144),
     "qwen3.5-27b": (27_356_728_560, 262144),
+    "qwen3.5-35b-a3b": (35_107_181_936, 262144),
     "zamba2-1.2b": (1_215_064_704, 4096),
     "zamba2-2.7b": (2_662_214_560, 4096),
     "zamba2-7b": (7_356_749_648, 4096),
 }
 LEGACY_ZAMBA2 = "zamba2-7b-legacy"
-
-
-@pytest.fixture
-def published():
-    if "STATELINE_SHARED" not in os.environ:
-        pytest.skip("set STATELINE_SHARED to a folder that holds models/<name>/config.json")
-    return Path(os.environ["STATELINE_SHARED"], "models")
 
 
 def skipped_parameters(folder):
@@ -85,19 +60,20 @@ def skipped_parameters(folder):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_published_configs_give_the_published_sizes(published, name):
-    model = build_model(read_json(published / name / "config.json"), {})
-    built = sum(prod(weight.shape) for weight in weights_of(model.decoder))
-    assert (built + skipped_parameters(published / name), model.max_length) == PUBLISHED[name]
+def test_published_configs_give_the_published_sizes(name):
+    model = build(published(name))
+    counted = count_parameters(model) + skipped_parameters(published(name))
+    assert (counted, model.max_length) == PUBLISHED[name]
 
 
-def test_the_legacy_zamba2_config_is_refused(published):
-    with pytest.raises(ModelLoadError, match="legacy format"):
-        build_model(read_json(published / LEGACY_ZAMBA2 / "config.json"), {})
+def test_the_legacy_zamba2_config_is_refused():
+    assert_refused(
+        json.loads((published(LEGACY_ZAMBA2) / "config.json").read_text()), "legacy format"
+    )
 
 
-def test_no_published_config_is_left_out(published):
-    names = {path.parent.name for path in published.glob("*/config.json")}
+def test_no_published_config_is_left_out():
+    names = {path.parent.name for path in published().glob("*/config.json")}
     assert names == {*PUBLISHED, LEGACY_ZAMBA2}
 
 
@@ -129,7 +105,7 @@ def test_the_docs_list_every_architecture():
 
 
 def test_absent_native_keys_take_the_authors_defaults():
-    decoder = build_model(NATIVE, {}).decoder
+    decoder = build(NATIVE).decoder
     mixer = decoder.blocks[0].layer.config
     assert (mixer.heads, mixer.head_size, mixer.state_size, mixer.groups) == (24, 64, 128, 1)
     assert decoder.head is decoder.embedding
@@ -137,7 +113,7 @@ def test_absent_native_keys_take_the_authors_defaults():
 
 
 def test_a_null_count_of_kv_heads_means_no_sharing():
-    decoder = build_model(BAMBA | {"num_key_value_heads": None}, {}).decoder
+    decoder = build(BAMBA | {"num_key_value_heads": None}).decoder
     assert decoder.blocks[2].layer.config.kv_heads == 32
 
 
@@ -151,7 +127,7 @@ def test_a_null_count_of_kv_heads_means_no_sharing():
     ],
 )
 def test_dtypes_are_read_in_both_spellings(keys, dtype, state_dtype):
-    model = build_model(MAMBA2 | keys, {})
+    model = build(MAMBA2 | keys)
     assert (model.dtype, model.state_dtype) == (dtype, state_dtype)
 
 
@@ -175,18 +151,17 @@ def test_an_override_wins_in_either_spelling(stored, overrides, meaning):
 
 
 def test_an_override_can_cut_a_hybrid_short():
-    decoder = build_model(BAMBA, {"num_hidden_layers": 1}).decoder
+    decoder = build(BAMBA, {"num_hidden_layers": 1}).decoder
     assert [type(block.layer).__name__ for block in decoder.blocks] == ["Mamba2Mixer", "GatedMLP"]
 
 
 def test_a_mistyped_override_is_refused():
-    with pytest.raises(ModelLoadError, match="hf_overrides sets num_layers"):
-        build_model(LLAMA, {"num_layers": 2})
+    assert_refused(LLAMA, "hf_overrides sets num_layers", {"num_layers": 2})
 
 
 def test_yarn_lengthens_the_context():
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
-    assert build_model(LLAMA, {"rope_scaling": yarn}).max_length == 8192
+    assert build(LLAMA, {"rope_scaling": yarn}).max_length == 8192
 
 
 @pytest.mark.parametrize(
@@ -231,8 +206,7 @@ def test_keys_that_change_nothing_are_accepted(config, harmless):
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(config, message):
-    with pytest.raises(ModelLoadError, match=message):
-        build_model(config, {})
+    assert_refused(config, message)
 
 
 @pytest.mark.parametrize(
@@ -262,5 +236,4 @@ def test_what_is_not_implemented_is_refused_by_name(config, message):
     ],
 )
 def test_a_wrong_value_is_named(config, message):
-    with pytest.raises(ModelLoadError, match=message):
-        build_model(config, {})
+    assert_refused(config, message)

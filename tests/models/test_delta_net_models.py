@@ -1,25 +1,19 @@
 """The config options and stored layouts of MiniMind, Qwen3.5 and Qwen3-Next."""
 
-import os
 from functools import partial
-from math import prod
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig
 
-from stateline.errors import ModelLoadError
-from stateline.layers.weight import weights_of
-from stateline.loading.files import read_json
-from stateline.models import build_model
 from tests.checkpoints import edit_config, random_prompts
 from tests.engine.parity import assert_matches, make_llm, scored
 from tests.families.delta_net import QWEN, write_qwen
+from tests.internals import build, summary
 from tests.minimind import CONFIG as MINIMIND
 from tests.minimind import minimind_logprobs, write_minimind
-from tests.models.test_configs import summary
+from tests.models.configs import assert_refused
 from tests.oracle import oracle_logprobs
 
 NEXT = {"model_type": "qwen3_next", "num_hidden_layers": 1}
@@ -30,29 +24,6 @@ MOE = {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 1}
 def check(folder, oracle=oracle_logprobs):
     (result,) = make_llm(folder).generate(random_prompts(70), scored(3), use_tqdm=False)
     assert_matches(partial(oracle, folder), result)
-
-
-@pytest.mark.parametrize(
-    ("name", "parameters", "max_length"),
-    [
-        ("minimind-hybrid", 63_986_544, 32768),
-        ("qwen3-next-80b", 79_674_391_296, 262144),
-        ("qwen3.5-0.8b", 852_985_920, 262144),
-        ("qwen3.5-27b", 27_356_728_560, 262144),
-    ],
-)
-def test_published_configs_give_the_published_sizes(name, parameters, max_length):
-    if "STATELINE_SHARED" not in os.environ:
-        pytest.skip("set STATELINE_SHARED to a folder that holds models/<name>/config.json")
-    path = Path(os.environ["STATELINE_SHARED"], "models", name, "config.json")
-    config = read_json(path)
-    model = build_model(config, {})
-    count = sum(prod(weight.shape) for weight in weights_of(model.decoder))
-    if "vision_config" in config:  # the published count includes the tower that we skip
-        with torch.device("meta"):
-            tower = AutoModel.from_config(AutoConfig.from_pretrained(path).vision_config)
-        count += tower.num_parameters()
-    assert (count, model.max_length) == (parameters, max_length)
 
 
 @pytest.mark.parametrize("kind", QWEN)
@@ -114,7 +85,7 @@ def test_qwen3_next_as_published(tmp_path):
     ],
 )
 def test_overrides_cut_a_model_short(config, overrides):
-    decoder = build_model(config, overrides).decoder
+    decoder = build(config, overrides).decoder
     assert (len(decoder.blocks), decoder.embedding.shape[1]) == (4, 64)
 
 
@@ -144,5 +115,4 @@ def test_dummy_weights_give_finite_results(checkpoint, kind):
     ],
 )
 def test_refusals_name_the_key(config, overrides, named):
-    with pytest.raises(ModelLoadError, match=named):
-        build_model(config, overrides)
+    assert_refused(config, named, overrides)

@@ -9,12 +9,11 @@ import sentencepiece
 import torch
 from safetensors.torch import load_file
 
-from stateline.errors import ModelLoadError
-from stateline.loading.files import read_json
-from stateline.models import build_model
 from tests.checkpoints import edit_config, random_prompts
 from tests.engine.parity import assert_matches, make_llm, scored
 from tests.families.dense import CONFIGS, write
+from tests.internals import build
+from tests.models.configs import assert_refused
 from tests.oracle import forward_logprobs, load_oracle
 
 GRANITE = "granitemoehybrid"
@@ -119,7 +118,7 @@ def test_published_spellings(checkpoint, tmp_path, kind, removed, added):
     ],
 )
 def test_nemotrons_rotated_share_in_each_spelling(key):
-    decoder = build_model({"model_type": "nemotron", key: 0.25}, {}).decoder
+    decoder = build({"model_type": "nemotron", key: 0.25}).decoder
     assert 2 * len(decoder.rope_angles.frequencies) == 128 // 4
 
 
@@ -128,7 +127,7 @@ def test_zamba2s_long_context_stretches_rope(tmp_path):
     stretched = write("zamba2", tmp_path / "oracle", **rope(rope_theta=theta))
     folder = write("zamba2", tmp_path / "ours", use_long_context=True)
     assert_runs_like(load_oracle(stretched), folder)
-    assert build_model({"model_type": "zamba2", "use_long_context": True}, {}).max_length == 16384
+    assert build({"model_type": "zamba2", "use_long_context": True}).max_length == 16384
 
 
 @pytest.mark.parametrize("kind", ["zamba2", "nemotron"])
@@ -181,9 +180,8 @@ def test_dummy_weights_cut_short_give_finite_results(checkpoint, kind, layers):
     (result,) = llm.generate(random_prompts(20), scored(3), use_tqdm=False)
     assert math.isfinite(result.outputs[0].cumulative_logprob)
 
-    config = read_json(checkpoint(kind) / "config.json")
     blocks_to_a_layer = 1 if kind in ("zamba2", "nemotron_h") else 2
-    assert len(build_model(config, overrides).decoder.blocks) == layers * blocks_to_a_layer
+    assert len(build(checkpoint(kind), overrides).decoder.blocks) == layers * blocks_to_a_layer
 
 
 @pytest.mark.parametrize(
@@ -223,5 +221,4 @@ def test_dummy_weights_cut_short_give_finite_results(checkpoint, kind, layers):
     ],
 )
 def test_what_cannot_run_is_refused_by_name(kind, keys, message):
-    with pytest.raises(ModelLoadError, match=message):
-        build_model({"model_type": kind, **keys}, {})
+    assert_refused({"model_type": kind, **keys}, message)

@@ -1,45 +1,25 @@
 """The configs of Mamba, Falcon-Mamba and Jamba, beyond the one of each that the suite runs."""
 
 import json
-import os
-from math import prod
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-from stateline.errors import ModelLoadError
-from stateline.layers.weight import weights_of
-from stateline.loading.files import read_json
-from stateline.models import build_model
 from tests.checkpoints import TWIN, edit_config, random_prompts
 from tests.engine.parity import assert_matches_oracle, make_llm, scored
 from tests.families.mamba1 import CONFIGS, write
-from tests.models.test_configs import summary
+from tests.internals import summary
+from tests.models.configs import assert_refused
 
 JAMBA = {"model_type": "jamba"}
 NATIVE = {"d_model": 768, "n_layer": 24, "vocab_size": 50277, "ssm_cfg": {}}  # mamba-130m
 
 
-def parameters(config):
-    return sum(prod(weight.shape) for weight in weights_of(build_model(config, {}).decoder))
-
-
 def check_against_oracle(folder):
     results = make_llm(folder).generate(random_prompts(19), scored(10), use_tqdm=False)
     assert_matches_oracle(folder, results)
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"), [("falcon-mamba-7b", 7_272_665_088), ("jamba-1.5-mini", 51_570_323_328)]
-)
-def test_published_configs_give_the_published_sizes(name, expected):
-    if "STATELINE_SHARED" not in os.environ:
-        pytest.skip("set STATELINE_SHARED to a folder that holds models/<name>/config.json")
-    path = Path(os.environ["STATELINE_SHARED"], "models", name, "config.json")
-    assert parameters(read_json(path)) == expected
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
@@ -99,5 +79,4 @@ def test_dummy_weights_give_finite_results(checkpoint, kind):
     ],
 )
 def test_what_cannot_run_is_refused_by_name(config, named):
-    with pytest.raises(ModelLoadError, match=named):
-        build_model(config, {})
+    assert_refused(config, named)

@@ -1,19 +1,15 @@
 """Mllama beyond the suite: other engines' faults, its own image token, and its configs."""
 
 import math
-import os
 from functools import partial
-from pathlib import Path
 
 import pytest
 
-from stateline import ModelLoadError
-from stateline.layers.weight import weights_of
-from stateline.loading.files import read_json
-from stateline.models import build_model
 from tests.checkpoints import VOCAB_SIZE
 from tests.encoders import IMAGE, mllama_oracle, picture, write_mllama
 from tests.engine.parity import FAST_PATHS, assert_matches, make_llm, scored
+from tests.internals import build, summary
+from tests.models.configs import assert_refused
 
 MLLAMA = {"model_type": "mllama"}
 
@@ -68,39 +64,27 @@ def test_dummy_weights_run_when_cut_short(checkpoint, layers, images):
     assert math.isfinite(result.outputs[0].cumulative_logprob)
 
 
-@pytest.mark.parametrize(
-    ("name", "parameters"),
-    [("llama-3.2-11b-vision-instruct", 10_670_220_835), ("llama-3.2-11b-vision", 10_642_941_475)],
-)
-def test_published_configs_give_the_published_sizes(name, parameters):
-    if "STATELINE_SHARED" not in os.environ:
-        pytest.skip("set STATELINE_SHARED to a folder that holds models/<name>/config.json")
-    config = read_json(Path(os.environ["STATELINE_SHARED"], "models", name, "config.json"))
-    decoder = build_model(config, {}).decoder
-    assert sum(math.prod(weight.shape) for weight in weights_of(decoder)) == parameters
-
-
 def test_absent_keys_take_the_defaults_of_transformers():
     from transformers import MllamaConfig
 
-    def summary(config):
-        decoder = build_model(config, {}).decoder
-        shapes = [(weight.segments, weight.shape) for weight in weights_of(decoder)]
-        return shapes, decoder.rope_angles.frequencies.tolist(), decoder.encoder.config
-
-    assert summary(MLLAMA) == summary(MllamaConfig().to_dict())
+    spelled_out = MllamaConfig().to_dict()
+    assert summary(MLLAMA) == summary(spelled_out)
+    assert build(MLLAMA).decoder.encoder.config == build(spelled_out).decoder.encoder.config
 
 
 def test_a_nested_override_keeps_the_rest_of_its_section():
     config = MLLAMA | {"text_config": {"vocab_size": 128_255}}
-    decoder = build_model(config, {"text_config": {"num_hidden_layers": 2}}).decoder
+    decoder = build(config, {"text_config": {"num_hidden_layers": 2}}).decoder
     assert (len(decoder.blocks), decoder.vocab_size) == (4, 128_255)
 
 
 @pytest.mark.parametrize("section", ["text_config", "vision_config"])
 def test_a_mistyped_nested_override_is_refused(section):
-    with pytest.raises(ModelLoadError, match=f"hf_overrides sets {section}.num_layers,"):
-        build_model(MLLAMA, {section: {"num_layers": 2, "eos_token_id": 1}})
+    assert_refused(
+        MLLAMA,
+        f"hf_overrides sets {section}.num_layers,",
+        {section: {"num_layers": 2, "eos_token_id": 1}},
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,5 +101,4 @@ def test_a_mistyped_nested_override_is_refused(section):
     ],
 )
 def test_a_config_that_cannot_run_is_refused_by_name(changes, message):
-    with pytest.raises(ModelLoadError, match=message):
-        build_model(MLLAMA | changes, {})
+    assert_refused(MLLAMA | changes, message)

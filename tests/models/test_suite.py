@@ -17,10 +17,10 @@ from tests.engine.parity import (
     assert_matches,
     counters,
     make_llm,
-    preempt_at,
     scored,
 )
 from tests.families import families
+from tests.internals import preempt_at
 
 pytestmark = pytest.mark.parametrize("kind", families())
 

@@ -13,14 +13,12 @@ from tests.engine.parity import (
     assert_matches,
     counters,
     draft_model,
-    engine_of,
     make_llm,
     ngrams,
-    preempt_at,
     scored,
-    submit,
 )
 from tests.families import families
+from tests.internals import engine_of, preempt_at, submit
 
 pytestmark = pytest.mark.parametrize("kind", families())
 

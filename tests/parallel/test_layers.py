@@ -12,9 +12,10 @@ from stateline.loading.files import ModelFiles
 from stateline.models import build_model, tensor_sizes
 from tests.checkpoints import NATIVE, edit_config, write_checkpoint
 from tests.encoders import write_bart
-from tests.engine.parity import engine_of, make_llm
+from tests.engine.parity import make_llm
 from tests.families import dense, families, mamba1
 from tests.families.delta_net import write_qwen
+from tests.internals import engine_of
 from tests.minimind import write_minimind
 from tests.parallel.comparison import BUDGET, PROMPTS, assert_same_as_whole
 
@@ -121,7 +122,7 @@ def test_ranks_draw_the_same_random_tokens(checkpoint, split_llm):
 
 def test_the_facts_are_those_of_the_whole_model(checkpoint, split_llm):
     folder = checkpoint("bamba")
-    assert engine_of(split_llm(folder, 4)).facts == engine_of(make_llm(folder)).facts
+    assert split_llm(folder, 4).facts == make_llm(folder).facts
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,11 @@ from tests.engine.parity import (
     assert_matches_oracle,
     counters,
     draft_model,
-    engine_of,
     make_llm,
     ngrams,
-    preempt_at,
-    record_steps,
     scored,
 )
+from tests.internals import engine_of, preempt_at, record_steps
 
 
 def token_ids(results):

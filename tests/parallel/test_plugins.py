@@ -28,7 +28,7 @@ from stateline.config import plugins
 from stateline.distributed import Group, Ranks
 from stateline.models import build_model, nemotron_h
 from tests.checkpoints import write_model
-from tests.engine.parity import engine_of
+from tests.internals import engine_of
 from tests.models.test_plugins import BUILDER
 from tests.parallel.comparison import BUDGET, PROMPTS, assert_same_as_whole, scores
 

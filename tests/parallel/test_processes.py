@@ -13,11 +13,11 @@ from tests.engine.parity import (
     assert_matches_oracle,
     counters,
     draft_model,
-    engine_of,
     ngrams,
     scored,
 )
 from tests.families import families
+from tests.internals import engine_of
 from tests.parallel.comparison import BUDGET, PROMPTS, assert_same_as_whole
 
 SETTINGS = BUDGET | {

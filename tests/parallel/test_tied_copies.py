@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from stateline import ModelLoadError
 from stateline.layers.weight import weights_of
 from tests.checkpoints import edit_config, random_prompts
-from tests.engine.parity import assert_matches_oracle, engine_of, scored
+from tests.engine.parity import assert_matches_oracle, scored
+from tests.internals import engine_of
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

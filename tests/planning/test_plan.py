@@ -11,8 +11,9 @@ from stateline.config.engine import EngineConfig
 from stateline.loading.files import ModelFiles
 from stateline.tools.capacity import alternatives, budget
 from stateline.worker.worker import Worker
-from tests.engine.parity import engine_of, make_llm
+from tests.engine.parity import make_llm
 from tests.families import families
+from tests.internals import engine_of
 from tests.parallel.threads import on_ranks
 from tests.quantization.checkpoints import compressed_tensors, held_bytes
 from tests.quantization.test_offload import link  # noqa: F401

@@ -15,9 +15,10 @@ from stateline.loading.loader import load_weights
 from stateline.models import build_model
 from stateline.quantization.declaring import quantise_on_loading
 from tests.checkpoints import edit_config
-from tests.engine.parity import TRITON, assert_matches_oracle, engine_of, make_llm, scored
+from tests.engine.parity import TRITON, assert_matches_oracle, make_llm, scored
 from tests.families import dense, families
 from tests.families.delta_net import write_qwen
+from tests.internals import engine_of
 from tests.parallel.comparison import BUDGET, PROMPTS, assert_same_as_whole, scores
 from tests.quantization.checkpoints import compressed_tensors, held_bytes, is_matrix, write_fp8
 

@@ -10,8 +10,9 @@ from stateline.kernels.torch import TorchKernels
 from stateline.layers.matrix import matrices_of
 from stateline.models import build_model
 from stateline.worker.offload import prefetch as offload
-from tests.engine.parity import TRITON, engine_of, make_llm
+from tests.engine.parity import TRITON, make_llm
 from tests.families import families
+from tests.internals import engine_of
 from tests.parallel.comparison import BUDGET, PROMPTS, assert_same_as_whole, scores
 
 QUICK = ("bamba", "zamba2", "granitemoehybrid")

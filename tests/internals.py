@@ -1,0 +1,103 @@
+"""The ways in which tests of behaviour reach behind the public interface.
+
+When the engine is rearranged, this file changes and those tests don't. Only the unit tests of a
+module import that module themselves.
+"""
+
+from math import prod
+
+import torch
+
+from stateline.frontend.prompts import tokenize_prompts
+from stateline.layers.weight import weights_of
+from stateline.loading.files import read_json
+from stateline.models import build_model
+
+# A running engine
+
+
+def engine_of(llm):
+    return llm._engine.client.core
+
+
+def layout_of(llm):
+    return engine_of(llm).executor.layout
+
+
+def worker_of(llm):
+    return engine_of(llm).executor.worker
+
+
+def record_steps(llm):
+    """Return a list that gains each step as it is sent to the workers."""
+    executor, steps = engine_of(llm).executor, []
+    execute_model = executor.execute_model
+    executor.execute_model = lambda step: (steps.append(step), execute_model(step))
+    return steps
+
+
+def submit(llm, prompts, params):
+    """Queue prompts for a test that steps the engine itself. Return their sequences' ids."""
+    engine = llm._engine
+    requests = engine.inputs.process(tokenize_prompts(prompts, engine.tokenizer), params)
+    engine.submit(requests)
+    return [sequence_id for request in requests for sequence_id in request.sequence_ids]
+
+
+@torch.inference_mode()
+def poison(llm):
+    worker_of(llm).runner.forward.arena.bytes.fill_(0xFF)
+
+
+def preempt_at(llm, lengths):
+    """The arena seems full when the youngest has reached each length, even if it has no KV."""
+    scheduler, lengths = engine_of(llm).scheduler, list(lengths)
+    grow = scheduler._extend_kv
+
+    def grow_unless_full(decoding):
+        last = next(reversed(scheduler.running.values()), None)
+        reached = last and (len(last.token_ids) if last.decoding else last.num_computed_tokens)
+        if not (lengths and reached and reached >= lengths[0]):
+            return grow(decoding)
+        if not scheduler.in_flight:
+            lengths.pop(0)
+        return False
+
+    scheduler._extend_kv = grow_unless_full
+
+
+def record_encodings(llm):
+    """Return a list that gains an item each time that the encoder runs."""
+    calls = []
+    worker_of(llm).model.decoder.encoder.register_forward_hook(lambda *_: calls.append(1))
+    return calls
+
+
+# A model that is built from its config, with no weights
+
+
+def build(config, overrides=None):
+    """`config` is a dict, or the folder that holds it."""
+    config = config if isinstance(config, dict) else read_json(config / "config.json")
+    return build_model(config, overrides or {})
+
+
+def count_parameters(model):
+    return sum(prod(weight.shape) for weight in weights_of(model.decoder))
+
+
+def summary(config, **overrides):
+    """Everything about a model that its config decides, in a form that can be compared."""
+    model = build(config, overrides)
+    decoder, angles = model.decoder, model.decoder.rope_angles
+    return {
+        "weights": [(weight.segments, weight.shape) for weight in weights_of(decoder)],
+        "layers": [
+            [getattr(layer, setting, None) for setting in ("config", "eps", "input_scale")]
+            for layer in decoder.modules()
+        ],
+        "logit_scale": decoder.logit_scale,
+        "rope": angles and (angles.frequencies.tolist(), angles.magnitude),
+        "float32_residual": decoder.float32_residual,
+        "max_length": model.max_length,
+    }

@@ -49,11 +49,11 @@ STRIDES = {"OUTPUTS", "DEPTH", "WIDTH", "CHANNELS"}
 IGNORED = {"STATE_PAGES", "PAGE_BYTES", "PAGE_TOKENS", "RING", "ENTRIES", "WHOLE_WIDTH", "GROUPS"}
 IGNORED |= {"H", "G", "QH", "KH", "VH", "KV_HEADS", "CHOICES_TO_A_ROW", "DT_STRIDE", "BETA_STRIDE"}
 IGNORED_IN = {
-    "attend_short": {"TOKENS", "WIDTH"},  # QUERIES is the tile that they fill
-    "join_splits": {"WIDTH"},
-    "_matrix_vector": {"ROWS"},
+    "attend_single_token": {"TOKENS", "QUERY_LEN"},  # QUERIES is the tile that they fill
+    "merge_splits": {"QUERY_LEN"},
+    "_gemv": {"ROWS"},
     "_scaled_matrix_vector": {"ROWS"},
-    "_thin_product": {"ROWS"},
+    "_skinny_gemm": {"ROWS"},
 }
 
 launches = {}  # by signature: the model, a name, the kernel, its arguments and its options

@@ -31,6 +31,8 @@ def test_every_kernel_compiles_at_start_up_and_fits_in_shared_memory(
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     kernels = json.loads(run.stdout)
-    assert {"attend_short", "attend_long", "_sample"} <= {kernel["name"] for kernel in kernels}
+    assert {"attend_single_token", "attend_multi_token", "_sample"} <= {
+        kernel["name"] for kernel in kernels
+    }
     assert [kernel for kernel in kernels if kernel["late"]] == []
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[capability]] == []

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from stateline.kernels.interface.core import NormWeights, SplitKPartials, parts_of
+from stateline.kernels.interface.basic import NormWeights, SplitKPartials, parts_of
 from tests.kernels.harness import DTYPES, FORMS, assert_close, kernels_of, randn
 
 pytestmark = [pytest.mark.parametrize("dtype", DTYPES), pytest.mark.parametrize("form", FORMS)]
@@ -52,10 +52,10 @@ def test_activations(form, dtype, name):
 
 @pytest.mark.parametrize(("tokens", "rank"), [(1, 128), (70, 8)])
 def test_a_gate_with_an_adapter(form, dtype, tokens, rank):
-    x, narrow = randn(tokens, 2 * 72 + rank, dtype=dtype).split([2 * 72, rank], dim=1)
-    second = randn(2 * 72, rank, dtype=dtype) / rank**0.5
-    gate, up = (x + narrow.double() @ second.double().T).chunk(2, dim=1)
-    y = kernels_of(form).adapted_gate(x, narrow, second, "gelu")
+    x, low_rank = randn(tokens, 2 * 72 + rank, dtype=dtype).split([2 * 72, rank], dim=1)
+    lora_b = randn(2 * 72, rank, dtype=dtype) / rank**0.5
+    gate, up = (x + low_rank.double() @ lora_b.double().T).chunk(2, dim=1)
+    y = kernels_of(form).adapted_gate(x, low_rank, lora_b, "gelu")
     assert_close(y, F.gelu(gate) * up, dtype)
 
 
@@ -77,7 +77,7 @@ def test_gated_norm(form, dtype, mode, groups):
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
-def test_products(form, dtype, tokens):
+def test_gemms(form, dtype, tokens):
     x, weight = randn(tokens, WIDTH, dtype=dtype), randn(70, WIDTH, dtype=dtype)
     bias, product = randn(70, dtype=dtype) * 30, x.double() @ weight.double().T
     assert_close(

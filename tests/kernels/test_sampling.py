@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stateline.kernels import Progress
-from stateline.kernels.interface.core import SamplingRows
+from stateline.kernels.interface.basic import SamplingRows
 from stateline.kernels.sampler_noise import LANES, NO_TOKEN
 from stateline.kernels.torch.sampling import race
 from tests.kernels.harness import DEVICE, FORMS, kernels_of, randn

@@ -8,7 +8,7 @@ from torch import nn
 
 from stateline import InvalidArgumentError
 from stateline.authoring import Block, Linear
-from stateline.kernels.interface.core import SplitKPartials
+from stateline.kernels.interface.basic import SplitKPartials
 from stateline.kernels.torch import TorchKernels
 from stateline.layers import optimizations
 from tests.checkpoints import random_prompts

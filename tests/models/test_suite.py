@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from stateline.kernels.interface.core import SplitKPartials
+from stateline.kernels.interface.basic import SplitKPartials
 from stateline.kernels.torch import TorchKernels
 from tests.checkpoints import edit_config
 from tests.engine.parity import (

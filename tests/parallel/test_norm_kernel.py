@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from stateline.kernels.interface.core import WiderGroups
+from stateline.kernels.interface.basic import WiderGroups
 from tests.kernels.harness import DTYPES, FORMS, assert_close, kernels_of, randn
 
 WIDTH, EPS = 1200, 0.05

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from torch import Tensor, nn
 
 from stateline.kernels import Step
-from stateline.kernels.interface.core import SplitKPartials
+from stateline.kernels.interface.basic import SplitKPartials
 from stateline.layers.builtin import is_builtin
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm

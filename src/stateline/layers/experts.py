@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context
-from stateline.kernels.interface.core import Activation
+from stateline.kernels.interface.basic import Activation
 from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
 from stateline.layers.builtin import is_builtin
 from stateline.layers.linear import Linear

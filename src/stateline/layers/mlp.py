@@ -6,7 +6,7 @@ from torch import Tensor
 
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context
-from stateline.kernels.interface.core import Activation
+from stateline.kernels.interface.basic import Activation
 from stateline.layers.block import ProjectedLayer
 from stateline.layers.linear import Linear
 

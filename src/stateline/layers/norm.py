@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context
-from stateline.kernels.interface.core import NormWeights, SplitKPartials, WiderGroups
+from stateline.kernels.interface.basic import NormWeights, SplitKPartials, WiderGroups
 from stateline.layers.weight import Weight, uniform
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context, Step
-from stateline.kernels.interface.core import Activation, parts_of
+from stateline.kernels.interface.basic import Activation, parts_of
 from stateline.layers.attention import AttentionConfig, PagedAttention
 from stateline.layers.block import Block, BlockOutput
 from stateline.layers.linear import Linear

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from stateline.config.hf_config import Config, config_error, divide
 from stateline.errors import ModelLoadError
-from stateline.kernels.interface.core import Activation
+from stateline.kernels.interface.basic import Activation
 from stateline.layers.block import Block
 from stateline.layers.decoder import Decoder
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer

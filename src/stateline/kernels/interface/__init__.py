@@ -7,7 +7,7 @@ strided, since they are often slices of one projection.
 from typing import Protocol
 
 from stateline.kernels.interface.attention import AttentionKernels
-from stateline.kernels.interface.core import CoreKernels
+from stateline.kernels.interface.basic import BasicKernels
 from stateline.kernels.interface.delta_net import DeltaNetKernels
 from stateline.kernels.interface.experts import ExpertKernels
 from stateline.kernels.interface.fp8 import Fp8Kernels
@@ -16,7 +16,7 @@ from stateline.kernels.interface.mamba2 import Mamba2Kernels
 
 
 class Kernels(
-    CoreKernels,
+    BasicKernels,
     AttentionKernels,
     Mamba1Kernels,
     Mamba2Kernels,

@@ -2,7 +2,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
-from stateline.kernels.interface.core import Activation
+from stateline.kernels.interface.basic import Activation
 from stateline.kernels.interface.fp8 import ScaledMatrix
 
 

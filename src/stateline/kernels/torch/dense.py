@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.nn import functional as F
 
-from stateline.kernels.interface.core import (
+from stateline.kernels.interface.basic import (
     Activation,
     NormWeights,
     SplitKPartials,
@@ -64,8 +64,8 @@ def activate(x: Tensor, activation: Activation, factor: Tensor | None) -> Tensor
     return y if factor is None else y.mul_(factor)
 
 
-def adapted_gate(x: Tensor, narrow: Tensor, second: Tensor, activation: Activation) -> Tensor:
-    gate, up = x.addmm(narrow, second.T).chunk(2, dim=1)
+def adapted_gate(x: Tensor, low_rank: Tensor, lora_b: Tensor, activation: Activation) -> Tensor:
+    gate, up = x.addmm(low_rank, lora_b.T).chunk(2, dim=1)
     return activate(gate, activation, up)
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stateline.kernels.interface.core import SplitKPartials
+from stateline.kernels.interface.basic import SplitKPartials
 
 _TYPICAL_TOKENS = 16  # a hint for the packed layout
 

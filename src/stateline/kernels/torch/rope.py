@@ -2,7 +2,7 @@ from torch import Tensor
 
 from stateline.kernels.arena import PagedKV
 from stateline.kernels.interface.attention import HeadNorms
-from stateline.kernels.interface.core import NormWeights
+from stateline.kernels.interface.basic import NormWeights
 from stateline.kernels.step import Step
 from stateline.kernels.torch.dense import add_norm
 

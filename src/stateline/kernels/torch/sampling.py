@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stateline.kernels.interface.core import SamplingRows
+from stateline.kernels.interface.basic import SamplingRows
 from stateline.kernels.sampler_noise import LANES, MULTIPLIERS, NO_TOKEN
 from stateline.kernels.step import Progress
 

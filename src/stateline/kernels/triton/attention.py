@@ -11,9 +11,9 @@ from stateline.kernels.step import CHUNK, Step
 from stateline.kernels.triton.attention_kernels import (
     PART_EXTRAS,
     attend_dense,
-    attend_long,
-    attend_short,
-    join_splits,
+    attend_multi_token,
+    attend_single_token,
+    merge_splits,
 )
 from stateline.kernels.triton.common import (
     LOG2_E,
@@ -23,7 +23,7 @@ from stateline.kernels.triton.common import (
     power_of_two,
     shared_memory,
 )
-from stateline.kernels.triton.pdl import overlapped
+from stateline.kernels.triton.pdl import with_pdl
 
 _PROGRAMS_TO_FILL_A_GPU = 512
 _MAX_SPLITS = 32
@@ -43,7 +43,7 @@ class TritonAttention(AttentionBackend):
             keys, values = keys.contiguous(), values.contiguous()
         attend_dense[(ceil_div(len(query), CHUNK), query.shape[1])](
             query, keys, values, out, len(query), len(keys), scale * LOG2_E.value,
-            QUERIES=CHUNK, **_sizes(query, keys[:, None]), **_prompt_tiles(query, 1),
+            QUERIES=CHUNK, **_sizes(query, keys[:, None]), **_multi_token_config(query, 1),
         )  # fmt: skip
         return out
 
@@ -54,31 +54,31 @@ def _paged(
     out, (_, heads, head_size) = query.new_empty(query.shape), query.shape
     kv_heads, sizes = kv.keys.shape[2], _sizes(query, kv.keys)
     arguments = (query, *kv, out, step.spans, ranges, table, table.shape[1], scale * LOG2_E.value)
-    if short := step.single_token_spans:
-        group, width = heads // kv_heads, step.query_len
-        tokens = min(max(_QUERY_BYTES // (group * head_size * query.element_size()), 1), width)
-        programs = kv_heads * ceil_div(width, tokens)
+    if singles := step.single_token_spans:
+        group, query_len = heads // kv_heads, step.query_len
+        tokens = min(max(_QUERY_BYTES // (group * head_size * query.element_size()), 1), query_len)
+        programs = kv_heads * ceil_div(query_len, tokens)
         # A small batch has too few heads to fill the GPU, so its keys are split among programs.
-        splits = _PROGRAMS_TO_FILL_A_GPU // power_of_two(short) // power_of_two(programs)
+        splits = _PROGRAMS_TO_FILL_A_GPU // power_of_two(singles) // power_of_two(programs)
         splits, parts = min(max(splits, 1), _MAX_SPLITS), None
         if splits > 1:
-            shape = (short * width, heads, splits, head_size + PART_EXTRAS.value)
+            shape = (singles * query_len, heads, splits, head_size + PART_EXTRAS.value)
             parts = query.new_empty(shape, dtype=torch.float32)
-        attend_short[(programs, short, splits)](
-            *arguments, parts, QUERIES=dot_width(group * tokens), TOKENS=tokens, WIDTH=width,
-            KEYS=_keys_at_a_time(query, splits), **sizes, **overlapped(),
+        attend_single_token[(programs, singles, splits)](
+            *arguments, parts, QUERIES=dot_width(group * tokens), TOKENS=tokens,
+            QUERY_LEN=query_len, KEYS=_keys_at_a_time(query, splits), **sizes, **with_pdl(),
         )  # fmt: skip
         if splits > 1:
-            join_splits[(heads, short * width)](
+            merge_splits[(heads, singles * query_len)](
                 parts, out, step.spans, splits, heads, head_size, dot_width(head_size),
-                _MAX_SPLITS, width, **overlapped(),
+                _MAX_SPLITS, query_len, **with_pdl(),
             )  # fmt: skip
     if step.multi_token_spans:
         # Two wide heads that share keys go together, as one alone would leave half the SM idle.
         wide = head_size > 192 and query.element_size() == 2
         pack = 2 if wide and heads // kv_heads % 2 == 0 and shared_memory() > 2**17 else 1
-        attend_long[(heads // pack, step.chunk_indices.shape[0])](
-            *arguments, step.chunk_indices, PACK=pack, **sizes, **_prompt_tiles(query, pack)
+        attend_multi_token[(heads // pack, step.chunk_indices.shape[0])](
+            *arguments, step.chunk_indices, PACK=pack, **sizes, **_multi_token_config(query, pack)
         )
     return out
 
@@ -103,7 +103,7 @@ def _keys_at_a_time(query: Tensor, splits: int) -> int:
     return 32 if head_bytes <= 512 else 16
 
 
-def _prompt_tiles(query: Tensor, pack: int) -> dict[str, Any]:
+def _multi_token_config(query: Tensor, pack: int) -> dict[str, Any]:
     """As many keys at a time as shared memory holds twice over, beside the queries."""
     head_bytes = query.shape[2] * query.element_size()
     room = (shared_memory() - 2**11) // head_bytes - pack * CHUNK

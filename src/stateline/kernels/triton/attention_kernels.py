@@ -89,18 +89,18 @@ def _attend(
 
 
 @triton.jit(do_not_specialize=["table_width"])
-def attend_short(
+def attend_single_token(
     query: tensor, keys: tensor, values: tensor, out: tensor, spans: tensor, ranges: tensor,
     table: tensor, table_width: tensor, scale: tensor, parts: tensor,
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, QUERIES: constexpr,
-    TOKENS: constexpr, WIDTH: constexpr,
+    TOKENS: constexpr, QUERY_LEN: constexpr,
 ) -> None:  # fmt: skip
     """A program takes one KV head's queries for TOKENS tokens, over one split of their keys."""
     let_next_start()
     GROUP: constexpr = HEADS // KV_HEADS
     kv_head, skipped = tl.program_id(0), 0
-    if TOKENS < WIDTH:
+    if TOKENS < QUERY_LEN:
         kv_head, skipped = kv_head % KV_HEADS, kv_head // KV_HEADS * TOKENS
     row, first_token, size, start = load_span(spans, tl.program_id(1))
     if size <= skipped:
@@ -115,7 +115,7 @@ def attend_short(
     member = tl.arange(0, QUERIES)
     head, real, token = kv_head * GROUP + member, member < GROUP, first_token
     seen = tl.zeros_like(member) + end
-    if WIDTH > 1:
+    if QUERY_LEN > 1:
         offset = skipped + member // GROUP
         head, token = kv_head * GROUP + member % GROUP, first_token + offset
         real = (member < TOKENS * GROUP) & (offset < size)
@@ -138,14 +138,14 @@ def attend_short(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def join_splits(
+def merge_splits(
     parts: tensor, out: tensor, spans: tensor, splits: tensor,
-    HEADS: constexpr, D: constexpr, BLOCK_D: constexpr, MAX_SPLITS: constexpr, WIDTH: constexpr,
+    HEADS: constexpr, D: constexpr, BLOCK_D: constexpr, MAX_SPLITS: constexpr, QUERY_LEN: constexpr,
 ) -> None:  # fmt: skip
     let_next_start()
     head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    _, _, size, _ = load_span(spans, token // WIDTH)
-    if size <= token % WIDTH:
+    _, _, size, _ = load_span(spans, token // QUERY_LEN)
+    if size <= token % QUERY_LEN:
         return
     split, d = tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_D)
     part = parts + ((token * HEADS + head) * splits + split) * (D + PART_EXTRAS)
@@ -159,7 +159,7 @@ def join_splits(
 
 
 @triton.jit(do_not_specialize=["table_width"])
-def attend_long(
+def attend_multi_token(
     query: tensor, keys: tensor, values: tensor, out: tensor, spans: tensor, ranges: tensor,
     table: tensor, table_width: tensor, scale: tensor, chunk_indices: tensor,
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,

@@ -1,6 +1,7 @@
 """What the kernels share: finding a span and a tile, and a few functions."""
 
 from functools import cache
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,8 +12,21 @@ from stateline.kernels import step
 
 CHUNK = constexpr(step.CHUNK)
 FOLD = constexpr(step.FOLD)
+# The most ring entries that wait to be folded, and also the smallest side of a `tl.dot`.
+RING_BLOCK = constexpr(16)
 LOG2_E = constexpr(1.4426950408889634)
 _ALIGNMENT = constexpr(layout.ALIGNMENT)
+
+
+class Tiling(NamedTuple):
+    """How a GEMM is cut into programs, and how each is launched."""
+
+    tokens: int  # to a program: BLOCK_M
+    columns: int  # of the result, which are rows of the weight: BLOCK_N
+    depth_bytes: int  # of an input row at a time: BLOCK_K, in bytes
+    warps: int
+    stages: int
+    split_k: int = 1  # parts of the depth, each with programs and a partial result of its own
 
 
 @cache
@@ -52,11 +66,11 @@ def find_tile(
     arena: tensor, pages: tensor, slot: tensor, SIZE: constexpr, PAGE_BYTES: constexpr
 ) -> tensor:
     """The address of a tile of SIZE elements."""
-    return find_run(arena, pages, slot, 1, SIZE, PAGE_BYTES)[0]
+    return find_tiles(arena, pages, slot, 1, SIZE, PAGE_BYTES)[0]
 
 
 @triton.jit
-def find_run(
+def find_tiles(
     arena: tensor, pages: tensor, slot: tensor, COUNT: constexpr, SIZE: constexpr,
     PAGE_BYTES: constexpr,
 ) -> tl.tuple:  # fmt: skip
@@ -77,7 +91,7 @@ def find_run(
 
 
 @triton.jit
-def tile_in_run(run: tl.tuple, index: tensor) -> tensor:
+def nth_tile(run: tl.tuple, index: tensor) -> tensor:
     first, stride, in_first_page, jump = run
     return first + (tl.where(in_first_page > index, 0, jump) + index * stride)
 

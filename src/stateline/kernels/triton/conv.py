@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 from stateline.kernels.arena import Tiles
 from stateline.kernels.step import Step
 from stateline.kernels.triton.common import CHUNK, ceil_div, find_tile, only_if, silu
-from stateline.kernels.triton.pdl import let_next_start, overlapped, wait_for_inputs
+from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
 from stateline.kernels.triton.spans import load_chunk, load_span
 
 # Left to itself, the compiler saves registers by waiting for each load before the next.
@@ -28,7 +28,7 @@ def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, ste
                 x, taps, bias, out, step.spans, chunk_indices, step.arena.state_table,
                 window.slots, window.first_slot, layout.state_pages, layout.page_bytes,
                 x.stride(0), channels, taps.shape[0], window.slots.shape[2], **config,
-                **overlapped(),
+                **with_pdl(),
             )  # fmt: skip
     return out
 

@@ -73,15 +73,15 @@ def delta_net_scan(
     def sizes_of(kernel: Any) -> dict[str, Any]:
         return {name: size for name, size in sizes.items() if name in kernel.arg_names}
 
-    short = step.single_token_spans
-    if short and step.query_len > 1:
-        verify[(ceil_div(value_size, tuning.verify["ROWS"]), heads, short)](
+    singles = step.single_token_spans
+    if singles and step.query_len > 1:
+        verify[(ceil_div(value_size, tuning.verify["ROWS"]), heads, singles)](
             *inputs, y, *weights, *tables, *tiles, **sizes, **tuning.verify
         )
-    elif short:
+    elif singles:
         all_strips = ceil_div(value_size, tuning.decode["ROWS"])
-        strips = _strips_to_a_program(short, heads, all_strips)
-        decode[(ceil_div(all_strips, strips), heads, short)](
+        strips = _strips_to_a_program(singles, heads, all_strips)
+        decode[(ceil_div(all_strips, strips), heads, singles)](
             *inputs, y, *weights, *tables, *tiles, STRIPS=strips, **sizes, **tuning.decode
         )
     if spans := step.multi_token_spans:
@@ -93,12 +93,12 @@ def delta_net_scan(
             **sizes_of(solve_chunks), **tuning.solve,
         )  # fmt: skip
         scan[(ceil_div(value_size, tuning.scan["ROWS"]), heads, spans)](
-            query, key, value, y, matrices, vectors, *tables, short, *tiles,
+            query, key, value, y, matrices, vectors, *tables, singles, *tiles,
             **sizes_of(scan), **tuning.scan,
         )  # fmt: skip
         # Apart from the scan, since several of its programs read each of the old entries.
         fill_ring[(heads, spans)](
-            key, dt, *weights, *tables, short, *tiles[-4:], **sizes_of(fill_ring)
+            key, dt, *weights, *tables, singles, *tiles[-4:], **sizes_of(fill_ring)
         )
     return y
 

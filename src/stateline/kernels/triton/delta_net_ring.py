@@ -9,12 +9,9 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from stateline.kernels.interface import delta_net
-from stateline.kernels.triton.common import softplus
+from stateline.kernels.triton.common import RING_BLOCK, softplus
 
 L2_EPS = constexpr(delta_net.L2_EPS)
-RING_BLOCK = constexpr(
-    16
-)  # the most entries that wait to be folded, and the smallest side of a matrix product
 
 
 @triton.jit

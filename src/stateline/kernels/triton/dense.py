@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from stateline.kernels.interface.core import Activation, NormWeights, SplitKPartials, WiderGroups
+from stateline.kernels.interface.basic import Activation, NormWeights, SplitKPartials, WiderGroups
 from stateline.kernels.triton.common import activation_of, ceil_div, power_of_two, silu
-from stateline.kernels.triton.pdl import let_next_start, overlapped, wait_for_inputs
+from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
 
 _ACTIVATION_BLOCK = 1024
 _NORM_BLOCK = 1024
@@ -25,7 +25,7 @@ def add_norm(
     out, block = x.new_empty(tokens, width), power_of_two(width)
     _add_norm[(tokens,)](
         x, float(x_scale), residual, *weights, out, parts, x.stride(-2), width, block,
-        num_warps=_warps(block), **overlapped()
+        num_warps=_warps(block), **with_pdl()
     )  # fmt: skip
     return out
 
@@ -49,7 +49,7 @@ def gated_rms_norm(
         _gated_rms_norm[(tokens * groups // together,)](
             x, gate, weight, result, squares, eps, x.stride(0), gate.stride(0), groups,
             width // groups, wider.width if wider else width // groups, norm_before_gate,
-            together, block, num_warps=_warps(together * block), **overlapped(),
+            together, block, num_warps=_warps(together * block), **with_pdl(),
         )  # fmt: skip
 
     if wider:
@@ -65,7 +65,7 @@ def activate(x: Tensor, activation: Activation, factor: Tensor | None) -> Tensor
     out, (tokens, width) = x.new_empty(x.shape), x.shape
     _activate[(tokens * ceil_div(width, _ACTIVATION_BLOCK),)](
         x, factor, out, x.stride(0), 0 if factor is None else factor.stride(0),
-        width, activation, _ACTIVATION_BLOCK, **overlapped(),
+        width, activation, _ACTIVATION_BLOCK, **with_pdl(),
     )  # fmt: skip
     return out
 

@@ -1,28 +1,24 @@
 """A mixture of experts as two grouped matrix products, with no shape that depends on the data."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from stateline.kernels.interface.core import Activation
+from stateline.kernels.interface.basic import Activation
 from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
 from stateline.kernels.interface.fp8 import ScaledMatrix
-from stateline.kernels.triton.common import activation_of, ceil_div, dot, dot_width, power_of_two
+from stateline.kernels.triton.common import (
+    Tiling,
+    activation_of,
+    ceil_div,
+    dot,
+    dot_width,
+    power_of_two,
+)
 from stateline.kernels.triton.experts_routing import TILE_FIELDS, TILE_GROUP, Choices, route
 from stateline.kernels.triton.fp8 import quantise
 from stateline.kernels.triton.fp8_tiles import depth_step, narrows, scaled_product, stored
-
-
-class Tiling(NamedTuple):
-    rows: int  # choices
-    columns: int  # rows of an expert's matrix
-    depth_bytes: int
-    warps: int
-    stages: int
-
 
 # While few tokens share an expert, the work is to stream its weights, in many small programs.
 UNSORTED = Tiling(16, 32, 512, 4, 4)
@@ -37,7 +33,7 @@ def run_experts(
 ) -> Tensor:
     tokens, width = x.shape
     tiling = _choose_tiling(tokens, routing.chosen, logits.shape[1], x.itemsize)
-    tile_rows = None if tiling is UNSORTED else tiling.rows
+    tile_rows = None if tiling is UNSORTED else tiling.tokens
     choices = route(logits, routing, weights.choice_bias, tile_rows)
     hidden = _multiply(
         x, routing.chosen, weights.up, choices, tiling, weights.activation, weights.gated
@@ -84,16 +80,16 @@ def _multiply(
     else:
         values, step = matrices, min(tiling.depth_bytes // x.itemsize, dot_width(depth))
     # A group of tiles sweeps the columns together, so both operands are mostly in the cache.
-    _grouped_product[(group, ceil_div(columns, tiling.columns), tiles // group)](
+    _grouped_gemm[(group, ceil_div(columns, tiling.columns), tiles // group)](
         x, x_scales, values, scales, out, choices.experts, choices.members, choices.tiles, tokens,
         x.stride(0), choices_to_a_row, out.shape[1], depth, block, activation, gated,
-        tiling.rows, tiling.columns, step, num_warps=tiling.warps, num_stages=tiling.stages,
+        tiling.tokens, tiling.columns, step, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _grouped_product(
+def _grouped_gemm(
     x: tensor, x_scales: tensor, matrices: tensor, scales: tensor, out: tensor,
     experts: tensor, members: tensor, tiles: tensor, tokens: tensor,
     X_STRIDE: constexpr, CHOICES_TO_A_ROW: constexpr,
@@ -118,7 +114,7 @@ def _grouped_product(
     matrix_row = (expert * PARTS + column % PARTS) * OUTPUTS + column // PARTS
     x_row, real = (choice // CHOICES_TO_A_ROW).to(tl.int64), column < PARTS * OUTPUTS
     if scales is None:
-        total = _product(x, x_row, live, matrices, matrix_row, real, X_STRIDE, DEPTH, STEP)
+        total = _gemm_tile(x, x_row, live, matrices, matrix_row, real, X_STRIDE, DEPTH, STEP)
     else:
         total = scaled_product(
             x, x_scales, x_row, live, matrices, scales, matrix_row, real,
@@ -136,7 +132,7 @@ def _grouped_product(
 
 
 @triton.jit
-def _product(
+def _gemm_tile(
     x: tensor, x_row: tensor, live: tensor, matrices: tensor, matrix_row: tensor, real: tensor,
     X_STRIDE: constexpr, DEPTH: constexpr, STEP: constexpr,
 ) -> tensor:  # fmt: skip

@@ -1,7 +1,6 @@
 """Products with 8-bit matrices: cuBLAS's where it has one, and never for a single token."""
 
 from math import gcd
-from typing import NamedTuple
 
 import torch
 import triton
@@ -12,18 +11,9 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels.interface import fp8
 from stateline.kernels.interface.fp8 import FP8, ScaledMatrix
-from stateline.kernels.triton.common import ceil_div, is_hopper, power_of_two
+from stateline.kernels.triton.common import Tiling, ceil_div, is_hopper, power_of_two
 from stateline.kernels.triton.fp8_tiles import depth_step, narrows, scaled_product, stored, widen
-from stateline.kernels.triton.pdl import let_next_start, overlapped, wait_for_inputs
-
-
-class Tiling(NamedTuple):
-    tokens: int
-    columns: int  # rows of the matrix
-    depth_bytes: int
-    warps: int
-    stages: int
-
+from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
 
 FEW = Tiling(16, 32, 512, 4, 4)  # the work is to stream the matrix, in many small programs
 SOME = Tiling(64, 64, 128, 4, 4)
@@ -43,7 +33,7 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     block = power_of_two(width)
     _quantise[(tokens,)](
         x, values, scales, x.stride(0), width, block,
-        num_warps=min(max(block // 1024, 1), 16), **overlapped(),
+        num_warps=min(max(block // 1024, 1), 16), **with_pdl(),
     )  # fmt: skip
     return values, scales
 
@@ -80,7 +70,7 @@ def _times_vector(x: Tensor, matrix: ScaledMatrix, bias: Tensor | None) -> Tenso
     together = max(_WEIGHTS_TO_A_PROGRAM // power_of_two(width), 1)
     _scaled_matrix_vector[(ceil_div(rows, together),)](
         x, stored(matrix), matrix.scales, bias, out, rows, width, matrix.block,
-        together, columns, depth_step(matrix, _COLUMNS_TO_A_THREAD), **overlapped(),
+        together, columns, depth_step(matrix, _COLUMNS_TO_A_THREAD), **with_pdl(),
     )  # fmt: skip
     return out
 

@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stateline.kernels.interface.core import SplitKPartials
+from stateline.kernels.interface.basic import SplitKPartials
 from stateline.kernels.triton.common import is_hopper
-from stateline.kernels.triton.skinny_gemm import matrix_vector, thin_product, thin_tiling
+from stateline.kernels.triton.skinny_gemm import gemv, skinny_gemm, skinny_tiling
 
 _WIDEST_VECTOR = 32768  # a program holds whole rows in its registers
 # Few outputs make too few tiles to fill the card, so each half of the inputs gets tiles of its own.
-_MOST_HALVED_TOKENS = 480
-_MOST_HALVED_OUTPUTS = 384 * 4096
-_MOST_HALVED_ROWS = 8192  # so that 128 tokens are halved, where the rehearsal compiles their norm
-_FEWEST_HALVED_INPUTS = 2048
+_MOST_SPLIT_K_TOKENS = 480
+_MOST_SPLIT_K_OUTPUTS = 384 * 4096
+_MOST_SPLIT_K_ROWS = 8192  # so that 128 tokens are halved, where the rehearsal compiles their norm
+_FEWEST_SPLIT_K_INPUTS = 2048
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -22,9 +22,9 @@ def pack(weight: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.shape[0] == 1 and x.shape[1] <= _WIDEST_VECTOR:
-        return matrix_vector(x, weight, bias, x.dtype)
-    if _is_tuned(x) and (tiling := thin_tiling(x.shape[0], weight.shape[0])):
-        return thin_product(x, weight, bias, tiling)[0]
+        return gemv(x, weight, bias, x.dtype)
+    if _is_tuned(x) and (tiling := skinny_tiling(x.shape[0], weight.shape[0])):
+        return skinny_gemm(x, weight, bias, tiling)[0]
     return F.linear(x, weight, bias)
 
 
@@ -32,21 +32,21 @@ def linear_add(residual: Tensor, x: Tensor, weight: Tensor) -> SplitKPartials:
     tokens, rows = x.shape[0], weight.shape[0]
     if tokens == 1 or not _is_tuned(x):
         parts = linear(x, weight, None)[None]
-    elif tiling := thin_tiling(tokens, rows, may_halve=True):
-        parts = thin_product(x, weight, None, tiling)
-    elif _halving_pays(tokens, *weight.shape):
-        parts = halved_product(x, weight)
+    elif tiling := skinny_tiling(tokens, rows, may_split=True):
+        parts = skinny_gemm(x, weight, None, tiling)
+    elif _split_k_pays(tokens, *weight.shape):
+        parts = split_k_gemm(x, weight)
     else:
-        parts = added_product(residual, x, weight)
+        parts = gemm_add_residual(residual, x, weight)
     return SplitKPartials(parts)
 
 
-def halved_product(x: Tensor, weight: Tensor) -> Tensor:
+def split_k_gemm(x: Tensor, weight: Tensor) -> Tensor:
     left, right = (matrix.unflatten(1, (2, -1)).transpose(0, 1) for matrix in (x, weight))
     return torch.bmm(left, right.mT)
 
 
-def added_product(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def gemm_add_residual(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """cuBLAS hides the sum behind its arithmetic, and the next norm moves half the bytes."""
     if residual.dtype == x.dtype:
         residual.addmm_(x, weight.T)
@@ -57,15 +57,17 @@ def added_product(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
     if x.shape[0] == 1:
-        return matrix_vector(x, weight, None, torch.float32)
+        return gemv(x, weight, None, torch.float32)
     if not x.is_cuda or x.dtype == torch.float32:
         return F.linear(x, weight).float()
     return torch.mm(x, weight.T, out_dtype=torch.float32)  # unrounded, so ties are rare
 
 
-def _halving_pays(tokens: int, rows: int, width: int) -> bool:
-    few = tokens <= _MOST_HALVED_TOKENS and tokens * rows <= _MOST_HALVED_OUTPUTS
-    return few and rows <= _MOST_HALVED_ROWS and width >= _FEWEST_HALVED_INPUTS and width % 16 == 0
+def _split_k_pays(tokens: int, rows: int, width: int) -> bool:
+    few = tokens <= _MOST_SPLIT_K_TOKENS and tokens * rows <= _MOST_SPLIT_K_OUTPUTS
+    return (
+        few and rows <= _MOST_SPLIT_K_ROWS and width >= _FEWEST_SPLIT_K_INPUTS and width % 16 == 0
+    )
 
 
 def _is_tuned(x: Tensor) -> bool:

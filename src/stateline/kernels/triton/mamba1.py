@@ -27,8 +27,8 @@ def mamba1_scan(
     y, layout, inputs = x.new_empty(x.shape), step.arena.layout, (x, dt, b, c, gate)
     (channels, state_size), block = weights.a.shape, memory.state.slots.shape[2]
     tiles = tile_arguments(memory)
-    short, at_once = step.single_token_spans, min(power_of_two(step.query_len), TOKENS_TO_A_LOAD)
-    work = ((0, short, at_once), (short, step.multi_token_spans, TOKENS_TO_A_LOAD))
+    singles, at_once = step.single_token_spans, min(power_of_two(step.query_len), TOKENS_TO_A_LOAD)
+    work = ((0, singles, at_once), (singles, step.multi_token_spans, TOKENS_TO_A_LOAD))
     # Without a limit, the compiler defers the ring's loads in a scaled decode, and waits for each.
     registers = 64 if memory.state.scales and state_size <= 16 else None
     for first_span, count, tokens in work:

@@ -8,6 +8,7 @@ from torch import Tensor
 from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
 from stateline.kernels.step import CHUNK, Step
 from stateline.kernels.triton.common import (
+    RING_BLOCK,
     ceil_div,
     dot_width,
     is_hopper,
@@ -16,9 +17,8 @@ from stateline.kernels.triton.common import (
 )
 from stateline.kernels.triton.mamba2_decode import COLUMNS, decode
 from stateline.kernels.triton.mamba2_prefill import DECAY_ROWS, fill_ring, prepare_decays, scan
-from stateline.kernels.triton.mamba2_ring import RING_BLOCK
 from stateline.kernels.triton.mamba2_verify import verify
-from stateline.kernels.triton.pdl import overlapped
+from stateline.kernels.triton.pdl import with_pdl
 from stateline.kernels.triton.state import tile_arguments
 
 VERIFY = {"num_warps": 4}
@@ -67,18 +67,18 @@ def mamba2_scan(
     }
     raw_dt = (dt, weights.dt_bias, *weights.dt_limits, dt.stride(0))
 
-    short = step.single_token_spans
-    if short and step.query_len > 1:
-        verify[(heads, short)](*arguments, *raw_dt, **sizes, **VERIFY, **overlapped())
-    elif short:
-        block = _heads_to_a_program(short, heads // groups, memory)
-        decode[(heads // block, short)](
+    singles = step.single_token_spans
+    if singles and step.query_len > 1:
+        verify[(heads, singles)](*arguments, *raw_dt, **sizes, **VERIFY, **with_pdl())
+    elif singles:
+        block = _heads_to_a_program(singles, heads // groups, memory)
+        decode[(heads // block, singles)](
             *arguments,
             *raw_dt,
             HEADS=block,
             **sizes,
             **_decode_config(block, memory),
-            **overlapped(),
+            **with_pdl(),
         )
     if step.multi_token_spans:
         chunks = step.chunk_indices.shape[0]
@@ -88,11 +88,11 @@ def mamba2_scan(
         )
         config = _scan_config(x, b)
         grid = (heads, step.multi_token_spans, ceil_div(head_size, config["ROWS"]))
-        scan[grid](*arguments, decays, short, **sizes, **config)
+        scan[grid](*arguments, decays, singles, **sizes, **config)
         # Apart from the scan, since all of a group's heads must first have read its old entries.
         block = _heads_to_a_program(_PROGRAMS_TO_FILL_A_GPU, heads // groups, memory)
         fill_ring[(heads // block, step.multi_token_spans)](
-            *arguments, short, *raw_dt, HEADS=block, **sizes
+            *arguments, singles, *raw_dt, HEADS=block, **sizes
         )
     return y
 

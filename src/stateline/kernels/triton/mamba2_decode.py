@@ -4,8 +4,15 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import dot, find_run, find_tile, only_if, tile_in_run
-from stateline.kernels.triton.mamba2_ring import RING_BLOCK, decay_rate, time_step
+from stateline.kernels.triton.common import (
+    RING_BLOCK,
+    dot,
+    find_tile,
+    find_tiles,
+    nth_tile,
+    only_if,
+)
+from stateline.kernels.triton.mamba2_ring import decay_rate, time_step
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs
 from stateline.kernels.triton.spans import load_folds, load_span
 from stateline.kernels.triton.state import as_operand, dequantize, load_scales, store_state
@@ -39,8 +46,8 @@ def decode(
     first_head, column = tl.program_id(0) * HEADS, tl.arange(0, COLUMNS)[None, :]
     head, used, group = first_head + column, column < HEADS, first_head // (H // G)
     p, n = tl.arange(0, BLOCK_P)[:, None], tl.arange(0, BLOCK_N)[None, :]
-    tiles = find_run(states, pages, state_slot + first_head, HEADS, P * N, PAGE_BYTES)
-    xs = find_run(ring_x, pages, x_slot + first_head, HEADS, RING * P, PAGE_BYTES)
+    tiles = find_tiles(states, pages, state_slot + first_head, HEADS, P * N, PAGE_BYTES)
+    xs = find_tiles(ring_x, pages, x_slot + first_head, HEADS, RING * P, PAGE_BYTES)
     bs = find_tile(ring_b, pages, b_slot + group, RING * N, PAGE_BYTES)
     dts = find_tile(ring_dt, pages, dt_slot, RING * H, PAGE_BYTES)
     if scales is not None:
@@ -83,12 +90,12 @@ def decode(
     for folds in tl.static_range(2):  # two loops, so that the usual one is free of the fold
         if (fold_to > folded) == folds:
             for index in tl.range(HEADS, num_stages=STAGES):
-                tile, own = tile_in_run(tiles, index), column == index
+                tile, own = nth_tile(tiles, index), column == index
                 if folds:
                     own_scales = None if scales is None else scales + index * P
                     old_scales = load_scales(own_scales, p, only_if(folded > 0, p < P))
                 state = tl.load(tile + (p * N + n), only_if(folded > 0, in_tile), 0.0)
-                past_x = tl.load(tile_in_run(xs, index) + (entry[None, :] * P + p), in_ring, 0.0)
+                past_x = tl.load(nth_tile(xs, index) + (entry[None, :] * P + p), in_ring, 0.0)
                 product = dot(state.to(queries.dtype), tl.trans(queries))
                 from_ring = tl.where(own, dot(past_x, scores), from_ring)
                 from_state = tl.where(own, product, from_state)
@@ -101,5 +108,5 @@ def decode(
     read = dequantize(from_state * state_weight, row_scales) + from_ring
     out = read * tl.exp2(rate * new_dt) + new_x * own_weight
     tl.store(y + (token * H + head) * P + p, out, used & (p < P))
-    tl.store(tile_in_run(xs, column) + newest * P + p, new_x, used & (p < P))
+    tl.store(nth_tile(xs, column) + newest * P + p, new_x, used & (p < P))
     tl.store(dts + newest * H + head, new_dt, used)

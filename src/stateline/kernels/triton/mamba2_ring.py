@@ -7,11 +7,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import LOG2_E, dot, softplus
-
-RING_BLOCK = constexpr(
-    16
-)  # the most entries that wait to be folded, and the smallest side of a matrix product
+from stateline.kernels.triton.common import LOG2_E, RING_BLOCK, dot, softplus
 
 
 @triton.jit

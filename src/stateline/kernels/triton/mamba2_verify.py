@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import dot, find_tile, only_if
-from stateline.kernels.triton.mamba2_ring import RING_BLOCK, decay_rate, fold_ring, time_step
+from stateline.kernels.triton.common import RING_BLOCK, dot, find_tile, only_if
+from stateline.kernels.triton.mamba2_ring import decay_rate, fold_ring, time_step
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs
 from stateline.kernels.triton.spans import load_folds, load_span
 from stateline.kernels.triton.state import load_state, store_state

@@ -1,6 +1,6 @@
 """Lets a kernel start while the one before it finishes (Hopper's dependent launch).
 
-A kernel that is launched with `overlapped()` calls `let_next_start` and then `wait_for_inputs`.
+A kernel that is launched with `with_pdl()` calls `let_next_start` and then `wait_for_inputs`.
 Before that wait it may write nothing, and read only what is older than the step's first layer:
 weights, spans, page tables, and its own layer's memory. At least one of its programs must reach
 the wait, or the next kernel's would not cover the earlier ones; a real step has a real span.
@@ -18,7 +18,7 @@ from triton.language import target_info
 
 
 @cache
-def overlapped() -> dict[str, Any]:
+def with_pdl() -> dict[str, Any]:
     hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
     return {"launch_pdl": hopper}
 

@@ -9,7 +9,7 @@ from stateline.kernels.arena import PagedKV
 from stateline.kernels.interface.attention import HeadNorms
 from stateline.kernels.step import Step
 from stateline.kernels.triton.common import ceil_div, power_of_two
-from stateline.kernels.triton.pdl import let_next_start, overlapped, wait_for_inputs
+from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
 
 _HEADS_TO_A_PROGRAM = 8
 
@@ -24,7 +24,7 @@ def rope_and_store(
         qkv, *(norms or (None, None, 0.0, 0.0)), angles, step.kv_slots, *kv,
         qkv.stride(0), kv.keys.stride(0), page_tokens,
         heads, kv_heads, head_size, half, power_of_two(head_size), _HEADS_TO_A_PROGRAM,
-        **overlapped(),
+        **with_pdl(),
     )  # fmt: skip
     return qkv[:, :heads]
 

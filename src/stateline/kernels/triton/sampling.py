@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from stateline.kernels.interface.core import SamplingRows
+from stateline.kernels.interface.basic import SamplingRows
 from stateline.kernels.sampler_noise import LANES, MULTIPLIERS, NO_TOKEN
 from stateline.kernels.step import Progress
 from stateline.kernels.triton.common import ceil_div, power_of_two

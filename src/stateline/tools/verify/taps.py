@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stateline.kernels.interface.core import parts_of
+from stateline.kernels.interface.basic import parts_of
 from stateline.layers.block import BlockOutput, BlockWrapper, unwrapped
 from stateline.layers.decoder import Decoder
 from stateline.layers.shared_block import HybridBlock

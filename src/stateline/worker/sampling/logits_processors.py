@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stateline.kernels import Progress
-from stateline.kernels.interface.core import SamplingRows
+from stateline.kernels.interface.basic import SamplingRows
 from stateline.kernels.transfer import upload
 from stateline.protocol.worker_messages import GrammarBitmask, NewSequence
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from stateline.config.engine import SpeculativeConfig
 from stateline.kernels import Context
-from stateline.kernels.interface.core import SamplingRows
+from stateline.kernels.interface.basic import SamplingRows
 from stateline.kernels.transfer import upload
 from stateline.protocol.worker_messages import NewSequence, PrefillChunk, SchedulerOutput
 from stateline.worker.forward_pass import ForwardPass

@@ -1,11 +1,11 @@
-"""The products that are tuned for Hopper, against float64."""
+"""The GEMMs that are tuned for Hopper, against float64."""
 
 import pytest
 import torch
 
-from stateline.kernels.triton.common import is_hopper
-from stateline.kernels.triton.gemm import added_product, halved_product, linear_add
-from stateline.kernels.triton.skinny_gemm import Tiling, thin_product, thin_tiling
+from stateline.kernels.triton.common import Tiling, is_hopper
+from stateline.kernels.triton.gemm import gemm_add_residual, linear_add, split_k_gemm
+from stateline.kernels.triton.skinny_gemm import skinny_gemm, skinny_tiling
 from tests.kernels.harness import DEVICE, DTYPES, assert_close, randn
 
 pytestmark = [
@@ -33,40 +33,40 @@ def operands(tokens, rows, width, dtype):
 @pytest.mark.parametrize(
     ("shape", "tiling"),
     [
-        ((2, 70, 24), Tiling(64, 256, 4, 4)),
-        ((16, 130, 512), Tiling(64, 256, 4, 4)),
-        ((37, 64, 600), Tiling(128, 128, 3, 8)),
+        ((2, 70, 24), Tiling(16, 64, 512, 4, 4)),
+        ((16, 130, 512), Tiling(16, 64, 512, 4, 4)),
+        ((37, 64, 600), Tiling(64, 128, 256, 8, 3)),
         *(
-            pytest.param(shape, thin_tiling(*shape[:2]), marks=pytest.mark.gpu)
+            pytest.param(shape, skinny_tiling(*shape[:2]), marks=pytest.mark.gpu)
             for shape in PUBLISHED
         ),
     ],
 )
-def test_thin_product(dtype, shape, tiling):
+def test_skinny_gemm(dtype, shape, tiling):
     x, weight, product = operands(*shape, dtype)
     bias = randn(len(weight), dtype=dtype)
-    assert_close(thin_product(x, weight, None, tiling)[0], product, dtype)
-    assert_close(thin_product(x, weight, bias, tiling)[0], product + bias, dtype)
+    assert_close(skinny_gemm(x, weight, None, tiling)[0], product, dtype)
+    assert_close(skinny_gemm(x, weight, bias, tiling)[0], product + bias, dtype)
 
 
 @pytest.mark.parametrize("width", [24, 256, 600])  # the second part is empty, whole, or cut short
-def test_thin_product_in_parts(dtype, width):
+def test_skinny_gemm_with_split_k(dtype, width):
     x, weight, product = operands(19, 70, width, dtype)
-    parts = thin_product(x, weight, None, Tiling(64, 128, 3, 4, parts=2))
+    parts = skinny_gemm(x, weight, None, Tiling(32, 64, 256, 4, 3, split_k=2))
     assert len(parts) == 2
     assert_close(parts.double().sum(0), product, dtype)
 
 
-def test_halved_product(dtype):
+def test_split_k_gemm(dtype):
     x, weight, product = operands(5, 70, 96, dtype)
-    assert_close(halved_product(x, weight).double().sum(0), product, dtype)
+    assert_close(split_k_gemm(x, weight).double().sum(0), product, dtype)
 
 
-def test_added_product(dtype):
+def test_gemm_add_residual(dtype):
     x, weight, product = operands(5, 70, 96, dtype)
     residual = randn(5, 70, dtype=dtype)
     expected = residual + product
-    assert added_product(residual, x, weight).shape == (0, 5, 70)
+    assert gemm_add_residual(residual, x, weight).shape == (0, 5, 70)
     assert_close(residual, expected, dtype)
 
 

@@ -46,7 +46,7 @@ def parts_of(x: Tensor | SplitKPartials) -> Tensor:
     return x.parts if isinstance(x, SplitKPartials) else x[None]
 
 
-class CoreKernels(Protocol):
+class BasicKernels(Protocol):
     def locate(self, step: Step, progress: Progress) -> None:
         """Fill in the step's positions, KV slots and unseen tokens, and advance its rows."""
 
@@ -92,9 +92,9 @@ class CoreKernels(Protocol):
         """activation(x) * factor."""
 
     def adapted_gate(
-        self, x: Tensor, narrow: Tensor, second: Tensor, activation: Activation
+        self, x: Tensor, low_rank: Tensor, lora_b: Tensor, activation: Activation
     ) -> Tensor:
-        """activation(gate) * up, where gate and up are the halves of x + narrow @ second.T."""
+        """activation(gate) * up, where gate and up are the halves of x + low_rank @ lora_b.T."""
 
     def causal_conv(
         self, x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, step: Step

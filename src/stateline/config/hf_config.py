@@ -87,11 +87,12 @@ class Config:
 
     def unknown_overrides(self) -> list[str]:
         """The overridden keys that the file doesn't have, and that nothing has read."""
-        levels = [(self, self.overrides)]
-        levels += [(part, self.overrides.get(key) or {}) for key, part in self._nested.items()]
+        levels = [(self.prefix, self, self.overrides)]
+        for key, part in self._nested.items():
+            levels.append((f"{key}.", part, self.overrides.get(key) or {}))
         return sorted(
-            f"{level.prefix}{key}"
-            for level, given in levels
+            f"{prefix}{key}"
+            for prefix, level, given in levels
             for key in given.keys() - level.stored.keys() - level.keys_read - _GENERATION_KEYS
         )
 

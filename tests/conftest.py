@@ -1,7 +1,9 @@
+import gc
 import os
 import sys
 from collections.abc import Callable
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -11,9 +13,14 @@ from hypothesis import settings
 # Triton reads this when a kernel is defined, so it must be set before any test module is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if find_spec("triton"):
+        from tests import interpreter
 
-# Parallel workers would otherwise each start a thread for every core.
+        interpreter.speed_up()
+
+# Parallel workers, and the processes that they start, would each have a thread for every core.
 if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -25,6 +32,21 @@ def pytest_configure() -> None:
     from stateline.tools.verify.transformers_reference import KERNEL_PACKAGES
 
     sys.modules.update(dict.fromkeys(KERNEL_PACKAGES))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off all that is imported. A pass over that takes 0.3 seconds."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -67,7 +67,7 @@ def forward_logprobs(model: nn.Module, token_ids: Sequence[int]) -> Tensor:
     return model(tokens, use_cache=False).logits[0].float().log_softmax(-1)
 
 
-_cached_oracle = lru_cache(maxsize=8)(load_oracle)
+_cached_oracle = lru_cache(maxsize=32)(load_oracle)
 
 
 def oracle_logprobs(folder_or_hub_name: str | Path, token_ids: Sequence[int]) -> Tensor:

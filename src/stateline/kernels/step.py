@@ -90,7 +90,8 @@ class Step(Context):
     # The host's copies. Here a span's start is known only if the host supplied its tokens.
     spans_cpu: np.ndarray
     cross_ranges_cpu: np.ndarray
-    wanted: Tensor | None = None  # the tokens whose final outputs are used, if not all are
+    # The tokens whose final hidden states the decoder returns, in this order. None for all.
+    logits_indices: Tensor | None = None
     # The decoder sets these two for its layers.
     embedded: Tensor | None = None
     rope_angles: Tensor | None = None  # [token, cosine or sine, frequency]

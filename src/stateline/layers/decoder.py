@@ -135,16 +135,13 @@ class Decoder(nn.Module):
         return x, residual, *embedded
 
     def finish(self, carry: IntermediateTensors, step: Step) -> Tensor:
+        """The final hidden states: a row for each of `step.logits_indices`, or for every token."""
         x, residual, *_ = carry
-        tokens = len(x)
-        if step.wanted is not None:
-            x, residual = x[step.wanted], residual[step.wanted]
+        if step.logits_indices is not None:
+            x, residual = x[step.logits_indices], residual[step.logits_indices]
         if self._prunes_last_block():
             x = self.blocks[-1](x, residual, step)
-        x = self.final_norm(x, residual, step)
-        if step.wanted is None:
-            return x
-        return x.new_empty(tokens, x.shape[1]).index_copy_(0, step.wanted, x)
+        return self.final_norm(x, residual, step)
 
     def logits(self, hidden: Tensor, context: Context) -> Tensor:
         logits = self.outputs.logits(hidden, context)

@@ -24,6 +24,7 @@ class ForwardPass:
         self.cross = EncoderRunner(decoder, Context(kernels), arena) if decoder.encoder else None
         self.progress = Progress.of(arena, is_draft)
         self.graphs: dict[int, CudaGraphs] = {}  # by width
+        self.prunes = self.stage.is_last  # whether an eager step ends with `logits_indices` alone
 
     def capture_graphs(self, shapes: list[BatchShape], width: int = 1) -> None:
         inbox = self._inbox(max(shapes).tokens)
@@ -45,7 +46,7 @@ class ForwardPass:
         self.progress.lengths[at], self.progress.last_token_ids[at] = positions, token_ids
 
     def run(self, batch: InputBatch) -> Tensor:
-        """The tokens' hidden states. On the last stage they are final, where they are wanted."""
+        """On the last stage, the final hidden states: of every token, unless the step is pruned."""
         if received := self._inbox(batch.shape.tokens):
             self.stage.recv(received, self.stage.rank - 1)
         outputs = self._compute(batch, received)
@@ -62,19 +63,19 @@ class ForwardPass:
         packed = batch.pack()
         on_device = upload(packed.array, self.device, np.int32)
         packed.add_proposal(on_device, batch.proposal)
-        tokens = batch.wanted_tokens()
-        wanted = upload(tokens, self.device) if len(tokens) < batch.shape.tokens else None
-        return self._run_packed(packed, on_device, received, wanted)
+        indices = batch.padded_logits_indices() if self.prunes else None
+        logits_indices = upload(indices, self.device) if indices else None
+        return self._run_packed(packed, on_device, received, logits_indices)
 
     def _run_packed(
         self,
         packed: PackedBatch,
         on_device: Tensor,
         received: IntermediateTensors,
-        wanted: Tensor | None = None,
+        logits_indices: Tensor | None = None,
     ) -> IntermediateTensors:
         step = packed.step(on_device, self.kernels, self.arena)
-        step.wanted = wanted
+        step.logits_indices = logits_indices
         self.kernels.locate(step, self.progress)
         if self.stage.size == 1:
             return [self.decoder(step)]

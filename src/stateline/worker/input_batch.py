@@ -1,6 +1,7 @@
 """Packs a step's plan into one array, which reaches the device in one copy."""
 
-from itertools import accumulate, islice
+from functools import cached_property
+from itertools import accumulate
 from math import prod
 from typing import Generic, NamedTuple, TypeVar
 
@@ -8,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from stateline.kernels import CHUNK, SPAN_OFFSET, Arena, Kernels, Span, Step
+from stateline.kernels.transfer import upload
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.worker.encoder_runner import EncoderRunner
 
@@ -111,20 +113,33 @@ class InputBatch:
             tokens, short, len(plan.decode_rows) + len(plan.chunks) - short, blocks
         )
 
-    def wanted_tokens(self) -> list[int]:
-        """Those whose outputs may be sampled from or scored, and others up to a power of two.
+    @cached_property
+    def logits_indices(self) -> list[int]:
+        """The tokens that need logits, in the order in which the sampler takes them: the decoding
+        rows' tokens, the last token of each chunk that samples, and the scored prompt tokens."""
+        indices = list(range(len(self.decode_rows) * self.query_len))
+        indices += [at + len(chunk.token_ids) - 1 for chunk, at in self.chunks if chunk.samples]
+        for chunk, at in self.chunks:
+            indices += range(at + chunk.first_scored, at + chunk.first_scored + len(chunk.targets))
+        return indices
 
-        The rehearsal has loaded cuBLAS's kernels for those counts. Loading one drains the device.
+    def padded_logits_indices(self) -> list[int] | None:
+        """`logits_indices` padded to a power of two, or None if that is no fewer than all tokens.
+
+        The warm-up has loaded cuBLAS's kernels for those counts, and loading one drains the device.
         """
-        wanted = list(range(len(self.decode_rows) * self.query_len))
-        for chunk, first in self.chunks:
-            size = len(chunk.token_ids)
-            wanted += range(
-                first + (chunk.first_scored if chunk.targets else size - 1), first + size
-            )
-        taken, padded = set(wanted), 1 << (len(wanted) - 1).bit_length()
-        others = (token for token in range(self.shape.tokens) if token not in taken)
-        return [*wanted, *islice(others, padded - len(wanted))]
+        indices = self.logits_indices
+        count = 1 << max(len(indices) - 1, 0).bit_length()
+        return indices + [0] * (count - len(indices)) if count < self.shape.tokens else None
+
+    def select_for_logits(self, hidden: Tensor) -> Tensor:
+        """The hidden states of `logits_indices`, perhaps followed by rows that nobody reads."""
+        pruned = len(hidden) < self.shape.tokens  # the forward pass has already gathered them
+        if pruned or not self.chunks:
+            return hidden
+        indices = self.logits_indices
+        in_place = indices == list(range(len(indices)))
+        return hidden if in_place else hidden[upload(indices, hidden.device)]
 
     def pack(self, padded: BatchShape | None = None) -> PackedBatch:
         """Padding adds empty spans after the real ones of each kind, and tokens after all."""

@@ -79,7 +79,7 @@ class ModelRunner:
         assert self._unsampled
         (hidden, batch, result), self._unsampled = self._unsampled, None
         if self.forward.stage.is_last:
-            self.sampler.run(hidden, batch, masks, result)
+            self.sampler.run(batch.select_for_logits(hidden), batch, masks, result)
         result.close()
         return result
 

@@ -49,21 +49,19 @@ class Sampler:
     def run(
         self, hidden: Tensor, batch: InputBatch, masks: GrammarBitmask | None, result: PendingOutput
     ) -> None:
-        self._score_prompts(hidden, batch, result)
-        rows = list(batch.decode_rows)
+        rows = [chunk.row for chunk, _ in batch.chunks if chunk.samples]
+        decoded = len(batch.decode_rows) * batch.query_len
+        sampled = decoded + len(rows)
+        if batch.chunks:
+            self._score_prompts(hidden[sampled:], batch, result)
         if proposal := batch.proposal:
-            verified = hidden[: proposal.token_ids.numel()].unflatten(0, (-1, batch.query_len))
-            for part in row_parts(len(rows), batch.query_len):
+            verified = hidden[:decoded].unflatten(0, (-1, batch.query_len))
+            for part in row_parts(len(batch.decode_rows), batch.query_len):
                 own = Proposal(*(tensor[part] for tensor in proposal))
-                self._verify(verified[part], rows[part], own, masks, result)
-            rows = []
-        tokens = list(range(len(rows)))
-        for chunk, first_token in batch.chunks:
-            if chunk.samples:
-                rows.append(chunk.row)
-                tokens.append(first_token + len(chunk.token_ids) - 1)
-        if len(tokens) < len(hidden):
-            hidden = hidden[upload(tokens, self.device)]
+                self._verify(verified[part], batch.decode_rows[part], own, masks, result)
+            hidden = hidden[decoded:]
+        else:
+            rows = batch.decode_rows + rows
         # Logits that are never copied leave room for more, which saves reading the head again.
         doubled = len(rows) > ROWS_AT_ONCE and not (masks or self._copies_logits(rows))
         for part in row_parts(len(rows), most=MOST_ROWS_AT_ONCE if doubled else ROWS_AT_ONCE):
@@ -142,15 +140,11 @@ class Sampler:
         return token_ids
 
     def _score_prompts(self, hidden: Tensor, batch: InputBatch, result: PendingOutput) -> None:
-        wanted = [
-            (chunk.row, token, target)
-            for chunk, first_token in batch.chunks
-            for token, target in enumerate(chunk.targets, first_token + chunk.first_scored)
-        ]
-        for part in row_parts(len(wanted)):
-            rows = [row for row, _, _ in wanted[part]]
-            _, tokens, targets = upload(wanted[part], self.device).unbind(1)
-            logprobs = self._logits(hidden[tokens]).log_softmax(1)
+        scored = [(chunk.row, target) for chunk, _ in batch.chunks for target in chunk.targets]
+        for part in row_parts(len(scored)):
+            rows = [row for row, _ in scored[part]]
+            targets = upload([target for _, target in scored[part]], self.device)
+            logprobs = self._logits(hidden[part]).log_softmax(1)
             top_counts: list[OtherTokens] = [self.params[row].prompt_logprobs or 0 for row in rows]
             result.add_scores(rows, top_counts, logprobs, targets, of_prompt=True)
 
@@ -165,4 +159,4 @@ class Sampler:
 
 def row_parts(rows: int, width: int = 1, most: int = ROWS_AT_ONCE) -> list[slice]:
     size = most // width // 4 * 4  # a multiple of 4 keeps each part aligned for Triton
-    return [slice(first, first + size) for first in range(0, rows, size)]
+    return [slice(first, min(first + size, rows)) for first in range(0, rows, size)]

@@ -38,6 +38,8 @@ def warm_up(runner: ModelRunner, limits: Limits) -> None:
         for size in _powers_of_two(min(rows, budget // width)):
             plans.append(_plan([1] * size, layout.state_pages, longest))
             plans.append(SchedulerOutput(decode_rows=list(range(size)), query_len=width))
+    for forward in runner.forwards:
+        forward.prunes = False  # so that the last block, too, runs at every size
     for plan in plans:
         runner.execute_model(plan)
         runner.sample_tokens(None).result()

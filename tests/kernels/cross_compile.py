@@ -27,7 +27,7 @@ from stateline.worker.model_runner import ModelRunner
 from stateline.worker.startup.sizing import Limits
 from stateline.worker.startup.warm_up import warm_up
 
-# The heads of published models, in models narrow enough for the CPU's matrix products.
+# The heads of published models, in models narrow enough for the CPU's GEMMs.
 SMALL = {
     "vocab_size": 9000,
     "hidden_size": 1024,
@@ -106,8 +106,8 @@ def main(capability, dtype="bfloat16", model="bamba", drafts=0):
     width = int(drafts) + 1
     for rows in (1, 3, 17, 48) if width > 1 else ():
         chunks = [PrefillChunk(rows, 0, [0] * rng.randint(1, 99), True, [], 0)] * (rows % 2)
-        plan = SchedulerOutput(decode_rows=list(range(rows)), query_len=width, chunks=chunks)
-        batch, zeros = InputBatch(plan), torch.zeros(rows, width, dtype=torch.int32)
+        step = SchedulerOutput(decode_rows=list(range(rows)), query_len=width, chunks=chunks)
+        batch, zeros = InputBatch(step), torch.zeros(rows, width, dtype=torch.int32)
         batch.proposal = Proposal(zeros, zeros[:, 0])
         runner.forward.run(batch)
     report = [

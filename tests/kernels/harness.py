@@ -13,7 +13,7 @@ from stateline.worker.startup.device import make_kernels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FORMS = ("torch", "triton")
-# The interpreter's bfloat16 products are wrong.
+# The interpreter's bfloat16 dots are wrong.
 DTYPES = (torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu))
 
 WIDE_DTYPES = (torch.float32, DTYPES[2])  # those with more range than float16
@@ -48,7 +48,7 @@ DRAFTED = [
     (1, 1, 1),
     (2, 9, 1),
 ]
-# One row, whose checkpoint a scan, a decoding step, a step with drafts and a scan write in turn.
+# One row, whose state a scan, a decoding step, a step with drafts and a scan write in turn.
 EVERY_FOLD = [(15,), (1,), (1,), Drafted((9, 9)), Drafted((2, 1)), (1,), (9,)]
 
 
@@ -137,7 +137,7 @@ class Harness:
         assert_close(actual[self.real], expected[self.real], dtype)
 
     def stored(self, tiles):
-        """Every row's checkpoint, as [row, tile, *tile shape], with any scales applied."""
+        """Every row's folded state, as [row, tile, *tile shape], with any scales applied."""
         pages = self.arena.state_table
         values = tiles.slots[tiles.index(pages)].double()
         if tiles.scales is None:
@@ -146,7 +146,7 @@ class Harness:
         return values * 2 ** (exponents.double() - 127)
 
     def folded(self):
-        """Each row, and its checkpoint's position."""
+        """Each row, and the position that its state is folded to."""
         positions = self.stored(self.arena.folded)[:, 0, 0].int().tolist()
         assert all(end - at <= FOLD for end, at in zip(self.lengths, positions, strict=True))
         return enumerate(positions)

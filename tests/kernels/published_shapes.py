@@ -114,7 +114,7 @@ def prompt(tokens):
     return [PrefillChunk(0, 0, [0] * tokens, True, [], 0)]
 
 
-def plans(drafts):
+def steps(drafts):
     if drafts:
         widths = range(drafts + 1, 1, -1)
         return [
@@ -145,8 +145,8 @@ def run_model(config, dtype):
                 with_tiles_of(decoder, layout), 1, 1, 8192, dtypes, META, 8192 if encoder else 0
             )
             forward = ForwardPass(decoder, kernels, arena)
-            for plan in plans(drafts):
-                hidden = forward.run(InputBatch(plan))
+            for step in steps(drafts):
+                hidden = forward.run(InputBatch(step))
     decoder.logits(hidden[:1], Context(kernels))
 
 

@@ -33,7 +33,7 @@ def specs_of(shape):
 
 
 def recurrence(inputs, weights):
-    """The outputs, and the state after each number of tokens that a checkpoint may stand at."""
+    """The outputs, and the state after each number of tokens that a fold may end at."""
     heads = len(weights.dt_bias)
     q, k, v = (x.double().repeat_interleave(heads // x.shape[2], dim=2) for x in inputs[:3])
     q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
@@ -99,7 +99,7 @@ def test_scan_with_odd_sizes_shared_values_and_a_wider_state(form):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_like_keys_written_at_full_strength(form):
-    """A run of one token: the chunk's system is dense, and a power series for it overflows."""
+    """One token repeated: the chunk's system is dense, and a power series for it overflows."""
 
     def repeat_a_key(inputs):
         inputs.key.add_(4 * inputs.key[:, :1].clone())

@@ -1,4 +1,4 @@
-"""Routing and the grouped products, against float64 taken one token at a time."""
+"""Routing and the grouped GEMMs, against float64 taken one token at a time."""
 
 from typing import NamedTuple
 

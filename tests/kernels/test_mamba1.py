@@ -24,7 +24,7 @@ from tests.kernels.harness import (
 
 SMALL, FALCON = (128, 16), (8192, 16)  # channels, state size
 MANY_ROWS = [tuple(2 + row % 9 for row in range(70)), *[(1,) * 70] * 9]
-# The cases of SCHEDULE without its long spans: the interpreter takes its time over each token.
+# The cases of SCHEDULE without its longest spans: the interpreter takes its time over each token.
 SHORT = [(1, 15, 5), (6, 1, 2), (1, 1, 1), (2, 0, 1), (1, 7, 3)]
 
 
@@ -38,7 +38,7 @@ def random_weights(channels, state_size):
 
 
 def recurrence(inputs, weights):
-    """The outputs, and the state after each number of tokens that a checkpoint may stand at."""
+    """The outputs, and the state after each number of tokens that a fold may end at."""
     x, dt, b, c, gate = (tensor.double() for tensor in inputs)
     dt = F.softplus(dt + weights.dt_bias)[..., None]
     state, outputs, states = 0, [], {}

@@ -40,7 +40,7 @@ def mixer_of(shape, conv_size=4):
 
 
 def recurrence(x, b, c, dt, weights):
-    """The outputs, and the state after each number of tokens that a checkpoint may stand at."""
+    """The outputs, and the state after each number of tokens that a fold may end at."""
     x, b, c, dt = (tensor.double() for tensor in (x, b, c, dt))
     neighbours = x.shape[2] // b.shape[2]
     dt = F.softplus(dt + weights.dt_bias).clamp(*weights.dt_limits)[..., None, None]

@@ -102,7 +102,7 @@ def keep_stale_states(monkeypatch):
         locate(step, progress)
         step.spans[step.single_token_spans :, SPAN_OFFSET.folded].clamp_(min=1)
 
-    monkeypatch.setattr(mamba2, "_read_checkpoint", read_without_clearing)
+    monkeypatch.setattr(mamba2, "_read_state_by_group", read_without_clearing)
     monkeypatch.setattr(TritonKernels, "locate", staticmethod(locate_as_if_folded))
 
 

@@ -1,4 +1,7 @@
-"""The operations that layers call. Each has a PyTorch form and a Triton form."""
+"""The operations that layers call, and the memory and forward batch that they work on.
+
+`interface/` declares the operations. `torch/` and `triton/` are its two backends.
+"""
 
 from stateline.kernels.arena import Arena, PagedKV, Tiles
 from stateline.kernels.interface import Kernels

@@ -13,11 +13,13 @@ from stateline.cache.specs import FOLDED, CrossSpec, KVSpec, Precision, TileSpec
 
 
 class PagedKV(NamedTuple):
+    """One attention layer's view of the arena, as a paged KV cache."""
+
     keys: Tensor  # [page, token, head, channel]
     values: Tensor
 
     def gather(self, page: Tensor, place: Tensor) -> tuple[Tensor, Tensor]:
-        """`keys[page, place]` and the values likewise, copied by rows, which is far faster."""
+        """`keys[page, place]` and the values likewise, by `index_select`, which is far faster."""
         pages, tokens, *token_shape = self.keys.shape
         page_stride, token_stride = self.keys.stride()[:2]
         row = gcd(page_stride, token_stride)
@@ -35,7 +37,7 @@ class PagedKV(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiles:
-    """One kind of tile in one layer, for every sequence."""
+    """One layer's view of the arena as a `TileSpec`'s tiles, for every sequence."""
 
     slots: Tensor  # [page, slot, *tile shape]
     first_slot: int
@@ -48,20 +50,24 @@ class Tiles:
         return state_pages[:, self.page_index], self.slot_index
 
     def gather(self, state_pages: Tensor) -> Tensor:
-        """`slots[index]` by whole runs of tiles, which a CPU copies several times faster."""
+        """`slots[index]` by slices of each page, which a CPU copies several times faster."""
         per_page, count = self.slots.shape[1], len(self.page_index)
         first, end = self.first_slot, self.first_slot + count
         starts = range(first // per_page * per_page, end, per_page)
-        runs = [
+        slices = [
             self.slots[pages[start // per_page], max(first - start, 0) : end - start]
             for pages in state_pages.tolist()
             for start in starts
         ]
-        return torch.cat(runs).unflatten(0, (-1, count))
+        return torch.cat(slices).unflatten(0, (-1, count))
 
 
 class Arena:
-    """Pages are never cleared: kernels select what they know to be written, and read no more."""
+    """The pages that hold all KV and recurrent state, with each row's page tables.
+
+    Pages are never cleared, and may hold another dtype's bits. So a kernel selects what it knows
+    to be written, and never multiplies by a mask.
+    """
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ from stateline.kernels.transfer import upload
 
 
 class Packing(NamedTuple):
-    """Several attentions in one call: where each one's queries and keys start, and the last end."""
+    """A varlen batch. The starts are FlashAttention's `cu_seqlens`, and so end with the total."""
 
     query_starts: Tensor
     key_starts: Tensor

@@ -1,8 +1,8 @@
-"""Both forms of the sampler use these, so that a seed gives the same draws on any device.
+"""The sampler's constants. Both backends use them, so a seed gives the same draws on any device.
 
 A draw is two Gumbel-max races. Token t is in lane t % LANES. The lanes race with their summed
-probabilities, and then the winning lane's tokens with their own. So few of a large vocabulary's
-tokens need noise, which costs more to make than a logit does to read.
+probabilities, and then the winning lane's tokens with their own. That way few of a large
+vocabulary's tokens need noise, which costs more to make than a logit does to read.
 """
 
 LANES = 8192

@@ -63,7 +63,7 @@ class Progress(NamedTuple):
 
 @dataclass
 class Context:
-    """All that a layer without memory needs. An encoder gets no more."""
+    """The kernel backend, which is all that a layer without memory needs, or an encoder."""
 
     kernels: "Kernels"
 
@@ -107,7 +107,7 @@ class Step(Context):
 
     @cached_property
     def host_spans(self) -> list[Span]:
-        """For the PyTorch forms only: on a GPU this waits for the device."""
+        """The located spans, for the PyTorch backend only: on a GPU this synchronises."""
         return [Span(*fields) for fields in self.spans.tolist()]
 
     def causal_segments(self, first_span: int) -> list[Segment]:

@@ -1,4 +1,4 @@
-"""Copies to the device that never wait for it."""
+"""Host-to-device copies that don't synchronise with the device."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def staged(values: Any, device: torch.device, dtype: DTypeLike = np.int64) -> Tensor:
-    """`values` on the host, pinned if need be: a copy from other memory blocks."""
+    """`values` as a host tensor, pinned for a GPU, since a copy from pageable memory blocks."""
     tensor = torch.from_numpy(np.require(values, dtype, ["C", "W"]))
     return tensor.pin_memory() if device.type == "cuda" else tensor
 

@@ -1,3 +1,5 @@
+"""RoPE, the KV write, and attention."""
+
 from typing import NamedTuple, Protocol
 
 from torch import Tensor

@@ -1,3 +1,5 @@
+"""The operations that every model uses: GEMMs, norms, activations, bookkeeping and sampling."""
+
 from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
@@ -28,6 +30,8 @@ class WiderGroups(NamedTuple):
 
 
 class SamplingRows(NamedTuple):
+    """Every row's sampling parameters, on the device."""
+
     settings: Tensor  # [row, (temperature, min_p, top_k, top_p)]; a top_k of 0 keeps all
     seeds: Tensor  # [row]
 
@@ -48,21 +52,22 @@ def parts_of(x: Tensor | SplitKPartials) -> Tensor:
 
 class BasicKernels(Protocol):
     def locate(self, step: Step, progress: Progress) -> None:
-        """Fill in the step's positions, KV slots and unseen tokens, and advance its rows."""
+        """Fill in the step's positions, KV slots, folds and sampled ids, and advance its rows."""
 
     def copy_pages(self, pages: Tensor, moves: Tensor) -> None:
-        """`moves` is [move, (source, target)], in int64. No target is a source, or comes twice."""
+        """Copy each of `moves`, int64 [move, (source, target)]. A target is in no other move."""
 
     def pack(self, weight: Tensor) -> Tensor:
-        """The matrix in the form that `linear` reads fastest."""
+        """Return the weight in the layout that `linear` reads fastest."""
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """x @ weight.T + bias."""
 
     def linear_add(self, residual: Tensor, x: Tensor, weight: Tensor) -> SplitKPartials:
         """Start adding x @ weight.T to `residual`, and return what is left for `add_norm`."""
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        """The output head's product, in float32."""
+        """The LM head's GEMM, with a float32 result."""
 
     def add_norm(
         self,

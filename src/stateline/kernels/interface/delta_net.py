@@ -1,3 +1,5 @@
+"""The Gated DeltaNet recurrence."""
+
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -24,7 +26,7 @@ class DeltaNetWeights(NamedTuple):
 
 
 class DeltaNetMemory(NamedTuple):
-    """The state at a multiple of FOLD, and a ring of what each token since has done to it.
+    """The folded state, and a ring of what each token since has done to it.
 
     A token decays the state, and adds update * key'. Its key is stored as it came, which loses
     nothing to rounding, and its update carries the key's normalisation.

@@ -1,3 +1,5 @@
+"""A mixture of experts (MoE): routing, the experts' MLPs and their weighted sum."""
+
 from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
@@ -9,7 +11,7 @@ from stateline.kernels.interface.fp8 import ScaledMatrix
 class Routing(NamedTuple):
     """How a token's logits become scores, which both choose its experts and weigh their outputs.
 
-    Experts lie in `groups` equal runs. A token chooses within its `chosen_groups` best, where a
+    Experts lie in `groups` equal groups. A token chooses within its `chosen_groups` best, where a
     group is as good as the sum of its two best experts.
     """
 

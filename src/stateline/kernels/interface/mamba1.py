@@ -1,3 +1,5 @@
+"""Mamba-1's selective scan."""
+
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -13,7 +15,7 @@ class Mamba1Weights(NamedTuple):
 
 
 class Mamba1Memory(NamedTuple):
-    """The state at a multiple of FOLD, and a ring of the inputs since, by blocks of channels.
+    """The folded state, and a ring of the inputs since, by blocks of channels.
 
     Each block keeps its own copy of b, so that no block waits for another before it writes.
     """

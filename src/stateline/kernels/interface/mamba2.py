@@ -1,3 +1,5 @@
+"""The Mamba-2 recurrence (SSD)."""
+
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -14,7 +16,7 @@ class Mamba2Weights(NamedTuple):
 
 
 class Mamba2Memory(NamedTuple):
-    """The state at a multiple of FOLD, and a ring of the inputs since."""
+    """The folded state, and a ring of the inputs since."""
 
     state: Tiles  # a tile a head: [channel, state]
     x: Tiles  # a tile a head: [entry, channel]

@@ -1,3 +1,5 @@
+"""Attention by `scaled_dot_product_attention`, on KV that is gathered from its pages."""
+
 from typing import NamedTuple
 
 import torch

@@ -1,3 +1,5 @@
+"""The short causal convolution, continued from each sequence's window of past inputs."""
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F

@@ -1,4 +1,4 @@
-"""The gated delta rule over a checkpoint and a ring.
+"""The gated delta rule over a folded state and a ring.
 
 Inside, tensors are float32 and [sequence, head, time, channel], with a 1 where they don't vary.
 """
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stateline.kernels.arena import Tiles
 from stateline.kernels.interface.delta_net import (
     L2_EPS,
     DeltaNetInputs,
@@ -24,7 +23,7 @@ _LEAST_LOG_DECAY = -60  # keeps exp off the denormal numbers, which are slow
 
 
 class _Tokens(NamedTuple):
-    """The norms are folded in, so that a token's update is target - strength * (S key)."""
+    """The norms are multiplied in, so that a token's update is target - strength * (S key)."""
 
     query: Tensor
     key: Tensor
@@ -51,8 +50,8 @@ def delta_net_scan(
     y = inputs.value.new_empty(tokens.target.shape)
     for group in step.once(recurrent_groups):
         own = _Tokens(*(tensor[group.tokens].transpose(1, 2) for tensor in tokens))
-        run = _decode if group.spans[0].size == 1 else _prefill
-        out, updates = run(own, memory, group)
+        scan = _decode if group.spans[0].size == 1 else _prefill
+        out, updates = scan(own, memory, group)
         _write_ring(memory, group, _Entries(updates, own.key, own.log_decay))
         y[group.tokens] = out.transpose(1, 2).to(y.dtype)
     return y
@@ -70,7 +69,7 @@ def _prepare(inputs: DeltaNetInputs, weights: DeltaNetWeights) -> _Tokens:
 
 
 def _decode(token: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple[Tensor, Tensor]:
-    """The key and the query each read the checkpoint and the ring. A full ring is folded."""
+    """The key and the query each read the state and the ring. A full ring is folded."""
     state, ring = read_state(memory.state, group), _read_ring(memory, group)
     decay, weighted = _decays(ring)
     probes = torch.cat((token.key, token.query), dim=2)
@@ -85,7 +84,7 @@ def _decode(token: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple[T
 
 
 def _prefill(tokens: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple[Tensor, Tensor]:
-    """Fold the ring in, then go chunk by chunk. The checkpoint stops at `fold_to`."""
+    """Fold the ring in, then go chunk by chunk. The stored state stops at `fold_to`."""
     (span,) = group.spans
     state = _fold(read_state(memory.state, group), _read_ring(memory, group))
     outputs, updates = [], []
@@ -132,8 +131,9 @@ def _read_ring(memory: DeltaNetMemory, group: SpanGroup) -> _Entries:
     """The entries before the group's tokens in order, and then zeros."""
     positions = group.folded + torch.arange(group.ring - 1, device=group.folded.device)
     live = (positions < group.positions[:, :1])[..., None, None]
+    entries = positions % group.ring
     update, key, log_decay = (
-        tiles.slots[_ring_index(tiles, group, positions)].where(live, 0) for tiles in memory[1:]
+        tiles.slots[group.ring_index(tiles, entries)].where(live, 0) for tiles in memory[1:]
     )
     stored = update.float(), _for_each_head(key, update.shape[2]), log_decay.mT
     return _Entries(*(tensor.transpose(1, 2) for tensor in stored))
@@ -143,14 +143,9 @@ def _write_ring(memory: DeltaNetMemory, group: SpanGroup, entries: _Entries) -> 
     update, key, log_decay = (tensor[:, :, -group.ring :].transpose(1, 2) for tensor in entries)
     neighbours = key.shape[2] // len(memory.keys.page_index)
     stored = update, key[:, :, ::neighbours], log_decay.mT
+    newest = group.positions[:, -group.ring :] % group.ring
     for tiles, values in zip(memory[1:], stored, strict=True):
-        index = _ring_index(tiles, group, group.positions[:, -group.ring :])
-        tiles.slots[index] = values.to(tiles.slots.dtype)
-
-
-def _ring_index(tiles: Tiles, group: SpanGroup, positions: Tensor) -> tuple[Tensor, ...]:
-    page, slot = tiles.index(group.state_pages)
-    return page[:, None], slot, positions[..., None] % group.ring
+        tiles.slots[group.ring_index(tiles, newest)] = values.to(tiles.slots.dtype)
 
 
 def _for_each_head(tensor: Tensor, heads: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Matrix products. In float32 on a CPU, oneDNN's are two to three times as fast as torch's own."""
+"""GEMMs. In float32 on a CPU, oneDNN's are two to three times as fast as torch's own."""
 
 import torch
 from torch import Tensor

@@ -8,13 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stateline.kernels.arena import Tiles
 from stateline.kernels.step import CHUNK, Span, Step
 
 _MAX_GROUP = 8  # few enough that the group's states stay in the processor's cache
-_SHORT = 32  # below this, padding costs less than another call
+_SHORT = 32  # keys; below this, padding costs less than another call
 
 
 class SpanGroup(NamedTuple):
+    """Spans of one size, which go through a kernel as one batch."""
+
     spans: list[Span]
     tokens: Tensor  # [span, token]: indices into the step's activations
     positions: Tensor  # [span, token]
@@ -22,30 +25,35 @@ class SpanGroup(NamedTuple):
     state_pages: Tensor  # [span, page]
     ring: int  # the entries in a ring
 
+    def ring_index(self, tiles: Tiles, entries: Tensor) -> tuple[Tensor, ...]:
+        """`tiles.slots[index]` is [span, entry, tile, channel], for `entries` of [span, entry]."""
+        page, slot = tiles.index(self.state_pages)
+        return page[:, None], slot, entries[..., None]
+
 
 def recurrent_groups(step: Step) -> list[SpanGroup]:
-    """Single tokens are batched. A longer span has work enough to go alone."""
+    """Batch the single-token spans. A multi-token span has work enough to go alone."""
     singles = [span for span in step.host_spans if span.size == 1]
     groups = [singles[first : first + _MAX_GROUP] for first in range(0, len(singles), _MAX_GROUP)]
-    return [_group(step, group) for group in groups + _longer(step)]
+    return [_group(step, group) for group in groups + _multi_token(step)]
 
 
 def attention_groups(step: Step) -> list[SpanGroup]:
-    """Single tokens are batched with those within 1.4 times their length, to bound the padding."""
+    """Batch single-token spans whose lengths are within 1.4 times, which bounds the padding."""
     by_length = defaultdict(list)
     for span in step.host_spans:
         if span.size == 1:
             by_length[int(2 * math.log2(max(span.start, _SHORT)))].append(span)
-    return [_group(step, group) for group in [*by_length.values(), *_longer(step)]]
+    return [_group(step, group) for group in [*by_length.values(), *_multi_token(step)]]
 
 
 def scan_chunks(span: Span) -> list[tuple[int, int]]:
-    """Ranges of its tokens. A chunk starts from a folded state, so drafts stay in one chunk."""
+    """Cut a span into chunks. Each starts from a folded state, so drafts stay in one chunk."""
     cuts = range(CHUNK - span.start % CHUNK, span.fold_to - span.start + 1, CHUNK)
     return list(pairwise([0, *cuts, span.size]))
 
 
-def _longer(step: Step) -> list[list[Span]]:
+def _multi_token(step: Step) -> list[list[Span]]:
     return [[span] for span in step.host_spans if span.size > 1]
 
 

@@ -1,3 +1,5 @@
+"""Works out a step's positions, KV slots and folds from each row's progress."""
+
 import torch
 
 from stateline.kernels.step import FOLD, SPAN_OFFSET, Progress, Step

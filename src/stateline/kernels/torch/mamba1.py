@@ -1,4 +1,4 @@
-"""The Mamba-1 recurrence over a checkpoint and a ring.
+"""The Mamba-1 recurrence over a folded state and a ring.
 
 Inside, a state is [sequence, block, channel, state]. Inputs are [time, sequence, block, ...], and
 end in the fields of a ring's entry.
@@ -48,7 +48,7 @@ def _scan(
     newest = _ring_index(memory.ring, group, group.positions.T[-group.ring :])
     memory.ring.slots[newest] = entries[-group.ring :]
 
-    # A single token folds only what came before it, and a longer span is alone in its group.
+    # A single token folds only what came before it, and a multi-token span is alone in its group.
     final = max(spans[0].fold_to - spans[0].start, 0)
     before, state = _read_out(state, entries[:final], c[:final], weights)
     if folding := [index for index, span in enumerate(spans) if span.fold_to > span.folded]:

@@ -1,4 +1,4 @@
-"""The Mamba-2 recurrence over a checkpoint and a ring.
+"""The Mamba-2 recurrence over a folded state and a ring.
 
 Inside, tensors are float32 and [sequence, group, head in the group, time, channel], with a 1 where
 they don't vary.
@@ -42,18 +42,18 @@ def mamba2_scan(
     for group in step.once(recurrent_groups):
         new = x[group.tokens], b[group.tokens], dt[group.tokens]
         queries = _by_head(c[group.tokens], groups)
-        run = _decode if group.spans[0].size == 1 else _prefill
-        y[group.tokens] += run(new, queries, rate, memory, group).flatten(1, 2).transpose(1, 2)
+        scan = _decode if group.spans[0].size == 1 else _prefill
+        y[group.tokens] += scan(new, queries, rate, memory, group).flatten(1, 2).transpose(1, 2)
     return y.to(x.dtype)
 
 
 def _decode(
     new: tuple[Tensor, ...], c: Tensor, rate: Tensor, memory: Mamba2Memory, group: SpanGroup
 ) -> Tensor:
-    """The token joins the ring, and reads the ring and the checkpoint. A full ring is folded."""
+    """The token joins the ring, and reads the ring and the state. A full ring is folded."""
     _write_ring(memory, group, *new)
     ring = _read_ring(memory, group, until=group.positions + 1)
-    state = _read_checkpoint(memory.state, group, c.shape[1])
+    state = _read_state_by_group(memory.state, group, c.shape[1])
     decay, weighted_x = _decays(ring, rate)
     y = _query_state(state, c) * decay + (weighted_x * (ring.b @ c.mT)).sum(-2, keepdim=True)
 
@@ -61,7 +61,8 @@ def _decode(
         earlier = torch.arange(group.ring, device=c.device) < (group.positions - group.folded)[full]
         x, b, dt = (tensor[full] for tensor in ring)
         final = _Inputs(x, b, dt * earlier[:, None, None, :, None])
-        _write_checkpoint(memory.state, group.state_pages[full], _fold(state[full], final, rate))
+        folded = _fold(state[full], final, rate)
+        write_state(memory.state, group.state_pages[full], folded.flatten(1, 2))
     return y
 
 
@@ -70,7 +71,7 @@ def _prefill(
 ) -> Tensor:
     """Fold the ring in, then go chunk by chunk. The tokens past `fold_to` stay in the ring."""
     (span,), groups = group.spans, c.shape[1]
-    state = _read_checkpoint(memory.state, group, groups)
+    state = _read_state_by_group(memory.state, group, groups)
     if span.start > span.folded:
         state = _fold(state, _read_ring(memory, group, until=group.positions[:, :1]), rate)
     _write_ring(memory, group, *new)
@@ -81,7 +82,7 @@ def _prefill(
         final = min(last, max(span.fold_to - span.start, 0))
         state = _fold(state, inputs.between(first, final), rate)
     if span.fold_to > span.folded:
-        _write_checkpoint(memory.state, group.state_pages, state)
+        write_state(memory.state, group.state_pages, state.flatten(1, 2))
     return torch.cat(outputs, dim=-2)
 
 
@@ -108,35 +109,26 @@ def _decays(inputs: _Inputs, rate: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _query_state(state: Tensor, c: Tensor) -> Tensor:
-    # One product for a whole group's heads: broadcasting `c` over them would copy it.
+    # One matmul for a whole group's heads: broadcasting `c` over them would copy it.
     return (state.flatten(2, 3) @ c[:, :, 0].mT).unflatten(2, state.shape[2:4]).mT
 
 
-def _read_checkpoint(tiles: Tiles, group: SpanGroup, groups: int) -> Tensor:
+def _read_state_by_group(tiles: Tiles, group: SpanGroup, groups: int) -> Tensor:
     return read_state(tiles, group).unflatten(1, (groups, -1))
-
-
-def _write_checkpoint(tiles: Tiles, state_pages: Tensor, state: Tensor) -> None:
-    write_state(tiles, state_pages, state.flatten(1, 2))
 
 
 def _read_ring(memory: Mamba2Memory, group: SpanGroup, until: Tensor) -> _Inputs:
     """The entries in order. Those from `until` on repeat the last, with a dt of zero."""
     positions = group.folded + torch.arange(group.ring, device=until.device)
     entries = positions.minimum(until - 1) % group.ring
-    x, b, dt = (tiles.slots[_ring_index(tiles, group, entries)] for tiles in memory[1:])
+    x, b, dt = (tiles.slots[group.ring_index(tiles, entries)] for tiles in memory[1:])
     return _arrange(x, b, dt[:, :, 0].where((positions < until)[..., None], 0))
 
 
 def _write_ring(memory: Mamba2Memory, group: SpanGroup, x: Tensor, b: Tensor, dt: Tensor) -> None:
     entries = group.positions[:, -group.ring :] % group.ring
     for tiles, values in zip(memory[1:], (x, b, dt[:, :, None]), strict=True):
-        tiles.slots[_ring_index(tiles, group, entries)] = values[:, -group.ring :]
-
-
-def _ring_index(tiles: Tiles, group: SpanGroup, entries: Tensor) -> tuple[Tensor, ...]:
-    page, slot = tiles.index(group.state_pages)
-    return page[:, None], slot, entries[..., None]
+        tiles.slots[group.ring_index(tiles, entries)] = values[:, -group.ring :]
 
 
 def _arrange(x: Tensor, b: Tensor, dt: Tensor) -> _Inputs:

@@ -1,3 +1,5 @@
+"""Copies pages of the arena, to save or restore a snapshot."""
+
 from torch import Tensor
 
 

@@ -1,3 +1,5 @@
+"""Normalises and rotates queries and keys, and writes the KV to its pages."""
+
 from torch import Tensor
 
 from stateline.kernels.arena import PagedKV

@@ -1,4 +1,4 @@
-"""Reads and writes a recurrent state's checkpoint, in any format of `kernels/state_format.py`."""
+"""Reads and writes a folded recurrent state, in any format of `kernels/state_format.py`."""
 
 import torch
 from torch import Tensor

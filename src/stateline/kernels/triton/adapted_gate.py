@@ -1,4 +1,4 @@
-"""A gated activation that adds a low-rank product to its inputs, which saves rewriting them."""
+"""A gated activation with a low-rank adapter fused in, which saves a pass over its inputs."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Sends each span to the attention kernel for its size."""
+"""Launches the attention kernels: one for single-token spans, and one for multi-token spans."""
 
 from typing import Any
 
@@ -31,6 +31,8 @@ _QUERY_BYTES = 2**13  # to a program, if a span has several tokens; their sums m
 
 
 class TritonAttention(AttentionBackend):
+    """Our own kernels, which read the paged KV in place."""
+
     def causal(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
         return _paged(query, kv, scale, step, step.arena.kv_table, None)
 
@@ -58,7 +60,7 @@ def _paged(
         group, query_len = heads // kv_heads, step.query_len
         tokens = min(max(_QUERY_BYTES // (group * head_size * query.element_size()), 1), query_len)
         programs = kv_heads * ceil_div(query_len, tokens)
-        # A small batch has too few heads to fill the GPU, so its keys are split among programs.
+        # A small batch has too few heads to fill the GPU, so programs split its keys (split-KV).
         splits = _PROGRAMS_TO_FILL_A_GPU // power_of_two(singles) // power_of_two(programs)
         splits, parts = min(max(splits, 1), _MAX_SPLITS), None
         if splits > 1:
@@ -96,7 +98,11 @@ def _sizes(query: Tensor, keys: Tensor) -> dict[str, Any]:
 
 
 def _keys_at_a_time(query: Tensor, splits: int) -> int:
-    """For short spans. Large blocks keep the memory busy while only the longest rows are left."""
+    """The block of keys for single-token spans.
+
+    Large blocks keep the memory busy while only the longest rows are left. Smaller ones were 3%
+    faster on an H100 for rows of one length, but 5% slower for mixed lengths.
+    """
     head_bytes = query.shape[2] * query.element_size()
     if splits == 1 and query.element_size() == 2 and head_bytes <= 256 and is_hopper():
         return 128
@@ -104,7 +110,10 @@ def _keys_at_a_time(query: Tensor, splits: int) -> int:
 
 
 def _multi_token_config(query: Tensor, pack: int) -> dict[str, Any]:
-    """As many keys at a time as shared memory holds twice over, beside the queries."""
+    """Take as many keys at a time as shared memory holds twice over, beside the queries.
+
+    A program has 64 queries of a head: 128 gained little on an H100.
+    """
     head_bytes = query.shape[2] * query.element_size()
     room = (shared_memory() - 2**11) // head_bytes - pack * CHUNK
     keys = next((keys for keys in (64, 32) if 4 * keys <= room), 16)

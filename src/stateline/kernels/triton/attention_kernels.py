@@ -44,8 +44,8 @@ def _store_heads(rows: tensor, real: tensor, totals: tl.tuple, mass: tensor, D: 
 
 
 @triton.jit
-def _nothing_yet(queries: tl.tuple) -> tl.tuple:
-    """Each query's largest score, sum of weights and weighted sum of values."""
+def _start_softmax(queries: tl.tuple) -> tl.tuple:
+    """The online softmax's start: each query's largest score, mass and weighted sum of values."""
     totals: tl.tuple = ()
     for i in tl.static_range(len(queries)):
         totals += (tl.zeros(queries[i].shape, tl.float32),)
@@ -125,7 +125,7 @@ def attend_single_token(
     visible = tl.zeros_like(member), seen
     source = keys + kv_head * D, values + kv_head * D, table + row * table_width, scale
     largest, mass, totals = _attend(
-        _nothing_yet(queries), queries, visible, source, first, end,
+        _start_softmax(queries), queries, visible, source, first, end,
         PAGE_STRIDE, PAGE_TOKENS, KV_HEADS * D, D, KEYS, MASKED=True, PAGED=True,
     )  # fmt: skip
     if parts is None:
@@ -142,6 +142,7 @@ def merge_splits(
     parts: tensor, out: tensor, spans: tensor, splits: tensor,
     HEADS: constexpr, D: constexpr, BLOCK_D: constexpr, MAX_SPLITS: constexpr, QUERY_LEN: constexpr,
 ) -> None:  # fmt: skip
+    """Merge the split-KV partials of one token and head."""
     let_next_start()
     head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
     _, _, size, _ = load_span(spans, token // QUERY_LEN)
@@ -177,7 +178,7 @@ def attend_multi_token(
     kv_offset = first_head // (HEADS // KV_HEADS) * D
     source = keys + kv_offset, values + kv_offset, table + row * table_width, scale
 
-    running = _nothing_yet(queries)
+    running = _start_softmax(queries)
     if ranges is None:  # causal: only the chunk's own keys need a mask
         visible = tl.zeros_like(position), position + 1
         first, end = boundary, tl.minimum(boundary + CHUNK, start + size)
@@ -203,14 +204,14 @@ def attend_dense(
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, QUERIES: constexpr,
 ) -> None:  # fmt: skip
-    """Each key counts as a page of one token, and the pages are in order."""
+    """Unmasked attention over dense KV, in which each key counts as a page of one token."""
     token, head = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES), tl.program_id(1)
     queries = _load_heads(query + token * Q_STRIDE + head * D, token < query_count, D)
     visible = tl.zeros((QUERIES,), tl.int32), tl.zeros((QUERIES,), tl.int32) + key_count
     kv_offset, whole = head // (HEADS // KV_HEADS) * D, key_count // KEYS * KEYS
     source = keys + kv_offset, values + kv_offset, keys, scale
     running = _attend(
-        _nothing_yet(queries), queries, visible, source, 0, whole,
+        _start_softmax(queries), queries, visible, source, 0, whole,
         PAGE_STRIDE, PAGE_TOKENS, 0, D, KEYS, MASKED=False, PAGED=False,
     )  # fmt: skip
     _, mass, totals = _attend(

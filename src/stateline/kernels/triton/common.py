@@ -1,4 +1,4 @@
-"""What the kernels share: finding a span and a tile, and a few functions."""
+"""What the kernels share: the card's limits, a state's tiles, and a few functions."""
 
 from functools import cache
 from typing import NamedTuple
@@ -31,19 +31,19 @@ class Tiling(NamedTuple):
 
 @cache
 def shared_memory() -> int:
-    """The bytes that one program may have. Any other GPU, and the interpreter, get the least."""
+    """A program's bytes of shared memory. An unknown GPU, or the interpreter, gets the least."""
     target = target_info.current_target()
     return {80: 163, 90: 227, 100: 227}.get(target.arch if target else 0, 99) * 1024
 
 
 def stages_that_fit(wanted: int, stage_bytes: int) -> int:
-    """The pipeline depth of a loop that loads `stage_bytes` a turn, within shared memory."""
+    """Cap `num_stages` for a loop that loads `stage_bytes` a turn, to fit in shared memory."""
     return max(min(wanted, shared_memory() // stage_bytes), 1)
 
 
 @cache
 def is_hopper() -> bool:
-    """Some configurations have been timed on this generation only."""
+    """Whether the GPU is sm_90, the only generation on which some configurations were timed."""
     target = target_info.current_target()
     return target is not None and target.arch == 90
 
@@ -53,7 +53,7 @@ def power_of_two(size: int, least: int = 1) -> int:
 
 
 def dot_width(size: int) -> int:
-    """The smallest side of a matrix product that covers `size`."""
+    """The smallest side of a `tl.dot` that covers `size`."""
     return power_of_two(size, least=16)
 
 
@@ -91,8 +91,9 @@ def find_tiles(
 
 
 @triton.jit
-def nth_tile(run: tl.tuple, index: tensor) -> tensor:
-    first, stride, in_first_page, jump = run
+def nth_tile(tiles: tl.tuple, index: tensor) -> tensor:
+    """The address of one of the tiles that `find_tiles` has looked up."""
+    first, stride, in_first_page, jump = tiles
     return first + (tl.where(in_first_page > index, 0, jump) + index * stride)
 
 
@@ -104,7 +105,7 @@ def only_if(condition: tensor, mask: tensor) -> tensor:
 
 @triton.jit
 def dot(left: tensor, right: tensor, total: tensor | None = None) -> tensor:
-    """Float32 operands keep their precision, where the default would round them to TF32."""
+    """`tl.dot`, without its default of rounding float32 operands to TF32."""
     if left.dtype == tl.float32:
         return tl.dot(left, right, total, input_precision="ieee")
     else:  # noqa: RET505 (Triton compiles what follows an early return)

@@ -12,16 +12,16 @@ from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_p
 from stateline.kernels.triton.spans import load_chunk, load_span
 
 # Left to itself, the compiler saves registers by waiting for each load before the next.
-SHORT = {"BLOCK": 512, "TOKENS": 1, "num_warps": 2, "maxnreg": 64}
+SINGLE_TOKEN = {"BLOCK": 512, "TOKENS": 1, "num_warps": 2, "maxnreg": 64}
 VERIFY = {"BLOCK": 512, "num_warps": 2}
-LONG = {"BLOCK": 512, "TOKENS": 8, "num_warps": 4}
+MULTI_TOKEN = {"BLOCK": 512, "TOKENS": 8, "num_warps": 4}
 
 
 def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, step: Step) -> Tensor:
     out, channels, layout = x.new_empty(x.shape), x.shape[1], step.arena.layout
-    short = SHORT if step.query_len == 1 else {**VERIFY, "TOKENS": step.query_len}
+    single = SINGLE_TOKEN if step.query_len == 1 else {**VERIFY, "TOKENS": step.query_len}
     chunks = step.chunk_indices
-    work = ((step.single_token_spans, None, short), (chunks.shape[0], chunks, LONG))
+    work = ((step.single_token_spans, None, single), (chunks.shape[0], chunks, MULTI_TOKEN))
     for count, chunk_indices, config in work:
         if count:
             _causal_conv[(ceil_div(channels, config["BLOCK"]), count)](
@@ -40,7 +40,7 @@ def _causal_conv(
     X_STRIDE: constexpr, CHANNELS: constexpr, TAPS: constexpr, ENTRIES: constexpr,
     BLOCK: constexpr, TOKENS: constexpr,
 ) -> None:  # fmt: skip
-    """A thread slides its channels along a block, TOKENS loads at a time.
+    """A thread slides its channels along a chunk, TOKENS loads at a time.
 
     Without `chunk_indices`, no span has more than TOKENS.
     """
@@ -60,7 +60,7 @@ def _causal_conv(
     recent: tl.tuple = ()
     for tap in tl.static_range(TAPS):
         weights += (tl.load(taps + tap * CHANNELS + channel, real, 0.0).to(tl.float32),)
-    if first > 0:  # a later block takes its history from this step's inputs
+    if first > 0:  # a later chunk takes its history from this step's inputs
         wait_for_inputs()
     for back in tl.static_range(TAPS - 1, 0, -1):
         at = window + (start + ENTRIES - back) % ENTRIES * CHANNELS
@@ -85,7 +85,7 @@ def _causal_conv(
             tl.store(out + (token + t) * CHANNELS + channel, silu(total), inside)
         recent = inputs[TOKENS:]
 
-    # Only the first block reads the window, so it can also rewrite it.
+    # Only the first chunk reads the window, so it can also rewrite it.
     if first == 0:
         for age in tl.static_range(TOKENS if chunk_indices is None else ENTRIES):
             last, kept = size - 1 - age, only_if(age < size, real)

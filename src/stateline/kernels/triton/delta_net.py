@@ -1,4 +1,4 @@
-"""Sends each span to the Gated DeltaNet kernels for its size."""
+"""Launches the Gated DeltaNet kernels: decode or verify for single-token spans, else the scan."""
 
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ _SIXTEEN_BITS = _Tuning(
     solve={"num_warps": 4, "maxnreg": 128},
     scan={"ROWS": 64, "STAGES": 2, "num_warps": 4},
 )
-# Float32 products don't use the matrix units, so they need more threads to fit in registers.
+# Float32 dots don't run on tensor cores, so they need more threads to fit in registers.
 _FLOAT32 = _Tuning(
     decode={"ROWS": 16, "STAGES": 2, "num_warps": 8},
     verify={"ROWS": 16, "num_warps": 4},
@@ -96,7 +96,7 @@ def delta_net_scan(
             query, key, value, y, matrices, vectors, *tables, singles, *tiles,
             **sizes_of(scan), **tuning.scan,
         )  # fmt: skip
-        # Apart from the scan, since several of its programs read each of the old entries.
+        # A launch of its own, since several of the scan's programs read each of the old entries.
         fill_ring[(heads, spans)](
             key, dt, *weights, *tables, singles, *tiles[-4:], **sizes_of(fill_ring)
         )

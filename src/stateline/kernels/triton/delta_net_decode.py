@@ -1,4 +1,4 @@
-"""One token of the gated delta rule: its key and its query read the checkpoint and the ring."""
+"""One token of the gated delta rule: its key and its query read the state and the ring."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of
 from stateline.kernels.triton.spans import load_folds, load_span
 from stateline.kernels.triton.state import as_operand, dequantize, load_scales, store_state
 
-MAX_STRIPS = constexpr(8)  # two columns each, of the narrowest matrix product
+MAX_STRIPS = constexpr(8)  # two columns each, of the narrowest `tl.dot`
 
 
 @triton.jit(do_not_specialize=["state_slot", "scale_slot", "update_slot", "key_slot", "decay_slot"])
@@ -28,7 +28,7 @@ def decode(
     """A program takes STRIPS strips, each ROWS value channels, of one head of one sequence.
 
     Each strip has two columns of the small matrices, the key's and the query's. So the loop is two
-    matrix products on strips that stream through shared memory, with no sum across threads.
+    dots on strips that stream through shared memory, with no sum across threads.
     """
     part, head = tl.program_id(0), tl.program_id(1)
     row, token, size, position = load_span(spans, tl.program_id(2))

@@ -27,7 +27,7 @@ def solve_chunks(
     Q_STRIDE: constexpr, K_STRIDE: constexpr, BETA_STRIDE: constexpr, DT_STRIDE: constexpr,
     H: constexpr, QH: constexpr, KH: constexpr, K: constexpr, BLOCK_K: constexpr,
 ) -> None:  # fmt: skip
-    """All that the scan needs to know of one chunk and head, with the norms and gates folded in.
+    """Solve one chunk and head's triangular system, with the norms and gates multiplied in.
 
     One matrix turns the errors of the state's recall into updates, and one turns updates into
     outputs. The vectors scale each key's reading of the state, each query's reading, each update's
@@ -107,7 +107,7 @@ def scan(
 ) -> None:  # fmt: skip
     """A program walks ROWS value channels of one head through one span.
 
-    Tokens run along the columns, so that each product's left side is already in registers.
+    Tokens run along the columns, so that each dot's left operand is already in registers.
     """
     head, span = tl.program_id(1), first_span + tl.program_id(2)
     row, first_token, size, start = load_span(spans, span)
@@ -162,7 +162,7 @@ def scan(
     if fold_to > folded:
         store_state(tile, scales, v, k, state, V, K)
 
-    # The tokens past the checkpoint are all in the last chunk.
+    # The tokens from `fold_to` on are all in the last chunk.
     position = ((start + size - 1) // CHUNK * CHUNK + t)[None, :]
     in_tail = (position >= tl.maximum(start, fold_to)) & (position < start + size)
     tl.store(ring + (position % RING * V + v), updates, in_tail & (v < V))
@@ -176,7 +176,7 @@ def fill_ring(
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr, K_STRIDE: constexpr, DT_STRIDE: constexpr,
     H: constexpr, KH: constexpr, K: constexpr, BLOCK_K: constexpr, RING: constexpr,
 ) -> None:  # fmt: skip
-    """Put the keys and decays of a span's tokens past its new checkpoint into the ring."""
+    """Put the keys and decays of a span's tokens from `fold_to` on into the ring."""
     head, span = tl.program_id(0), first_span + tl.program_id(1)
     row, first_token, size, start = load_span(spans, span)
     _, fold_to = load_folds(spans, span)

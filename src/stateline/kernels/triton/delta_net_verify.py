@@ -1,4 +1,4 @@
-"""A token and its drafts in the gated delta rule. They go to the ring, and no further."""
+"""Verifies drafts in Gated DeltaNet. They go into the ring unfolded, so they can be taken back."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,7 @@
-"""Norms and activations."""
+"""Norms and activations.
+
+An activation is not fused into the GEMM before it: on an H100 that gained under 2% of a prefill.
+"""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""A mixture of experts as two grouped matrix products, with no shape that depends on the data."""
+"""A mixture of experts as two grouped GEMMs, with no shape that depends on the data."""
 
 import triton
 import triton.language as tl
@@ -52,7 +52,7 @@ def _choose_tiling(tokens: int, chosen: int, experts: int, itemsize: int) -> Til
     tokens_to_an_expert = power_of_two(tokens) * chosen / experts
     if tokens == 1 or tokens_to_an_expert <= 1 / 8:
         return UNSORTED
-    # Float32 products don't run on tensor cores, and a larger tile would overflow the registers.
+    # Float32 dots don't run on tensor cores, and a larger tile would overflow the registers.
     if tokens_to_an_expert <= 12 or itemsize == 4:
         return FEW
     return SOME if tokens_to_an_expert <= 64 else MANY
@@ -155,7 +155,7 @@ def _sum_choices(
     X_STRIDE: constexpr, SHARED_STRIDE: constexpr,
     CHOSEN: constexpr, WIDTH: constexpr, WHOLE: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """In a fixed order, which atomic additions from the product would not keep."""
+    """Sum a token's experts in a fixed order, which atomic adds from the GEMM would not keep."""
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total, real = tl.zeros((BLOCK,), tl.float32), channel < WIDTH
     for place in tl.static_range(CHOSEN):

@@ -29,7 +29,7 @@ class Choices(NamedTuple):
 
 
 def route(logits: Tensor, routing: Routing, bias: Tensor | None, tile_rows: int | None) -> Choices:
-    """Without `tile_rows`, nothing is sorted."""
+    """Choose each token's experts. With `tile_rows`, also sort the choices into tiles."""
     tokens, count = logits.shape
     shares = logits.new_empty(tokens, routing.chosen)
     experts = torch.empty_like(shares, dtype=torch.int32)
@@ -86,7 +86,7 @@ def _route(
     tl.store(experts + choice, expert, chosen)
     tl.store(shares + choice, score * scale, chosen)
     if members is not None:
-        # The order of arrival varies, but a row's product is the same anywhere in a tile.
+        # The order of arrival varies, but a row's result is the same anywhere in a tile.
         arrival = tl.atomic_add(counts + expert, 1, chosen, sem="relaxed")
         tl.store(members + expert.to(tl.int64) * tl.num_programs(0) + arrival, choice, chosen)
 

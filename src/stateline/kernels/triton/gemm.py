@@ -1,4 +1,7 @@
-"""Matrix products: cuBLAS's, except for a few tokens."""
+"""Chooses each GEMM's kernel: our GEMV for one token, our skinny GEMM for a few, else cuBLAS.
+
+On an H100, a kernel of our own for 256 tokens gains little, and so does split-K beyond two parts.
+"""
 
 import torch
 from torch import Tensor
@@ -9,10 +12,10 @@ from stateline.kernels.triton.common import is_hopper
 from stateline.kernels.triton.skinny_gemm import gemv, skinny_gemm, skinny_tiling
 
 _WIDEST_VECTOR = 32768  # a program holds whole rows in its registers
-# Few outputs make too few tiles to fill the card, so each half of the inputs gets tiles of its own.
+# Split-K: few outputs make too few tiles to fill the card, so each half of K gets tiles of its own.
 _MOST_SPLIT_K_TOKENS = 480
 _MOST_SPLIT_K_OUTPUTS = 384 * 4096
-_MOST_SPLIT_K_ROWS = 8192  # so that 128 tokens are halved, where the rehearsal compiles their norm
+_MOST_SPLIT_K_ROWS = 8192  # so 128 tokens are split, and the warm-up compiles their norm
 _FEWEST_SPLIT_K_INPUTS = 2048
 
 
@@ -42,12 +45,13 @@ def linear_add(residual: Tensor, x: Tensor, weight: Tensor) -> SplitKPartials:
 
 
 def split_k_gemm(x: Tensor, weight: Tensor) -> Tensor:
+    """Return two split-K partials, [part, token, row], from one batched cuBLAS call."""
     left, right = (matrix.unflatten(1, (2, -1)).transpose(0, 1) for matrix in (x, weight))
     return torch.bmm(left, right.mT)
 
 
 def gemm_add_residual(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """cuBLAS hides the sum behind its arithmetic, and the next norm moves half the bytes."""
+    """Fuse the residual add into cuBLAS's GEMM, so that the next norm moves half the bytes."""
     if residual.dtype == x.dtype:
         residual.addmm_(x, weight.T)
     else:

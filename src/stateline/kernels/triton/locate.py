@@ -1,3 +1,8 @@
+"""Works out a step's positions, KV slots and folds from each row's progress.
+
+The host can't: it schedules a step before it knows how many of the last one's drafts were accepted.
+"""
+
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
@@ -49,7 +54,7 @@ def _locate(
     unseen = tl.load(token_ids + first_token) < 0
     tl.debug_barrier()  # every warp reads before one writes
 
-    # Kernels fold a ring whole, so after accepted drafts a checkpoint lies past the multiple.
+    # Kernels fold a ring whole, so after accepted drafts a fold may end past the multiple.
     passed = tl.where(settled >= 0, (start + settled) // FOLD * FOLD, 0)
     fold_to = tl.where(passed > was_folded, tl.maximum(passed, start), was_folded)
     tl.store(span + START, start)

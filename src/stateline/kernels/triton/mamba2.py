@@ -1,4 +1,4 @@
-"""Sends each span to the Mamba-2 kernel for its size."""
+"""Launches the Mamba-2 kernels: decode or verify for single-token spans, and else the scan."""
 
 from typing import Any
 
@@ -41,17 +41,8 @@ def mamba2_scan(
     y = x.new_empty(x.shape)
     (_, heads, head_size), (_, groups, state_size) = x.shape, b.shape
     layout = step.arena.layout
-    arguments = (
-        x,
-        b,
-        c,
-        y,
-        weights.a_log,
-        weights.skip,
-        step.spans,
-        step.arena.state_table,
-        *tile_arguments(memory),
-    )
+    tables = step.spans, step.arena.state_table
+    arguments = (x, b, c, y, weights.a_log, weights.skip, *tables, *tile_arguments(memory))
     sizes: dict[str, Any] = {
         "STATE_PAGES": layout.state_pages,
         "PAGE_BYTES": layout.page_bytes,
@@ -72,13 +63,9 @@ def mamba2_scan(
         verify[(heads, singles)](*arguments, *raw_dt, **sizes, **VERIFY, **with_pdl())
     elif singles:
         block = _heads_to_a_program(singles, heads // groups, memory)
+        config = _decode_config(block, memory)
         decode[(heads // block, singles)](
-            *arguments,
-            *raw_dt,
-            HEADS=block,
-            **sizes,
-            **_decode_config(block, memory),
-            **with_pdl(),
+            *arguments, *raw_dt, HEADS=block, **sizes, **config, **with_pdl()
         )
     if step.multi_token_spans:
         chunks = step.chunk_indices.shape[0]
@@ -89,7 +76,7 @@ def mamba2_scan(
         config = _scan_config(x, b)
         grid = (heads, step.multi_token_spans, ceil_div(head_size, config["ROWS"]))
         scan[grid](*arguments, decays, singles, **sizes, **config)
-        # Apart from the scan, since all of a group's heads must first have read its old entries.
+        # A launch of its own, since all of a group's heads must first have read its old entries.
         block = _heads_to_a_program(_PROGRAMS_TO_FILL_A_GPU, heads // groups, memory)
         fill_ring[(heads // block, step.multi_token_spans)](
             *arguments, singles, *raw_dt, HEADS=block, **sizes
@@ -98,7 +85,7 @@ def mamba2_scan(
 
 
 def _decode_config(heads: int, memory: Mamba2Memory) -> dict[str, int]:
-    """The register limit decides how many programs share an SM: two, three or four."""
+    """Choose the launch options. `maxnreg` decides how many programs share an SM."""
     states, ring = memory.state.slots, memory.x.slots
     rows, columns = map(dot_width, states.shape[2:])
     tile_bytes = rows * columns * states.itemsize

@@ -1,4 +1,4 @@
-"""One token of Mamba-2: a decayed read of the checkpoint, plus an attention over the ring."""
+"""One token of Mamba-2: a decayed read of the state, plus an attention over the ring."""
 
 import triton
 import triton.language as tl
@@ -34,8 +34,9 @@ def decode(
 ) -> None:  # fmt: skip
     """A program takes HEADS heads of one group of one sequence.
 
-    Each head has a column of the small matrices. So the loop over heads is two matrix products on
+    Each head has a column of the small matrices. So the loop over heads is two dots on
     tiles that stream through shared memory, and no thread waits for another's sum.
+    Prefetching the state into the L2 cache gains nothing on an H100.
     """
     let_next_start()
     row, token, size, position = load_span(spans, tl.program_id(1))
@@ -61,7 +62,7 @@ def decode(
     bias = tl.load(dt_bias + head, used, 0.0)
     skipped = tl.load(skip + head, used, 0.0)
 
-    # What is left of the checkpoint, and of each entry, just before this token.
+    # What is left of the state, and of each entry, just before this token.
     total = tl.sum(past_dt, 0, keep_dims=True)
     decay = tl.exp2(rate * total)
     weights = past_dt * tl.exp2(rate * (total - tl.cumsum(past_dt, 0)))

@@ -19,7 +19,7 @@ def prepare_decays(
     dt: tensor, dt_bias: tensor, dt_low: tensor, dt_high: tensor, DT_STRIDE: constexpr,
     H: constexpr, HEADS: constexpr,
 ) -> None:  # fmt: skip
-    """Four rows for each chunk and head, which take all running sums out of the scan's loop.
+    """Compute four rows for each chunk and head, to take the cumsums out of the scan's loop.
 
     They are: the log of the decay from the chunk's start to each token; each token's dt; its
     weight in the state that the chunk leaves; and, repeated, the decay of the state before.
@@ -119,7 +119,7 @@ def fill_ring(
     H: constexpr, G: constexpr, P: constexpr, N: constexpr, BLOCK_P: constexpr, BLOCK_N: constexpr,
     RING: constexpr, HEADS: constexpr,
 ) -> None:  # fmt: skip
-    """Put a span's tokens past its new checkpoint into the ring."""
+    """Put a span's tokens from `fold_to` on into the ring."""
     span = first_span + tl.program_id(1)
     row, first_token, size, start = load_span(spans, span)
     _, fold_to = load_folds(spans, span)

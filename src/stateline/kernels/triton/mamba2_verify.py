@@ -1,4 +1,4 @@
-"""A token and its drafts in Mamba-2: one narrow chunk, which goes to the ring and no further."""
+"""Verifies drafts in Mamba-2: a token and its drafts are one small chunk, which is not folded."""
 
 import triton
 import triton.language as tl
@@ -31,11 +31,8 @@ def verify(
     if size == 0:
         return
     pages, group = table + row * STATE_PAGES, head // (H // G)
-    p, n, t = (
-        tl.arange(0, BLOCK_P)[:, None],
-        tl.arange(0, BLOCK_N)[None, :],
-        tl.arange(0, RING_BLOCK),
-    )
+    p, n = tl.arange(0, BLOCK_P)[:, None], tl.arange(0, BLOCK_N)[None, :]
+    t = tl.arange(0, RING_BLOCK)
     tile = find_tile(states, pages, state_slot + head, P * N, PAGE_BYTES)
     if scales is not None:
         scales = find_tile(scales, pages, scale_slot, H * P, PAGE_BYTES) + head * P
@@ -43,9 +40,9 @@ def verify(
     bs = find_tile(ring_b, pages, b_slot + group, RING * N, PAGE_BYTES)
     dts = find_tile(ring_dt, pages, dt_slot, RING * H, PAGE_BYTES) + head
     rate = decay_rate(tl.load(a_log + head))
-    checkpoint = load_state(tile, scales, p, n, folded > 0, P, N)
+    stored = load_state(tile, scales, p, n, folded > 0, P, N)
     rows = tl.arange(0, BLOCK_P)
-    state = fold_ring(checkpoint, rows, xs, bs, dts, rate, folded, start, H, P, N, RING)
+    state = fold_ring(stored, rows, xs, bs, dts, rate, folded, start, H, P, N, RING)
     bias, skipped = tl.load(dt_bias + head), tl.load(skip + head)
 
     wait_for_inputs()

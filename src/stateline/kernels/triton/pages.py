@@ -1,3 +1,5 @@
+"""Copies pages of the arena in one launch, to save or restore snapshots."""
+
 import torch
 import triton
 import triton.language as tl
@@ -17,10 +19,8 @@ def copy_pages(pages: Tensor, moves: Tensor) -> None:
 
 @triton.jit
 def _copy_pages(pages: tensor, moves: tensor, WORDS: constexpr, BLOCK: constexpr) -> None:
-    source, target = (
-        tl.load(moves + 2 * tl.program_id(0)),
-        tl.load(moves + 2 * tl.program_id(0) + 1),
-    )
+    move = moves + 2 * tl.program_id(0)
+    source, target = tl.load(move), tl.load(move + 1)
     word = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     words = tl.load(pages + source * WORDS + word, word < WORDS)
     tl.store(pages + target * WORDS + word, words, word < WORDS)

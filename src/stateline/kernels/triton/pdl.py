@@ -1,11 +1,11 @@
-"""Lets a kernel start while the one before it finishes (Hopper's dependent launch).
+"""Programmatic dependent launch (PDL): on Hopper, a kernel starts while the one before finishes.
 
-A kernel that is launched with `with_pdl()` calls `let_next_start` and then `wait_for_inputs`.
-Before that wait it may write nothing, and read only what is older than the step's first layer:
-weights, spans, page tables, and its own layer's memory. At least one of its programs must reach
-the wait, or the next kernel's would not cover the earlier ones; a real step has a real span.
+At batch 1 this keeps the memory busy with the next weight while the small kernels run.
 
-At batch 1 this keeps the memory busy with the next matrix while the small kernels run.
+A kernel that is launched `with_pdl()` calls `let_next_start` and then `wait_for_inputs`. Before
+that wait it may write nothing, and read only what is older than the step's first layer: weights,
+spans, page tables, and its own layer's memory. At least one of its programs must reach the wait,
+or the next kernel's wait would not cover the earlier kernels. So no launch may be all padding.
 """
 
 from functools import cache

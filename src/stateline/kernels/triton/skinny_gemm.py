@@ -1,6 +1,6 @@
-"""Products for so few tokens that their time is that of reading the matrix.
+"""GEMV and skinny GEMM, for so few tokens that their time is that of reading the weight.
 
-Unlike cuBLAS's, they overlap their start and their end with their neighbours.
+Unlike cuBLAS's kernels they use PDL, so they start to read it while the kernel before finishes.
 """
 
 import torch
@@ -28,7 +28,7 @@ _SOME = {
 
 
 def gemv(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Thousands of small programs keep the memory busier than cuBLAS's tiles do."""
+    """Multiply one token. Thousands of small programs keep the memory busier than cuBLAS does."""
     rows, width = weight.shape
     out, columns = x.new_empty(1, rows, dtype=dtype), min(power_of_two(width), 1024)
     block = max(_WEIGHTS_TO_A_PROGRAM // power_of_two(width), 1)
@@ -37,7 +37,7 @@ def gemv(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> 
 
 
 def skinny_tiling(tokens: int, rows: int, may_split: bool = False) -> Tiling | None:
-    """For an H100. None where cuBLAS is faster."""
+    """Choose a tiling for 16-bit operands on an H100, or None where cuBLAS is faster."""
     if tokens > 64:
         return None
     split_k = 2 if may_split and 2 * rows < _ROWS_IN_A_WAVE else 1
@@ -47,7 +47,7 @@ def skinny_tiling(tokens: int, rows: int, may_split: bool = False) -> Tiling | N
 
 
 def skinny_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Tensor:
-    """[part, token, row]. Each part has the bias."""
+    """Return the split-K partials, [part, token, row]. The bias is added to each."""
     (rows, width), tokens = weight.shape, len(x)
     out = x.new_empty(tiling.split_k, tokens, rows)
     _skinny_gemm[(ceil_div(rows, tiling.columns), tiling.split_k)](

@@ -1,4 +1,4 @@
-"""Loads and stores a recurrent state's checkpoint, in any format of `kernels/state_format.py`.
+"""Loads and stores a folded recurrent state, in any format of `kernels/state_format.py`.
 
 A tile has ROWS rows of COLUMNS values. `scales` points to its first row's scale, or is None.
 `row` is a column of indices, and `column` a row of them.
@@ -21,10 +21,10 @@ _EXPONENT_OF_ONE = constexpr(127)
 
 
 def tile_arguments(memory: Sequence[Tiles]) -> list[Tensor | int | None]:
-    """A pointer and a first slot for the checkpoint, for its scales, and for each ring."""
-    checkpoint, *rings = memory
+    """A pointer and a first slot for the state, for its scales, and for each ring."""
+    state, *rings = memory
     arguments: list[Tensor | int | None] = []
-    for tiles in (checkpoint, checkpoint.scales, *rings):
+    for tiles in (state, state.scales, *rings):
         arguments += (None, 0) if tiles is None else (tiles.slots, tiles.first_slot)
     return arguments
 
@@ -60,13 +60,13 @@ def load_scales(scales: tensor, row: tensor, mask: tensor) -> tensor:
 
 @triton.jit
 def dequantize(values: tensor, stored_scales: tensor) -> tensor:
-    """Apart from `load_scales`, so that a kernel can work while it waits for that load."""
+    """Apply row scales. This is apart from `load_scales` so that work can hide that load."""
     return values * _scale_of(tl.cast(stored_scales, tl.int32))
 
 
 @triton.jit
 def as_operand(vectors: tensor, scales: tensor) -> tl.tuple:
-    """Rows of 16-bit values in a scaled state's own format, and the scale of each.
+    """Convert 16-bit rows to a scaled state's own format. Return them, and each one's scale.
 
     The state can then go from shared memory to the tensor cores with no conversion.
     """

@@ -11,7 +11,7 @@ from tests.internals import worker_of
 def test_two_engines_side_by_side_use_different_backends(checkpoint):
     model = checkpoint("llama")
     engines = [make_llm(model, TRITON, attention_backend=name) for name in ("torch", "triton")]
-    assert len({type(worker_of(llm).kernels.attention) for llm in engines}) == 2
+    assert len({type(worker_of(llm).setup.kernels.attention) for llm in engines}) == 2
     for llm in engines:
         assert_matches_oracle(model, llm.generate(random_prompts(9), scored(2), use_tqdm=False))
 

@@ -125,7 +125,7 @@ def test_a_method_is_called_on_every_rank(alone, pair):
     for llm, ranks in ((alone, 1), (pair[0], 2)):
         executor = engine_of(llm).executor
         assert executor.collective_rpc("__getattribute__", ["pages"]) == [executor.pages] * ranks
-    assert executor.collective_rpc("__getattribute__", ["kernels_name"], reply_rank=1) == ["torch"]
+    assert executor.collective_rpc("__getattribute__", ["pages"], reply_rank=1) == [executor.pages]
 
 
 def test_a_rank_goes_on_while_a_result_is_on_its_way():

@@ -34,7 +34,7 @@ from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.quantization import filling
 from stateline.worker.forward_pass import ForwardPass
 from stateline.worker.input_batch import InputBatch
-from stateline.worker.startup.facts import dtype_name
+from stateline.worker.startup.device import dtype_name
 from tests.kernels.cross_compile import pretend_gpu
 
 META = torch.device("meta")

@@ -68,7 +68,7 @@ def test_every_architecture_on_two_ranks(checkpoint, split_llm, kind):
     for worker in engine_of(llm).executor.workers:
         weights = weights_of(worker.model.decoder)
         held = sum(weight.data.numel() * weight.data.element_size() for weight in weights)
-        assert held == pytest.approx(worker.weight_bytes, rel=0.01)
+        assert held == pytest.approx(worker.setup.weight_bytes, rel=0.01)
         # At this size BART's positions, which stay whole, are half of the model.
         positions = sum(
             w.nbytes(torch.float32) for w in weights if "embed_posit" in min(w.segments)

@@ -110,7 +110,9 @@ def test_the_guides_example_is_split_both_ways(tmp_path, monkeypatch, split_llm)
     folder = write_model("gemma", tmp_path, num_hidden_layers=2, intermediate_size=96, **sizes)
     llm = split_llm(folder, **BUDGET)
     assert_same_as_whole(llm, folder)
-    assert engine_of(llm).executor.worker.weight_bytes < 0.51 * engine_of(llm).facts.weight_bytes
+    assert (
+        engine_of(llm).executor.worker.setup.weight_bytes < 0.51 * engine_of(llm).facts.weight_bytes
+    )
     assert_same_as_whole(split_llm(folder, 1, pipeline_parallel_size=3, **BUDGET), folder)
     del sys.modules["my_gemma"]
 

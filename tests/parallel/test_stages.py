@@ -183,7 +183,9 @@ def test_workers_agree_on_pages_and_limits(checkpoint, arena_bytes):
     assert len({worker.layout.page_bytes for worker in workers}) > 1
     assert not all(worker.layout.kv_offsets for worker in workers)
     assert len({(worker.pages, worker.facts) for worker in workers}) == 1
-    assert workers[0].weight_bytes_by_rank == [worker.weight_bytes for worker in workers]
+    assert workers[0].setup.weight_bytes_by_rank == [
+        worker.setup.weight_bytes for worker in workers
+    ]
     if arena_bytes:
         assert workers[0].pages == min(arena_bytes // w.layout.page_bytes for w in workers)
         assert workers[0].facts.max_model_len < 2048
@@ -215,7 +217,7 @@ def test_all_workers_refuse_if_one_lacks_room(checkpoint):
 def test_a_draft_model_is_whole_on_each_rank_of_the_first_stage(checkpoint):
     speculation = SpeculativeConfig(2, str(checkpoint("mamba2")))
     workers = start(checkpoint("llama"), 2, 2, speculative_config=speculation)
-    assert [bool(worker.draft) for worker in workers] == [True, True, False, False]
+    assert [bool(worker.setup.draft) for worker in workers] == [True, True, False, False]
     assert [bool(worker.layout.tiles) for worker in workers] == [True, True, False, False]
     assert len({worker.layout.state_pages for worker in workers}) == 1
     assert all(w.shape == w.whole_shape for w in weights_of(workers[1].draft.model.decoder))

@@ -100,7 +100,7 @@ def test_a_worker_counts_the_planned_weights(plan, checkpoint, link, more):  # n
     def start(ranks):
         return Worker(config, ModelFiles.open(str(folder)), ranks)
 
-    counted = [worker.weight_bytes for worker in on_ranks(start, 1, len(stages))]
+    counted = [worker.setup.weight_bytes for worker in on_ranks(start, 1, len(stages))]
     assert counted == [stage["weights_gib_per_gpu"] * 2**30 for stage in stages]
     assert sum(counted) < plain["weights_gib_per_gpu"] * 2**30
 

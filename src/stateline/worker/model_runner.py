@@ -12,7 +12,7 @@ from stateline.worker.forward_pass import ForwardPass
 from stateline.worker.input_batch import InputBatch, Proposal
 from stateline.worker.pending_output import PendingOutput
 from stateline.worker.sampling.sampler import Sampler
-from stateline.worker.spec_decode.proposers import DraftModel, NgramLookup, Proposer
+from stateline.worker.spec_decode.proposers import DraftModelProposer, NgramProposer, Proposer
 from stateline.worker.startup.sizing import Limits
 from stateline.worker.tables import update_tables
 
@@ -34,9 +34,9 @@ class ModelRunner:
         self.proposer: Proposer | None = None
         if draft:
             self.forwards.append(ForwardPass(draft, kernels, arena, is_draft=True))
-            self.proposer = DraftModel(forward, self.forwards[1], self.sampler.sampling)
+            self.proposer = DraftModelProposer(forward, self.forwards[1], self.sampler.sampling)
         elif speculation and decoder.stage.is_first:
-            self.proposer = NgramLookup(forward, speculation)
+            self.proposer = NgramProposer(forward, speculation)
         self._times_steps = bool(speculation and speculation.adaptive)
         self._unsampled: tuple[Tensor, InputBatch, PendingOutput] | None = None
 

@@ -8,7 +8,7 @@ from stateline.config.engine import EngineConfig
 from stateline.loading.files import ModelFiles
 from stateline.tools.capacity.alternatives import gpus, smallest_set_ups, useful_length
 from stateline.tools.capacity.budget import Budget, Stage, draw_up
-from stateline.worker.startup.facts import dtype_name
+from stateline.worker.startup.device import dtype_name
 
 _GIB, _MIB, _KIB = 2**30, 2**20, 2**10
 _USUAL_GPU_GIB = 80

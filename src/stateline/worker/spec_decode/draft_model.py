@@ -8,12 +8,12 @@ from stateline.loading.files import ModelFiles
 from stateline.models import Model, build_model
 
 
-class Draft(NamedTuple):
+class DraftModel(NamedTuple):
     model: Model
     files: ModelFiles
 
 
-def open_draft(config: EngineConfig, target: Model) -> Draft | None:
+def open_draft(config: EngineConfig, target: Model) -> DraftModel | None:
     speculation = config.speculative_config
     if not (speculation and speculation.model):
         return None
@@ -30,7 +30,7 @@ def open_draft(config: EngineConfig, target: Model) -> Draft | None:
             f"The draft model, a {model.architecture}, has an encoder that can't take its "
             "target's inputs. Choose a draft without an encoder."
         )
-    return Draft(model, files)
+    return DraftModel(model, files)
 
 
 def _encoder_facts(model: Model) -> tuple[object, ...] | None:

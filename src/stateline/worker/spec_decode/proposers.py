@@ -66,7 +66,7 @@ class Proposer(ABC):
         """Take in the step, and give each row up to its `room` of drafts."""
 
 
-class NgramLookup(Proposer):
+class NgramProposer(Proposer):
     """Proposes what followed the latest of the longest earlier matches of a sequence's end."""
 
     def __init__(self, target: ForwardPass, config: SpeculativeConfig) -> None:
@@ -117,7 +117,7 @@ class NgramLookup(Proposer):
         )
 
 
-class DraftModel(Proposer):
+class DraftModelProposer(Proposer):
     """It draws with its target's noise, so the two agree where their distributions are close."""
 
     def __init__(self, target: ForwardPass, draft: ForwardPass, sampling: SamplingRows) -> None:

@@ -1,0 +1,112 @@
+"""All that a worker decides before it loads a weight."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+import torch
+
+from stateline.cache.specs import KVSpec, Precision, TileSpec
+from stateline.config.engine import DTypeName, EngineConfig
+from stateline.distributed import Ranks
+from stateline.kernels import Arena
+from stateline.layers.attention import PagedAttention
+from stateline.layers.weight import weights_of
+from stateline.loading.files import ModelFiles
+from stateline.models import Model, build_model, shard_model
+from stateline.protocol.worker_messages import ModelFacts
+from stateline.worker.model_runner import ModelRunner
+from stateline.worker.spec_decode.draft_model import DraftModel, open_draft
+from stateline.worker.startup import device as devices
+from stateline.worker.startup import placement
+from stateline.worker.startup.sizing import Limits, requested_limits, stage_layouts
+
+
+class WorkerSetup:
+    """A rank's device, dtypes and kernels, its shard of the model, and the layout of its pages.
+
+    It is worked out from the configs alone, so what can't work is refused before weights load.
+    """
+
+    def __init__(self, config: EngineConfig, files: ModelFiles, ranks: Ranks) -> None:
+        self.config, self.files, self.ranks = config, files, ranks
+        self.device = devices.choose_device(config)
+        whole = build_model(files.config, config.hf_overrides)
+        placement.choose_format(whole, config)
+        draft = open_draft(config, whole)
+        draft_model = draft.model if draft else None
+        self.dtypes = self._choose_dtypes(whole)
+        self.kernels_name, self.kernels = devices.choose_kernels(config, self.device)
+        self._whole_facts = self._describe(whole, draft)
+        self.requested = requested_limits(config, whole, draft_model, self.device.type)
+
+        self.model = shard_model(whole, ranks)
+        placement.choose_homes(self.model, config, self.dtypes["model"])
+        placement.require_host_memory(self.model, config, self.dtypes["model"], ranks)
+        self.draft = draft if ranks.pipeline.is_first else None
+        layouts = stage_layouts(config, self.model, draft_model, self.dtypes)
+        self.layout = layouts[ranks.pipeline.rank]
+        self.weight_bytes = self._weight_bytes(self.model, self.draft)
+        self.weight_bytes_by_rank = ranks.gather(self.weight_bytes)
+
+        capturable = self.device.type == "cuda" and self.kernels_name == "triton"
+        self.wants_graphs = capturable and not config.enforce_eager
+        self.uses_graphs = self.wants_graphs and ranks.tensor.capturable
+
+    def make_runner(self, pages: int, limits: Limits) -> ModelRunner:
+        """Allocate an arena of so many pages, and return a runner over it."""
+        rows, length = limits.max_num_seqs, limits.max_model_len or 0
+        arena = Arena(
+            self.layout, pages, rows, length, self.dtypes, self.device, limits.max_encoded
+        )
+        draft = self.draft.model.decoder if self.draft else None
+        return ModelRunner(
+            self.model.decoder, self.kernels, arena, self.config.speculative_config, draft
+        )
+
+    def facts(self, limits: Limits) -> ModelFacts:
+        return self._whole_facts(
+            max_model_len=limits.max_model_len,
+            max_num_seqs=limits.max_num_seqs,
+            max_num_batched_tokens=limits.max_num_batched_tokens,
+            max_encoder_inputs=limits.max_encoder_inputs,
+            uses_graphs=self.uses_graphs,
+        )
+
+    def _choose_dtypes(self, model: Model) -> dict[Precision, torch.dtype]:
+        """On a CPU, "auto" upcasts to float32 only if every rank has room."""
+        dtypes = devices.choose_dtypes(self.config, model, self.device)
+        itemsize = dtypes["model"].itemsize
+        if min(self.ranks.gather(itemsize)) == itemsize:
+            return dtypes
+        stored: DTypeName = "float16" if model.dtype == torch.float16 else "bfloat16"
+        return devices.choose_dtypes(replace(self.config, dtype=stored), model, self.device)
+
+    def _weight_bytes(self, model: Model, draft: DraftModel | None) -> int:
+        models = [model, draft.model] if draft else [model]
+        return sum(placement.weight_bytes(model, self.dtypes["model"]) for model in models)
+
+    def _describe(self, model: Model, draft: DraftModel | None) -> Callable[..., ModelFacts]:
+        """Measure the model before it is sharded. The result takes the limits, which come later."""
+        decoder, dtypes = model.decoder, self.dtypes
+        attention = [each.config for each in decoder.modules() if isinstance(each, PagedAttention)]
+        specs = decoder.memory_specs()
+        states = [s for s in specs if isinstance(s, TileSpec) and s.precision == "state"]
+        kv = [spec for spec in specs if isinstance(spec, KVSpec)]
+        return partial(
+            ModelFacts,
+            architecture=model.architecture,
+            device=str(self.device),
+            device_name=devices.device_name(self.device),
+            dtype=devices.dtype_name(dtypes["model"]),
+            state_dtype=devices.dtype_name(dtypes["state"]),
+            vocab_size=decoder.vocab_size,
+            weight_bytes=self._weight_bytes(model, draft),
+            block_parameters=sum(prod(w.shape) for b in decoder.blocks for w in weights_of(b)),
+            head_parameters=prod(decoder.head.shape),
+            state_bytes=sum(s.count * prod(s.shape) for s in states) * dtypes["state"].itemsize,
+            kv_bytes_per_token=sum(2 * s.heads * s.head_size for s in kv)
+            * dtypes["model"].itemsize,
+            attention_width=sum(config.heads * config.head_size for config in attention),
+        )

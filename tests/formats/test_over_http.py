@@ -1,4 +1,4 @@
-"""Every tool parser behind the real routes. One engine serves them all, with changing options.
+"""Every tool parser behind the real routes. One engine serves them all, with changing arguments.
 
 The published chat templates come from the folder that STATELINE_SHARED names.
 """
@@ -27,11 +27,11 @@ openai = pytest.importorskip("openai")
 uvicorn = pytest.importorskip("uvicorn")
 
 from stateline.entrypoints.async_engine import AsyncEngine  # noqa: E402
-from stateline.entrypoints.server.gate import Gate  # noqa: E402
-from stateline.entrypoints.server.metrics import Metrics  # noqa: E402
-from stateline.entrypoints.server.options import Options  # noqa: E402
-from stateline.entrypoints.server.routes import build_app  # noqa: E402
-from stateline.entrypoints.server.service import Service  # noqa: E402
+from stateline.entrypoints.server.generation.service import GenerationService  # noqa: E402
+from stateline.entrypoints.server.http.middleware import AuthenticationMiddleware  # noqa: E402
+from stateline.entrypoints.server.http.prometheus import PrometheusMetrics  # noqa: E402
+from stateline.entrypoints.server.http.routes import build_app  # noqa: E402
+from stateline.entrypoints.server.server_args import ServerArgs  # noqa: E402
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = tool("weather", CITY)
@@ -59,7 +59,7 @@ class Served:
         )
 
     def use(self, parser, template="{{ messages[0].content }}"):
-        self.service.options = Options(["tiny"], template, True, parser, "qwen3")
+        self.service.args = ServerArgs(["tiny"], template, True, parser, "qwen3")
 
     def chat(self, biases=None, messages=HELLO, **request):
         """Return the reasoning, content and calls, having checked that a stream gives the same."""
@@ -101,11 +101,11 @@ def served(tmp_path_factory):
     tokenizer.save_pretrained(folder)
     settings = check_arguments(folder, {"device": "cpu", "dtype": "float32", "max_num_seqs": 2})
     with (
-        closing(AsyncEngine(settings)) as driver,
+        closing(AsyncEngine(settings)) as engine,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
-        service = Service(driver, Options(["tiny"]), "tiny")
-        app = Gate(build_app(service, Metrics(driver, "tiny")), [])
+        service = GenerationService(engine, ServerArgs(["tiny"]), "tiny")
+        app = AuthenticationMiddleware(build_app(service, PrometheusMetrics(engine, "tiny")), [])
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
@@ -154,7 +154,7 @@ def test_calls_as_a_published_template_writes_them(served, name, file):
     arguments = {"text": "a </parameter> é", "count": 3, "tags": ["a"], "flag": True}
     call = {"type": "function", "function": {"name": "save", "arguments": arguments}}
     turn = {"role": "assistant", "content": "", "tool_calls": [call]}
-    render = served.service.driver.tokenizer.pretrained.apply_chat_template
+    render = served.service.engine.tokenizer.pretrained.apply_chat_template
     text = render([*HELLO, turn], chat_template=template, tokenize=False)
     start = text.rindex('{"name": "save"' if name == "llama3_json" else "<tool_call>")
     text = text[start : text.rindex("<|")]

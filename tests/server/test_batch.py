@@ -48,12 +48,12 @@ def rows_of(target):
 
 
 @pytest.fixture(scope="module")
-def driver(folder):
+def engine(folder):
     from stateline.entrypoints.async_engine import AsyncEngine
 
     small = {"device": "cpu", "dtype": "float32", "max_num_seqs": 2, "max_model_len": 64}
-    with closing(AsyncEngine(check_arguments(folder, small))) as driver:
-        yield driver
+    with closing(AsyncEngine(check_arguments(folder, small))) as engine:
+        yield engine
 
 
 class Batch:
@@ -90,22 +90,24 @@ class Batch:
 
     def meanwhile(self, action, prompt):
         """Call `action` once, when the run reaches this prompt."""
-        from stateline.entrypoints.server.service import Service
+        from stateline.entrypoints.server.generation.service import GenerationService
 
-        complete, pending = Service.complete, [action]
+        prepare, pending = GenerationService.prepare, [action]
 
-        async def hooked(service, body, *others, **named):
-            if body.get("prompt") == prompt and pending:
+        async def hooked(service, request, key_index):
+            if request.prompt == [prompt] and pending:
                 pending.pop()()
-            return await complete(service, body, *others, **named)
+            return await prepare(service, request, key_index)
 
-        self._monkeypatch.setattr(Service, "complete", hooked)
+        self._monkeypatch.setattr(GenerationService, "prepare", hooked)
 
 
 @pytest.fixture
-def batch(driver, folder, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("stateline.entrypoints.server.batch.run.AsyncDriver", lambda _: driver)
-    monkeypatch.setattr(driver, "close", lambda: None)
+def batch(engine, folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(
+        "stateline.entrypoints.server.batch.batch_runner.AsyncEngine", lambda _: engine
+    )
+    monkeypatch.setattr(engine, "close", lambda: None)
     monkeypatch.setattr(os, "environ", os.environ.copy())
     return Batch(shutil.copytree(folder, tmp_path / "model"), tmp_path, capsys, monkeypatch)
 
@@ -181,7 +183,7 @@ def test_only_line_ends_part_requests(batch, line_end):
 
 @pytest.mark.parametrize("excess", [1, 2, 3, 500])
 def test_a_line_past_the_limit_fails_alone(batch, monkeypatch, excess):
-    monkeypatch.setattr("stateline.entrypoints.server.limits.BODY_BYTES", 200)
+    monkeypatch.setattr("stateline.entrypoints.server.request_limits.BODY_BYTES", 200)
     batch.write(line("a", prompt="Hi").ljust(200 + excess), line("b", prompt="Hi").ljust(200))
     long, fitting = batch.run()
     assert "longer than 200 characters" in long["error"]["message"]
@@ -190,16 +192,16 @@ def test_a_line_past_the_limit_fails_alone(batch, monkeypatch, excess):
 
 @pytest.mark.parametrize("error", [GenerationError("Its logits are NaN."), KeyError("NaN")])
 def test_a_request_that_fails_while_it_runs_fails_alone(batch, monkeypatch, error):
-    from stateline.entrypoints.server.reply import Reply
+    from stateline.entrypoints.server.generation.events import Generation
 
-    whole, pending = Reply.whole, [error]
+    take_all, pending = Generation.take_all, [error]
 
-    async def failing(reply, run):
-        if reply.jobs[0].output.prompt == "Say b" and pending:
+    async def failing(generation, stream):
+        if generation.requests[0].output.prompt == "Say b" and pending:
             raise pending.pop()
-        return await whole(reply, run)
+        return await take_all(generation, stream)
 
-    monkeypatch.setattr(Reply, "whole", failing)
+    monkeypatch.setattr(Generation, "take_all", failing)
     batch.write(*prompts("abc"))
     a, b, c = batch.run()
     assert a["response"] and c["response"] and "NaN" in b["error"]["message"]
@@ -264,7 +266,7 @@ def test_a_model_that_cant_load_costs_no_row(batch, monkeypatch):
 
     batch.write(line("a", prompt="Hi"), line("bad"))
     batch.run()
-    monkeypatch.setattr("stateline.entrypoints.server.batch.run.AsyncDriver", unloadable)
+    monkeypatch.setattr("stateline.entrypoints.server.batch.batch_runner.AsyncEngine", unloadable)
     assert "doesn't load" in batch.refuse("--seed", 1, "--replace-stale")
 
 
@@ -363,7 +365,7 @@ def test_a_flag_makes_stale_the_answers_that_it_bears_on(batch, folder, flag, va
 
 def test_every_setting_is_known_to_change_answers_or_not():
     """A new one that changes answers belongs in `Fingerprinter`, and in docs/batch.md."""
-    from stateline.entrypoints.server.options import Options
+    from stateline.entrypoints.server.server_args import ServerArgs
 
     counted = """model revision tokenizer tokenizer_revision skip_tokenizer_init load_format
         hf_overrides dtype mamba_ssm_cache_dtype quantization seed max_model_len chat_template
@@ -374,7 +376,7 @@ def test_every_setting_is_known_to_change_answers_or_not():
         distributed_executor_backend cpu_offload_gb served_model_name enable_auto_tool_choice
         allowed_media_domains allowed_local_media_path max_logprobs max_queued_sequences
         enable_log_requests"""
-    names = {field.name for kind in (Settings, EngineConfig, Options) for field in fields(kind)}
+    names = {field.name for kind in (Settings, EngineConfig, ServerArgs) for field in fields(kind)}
     assert names == {*counted.split(), *others.split()}
 
 
@@ -403,10 +405,10 @@ def test_the_order_of_a_schemas_properties_counts(batch):
 
 
 def test_a_linked_image_counts_by_its_bytes(batch, tmp_path, monkeypatch):
-    from stateline.entrypoints.server.service import Service
+    from stateline.entrypoints.server.codecs.chat_completions import ChatCompletionsCodec as Codec
 
-    chat = Service.chat  # this model takes no images
-    monkeypatch.setattr(Service, "chat", lambda it, body: chat(it, body | {"messages": HI}))
+    decode = Codec.decode  # this model takes no images
+    monkeypatch.setattr(Codec, "decode", lambda fields: decode(fields | {"messages": HI}))
     image, flags = tmp_path / "a b.png", ["--allowed-local-media-path", tmp_path]
     image.write_bytes(b"a cat")
     part = {"type": "image_url", "image_url": {"url": image.as_uri()}}

@@ -1,10 +1,14 @@
 """OpenAI's messages, as a chat template gets them, and prompts as the server encodes them."""
 
+import asyncio
+from unittest.mock import Mock
+
 import pytest
 from transformers import AutoTokenizer
 
 from stateline import InvalidArgumentError, SamplingParams
-from stateline.frontend.tokenization.tokenizer import Tokenizer
+from stateline.frontend.request_state import RequestState
+from stateline.frontend.tokenization.tokenizer import EncodeOptions, Tokenizer
 from tests.frontend.templates import calling, say
 from tests.frontend.tiny_tokenizers import BOS, END_OF_TURN, write_byte_tokenizer
 
@@ -13,14 +17,15 @@ ECHO = "{% for m in messages %}{{ m.role }}={{ m.content }}{% endfor %}"
 
 @pytest.fixture(scope="module")
 def render(tmp_path_factory):
-    from stateline.entrypoints.server import bodies, conversations
+    from stateline.entrypoints.server.generation.request import ChatPrompt
+    from stateline.entrypoints.server.generation.service import render_chat
 
     folder = write_byte_tokenizer(tmp_path_factory.mktemp("base"), chat_template=None)
     tokenizer = Tokenizer(AutoTokenizer.from_pretrained(folder))
 
     def render(template, **message):
-        body = bodies.Conversation(messages=[message])
-        return conversations.render(body, tokenizer, template, False).text
+        chat = ChatPrompt(messages=[message])
+        return render_chat(chat, tokenizer, template, EncodeOptions(False)).text
 
     return render
 
@@ -77,10 +82,18 @@ def test_a_chat_that_is_too_long_can_be_counted(server):
 
 
 def test_a_request_keeps_the_publishers_settings_that_it_doesnt_name():
-    from stateline.entrypoints.server import bodies, sampling
+    from stateline.entrypoints.server.codecs.completions import CompletionsCodec
+    from stateline.entrypoints.server.generation.service import GenerationService
+    from stateline.entrypoints.server.server_args import ServerArgs
 
-    defaults = SamplingParams(temperature=0, stop="\n", logit_bias={1: -100}, min_tokens=9)
-    params = sampling.sampling_params(bodies.Completion(prompt="Hi"), defaults, 0, max_tokens=2)
+    engine = Mock(tokenizer=None, facts=Mock(max_model_len=None))
+    engine.inputs.default_params.return_value = SamplingParams(
+        temperature=0, stop="\n", logit_bias={1: -100}, min_tokens=9
+    )
+    engine.inputs.process = lambda prompts, params: [RequestState("0", *prompts, params, None)]
+    service = GenerationService(engine, ServerArgs(["tiny"]), "tiny")
+    codec = asyncio.run(CompletionsCodec.prepare(service, {"prompt": [1], "max_tokens": 2}))
+    params = codec.generation.requests[0].params
     assert params == SamplingParams(
         temperature=0, stop="\n", logit_bias={1: -100}, min_tokens=2, max_tokens=2
     )

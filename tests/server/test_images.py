@@ -118,13 +118,13 @@ def test_a_logged_prompt_stays_text_on_one_line(seeing):
 
 
 def test_hosts_and_folders_are_closed_by_default_and_time_is_limited(root, host, monkeypatch):
-    from stateline.entrypoints.server import limits
-    from stateline.entrypoints.server.media import Media
+    from stateline.entrypoints.server import request_limits as limits
+    from stateline.entrypoints.server.generation.media import MediaConnector
 
     for url in (f"{host.url}/outside", (root / "private.png").as_uri()):
         with pytest.raises(InvalidArgumentError, match="outside the server's"):
-            asyncio.run(Media([], None, 1).load_into(showing(url)))
+            asyncio.run(MediaConnector([], None, 1).load_into(showing(url)))
     assert "/outside" not in host.asked
     monkeypatch.setattr(limits, "FETCH_SECONDS", 0.1)
     with pytest.raises(InvalidArgumentError, match="took over"):
-        asyncio.run(Media(["127.0.0.1"], None, 1).load_into(showing(f"{host.url}/slow")))
+        asyncio.run(MediaConnector(["127.0.0.1"], None, 1).load_into(showing(f"{host.url}/slow")))

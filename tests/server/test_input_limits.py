@@ -94,7 +94,7 @@ def test_too_many_values_are_refused_in_any_field(server, field, item, count, wo
 
 
 def test_too_many_values_are_refused_before_any_is_built():
-    from stateline.entrypoints.server.bodies import read_json
+    from stateline.entrypoints.server.json_input import read_json
 
     data = b'{"x": [' + b"[]," * 3_000_000 + b"[]]}"
     tracemalloc.start()
@@ -131,15 +131,16 @@ def measure(value):
 @settings(max_examples=100)
 @given(value=VALUES, slice_bytes=st.integers(1, 9))
 def test_the_limits_on_json_are_exact_wherever_its_slices_end(value, slice_bytes):
-    from stateline.entrypoints.server import json_checks, limits
-    from stateline.entrypoints.server.bodies import read_json
+    from stateline.entrypoints.server import json_input
+    from stateline.entrypoints.server import request_limits as limits
+    from stateline.entrypoints.server.json_input import read_json
 
     body = {"x": value}
     data = json.dumps(body, ensure_ascii=False)
     names = ("JSON_VALUES", "JSON_NON_NUMBERS", "JSON_NESTING")
     for name, count in zip(names, measure(body), strict=True):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(json_checks, "_SLICE_BYTES", slice_bytes)
+            patch.setattr(json_input, "_SLICE_BYTES", slice_bytes)
             patch.setattr(limits, name, count)
             assert read_json(data) == body
             patch.setattr(limits, name, count - 1)
@@ -162,8 +163,8 @@ class Upload:
 
 
 def test_uploads_past_the_limit_on_memory_go_to_files_and_then_are_refused(monkeypatch):
-    from stateline.entrypoints.server import limits
-    from stateline.entrypoints.server.uploads import Uploads
+    from stateline.entrypoints.server import request_limits as limits
+    from stateline.entrypoints.server.http.uploads import Uploads
 
     monkeypatch.setattr(limits, "UPLOAD_MEMORY_BYTES", 2 * MIB)
     monkeypatch.setattr(limits, "UPLOAD_BYTES", 15 * MIB)
@@ -187,8 +188,8 @@ def test_uploads_past_the_limit_on_memory_go_to_files_and_then_are_refused(monke
 
 
 def test_an_upload_that_never_pauses_still_has_a_deadline(monkeypatch):
-    from stateline.entrypoints.server import limits
-    from stateline.entrypoints.server.uploads import Uploads
+    from stateline.entrypoints.server import request_limits as limits
+    from stateline.entrypoints.server.http.uploads import Uploads
 
     monkeypatch.setattr(limits, "BODY_SECONDS", 0.05)
 

@@ -63,13 +63,13 @@ def test_logprob_token_ids_are_scored_as_a_prompts_tokens_are(server):
 
 
 def test_sentencepieces_first_space_isnt_counted_in_an_echo(tmp_path):
-    from stateline.entrypoints.server.bodies import Completion
-    from stateline.entrypoints.server.logprobs import CompletionLogprobs
+    from stateline.entrypoints.server.codecs.openai_logprobs import CompletionLogprobs
+    from stateline.entrypoints.server.codecs.openai_protocol import CompletionRequest
 
     pieces = write_sentencepiece(tmp_path / "tokenizer.model")
     tokenizer, text = load_from(tmp_path), "the € fox"
     token_ids = tokenizer.encode(text, add_special_tokens=True)
     assert list(map(pieces.id_to_piece, token_ids[:4])) == ["<s>", "▁the", "▁", "<0xE2>"]
-    job = RequestState("0", Prompt(text, token_ids), SamplingParams(), tokenizer)
-    logprobs = CompletionLogprobs(Completion(prompt=text, echo=True), job, tokenizer)
+    request = RequestState("0", Prompt(text, token_ids), SamplingParams(), tokenizer)
+    logprobs = CompletionLogprobs(CompletionRequest(prompt=text, echo=True), request, tokenizer)
     assert logprobs.write([], with_prompt=True)["text_offset"] == [0, 0, 3, 4, 4, 4, 5]

@@ -16,21 +16,23 @@ def status_of(app, path):
 
 
 def test_health_fails_once_the_engine_has():
-    from stateline.entrypoints.server.options import Options
-    from stateline.entrypoints.server.routes import build_app
+    from stateline.entrypoints.server.http.routes import build_app
+    from stateline.entrypoints.server.server_args import ServerArgs
 
-    service = Mock(options=Options(["tiny"]))
+    service = Mock(args=ServerArgs(["tiny"]))
     app = build_app(service, Mock())
     assert status_of(app, "/health") == 200
-    service.driver.check_health.side_effect = EngineDeadError("It ended.")
+    service.engine.check_health.side_effect = EngineDeadError("It ended.")
     assert status_of(app, "/health") == 503
 
 
 def test_only_a_busy_server_has_a_status_line():
-    from stateline.entrypoints.server.metrics import Metrics
+    from stateline.entrypoints.server.http.prometheus import PrometheusMetrics
 
     stats = EngineStats(running=0, waiting=0, arena_usage=0.0)
-    metrics = Metrics(SimpleNamespace(client=SimpleNamespace(stats=lambda: stats)), "tiny")
+    metrics = PrometheusMetrics(
+        SimpleNamespace(client=SimpleNamespace(stats=lambda: stats)), "tiny"
+    )
     assert metrics.status_line() is None
     stats = EngineStats(running=2, waiting=3, arena_usage=0.25)
     assert metrics.status_line().endswith("2 running, 3 waiting, arena 25.0% full")

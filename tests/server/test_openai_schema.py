@@ -31,9 +31,36 @@ VLLM_CONVERSATION = """
 """
 VLLM = {
     "Completion": VLLM_BOTH + "prompt_embeds",
-    "Chat": VLLM_BOTH + VLLM_CONVERSATION + "echo include_reasoning return_prompt_text",
+    "ChatCompletion": VLLM_BOTH + VLLM_CONVERSATION + "echo include_reasoning return_prompt_text",
     "Tokenize": VLLM_CONVERSATION + "add_special_tokens model prompt return_token_strs",
     "Detokenize": "model tokens",
+}
+# Accepted with any value.
+WITHOUT_EFFECT = {
+    # Labels and bookkeeping.
+    "metadata",
+    "response_format.json_schema.description",
+    "response_format.json_schema.name",
+    "safety_identifier",
+    "session_id",
+    "store",
+    "user",
+    # Hints about speed, caching and transport.
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "service_tier",
+    "stream_interval",
+    "stream_options.include_obfuscation",
+    # Read only by vLLM's beam search, and by its /render routes.
+    "length_penalty",
+    "mm_payload",
+    "return_mm_kwargs",
+    "return_token_offsets",
+    # A schema is always enforced, and text is always spaced as the tokenizer decodes it.
+    "response_format.json_schema.strict",
+    "spaces_between_special_tokens",
 }
 
 
@@ -57,14 +84,17 @@ def test_every_field_is_read_or_refused_or_known_to_have_no_effect(name):
     types = pytest.importorskip("openai.types")
     from openai.types import chat
 
-    from stateline.entrypoints.server import bodies
-    from stateline.entrypoints.server.fields import REFUSED, WITHOUT_EFFECT
+    from stateline.entrypoints.server.codecs import openai_protocol
+    from stateline.entrypoints.server.codecs.unsupported_fields import REFUSED
 
     theirs = set(VLLM[name].split())
-    if package := {"Completion": types, "Chat": chat}.get(name):
+    if package := {"Completion": types, "ChatCompletion": chat}.get(name):
         theirs.update(paths(package.completion_create_params.CompletionCreateParamsStreaming))
         assert "stream_options.include_usage" in theirs
-    read, others = set(paths(getattr(bodies, name))), REFUSED.keys() | WITHOUT_EFFECT
+    read, others = (
+        set(paths(getattr(openai_protocol, f"{name}Request"))),
+        REFUSED.keys() | WITHOUT_EFFECT,
+    )
     assert not read & others
     # The template and the parsers read what is inside these.
     whole = others | {"messages", "tools", "tool_choice"}
@@ -72,7 +102,7 @@ def test_every_field_is_read_or_refused_or_known_to_have_no_effect(name):
 
 
 def test_an_unsupported_field_is_refused_by_name_unless_it_asks_for_nothing(server):
-    from stateline.entrypoints.server.fields import REFUSED
+    from stateline.entrypoints.server.codecs.unsupported_fields import REFUSED
 
     for name in REFUSED:
         status, reply = server.send(CHAT, BODIES[CHAT] | {name: {"do_remote_decode": True}})

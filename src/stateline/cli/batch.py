@@ -31,7 +31,7 @@ def run_batch(
     engine: Flags,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format."""
-    settings, options = read_flags(model, model_flag, service, engine)
+    settings, args = read_flags(model, model_flag, service, engine)
     from stateline.entrypoints.server import batch
 
-    batch.run_batch(settings, options, source, target, replace_stale=replace_stale)
+    batch.run_batch(settings, args, source, target, replace_stale=replace_stale)

@@ -12,7 +12,7 @@ from stateline.config.arguments import Settings, check_arguments
 from stateline.console import logger
 
 if TYPE_CHECKING:
-    from stateline.entrypoints.server.options import Options
+    from stateline.entrypoints.server.server_args import ServerArgs
 
 LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-media-domains")
 
@@ -21,8 +21,8 @@ ModelArgument = Annotated[
 ]
 ModelFlag = Annotated[str | None, typer.Option("--model", help="Another way to give MODEL.")]
 # vLLM's flags that have nothing to do here.
-_IdleSwitch = Annotated[bool | None, typer.Option(hidden=True)]
-_IdleValue = Annotated[str | None, typer.Option(hidden=True)]
+_IgnoredSwitch = Annotated[bool | None, typer.Option(hidden=True)]
+_IgnoredValue = Annotated[str | None, typer.Option(hidden=True)]
 
 
 @with_shared_flags
@@ -38,12 +38,12 @@ def serve(
     shutdown_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds that open requests get after SIGTERM.")
     ] = 30,
-    disable_log_requests: _IdleSwitch = None,
-    disable_uvicorn_access_log: _IdleSwitch = None,
-    enable_prompt_tokens_details: _IdleSwitch = None,
-    enable_tokenizer_info_endpoint: _IdleSwitch = None,
-    mamba_cache_mode: _IdleValue = None,
-    uvicorn_log_level: _IdleValue = None,
+    disable_log_requests: _IgnoredSwitch = None,
+    disable_uvicorn_access_log: _IgnoredSwitch = None,
+    enable_prompt_tokens_details: _IgnoredSwitch = None,
+    enable_tokenizer_info_endpoint: _IgnoredSwitch = None,
+    mamba_cache_mode: _IgnoredValue = None,
+    uvicorn_log_level: _IgnoredValue = None,
     *,
     service: Flags,
     engine: Flags,
@@ -61,12 +61,12 @@ def serve(
         if given is not None:
             logger.warning("%s has no effect: %s.", flag, reason)
     keys = [checks.text("--api-key", key) for key in api_key or ()]
-    settings, options = read_flags(model, model_flag, service, engine)
-    from stateline.entrypoints.server import lifetime
+    settings, args = read_flags(model, model_flag, service, engine)
+    from stateline.entrypoints.server.http import launcher
 
-    lifetime.serve(
+    launcher.serve(
         settings,
-        options,
+        args,
         host=checks.text("--host", host),
         port=port,
         api_keys=keys,
@@ -77,18 +77,19 @@ def serve(
 
 def read_flags(
     model: str | None, model_flag: str | None, service: Flags, engine: Flags
-) -> tuple[Settings, "Options"]:
-    from stateline.entrypoints.server.options import Options
+) -> tuple[Settings, "ServerArgs"]:
+    """Check the flags that `serve` and `run-batch` share."""
+    from stateline.entrypoints.server.server_args import ServerArgs
 
     if (model is None) == (model_flag is None):
         raise typer.BadParameter("Name the model once, as MODEL or with --model.")
     settings = check_arguments(model or model_flag, engine)
     _keep_torch_out()
     service.setdefault("served_model_name", [settings.engine.model])
-    return settings, Options(**service)
+    return settings, ServerArgs(**service)
 
 
 def _keep_torch_out() -> None:
-    """Only the engine's process needs torch, but transformers imports it wherever it can."""
+    """Stop transformers from importing torch here, since only the engine's process needs it."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing

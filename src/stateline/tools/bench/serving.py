@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 import numpy as np
 
-from stateline.entrypoints.server.open_files import allow_many_connections
+from stateline.entrypoints.server.http.open_files import allow_many_connections
 from stateline.errors import StatelineError
 from stateline.tools.bench.workloads import Lengths
 

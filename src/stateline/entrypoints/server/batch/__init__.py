@@ -1,5 +1,5 @@
 """`stateline run-batch`: answers a file of requests in OpenAI's batch format, and resumes."""
 
-from stateline.entrypoints.server.batch.run import run_batch
+from stateline.entrypoints.server.batch.batch_runner import run_batch
 
 __all__ = ["run_batch"]

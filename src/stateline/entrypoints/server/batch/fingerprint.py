@@ -14,8 +14,8 @@ from yarl import URL
 
 from stateline.config.arguments import Settings
 from stateline.console import progress
-from stateline.entrypoints.server.bodies import Object
-from stateline.entrypoints.server.options import Options
+from stateline.entrypoints.server.json_input import JsonObject
+from stateline.entrypoints.server.server_args import ServerArgs
 from stateline.errors import ModelLoadError
 from stateline.loading.files import ModelFiles
 
@@ -51,8 +51,8 @@ class Fingerprinter:
     So a flag that is added to mend the failed rows leaves the other rows' answers alone.
     """
 
-    def __init__(self, settings: Settings, options: Options) -> None:
-        config, self._options = settings.engine, options
+    def __init__(self, settings: Settings, args: ServerArgs) -> None:
+        config, self._args = settings.engine, args
         self._max_model_len = config.max_model_len
         self._for_all = {
             "model": _model_digest(settings),
@@ -66,12 +66,12 @@ class Fingerprinter:
             "seed": config.seed,
         }
         self._for_chats = {
-            "chat_template": options.chat_template and _digest(options.chat_template),
-            "reasoning_parser": options.reasoning_parser,
+            "chat_template": args.chat_template and _digest(args.chat_template),
+            "reasoning_parser": args.reasoning_parser,
         }
 
-    def of_request(self, request: Object) -> Object:
-        """Call this before the request is served, which changes its messages in place."""
+    def of_request(self, request: JsonObject) -> JsonObject:
+        """Return the fingerprint. Call this first, since serving changes the messages in place."""
         body, url = request.get("body"), request.get("url")
         parts = dict(self._for_all)
         if isinstance(body, dict):
@@ -80,14 +80,14 @@ class Fingerprinter:
             if url == _CHAT:
                 parts |= self._for_chats
                 if body.get("tools"):
-                    parts["tool_call_parser"] = self._options.tool_call_parser
+                    parts["tool_call_parser"] = self._args.tool_call_parser
         digest = _digest([request.get("method", "POST"), url, body, self._local_images(body)])
         return {"request": digest} | {
             name: value for name, value in parts.items() if value not in (None, "auto")
         }
 
-    def of_context(self, request: Object, response: Object) -> Object:
-        """The part for the context's length, which counts only where it may have cut the text."""
+    def of_context(self, request: JsonObject, response: JsonObject) -> JsonObject:
+        """Return the part for `max_model_len`, which counts only if it may have cut the text."""
         body = request["body"]
         has_limit = request["url"] != _CHAT or any(
             body.get(name) is not None for name in ("max_tokens", "max_completion_tokens")
@@ -97,7 +97,7 @@ class Fingerprinter:
             return {"max_model_len": self._max_model_len}
         return {}
 
-    def changes(self, request: Object, row: Object) -> list[str]:
+    def changes(self, request: JsonObject, row: JsonObject) -> list[str]:
         """Name the parts that have changed since `row` answered this `custom_id`."""
         if not isinstance(stored := row.get("fingerprint"), dict):
             return []  # version 1 has none
@@ -108,12 +108,12 @@ class Fingerprinter:
         if changed:
             return changed
         # A request that now names some other model isn't one that this model has answered.
-        names = [row["response"]["body"].get("model"), *self._options.served_model_name]
+        names = [row["response"]["body"].get("model"), *self._args.served_model_name]
         return [] if (request["body"].get("model") or names[0]) in names else ["request"]
 
     def _local_images(self, body: object) -> list[str]:
         """Digest the files that a chat links to, since one may change under the same name."""
-        folder = self._options.allowed_local_media_path
+        folder = self._args.allowed_local_media_path
         messages = body.get("messages") if folder and isinstance(body, dict) else None
         digests = []
         for link in _file_links(messages):
@@ -134,7 +134,7 @@ def _file_links(value: object) -> list[str]:
 
 
 def _model_digest(settings: Settings) -> str:
-    """A hub model's commit, or else a digest of the files that are loaded, wherever they lie."""
+    """Return a hub model's commit, or else a digest of the files that are loaded."""
     config = settings.engine
     files = ModelFiles.open(config.model, config.revision, config.download_dir)
     if files.snapshot:
@@ -145,7 +145,7 @@ def _model_digest(settings: Settings) -> str:
 
 
 def _tokenizer_digest(settings: Settings) -> str | None:
-    """None for the model's own."""
+    """Return a digest of the tokenizer's files, or None if it is the model's own."""
     config, revision = settings.engine, settings.tokenizer_revision
     if settings.tokenizer is None and revision is None:
         return None

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from stateline.config import checks
-from stateline.entrypoints.server import limits
-from stateline.entrypoints.server.bodies import Object, read_json
+from stateline.entrypoints.server import request_limits as limits
+from stateline.entrypoints.server.json_input import JsonObject, read_json
 from stateline.errors import InvalidArgumentError, StatelineError
 
 
-class Line(NamedTuple):
+class InputLine(NamedTuple):
     """A line of the input that isn't blank. Numbers start at 1."""
 
     number: int
     text: str
 
-    def parse(self) -> tuple[str, Object]:
+    def parse(self) -> tuple[str, JsonObject]:
         """Return its `custom_id`, and the whole request."""
         if len(self.text) > limits.BODY_BYTES:
             raise InvalidArgumentError(
@@ -71,7 +71,7 @@ class InputFile:
     def __len__(self) -> int:
         return len(self._hashes)
 
-    def __iter__(self) -> Iterator[Line]:
+    def __iter__(self) -> Iterator[InputLine]:
         lines = self._read()
         for counted in self._hashes:
             if (line := next(lines, None)) is None or hash(line) != counted:
@@ -103,7 +103,7 @@ class InputFile:
                 f"objects. {first_error}"
             )
 
-    def _read(self) -> Iterator[Line]:
+    def _read(self) -> Iterator[InputLine]:
         """Yield the lines, cut just past the limit so that none can fill memory."""
         most, number = limits.BODY_BYTES + 2, 0  # with room for a byte order mark
         try:
@@ -114,6 +114,6 @@ class InputFile:
                     rest = self._file.readline(most)
                 # Files that were joined may each have begun with a byte order mark.
                 if (text := text.removeprefix("\ufeff").removesuffix("\n")).strip():
-                    yield Line(number, text)
+                    yield InputLine(number, text)
         except OSError as error:
             raise StatelineError(f"Can't read {self._path}: {error.strerror}.") from None

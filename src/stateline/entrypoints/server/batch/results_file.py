@@ -13,8 +13,8 @@ from pathlib import Path
 import msgspec
 
 from stateline.console import logger
-from stateline.entrypoints.server.batch.rows import StoredAnswer, find_answers
-from stateline.entrypoints.server.bodies import Object
+from stateline.entrypoints.server.batch.result_rows import StoredAnswer, find_answers
+from stateline.entrypoints.server.json_input import JsonObject
 from stateline.errors import InvalidArgumentError, StatelineError
 
 
@@ -45,8 +45,8 @@ class ResultsFile:
     def close(self) -> None:
         self._file.close()
 
-    def read(self, answer: StoredAnswer) -> Object:
-        row: Object = msgspec.json.decode(self._read(answer.start, answer.end))
+    def read(self, answer: StoredAnswer) -> JsonObject:
+        row: JsonObject = msgspec.json.decode(self._read(answer.start, answer.end))
         return row
 
     def keep_only(self, answers: list[StoredAnswer]) -> None:
@@ -85,7 +85,7 @@ class ResultsFile:
                 self._size = lines.tell()
 
     def _sync(self) -> None:
-        """A network file system may report a full disk only now."""
+        """Flush to disk. A network file system may report a full disk only now."""
         if not self._is_stream:
             with self._explained():
                 os.fsync(self._file.fileno())
@@ -140,7 +140,7 @@ class ResultsFile:
             self._file.truncate(size)
 
     def _check_untouched(self) -> None:
-        """The lock binds only other runs, and rows written to a deleted file would be lost."""
+        """Fail if another program has changed the file. The lock binds only other runs."""
         if self._is_stream:
             return
         if not _is_at(self._path, self._file) or self._path.stat().st_size != self._size:

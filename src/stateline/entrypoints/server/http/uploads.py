@@ -8,29 +8,29 @@ from tempfile import SpooledTemporaryFile
 
 from fastapi import Request
 
-from stateline.entrypoints.server import limits
-from stateline.entrypoints.server.bodies import Object, read_json
-from stateline.entrypoints.server.refusals import Refusal
+from stateline.entrypoints.server import request_limits as limits
+from stateline.entrypoints.server.http_errors import HTTPError
+from stateline.entrypoints.server.json_input import JsonObject, read_json
 from stateline.errors import InvalidArgumentError
 
 _SMALL_BYTES = 2**14  # below this, parsing costs less than the trip to a thread
 
 
 class Uploads:
-    """The bodies that are arriving or being prepared.
+    """Bounds the memory of the bodies that are arriving or being prepared.
 
-    Past a limit on their memory they go to temporary files, so a stalled upload delays no other.
+    Past the limit they go to temporary files, so a stalled upload delays no other.
     """
 
     def __init__(self) -> None:
         self._held_bytes = 0
-        # Each parser would hold the GIL in turn, ahead of the event loop.
+        # One parse at a time: several would pass the GIL among them, and starve the event loop.
         self._parsing = asyncio.Lock()
-        # A parsed body can take many times its size.
+        # Few large bodies at a time: once parsed, one can take many times its size.
         self._large_turns = asyncio.Semaphore(limits.LARGE_BODIES)
 
     @asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[Object]:
+    async def read(self, request: Request) -> AsyncIterator[JsonObject]:
         """Receive and parse a body. It counts towards the limits until the block is left."""
         _check_size(int(request.headers.get("content-length", 0)))
         size = 0
@@ -52,7 +52,7 @@ class Uploads:
 
     def _store(self, file: SpooledTemporaryFile[bytes], piece: bytes, size: int) -> None:
         if size > limits.LARGE_BODY_BYTES and self._held_bytes > limits.UPLOAD_BYTES:
-            raise Refusal(
+            raise HTTPError(
                 429,
                 f"Uploads are at their limit of {limits.UPLOAD_BYTES >> 20} MiB in all. "
                 "Try again shortly.",
@@ -64,9 +64,9 @@ class Uploads:
             file.write(piece)
         except OSError as error:
             message = f"The body can't be kept in a temporary file: {error.strerror}."
-            raise Refusal(503, f"{message} Try again shortly.") from None
+            raise HTTPError(503, f"{message} Try again shortly.") from None
 
-    async def _parse(self, file: SpooledTemporaryFile[bytes], size: int) -> Object:
+    async def _parse(self, file: SpooledTemporaryFile[bytes], size: int) -> JsonObject:
         file.seek(0)
         if size <= _SMALL_BYTES:
             return read_json(file.read())
@@ -81,7 +81,7 @@ async def _pieces(request: Request) -> AsyncIterator[bytes]:
             async with asyncio.timeout(min(limits.BODY_STALL_SECONDS, deadline - time.monotonic())):
                 message = await request.receive()
         except TimeoutError:
-            raise Refusal(
+            raise HTTPError(
                 408,
                 f"The body must arrive within {limits.BODY_SECONDS} s, with no pause of "
                 f"{limits.BODY_STALL_SECONDS} s. Send it again.",
@@ -95,4 +95,4 @@ async def _pieces(request: Request) -> AsyncIterator[bytes]:
 
 def _check_size(size: int) -> None:
     if size > limits.BODY_BYTES:
-        raise Refusal(413, f"The body is over the limit of {limits.BODY_BYTES >> 20} MiB.")
+        raise HTTPError(413, f"The body is over the limit of {limits.BODY_BYTES >> 20} MiB.")

@@ -1,4 +1,4 @@
-"""Limits on what a connection sends outside its bodies, where uvicorn has none."""
+"""Limits a connection's headers, idle time and pipelining, which uvicorn leaves unbounded."""
 
 import asyncio
 from http import HTTPStatus
@@ -6,14 +6,15 @@ from http import HTTPStatus
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from stateline.entrypoints.server import limits
-from stateline.entrypoints.server.refusals import Refusal, describe
+from stateline.entrypoints.server import request_limits as limits
+from stateline.entrypoints.server.codecs.openai_base import OpenAICodec
+from stateline.entrypoints.server.http_errors import HTTPError
 
 # Closing while the client still sends would reset the connection, and lose the error.
 _LINGER_SECONDS = 5
 
 
-class Connection(HttpToolsProtocol):
+class LimitedHttpProtocol(HttpToolsProtocol):
     """uvicorn's HTTP protocol, with limits of size and time on a request's URL and headers."""
 
     _head_bytes = 0  # since the last head or piece of a body, so trailers count too
@@ -85,7 +86,7 @@ class Connection(HttpToolsProtocol):
         if self._is_answering:  # an error would land in the middle of that reply
             self.transport.abort()
             return
-        body = msgspec.json.encode(describe(Refusal(status, message))[1])
+        body = msgspec.json.encode(OpenAICodec.error_body(HTTPError(status, message)))
         head = (
             f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
             f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"

@@ -1,21 +1,26 @@
-"""Log-probabilities in the shapes of OpenAI's two APIs."""
+"""Writes logprobs in the shapes of OpenAI's completions and chat completions."""
 
 import codecs
 from collections.abc import Iterator
 
-from stateline.entrypoints.server.bodies import Chat, Completion, Object
+from stateline.entrypoints.server.codecs.openai_protocol import (
+    ChatCompletionRequest,
+    CompletionRequest,
+)
+from stateline.entrypoints.server.generation.events import PositionLogprobs
+from stateline.entrypoints.server.json_input import JsonObject
 from stateline.frontend.request_state import RequestState
 from stateline.frontend.tokenization.tokenizer import Tokenizer
 from stateline.outputs import Logprob
 
-Position = dict[int, Logprob]  # the actual token comes first
-
 _FLOOR = -9999.0  # JSON has no infinity
 
 
-def chat_logprobs(positions: list[Position], body: Chat, job: RequestState) -> Object:
-    def describe(token_id: int, entry: Logprob) -> Object:
-        data = job.token_bytes(token_id)
+def chat_logprobs(
+    positions: list[PositionLogprobs], body: ChatCompletionRequest, request: RequestState
+) -> JsonObject:
+    def describe(token_id: int, entry: Logprob) -> JsonObject:
+        data = request.token_bytes(token_id)
         return {
             "token": _token_name(token_id, entry.decoded_token, body.return_tokens_as_token_ids),
             "logprob": max(_FLOOR, entry.logprob),
@@ -34,28 +39,27 @@ def chat_logprobs(positions: list[Position], body: Chat, job: RequestState) -> O
 class CompletionLogprobs:
     """Writes the `logprobs` of one choice of a completion, a few positions at a time."""
 
-    def __init__(self, body: Completion, job: RequestState, tokenizer: Tokenizer | None) -> None:
-        self._job, self._tokenizer = job, tokenizer
+    def __init__(
+        self, body: CompletionRequest, request: RequestState, tokenizer: Tokenizer | None
+    ) -> None:
+        self._request, self._tokenizer = request, tokenizer
         self._as_ids = body.return_tokens_as_token_ids
         self._hides_special_tokens = body.skip_special_tokens is not False
-        self._prompt_text = (job.output.prompt or "") if body.echo else ""
-        self._cursor = _Cursor(len(self._prompt_text))
+        self._prompt_text = (request.output.prompt or "") if body.echo else ""
+        self._offset = _TextOffset(len(self._prompt_text))
 
-    def write(self, positions: list[Position], *, with_prompt: bool) -> Object:
+    def write(self, positions: list[PositionLogprobs], *, with_prompt: bool) -> JsonObject:
         tokens: list[str] = []
         logprobs: list[float | None] = []
         tops: list[dict[str, float] | None] = []
         offsets = [self._output_offset(next(iter(position))) for position in positions]
         if with_prompt:
-            output = self._job.output
+            output = self._request.output
             first_id = output.prompt_token_ids[0]
             first_text = self._tokenizer.escaped_token_text(first_id) if self._tokenizer else None
             # Nothing comes before the first token to score it.
-            tokens, logprobs, tops = (
-                [_token_name(first_id, first_text, self._as_ids)],
-                [None],
-                [None],
-            )
+            tokens = [_token_name(first_id, first_text, self._as_ids)]
+            logprobs, tops = [None], [None]
             positions = [*filter(None, output.prompt_logprobs or ()), *positions]
             offsets = [*self._prompt_offsets(), *offsets]
         for top in map(self._by_name, positions):
@@ -70,7 +74,7 @@ class CompletionLogprobs:
             "text_offset": offsets,
         }
 
-    def _by_name(self, position: Position) -> dict[str, float]:
+    def _by_name(self, position: PositionLogprobs) -> dict[str, float]:
         top: dict[str, float] = {}
         for token_id, entry in position.items():
             # Two tokens can have the same text, and neither may hide the other.
@@ -80,24 +84,26 @@ class CompletionLogprobs:
 
     def _output_offset(self, token_id: int) -> int:
         is_hidden = self._hides_special_tokens and self._is_special(token_id)
-        return self._cursor.advance(b"" if is_hidden else self._job.token_bytes(token_id) or b"")
+        return self._offset.advance(
+            b"" if is_hidden else self._request.token_bytes(token_id) or b""
+        )
 
     def _prompt_offsets(self) -> Iterator[int]:
-        """The text lacks what the tokenizer added to it: a BOS, or SentencePiece's first space."""
-        text, cursor = self._prompt_text, _Cursor(0)
-        for token_id in self._job.output.prompt_token_ids:
-            data = self._job.token_bytes(token_id) or b""
-            if not text.startswith(" ", cursor.end):
+        """Yield each token's offset in the text, which lacks a BOS or a space that was added."""
+        text, offset = self._prompt_text, _TextOffset(0)
+        for token_id in self._request.output.prompt_token_ids:
+            data = self._request.token_bytes(token_id) or b""
+            if not text.startswith(" ", offset.end):
                 data = data.removeprefix(b" ")
-            if self._is_special(token_id) and not text.startswith(data.decode(), cursor.end):
+            if self._is_special(token_id) and not text.startswith(data.decode(), offset.end):
                 data = b""
-            yield min(cursor.advance(data), len(text))
+            yield min(offset.advance(data), len(text))
 
     def _is_special(self, token_id: int) -> bool:
         return self._tokenizer is not None and not self._tokenizer.is_ordinary_text(token_id)
 
 
-class _Cursor:
+class _TextOffset:
     """Counts the characters of a text that comes as bytes, cut anywhere."""
 
     def __init__(self, start: int) -> None:

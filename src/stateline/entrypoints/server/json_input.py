@@ -1,13 +1,20 @@
-"""Checks of JSON text: its limits before it is parsed, and the cause if it can't be."""
+"""Parses untrusted JSON, within limits that are checked before any value is built."""
 
+import codecs
 import json
 import re
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import Any
 
-from stateline.entrypoints.server import limits
-from stateline.entrypoints.server.refusals import FieldError
+import msgspec
+
+from stateline.config import checks
+from stateline.entrypoints.server import request_limits as limits
+from stateline.entrypoints.server.http_errors import FieldError
 from stateline.errors import InvalidArgumentError
+
+JsonObject = dict[str, Any]
 
 _SLICE_BYTES = 2**16  # scanned in about a millisecond, after which another thread can run
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
@@ -15,7 +22,23 @@ _DEPTH_CHANGE = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def check_limits(data: bytes) -> None:
+def read_json(data: bytes | str) -> JsonObject:
+    """Parse a JSON object, if it is within the limits on values and nesting."""
+    if isinstance(data, str):
+        data = data.encode(errors="surrogatepass")  # for the parser to refuse
+    data = data.removeprefix(codecs.BOM_UTF8)
+    _check_limits(data)
+    try:
+        value = msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        _check_surrogates(data)
+        raise InvalidArgumentError(f"This isn't valid JSON in UTF-8: {error}.") from None
+    if not isinstance(value, dict):
+        raise checks.invalid("The JSON", "an object", value)
+    return value
+
+
+def _check_limits(data: bytes) -> None:
     """Refuse JSON that has too many values or levels, without building any of them.
 
     A parser holds the GIL until it is done, so a thread would not keep it off the event loop.
@@ -41,7 +64,7 @@ def check_limits(data: bytes) -> None:
             return
 
 
-def check_surrogates(data: bytes) -> None:
+def _check_surrogates(data: bytes) -> None:
     """Refuse JSON that escapes half of a UTF-16 pair. msgspec reports that as truncated input."""
     try:
         # Python's own parser lets them through. The numbers' values aren't needed.

@@ -1,9 +1,10 @@
-"""The bodies of requests. Types and sizes are checked here, and values by the frontend."""
+"""The JSON bodies of OpenAI's requests, with vLLM's additions. Types and sizes are checked here.
 
-import codecs
-from typing import Annotated, Any, Literal, Self, TypeVar
+Each class's title and docstring are published in /openapi.json.
+"""
 
-import msgspec
+from typing import Annotated, Literal, TypeVar
+
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -11,17 +12,14 @@ from pydantic import (
     Field,
     Strict,
     ValidationError,
-    model_validator,
 )
 
-from stateline.config import checks
-from stateline.entrypoints.server import json_checks, limits
-from stateline.entrypoints.server.fields import refuse_unsupported
-from stateline.entrypoints.server.refusals import FieldError
-from stateline.errors import InvalidArgumentError
+from stateline.entrypoints.server import request_limits as limits
+from stateline.entrypoints.server.codecs.unsupported_fields import refuse_unsupported
+from stateline.entrypoints.server.http_errors import FieldError
+from stateline.entrypoints.server.json_input import JsonObject
 from stateline.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
-Object = dict[str, Any]
 _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # or each wrong item would make an error
 TokenId = Annotated[int, Strict()]
@@ -29,19 +27,19 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 
 
 def _few_biases(biases: object) -> object:
-    """Count them first: pydantic checks every entry of a dict before its length."""
+    """Refuse too many entries at once. pydantic would check each one before the length."""
     if isinstance(biases, dict) and len(biases) > limits.LISTED_TOKEN_IDS:
         raise ValueError(f"it may have at most {limits.LISTED_TOKEN_IDS} entries")
     return biases
 
 
-class Body(BaseModel):
+class RequestBody(BaseModel):
     model_config = ConfigDict(extra="ignore")
 
     model: str | None = None
 
 
-class Sampling(BaseModel):
+class SamplingFields(BaseModel):
     """The fields that go to `SamplingParams` as they are."""
 
     n: int = Field(1, ge=1, le=limits.CHOICES)
@@ -71,7 +69,7 @@ class StreamOptions(BaseModel):
 
 
 class JsonSchema(BaseModel):
-    definition: Object | None = Field(None, alias="schema")
+    definition: JsonObject | None = Field(None, alias="schema")
 
 
 class ResponseFormat(BaseModel):
@@ -79,12 +77,12 @@ class ResponseFormat(BaseModel):
     json_schema: JsonSchema | None = None
 
 
-class Generation(Body, Sampling):
+class GenerationFields(RequestBody, SamplingFields):
     max_tokens: int | None = Field(None, ge=0)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
-    structured_outputs: Object | None = None
+    structured_outputs: JsonObject | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Literal["left", "right"] = "left"
     return_token_ids: bool = False
@@ -94,73 +92,47 @@ class Generation(Body, Sampling):
     echo: bool = False
 
 
-class Completion(Generation):
+class CompletionRequest(GenerationFields, title="Completion"):
     prompt: str | Items[TokenId] | Items[str] | Items[Items[TokenId]]
     logprobs: int | None = Field(None, ge=0)
     add_special_tokens: bool = True
 
 
-class Conversation(Body):
-    messages: Items[Object] = Field([], max_length=limits.MESSAGES)
-    tools: Items[Object] = Field([], max_length=limits.TOOLS)
-    chat_template_kwargs: Object = {}
+class ChatFields(RequestBody):
+    messages: Items[JsonObject] = Field([], max_length=limits.MESSAGES)
+    tools: Items[JsonObject] = Field([], max_length=limits.TOOLS)
+    chat_template_kwargs: JsonObject = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     reasoning_effort: ReasoningEffort | None = None
 
-    @model_validator(mode="after")
-    def _give_effort_to_template(self) -> Self:
-        """Most templates know only whether to think, which the request may also say itself."""
-        if effort := self.reasoning_effort:
-            self.chat_template_kwargs = {
-                "enable_thinking": effort != "none",
-                **self.chat_template_kwargs,
-                "reasoning_effort": effort,
-            }
-        return self
 
-
-class Chat(Generation, Conversation):
+class ChatCompletionRequest(GenerationFields, ChatFields, title="Chat"):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
     add_special_tokens: bool = False
-    tool_choice: str | Object = "auto"
+    tool_choice: str | JsonObject = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     return_prompt_text: bool = False
 
 
-class Tokenize(Conversation):
+class TokenizeRequest(ChatFields, title="Tokenize"):
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
 
-class Detokenize(Body):
+class DetokenizeRequest(RequestBody, title="Detokenize"):
     tokens: Items[TokenId] = Field(max_length=limits.DETOKENIZED_TOKENS)
 
 
-AnyBody = TypeVar("AnyBody", bound=Body)
+BodyT = TypeVar("BodyT", bound=RequestBody)
 
 
-def read_json(data: bytes | str) -> Object:
-    """Parse a JSON object, if it is within the limits on values and nesting."""
-    if isinstance(data, str):
-        data = data.encode(errors="surrogatepass")  # for the parser to refuse
-    data = data.removeprefix(codecs.BOM_UTF8)
-    json_checks.check_limits(data)
-    try:
-        value = msgspec.json.decode(data)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        json_checks.check_surrogates(data)
-        raise InvalidArgumentError(f"This isn't valid JSON in UTF-8: {error}.") from None
-    if not isinstance(value, dict):
-        raise checks.invalid("The JSON", "an object", value)
-    return value
-
-
-def read_body(kind: type[AnyBody], fields: Object) -> AnyBody:
+def read_body(kind: type[BodyT], fields: JsonObject) -> BodyT:
+    """Validate a body. A null counts as a field left out."""
     given = {name: value for name, value in fields.items() if value is not None}
     refuse_unsupported(given)
     try:

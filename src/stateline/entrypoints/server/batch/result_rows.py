@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from stateline.entrypoints.server.bodies import Object
-from stateline.entrypoints.server.refusals import describe
+from stateline.entrypoints.server.codecs.openai_base import OpenAICodec
+from stateline.entrypoints.server.json_input import JsonObject
 from stateline.errors import InvalidArgumentError, StatelineError
 
 FORMAT_VERSION = 2
@@ -32,7 +32,7 @@ class StoredAnswer(NamedTuple):
     custom_id: str
 
 
-def answer_row(custom_id: str, line: int, fingerprint: Object, body: Object) -> bytes:
+def answer_row(custom_id: str, line: int, fingerprint: JsonObject, body: JsonObject) -> bytes:
     response = {"status_code": 200, "request_id": body["id"], "body": body}
     return _row(custom_id, line, fingerprint=fingerprint, response=response, error=None)
 
@@ -40,7 +40,7 @@ def answer_row(custom_id: str, line: int, fingerprint: Object, body: Object) -> 
 def error_row(custom_id: str | None, line: int, error: StatelineError) -> bytes:
     # A message may quote input that isn't valid Unicode.
     message = f"Line {line}: {error}".encode(errors="backslashreplace").decode()
-    details = describe(error)[1]["error"] | {"message": message}
+    details = OpenAICodec.error_body(error)["error"] | {"message": message}
     return _row(custom_id, line, response=None, error=details)
 
 
@@ -74,7 +74,7 @@ def find_answers(path: Path, lines: Iterable[bytes]) -> list[StoredAnswer]:
     return answers
 
 
-def _fragments(line: bytes) -> Iterator[tuple[int, bytes, Object | None]]:
+def _fragments(line: bytes) -> Iterator[tuple[int, bytes, JsonObject | None]]:
     """Yield each part of a line: its offset, its text, and the row that it is, if it is one."""
     if row := _decode(text := _trim(line)):
         yield line.index(text), text, row
@@ -88,7 +88,7 @@ def _trim(text: bytes) -> bytes:
     return text.removeprefix(codecs.BOM_UTF8).strip()
 
 
-def _decode(text: bytes) -> Object | None:
+def _decode(text: bytes) -> JsonObject | None:
     try:
         row = msgspec.json.decode(text)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
@@ -97,7 +97,7 @@ def _decode(text: bytes) -> Object | None:
     return row if is_row else None
 
 
-def _is_answer(row: Object) -> bool:
+def _is_answer(row: JsonObject) -> bool:
     match row:
         case {"custom_id": _, "response": {"body": dict()} as response} if not row.get("error"):
             return bool(response.get("status_code", 200) == 200)
@@ -111,7 +111,7 @@ def _is_cut_row(text: bytes, line: bytes) -> bool:
     return _ROW_START.startswith(start) and not is_whole
 
 
-def _check_version(path: Path, row: Object) -> None:
+def _check_version(path: Path, row: JsonObject) -> None:
     if (version := row.get("format_version") or 1) not in range(1, FORMAT_VERSION + 1):
         raise InvalidArgumentError(
             f"{path} has rows of format version {version!r:.20}, and this release reads up to "

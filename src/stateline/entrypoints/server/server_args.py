@@ -1,4 +1,4 @@
-"""The operator's choices, beyond the engine's."""
+"""The arguments of `serve` and `run-batch`, beyond the engine's."""
 
 import os
 from dataclasses import dataclass, field
@@ -10,8 +10,8 @@ from stateline.parsers import REASONING_PARSERS, TOOL_PARSERS
 
 
 @dataclass
-class Options:
-    """Checked as they are made, which is before the model loads."""
+class ServerArgs:
+    """The flags that shape replies. They are checked at once, before the model loads."""
 
     served_model_name: list[str]
     chat_template: str | None = None

@@ -19,11 +19,11 @@ _ENGINE_COUNTERS = {
 }
 
 
-class Metrics:
-    """The driver's observer."""
+class PrometheusMetrics:
+    """Counts the engine's requests and tokens, as its output processor's `StatsListener`."""
 
-    def __init__(self, driver: AsyncEngine, model_name: str) -> None:
-        self._driver = driver
+    def __init__(self, engine: AsyncEngine, model_name: str) -> None:
+        self._engine = engine
         self._registry = registry = prometheus.CollectorRegistry()
         labels = {"model_name": model_name, "engine": "0"}
 
@@ -61,7 +61,7 @@ class Metrics:
         self._whole = histogram("e2e_request_latency", "From arrival to the last token.")
         self._queued = histogram("request_queue_time", "From arrival to the first step.")
 
-        self._counted = driver.client.stats()
+        self._counted = engine.client.stats()
         self._recent_prompt = self._recent_generated = 0
         self._recent_since = time.monotonic()
 
@@ -84,7 +84,8 @@ class Metrics:
             self._finished[str(choice.finish_reason)].inc()
 
     def exposition(self) -> bytes:
-        stats = self._driver.client.stats()
+        """Return the text of /metrics."""
+        stats = self._engine.client.stats()
         self._running.set(stats.running)
         self._waiting.set(stats.waiting)
         self._usage.set(stats.arena_usage)
@@ -95,7 +96,7 @@ class Metrics:
 
     def status_line(self) -> str | None:
         """Describe the time since the last call, unless nothing happened in it."""
-        now, stats = time.monotonic(), self._driver.client.stats()
+        now, stats = time.monotonic(), self._engine.client.stats()
         seconds, self._recent_since = now - self._recent_since, now
         prompt, generated = self._recent_prompt, self._recent_generated
         self._recent_prompt = self._recent_generated = 0

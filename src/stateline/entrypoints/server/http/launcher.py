@@ -17,24 +17,24 @@ import uvloop
 from stateline.config.arguments import Settings
 from stateline.console import logger
 from stateline.entrypoints.async_engine import AsyncEngine
-from stateline.entrypoints.server import limits
-from stateline.entrypoints.server.connection import Connection
-from stateline.entrypoints.server.gate import Gate
-from stateline.entrypoints.server.metrics import Metrics
-from stateline.entrypoints.server.open_files import allow_many_connections
-from stateline.entrypoints.server.options import Options
-from stateline.entrypoints.server.routes import build_app
-from stateline.entrypoints.server.service import Service
+from stateline.entrypoints.server import request_limits as limits
+from stateline.entrypoints.server.generation.service import GenerationService
+from stateline.entrypoints.server.http.connection import LimitedHttpProtocol
+from stateline.entrypoints.server.http.middleware import AuthenticationMiddleware
+from stateline.entrypoints.server.http.open_files import allow_many_connections
+from stateline.entrypoints.server.http.prometheus import PrometheusMetrics
+from stateline.entrypoints.server.http.routes import build_app
+from stateline.entrypoints.server.server_args import ServerArgs
 from stateline.errors import EngineDeadError, InvalidArgumentError
 
 _THREADS = 64  # more than there are cores, or a few long prompts would leave none for short ones
 _WATCH_SECONDS = 0.1
 _STATUS_SECONDS = 10
-_LAST_WORDS_SECONDS = 2  # for clients to read the error that ends their request
+_GRACE_SECONDS = 2  # for clients to read the error that ends their request
 
 
 class _Server(uvicorn.Server):
-    """A second Ctrl-C cuts the drain short. uvicorn's own way answers open requests with 500."""
+    """Lets a second Ctrl-C end the drain with 503s, where uvicorn's forced exit gives 500s."""
 
     hurries = False
     engine_death: EngineDeadError | None = None
@@ -47,7 +47,7 @@ class _Server(uvicorn.Server):
 
 def serve(
     settings: Settings,
-    options: Options,
+    args: ServerArgs,
     *,
     host: str,
     port: int,
@@ -55,15 +55,16 @@ def serve(
     drain_seconds: float,
     logs_status: bool,
 ) -> None:
+    """Serve until a signal stops the server, or raise `EngineDeadError` if its engine dies."""
     # For start-up. uvicorn takes the signal over while it serves, and passes it on once drained.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     allow_many_connections()
-    with _bind(host, port) as listener, closing(AsyncEngine(settings)) as driver:
-        service = Service(driver, options, settings.engine.model)
-        driver.outputs.listener = metrics = Metrics(driver, service.name)
+    with _bind(host, port) as listener, closing(AsyncEngine(settings)) as engine:
+        service = GenerationService(engine, args, settings.engine.model)
+        engine.outputs.listener = metrics = PrometheusMetrics(engine, service.model_name)
         config = uvicorn.Config(
-            Gate(build_app(service, metrics), api_keys),
-            http=Connection,
+            AuthenticationMiddleware(build_app(service, metrics), api_keys),
+            http=LimitedHttpProtocol,
             ws="none",
             lifespan="off",
             log_level="warning",
@@ -73,24 +74,24 @@ def serve(
         server = _Server(config)
         logged = metrics if logs_status else None
         try:
-            uvloop.run(_run(server, listener, driver, logged, drain_seconds))
+            uvloop.run(_run(server, listener, engine, logged, drain_seconds))
         finally:
             if server.engine_death:  # it outranks a SIGTERM that came first
                 raise server.engine_death
-        driver.check_health()
+        engine.check_health()
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is reported at once."""
+    """Bind the port before the model loads, so that a port in use is reported at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    with _claiming(listener, host, port):
+    with _explaining_port_errors(listener, host, port):
         listener.bind((host, port))
     return listener
 
 
 @contextmanager
-def _claiming(listener: socket.socket, host: str, port: int) -> Iterator[None]:
+def _explaining_port_errors(listener: socket.socket, host: str, port: int) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -103,17 +104,18 @@ def _claiming(listener: socket.socket, host: str, port: int) -> Iterator[None]:
 async def _run(
     server: _Server,
     listener: socket.socket,
-    driver: AsyncEngine,
-    metrics: Metrics | None,
+    engine: AsyncEngine,
+    metrics: PrometheusMetrics | None,
     drain_seconds: float,
 ) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     host, port = listener.getsockname()[:2]
-    with _claiming(listener, host, port):  # two servers that load at once can both have bound it
+    # Two servers that load at once can both have bound the port.
+    with _explaining_port_errors(listener, host, port):
         listener.listen(server.config.backlog)
     logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-    driver.listen()  # an idle engine may lose a rank too
-    tasks = [asyncio.create_task(_supervise(server, driver, drain_seconds))]
+    engine.listen()  # an idle engine may lose a rank too
+    tasks = [asyncio.create_task(_supervise(server, engine, drain_seconds))]
     if metrics:
         tasks.append(asyncio.create_task(_log_status(metrics)))
     try:
@@ -123,27 +125,27 @@ async def _run(
             task.cancel()
 
 
-async def _supervise(server: _Server, driver: AsyncEngine, drain_seconds: float) -> None:
+async def _supervise(server: _Server, engine: AsyncEngine, drain_seconds: float) -> None:
     """End the server if the engine dies, or if draining takes too long."""
     deadline = None
     try:
         while not server.hurries and (deadline is None or time.monotonic() < deadline):
             await asyncio.sleep(_WATCH_SECONDS)
-            driver.check_health()
+            engine.check_health()
             if server.should_exit and deadline is None:
-                logger.info("Finishing %d open sequence(s) before stopping.", driver.open_sequences)
+                logger.info("Finishing %d open sequence(s) before stopping.", engine.open_sequences)
                 deadline = time.monotonic() + drain_seconds
-        driver.fail("The server was stopped before the request finished.")
+        engine.fail("The server was stopped before the request finished.")
     except EngineDeadError as error:
         server.engine_death = error
-        driver.fail(str(error))
+        engine.fail(str(error))
     server.should_exit = True
-    await asyncio.sleep(_LAST_WORDS_SECONDS)
+    await asyncio.sleep(_GRACE_SECONDS)
     for connection in list(server.server_state.connections):
         connection.transport.abort()
 
 
-async def _log_status(metrics: Metrics) -> None:
+async def _log_status(metrics: PrometheusMetrics) -> None:
     while True:
         await asyncio.sleep(_STATUS_SECONDS)
         if line := metrics.status_line():

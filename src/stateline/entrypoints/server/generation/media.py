@@ -7,20 +7,22 @@ from pathlib import Path
 import aiohttp
 from yarl import URL
 
-from stateline.entrypoints.server import limits
-from stateline.entrypoints.server.bodies import Object
+from stateline.entrypoints.server import request_limits as limits
+from stateline.entrypoints.server.json_input import JsonObject
 from stateline.errors import InvalidArgumentError
 
 _REDIRECT_STATUSES = (301, 302, 303, 307, 308)
 
 
-class Media:
+class MediaConnector:
+    """Fetches images from the allowed hosts, and reads them from the allowed folder."""
+
     def __init__(self, hosts: list[str], folder: str | None, max_images: int) -> None:
         self._hosts = {host.lower() for host in hosts}
         self._folder = Path(folder).resolve() if folder else None
         self._max_images = max_images
 
-    async def load_into(self, messages: list[Object]) -> None:
+    async def load_into(self, messages: list[JsonObject]) -> None:
         """Put each image's bytes in place of its URL. Data URLs are left to the frontend."""
         linked = [
             (part, url)

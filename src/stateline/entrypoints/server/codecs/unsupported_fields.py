@@ -1,13 +1,13 @@
-"""The fields of OpenAI's and vLLM's requests that `bodies` doesn't read.
+"""The fields of OpenAI's and vLLM's requests that would change an answer, and aren't obeyed.
 
-Each is refused by name, or can't change an answer. Fields that neither API has are ignored.
+Each is refused by name. Labels, hints and fields that neither API has are ignored.
 """
 
 from collections.abc import Mapping
 
 from stateline.config import checks
 from stateline.config.checks import Fixed
-from stateline.entrypoints.server.refusals import FieldError
+from stateline.entrypoints.server.http_errors import FieldError
 from stateline.errors import InvalidArgumentError
 
 _USE_STRUCTURED_OUTPUTS = Fixed((), "structured_outputs has taken its place")
@@ -49,34 +49,6 @@ REFUSED = {
     "vllm_xargs": Fixed(({},), "there are no sampling plug-ins"),
     "watermarking": Fixed((False,), "output has no watermark"),
     "web_search_options": Fixed((), "the server runs no tools of its own"),
-}
-
-# Accepted with any value. Nothing reads this but the test that every field has been considered.
-WITHOUT_EFFECT = {
-    # Labels and bookkeeping.
-    "metadata",
-    "response_format.json_schema.description",
-    "response_format.json_schema.name",
-    "safety_identifier",
-    "session_id",
-    "store",
-    "user",
-    # Hints about speed, caching and transport.
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "service_tier",
-    "stream_interval",
-    "stream_options.include_obfuscation",
-    # Read only by vLLM's beam search, and by its /render routes.
-    "length_penalty",
-    "mm_payload",
-    "return_mm_kwargs",
-    "return_token_offsets",
-    # A schema is always enforced, and text is always spaced as the tokenizer decodes it.
-    "response_format.json_schema.strict",
-    "spaces_between_special_tokens",
 }
 
 

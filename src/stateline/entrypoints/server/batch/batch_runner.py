@@ -1,4 +1,4 @@
-"""One run of a batch: decides which stored answers still hold, and answers the other lines."""
+"""Runs a batch: decides which stored answers still hold, and answers the other lines."""
 
 import asyncio
 import reprlib
@@ -12,30 +12,35 @@ from stateline.config.arguments import Settings
 from stateline.console import logger, progress
 from stateline.entrypoints.async_engine import AsyncEngine
 from stateline.entrypoints.server.batch.fingerprint import Fingerprinter
-from stateline.entrypoints.server.batch.input_file import InputFile, Line
+from stateline.entrypoints.server.batch.input_file import InputFile, InputLine
+from stateline.entrypoints.server.batch.result_rows import StoredAnswer, answer_row, error_row
 from stateline.entrypoints.server.batch.results_file import ResultsFile
-from stateline.entrypoints.server.batch.rows import StoredAnswer, answer_row, error_row
-from stateline.entrypoints.server.bodies import Object
-from stateline.entrypoints.server.options import Options
-from stateline.entrypoints.server.service import Service
+from stateline.entrypoints.server.codecs import CODECS
+from stateline.entrypoints.server.generation.service import GenerationService
+from stateline.entrypoints.server.json_input import JsonObject
+from stateline.entrypoints.server.server_args import ServerArgs
 from stateline.errors import EngineDeadError, GenerationError, InvalidArgumentError, StatelineError
+
+_URLS = ("/v1/chat/completions", "/v1/completions")  # those that `Fingerprinter` understands
 
 
 def run_batch(
-    settings: Settings, options: Options, source: Path, target: Path, *, replace_stale: bool = False
+    settings: Settings, args: ServerArgs, source: Path, target: Path, *, replace_stale: bool = False
 ) -> None:
     if target.is_file() and target.samefile(source):
         raise InvalidArgumentError("The output is the input. Name another file with -o.")
     with InputFile.open(source) as requests, ResultsFile.open(target) as results:
-        fingerprinter = Fingerprinter(settings, options)
+        fingerprinter = Fingerprinter(settings, args)
         stale = _find_stale(requests, results, fingerprinter)
         if stale and not replace_stale:
             raise _stale_error(target, stale)
         kept = [answer for answer in results.answers if answer not in stale]
-        with closing(AsyncEngine(settings)) as driver:
-            service = Service(driver, options, settings.engine.model)
+        with closing(AsyncEngine(settings)) as engine:
+            service = GenerationService(engine, args, settings.engine.model)
             results.keep_only(kept)  # only now, so that a model that can't load costs no row
-            batch = _Batch(service, fingerprinter, results, {answer.custom_id for answer in kept})
+            batch = _BatchRunner(
+                service, fingerprinter, results, {answer.custom_id for answer in kept}
+            )
             with progress("Answering", len(requests)) as advance:
                 asyncio.run(batch.run(iter(requests), advance))
     requests.check_unchanged()
@@ -77,12 +82,12 @@ def _stale_error(target: Path, stale: dict[StoredAnswer, list[str]]) -> InvalidA
     )
 
 
-class _Batch:
+class _BatchRunner:
     """Gives each line that has no answer yet one row, which holds its answer or its error."""
 
     def __init__(
         self,
-        service: Service,
+        service: GenerationService,
         fingerprinter: Fingerprinter,
         results: ResultsFile,
         answered: set[str],
@@ -90,10 +95,9 @@ class _Batch:
         self.skipped = self.failed = 0
         self._service, self._fingerprinter = service, fingerprinter
         self._results, self._answered = results, answered
-        self._routes = {"/v1/chat/completions": service.chat, "/v1/completions": service.complete}
         self._first_lines: dict[str, int] = {}
 
-    async def run(self, lines: Iterator[Line], advance: Callable[[int], None]) -> None:
+    async def run(self, lines: Iterator[InputLine], advance: Callable[[int], None]) -> None:
         async def work() -> None:
             for line in lines:
                 if row := await self._row_for(line):
@@ -101,9 +105,9 @@ class _Batch:
                 advance(1)
 
         # Enough to keep the engine full, with no more of the file than that in memory.
-        await asyncio.gather(*(work() for _ in range(2 * self._service.driver.facts.max_num_seqs)))
+        await asyncio.gather(*(work() for _ in range(2 * self._service.engine.facts.max_num_seqs)))
 
-    async def _row_for(self, line: Line) -> bytes | None:
+    async def _row_for(self, line: InputLine) -> bytes | None:
         custom_id = None
         try:
             custom_id, request = line.parse()
@@ -126,11 +130,12 @@ class _Batch:
         self.failed += 1
         return error_row(custom_id, line.number, failure)
 
-    async def _generate(self, request: Object) -> Object:
+    async def _generate(self, request: JsonObject) -> JsonObject:
         checks.one_of("method", request.get("method", "POST"), ["POST"])
-        prepare = self._routes[checks.one_of("url", request.get("url"), self._routes)]
+        codec_type = CODECS[checks.one_of("url", request.get("url"), _URLS)]
         if not isinstance(fields := request.get("body"), dict):
             raise checks.invalid("body", "an object", fields)
-        reply = await prepare(fields)
-        with self._service.driver.running(reply.jobs) as run:
-            return await reply.whole(run)
+        codec = await codec_type.prepare(self._service, fields)
+        with self._service.engine.running(codec.generation.requests) as stream:
+            reply = codec.reply(await codec.generation.take_all(stream))
+        return reply | {"choices": await asyncio.to_thread(list, reply["choices"])}

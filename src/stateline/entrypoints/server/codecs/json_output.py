@@ -8,10 +8,8 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 
 from msgspec.json import encode
 
-END_OF_STREAM = b"data: [DONE]\n\n"
-
 _LIST_SLICE = 512  # even of log-probabilities, this many are encoded in milliseconds
-_BLOCK_BYTES = 2**20
+_BATCH_BYTES = 2**20
 # JSON may hold these as they are, but the line readers of requests and httpx split at them.
 _LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\x85\u2028\u2029"]
 
@@ -49,22 +47,22 @@ def json_pieces(value: object) -> Iterator[bytes]:
         yield encode(value)
 
 
-async def blocks(pieces: Iterator[bytes]) -> AsyncIterator[tuple[bytes, bool]]:
-    """Join pieces in a thread, no faster than they are taken. Say with each if more may follow."""
+async def batched(pieces: Iterator[bytes]) -> AsyncIterator[tuple[bytes, bool]]:
+    """Join pieces in a thread, no faster than they are sent. Yield whether more may follow too."""
     more = True
     while more:
-        block = await asyncio.to_thread(_next_block, pieces)
-        more = len(block) >= _BLOCK_BYTES
-        yield block, more
+        batch = await asyncio.to_thread(_next_batch, pieces)
+        more = len(batch) >= _BATCH_BYTES
+        yield batch, more
 
 
-def _next_block(pieces: Iterable[bytes]) -> bytes:
-    block = bytearray()
+def _next_batch(pieces: Iterable[bytes]) -> bytes:
+    batch = bytearray()
     for piece in pieces:
-        block += piece
-        if len(block) >= _BLOCK_BYTES:
+        batch += piece
+        if len(batch) >= _BATCH_BYTES:
             break
-    return bytes(block)
+    return bytes(batch)
 
 
 def _on_one_line(data: bytes) -> bytes:

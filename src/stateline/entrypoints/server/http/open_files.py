@@ -1,4 +1,4 @@
-"""Each connection is an open file, and many systems start a process with room for only 1,024."""
+"""Raises the limit on open files. Each connection is one, and many systems allow only 1,024."""
 
 import resource
 from contextlib import suppress

@@ -1,0 +1,43 @@
+"""The request that every API is translated into."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from stateline.config.structured_outputs import StructuredOutputsParams
+from stateline.entrypoints.server.json_input import JsonObject
+
+
+@dataclass(kw_only=True)
+class ChatPrompt:
+    """A conversation, with its messages and tools in the form that chat templates take."""
+
+    messages: list[JsonObject]
+    tools: list[JsonObject] = field(default_factory=list)
+    tool_choice: str | JsonObject = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: JsonObject = field(default_factory=dict)
+    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
+    continue_final_message: bool = False
+
+
+@dataclass(kw_only=True)
+class GenerationRequest:
+    """What to generate. A codec has checked the types, and the service checks the values."""
+
+    prompt: ChatPrompt | list[str | list[int]]  # a chat, or a batch of texts or token ids
+    model: str | None = None
+    n: int = 1
+    max_tokens: int | None = None  # 0 only scores an echoed prompt
+    logprobs: bool = False
+    top_logprobs: int = 0
+    sampling: dict[str, Any] = field(default_factory=dict)  # other arguments of `SamplingParams`
+    # Called once the prompt is rendered, so that a fault in the prompt is reported first.
+    structured_outputs: Callable[[], StructuredOutputsParams | None] = lambda: None
+    add_special_tokens: bool = False
+    truncate_prompt_tokens: int | None = None  # -1 keeps as many as leave room for the output
+    truncation_side: Literal["left", "right"] = "left"
+    cache_salt: str | None = None
+    echo: bool = False  # the output follows the prompt's text, and its logprobs the prompt's
+    returns_prompt: bool = False  # in any form, which makes each choice's first delta large

@@ -1,0 +1,1 @@
+"""HTTP plumbing: connections, authentication, uploads, routes, and the server's lifetime."""

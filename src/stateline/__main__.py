@@ -1,3 +1,5 @@
+"""`python -m stateline`."""
+
 from stateline.cli import main
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Everything that isn't a result goes to stderr through here: the log and progress bars."""
+"""The log and progress bars, which go to stderr, and the console for commands' results."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -17,11 +17,12 @@ from rich.progress import (
 
 # Messages quote prompts and paths, so brackets and colons in them are never read as markup.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 logger = logging.getLogger("stateline")
 
 
 class _DefaultHandler(logging.Handler):
-    """Prints above any progress bar. It gives way once the program sets up logging itself."""
+    """Prints log lines above any progress bar, until the program sets up logging itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if logger.propagate and logging.getLogger().handlers:

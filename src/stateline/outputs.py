@@ -31,7 +31,7 @@ class CompletionOutput:
 
 @dataclass
 class RequestMetrics:
-    """Moments are in seconds since the epoch, as `time.time()` gives them."""
+    """When a request reached each stage, in seconds since the epoch."""
 
     arrival_time: float
     first_scheduled_time: float | None = None
@@ -48,7 +48,7 @@ class RequestOutput:
     request_id: str
     prompt: str | None  # None for a prompt given as token ids
     prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None  # the first token has no score
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # None for the first token
     outputs: list[CompletionOutput]
     metrics: RequestMetrics
     finished: bool = False
@@ -60,6 +60,8 @@ class RequestOutput:
 
 @dataclass(frozen=True)
 class Metric:
+    """One reading from `LLM.get_metrics`."""
+
     name: str
     value: float
     labels: dict[str, str]

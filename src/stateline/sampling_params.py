@@ -29,7 +29,10 @@ _FIXED = {
 
 @dataclass(init=False)
 class SamplingParams:
-    """Values are checked here, and again when they are used, so attributes may be changed."""
+    """A request's settings for sampling, stopping and logprobs.
+
+    Values are validated here and again when a request is made, so attributes may be changed.
+    """
 
     n: int
     temperature: float  # 0: greedy
@@ -138,7 +141,7 @@ class SamplingParams:
 
     @property
     def is_constrained(self) -> bool:
-        """Whether the tokens that may come next depend on those before."""
+        """Whether sampling needs a bitmask, for a grammar or a thinking budget."""
         return self.structured_outputs is not None or self.thinking_token_budget is not None
 
     def clone(self) -> "SamplingParams":
@@ -150,7 +153,7 @@ def _stop_strings(stop: object) -> list[str]:
     if stop is None:
         return []
     strings = [stop] if isinstance(stop, str) else checks.items("stop", stop, "a string or a list")
-    return [checks.unicode_text("Each of stop", string) for string in strings]
+    return [checks.valid_unicode("Each of stop", checks.text("Each of stop", it)) for it in strings]
 
 
 def _token_ids(name: str, token_ids: object) -> list[int]:
@@ -167,9 +170,8 @@ def _logit_bias(biases: object) -> dict[int, float] | None:
         raise checks.invalid("logit_bias", "a dict from token id to bias", biases)
     checked = {}
     for key, bias in biases.items():
-        key = (
-            int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
-        )  # as JSON has it
+        if isinstance(key, str) and key.isdecimal() and len(key) < 20:  # JSON's keys are strings
+            key = int(key)
         token_id = checks.integer("Each key of logit_bias", key, 0)
         checked[token_id] = checks.number(f"logit_bias[{token_id}]", bias, -100, 100)
     return checked or None

@@ -9,7 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from transformers import AutoTokenizer
 
-from stateline.grammar.lark import definition
+from stateline.grammar.lark import grammar_definition
 from stateline.parsers import TAGS
 from tests.frontend.tiny_tokenizers import EOS, write_byte_tokenizer
 
@@ -30,7 +30,7 @@ def byte_tokenizer(special):
 class Follower:
     def __init__(self, form, special=False):
         self.tokenizer, ids = byte_tokenizer(special)
-        self.matcher = LLMatcher(self.tokenizer, definition(form, ids.get), log_level=0)
+        self.matcher = LLMatcher(self.tokenizer, grammar_definition(form, ids.get), log_level=0)
         assert not self.matcher.is_error(), self.matcher.get_error()
 
     def accepts(self, text):

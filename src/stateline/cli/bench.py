@@ -4,11 +4,11 @@ import json
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.table import Column, Table
 
 from stateline.cli.flags import Flags, Model, with_shared_flags
 from stateline.config import checks
+from stateline.console import stdout
 from stateline.tools.bench.suite import run_suite
 from stateline.tools.bench.workloads import DEFAULT_WORKLOADS, FIGURES
 
@@ -47,14 +47,13 @@ def _print_table(report: dict[str, Any]) -> None:
         figure = result["figure"]
         table.add_row(name, f"{result[figure]:,.2f}", f"{result['limit']:,.2f}", FIGURES[figure])
 
-    out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    out.print(f"{report['model']} in {facts['dtype']} on {facts['device_name']}")
-    out.print(
+    stdout.print(f"{report['model']} in {facts['dtype']} on {facts['device_name']}")
+    stdout.print(
         f"The device moves {speeds['bytes_per_s'] / 1e9:,.0f} GB/s "
         f"and multiplies at {speeds['flop_per_s'] / 1e12:,.2f} TFLOP/s."
     )
-    out.print(
+    stdout.print(
         f"Start-up took {report['startup_s']['total']:.1f} s, "
         f"and {facts['max_num_seqs']} sequences run at once."
     )
-    out.print(table)
+    stdout.print(table)

@@ -5,11 +5,11 @@ import math
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.table import Column, Table
 
 from stateline.cli.flags import APP_SETTINGS
 from stateline.config import checks
+from stateline.console import stdout
 from stateline.errors import StatelineError
 from stateline.tools.bench.workloads import Lengths
 
@@ -59,10 +59,9 @@ def _print_table(report: dict[str, Any]) -> None:
     table = Table("ms", *(Column(name, justify="right") for name in latencies["ttft_ms"]))
     for name, spread in latencies.items():
         table.add_row(_LATENCIES[name], *(f"{value:,.1f}" for value in spread.values()))
-    out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    out.print(
+    stdout.print(
         f"{report['completed']} requests in {report['seconds']:.1f} s: "
         f"{report['requests_s']:,.2f} requests/s, {report['input_tok_s']:,.0f} input tokens/s, "
         f"{report['output_tok_s']:,.0f} output tokens/s"
     )
-    out.print(table)
+    stdout.print(table)

@@ -34,7 +34,7 @@ _SHORT_NAMES = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp
 
 
 def _json_or_text(value: str) -> object:
-    """Leaves it to the argument's own check to say what is wrong with a value."""
+    """Parse JSON, or return the text, so that the argument's own check reports the mistake."""
     with suppress(json.JSONDecodeError):
         return json.loads(value)
     return value
@@ -94,7 +94,7 @@ _GROUPS = {"sampling": _SAMPLING, "service": _SERVICE, "engine": _ENGINE}
 
 
 def repeat_list_flags(arguments: list[str], flags: Collection[str]) -> list[str]:
-    """vLLM takes `--flag a b`, and typer only `--flag a --flag b`."""
+    """Rewrite vLLM's `--flag a b` as `--flag a --flag b`, which is all that typer takes."""
     spelt_out: list[str] = []
     flag = None
     for argument in arguments:

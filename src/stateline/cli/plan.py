@@ -4,12 +4,12 @@ import json
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.table import Column, Table
 
 from stateline.cli.flags import Flags, Model, with_shared_flags
 from stateline.config import checks
 from stateline.config.arguments import check_arguments
+from stateline.console import stdout
 
 _FIGURES = [
     ("Weights", "weights_gib_per_gpu", "GiB"),
@@ -45,13 +45,12 @@ def plan(
     if as_json:
         print(json.dumps(report, indent=1))
         return
-    out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    _print_memory(out, report)
-    (_print_sequences if report["fits"] else _print_alternatives)(out, report)
+    _print_memory(report)
+    (_print_sequences if report["fits"] else _print_alternatives)(report)
 
 
-def _print_memory(out: Console, report: dict[str, Any]) -> None:
-    out.print(
+def _print_memory(report: dict[str, Any]) -> None:
+    stdout.print(
         f"{report['architecture']} in {report['dtype']} on {_gpus(report)} of "
         f"{report['gpu_memory_gib']:.4g} GiB, with {report['usable_gib_per_gpu']:.2f} GiB usable"
     )
@@ -60,41 +59,41 @@ def _print_memory(out: Console, report: dict[str, Any]) -> None:
     for label, key, unit in _FIGURES:
         if report[key] or key in _ALWAYS_SHOWN:
             table.add_row(label, f"{report[key]:,.2f} {unit}")
-    out.print(table)
+    stdout.print(table)
     if staged:
         weights = ", ".join(f"{stage['weights_gib_per_gpu']:,.2f}" for stage in report["stages"])
-        out.print(f"Weights on each GPU, by stage: {weights} GiB")
+        stdout.print(f"Weights on each GPU, by stage: {weights} GiB")
 
 
-def _print_sequences(out: Console, report: dict[str, Any]) -> None:
+def _print_sequences(report: dict[str, Any]) -> None:
     table = Table(*(Column(name, justify="right") for name in ("Tokens", "Sequences that fit")))
     for row in report["sequences"]:
         table.add_row(f"{row['length']:,}" if row["length"] else "any", f"{row['count']:,}")
-    out.print(table)
-    out.print(f"It fits, and up to {report['max_num_seqs']:,} sequences run at once.")
+    stdout.print(table)
+    stdout.print(f"It fits, and up to {report['max_num_seqs']:,} sequences run at once.")
     if report["max_model_len"] != report["max_model_len_wanted"]:
-        out.print(
+        stdout.print(
             f"But max_model_len is cut from the config's {report['max_model_len_wanted']:,} to "
             f"{report['max_model_len']:,}. Give --max-model-len for set-ups that hold more."
         )
 
 
-def _print_alternatives(out: Console, report: dict[str, Any]) -> None:
-    out.print(f"It doesn't fit. {report['problem']}")
+def _print_alternatives(report: dict[str, Any]) -> None:
+    stdout.print(f"It doesn't fit. {report['problem']}")
     if not report["alternatives"]:
-        out.print(
+        stdout.print(
             "No split, FP8 or offload makes it fit. Lower --max-num-batched-tokens or "
             "--max-num-seqs, leave out --kv-cache-memory-bytes, or choose larger GPUs."
         )
         return
-    out.print("The smallest set-ups that do:")
+    stdout.print("The smallest set-ups that do:")
     for other in report["alternatives"]:
         flags = [
             f"--{name.replace('_', '-')} {str(value).removesuffix('.0')}"
             for name, value in other["arguments"].items()
         ]
-        out.print(f"  {_gpus(other)}: {' '.join(flags) or 'no split, FP8 or offload'}")
-        out.print(
+        stdout.print(f"  {_gpus(other)}: {' '.join(flags) or 'no split, FP8 or offload'}")
+        stdout.print(
             f"    {other['weights_gib_per_gpu']:,.2f} GiB of weights on each, and room for "
             f"{other['count']:,} x {other['length']:,} tokens",
             style="dim",

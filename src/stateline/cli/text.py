@@ -113,7 +113,10 @@ def _fit(
 def _start(
     model: str, engine: Flags, sampling: Flags, max_tokens: int
 ) -> tuple["LLMEngine", SamplingParams]:
-    """`max_tokens` applies if neither a flag nor the model's generation config gives a limit."""
+    """Start the engine, and return it with the sampling parameters.
+
+    `max_tokens` applies if neither a flag nor the model's generation config gives a limit.
+    """
     # A mistyped flag is reported before the wait for torch and the weights.
     settings = check_arguments(model, engine)
     replace(SamplingParams(max_tokens=None), **sampling)
@@ -140,6 +143,7 @@ def _read_message() -> str | None:
 
 
 def _stream(llm_engine: "LLMEngine", request: "RequestState") -> None:
+    """Run one request, and print its text as it settles."""
     shown, completion = 0, request.output.outputs[0]
 
     def show_new_text() -> None:

@@ -74,6 +74,7 @@ def verify(
 
 
 def _read_engine_flags(flags: str) -> Flags:
+    """Parse the text of one `--against`."""
     given: Flags = {}
 
     @with_shared_flags

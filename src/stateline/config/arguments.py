@@ -13,6 +13,8 @@ from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
 
 
 class Argument(NamedTuple):
+    """One of `LLM`'s arguments: its validator, and its type and help as a command-line flag."""
+
     check: Callable[[str, Any], Any]
     flag_type: type
     help: str
@@ -20,6 +22,8 @@ class Argument(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
+    """`LLM`'s validated arguments, like vLLM's `EngineArgs`. Only `engine` goes to the workers."""
+
     engine: EngineConfig
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
@@ -90,7 +94,7 @@ def _speculation(name: str, value: object) -> SpeculativeConfig:
 
 
 def _ngram_lengths(given: dict[str, Any]) -> dict[str, Any]:
-    """As in vLLM, each defaults to the other, and both to 5."""
+    """Take the n-gram lengths. As in vLLM, each defaults to the other, and both to 5."""
     shortest = given.pop("prompt_lookup_min", given.get("prompt_lookup_max", 5))
     longest = checks.integer("prompt_lookup_max", given.pop("prompt_lookup_max", shortest), 1, 32)
     shortest = checks.integer("prompt_lookup_min", shortest, 1, longest)
@@ -135,10 +139,12 @@ ARGUMENTS = {
     "gpu_memory_utilization": Argument(_fraction, float, "The share of the GPU's memory to use."),
     "kv_cache_memory_bytes": Argument(_count, int, "The bytes for KV and recurrent state."),
     "enforce_eager": Argument(checks.flag, bool, "Don't use CUDA graphs."),
-    "enable_prefix_caching": Argument(checks.flag, bool, "Reuse what prompts share (the default)."),
+    "enable_prefix_caching": Argument(checks.flag, bool, "Cache prompts' prefixes (the default)."),
     "speculative_config": Argument(_speculation, dict, "Speculative decoding's method and sizes."),
     "tensor_parallel_size": Argument(_count, int, "The devices that share each layer."),
-    "pipeline_parallel_size": Argument(_count, int, "The stages that the layers are dealt to."),
+    "pipeline_parallel_size": Argument(
+        _count, int, "The pipeline stages to split the layers into."
+    ),
     "distributed_executor_backend": Argument(
         _choice("uni", "mp", "ray"), str, "mp on one machine, or ray on several."
     ),

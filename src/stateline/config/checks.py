@@ -1,4 +1,4 @@
-"""Checks of single values from users. Each returns the value as a plain Python type."""
+"""Validators for single values from users. Each returns the value as a plain Python type."""
 
 import math
 import reprlib
@@ -57,14 +57,15 @@ def text(name: str, value: object) -> str:
     return value
 
 
-def unicode_text(name: str, value: object) -> str:
-    """Like `text`, but a lone surrogate is refused too: no UTF-8 can hold one."""
-    checked = text(name, value)
+def valid_unicode(name: str, value: str) -> str:
+    """Refuse a string with a lone surrogate, which UTF-8 can't encode."""
     try:
-        checked.encode()
-    except UnicodeEncodeError:
-        raise invalid(name, "valid Unicode, with no lone surrogate", value) from None
-    return checked
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgumentError(
+            f"{name} isn't valid Unicode at character {error.start}. Pass it as UTF-8."
+        ) from None
+    return value
 
 
 def one_of(name: str, value: object, choices: Collection[Choice]) -> Choice:
@@ -81,7 +82,7 @@ def items(name: str, value: object, expected: str) -> list[Any]:
 
 
 class Fixed(NamedTuple):
-    """One of vLLM's arguments, for which Stateline has only one behaviour."""
+    """One of vLLM's arguments that Stateline accepts only with certain values."""
 
     accepted: tuple[object, ...]  # the values that ask for that behaviour
     reason: str
@@ -90,7 +91,10 @@ class Fixed(NamedTuple):
 def other_arguments(
     owner: str, given: Mapping[str, object], fixed: Mapping[str, Fixed], known: Iterable[str] = ()
 ) -> None:
-    """Refuse each of `given` unless it asks for what already happens."""
+    """Refuse each argument in `given`, unless it is `fixed` and has an accepted value.
+
+    An unknown name gets a suggestion from among those that are `known`.
+    """
     for name, value in given.items():
         if name not in fixed:
             similar = get_close_matches(str(name), [*known, *fixed], n=1, cutoff=0.75)

@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 DTypeName = Literal["auto", "float32", "float16", "bfloat16"]
 
-CACHE_BYTES = 2 * 2**30  # for prefixes: the least that an arena adds, and on a CPU the most
-MOST_DRAFTS = 8  # with one more, a ring's past would not fit the kernels' 16 entries
+CACHE_BYTES = 2 * 2**30  # an arena's room for cached prefixes: at least this, and on a CPU no more
+MOST_DRAFTS = 8  # with more, a ring's unfolded tokens would overflow the kernels' 16 entries
 
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    """Drafts come from `model`, or without one from the sequence's own earlier n-grams."""
+    """Speculative decoding's settings. Drafts come from `model`, or without one from n-grams."""
 
     drafts: int  # tokens proposed in a step
     model: str | None = None
@@ -23,7 +23,10 @@ class SpeculativeConfig:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """`None` and "auto" leave a choice to the worker, which knows the device and the model."""
+    """What the engine and its workers start from.
+
+    `None` and "auto" leave a choice to the worker, which knows the device and the model.
+    """
 
     model: str
     revision: str | None = None

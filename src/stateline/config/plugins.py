@@ -1,4 +1,4 @@
-"""Models from outside the package. They are kept by name, and imported only when one is loaded."""
+"""The registry of out-of-tree models. Each is imported only when it is loaded."""
 
 import re
 from importlib.metadata import entry_points

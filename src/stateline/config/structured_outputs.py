@@ -1,4 +1,4 @@
-"""The form that a request's output must have. Names are vLLM's."""
+"""`StructuredOutputsParams`: the schema, regex, choices or grammar that an output must fit."""
 
 import json as jsonlib
 from collections.abc import Iterable, Mapping
@@ -28,7 +28,10 @@ _FIXED = {
 
 @dataclass(frozen=True, init=False)
 class StructuredOutputsParams:
-    """Takes one of `json`, `regex`, `choice`, `grammar` and `json_object`. It can't be changed."""
+    """Constrains an output by one of `json`, `regex`, `choice`, `grammar` and `json_object`.
+
+    It is immutable and hashable, since it is the key of the cache of compiled grammars.
+    """
 
     json: str | None  # a schema, kept as text
     regex: str | None
@@ -83,13 +86,7 @@ def _bounded_text(name: str, value: object) -> str:
         raise InvalidArgumentError(
             f"{name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it."
         )
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidArgumentError(
-            f"{name} isn't valid Unicode at character {error.start}. Pass it as UTF-8."
-        ) from None
-    return text
+    return checks.valid_unicode(name, text)
 
 
 def _texts(name: str, given: object, fewest: int, most: int) -> tuple[str, ...]:
@@ -123,7 +120,7 @@ def _parse_schema(text: str) -> object:
 
 
 def _check_levels(schema: dict[str, Any]) -> None:
-    """Walk it level by level, so that no nesting can overflow the stack."""
+    """Check a schema's depth and references, level by level so that the stack can't overflow."""
     level: list[Any] = [schema]
     for _ in range(MAX_SCHEMA_NESTING):
         below = {}  # by identity, since a Python dict may hold one part many times, or itself

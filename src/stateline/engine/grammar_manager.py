@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from stateline.grammar.backend import GrammarBackend
     from stateline.grammar.compiler import Compilation
-    from stateline.grammar.masks import Constraint
+    from stateline.grammar.constraint import Constraint
 
 # A client sends the same schema again and again.
 CACHED_GRAMMARS, CACHED_BYTES = 32, 64 * 2**20
@@ -108,7 +108,7 @@ class GrammarManager:
     ) -> GrammarBitmask:
         constraints = [self.constraints[sequence.id] for sequence in sequences]
         ahead = [drafts.get(sequence.row, []) for sequence in sequences]
-        bits = self.backend.masker.masks_along(constraints, ahead, query_len)
+        bits = self.backend.bitmasks(constraints, ahead, query_len)
         firsts = {sequence.row: index * query_len for index, sequence in enumerate(sequences)}
         return GrammarBitmask(firsts, bits.reshape(-1, bits.shape[2]))
 

@@ -22,8 +22,10 @@ from stateline.sampling_params import SamplingParams
 
 
 class AsyncLLM:
-    """A model loaded in a process of its own. It takes `LLM`'s arguments, and blocks until the
-    model is ready. Requests from the tasks of one event loop run together."""
+    """Loads a model in a process of its own, and streams outputs to one event loop's tasks.
+
+    It takes `LLM`'s arguments, and blocks until the model is ready.
+    """
 
     def __init__(
         self,
@@ -55,12 +57,12 @@ class AsyncLLM:
             request = await asyncio.to_thread(self._prepare, prompt, sampling_params)
             request.output.request_id = name
             if aborted_early.is_set():
-                yield _snapshot(request)
+                yield _copy_output(request)
                 return
-            with self._engine.running([request]) as run:
-                self._aborts[name] = partial(self._engine.abort, run)
-                async for _ in run:
-                    yield _snapshot(request)
+            with self._engine.running([request]) as stream:
+                self._aborts[name] = partial(self._engine.abort, stream)
+                async for _ in stream:
+                    yield _copy_output(request)
         finally:
             del self._aborts[name]
 
@@ -97,13 +99,12 @@ class AsyncLLM:
         self.shutdown()
 
     def _prepare(self, prompt: PromptArgument, params: SamplingParams | None) -> RequestState:
-        return self._engine.inputs.process(
-            tokenize_prompts([prompt], self._engine.tokenizer), params
-        )[0]
+        prompts = tokenize_prompts([prompt], self._engine.tokenizer)
+        return self._engine.inputs.process(prompts, params)[0]
 
 
-def _snapshot(request: RequestState) -> RequestOutput:
-    """A copy that later updates leave alone."""
+def _copy_output(request: RequestState) -> RequestOutput:
+    """Return a copy of the output so far, since the original goes on growing."""
     output = request.output
     choices = [
         replace(

@@ -30,10 +30,11 @@ _FIXED_IN_CHAT = _FIXED_IN_GENERATE | {
 
 
 class LLM:
-    """A loaded model. Threads may share one: their calls run one after another.
+    """Loads a model in this process, and generates for batches of prompts.
 
     `model` is a hub name or a folder. The other arguments are vLLM's, and are listed in
-    docs/api.md. One that Stateline can't honour is refused, never ignored.
+    docs/api.md. One that Stateline can't honour is refused, never ignored. Threads may share an
+    `LLM`: their calls run one after another.
     """
 
     def __init__(
@@ -72,9 +73,8 @@ class LLM:
         checks.other_arguments(
             "generate", others, _FIXED_IN_GENERATE, ["sampling_params", "use_tqdm"]
         )
-        return self._run(
-            tokenize_prompts(prompts, self._engine.tokenizer), sampling_params, use_tqdm
-        )
+        tokenized = tokenize_prompts(prompts, self._engine.tokenizer)
+        return self._generate(tokenized, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -100,7 +100,7 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
-        return self._run(prompts, sampling_params, use_tqdm)
+        return self._generate(prompts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """Return the model's transformers tokenizer."""
@@ -119,7 +119,10 @@ class LLM:
         self._engine.reset_prefix_cache()
         return True
 
-    def _run(self, prompts: list[Prompt], params: object, use_tqdm: bool) -> list[RequestOutput]:
+    def _generate(
+        self, prompts: list[Prompt], params: object, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        """Check the prompts and make requests of them, then step the engine until all finish."""
         enabled = checks.flag("use_tqdm", use_tqdm) and bool(prompts)
         requests = self._engine.inputs.process(prompts, params)
         with progress("Generating", len(requests), enabled=enabled) as advance:

@@ -1,4 +1,4 @@
-"""Turns a sequence's tokens into text as they arrive, and watches the text for stop strings."""
+"""Incremental detokenisation: turns a sequence's tokens into text as they arrive."""
 
 from tokenizers.decoders import DecodeStream
 
@@ -10,7 +10,10 @@ from stateline.sampling_params import SamplingParams
 
 
 def special_tokens_in_stops(tokenizer: Tokenizer, params: SamplingParams) -> dict[int, str]:
-    """The special tokens that the output's text leaves out, and that a stop string spells."""
+    """Return the skipped special tokens that occur in a stop string, by id.
+
+    They are left out of the output's text, but must still be matched.
+    """
     if not (params.stop and params.skip_special_tokens):
         return {}
     stops = "\0".join(params.stop)
@@ -19,7 +22,10 @@ def special_tokens_in_stops(tokenizer: Tokenizer, params: SamplingParams) -> dic
 
 
 class Detokenizer:
-    """One sequence's text. `stop_tokens` is what `special_tokens_in_stops` returns."""
+    """Builds one sequence's text, and ends it at the first stop string outside its think block.
+
+    `stop_tokens` is what `special_tokens_in_stops` returns.
+    """
 
     def __init__(
         self,
@@ -34,7 +40,7 @@ class Detokenizer:
         self._stop_tokens = stop_tokens
         self._stops = StopStrings(params.stop, params.include_stop_str_in_output)
         self._thinking = prompt.think_block and ThinkTracker(is_open=prompt.think_block == "open")
-        # SentencePiece begins a message with a space that isn't part of it. A grammar's is.
+        # Drop the space with which SentencePiece begins a message, unless a grammar forced it.
         if prompt.opens_message and params.structured_outputs is None:
             self._stream = DecodeStream([], params.skip_special_tokens)
         else:
@@ -47,15 +53,15 @@ class Detokenizer:
         return self._stops.text
 
     def add(self, token_ids: list[int]) -> tuple[int, str] | None:
-        """Append the tokens' text. If a stop string is completed, cut there, and return it with
-        the number of tokens that it took."""
-        in_runs = self._tokenizer.is_byte_level and not (self._params.stop or self._thinking)
+        """Append the tokens' text. If that completes a stop string, return (tokens used,
+        string)."""
+        in_bulk = self._tokenizer.is_byte_level and not (self._params.stop or self._thinking)
         for count, token_id in enumerate(token_ids, start=1):
-            # Runs that all end inside a character would each decode the whole backlog again.
-            if in_runs and not self._pending:
-                self._read(token_ids[count - 1 :])
+            # Go token by token inside a character, or each call would decode the backlog again.
+            if in_bulk and not self._pending:
+                self._decode(token_ids[count - 1 :])
                 break
-            if (stop := self._read([token_id])) is not None:
+            if (stop := self._decode([token_id])) is not None:
                 return count, stop
         return None
 
@@ -70,7 +76,7 @@ class Detokenizer:
             return ""  # this may yet turn out to be the answer, which hasn't been searched
         return self._stops.settled_text()
 
-    def _read(self, token_ids: list[int]) -> str | None:
+    def _decode(self, token_ids: list[int]) -> str | None:
         self._token_count += len(token_ids)
         if hidden := self._stop_tokens.get(token_ids[0]):
             self._stops.append(hidden, hidden=True)
@@ -81,7 +87,7 @@ class Detokenizer:
         except Exception as error:  # tokenizers has no class for it
             if "Invalid prefix" not in str(error):
                 raise
-            # SentencePiece decodes a run of byte tokens as one, so a stray byte spoils characters
+            # SentencePiece decodes adjacent byte tokens as one, so a stray byte spoils characters
             # that the stream has already given. They stay, and a new stream starts after them.
             self._stream = self._tokenizer.decode_stream(
                 skip_special_tokens=self._params.skip_special_tokens

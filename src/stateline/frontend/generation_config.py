@@ -1,4 +1,4 @@
-"""What a model's own files say about sampling and stopping."""
+"""Reads default sampling parameters and EOS tokens from a model's generation_config.json."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -11,7 +11,7 @@ from stateline.frontend.tokenization.tokenizer import Tokenizer
 from stateline.sampling_params import SamplingParams
 
 # Every key of transformers' GenerationConfig that can change an answer is in one of these tables,
-# or is read below or by `SourceReader`. The others set caches, speculation and what is returned.
+# or is read below or in preprocess.py. The others set caches, speculation and what is returned.
 _SAMPLING_KEYS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -26,7 +26,7 @@ _SAMPLING_KEYS = {
     "num_return_sequences": "n",
     "stop_strings": "stop",
 }
-# Rules of search that vLLM passes over too, with the value that turns each off.
+# Decoding options that vLLM ignores too, each with the value that turns it off.
 _NOT_APPLIED: dict[str, object] = {
     "num_beams": 1,  # which stands for length_penalty, early_stopping and the groups of beams
     "penalty_alpha": 0,
@@ -53,7 +53,7 @@ _BAN = -100.0  # the lowest logit_bias
 
 
 def apply_hf_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The config under `hf_overrides`, which change a section's keys one by one."""
+    """Return config.json with `hf_overrides` applied. A nested section is merged key by key."""
     merged = {**config, **overrides}
     for key, section in overrides.items():
         if isinstance(section, Mapping) and isinstance(config.get(key), Mapping):
@@ -67,8 +67,11 @@ def warn_of_unapplied_settings(
     max_model_len: int | None,
     tokenizer: Tokenizer | None,
 ) -> None:
-    """Older checkpoints have their settings in `config`, amid stale defaults that nobody chose.
-    So those are reported, and never obeyed."""
+    """Log one warning that names the generation settings that Stateline doesn't apply.
+
+    Older checkpoints keep such settings in `config`, among stale defaults that nobody chose. So
+    those are reported, and never obeyed.
+    """
     settings = generation_config or config
     unapplied = [key for key, off in _NOT_APPLIED.items() if settings.get(key) not in (None, off)]
     if not generation_config:
@@ -104,7 +107,7 @@ def default_sampling_params(
 
 
 def over_defaults(defaults: SamplingParams, **given: Any) -> SamplingParams:
-    """Return a request's settings over the model's. A default gives way to what was asked for."""
+    """Return the model's default sampling parameters, overridden by those that were `given`."""
     if (max_tokens := given.get("max_tokens")) is not None:
         given.setdefault("min_tokens", min(defaults.min_tokens, max_tokens))
     given["stop"] = given.get("stop") or defaults.stop  # some clients send "" or [] for none
@@ -121,16 +124,15 @@ def _read_sampling_params(
     values = {
         name: settings[key] for key, name in _SAMPLING_KEYS.items() if settings.get(key) is not None
     }
-    if settings.get("do_sample") is not None and not checks.flag(
-        "do_sample", settings["do_sample"]
-    ):
+    do_sample = settings.get("do_sample")
+    if do_sample is not None and not checks.flag("do_sample", do_sample):
         values["temperature"] = 0.0
     if settings.get("num_beams") not in (None, 1):
         values.pop("n", None)  # it counts beams
     if tokenizer is None:
         values.pop("stop", None)
     min_tokens = checks.integer("min_new_tokens", values.pop("min_tokens", 0), 0)
-    # An id beyond the vocabulary is never written anyway.
+    # An id beyond the vocabulary is never sampled anyway.
     values["logit_bias"] = {
         token_ids[0]: bias
         for key in _BIAS_KEYS

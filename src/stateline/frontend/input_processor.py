@@ -24,7 +24,10 @@ _UNSTREAMED_OUTPUT_INTERVAL = 16
 
 
 class InputProcessor:
-    """Takes tokenised prompts, from `read_prompts` or `render_conversations`."""
+    """Turns prompts from `tokenize_prompts` or `render_conversations` into requests.
+
+    All validation happens here, so the engine can trust what it is sent.
+    """
 
     def __init__(
         self,
@@ -46,13 +49,13 @@ class InputProcessor:
         self._next_sequence_id = 0
 
     def default_params(self) -> SamplingParams:
-        """Return the publisher's sampling parameters."""
+        """Return the sampling parameters of the model's generation config."""
         return default_sampling_params(
             self.generation_config, self._facts.vocab_size, self._tokenizer
         )
 
     def process(self, prompts: list[Prompt], params: object) -> list[RequestState]:
-        """Check a whole batch, and read its images. Any thread may call this.
+        """Validate and preprocess a whole batch. Any thread may call this.
 
         Nothing is queued yet, so an error leaves nothing behind.
         """
@@ -75,10 +78,8 @@ class InputProcessor:
         group, engine_requests = self._next_sequence_id, []
         for request in requests:
             prompt, params = request.prompt, request.params
-            first, self._next_sequence_id = (
-                self._next_sequence_id,
-                self._next_sequence_id + params.n,
-            )
+            first = self._next_sequence_id
+            self._next_sequence_id += params.n
             request.sequence_ids = range(first, self._next_sequence_id)
             engine_requests.append(
                 EngineRequest(
@@ -101,5 +102,6 @@ class InputProcessor:
 def eos_token_ids(
     config: EngineConfig, files: ModelFiles, tokenizer: Tokenizer | None, vocab_size: int
 ) -> frozenset[int]:
+    """Return the tokens that end a sequence, from the tokenizer and both of the model's configs."""
     configs = [apply_hf_overrides(files.config, config.hf_overrides), files.generation_config]
     return find_eos_token_ids(configs, tokenizer, vocab_size)

@@ -1,4 +1,4 @@
-"""Limits on a prompt's length: truncating to them, and refusing what passes them."""
+"""Limits on a prompt's length, truncation to them, and the error for exceeding them."""
 
 import sys
 from typing import Literal, NamedTuple
@@ -7,7 +7,7 @@ from stateline.errors import ContextLengthError
 
 
 class InputLimits(NamedTuple):
-    """Bounds the work that one request can cause, whatever the model's context length."""
+    """Bounds the tokenising that one request can cause, whatever the model's context length."""
 
     characters: int = sys.maxsize  # in a prompt's text
     tokens: int = sys.maxsize  # that a prompt's text encodes to
@@ -31,10 +31,10 @@ class Truncation(NamedTuple):
 def too_long(
     context_length: int | None, finding: str, remedy: str = "Shorten it"
 ) -> ContextLengthError:
-    """Word an overflow so that clients recognise it, and can trim their history.
+    """Return the error for a prompt that is too long, worded so that clients recognise it.
 
     LiteLLM looks for "This model's maximum context length is" or "prompt is too long", and
-    LangChain for the latter.
+    LangChain for the latter. They then trim their history.
     """
     opening = "The"
     if context_length is not None:

@@ -1,4 +1,4 @@
-"""Reads the forms that a prompt may take."""
+"""Parses the forms that a prompt may take (text, token ids, a dict), and tokenises them."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from stateline.config import checks
 from stateline.config.structured_outputs import ThinkBlock
 from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
-from stateline.frontend.lengths import Truncation as Truncation
+from stateline.frontend.lengths import Truncation
 from stateline.frontend.tokenization.tokenizer import EncodeOptions, Tokenizer, require_tokenizer
 from stateline.protocol.worker_messages import EncoderInput
 
@@ -14,21 +14,21 @@ PromptArgument = str | Mapping[str, Any]
 
 _FORMS = 'a string, {"prompt": text} or {"prompt_token_ids": ids}'
 _KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "cache_salt")
-_TWO_PART_KEYS = ("encoder_prompt", "decoder_prompt", "cache_salt")
+_ENCODER_DECODER_KEYS = ("encoder_prompt", "decoder_prompt", "cache_salt")
 
 
 class Prompt(NamedTuple):
-    """A prompt as tokens, with all else that the engine needs to know of it."""
+    """A tokenised prompt, with its images and its hints for the prefix cache."""
 
     text: str | None
     token_ids: list[int]
     images: tuple[object, ...] = ()  # as given: they are decoded once they have been counted
     encoder_prompt: "Prompt | None" = None  # if set, the other fields are the decoder's
-    encoder_inputs: tuple[EncoderInput, ...] = ()  # a reader fills these in
-    cache_salt: str | None = None  # only prompts with the same one share anything
-    boundaries: tuple[int, ...] = ()  # positions up to which later prompts will likely agree
-    first_scored: int = 1  # prompt log-probabilities start here, so what is before can be reused
-    opens_message: bool = False  # the output begins a chat message, and continues no text
+    encoder_inputs: tuple[EncoderInput, ...] = ()  # the preprocessor fills these in
+    cache_salt: str | None = None  # only prompts with the same salt share cached prefixes
+    boundaries: tuple[int, ...] = ()  # where later prompts will likely diverge, for state snapshots
+    first_scored: int = 1  # prompt logprobs start here, so what is before can be a cache hit
+    opens_message: bool = False  # the output begins a chat message, rather than continuing text
     think_block: ThinkBlock | None = None  # set if a reasoning parser will read the output
 
 
@@ -39,20 +39,21 @@ def tokenize_prompts(
     add_special_tokens: bool = True,
     truncation: Truncation | None = None,
 ) -> list[Prompt]:
+    """Parse and tokenise one prompt, or a list of them, as `LLM.generate` takes them."""
     if isinstance(prompts, str | Mapping):
         prompts = [prompts]
     listed = checks.items("prompts", prompts, f"{_FORMS}, or a list of them")
     options = EncodeOptions(add_special_tokens, truncation)
-    read, encoded = [], 0
+    parsed, encoded = [], 0
     for index, given in enumerate(listed):
-        prompt = _read_prompt(prompt_name(index, len(listed)), given, tokenizer, options)
-        read.append(prompt._replace(cache_salt=_read_salt(given)))
+        prompt = _parse_prompt(prompt_name(index, len(listed)), given, tokenizer, options)
+        parsed.append(prompt._replace(cache_salt=_parse_salt(given)))
         encoded += 0 if prompt.text is None else len(prompt.token_ids)
         if tokenizer and encoded > (most := tokenizer.limits.batch_tokens):
             raise InvalidArgumentError(
                 f"The prompts' texts have over {most:,} tokens in all. Send fewer at a time."
             )
-    return read
+    return parsed
 
 
 def prompt_name(index: int, count: int) -> str:
@@ -61,6 +62,7 @@ def prompt_name(index: int, count: int) -> str:
 
 
 def truncated(prompt: Prompt, truncation: Truncation | None, tokenizer: Tokenizer | None) -> Prompt:
+    """Return the prompt cut to `truncation`, with its text decoded from the tokens that remain."""
     if truncation is None or len(prompt.token_ids) <= truncation.tokens:
         return prompt
     token_ids, text = truncation.apply(prompt.token_ids), None
@@ -73,29 +75,29 @@ def truncated(prompt: Prompt, truncation: Truncation | None, tokenizer: Tokenize
     )
 
 
-def _read_salt(prompt: object) -> str | None:
+def _parse_salt(prompt: object) -> str | None:
     salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
     return None if salt is None else checks.text("cache_salt", salt)
 
 
-def _read_prompt(
+def _parse_prompt(
     name: str, prompt: object, tokenizer: Tokenizer | None, options: EncodeOptions
 ) -> Prompt:
+    """Parse a plain prompt, or an encoder-decoder's pair of them."""
     if not isinstance(prompt, Mapping) or "encoder_prompt" not in prompt:
-        return _read_part(name, prompt, tokenizer, options)
-    _refuse_other_keys(prompt, _TWO_PART_KEYS)
+        return _parse_plain_prompt(name, prompt, tokenizer, options)
+    _refuse_other_keys(prompt, _ENCODER_DECODER_KEYS)
     options = options._replace(add_special_tokens=True)
-    encoder = _read_part(name, prompt["encoder_prompt"], tokenizer, options)
-    if (begun := prompt.get("decoder_prompt")) is None:
+    encoder = _parse_plain_prompt(name, prompt["encoder_prompt"], tokenizer, options)
+    if (decoder := prompt.get("decoder_prompt")) is None:
         return Prompt(None, [], encoder_prompt=encoder)
     # The tokenizer would end the text with an EOS, and it is to be continued.
     options = EncodeOptions(add_special_tokens=False)
-    return _read_part(f"{name}'s decoder_prompt", begun, tokenizer, options)._replace(
-        encoder_prompt=encoder
-    )
+    parsed = _parse_plain_prompt(f"{name}'s decoder_prompt", decoder, tokenizer, options)
+    return parsed._replace(encoder_prompt=encoder)
 
 
-def _read_part(
+def _parse_plain_prompt(
     name: str, prompt: object, tokenizer: Tokenizer | None, options: EncodeOptions
 ) -> Prompt:
     if isinstance(prompt, str):
@@ -104,12 +106,12 @@ def _read_part(
         raise checks.invalid("A prompt", _FORMS, prompt)
     _refuse_other_keys(prompt, _KEYS)
 
-    images = _read_media(prompt.get("multi_modal_data"))
+    images = _parse_media(prompt.get("multi_modal_data"))
     text = prompt.get("prompt")
     if text is not None and not isinstance(text, str):
         raise checks.invalid("prompt", "a string", text)
     if prompt.get("prompt_token_ids") is not None:
-        token_ids = _read_token_ids(prompt["prompt_token_ids"])
+        token_ids = _parse_token_ids(prompt["prompt_token_ids"])
         return truncated(Prompt(text, token_ids, images), options.truncation, tokenizer)
     if text is None:
         raise checks.invalid("A prompt", _FORMS, prompt)
@@ -128,7 +130,7 @@ def _refuse_other_keys(prompt: Mapping[str, object], known: tuple[str, ...]) -> 
     checks.other_arguments("A prompt", others, {}, known)
 
 
-def _read_media(media: object) -> tuple[object, ...]:
+def _parse_media(media: object) -> tuple[object, ...]:
     if media is None:
         return ()
     if not isinstance(media, Mapping):
@@ -143,7 +145,7 @@ def _read_media(media: object) -> tuple[object, ...]:
     return () if images is None else (images,)
 
 
-def _read_token_ids(given: object) -> list[int]:
+def _parse_token_ids(given: object) -> list[int]:
     token_ids = checks.items("prompt_token_ids", given, "a list of token ids")
     if set(map(type, token_ids)) <= {int}:  # the usual case, without a Python call a token
         return token_ids

@@ -12,7 +12,7 @@ from stateline.sampling_params import SamplingParams
 
 
 class RequestState:
-    """Builds `output` from the engine's outputs, and detokenises them."""
+    """Accumulates the engine's outputs for one request into `output`, detokenising as it goes."""
 
     def __init__(
         self, request_id: str, prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | None
@@ -45,7 +45,10 @@ class RequestState:
         )
 
     def add_output(self, choice: int, new: EngineOutput, now: float) -> bool:
-        """Append to a choice. Return whether a stop string ended it, unknown to the engine."""
+        """Append new tokens to a choice. Return True if a stop string ended it.
+
+        The engine sees no text, so the caller must then abort that sequence.
+        """
         self._note_times(new, now)
         if choice == 0:
             self.output.num_cached_tokens = new.num_cached_tokens
@@ -56,10 +59,10 @@ class RequestState:
         kept, stop = self._detokenize(choice, new)
         completion.token_ids += new.token_ids[:kept]
         if completion.logprobs is not None:
-            scores = new.logprobs[:kept]
-            completion.logprobs += map(self._logprobs, scores)
+            logprobs = new.logprobs[:kept]
+            completion.logprobs += map(self._logprobs, logprobs)
             so_far = completion.cumulative_logprob or 0.0
-            completion.cumulative_logprob = so_far + sum(each.logprob for each in scores)
+            completion.cumulative_logprob = so_far + sum(each.logprob for each in logprobs)
 
         if stop is not None:
             completion.finish_reason, completion.stop_reason = "stop", stop
@@ -78,7 +81,7 @@ class RequestState:
         return detokenizer.settled_text()
 
     def reasoning_tokens(self, choice: int) -> int:
-        """The tokens so far of a choice's think block, if its prompt has a `think_block`."""
+        """Count the tokens so far in a choice's think block. It is 0 without a reasoning parser."""
         detokenizer = self._detokenizers[choice]
         return detokenizer.reasoning_tokens if detokenizer else 0
 
@@ -97,15 +100,17 @@ class RequestState:
             return stopped
         return len(new.token_ids), detokenizer.flush() if new.finish_reason else None
 
-    def _logprobs(self, scores: TokenLogprobs) -> dict[int, Logprob]:
+    def _logprobs(self, position: TokenLogprobs) -> dict[int, Logprob]:
+        """Convert one position's logprobs to the dict that `RequestOutput` holds."""
+
         def entry(token_id: int, logprob: float, rank: int) -> Logprob:
             text = self._tokenizer.escaped_token_text(token_id) if self._tokenizer else None
             return Logprob(logprob, rank, text)
 
         # Clients take the first key for the token that was chosen. A tie leaves its rank alone.
-        entries = {scores.token_id: entry(scores.token_id, scores.logprob, scores.rank)}
-        ranks = scores.top_ranks or range(1, len(scores.top_token_ids) + 1)
-        others = zip(scores.top_token_ids, scores.top_logprobs, ranks, strict=True)
+        entries = {position.token_id: entry(position.token_id, position.logprob, position.rank)}
+        ranks = position.top_ranks or range(1, len(position.top_token_ids) + 1)
+        others = zip(position.top_token_ids, position.top_logprobs, ranks, strict=True)
         for token_id, logprob, rank in others:
             entries.setdefault(token_id, entry(token_id, logprob, rank))
         return entries

@@ -1,4 +1,4 @@
-"""A growing text that ends at the first of its stop strings."""
+"""Incremental matching of stop strings."""
 
 import re
 
@@ -6,7 +6,10 @@ _LINE_BREAKS = re.compile(r"\n*")
 
 
 class StopStrings:
-    """Holds the text, with the special tokens that stop strings see and the output doesn't."""
+    """Holds a sequence's growing text, and cuts it at the first stop string.
+
+    Skipped special tokens are held as hidden text, which stop strings match and the output omits.
+    """
 
     def __init__(self, stops: list[str], keeps_stop: bool) -> None:
         self._stops, self._keeps_stop = stops, keeps_stop
@@ -16,7 +19,7 @@ class StopStrings:
         self._first = 0  # no stop string starts before this
         self._skips_line_breaks = False
         self._searched = 0  # none ends before this
-        self._settled = 0
+        self._settled = 0  # the text before this can't become part of one
 
     @property
     def text(self) -> str:
@@ -28,7 +31,8 @@ class StopStrings:
         self._text += piece
 
     def begin_at(self, offset: int) -> None:
-        """Search only the answer, which follows a think block and the line breaks after that."""
+        """Ignore stop strings before `offset`, a think block's end, and in the line breaks
+        there."""
         self._first = offset + sum(end - start for start, end in self._hidden) * bool(offset)
         self._skips_line_breaks = bool(offset)
 
@@ -63,6 +67,7 @@ class StopStrings:
         return self._visible(self._settled)
 
     def _visible(self, length: int) -> str:
+        """Return the first `length` characters, without the hidden ones."""
         parts, at = [], 0
         for start, end in self._hidden:
             parts.append(self._text[at : min(start, length)])

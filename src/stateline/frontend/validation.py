@@ -1,4 +1,4 @@
-"""Holds prompts and sampling parameters to one model's limits. The engine trusts the result."""
+"""Validates prompts and sampling parameters against a model's limits."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -35,7 +35,10 @@ def check_not_empty(name: str, token_ids: list[int]) -> None:
 def check_prompt(
     name: str, token_ids: list[int], facts: ModelFacts, image_token_id: int | None = None
 ) -> None:
-    """The image token may lie beyond the vocabulary, which is what the model can write."""
+    """Refuse a prompt that is empty, too long, or has an id outside the vocabulary.
+
+    The image token is exempt: it has an embedding, but can't be sampled.
+    """
     check_not_empty(name, token_ids)
     if facts.max_model_len is not None and len(token_ids) >= facts.max_model_len:
         raise too_long(
@@ -71,7 +74,6 @@ def _checked_copy(given: object, vocab_size: int, tokenizer: Tokenizer | None) -
     check_in_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size)
     check_in_vocabulary("logprob_token_ids", params.logprob_token_ids or (), vocab_size)
     check_in_vocabulary("logit_bias", params.logit_bias or (), vocab_size)
-    check_in_vocabulary("logprob_token_ids", params.logprob_token_ids or (), vocab_size)
     params.logprobs = _logprob_count("logprobs", params.logprobs, vocab_size)
     params.prompt_logprobs = _logprob_count("prompt_logprobs", params.prompt_logprobs, vocab_size)
     return params

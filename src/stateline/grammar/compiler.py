@@ -22,7 +22,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.errors import InvalidArgumentError
-from stateline.grammar.lark import definition
+from stateline.grammar.lark import grammar_definition
 from stateline.grammar.trial import MEMORY_BYTES
 from stateline.protocol.vocabulary import Vocabulary
 
@@ -44,17 +44,19 @@ class Compilation(Future[LLMatcher]):
 
 
 @dataclass(order=True)
-class _Task:
+class _QueuedGrammar:
+    """A queued grammar. The earliest `due` is compiled first."""
+
     due: float
     params: StructuredOutputsParams = field(compare=False)
     compilation: Compilation = field(compare=False)
 
 
 class GrammarCompiler:
-    """Turns grammars into matchers for one tokenizer."""
+    """Compiles grammars to llguidance's matchers in the background, for one tokenizer."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
-        """Building the tokenizer's trie holds the GIL, for up to a second or so."""
+        """Index the vocabulary, which holds the GIL for up to a second."""
         try:
             self.tokenizer = LLTokenizer(
                 vocabulary.tokenizer_json,
@@ -65,15 +67,16 @@ class GrammarCompiler:
             raise InvalidArgumentError(
                 f"Structured output can't work with this tokenizer: {error}"
             ) from error
-        self._queues = [PriorityQueue[_Task]() for _ in QUEUES]
+        self._queues = [PriorityQueue[_QueuedGrammar]() for _ in QUEUES]
         self._threads = [ThreadPoolExecutor(threads, "grammar") for _, threads in QUEUES]
 
     def start(self, params: StructuredOutputsParams) -> Compilation:
+        """Queue a grammar, and return the future of its matcher."""
         due = time.monotonic() + len(repr(params)) * _YIELD_SECONDS_PER_CHARACTER
-        self._enqueue(task := _Task(due, params, Compilation()), 0)
+        self._enqueue(task := _QueuedGrammar(due, params, Compilation()), 0)
         return task.compilation
 
-    def _enqueue(self, task: _Task, queue: int) -> None:
+    def _enqueue(self, task: _QueuedGrammar, queue: int) -> None:
         self._queues[queue].put(task)
         self._threads[queue].submit(self._run_next, queue)
 
@@ -83,8 +86,8 @@ class GrammarCompiler:
             return
         with suppress(InvalidStateError):  # it was cancelled meanwhile
             try:
-                text = definition(task.params, self._special_id)
-                if _try_apart(text, compilation, cpu_seconds=QUEUES[queue][0]):
+                text = grammar_definition(task.params, self._special_id)
+                if _try_in_subprocess(text, compilation, cpu_seconds=QUEUES[queue][0]):
                     compilation.set_result(self._compile(text))
                 elif not compilation.cancelled():
                     self._enqueue(task, queue + 1)
@@ -108,8 +111,8 @@ def error_of(matcher: LLMatcher) -> str:
     return matcher.get_error().removesuffix("<non-verbose/>").strip()[:_MAX_ERROR_LENGTH]
 
 
-def _try_apart(text: str, compilation: Compilation, cpu_seconds: float) -> bool:
-    """Compile in another process. Return False if that is cancelled, or outlasts its turn."""
+def _try_in_subprocess(text: str, compilation: Compilation, cpu_seconds: float) -> bool:
+    """Run trial.py on a grammar. Return False if that is cancelled or exceeds `cpu_seconds`."""
     command = [sys.executable, "-P", str(_TRIAL), str(MAX_SECONDS)]
     with tempfile.TemporaryFile() as source:
         source.write(text.encode())

@@ -9,6 +9,7 @@ from stateline.config import checks
 from stateline.errors import InvalidArgumentError
 
 Schema = Mapping[str, Any]
+Definitions = dict[str, Schema | bool]
 
 MAX_STEPS = 200_000  # composition can be exponential
 MAX_DEPTH = 64  # of references and combinations within each other
@@ -45,9 +46,9 @@ _JSON_TYPES = {
 
 
 class Flattener:
-    """Flattens parts of schemas, within one limit on the work for all of them.
+    """Resolves references and combinations in schemas, within one limit on the total work.
 
-    `root` is always the whole schema, from which references start.
+    A "plain" schema has none at its top level. `root` is the whole schema, where a $ref starts.
     """
 
     def __init__(self, steps: int = MAX_STEPS) -> None:
@@ -74,7 +75,7 @@ class Flattener:
             found = [each for each in merged if [] not in (each.get("type"), each.get("enum"))]
         return found
 
-    def closed(self, schema: object, root: Schema, definitions: "Definitions") -> Schema | bool:
+    def closed(self, schema: object, root: Schema, definitions: Definitions) -> Schema | bool:
         """Return the schema with no room for undeclared properties, at any depth.
 
         An object stays open if it asks to, or declares none. Composed parts go to `definitions`.
@@ -169,15 +170,12 @@ class Flattener:
             )
 
 
-Definitions = dict[str, Schema | bool]
-
-
 def type_of(value: object) -> str:
     return _JSON_TYPES.get(type(value), "string")
 
 
 def types_of(plain: Schema) -> set[str]:
-    """The JSON types that a plain schema names or implies. A string, if it says nothing."""
+    """Return the JSON types that a plain schema names or implies. The default is a string."""
     if "enum" in plain:
         return set(map(type_of, plain["enum"]))
     if "type" in plain:
@@ -208,12 +206,13 @@ def _plain(schema: Schema) -> Schema:
 
 
 def _size(plain: Schema) -> int:
-    """What a copy costs in steps, without its subschemas."""
+    """Estimate the steps that copying a plain schema costs, without its subschemas."""
     own = [plain.get(key) for key in ("type", "enum", "required", "pattern", "format")]
     return len(str([own, *plain.get("properties", ()), *plain.get("patternProperties", ())])) // 32
 
 
 def _closed(plain: Schema, close: Callable[[object], Schema | bool]) -> Schema:
+    """Forbid a plain schema's undeclared properties, and apply `close` to its subschemas."""
     result = dict(plain)
     if plain.get("properties") and "additionalProperties" not in plain:
         result["additionalProperties"] = False

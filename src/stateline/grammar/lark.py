@@ -1,4 +1,4 @@
-"""Writes each form of structured output in llguidance's notation."""
+"""Writes schemas, regexes, choices and GBNF in llguidance's dialect of Lark."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from stateline.config.structured_outputs import THINK_END, THINK_START, StructuredOutputsParams
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.flatten_schema import Schema
-from stateline.grammar.rewrite_schema import for_llguidance
+from stateline.grammar.rewrite_schema import rewrite_schema
 
 MAX_GBNF_RULES = 1000  # their conversion takes quadratic time
 
@@ -15,7 +15,7 @@ _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 
 def as_lark(grammar: str) -> str:
-    """Convert GBNF. That is slow Python, so the frontend does it, away from the step loop."""
+    """Convert a GBNF grammar to Lark. That is slow, so the frontend does it, off the step loop."""
     if not _GBNF_ROOT.search(grammar):
         return grammar
     from llguidance.gbnf_to_lark import gbnf_to_lark
@@ -31,8 +31,13 @@ def as_lark(grammar: str) -> str:
         raise InvalidArgumentError(f"The GBNF grammar can't be read: {error}.") from None
 
 
-def definition(params: StructuredOutputsParams, special_id: Callable[[str], int | None]) -> str:
-    """`special_id` gives a tag's id if it is a special token, which no text can match."""
+def grammar_definition(
+    params: StructuredOutputsParams, special_id: Callable[[str], int | None]
+) -> str:
+    """Return the JSON that llguidance compiles for a request.
+
+    `special_id` gives a tag's id if the tag is a special token, which no text can match.
+    """
     if params.json or params.json_object:
         answer: dict[str, object] = {"json_schema": _json_schema(params)}
     else:
@@ -62,7 +67,7 @@ def regex(pattern: str) -> str:
 
 
 def embedded(params: StructuredOutputsParams) -> str:
-    """Write a form as the body of a rule in a larger Lark grammar."""
+    """Write a structured output as the body of a rule in a larger Lark grammar."""
     if params.json or params.json_object:
         return embedded_schema(schema_of(params), compact=params.disable_any_whitespace)
     return f"%lark {{\n{as_lark(_lark(params))}\n}}"
@@ -70,7 +75,7 @@ def embedded(params: StructuredOutputsParams) -> str:
 
 def embedded_schema(schema: Schema, *, compact: bool = False) -> str:
     """Write a JSON schema as the body of a rule in a Lark grammar."""
-    rewritten = for_llguidance(schema, compact=compact)
+    rewritten = rewrite_schema(schema, compact=compact)
     return "%json " + json.dumps(rewritten, ensure_ascii=False, separators=(",", ":"))
 
 
@@ -79,7 +84,7 @@ def schema_of(params: StructuredOutputsParams) -> Schema:
 
 
 def _json_schema(params: StructuredOutputsParams) -> Schema:
-    return for_llguidance(schema_of(params), compact=params.disable_any_whitespace)
+    return rewrite_schema(schema_of(params), compact=params.disable_any_whitespace)
 
 
 def _lark(params: StructuredOutputsParams) -> str:
@@ -92,6 +97,7 @@ def _lark(params: StructuredOutputsParams) -> str:
 
 
 def _after_thinking(is_open: bool, special_tags: set[str]) -> str:
+    """Return the grammar of a free think block, followed by the constrained answer."""
     start = THINK_START if THINK_START in special_tags else f'"{THINK_START}"'
     spelt_end = f'ANY "{THINK_END}"'
     if THINK_END in special_tags:

@@ -1,4 +1,4 @@
-"""Rewrites the keywords of ordinary JSON schemas that llguidance would refuse."""
+"""Rewrites the keywords and patterns of a JSON schema that llguidance would refuse."""
 
 import re
 from typing import Any
@@ -18,8 +18,8 @@ _PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)  # of
 _LOOK_AROUND = ("(?=", "(?!", "(?<=", "(?<!")
 
 
-def for_llguidance(schema: Schema, *, compact: bool = False) -> Schema:
-    """Return the schema with its options. Keywords that can't be enforced are passed over."""
+def rewrite_schema(schema: Schema, *, compact: bool = False) -> Schema:
+    """Return the schema as llguidance takes it. Keywords that it can't enforce are ignored."""
     options = {"lenient": True, **(_COMPACT if compact else _SPACED)}
     return {**_rewritten(schema, schema, Flattener()), "x-guidance": options}
 
@@ -50,7 +50,7 @@ def _rewritten(node: Any, root: Schema, flattener: Flattener) -> Any:
 
 
 def listed_properties(schema: Schema, names: list[Schema]) -> Schema:
-    """Return the keywords that say what `propertyNames` does, if its alternatives are lists."""
+    """Express `propertyNames` as `properties`, if its alternatives, `names`, are all enums."""
     declared = schema.get("properties", {})
     if not (isinstance(declared, dict) and all("enum" in each for each in names)):
         return {}

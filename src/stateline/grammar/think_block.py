@@ -1,11 +1,13 @@
-"""Follows a reply's think block, which stop strings skip and a budget of tokens can close."""
+"""Finds where an output's think block ends, for stop strings and for the thinking budget."""
 
 from stateline.config.structured_outputs import THINK_END, THINK_START
 
 
 class ThinkTracker:
-    """Takes a reply's text in any pieces. The block is open from the start if the prompt opened
-    it, and otherwise only if the reply begins with its tag."""
+    """Tracks whether an output, fed in any pieces, is inside its think block.
+
+    The block is open from the start if the prompt opened it, or if the output begins with its tag.
+    """
 
     def __init__(self, *, is_open: bool) -> None:
         self.is_open = is_open

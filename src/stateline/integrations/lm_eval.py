@@ -45,7 +45,7 @@ _FIXED = {"num_beams": checks.Fixed((1,), "there is no beam search")}
 
 @register_model("stateline")
 class StatelineLM(TemplateLM):
-    """Takes `LLM`'s arguments, beside those that lm-eval's own backends have in common.
+    """lm-eval's model interface. It takes `LLM`'s arguments, and those of lm-eval's backends.
 
     `batch_size` has no effect, since the engine gets every request at once and batches them itself.
     """
@@ -80,11 +80,9 @@ class StatelineLM(TemplateLM):
         if isinstance(think_end_token, int):
             think_end_token = self._tokenizer.token_text(think_end_token)
         self._think_end_token = think_end_token
-        self.backend = (
-            "seq2seq"
-            if isinstance(self._engine.inputs.preprocessor, EncoderDecoderPreprocessor)
-            else "causal"
-        )
+        self._preprocessor = self._engine.inputs.preprocessor
+        has_encoder = isinstance(self._preprocessor, EncoderDecoderPreprocessor)
+        self.backend = "seq2seq" if has_encoder else "causal"
         # A scored prompt has its last token too, and the engine wants room for one more.
         limit = self._engine.facts.max_model_len
         self.max_length = min(max_length or sys.maxsize, limit - 2 if limit else sys.maxsize)
@@ -95,7 +93,7 @@ class StatelineLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        """What a text with no context follows."""
+        """The token that stands in for an empty context."""
         for token_id in (self._prefix_token_id, self.tokenizer.bos_token_id, self.eot_token_id):
             if token_id is not None:
                 return token_id
@@ -165,7 +163,7 @@ class StatelineLM(TemplateLM):
         return self._score([(context, ending) for _, context, ending in requests], disable_tqdm)
 
     def _score(self, pairs: list[Pair], quietly: bool) -> list[tuple[float, bool]]:
-        """Each continuation's log-probability, and whether greedy decoding would write it."""
+        """Return each continuation's logprob, and whether greedy decoding would produce it."""
         endings = [ending for _, ending in pairs]
         rooms = [self._room_for_context(len(ending) - 1) for ending in endings]
         contexts = _cut([context or [self.prefix_token_id] for context, _ in pairs], rooms)
@@ -181,7 +179,7 @@ class StatelineLM(TemplateLM):
         return scores
 
     def _scored_prompt(self, context: list[int], ending: list[int]) -> Prompt:
-        if isinstance(preprocessor := self._engine.inputs.preprocessor, EncoderDecoderPreprocessor):
+        if isinstance(preprocessor := self._preprocessor, EncoderDecoderPreprocessor):
             return Prompt(
                 None, preprocessor.decoder_start + ending, encoder_prompt=Prompt(None, context)
             )

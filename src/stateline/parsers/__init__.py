@@ -1,4 +1,8 @@
-"""Splits a model's reply into reasoning, content and tool calls, as the text arrives."""
+"""Streaming tool-call and reasoning parsers, which split a reply into deltas as its text arrives.
+
+Start at `reply_parser`. `tool_formats` has each model family's syntax, and `call_grammar` writes
+the grammar that forces it.
+"""
 
 from stateline.parsers.deltas import ContentDelta, Delta, ReasoningDelta, ToolCallDelta
 from stateline.parsers.reply_parser import REASONING_PARSERS, TOOL_PARSERS, ReplyParser

@@ -1,6 +1,6 @@
-"""Writes the grammar that holds a reply's tool calls to their schemas, in the model's own form.
+"""Writes the grammar that forces a reply's tool calls to fit their schemas and their format.
 
-It must hold every opening that the parser reads as a call while `Tools.constrained` is set.
+It must cover every opening that the parser reads as a call while `Tools.constrained` is set.
 """
 
 from stateline.config.structured_outputs import (
@@ -32,17 +32,17 @@ LOOSE_KEY: GAP "," GAP ("\"arguments\"" | "\"parameters\"") GAP ":"
 """
 
 
-def call_form(
-    form: ToolFormat | None,
+def tool_call_grammar(
+    tool_format: ToolFormat | None,
     tools: Tools,
     answer: StructuredOutputsParams | None,
-    block: ThinkBlock | None,
+    think_block: ThinkBlock | None,
 ) -> StructuredOutputsParams:
-    """Return the form of a reply that calls tools. Unless that is forced, it may answer instead."""
+    """Return the structured output for a reply that calls tools, or gives `answer` if it may."""
     try:
-        if form is None:
-            return StructuredOutputsParams(json=_plain_json(tools), think_block=block)
-        grammar = _CallGrammar(form, tools).write(answer, block)
+        if tool_format is None:
+            return StructuredOutputsParams(json=_plain_json(tools), think_block=think_block)
+        grammar = _CallGrammar(tool_format, tools).write(answer, think_block)
     except RecursionError:
         raise InvalidArgumentError("A tool's schema is nested too deeply.") from None
     except TypeError as error:
@@ -51,7 +51,7 @@ def call_form(
 
 
 def _parameters(tools: Tools) -> dict[str, Schema]:
-    """A tool that isn't strict takes any arguments, so its schema can't fail a request."""
+    """Return each tool's schema to enforce. One that isn't strict takes any arguments."""
     return {k: v if k in tools.strict else _ANY_ARGUMENTS for k, v in tools.schemas.items()}
 
 
@@ -89,21 +89,21 @@ class _CallGrammar:
     then a call without the tag. A lazy rule ends free text as soon as it matches.
     """
 
-    def __init__(self, form: ToolFormat, tools: Tools) -> None:
-        self._form, self._tools, self._rules = form, tools, LarkRules()
+    def __init__(self, tool_format: ToolFormat, tools: Tools) -> None:
+        self._format, self._tools, self._rules = tool_format, tools, LarkRules()
 
-    def write(self, answer: StructuredOutputsParams | None, block: ThinkBlock | None) -> str:
-        rules, form = self._rules, self._form
-        if form is tool_formats.XML:
+    def write(self, answer: StructuredOutputsParams | None, think_block: ThinkBlock | None) -> str:
+        rules, tool_format = self._rules, self._format
+        if tool_format is tool_formats.XML:
             self._define_xml_calls()
         else:
             self._define_json_calls()
-        rules.define("opening", self._text_until(form.tag))
+        rules.define("opening", self._text_until(tool_format.tag))
         if answer or self._tools.forced:
             self._define_calls_or(answer)
         else:
             self._define_text_and_calls()
-        if block:
+        if think_block:
             self._define_thought(has_text=not (answer or self._tools.forced))
         opens = f"({tag(THINK_START)} | {rules.lazy(literal(THINK_START))})"
         starts = {
@@ -111,23 +111,24 @@ class _CallGrammar:
             "open": f"{opens}? thought",
             "optional": f"{opens} thought | answer",
         }
-        rules.define("start", starts[block])
+        rules.define("start", starts[think_block])
         return rules.text() + _TERMINALS
 
     def _text_until(self, text: str) -> str:
-        """A parser can't tell a special token from its letters, so both count."""
+        """Match any text up to a tag, as a special token or spelt out: a parser sees both alike."""
         return f"(TEXT? {tag(text)} | {self._rules.lazy(f'ANY {literal(text)}')})"
 
     def _define_thought(self, has_text: bool) -> None:
-        """A call ends the thought too, since models forget to close it."""
+        """Define the think block. A call ends it too, since models forget to close it."""
         closed = f"{self._text_until(THINK_END)} {'' if has_text else 'BREAK?'} answer"
-        if after_tag := self._form.after_tag:
+        if after_tag := self._format.after_tag:
             call = f"opening ({literal(after_tag)} body after_call | MENTION thought)"
         else:
             call = "opening SPACE? body after_call"
         self._rules.define("thought", f"{closed} | {call}")
 
     def _define_text_and_calls(self) -> None:
+        """Define an answer in which free text and calls may alternate."""
         rules, call = self._rules, "(opening SPACE? body | untagged)"
         # A call that has dropped its opening tag may still have the closing one.
         closing = f"TEXT? {tag('</tool_call>')}"
@@ -139,8 +140,9 @@ class _CallGrammar:
             rules.define("after_call", "BREAK?")
 
     def _define_calls_or(self, answer: StructuredOutputsParams | None) -> None:
-        rules, is_llama = self._rules, self._form is tool_formats.LLAMA
-        tagged = f"{tag(self._form.tag)} SPACE? body after_call"
+        """Define an answer that is only calls, or else the structured `answer` if there is one."""
+        rules, is_llama = self._rules, self._format is tool_formats.LLAMA
+        tagged = f"{tag(self._format.tag)} SPACE? body after_call"
         another = '"; " body after_call' if is_llama else f"BREAK? {tagged}"
         rules.define("after_call", f"BREAK? | {another}" if self._tools.parallel else "BREAK?")
         if answer and is_llama and (answer.json or answer.json_object):
@@ -166,8 +168,8 @@ class _CallGrammar:
         rules.define("untagged", rules.lazy('ANY "<function="') + " function")
 
     def _define_json_calls(self) -> None:
-        rules, form = self._rules, self._form
-        key = "parameters" if form is tool_formats.LLAMA else "arguments"
+        rules, tool_format = self._rules, self._format
+        key = "parameters" if tool_format is tool_formats.LLAMA else "arguments"
         calls, untagged, named = [], [], []
         for name, schema in _parameters(self._tools).items():
             arguments, quoted = rules.json(schema, schema), literal(name)
@@ -178,11 +180,11 @@ class _CallGrammar:
                 named.append(f"{quoted} call_id? {tag('[ARGS]')} {arguments}")
         rules.define("call", either(calls))
         rules.define("untagged", either(untagged))
-        if form is tool_formats.MISTRAL:  # older models write a list, and newer ones a name
+        if tool_format is tool_formats.MISTRAL:  # older models write a list, and newer ones a name
             listed = '"[" call (/, ?/ call)* "]"' if self._tools.parallel else '"[" call "]"'
             rules.define("call_id", f"{tag('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/")
             rules.define("body", either([listed, *named]))
-        elif form is tool_formats.HERMES:
+        elif tool_format is tool_formats.HERMES:
             rules.define("body", f'call "\\n"? {tag("</tool_call>")}')
         else:
             rules.define("body", "call")

@@ -1,4 +1,4 @@
-"""The pieces that a reply is split into."""
+"""The deltas that a reply is split into, and the writer through which parsers emit them."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -6,17 +6,21 @@ from itertools import groupby
 
 @dataclass(frozen=True, slots=True)
 class ReasoningDelta:
+    """New text of the think block."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class ContentDelta:
+    """New text of the answer."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCallDelta:
-    """A call's first piece has its name alone. The later ones, joined, are its arguments."""
+    """A piece of a tool call. The first has only the name, and the rest are the arguments."""
 
     index: int
     name: str | None = None
@@ -27,11 +31,11 @@ Delta = ReasoningDelta | ContentDelta | ToolCallDelta
 
 
 class DeltaWriter:
-    """Turns what a parser finds into deltas, and drops the space around calls."""
+    """Collects what a parser finds as deltas, and drops the whitespace around tool calls."""
 
-    def __init__(self, several_calls: bool = True) -> None:
+    def __init__(self, parallel_calls: bool = True) -> None:
         self.calls = 0
-        self._several_calls = several_calls
+        self._parallel_calls = parallel_calls
         self._pieces: list[tuple[str, int, str]] = []  # kind, call, text
         self._space: list[str] = []  # held back, since around calls it is only their layout
         self._has_content = False
@@ -44,6 +48,7 @@ class DeltaWriter:
         self._add("content", text)
 
     def content_between_calls(self, text: str) -> None:
+        """Write content, holding back its trailing whitespace in case a call follows."""
         if words := text.rstrip():
             spaced = "".join(self._space) + words
             self.content(spaced.lstrip() if self.calls and not self._has_content else spaced)
@@ -69,6 +74,7 @@ class DeltaWriter:
             self.arguments(delta.arguments)
 
     def end(self) -> None:
+        """Write the whitespace that was held back, unless the reply ended with a call."""
         if not self._ends_with_call:
             self.content("".join(self._space))
 
@@ -76,12 +82,12 @@ class DeltaWriter:
         """Return the pieces since the last drain, with neighbours of one kind joined."""
         pieces, self._pieces = self._pieces, []
         return [
-            _delta(kind, call, "".join(text for _, _, text in run))
-            for (kind, call), run in groupby(pieces, key=lambda piece: piece[:2])
+            _delta(kind, call, "".join(text for _, _, text in group))
+            for (kind, call), group in groupby(pieces, key=lambda piece: piece[:2])
         ]
 
     def _add_to_call(self, kind: str, text: str) -> None:
-        if self._several_calls or self.calls == 1:
+        if self._parallel_calls or self.calls == 1:
             self._add(kind, text)
 
     def _add(self, kind: str, text: str) -> None:

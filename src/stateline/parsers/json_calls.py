@@ -1,4 +1,4 @@
-"""Calls that are written as JSON.
+"""Parses tool calls that are written as JSON.
 
 Arguments are passed on as the model wrote them, except that Python's spellings become JSON's.
 """
@@ -107,6 +107,7 @@ def read_arguments(name: str, scanner: Scanner, writer: DeltaWriter) -> Scan[boo
 
 
 def read_list(scanner: Scanner, read_item: Callable[[], Scan[bool]]) -> Scan[None]:
+    """Read a JSON list of calls, as far as its items are whole."""
     if not (yield from scanner.accept_after_space("[")):
         return
     while (yield from read_item()):

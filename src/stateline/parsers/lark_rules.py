@@ -1,4 +1,4 @@
-"""Collects the rules of a Lark grammar for tool calls."""
+"""Helpers that build the Lark grammar for a request's tool calls."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from stateline.parsers.tool_formats import TAGS
 
 
 class LarkRules:
-    """A grammar in the making. A rule that is added twice is written once."""
+    """Collects a Lark grammar's rules, within a limit on its size. Equal rules are written once."""
 
     def __init__(self) -> None:
         self.flattener = Flattener()
@@ -49,7 +49,7 @@ class LarkRules:
 
 
 def tag(text: str) -> str:
-    """The rule that the engine defines as this tag's special token, or else as its letters."""
+    """Return the name of the rule for a tag: its special token if it has one, or else its text."""
     return f"tag_{TAGS.index(text)}"
 
 

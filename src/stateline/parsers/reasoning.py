@@ -1,4 +1,4 @@
-"""The think block at the start of a reply."""
+"""The reasoning parser, which reads the think block at the start of a reply."""
 
 import json
 import re
@@ -15,7 +15,10 @@ _LINE_BREAKS = re.compile(r"\n*")
 
 
 def think_block_after(prompt_text: str) -> ThinkBlock | None:
-    """Only the prompt's end counts: a user's message may mention the tags too."""
+    """Return whether a prompt has opened a think block, allows one, or has turned thinking off.
+
+    Only the prompt's end counts, since a user's message may mention the tags too.
+    """
     end = prompt_text.rstrip()
     if end.endswith(THINK_END):  # how templates turn thinking off
         return None
@@ -23,18 +26,24 @@ def think_block_after(prompt_text: str) -> ThinkBlock | None:
 
 
 def read_think_block(
-    scanner: Scanner, writer: DeltaWriter, block: ThinkBlock, form: ToolFormat | None, tools: Tools
+    scanner: Scanner,
+    writer: DeltaWriter,
+    think_block: ThinkBlock,
+    tool_format: ToolFormat | None,
+    tools: Tools,
 ) -> Scan[None]:
-    """If there is none, the space that was read in looking for it is left unclaimed."""
+    """Write the think block as reasoning. If there is none, leading space is left unclaimed."""
     has_tag = yield from scanner.accept_after_space(THINK_START)
-    if not has_tag and block != "open":
+    if not has_tag and think_block != "open":
         return
     space = scanner.claim()
-    if form and not tools.constrained:
-        yield from _read_thought_with_calls(scanner, writer, "" if has_tag else space, form, tools)
+    if tool_format and not tools.constrained:
+        yield from _read_thought_with_calls(
+            scanner, writer, "" if has_tag else space, tool_format, tools
+        )
         return
     # Under a grammar, a call that opens is made, so it ends the thought at once.
-    ends = (THINK_END, form.tag + form.after_tag) if form else (THINK_END,)
+    ends = (THINK_END, tool_format.tag + tool_format.after_tag) if tool_format else (THINK_END,)
     writer.reasoning("" if has_tag else space)
     yield from scanner.until(ends, writer.reasoning)
     yield from _close(scanner)
@@ -48,15 +57,16 @@ def _close(scanner: Scanner) -> Scan[bool]:
 
 
 def _read_thought_with_calls(
-    scanner: Scanner, writer: DeltaWriter, start: str, form: ToolFormat, tools: Tools
+    scanner: Scanner, writer: DeltaWriter, start: str, tool_format: ToolFormat, tools: Tools
 ) -> Scan[None]:
-    """Calls in a thought are drafts if an answer follows, and are the answer if none does.
+    """Read a think block that may hold tool calls, since models forget to close it.
 
-    So the thought is held back from its first call until that is known.
+    Such calls are reasoning if an answer follows, and real calls if none does. So the text is held
+    back from the first call until that is known.
     """
     thought = Scanner()
     found = DeltaWriter()
-    scan = form.read(thought, found, replace(tools, any_name=False))
+    scan = tool_format.read(thought, found, replace(tools, any_name=False))
     pieces: list[str] = []
     held: list[Delta] = []
     passed = 0  # characters
@@ -90,6 +100,7 @@ def _read_thought_with_calls(
 
 
 def _are_whole(deltas: list[Delta]) -> bool:
+    """Return whether every call's arguments are complete JSON."""
     calls = (delta for delta in deltas if isinstance(delta, ToolCallDelta))
     try:
         for _, call in groupby(calls, key=lambda delta: delta.index):

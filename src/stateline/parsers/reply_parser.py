@@ -1,4 +1,4 @@
-"""One reply's parser."""
+"""`ReplyParser`, which combines a reasoning parser and a tool parser for one choice."""
 
 from collections.abc import Mapping
 from copy import copy
@@ -8,7 +8,7 @@ from typing import Any, Self
 from stateline.config import checks
 from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.parsers import tool_formats
-from stateline.parsers.call_grammar import call_form
+from stateline.parsers.call_grammar import tool_call_grammar
 from stateline.parsers.deltas import Delta, DeltaWriter
 from stateline.parsers.reasoning import read_think_block, think_block_after
 from stateline.parsers.scanner import Scan, Scanner
@@ -54,7 +54,7 @@ class ReplyParser:
                 self._format = TOOL_PARSERS[tool_parser]
         if self._tools.forced or (self._format and (self._tools.strict or self._tools.is_subset)):
             self._constrain()
-        self._has_answer_form = False
+        self._has_answer_grammar = False
         # Whether to sample with skip_special_tokens=False: some tokenizers count tags as special.
         self.needs_special_tokens = bool(self.think_block or self._format)
         self._start()
@@ -62,17 +62,17 @@ class ReplyParser:
     def structured_outputs(
         self, requested: StructuredOutputsParams | None = None
     ) -> StructuredOutputsParams | None:
-        """Return the form to sample with. Call it before feeding.
+        """Return the `structured_outputs` to sample with. Call it before feeding.
 
-        `requested` is the form of an answer that makes no call.
+        `requested` is the user's own, which constrains an answer that makes no call.
         """
         # A regex, a choice or a grammar can spell out calls of its own. JSON leaves them no room.
         if self._format and requested and (requested.json or requested.json_object):
             self._constrain()
         if self._tools.constrained:
             answer = None if self._tools.forced else requested
-            self._has_answer_form = answer is not None
-            return call_form(self._format, self._tools, answer, self.think_block)
+            self._has_answer_grammar = answer is not None
+            return tool_call_grammar(self._format, self._tools, answer, self.think_block)
         if requested and self.think_block:
             return replace(requested, think_block=self.think_block)
         return requested
@@ -84,12 +84,13 @@ class ReplyParser:
         return forked
 
     def feed(self, text: str) -> list[Delta]:
+        """Take the next chunk of text, and return the deltas that it settles."""
         self._scanner.add(text)
         next(self._scan, None)
         return self._writer.drain()
 
     def finish(self, finish_reason: str | None = None) -> list[Delta]:
-        """The reason tells a model that dropped its last tags from one that was cut off."""
+        """Return the last deltas. The reason tells dropped closing tags from a cut-off reply."""
         self._scanner.ended, self._scanner.finish_reason = True, finish_reason
         return self.feed("")
 
@@ -101,15 +102,19 @@ class ReplyParser:
         self._scan = self._read(self._scanner, self._writer)
 
     def _read(self, scanner: Scanner, writer: DeltaWriter) -> Scan[None]:
-        form, tools = self._format, self._tools
+        tool_format, tools = self._format, self._tools
         if self.think_block:
-            yield from read_think_block(scanner, writer, self.think_block, form, tools)
-        if form and self._has_answer_form and not (yield from scanner.sees(form.tag)):
+            yield from read_think_block(scanner, writer, self.think_block, tool_format, tools)
+        if (
+            tool_format
+            and self._has_answer_grammar
+            and not (yield from scanner.sees(tool_format.tag))
+        ):
             # In an answer's strings, a tag is text. Only Llama's calls can come without one.
-            if form is tool_formats.LLAMA:
-                yield from form.read_untagged(scanner, writer, tools)
-        elif form:
-            yield from form.read(scanner, writer, tools)
+            if tool_format is tool_formats.LLAMA:
+                yield from tool_format.read_untagged(scanner, writer, tools)
+        elif tool_format:
+            yield from tool_format.read(scanner, writer, tools)
             writer.end()
         elif tools.mode == "required":
             yield from tool_formats.read_call_list(scanner, writer, tools)

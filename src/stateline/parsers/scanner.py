@@ -1,4 +1,4 @@
-"""Reads text that is still arriving.
+"""A scanner for text that is still arriving.
 
 A parser is a generator that reads as if it had the whole reply, and is suspended whenever an answer
 depends on text to come. So its result can't depend on where the chunks end.
@@ -16,7 +16,11 @@ _SPACE = re.compile(r"\s*")
 
 
 class Scanner:
-    """A position in the text. What is read is kept until it is claimed, or goes to a sink."""
+    """A cursor in the reply so far. Methods that return a `Scan` are called with `yield from`.
+
+    Text that is read goes to a sink, or is kept until `claim` takes it. That way the markup of a
+    call that turns out to be broken can still be returned as content.
+    """
 
     def __init__(self) -> None:
         self.ended = False
@@ -35,17 +39,18 @@ class Scanner:
         return text
 
     def peek(self) -> Scan[str]:
-        """The next character, or "" at the end."""
+        """Return the next character without reading it, or "" at the end."""
         while self._position == len(self._text) and not self.ended:
             yield
         return self._text[self._position : self._position + 1]
 
     def take(self, sink: Sink | None = None) -> Scan[str]:
+        """Read one character."""
         character = yield from self.peek()
         return self._advance(self._position + len(character), sink)
 
     def sees(self, *literals: str) -> Scan[bool]:
-        """Whether one of these comes next."""
+        """Return whether one of the literals comes next, without reading it."""
         while not self._text.startswith(literals, self._position):
             ahead = self._text[self._position : self._position + max(map(len, literals))]
             if self.ended or not any(literal.startswith(ahead) for literal in literals):
@@ -54,7 +59,7 @@ class Scanner:
         return True
 
     def look_ahead(self, scan: Scan[Result]) -> Scan[Result]:
-        """Return the result of a reading that claims nothing, and go back to where it began."""
+        """Return the result of a scan that claims nothing, and go back to where it began."""
         start = len(self._unclaimed)
         result = yield from scan
         text = "".join(self._unclaimed[start:])
@@ -78,14 +83,14 @@ class Scanner:
     def skip_space(self) -> Scan[str]:
         return self.span(_SPACE)
 
-    def span(self, run: re.Pattern[str], watch: Sink | None = None) -> Scan[str]:
-        """Read all that `run` matches, which is a class of characters with a star.
+    def span(self, pattern: re.Pattern[str], watch: Sink | None = None) -> Scan[str]:
+        """Read all that `pattern` matches, which is a class of characters with a star.
 
         `watch` sees each piece as it comes. Unlike a sink, it leaves the text unclaimed.
         """
         pieces = []
         while True:
-            match = run.match(self._text, self._position)
+            match = pattern.match(self._text, self._position)
             assert match
             pieces.append(self._advance(match.end(), None))
             if watch:
@@ -107,6 +112,7 @@ class Scanner:
         return True
 
     def rest(self, sink: Sink) -> Scan[None]:
+        """Pass on all the remaining text."""
         while (yield from self.peek()):
             self._advance(len(self._text), sink)
 

@@ -1,6 +1,6 @@
-"""How each family of models marks its tool calls.
+"""The tool-call syntax of each model family, with its parser.
 
-Markup is claimed once it is known to belong to a call. What a broken call leaves is content.
+A parser claims markup once it is known to belong to a call. What a broken call leaves is content.
 """
 
 import re
@@ -32,7 +32,7 @@ _FENCE = "```"
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A family's syntax for calls. Models drop tags, so it has a second way in."""
+    """One family's tool-call syntax. Models drop tags, so it also has an untagged form."""
 
     tag: str
     read_tagged: ReadCalls  # from after the tag
@@ -85,7 +85,7 @@ def _xml_untagged(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[N
 
 
 def _llama(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[None]:
-    """The tag is optional, and also opens code. So only a tool's name marks a call."""
+    """Read Llama's calls. Its tag is optional and also opens code, so only a name marks a call."""
     while (
         yield from read_untagged_call(scanner, writer, tools)
         if tools.constrained
@@ -113,6 +113,7 @@ def _mistral_untagged(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Sc
 
 
 def _drop(closing: str, scanner: Scanner) -> Scan[bool]:
+    """Read and discard `closing` if it comes next. Return whether it did."""
     if found := (yield from scanner.accept_after_space(closing)):
         scanner.claim()
     return found

@@ -1,16 +1,14 @@
-"""Reads a request's tools and tool_choice, and answers what the parsers ask about them."""
+"""Validates a request's `tools` and `tool_choice`."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from stateline.config import checks
 from stateline.errors import InvalidArgumentError
-from stateline.grammar.flatten_schema import Flattener, Schema
+from stateline.grammar.flatten_schema import Schema
 
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
-_STEPS_PER_CALL = 50_000  # few, since a stream is parsed on the server's event loop
 _ALLOWED_TOOLS = '{"mode": "auto" or "required", "tools": [...]}'
 
 
@@ -23,7 +21,7 @@ class Tools:
     strict: frozenset[str]  # those whose arguments must fit their schemas
     is_subset: bool  # whether the prompt lists others, which may not be called
     parallel: bool
-    constrained: bool = False  # whether a grammar holds the calls, so that only its forms count
+    constrained: bool = False  # whether a grammar forces the calls, so that only its syntax counts
     any_name: bool = True  # whether a call in its tags counts even if it names none of them
 
     @property
@@ -35,7 +33,7 @@ class Tools:
 
 
 def read_tools(tools: object, tool_choice: object, parallel: bool) -> Tools:
-    """Take OpenAI's `tools` and `tool_choice`."""
+    """Validate OpenAI's `tools` and `tool_choice`, and return the tools that may be called."""
     schemas, strict = {}, set()
     for tool in [] if tools is None else checks.items("tools", tools, "a list of tools"):
         match tool:
@@ -82,56 +80,3 @@ def _chosen_name(tool: object, schemas: Mapping[str, Schema]) -> str:
                 raise checks.invalid("The name in tool_choice", "that of one of the tools", name)
             return name
     raise checks.invalid("A tool in tool_choice", '{"function": {"name": ...}}', tool)
-
-
-@dataclass
-class Parameters:
-    """Follows one call through its tool's schema, to say what each argument may be.
-
-    A schema that can't be flattened says nothing, since no reply may make a parser raise.
-    """
-
-    schema: Schema
-    given: set[str] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        self._flattener = Flattener(_STEPS_PER_CALL)
-        self._variants = self._flatten(self.schema)
-
-    def awaits(self, key: str) -> bool:
-        """Whether the tool takes this argument, and the call hasn't given it yet."""
-        declared = [each["properties"] for each in self._variants if each.get("properties")]
-        return key not in self.given and (not declared or any(key in each for each in declared))
-
-    def alternatives(self, key: str) -> list[Schema]:
-        """The plain schemas, of which the argument should fit one."""
-        return [each for variant in self._variants for each in self._in_variant(variant, key)]
-
-    def narrow(self, key: str, value: object) -> None:
-        """Drop the variants of a union that this argument rules out, as a discriminator does."""
-        if len(self._variants) < 2:
-            return
-        fitting = [
-            variant
-            for variant in self._variants
-            if any(
-                value in each.get("enum", [value])
-                for each in self._in_variant(variant, key) or [{}]
-            )
-        ]
-        self._variants = fitting or self._variants
-
-    def _in_variant(self, variant: Schema, key: str) -> list[Schema]:
-        if key in variant.get("properties", {}):
-            return self._flatten(variant["properties"][key])
-        # A pattern is never run here: a client could send one that takes for ever.
-        others = [
-            *variant.get("patternProperties", {}).values(),
-            variant.get("additionalProperties"),
-        ]
-        return self._flatten({"anyOf": [each for each in others if isinstance(each, Mapping)]})
-
-    def _flatten(self, schema: object) -> list[Schema]:
-        with suppress(InvalidArgumentError):
-            return self._flattener.alternatives(schema, self.schema)
-        return []

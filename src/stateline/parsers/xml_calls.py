@@ -9,8 +9,8 @@ import re
 
 from stateline.parsers.deltas import DeltaWriter
 from stateline.parsers.scanner import Scan, Scanner, Sink
-from stateline.parsers.tools import Parameters, Tools
-from stateline.parsers.xml_values import is_free_text, typed_value
+from stateline.parsers.tools import Tools
+from stateline.parsers.xml_values import Parameters, is_free_text, typed_value
 
 NAME = re.compile(r"[^<>\n]*")
 # The line break before a tag is no part of the value.
@@ -19,7 +19,7 @@ _AFTER_FUNCTION = ("</tool_call>", "<tool_call>", "<function=")
 
 
 def read_function(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[bool]:
-    """Return whether the call was whole. If not, its arguments are left as unfinished JSON."""
+    """Read one call, and return whether it was whole. If not, its JSON is left unfinished."""
     name = yield from _read_tag(scanner, "<function=")
     if not (name and tools.accepts(name)):
         return False
@@ -57,7 +57,7 @@ def _read_tag(scanner: Scanner, opening: str) -> Scan[str | None]:
 def _read_value(
     scanner: Scanner, writer: DeltaWriter, parameters: Parameters, key: str, constrained: bool
 ) -> Scan[bool]:
-    """Return whether the value was whole."""
+    """Write one argument's value as JSON, and return whether it was whole."""
     alternatives = parameters.alternatives(key)
     if is_free_text(alternatives):  # it may be a whole file, so it is passed on as it comes
         writer.arguments('"')
@@ -80,23 +80,25 @@ def _read_text(
     scanner: Scanner, sink: Sink, parameters: Parameters, constrained: bool
 ) -> Scan[bool]:
     """Pass on a value's text, up to the tag that ends it. Return False if the reply ends first."""
-    is_block = yield from scanner.accept("\n")
-    if is_block and constrained:  # the grammar ends it at the first closing tag that begins a line
+    is_multiline = yield from scanner.accept("\n")
+    if (
+        is_multiline and constrained
+    ):  # the grammar ends it at the first closing tag that begins a line
         return (yield from scanner.sees("</parameter>")) or (
             yield from scanner.until(("\n</parameter>",), sink)
         )
     while (yield from scanner.until(_VALUE_ENDS, sink)):
-        if (yield from scanner.look_ahead(_ends_value(scanner, parameters, is_block))):
+        if (yield from scanner.look_ahead(_ends_value(scanner, parameters, is_multiline))):
             return True
         yield from scanner.take(sink)
     return False
 
 
-def _ends_value(scanner: Scanner, parameters: Parameters, is_block: bool) -> Scan[bool]:
-    """Whether the tag that comes next is markup. A block is a value on lines of its own."""
+def _ends_value(scanner: Scanner, parameters: Parameters, is_multiline: bool) -> Scan[bool]:
+    """Return whether the next tag ends the value, rather than being part of its text."""
     begins_line = yield from scanner.accept("\n")
     closes = yield from scanner.accept("</parameter>")
-    is_in_place = closes and (begins_line or not is_block)
+    is_in_place = closes and (begins_line or not is_multiline)
     yield from scanner.skip_space()
     if (yield from scanner.sees("<parameter=")):
         key = yield from _read_tag(scanner, "<parameter=")

@@ -109,13 +109,14 @@ def _value(rules: LarkRules, schema: object, root: Schema) -> str | None:
 
 
 def _spellings(values: list[object]) -> list[str]:
-    """Some chat templates print Python's True, False and None."""
+    """Return each value as a literal. Some chat templates print Python's True, False and None."""
     texts = [x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in values]
     texts += [str(value) for value in values if isinstance(value, bool | None)]
     return list(map(literal, texts))
 
 
 def _string_conditions(plain: Schema) -> list[str]:
+    """Return the regexes that a string must match, for its pattern, format and length."""
     patterns = [as_whole_match(plain["pattern"])] if "pattern" in plain else []
     if plain.get("format") in _FORMATS:
         patterns.append(_FORMATS[plain["format"]])

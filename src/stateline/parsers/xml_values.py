@@ -3,23 +3,27 @@
 import ast
 import json
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-from stateline.grammar.flatten_schema import Schema, type_of, types_of
+from stateline.errors import InvalidArgumentError
+from stateline.grammar.flatten_schema import Flattener, Schema, type_of, types_of
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _MAX_PYTHON_LENGTH = 2**16  # a syntax tree takes a hundred times its text's memory
 _UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+_STEPS_PER_CALL = 50_000  # few, since a stream is parsed on the server's event loop
 
 
 def is_free_text(alternatives: list[Schema]) -> bool:
-    """Whether the value is its text, whatever that is."""
+    """Return whether the schemas allow only unrestricted strings, so no conversion is needed."""
     return all(types_of(each) == {"string"} and "enum" not in each for each in alternatives)
 
 
 def typed_value(text: str, alternatives: list[Schema]) -> Any:
-    """Text that is no value of these types stays a string, so that none of it is lost."""
+    """Convert text to a value that fits one of the schemas. If none fits, it stays a string."""
     listed = [value for each in alternatives for value in each.get("enum", ())]
     for spelling in (text, text.strip(), text.strip().strip("\"'")):
         if spelling in listed:
@@ -66,3 +70,56 @@ class _JsonWords(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.expr:
         word = node.id.lower()
         return ast.Constant(_WORDS[word]) if word in _WORDS else node
+
+
+@dataclass
+class Parameters:
+    """Follows one call through its tool's schema, to say what each argument may be.
+
+    A schema that can't be flattened says nothing, since no reply may make a parser raise.
+    """
+
+    schema: Schema
+    given: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._flattener = Flattener(_STEPS_PER_CALL)
+        self._variants = self._flatten(self.schema)
+
+    def awaits(self, key: str) -> bool:
+        """Whether the tool takes this argument, and the call hasn't given it yet."""
+        declared = [each["properties"] for each in self._variants if each.get("properties")]
+        return key not in self.given and (not declared or any(key in each for each in declared))
+
+    def alternatives(self, key: str) -> list[Schema]:
+        """Return the plain schemas, of which the argument should fit one."""
+        return [each for variant in self._variants for each in self._in_variant(variant, key)]
+
+    def narrow(self, key: str, value: object) -> None:
+        """Drop the variants of a union that this argument rules out, as a discriminator does."""
+        if len(self._variants) < 2:
+            return
+        fitting = [
+            variant
+            for variant in self._variants
+            if any(
+                value in each.get("enum", [value])
+                for each in self._in_variant(variant, key) or [{}]
+            )
+        ]
+        self._variants = fitting or self._variants
+
+    def _in_variant(self, variant: Schema, key: str) -> list[Schema]:
+        if key in variant.get("properties", {}):
+            return self._flatten(variant["properties"][key])
+        # A pattern is never run here: a client could send one that takes for ever.
+        others = [
+            *variant.get("patternProperties", {}).values(),
+            variant.get("additionalProperties"),
+        ]
+        return self._flatten({"anyOf": [each for each in others if isinstance(each, Mapping)]})
+
+    def _flatten(self, schema: object) -> list[Schema]:
+        with suppress(InvalidArgumentError):
+            return self._flattener.alternatives(schema, self.schema)
+        return []

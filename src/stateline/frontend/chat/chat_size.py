@@ -1,4 +1,4 @@
-"""Bounds a chat before a template works on it."""
+"""Limits a chat's size before its template runs, since a template can't be interrupted."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _INDENT = 4  # spaces for each level, in a template's `tojson(indent=4)`
 
 
 class ChatSize:
-    """Counts one chat against the tokenizer's limits. `name` begins an error's message."""
+    """Counts one chat's JSON values and characters against the limits. Errors call it `name`."""
 
     def __init__(self, name: str, tokenizer: Tokenizer) -> None:
         self._name, self._tokenizer = name, tokenizer

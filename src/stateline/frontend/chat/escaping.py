@@ -21,13 +21,16 @@ from stateline.frontend.tokenization.special_tokens import SpecialTokens, any_of
 _MARKERS = range(0x20000, 0x2A6D7)
 # As itself, or as the escape that `tojson(ensure_ascii=True)` writes.
 _MARKER_SPELLING = re.compile(r"[\U00020000-\U0002a6d6]|\\ud8[4-6][0-9a-f]\\ud[0-9a-f]{3}")
-_MODELS_OWN = ("content", "reasoning", "reasoning_content", "thinking", "tool_calls")
+_ASSISTANT_KEYS = ("content", "reasoning", "reasoning_content", "thinking", "tool_calls")
 # Templates compare these with other strings, or build tokens of them: '<|' + role + '|>'.
 _LABELS = ("role", "tool_call_id")
 
 
 class Escaper:
-    """Marks the strings of one chat. `text` is its plain rendering, with the tokens `found`."""
+    """Puts markers into one chat's strings, to tell its template's special tokens from users'.
+
+    `text` is the chat's plain rendering, and `found` are the special tokens in it.
+    """
 
     def __init__(self, specials: SpecialTokens, template: str, text: str, found: set[str]) -> None:
         self._specials = specials
@@ -45,7 +48,7 @@ class Escaper:
         self.marked_length = len(text) + sum(map(text.count, self._rules.openers))  # roughly
 
     def mark_message(self, message: Message) -> Message:
-        kept = _MODELS_OWN if message["role"] == "assistant" else ()
+        kept = _ASSISTANT_KEYS if message["role"] == "assistant" else ()
         marked = {}
         for key, value in message.items():
             item = value if key in kept else self.mark(value, is_label=key in _LABELS)
@@ -99,9 +102,11 @@ class Escaper:
         return marked
 
 
-class _Rules:
-    """Says where the special tokens `found` could overlap a string, and what must stay unmarked
-    because the template looks for it."""
+class _MarkingRules:
+    """Says where a string needs markers, given the special tokens `found` in the chat.
+
+    Names and tags that the template looks for must stay unmarked, or it would render differently.
+    """
 
     def __init__(self, template: str, found: frozenset[str]) -> None:
         self.openers = {token[0] for token in found}
@@ -122,7 +127,7 @@ class _Rules:
         return bool(text) and (text in self._middles or self._endings.match(text) is not None)
 
 
-_rules_for = lru_cache(maxsize=32)(_Rules)
+_rules_for = lru_cache(maxsize=32)(_MarkingRules)
 
 
 def _as_json(character: str) -> str:

@@ -1,5 +1,6 @@
 """A chat as its template renders it, and the tokens of that text."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
@@ -36,18 +37,37 @@ class RenderedChat:
         self.token_ids = self._encode(self.text, encoding)
         self._escape_if_needed(encoding)
 
-    def count_tokens(self, start: int, end: int) -> int:
-        """Return how many tokens a part of `rendering` has by itself."""
-        options = EncodeOptions(add_special_tokens=False, must_fit=False)
-        return len(self._encode(self.rendering[start:end], options))
+    def find_boundaries(self) -> tuple[int, ...]:
+        """Return the token positions at which later prompts will likely diverge from this one.
 
-    def render_other(self, messages: list[Message]) -> str:
-        """Render other messages in the same way, as a question. Return "" if they are refused."""
+        The prefix cache takes state snapshots there. Templates move and rewrite things, so this
+        renders another first question, and a next turn, and sees how much of the chat each keeps.
+        """
+        messages = self.messages
+        question = {"role": "user", "content": "\N{SECTION SIGN}"}
+        roles = [message["role"] for message in messages]
+        opening = 0
+        if "user" in roles:
+            opening = self._common_prefix([*messages[: roles.index("user")], question])
+        history = self._common_prefix([*messages, question | {"role": "assistant"}, question])
+        # Each is counted from its near end. A token may straddle it, so one more is left out.
+        positions = [self._count_tokens(self.rendering[:opening]) - 1]
+        if history:
+            positions.append(len(self.token_ids) - self._count_tokens(self.rendering[history:]) - 1)
+        return tuple(position for position in positions if position > 0)
+
+    def _common_prefix(self, messages: list[Message]) -> int:
+        """Render other messages, and return how many characters they share with `rendering`."""
         options = {**self._options, "add_generation_prompt": True, "continue_final_message": False}
         try:
-            return self._tokenizer.render_chat(messages, options)
+            other, text = self._tokenizer.render_chat(messages, options), self.rendering
         except InvalidArgumentError:
-            return ""
+            return 0
+        ends = range(1, len(text) + 1)
+        return bisect_left(ends, True, key=lambda end: not other.startswith(text[:end]))
+
+    def _count_tokens(self, text: str) -> int:
+        return len(self._encode(text, EncodeOptions(add_special_tokens=False, must_fit=False)))
 
     def _encode(self, text: str, options: EncodeOptions) -> list[int]:
         if self._escaper is None:
@@ -65,6 +85,7 @@ class RenderedChat:
         return found
 
     def _escape_if_needed(self, encoding: EncodeOptions) -> None:
+        """Encode the chat again, escaped, if a user's text has become a special token."""
         tokenizer, found = self._tokenizer, self._find_special_tokens()
         template = self._options["chat_template"]
         escaper = Escaper(tokenizer.special_tokens, template, self.text, set(found))

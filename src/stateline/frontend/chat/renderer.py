@@ -7,7 +7,6 @@ from typing import Any
 from stateline.config import checks
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError
-from stateline.frontend.chat.boundaries import find_boundaries
 from stateline.frontend.chat.chat_size import ChatSize
 from stateline.frontend.chat.messages import (
     Message,
@@ -19,6 +18,7 @@ from stateline.frontend.chat.rendered_chat import RenderedChat
 from stateline.frontend.chat.template_adapters import adapt
 from stateline.frontend.prompts import Prompt, prompt_name, truncated
 from stateline.frontend.tokenization.tokenizer import EncodeOptions, Tokenizer, require_tokenizer
+from stateline.frontend.tokenization.tokenizer_files import has_jinja
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -67,25 +67,18 @@ def render_conversations(
 
 
 def require_chat_template(tokenizer: Tokenizer | None, given: object) -> Tokenizer:
+    """Return the tokenizer, once it has a chat template or a valid one is `given`."""
     tokenizer = require_tokenizer(tokenizer, "A chat")
     if given is not None:
-        _check_template(checks.text("chat_template", given), tokenizer)
+        template = checks.text("chat_template", given)
+        if not (has_jinja(template) or template in tokenizer.chat_template_names):
+            raise checks.invalid("chat_template", "Jinja source (of a file, pass its text)", given)
     elif not tokenizer.has_chat_template:
         raise InvalidArgumentError(
             "The tokenizer has no chat template, as is usual for a base model. "
             "Use generate, an instruction-tuned model, or LLM.chat's chat_template."
         )
     return tokenizer
-
-
-def _check_template(template: str, tokenizer: Tokenizer) -> None:
-    """Plain text, such as a path, is a valid template that takes the conversation's place."""
-    if (
-        "{{" not in template
-        and "{%" not in template
-        and template not in tokenizer.chat_template_names
-    ):
-        raise checks.invalid("chat_template", "Jinja source (of a file, pass its text)", template)
 
 
 @cache  # a server would otherwise repeat it for every request
@@ -110,7 +103,7 @@ def _render(
     prompt = Prompt(chat.text, chat.token_ids, images, opens_message=opens_message)
     if encoding.truncation and len(chat.token_ids) > encoding.truncation.tokens:
         return truncated(prompt, encoding.truncation, tokenizer)
-    return prompt._replace(boundaries=find_boundaries(chat))
+    return prompt._replace(boundaries=chat.find_boundaries())
 
 
 def _read_conversation(

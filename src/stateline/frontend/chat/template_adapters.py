@@ -27,13 +27,14 @@ _ROLES = (*_INSTRUCTIONS, "user", "assistant", "tool", "function")
 def adapt(
     messages: list[Message], tokenizer: Tokenizer, template: str, has_tools: bool
 ) -> list[Message]:
+    """Apply the adapters that the template needs."""
     for adapter in _needed_by(tokenizer, template, has_tools):
         messages = adapter(messages)
     return messages
 
 
 def _wrap_unparsed_arguments(messages: list[Message]) -> list[Message]:
-    """For a template that lists a call's arguments one by one."""
+    """Wrap arguments that aren't a dict in one, for a template that iterates over them."""
     for function in functions_called(messages):
         if not isinstance(function["arguments"], dict):
             function["arguments"] = {"unparsed_arguments": function["arguments"]}
@@ -52,7 +53,7 @@ def _merge_opening_instructions(messages: list[Message]) -> list[Message]:
 
 
 def _give_later_instructions_to_the_user(messages: list[Message]) -> list[Message]:
-    """They stay in place. Moved to the start, they would spoil the prefix that is cached."""
+    """Turn later system messages into the user's. Moving them first would miss the prefix cache."""
     opening = _opening_instructions(messages)
     return opening + [
         each | {"role": "user"} if each["role"] in _INSTRUCTIONS else each
@@ -100,11 +101,11 @@ def _split_parallel_calls(messages: list[Message]) -> list[Message]:
 
 
 def _merge_neighbours(messages: list[Message]) -> list[Message]:
-    """For a template in which the user and the assistant must take turns."""
+    """Join adjacent messages of one role, for a template in which roles must alternate."""
     merged = []
     for role, group in groupby(messages, key=lambda each: each["role"]):
-        run = list(group)
-        merged += [_merged(run)] if role in ("user", "assistant") else run
+        adjacent = list(group)
+        merged += [_merged(adjacent)] if role in ("user", "assistant") else adjacent
     return merged
 
 
@@ -185,6 +186,7 @@ _SAMPLE_TOOL = {
 
 @lru_cache(maxsize=8)
 def _needed_by(tokenizer: Tokenizer, template: str, has_tools: bool) -> list[Adapter]:
+    """Return the adapters with which the template renders more of their sample chats."""
     options = {
         "chat_template": template,
         "tools": [_SAMPLE_TOOL] if has_tools else None,

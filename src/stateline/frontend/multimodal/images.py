@@ -19,7 +19,7 @@ _CHANNELS = (1, 3, 4)
 
 
 def read_image(name: str, given: object) -> Image.Image:
-    """`name` begins an error's message. The caller's image is left as it is."""
+    """Decode an image to RGB, leaving the caller's copy as it is. Errors call it `name`."""
     if isinstance(given, str):
         given = _from_data_url(name, given)
     try:

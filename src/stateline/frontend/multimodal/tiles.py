@@ -21,7 +21,10 @@ PUBLISHED = {
 
 
 class Tiler:
-    """`vision` is the config's `vision_config`, and `settings` is preprocessor_config.json."""
+    """Resizes an image and cuts it into tiles for Mllama's vision encoder.
+
+    `vision` is the config's `vision_config`, and `settings` is preprocessor_config.json.
+    """
 
     def __init__(self, vision: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
         self.side = side = vision.get("image_size") or 448
@@ -61,7 +64,7 @@ class Tiler:
         return data, rows * columns * self.tile_tokens
 
     def _choose_grid(self, width: int, height: int) -> tuple[int, int]:
-        """The tightest that holds the picture, or else the one that shrinks it least."""
+        """Return the tightest grid that holds the image, or else the one that shrinks it least."""
 
         def cost(grid: tuple[int, int]) -> tuple[bool, float, int]:
             rows, columns = grid
@@ -71,7 +74,7 @@ class Tiler:
         return min(self.grids, key=cost)
 
     def _fit(self, size: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
-        """Keep the proportions. A picture is enlarged only until it spans one tile."""
+        """Return the size to resize to, in proportion. A small image grows to span one tile."""
         width, height = size
         box_width = min(max(width, self.side), canvas[0])
         box_height = min(max(height, self.side), canvas[1])
@@ -82,7 +85,7 @@ class Tiler:
 
 
 def _normalisation(settings: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-    """For each colour, the scale and the shift that turn a byte into the model's input."""
+    """Return each colour's scale and shift, which turn a byte into the model's input."""
     factor, mean, spread = 1.0, np.zeros(3), np.ones(3)
     if checks.flag("do_rescale", settings.get("do_rescale", True)):
         factor = checks.number("rescale_factor", settings.get("rescale_factor", 1 / 255), 0)

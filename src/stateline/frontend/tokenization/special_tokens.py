@@ -1,4 +1,4 @@
-"""Finds special tokens in a text, and encodes a text in which only some of them are meant."""
+"""Encodes text in which only some spellings of special tokens are meant as those tokens."""
 
 import re
 import secrets
@@ -11,10 +11,10 @@ from tokenizers import AddedToken
 
 
 class SpecialTokens:
-    """A tokenizer's special tokens, with a second way to encode them.
+    """A tokenizer's special tokens, each with an alias: a random string that no user can know.
 
-    `backend` reads a special token's own spelling as plain text. It gives the token only for its
-    alias, a random string that no user can know.
+    `backend` encodes an alias as its token, and the token's own spelling as plain text. That lets a
+    chat template write special tokens while its users can't.
     """
 
     def __init__(self, source: tokenizers.Tokenizer, unknown_token: str | None) -> None:

@@ -1,4 +1,4 @@
-"""Encodes and decodes text, and renders chat templates."""
+"""The frontend's tokenizer, which encodes and decodes text and applies chat templates."""
 
 import re
 import sys
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tokenizers.decoders import ByteLevel, DecodeStream
 
+from stateline.config import checks
 from stateline.errors import InvalidArgumentError
 from stateline.frontend.lengths import InputLimits, Truncation, too_long
 from stateline.frontend.tokenization.special_tokens import SpecialTokens, share_model
@@ -31,7 +32,10 @@ class EncodeOptions(NamedTuple):
 
 
 class Tokenizer:
-    """Wraps a transformers tokenizer. Threads may share one, and encoding releases the GIL."""
+    """Wraps a transformers tokenizer, and encodes within limits on a prompt's length.
+
+    Threads may share one, and encoding releases the GIL.
+    """
 
     limits = InputLimits()  # none, unless requests share the process
     context_length: int | None = None  # the longest prompt; set once the engine has chosen it
@@ -41,17 +45,17 @@ class Tokenizer:
         self.backend = pretrained.backend_tokenizer
         self.bos_token: str | None = pretrained.bos_token
         self.eos_token_id: int | None = pretrained.eos_token_id
-        # Such tokens give the same text, however they are grouped on their way into a stream.
+        # Byte-level tokens decode to the same text one by one or in bulk.
         self.is_byte_level = isinstance(self.backend.decoder, ByteLevel)
         # SentencePiece drops the space before a text's first word. Output continues a prompt, so
         # it is decoded behind this anchor. The prompt's own end won't do: it may split a character.
         self._anchor = self.backend.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self.backend.decode(self._anchor))
         self._token_texts: dict[int, str] = {}
-        # A file may ask for both, which would spoil the text that a grammar forces.
+        # tokenizer.json may turn these on, which would spoil the text that a grammar forces.
         self.backend.no_padding()
         self.backend.no_truncation()
-        # transformers reconfigures `backend` at each call, and users can call it.
+        # Encode with a private copy, since a user's call to transformers reconfigures `backend`.
         self._encoder = share_model(self.backend)
         self._encoder.encode_special_tokens = pretrained.split_special_tokens
         self.special_tokens = SpecialTokens(self._encoder, pretrained.unk_token)
@@ -66,9 +70,8 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Encode a text, even one that is too long for the model."""
-        return self.encode_prompt(
-            "The prompt", text, EncodeOptions(add_special_tokens, must_fit=False)
-        )
+        options = EncodeOptions(add_special_tokens, must_fit=False)
+        return self.encode_prompt("The prompt", text, options)
 
     def encode_prompt(
         self, name: str, text: str, options: EncodeOptions, *, has_aliases: bool = False
@@ -78,9 +81,9 @@ class Tokenizer:
         A text that needs truncating comes back with a few tokens too many, so that the caller can
         tell. With `has_aliases`, special tokens are read as `SpecialTokens.backend` reads them.
         """
-        if not has_aliases:  # which lengthen a text that has been checked already
+        if not has_aliases:  # or it was checked before the aliases lengthened it
             self.check_characters(name, len(text))
-        _check_unicode(name, text)
+        checks.valid_unicode(name, text)
         limit = min(self.limits.tokens, (options.must_fit and self.context_length) or sys.maxsize)
         kept, side = options.truncation or Truncation(sys.maxsize, "right")
         backend = self.special_tokens.backend if has_aliases else self._encoder
@@ -126,6 +129,7 @@ class Tokenizer:
         return DecodeStream(self._anchor, skip_special_tokens)
 
     def token_text(self, token_id: int) -> str:
+        """Return one token's text, with U+FFFD for the bytes of a partial character."""
         if token_id not in self._token_texts:
             self._token_texts[token_id] = self.decode([token_id], skip_special_tokens=False)
         return self._token_texts[token_id]
@@ -146,9 +150,11 @@ class Tokenizer:
         return self.token_bytes(token_id).decode(errors="backslashreplace")
 
     def is_ordinary_text(self, token_id: int) -> bool:
+        """Return whether the token still gives text when special tokens are skipped."""
         return bool(self.decode([token_id], skip_special_tokens=True))
 
     def vocabulary(self, eos_token_ids: Iterable[int]) -> Vocabulary:
+        """Return what the engine needs of this tokenizer to compile grammars."""
         text = self.backend.to_str()
         return Vocabulary(text, self.backend.get_vocab_size(), tuple(sorted(eos_token_ids)))
 
@@ -158,7 +164,7 @@ class Tokenizer:
 
     @property
     def chat_template_names(self) -> list[str]:
-        """A tokenizer with several templates knows each by a name."""
+        """The names of the chat templates, if the tokenizer has several."""
         templates = self.pretrained.chat_template
         return list(templates) if isinstance(templates, dict) else []
 
@@ -176,15 +182,6 @@ class Tokenizer:
             raise InvalidArgumentError(
                 f"The chat template refused the conversation: {first_line(error)}."
             ) from error
-
-
-def _check_unicode(name: str, text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidArgumentError(
-            f"{name} isn't valid Unicode at character {error.start}. Pass it as UTF-8."
-        ) from None
 
 
 def require_tokenizer(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:

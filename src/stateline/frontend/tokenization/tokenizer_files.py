@@ -1,5 +1,7 @@
-"""Loads a tokenizer and its chat template. This is the only part of the frontend to use
-transformers, which takes seconds to import, so that waits until a tokenizer is loaded."""
+"""Loads a tokenizer and its chat template from a model's files.
+
+transformers takes seconds to import, so it is imported only inside these functions.
+"""
 
 import shutil
 import tempfile
@@ -54,7 +56,7 @@ def load_tokenizer(settings: Settings, model: ModelFiles) -> Tokenizer:
 
 
 def check_draft_tokenizer(config: EngineConfig, target: Tokenizer) -> None:
-    """Vocabularies of one size may still differ. A draft with no tokenizer has to be trusted."""
+    """Refuse a draft model whose tokens differ from its target's, if it has a tokenizer."""
     speculation = config.speculative_config
     if not (speculation and speculation.model):
         return
@@ -73,12 +75,17 @@ def check_draft_tokenizer(config: EngineConfig, target: Tokenizer) -> None:
             )
 
 
+def has_jinja(template: str) -> bool:
+    """Return whether a template has a tag. Without one, every chat would get the same prompt."""
+    return "{{" in template or "{%" in template
+
+
 def _has_tokenizer(files: ModelFiles) -> bool:
     return any(map(files.has, _VOCABULARY_FILES))
 
 
 def _needed_files(files: ModelFiles) -> list[Path]:
-    """List what the tokenizer is made from. A redundant file may be damaged, or not cached."""
+    """List only the files that the tokenizer needs, since a redundant one may be damaged."""
     patterns = ["config.json", "tokenizer_config.json", "tokenizer.[0-9]*.json"]
     patterns += ["tokenizer.json"] if files.has("tokenizer.json") else _SLOW_FILES
     # Since tokenizer_config.json has listed the added tokens, these two only repeat it.
@@ -111,6 +118,7 @@ def _load_pretrained(files: ModelFiles) -> Any:
 
 
 def _from_folder(folder: Path, files: ModelFiles) -> Any:
+    """Load a transformers tokenizer of the class that suits the files in `folder`."""
     from sentencepiece import SentencePieceProcessor
     from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
@@ -134,7 +142,10 @@ def _from_folder(folder: Path, files: ModelFiles) -> Any:
 
 
 def _config(folder: Path) -> Any:
-    """What transformers chooses a tokenizer class by. It would reject the keys of other models."""
+    """Return the config from which transformers picks a tokenizer class.
+
+    It is empty for a model that transformers doesn't know, whose keys it would reject.
+    """
     from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
     path = folder / "config.json"
@@ -168,12 +179,11 @@ def _load_chat_template(files: ModelFiles, configured: Any) -> str | dict[str, s
 
 
 def _find_template_problem(template: object) -> str | None:
-    """Say why this can't be a chat template, if it can't, in words that follow its name."""
+    """Return what is wrong with a chat template, as a phrase such as "has no Jinja in it"."""
     from jinja2 import TemplateSyntaxError
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    # Any text is valid Jinja, but without a tag it would give every chat the same prompt.
-    if not isinstance(template, str) or ("{{" not in template and "{%" not in template):
+    if not (isinstance(template, str) and has_jinja(template)):
         return "has no Jinja in it"
     if "\0" in template:
         return "is partly zero bytes"

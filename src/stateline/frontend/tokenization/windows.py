@@ -12,7 +12,7 @@ import tokenizers
 
 WINDOW = 3 * 2**14  # characters; a multiple of the lengths in which tokenizers group repetitions
 OVERLAP = 1024  # characters at a window's edge, whose tokens may depend on the text beyond it
-_LONGEST_REPETITION = 128  # characters in one token, such as a run of spaces
+_LONGEST_REPETITION = 128  # characters in one token, such as many spaces
 
 
 def encode_whole(backend: tokenizers.Tokenizer, text: str) -> list[int]:
@@ -62,10 +62,10 @@ def _pieces(backend: tokenizers.Tokenizer, text: str, start: int) -> Iterator[li
 def _find_seam(
     backend: tokenizers.Tokenizer, text: str, end: int, tail: list[int]
 ) -> tuple[int, int] | None:
-    """Return a start for the next window from which the text up to `end` also ends in the tokens
-    `tail`, and how many tokens come before those.
+    """Find where the next window can start, so that it tokenises the overlap as this one did.
 
-    The first start serves for ordinary text. In a long repetition, only some are in step.
+    Return that start, and the number of tokens before `tail`, the overlap's last tokens. The first
+    start that is tried serves for ordinary text. In a long repetition only some are in step.
     """
     latest = end - 2 * OVERLAP
     for start in range(latest, latest - _LONGEST_REPETITION, -1):

@@ -1,5 +1,7 @@
-"""The best figure that a device's bandwidth and arithmetic allow, for each workload."""
+"""The roofline: the best figure that a device's measured bandwidth and FLOPS allow."""
 
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from stateline.protocol.worker_messages import ModelFacts
@@ -9,6 +11,8 @@ _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
 class Speeds(NamedTuple):
+    """A device's measured memory bandwidth and GEMM throughput."""
+
     bytes_per_s: float  # read plus written
     flop_per_s: float
 
@@ -30,21 +34,51 @@ def computed_limit(workload: Workload, facts: ModelFacts, speeds: Speeds) -> flo
         return sum(prompt for prompt, _ in requests) / arithmetic_seconds
     outputs = [output for _, output in requests]
     steps = max(max(outputs), sum(outputs) / facts.max_num_seqs)
-    # A matrix product reads its weights while it multiplies, so only the slower of the two counts.
+    # A GEMM reads its weights while it multiplies, so only the slower of the two counts.
     return sum(outputs) / (max(steps * weight_seconds, arithmetic_seconds) + cache_seconds)
 
 
 def _cache_bytes(facts: ModelFacts, request: Lengths) -> float:
-    """Each decode step reads the KV, and reads and rewrites the state. A ring moves less."""
+    """Return the bytes of KV read, and of state read and written, while decoding a request."""
     mean_context = request.prompt + request.output / 2
     return (request.output - 1) * (2 * facts.state_bytes + mean_context * facts.kv_bytes_per_token)
 
 
 def _flop(facts: ModelFacts, request: Lengths) -> float:
-    """Two operations for each multiply-add."""
+    """Return a request's floating-point operations, at two for each multiply-add."""
     tokens = request.prompt + request.output - 1
     state_size = facts.state_bytes / _ITEM_BYTES[facts.state_dtype]
     blocks = tokens * facts.block_parameters
     recurrence = tokens * 2 * state_size  # an update and a read
-    attention = tokens * tokens * facts.attention_width  # two products, each over half the pairs
+    attention = tokens * tokens * facts.attention_width  # two GEMMs, each over half the pairs
     return 2 * (blocks + recurrence + attention + request.output * facts.head_parameters)
+
+
+def measure_speeds(device_name: str, dtype_name: str) -> Speeds:
+    """Time large copies and GEMMs on the device."""
+    import torch  # not at the top, where it would escape the timing of start-up
+
+    device, dtype = torch.device(device_name), getattr(torch, dtype_name)
+    synchronize = torch.get_device_module(device).synchronize
+    # Large enough to overflow every cache, and to hide the launch and the wait.
+    copy_bytes, side, calls = (2**30, 8192, 4) if device.type == "cuda" else (2**28, 1024, 1)
+    # Many tries on a GPU, whose first ones are slow if it has just been given memory back.
+    tries = 100 if device.type == "cuda" else 5
+
+    def best_seconds(operation: Callable[[], object]) -> float:
+        samples = []
+        for _ in range(tries):
+            synchronize(device)
+            started = time.perf_counter()
+            for _ in range(calls):
+                operation()
+            synchronize(device)
+            samples.append((time.perf_counter() - started) / calls)
+        return min(samples)
+
+    source, target = both = torch.ones(2, copy_bytes // 4, dtype=torch.float32, device=device)
+    # Decoding mostly reads, which can be faster than reading and writing by turns.
+    copy_seconds = min(best_seconds(lambda: target.copy_(source)), best_seconds(both.sum))
+    left, right, out = torch.randn(3, side, side, dtype=dtype, device=device)
+    gemm_seconds = best_seconds(lambda: torch.mm(left, right.T, out=out))
+    return Speeds(2 * copy_bytes / copy_seconds, 2 * side**3 / gemm_seconds)

@@ -22,6 +22,8 @@ _TOKEN_IDS = range(10, 250)  # inside every vocabulary
 
 @dataclass
 class Timing:
+    """When one request was sent, and when each of its chunks arrived."""
+
     sent: float
     arrivals: list[float] = field(default_factory=list)  # of the chunks that hold tokens
     usage: dict[str, Any] = field(default_factory=dict)
@@ -30,6 +32,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class Load:
+    """The requests to send, and how fast."""
+
     requests: list[Lengths]
     rate: float  # a second, on average, at random moments; infinity sends all at once
     concurrency: int | None

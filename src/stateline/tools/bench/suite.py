@@ -8,8 +8,7 @@ from typing import Any
 
 from stateline import __version__
 from stateline.console import logger
-from stateline.tools.bench.reuse import ReuseStopwatch
-from stateline.tools.bench.roofline import computed_limit
+from stateline.tools.bench.roofline import computed_limit, measure_speeds
 from stateline.tools.bench.workloads import (
     FIGURES,
     Lengths,
@@ -43,18 +42,15 @@ def run_suite(
                 workload.name,
             )
 
-    stopwatch, reuse_stopwatch = Stopwatch(llm), ReuseStopwatch(llm)
+    stopwatch = Stopwatch(llm)
     first_request = stopwatch.time([Lengths(128, 8)])
     results = {}
     for workload in workloads:
-        measure = reuse_stopwatch.measure if workload.shared else stopwatch.measure
-        results[workload.name] = result = measure(workload, repeats)
+        results[workload.name] = result = stopwatch.measure(workload, repeats)
         logger.info("%s: %.2f %s", workload.name, result[workload.figure], FIGURES[workload.figure])
 
     # Last, when the engine has given its memory back. Done first, it would warm the start-up.
-    del llm, stopwatch, reuse_stopwatch, measure
-    from stateline.tools.bench.device import measure_speeds
-
+    del llm, stopwatch
     speeds = measure_speeds(facts.device, facts.dtype)
     for workload in workloads:
         results[workload.name]["limit"] = computed_limit(workload, facts, speeds)

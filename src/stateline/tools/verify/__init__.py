@@ -1,1 +1,1 @@
-"""`stateline verify`: tells an engine that is wrong from one that only rounds. Start at run.py."""
+"""`stateline verify`: tells wrong results from rounding errors. Start at verification.py."""

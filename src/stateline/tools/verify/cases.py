@@ -40,7 +40,10 @@ def make_cases(
     tokenizer: Tokenizer | None,
     max_tokens: int,
 ) -> list[Case]:
-    """The user's prompts come first. Each gets the `images`, or with none a built-in one does."""
+    """Return the user's prompts and then the built-in ones, preprocessed for the model.
+
+    The `images` go into each of the user's prompts, or into a built-in one if there are none.
+    """
     limit = preprocessor.facts.max_model_len
     built_in = _built_in(preprocessor, tokenizer, longest=limit // 2 if limit else max(LENGTHS))
     if images:
@@ -81,7 +84,7 @@ def _built_in(
 
 
 def _picture(height: int, width: int) -> np.ndarray:
-    """Ripples of another direction in each colour."""
+    """Return a test image, with ripples in another direction for each colour."""
     rows, columns = np.mgrid[:height, :width]
     waves = np.stack([rows / 9, columns / 14, (rows + columns) / 31], axis=2)
     return (127.5 + 127 * np.sin(waves)).astype(np.uint8)

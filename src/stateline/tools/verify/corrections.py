@@ -17,6 +17,8 @@ _NEMO_SHARES = ("rope_percent", "rope_percentage", "rotary_percent", "rotary_per
 
 
 class GroupedGatedNorm(nn.Module):
+    """Mamba-2's gated RMSNorm, applied to each group separately."""
+
     def __init__(self, original: Any, groups: int) -> None:
         super().__init__()
         self.weight = original.weight
@@ -30,7 +32,7 @@ class GroupedGatedNorm(nn.Module):
 
 
 def correct_config(config: Any, stored: Mapping[str, Any]) -> list[str]:
-    """`config` is transformers' reading of the `stored` one."""
+    """Correct transformers' `config` in place, given the `stored` config.json."""
     made = []
     if config.model_type == "zamba2" and config.use_long_context and config.use_mem_rope:
         size = config.attention_head_dim

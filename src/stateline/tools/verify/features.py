@@ -20,6 +20,8 @@ _OFF = "the flags switch it off"
 
 @dataclass
 class Variant:
+    """The cases' traces under one feature, such as chunked prefill or CUDA graphs."""
+
     name: str
     note: str
     traces: list[Trace] = field(default_factory=list)  # none if it couldn't be run
@@ -27,7 +29,7 @@ class Variant:
 
 
 def plainest(config: EngineConfig) -> EngineConfig:
-    """What everything is compared with: no graphs, no reuse and no drafts."""
+    """Return the baseline's config: no CUDA graphs, no prefix caching and no speculation."""
     return replace(
         config,
         enforce_eager=True,
@@ -45,6 +47,7 @@ def precision_of(probe: Probe) -> str:
 
 
 def on_the_same_engine(plain: Probe, cases: Sequence[Case]) -> Iterator[Variant]:
+    """Yield the variants that need no new engine: repeated and batched."""
     yield Variant("repeated", "in memory that others have used", plain.alone(cases[::-1])[::-1])
     if (batch := plain.facts.max_num_seqs) == 1:
         yield Variant("batched", "only one sequence runs at a time")
@@ -55,7 +58,10 @@ def on_the_same_engine(plain: Probe, cases: Sequence[Case]) -> Iterator[Variant]
 def on_other_engines(
     config: EngineConfig, plain: EngineConfig, facts: ModelFacts, cases: Sequence[Case]
 ) -> Iterator[Variant]:
-    """`config` is the user's, and `facts` are those of the `plain` engine."""
+    """Yield the variants that each start an engine: chunked, graphs, cached and speculative.
+
+    `config` is the user's, and `facts` are those of the `plain` engine.
+    """
     with _start("chunked prompts", replace(plain, max_num_batched_tokens=CHUNK_TOKENS)) as probe:
         yield Variant("chunked", f"{CHUNK_TOKENS} tokens a step", probe.alone(cases))
 
@@ -80,6 +86,7 @@ def on_other_engines(
 
 
 def against(others: Mapping[str, EngineConfig], cases: Sequence[Case]) -> Iterator[Variant]:
+    """Yield a variant for each `--against`."""
     for flags, config in others.items():
         with _start(flags, replace(config, max_num_seqs=config.max_num_seqs or BATCH)) as probe:
             if not all(probe.holds(case) for case in cases):
@@ -102,7 +109,7 @@ def _cached(config: EngineConfig, cases: Sequence[Case]) -> Variant:
     with _start("prefix reuse", replace(config, enable_prefix_caching=True)) as probe:
         probe.together(cases, score_prompts=False)
         before = probe.count("prefix_cache_hits")
-        traces = probe.together(cases, score_prompts=False)  # what is scored is never reused
+        traces = probe.together(cases, score_prompts=False)  # prompt logprobs bypass the cache
         hits = probe.count("prefix_cache_hits") - before
     if not hits:
         return Variant("cached", "no prefix was reused")

@@ -1,4 +1,4 @@
-"""What `verify` found."""
+"""The report of a verification: each layer's error, each check's verdict, and divergences."""
 
 import math
 from dataclasses import dataclass, field
@@ -16,6 +16,8 @@ class Candidate(NamedTuple):
 
 
 class Side(NamedTuple):
+    """What one side chose at a divergence, and its likeliest tokens there."""
+
     name: str
     chosen: int
     margin: float  # by how much it prefers its own token to the other side's
@@ -39,6 +41,8 @@ class LayerResult(NamedTuple):
 
 @dataclass
 class Check:
+    """One comparison: with the reference, or with the engine under one feature."""
+
     name: str
     measure: Measure | None = None  # None: it was skipped, and `note` says why
     note: str = ""

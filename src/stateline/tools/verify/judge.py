@@ -13,22 +13,24 @@ from stateline.tools.verify.reference import EMBEDDING, ENCODER, HEAD, Compariso
 from stateline.tools.verify.rounding import ALLOWANCE, coarsest, measure
 from stateline.tools.verify.trace import Trace, logprob_errors
 
-_SHOWN = 3  # tokens of each side at a parting
+_SHOWN = 3  # tokens of each side at a divergence
 _KINDS = {ENCODER: "all its layers", EMBEDDING: "the decoder's input", HEAD: "and the final norm"}
 
 
 @dataclass
 class Judge:
+    """Compares traces with the `plain` engine's, and holds their errors to the rounding noise."""
+
     plain: Sequence[Trace]
     precision: str  # the plain engine's
     has_experts: bool
     tokenizer: Tokenizer | None
 
     def precision_for(self, variant: Variant | None = None) -> str:
-        """The rounding that log-probabilities are held to.
+        """Return the precision whose rounding noise the logprobs may show.
 
-        One token that a near-tie sends to another expert moves all that follow it. Only in
-        bfloat16 does that happen often enough for the noise to show by how much.
+        With experts it is at least bfloat16. A near-tie that routes one token to another expert
+        moves all later ones, and only in bfloat16 does that happen often enough to measure.
         """
         theirs = variant.precision if variant else self.precision
         return coarsest(self.precision, theirs, "bfloat16" if self.has_experts else "float32")
@@ -44,7 +46,7 @@ class Judge:
         return layers
 
     def against_reference(self, comparison: Comparison) -> Check:
-        """The reference was fed the engine's tokens, so it can be compared past a parting."""
+        """Compare with the reference at every position, since it was fed the engine's tokens."""
         places = [
             (prompt, position)
             for prompt, pair in enumerate(zip(self.plain, comparison.traces, strict=True))
@@ -55,7 +57,7 @@ class Judge:
         return self._check(variant, comparison.errors.logprobs, self._decoded(), noise, places)
 
     def against_itself(self, variant: Variant, comparison: Comparison) -> Check:
-        """Once the two have parted, they read different texts, and nothing more is compared."""
+        """Compare with a variant up to their first different token, after which inputs differ."""
         if not variant.traces:
             return Check(variant.name, note=variant.note)
         errors, decoded, places = [], [], []
@@ -108,6 +110,7 @@ class Judge:
 
 
 def check_of_layers(layers: Sequence[LayerResult]) -> Check:
+    """Sum up the layers as one check, by the first that is off or else the worst."""
     if not layers:
         return Check("layers", note="they run in other processes")
     off = [layer for layer in layers if not layer.measure.is_rounding]

@@ -19,6 +19,8 @@ from stateline.tools.verify.trace import Trace
 
 
 class OwnReference(Reference):
+    """Stateline on its PyTorch kernels, with each sequence prefilled in one step."""
+
     def __init__(self, engine: EngineConfig, device: Any, longest: int, why: str) -> None:
         self.name = f"Stateline's own PyTorch path, since {why}"
         self._probe: Probe | None = None

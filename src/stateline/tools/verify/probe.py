@@ -27,12 +27,14 @@ from stateline.tools.verify.trace import TOP, Top, Trace
 
 
 class Case(NamedTuple):
-    prompt: Prompt  # already through a reader, but with its images as they were given
+    """A prompt to compare, and how many tokens to generate for it."""
+
+    prompt: Prompt  # preprocessed, but with its images as they were given
     length: int  # of the output
 
 
 class Probe(LLMEngine):
-    """Use it in a `with`, which frees the model's memory for whatever comes next."""
+    """An engine that records traces. Use it in a `with`, which frees the model's memory."""
 
     def __init__(self, config: EngineConfig) -> None:
         with _only_warnings():  # a start-up report for each of several engines would drown the rest
@@ -47,7 +49,7 @@ class Probe(LLMEngine):
 
     @property
     def decoder(self) -> Decoder | None:
-        """None if the layers are in other processes."""
+        """The model's decoder, or None if it is in other processes."""
         executor = self.client.core.executor
         return executor.worker.model.decoder if isinstance(executor, UniprocExecutor) else None
 
@@ -65,6 +67,7 @@ class Probe(LLMEngine):
         return int(sum(each.value for each in self.metrics() if each.name == f"vllm:{metric}"))
 
     def together(self, cases: Sequence[Case], *, score_prompts: bool = True) -> list[Trace]:
+        """Run the cases as one batch."""
         top = min(TOP, self.facts.vocab_size)
         requests: list[RequestState] = []
         for prompt, length in cases:
@@ -80,10 +83,11 @@ class Probe(LLMEngine):
         return [_trace(request.output, top) for request in requests]
 
     def alone(self, cases: Sequence[Case]) -> list[Trace]:
+        """Run the cases one at a time."""
         return [trace for case in cases for trace in self.together([case])]
 
     def tapped(self, case: Case, forced: Sequence[Tensor] = ()) -> Trace:
-        """With each layer's input, if the layers are in this process."""
+        """Run one case, and record each layer's input if the layers are in this process."""
         if self.decoder is None:
             return self.together([case])[0]
         taps = Taps(self.decoder)
@@ -96,7 +100,7 @@ class Probe(LLMEngine):
 
 
 def release_memory() -> None:
-    """Until then, a GPU counts the memory of a model that is gone as used."""
+    """Give the memory of dropped models back to the GPU, which counts it as used until then."""
     gc.collect()
     torch.cuda.empty_cache()
 

@@ -11,7 +11,7 @@ _OTHER_KEYS = {"decoder_prompt", "multi_modal_data", "cache_salt"}
 
 
 def read_prompt_file(path: Path) -> list[object]:
-    """A prompt on each line, as text or as JSON, or one JSON list. The file's name says which."""
+    """Read lines of text, lines of JSON, or one JSON list, as the file's suffix says."""
     try:
         text, suffix = path.read_text("utf-8-sig"), path.suffix.lower()
     except (OSError, ValueError) as error:

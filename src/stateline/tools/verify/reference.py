@@ -24,7 +24,7 @@ class IncomparableError(StatelineError):
 
 
 class Reference(ABC):
-    """Holds no weights until `load`."""
+    """An implementation of the model to compare with. It holds no weights until `load`."""
 
     name: str
     corrections: Sequence[str] = ()
@@ -37,16 +37,16 @@ class Reference(ABC):
 
     @abstractmethod
     def run(self, prompt: Prompt, output: list[int], forced: Sequence[Tensor] = ()) -> Trace:
-        """One pass over the prompt and all but the last of the output.
+        """Run one forward pass over the prompt and all but the last token of the output.
 
-        With `forced` streams, each layer reads its own from them, and not what the one before
-        wrote. The trace still has what was written, so an error stays in the layer that made it.
+        With `forced` streams, each layer reads its input from them, and not from the layer before.
+        The trace still has what each layer wrote, so an error stays in the layer that made it.
         """
 
 
 @dataclass
 class Errors:
-    """One figure for each token of every case."""
+    """The errors against the float32 reference, with one figure for each token of every case."""
 
     logprobs: Tensor  # with nothing forced, so with all that builds up over the layers
     layers: dict[str, Tensor]  # each part's own, in the order in which they run
@@ -62,6 +62,8 @@ class Comparison:
 def compare(
     reference: Reference, cases: Sequence[Case], ours: Sequence[Trace], precisions: Collection[str]
 ) -> Comparison:
+    """Measure the engine's errors, and the reference's own noise in each of the `precisions`."""
+
     def run_all() -> tuple[list[Trace], list[Trace]]:
         free, forced = [], []
         for case, trace in zip(cases, ours, strict=True):

@@ -1,4 +1,4 @@
-"""Makes a reference round as an engine does, and holds errors to the noise that results."""
+"""Measures a reference's rounding noise, and compares errors with it."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -20,6 +20,8 @@ _WORST = (1.0, 1.0)
 
 
 class Measure(NamedTuple):
+    """An error, beside the rounding noise at the matching quantile."""
+
     error: float
     noise: float
 
@@ -61,12 +63,12 @@ def working_dtype(precision: str) -> str:
 
 
 def one_rounding(precision: str) -> float:
-    """The relative error of rounding once. No noise is taken to be less."""
+    """Return the relative error of rounding once, which is the floor for any noise."""
     return torch.finfo(getattr(torch, working_dtype(precision))).eps / 4
 
 
 def disturb_last_bits(model: nn.Module) -> None:
-    """From now on, every module's float32 result is off by its last bit, and so is every buffer.
+    """Randomly perturb the last bit of every module's float32 output, and of every buffer.
 
     All later roundings then fall anew, which shows their size with no wider dtype to compare with.
     """
@@ -84,13 +86,13 @@ def disturb_last_bits(model: nn.Module) -> None:
             setattr(module, name, disturb(buffer))
 
 
-def round_inputs_to_fp8(products: Iterable[nn.Module]) -> None:
-    for product in products:
-        product.register_forward_pre_hook(lambda _, given: (round_to_fp8(given[0]), *given[1:]))
+def round_inputs_to_fp8(linears: Iterable[nn.Module]) -> None:
+    for linear in linears:
+        linear.register_forward_pre_hook(lambda _, given: (round_to_fp8(given[0]), *given[1:]))
 
 
 def round_to_fp8(x: Tensor) -> Tensor:
-    """Each row has a scale of its own."""
+    """Quantize to FP8, with a scale for each row, and dequantize."""
     fp8 = torch.float8_e4m3fn
     scales = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-20) / torch.finfo(fp8).max
     return ((x / scales).to(fp8).float() * scales).to(x.dtype)

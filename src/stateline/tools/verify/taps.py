@@ -20,7 +20,10 @@ PreHook = Callable[[nn.Module, tuple[Any, ...]], tuple[Any, ...]]
 
 
 class Taps:
-    """A layer is the blocks whose weights are stored under one number."""
+    """Records the residual stream at each layer's input.
+
+    A layer is the blocks whose weights the checkpoint stores under one number.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
         self._blocks, self._encoder = decoder.blocks, decoder.encoder
@@ -93,7 +96,7 @@ def _layers(decoder: Decoder) -> list[list[nn.Module]]:
 
 
 def _number(block: nn.Module) -> str | None:
-    """From the block's last weight, since its first may be another layer's."""
+    """Return a block's layer number from its last weight, since its first may be shared."""
     names = [name for weight in weights_of(block) for name in weight.segments]
     found = re.search(r"\blayers\.(\d+)\.", names[-1]) if names else None
     return found[1] if found else None

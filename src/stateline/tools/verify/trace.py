@@ -10,7 +10,7 @@ TOP = 20  # the likeliest tokens at each position, whose log-probabilities are c
 
 
 class Top(NamedTuple):
-    """Both are [position, rank]."""
+    """The likeliest tokens and their logprobs, both as [position, rank]."""
 
     token_ids: Tensor
     logprobs: Tensor
@@ -19,8 +19,11 @@ class Top(NamedTuple):
         return Top(self.token_ids[which], self.logprobs[which])
 
     def of(self, token_ids: Tensor, at_most: Tensor) -> Tensor:
-        """The log-probabilities of `token_ids`. One that isn't listed is below all that are, and
-        is put as near to `at_most` as that allows."""
+        """Look up the logprobs of `token_ids`.
+
+        A token that isn't listed is below all that are, and is put as near to `at_most` as it can
+        be.
+        """
         listed = token_ids[:, :, None] == self.token_ids[:, None, :]
         found = self.logprobs[:, None, :].where(listed, 0).sum(2)
         return found.where(listed.any(2), at_most.minimum(self.logprobs[:, -1:]))
@@ -28,6 +31,8 @@ class Top(NamedTuple):
 
 @dataclass
 class Trace:
+    """The tokens, logprobs and layer inputs that one side computed for one prompt."""
+
     chosen: list[int]  # the token that this side takes at each position of the output
     top: Top  # for the prompt, if it was scored, and then for the output
     # [token, channel] on its way into each layer, and then into the final norm.
@@ -50,7 +55,7 @@ class Trace:
 
 
 def logprob_errors(one: Top, other: Top) -> Tensor:
-    """At each position that both have, the root mean square over both sides' likeliest tokens."""
+    """Return each position's RMS difference in logprobs, over both sides' likeliest tokens."""
     shared = slice(min(len(one.logprobs), len(other.logprobs)))
     one, other = one.rows(shared), other.rows(shared)
     differences = [
@@ -60,6 +65,6 @@ def logprob_errors(one: Top, other: Top) -> Tensor:
 
 
 def relative_errors(found: Tensor, expected: Tensor) -> Tensor:
-    """For each token, the length of the difference over the length of what was expected."""
+    """Return each token's relative L2 error."""
     lengths = expected.double().norm(dim=1).clamp(min=torch.finfo(torch.float32).tiny)
     return ((found.double() - expected).norm(dim=1) / lengths).float()

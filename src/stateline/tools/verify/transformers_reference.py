@@ -32,6 +32,8 @@ def knows(model_type: object) -> bool:
 
 
 class TransformersReference(Reference):
+    """The model as transformers builds it, from the engine's weights, with known bugs corrected."""
+
     def __init__(
         self,
         files: ModelFiles,
@@ -107,7 +109,7 @@ class TransformersReference(Reference):
         )
 
     def _read_weights(self) -> dict[str, Tensor]:
-        """From the engine's own files, which transformers might not choose or find."""
+        """Read the engine's own weight files, which transformers might not choose or find."""
         rename = translate_mamba_name if self._config["model_type"] in _MAMBAS else str
         return {rename(each.name): each.read() for each in self._list_tensors()}
 
@@ -151,7 +153,7 @@ def _model_class(config: Any) -> Any:
 
 
 def _entrances(model: Any) -> list[nn.Module]:
-    """The modules whose first arguments are a trace's streams."""
+    """Return the modules whose inputs are a trace's streams."""
     if model.config.is_encoder_decoder:  # each of its layers ends in the norm that ours begin with
         decoder = model.base_model.decoder
         return [decoder.layernorm_embedding, *(layer.final_layer_norm for layer in decoder.layers)]
@@ -167,7 +169,7 @@ def _end_of_encoder(model: Any) -> nn.Module | None:
 
 
 def _with_skipped_layers(streams: dict[int, Tensor], forced: Sequence[Tensor]) -> list[Tensor]:
-    """Without an image Mllama skips its cross layers, so each passes on just what it was given."""
+    """Fill in the streams of the cross-attention layers that Mllama skips without an image."""
     for index in reversed(range(len(forced))):
         if index not in streams:
             streams[index], streams[index + 1] = streams[index + 1], forced[index]
@@ -181,20 +183,20 @@ def _without_padding(encoded: Tensor, prompt: Prompt) -> Tensor:
 
 
 def _round_to_fp8(model: nn.Module) -> None:
-    """The products inside layers, with stacked experts among them."""
-    products = []
+    """Simulate FP8 in the layers' linears and stacked experts, for weights and inputs."""
+    linears = []
     for name, module in model.named_modules():
         if ".layers." in name and (isinstance(module, nn.Linear) or name.endswith(".experts")):
-            products.append(module)
+            linears.append(module)
             for weight in module.parameters(recurse=False):
                 if weight.dim() > 1:
                     weight.data = rounding.round_to_fp8(weight.data)
-    rounding.round_inputs_to_fp8(products)
+    rounding.round_inputs_to_fp8(linears)
 
 
 @contextmanager
 def _without_kernel_packages() -> Iterator[None]:
-    """A model's file binds them as it is imported. They fail on a CPU, and round more on a GPU."""
+    """Hide optional CUDA kernels from transformers. They fail on a CPU, and round more on a GPU."""
     hidden = [name for name in KERNEL_PACKAGES if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:

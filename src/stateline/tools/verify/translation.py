@@ -28,7 +28,7 @@ _MAMBA2_OPTIONS = {
 
 
 def translate_config(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Without a model_type if transformers has nothing like it."""
+    """Return the config as transformers takes it. It lacks a model_type if there is no match."""
     config = apply_hf_overrides(stored, overrides)
     if "model_type" not in config and "n_layer" in config:
         return _from_native(config)
@@ -48,7 +48,7 @@ def translate_config(stored: Mapping[str, Any], overrides: Mapping[str, Any]) ->
 
 
 def translate_mamba_name(stored: str) -> str:
-    """From the names of the authors' checkpoints, and of Mistral's consolidated file."""
+    """Rename a tensor of the original Mamba checkpoints, or of Mistral's consolidated file."""
     return stored.removeprefix("model.").replace("backbone.embedding.", "backbone.embeddings.")
 
 

@@ -1,4 +1,4 @@
-"""The order of a verification: the plain engine, its variants, and last the reference.
+"""Runs a verification: the plain engine, then its variants, and last the reference.
 
 Each is gone from memory before the next one loads.
 """
@@ -46,6 +46,7 @@ def verify(
     max_tokens: int = 32,
     against: Mapping[str, EngineConfig] | None = None,
 ) -> Report:
+    """Compare an engine with a reference, layer by layer, and with itself under each feature."""
     config = settings.engine
     files = ModelFiles.open(config.model, config.revision, config.download_dir)
     model = build_model(files.config, config.hf_overrides)  # its shapes alone

@@ -35,8 +35,9 @@ class ProjectedLayer(Shardable):
 class Block(nn.Module):
     """A norm and the layer that it feeds. The next block's norm adds the output to the residual.
 
-    A `fused` block leaves its output projection as split-K partials for that norm, or adds it to
-    the residual in the GEMM itself. `optimizations.should_fuse` says when that is safe.
+    Given the `fused_weight` of its layer's output projection, a block does that GEMM itself. It
+    leaves split-K partials for the next norm to sum, or adds straight to the residual.
+    `optimizations.weight_to_fuse` says when that is safe.
     """
 
     def __init__(self, norm: RMSNorm, layer: nn.Module) -> None:
@@ -49,15 +50,13 @@ class Block(nn.Module):
         return self.norm(x, residual, step)
 
     def forward(
-        self, x: BlockOutput, residual: Tensor, step: Step, fused: bool = False
+        self, x: BlockOutput, residual: Tensor, step: Step, fused_weight: Tensor | None = None
     ) -> BlockOutput:
         x, layer = self.layer_input(x, residual, step), self.layer
-        if not fused:
+        if fused_weight is None:
             return layer(x, step)
         assert isinstance(layer, ProjectedLayer)
-        weight = layer.output_projection.dense_weight
-        assert weight is not None
-        return step.kernels.linear_add(residual, layer.before_projection(x, step), weight)
+        return step.kernels.linear_add(residual, layer.before_projection(x, step), fused_weight)
 
 
 class BlockWrapper(nn.Module):

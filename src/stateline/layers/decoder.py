@@ -1,4 +1,4 @@
-"""The trunk that every model shares: an embedding, residual blocks and an output head."""
+"""The forward pass that every model shares: an embedding, residual blocks and the LM head."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -12,7 +12,7 @@ from stateline.errors import ModelLoadError
 from stateline.kernels import Context, Step
 from stateline.layers.encoder import Encoder, EncoderRelay
 from stateline.layers.norm import RMSNorm
-from stateline.layers.optimizations import should_fuse, should_prune
+from stateline.layers.optimizations import should_prune, weight_to_fuse
 from stateline.layers.rope import Rope, RopeAngles
 from stateline.layers.vocab_parallel import VocabParallelEmbedding
 from stateline.layers.weight import Weight, weights_of
@@ -23,23 +23,24 @@ IntermediateTensors = Sequence[Tensor]
 
 
 def memory_of(module: nn.Module) -> list[MemorySpec]:
-    """What one sequence keeps in the arena: each layer lists its part as `memory`."""
+    """List what one sequence keeps in the arena. Each layer declares its part as `memory`."""
     return [spec for layer in module.modules() for spec in getattr(layer, "memory", ())]
 
 
 class Decoder(nn.Module):
-    """A tied model passes one weight as both `embedding` and `head`.
+    """Runs a step's tokens through the model, to their final hidden states and then logits.
 
-    A block is called as `Block` is. It may replace what `residual` holds, in place.
+    A tied model passes one weight as both `embedding` and `head`. A block is any module that is
+    called as `(x, residual, step)`. It may change `residual` in place.
 
-    In a pipeline, a decoder has only the blocks of its `stage`, and can't be called. For each
-    step, every stage builds its own `Step` from the same plan, over its own arena, and then does:
+    Under pipeline parallelism, a decoder has only the blocks of its `stage`, and can't be called.
+    Every stage builds its own `Step` from the same scheduler output, and then does:
 
-        carry = decoder.begin(step)            # on the first stage, the only one to read token ids
-        carry = decoder.empty_carry(tokens)    # on the others, filled by `stage.recv`
-        carry = decoder.advance(carry, step)   # in place, in part
-        stage.send(carry, stage.rank + 1)      # on all but the last stage
-        hidden = decoder.finish(carry, step)   # on the last, the only one with `logits`
+        tensors = decoder.begin(step)                  # the first stage
+        tensors = decoder.empty_intermediates(tokens)  # the others, which `stage.recv` into them
+        tensors = decoder.advance(tensors, step)
+        stage.send(tensors, stage.rank + 1)            # all but the last stage
+        hidden = decoder.finish(tensors, step)         # the last, the only one with `logits`
 
     None of the decoder's methods talks to another stage, so a graph can hold them. Its `encoder`
     does: every stage must call that for each input, in the same order. A stage keeps the ends
@@ -71,7 +72,7 @@ class Decoder(nn.Module):
         self.encoder = encoder
         self.inputs, self.outputs = VocabParallelEmbedding(embedding), VocabParallelEmbedding(head)
         self.stage = Group()
-        self.carries_embedded = True
+        self.passes_embedded = True
 
     @property
     def vocab_size(self) -> int:
@@ -84,8 +85,9 @@ class Decoder(nn.Module):
     def memory_specs(self) -> list[MemorySpec]:
         return memory_of(self)
 
-    def keep_stage(self, stage: Group, blocks: slice, carries_embedded: bool) -> None:
-        self.stage, self.carries_embedded = stage, carries_embedded
+    def keep_stage(self, stage: Group, blocks: slice, passes_embedded: bool) -> None:
+        """Keep only the `blocks` of one pipeline stage."""
+        self.stage, self.passes_embedded = stage, passes_embedded
         self.blocks = self.blocks[blocks]
         if self.encoder:
             self.encoder = EncoderRelay(self.encoder, stage, like=self.head)
@@ -106,16 +108,19 @@ class Decoder(nn.Module):
         return self.finish(self.advance(self.begin(step), step), step)
 
     def begin(self, step: Step) -> IntermediateTensors:
+        """Embed the step's tokens, and start the residual stream at zero."""
         x = self.inputs.embed(step.token_ids)
-        return x, torch.zeros_like(x, dtype=self.residual_dtype), *[x] * self.carries_embedded
+        return x, torch.zeros_like(x, dtype=self.residual_dtype), *[x] * self.passes_embedded
 
     def empty_intermediates(self, tokens: int) -> IntermediateTensors:
+        """Allocate what a later stage receives from the one before it."""
         like = self.head.data
-        dtypes = [None, self.residual_dtype, *[None] * self.carries_embedded]
+        dtypes = [None, self.residual_dtype, *[None] * self.passes_embedded]
         return [like.new_empty(tokens, like.shape[1], dtype=dtype) for dtype in dtypes]
 
-    def advance(self, carry: IntermediateTensors, step: Step) -> IntermediateTensors:
-        x, residual, *embedded = carry
+    def advance(self, tensors: IntermediateTensors, step: Step) -> IntermediateTensors:
+        """Run this stage's blocks."""
+        x, residual, *embedded = tensors
         step.embedded = embedded[0] if embedded else None
         if self.rope_angles:
             step.rope_angles = self.rope_angles(step.positions)
@@ -123,8 +128,8 @@ class Decoder(nn.Module):
         if self._prunes_last_block():
             blocks.pop()  # `finish` runs it
         for block, following in zip_longest(blocks, blocks[1:]):
-            if following is not None and should_fuse(block, following):
-                x = block(x, residual, step, fused=True)
+            if (weight := weight_to_fuse(block, following)) is not None:
+                x = block(x, residual, step, fused_weight=weight)
             else:
                 x = block(x, residual, step)
         if not self.stage.is_last and (x.shape, x.dtype) != (residual.shape, self.head.data.dtype):
@@ -134,9 +139,9 @@ class Decoder(nn.Module):
             )
         return x, residual, *embedded
 
-    def finish(self, carry: IntermediateTensors, step: Step) -> Tensor:
+    def finish(self, tensors: IntermediateTensors, step: Step) -> Tensor:
         """The final hidden states: a row for each of `step.logits_indices`, or for every token."""
-        x, residual, *_ = carry
+        x, residual, *_ = tensors
         if step.logits_indices is not None:
             x, residual = x[step.logits_indices], residual[step.logits_indices]
         if self._prunes_last_block():
@@ -144,6 +149,7 @@ class Decoder(nn.Module):
         return self.final_norm(x, residual, step)
 
     def logits(self, hidden: Tensor, context: Context) -> Tensor:
+        """Apply the LM head to final hidden states. The result is float32."""
         logits = self.outputs.logits(hidden, context)
         if self.logit_scale != 1:
             logits *= self.logit_scale

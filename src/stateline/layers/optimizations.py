@@ -35,24 +35,22 @@ def disabled_optimizations() -> frozenset[str]:
     return _parse(os.environ.get(SWITCH, ""))
 
 
-def should_fuse(block: nn.Module, following: nn.Module) -> bool:
-    """Fusion: whether `block` may fuse its output projection with the next block's residual add.
+def weight_to_fuse(block: nn.Module, following: nn.Module | None) -> Tensor | None:
+    """Fusion: the weight of `block`'s output projection, if it may be fused with the residual add.
 
     That GEMM has too few outputs to fill the card at a small batch, so split-K pays, and the next
-    norm sums the partials for nothing. At a large batch, cuBLAS's epilogue adds to the residual.
+    norm sums the partials as it reads them. At a large batch, cuBLAS's epilogue does the add.
     """
+    if following is None or "fusion" in disabled_optimizations():
+        return None
     block, following = unwrapped(block), unwrapped(following)
     if not (isinstance(block, Block) and isinstance(following, Block)):
-        return False
+        return None
     layer, norm = block.layer, following.norm
     if not (isinstance(layer, ProjectedLayer) and isinstance(norm, RMSNorm)):
-        return False
-    return (
-        is_builtin(block, layer, following, norm)
-        and norm.input_scale == 1
-        and _dense_weight(layer.output_projection) is not None
-        and "fusion" not in disabled_optimizations()
-    )
+        return None
+    fusible = is_builtin(block, layer, following, norm) and norm.input_scale == 1
+    return _dense_weight(layer.output_projection) if fusible else None
 
 
 def overlapped_projection(

@@ -103,7 +103,7 @@ def _keep_stage(model: Model, stage: Group) -> Model:
     elsewhere = [weight for weight in weights_of(decoder) if weight not in held]
     for weight in elsewhere:
         weight.drop()
-    decoder.keep_stage(stage, own, carries_embedded=any(map(_reads_embedded, decoder.modules())))
+    decoder.keep_stage(stage, own, passes_embedded=any(map(_reads_embedded, decoder.modules())))
     stage_memory = [memory_of(nn.ModuleList(blocks[part])) for part in stages]
     return replace(model, elsewhere=elsewhere, stage_memory=stage_memory)
 

@@ -85,8 +85,8 @@ class _TappedBlock(BlockWrapper):
         super().__init__(block)
         self.tap = tap
 
-    def forward(self, *given: Any, **how: bool) -> BlockOutput:
-        return self.block(*self.tap(self.block, given), **how)
+    def forward(self, *given: Any, **fusion: Tensor) -> BlockOutput:
+        return self.block(*self.tap(self.block, given), **fusion)
 
 
 def _layers(decoder: Decoder) -> list[list[nn.Module]]:

@@ -105,13 +105,15 @@ class _FetchingBlock(BlockWrapper):
         self.turn = turn  # None: it only starts the pass
         self.starts = starts
 
-    def forward(self, x: BlockOutput, residual: Tensor, step: Step, **how: bool) -> BlockOutput:
+    def forward(
+        self, x: BlockOutput, residual: Tensor, step: Step, **fusion: Tensor
+    ) -> BlockOutput:
         if self.starts:
             self.fetcher.start_pass()
         if self.turn is None:
-            return self.block(x, residual, step, **how)
+            return self.block(x, residual, step, **fusion)
         self.fetcher.acquire(self.turn)
-        x = self.block(x, residual, step, **how)
+        x = self.block(x, residual, step, **fusion)
         self.fetcher.release(self.turn)
         return x
 

@@ -21,7 +21,8 @@ import torch
 
 from stateline import LLM, SamplingParams
 from stateline.config.arguments import check_arguments
-from stateline.kernels.torch import TorchKernels, fp8
+from stateline.kernels.torch import fp8
+from stateline.kernels.torch.fp8 import linear as fp8_linear
 from stateline.tools.bench.workloads import Lengths, Stopwatch, find_workload
 from stateline.tools.capacity.plan_report import make_plan
 
@@ -30,18 +31,18 @@ OFFLOAD_STEPS = 24
 
 
 def speed(folder: str, offload_gib: float) -> dict:
-    wide = run_engine(folder)
-    narrow = run_engine(folder, quantization="fp8")
+    plain = run_engine(folder)
+    quantized = run_engine(folder, quantization="fp8")
     offloaded = run_engine(folder, cpu_offload_gb=offload_gib)
-    tokens = [run.pop("token_ids") for run in (wide, narrow, offloaded)]
+    tokens = [run.pop("token_ids") for run in (plain, quantized, offloaded)]
     fetched = offloaded["offloaded_gib"] * 2**30 / (offloaded["decode1_ms"] / 1e3)
     link = host_to_card_bytes_per_s()
     return {
-        "bfloat16": wide,
-        "fp8": narrow,
+        "bfloat16": plain,
+        "fp8": quantized,
         "offload": offloaded,
-        "fp8_decode1_speedup": wide["decode1_ms"] / narrow["decode1_ms"],
-        "fp8_prefill_speedup": narrow["prefill_tok_s"] / wide["prefill_tok_s"],
+        "fp8_decode1_speedup": plain["decode1_ms"] / quantized["decode1_ms"],
+        "fp8_prefill_speedup": quantized["prefill_tok_s"] / plain["prefill_tok_s"],
         "offload_same_tokens": tokens[0] == tokens[2],
         "host_to_card_gb_s": link / 1e9,
         "offload_share_of_bandwidth": fetched / link,
@@ -94,7 +95,7 @@ def perplexity(text: Path, model: str, tokens: int) -> dict:
         llm = LLM(model, dtype="bfloat16" if on_gpu else "float32", max_num_seqs=8, **arguments)
         ids = llm.get_tokenizer().encode(content[: 20 * tokens])[:tokens]
         passages = [ids[at : at + PASSAGE_TOKENS] for at in range(0, len(ids), PASSAGE_TOKENS)]
-        as_a_card = patch.object(TorchKernels, "scaled_linear", staticmethod(with_rounded_inputs))
+        as_a_card = patch.object(fp8, "linear", with_rounded_inputs)
         with as_a_card if round_inputs else nullcontext():
             results = llm.generate(
                 [{"prompt_token_ids": passage} for passage in passages],
@@ -110,14 +111,14 @@ def perplexity(text: Path, model: str, tokens: int) -> dict:
     figures = {"unquantised": score(), "fp8": score(quantization="fp8")}
     if not on_gpu:
         figures["fp8_with_rounded_inputs"] = score(round_inputs=True, quantization="fp8")
-    wide = figures["unquantised"]
-    return {name: {"perplexity": p, "rise": f"{p / wide - 1:.2%}"} for name, p in figures.items()}
+    plain = figures["unquantised"]
+    return {name: {"perplexity": p, "rise": f"{p / plain - 1:.2%}"} for name, p in figures.items()}
 
 
 def with_rounded_inputs(x, matrix, bias):
     """What a card with FP8 computes, except that it also adds up in fewer bits."""
-    values, scales = fp8.quantise(x)
-    return fp8.scaled_linear(values.to(x.dtype) * scales, matrix, bias)
+    values, scales = fp8.quantize(x)
+    return fp8_linear(values.to(x.dtype) * scales, matrix, bias)
 
 
 def main() -> None:

@@ -26,12 +26,10 @@ from stateline.errors import ModelLoadError
 from stateline.kernels import Arena, Context
 from stateline.kernels.state_format import arena_dtypes
 from stateline.kernels.triton import TritonKernels
-from stateline.layers.matrix import Matrix
 from stateline.layers.weight import weights_of
 from stateline.loading.files import read_json
 from stateline.models import build_model
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
-from stateline.quantization import filling
 from stateline.worker.forward_pass import ForwardPass
 from stateline.worker.input_batch import InputBatch
 from stateline.worker.startup.device import dtype_name
@@ -52,7 +50,7 @@ IGNORED_IN = {
     "attend_single_token": {"TOKENS", "QUERY_LEN"},  # QUERIES is the tile that they fill
     "merge_splits": {"QUERY_LEN"},
     "_gemv": {"ROWS"},
-    "_scaled_matrix_vector": {"ROWS"},
+    "_fp8_gemv": {"ROWS"},
     "_skinny_gemm": {"ROWS"},
 }
 
@@ -87,18 +85,14 @@ def build(config):
 
 def allocate(decoder, dtype):
     for weight in weights_of(decoder):
-        if isinstance(weight, Matrix) and weight.narrow:
-            filling.allocate(weight, META, META, dtype)
-        else:
-            weight.data = torch.empty(weight.shape, dtype=weight.dtype or dtype, device=META)
-            if weight.arrange:
-                weight.data = weight.arrange(weight.data).contiguous()
+        weight.allocate(META, dtype)
+        weight.finish_loading()
     decoder.to(META)
 
 
 def drop_repeated_blocks(decoder):
     def kind(block):
-        return tuple((w.shape, bool(getattr(w, "narrow", None))) for w in weights_of(block))
+        return tuple((w.shape, getattr(w, "method", None)) for w in weights_of(block))
 
     decoder.blocks = nn.ModuleList({kind(block): block for block in decoder.blocks}.values())
 

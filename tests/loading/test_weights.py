@@ -28,7 +28,9 @@ def load(folder, load_format="auto", dtype=torch.float32):
         name: rows
         for weight in weights_of(model.decoder)
         for name, rows in zip(
-            weight.segments, weight.data.split(list(weight.segments.values())), strict=True
+            weight.segments,
+            weight.data.view(weight.shape).split(list(weight.segments.values())),
+            strict=True,
         )
     }
 
@@ -190,7 +192,8 @@ def test_every_mismatch_is_named_at_once_before_anything_is_allocated(folder, te
     assert f"1 missing: {HEAD}" in str(caught.value)
     assert "1 unused: stray.weight" in str(caught.value)
     assert f"1 misshapen: {KEY} is [64, 32] instead of [32, 64]" in str(caught.value)
-    assert not any(hasattr(weight, "data") for weight in weights_of(model.decoder))
+    weights = weights_of(model.decoder)
+    assert not any("data" in vars(weight) or getattr(weight, "tensors", {}) for weight in weights)
 
 
 def test_a_long_list_of_mismatches_is_cut_short(folder, checkpoint):
@@ -202,9 +205,9 @@ def test_a_long_list_of_mismatches_is_cut_short(folder, checkpoint):
 
 @FORMATS
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
-def test_quantised_tensors_are_refused(folder, tensors, filename, save, dtype):
+def test_quantized_tensors_are_refused(folder, tensors, filename, save, dtype):
     save(tensors | {KEY: tensors[KEY].to(dtype)}, folder / filename)
-    with pytest.raises(ModelLoadError, match=f"{KEY} is .*not quantised"):
+    with pytest.raises(ModelLoadError, match=f"{KEY} is .*not quantized"):
         load(folder)
 
 

@@ -69,7 +69,7 @@ def test_dummy_weights_are_one_model_in_any_stages(checkpoint, split_llm):
 @pytest.mark.parametrize(("kind", "tensors"), [("bamba", 2), ("zamba2", 3)])
 def test_the_embeddings_cross_only_if_a_block_reads_them(checkpoint, kind, tensors):
     decoder = stages_of(files_of(checkpoint(kind)).config, 2)[1].decoder
-    decoder.head.data = torch.empty(0, 64)
+    decoder.embedding.data = torch.empty(0, 64)
     assert len(decoder.empty_intermediates(5)) == tensors
 
 

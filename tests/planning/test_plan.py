@@ -122,9 +122,9 @@ def test_speculation_is_counted(plan, checkpoint):
 
 
 def test_a_published_fp8_config_is_enough(plan, folder_of):
-    quantised = plan(folder_of("minitron-4b"), quantization="fp8")["weights_gib_per_gpu"]
+    quantized = plan(folder_of("minitron-4b"), quantization="fp8")["weights_gib_per_gpu"]
     published = folder_of("minitron-4b", quantization_config=compressed_tensors())
-    assert plan(published)["weights_gib_per_gpu"] == quantised < 5.4
+    assert plan(published)["weights_gib_per_gpu"] == quantized < 5.4
 
 
 def test_sequences_at_several_lengths(plan, folder_of):
@@ -177,7 +177,7 @@ def test_a_shorter_length_is_offered(plan, folder_of):
 def test_the_servers_smaller_steps_are_offered(plan, folder_of):
     child = pytest.importorskip("stateline.engine.client.core_process")
     folder = folder_of("codestral-7b", num_hidden_layers=2)
-    smaller = {"max_num_batched_tokens": child.STREAMING_TOKEN_BUDGET}
+    smaller = {"max_num_batched_tokens": child.GPU_TOKEN_BUDGET}
     report = plan(folder, 3)
     assert not report["fits"] and report["alternatives"][0]["arguments"] == smaller
     assert plan(folder, 3, **smaller)["fits"]

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stateline.kernels.interface.fp8 import FP8
+from stateline.layers.matrix import matrices_of
 from stateline.layers.weight import weights_of
 from tests.checkpoints import edit_config
 
@@ -52,15 +53,15 @@ def rounded(tensor, block):
 def write_fp8(source, folder, config=None, block=(1, None), suffix="_scale", chosen=is_matrix):
     """Returns the FP8 checkpoint's folder, and its twin's."""
     tensors = load_file(source / "model.safetensors")
-    narrow, twin = dict(tensors), dict(tensors)
+    quantized, twin = dict(tensors), dict(tensors)
     for name, tensor in tensors.items():
         if chosen(name, tensor):
-            narrow[name], scales, twin[name] = rounded(tensor, block)
+            quantized[name], scales, twin[name] = rounded(tensor, block)
             if block == (None, None):  # such checkpoints come with static scales for the inputs
                 scales = scales.squeeze((-1, -2))
-                narrow[name.removesuffix("weight") + "input_scale"] = torch.tensor(0.1)
-            narrow[name + suffix] = scales
-    for kind, content in {"fp8": narrow, "twin": twin}.items():
+                quantized[name.removesuffix("weight") + "input_scale"] = torch.tensor(0.1)
+            quantized[name + suffix] = scales
+    for kind, content in {"fp8": quantized, "twin": twin}.items():
         shutil.copytree(source, folder / kind)
         save_file(content, folder / kind / "model.safetensors", {"format": "pt"})
     return edit_config(folder / "fp8", quantization_config=config), folder / "twin"
@@ -68,9 +69,14 @@ def write_fp8(source, folder, config=None, block=(1, None), suffix="_scale", cho
 
 def held_bytes(model):
     """Of every tensor that the weights really hold."""
-    total = 0
+    tensors = []
     for weight in weights_of(model.decoder):
-        wide = getattr(weight, "wide", None) or ()
-        tensors = [weight.data, *([weight.scales] if hasattr(weight, "scales") else []), *wide]
-        total += sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-    return total
+        tensors += getattr(weight, "tensors", {"weight": weight.data}).values()
+        for overlay in getattr(weight, "_overlays", {}).values():
+            tensors += [overlay.rows, *overlay.tensors.values()]
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def layer_matrices(model):
+    """Every matrix but the head, which FP8 leaves alone."""
+    return [matrix for matrix in matrices_of(model.decoder) if matrix is not model.decoder.head]

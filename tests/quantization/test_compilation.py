@@ -23,8 +23,8 @@ def test_every_kernel_compiles_at_start_up_and_fits_in_shared_memory(capability,
     assert run.returncode == 0, run.stderr
     kernels = json.loads(run.stdout)
     names = {kernel["name"] for kernel in kernels}
-    assert {"_scaled_matrix_vector", "_scaled_matrix_product", "_grouped_gemm"} <= names
-    assert ("_quantise" in names) == (capability >= 89 and dtype == "bfloat16")
+    assert {"_fp8_gemv", "_fp8_gemm", "_grouped_gemm"} <= names
+    assert ("_quantize_rows" in names) == (capability >= 89 and dtype == "bfloat16")
     assert [kernel for kernel in kernels if kernel["late"]] == []
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[capability]] == []
 

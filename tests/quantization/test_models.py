@@ -9,18 +9,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from stateline import ModelLoadError
 from stateline.kernels.interface.fp8 import FP8
-from stateline.layers.matrix import matrices_of
 from stateline.loading.files import ModelFiles
 from stateline.loading.loader import load_weights
 from stateline.models import build_model
-from stateline.quantization.declaring import quantise_on_loading
+from stateline.quantization.fp8 import Fp8Method
 from tests.checkpoints import edit_config
 from tests.engine.parity import TRITON, assert_matches_oracle, make_llm, scored
 from tests.families import dense, families
 from tests.families.delta_net import write_qwen
 from tests.internals import engine_of
 from tests.parallel.comparison import BUDGET, PROMPTS, assert_same_as_whole, scores
-from tests.quantization.checkpoints import compressed_tensors, held_bytes, is_matrix, write_fp8
+from tests.quantization.checkpoints import (
+    compressed_tensors,
+    held_bytes,
+    is_matrix,
+    layer_matrices,
+    write_fp8,
+)
 
 BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [16, 32]}
 # How each is written. The blocks don't divide every matrix, and two ranks cut through some.
@@ -45,10 +50,10 @@ def prompts_of(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_architecture_is_quantised_as_it_loads(checkpoint, tmp_path, split_llm, kind):
+def test_every_architecture_is_quantized_as_it_loads(checkpoint, tmp_path, split_llm, kind):
     _, twin = write_fp8(checkpoint(kind), tmp_path)
     whole = make_llm(checkpoint(kind), quantization="fp8", **BUDGET)
-    assert {matrix.data.dtype for matrix in matrices_of(model_of(whole).decoder)} == {FP8}
+    assert {matrix.data.dtype for matrix in layer_matrices(model_of(whole))} == {FP8}
     for llm in (whole, split_llm(checkpoint(kind), quantization="fp8", **BUDGET)):
         assert_same_as_whole(llm, twin, prompts_of(kind), tokens=3)
 
@@ -62,7 +67,7 @@ def test_every_architecture_loads_with_block_scales(checkpoint, tmp_path, split_
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_published_format_matches_transformers(checkpoint, tmp_path, split_llm, name):
-    """q, k and v are one product here, and each has a scale of its own."""
+    """q, k and v are one GEMM here, and each has a scale of its own."""
     folder, twin = write_fp8(checkpoint("llama"), tmp_path, **FORMATS[name])
     llm = make_llm(folder, quantization="fp8")
     assert held_bytes(model_of(llm)) == llm.facts.weight_bytes < make_llm(twin).facts.weight_bytes
@@ -79,7 +84,7 @@ def test_each_published_format_matches_transformers(checkpoint, tmp_path, split_
     ],
 )
 def test_ignored_layers_keep_their_precision(checkpoint, tmp_path, split_llm, kind, pattern):
-    """Also those that share a product with an 8-bit layer."""
+    """Also those that share a GEMM with an 8-bit layer."""
 
     def chosen(name, tensor):
         return is_matrix(name, tensor) and not re.match(pattern, name.removesuffix(".weight"))
@@ -127,19 +132,19 @@ def test_latent_experts_and_biases(tmp_path):
 
 
 def test_dummy_weights_are_the_same_model_rounded(checkpoint):
-    wide, narrow = (
+    plain, quantized = (
         scores(make_llm(checkpoint("bamba"), load_format="dummy", **more), PROMPTS[1:2], 1)[1]
         for more in ({}, {"quantization": "fp8"})
     )
-    errors = torch.tensor([wide[key] - narrow[key] for key in wide.keys() & narrow.keys()])
+    errors = torch.tensor([plain[key] - quantized[key] for key in plain.keys() & quantized.keys()])
     assert 0.005 < errors.abs().mean() < 0.2  # another model would be off by about one
 
 
-def test_no_matrix_is_ever_allocated_wide(checkpoint, monkeypatch):
-    monkeypatch.setattr("stateline.quantization.filling._QUANTISED_AT_ONCE", 1000)
+def test_no_matrix_is_ever_allocated_in_16_bits(checkpoint, monkeypatch):
+    monkeypatch.setattr("stateline.layers.matrix._LOADED_AT_ONCE", 1000)
     files, sizes = ModelFiles.open(str(checkpoint("bamba"))), []
     model = build_model(files.config, {})
-    quantise_on_loading(model)
+    model.set_methods(lambda _: Fp8Method())
 
     class Allocations(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, arguments=(), options=None):
@@ -151,7 +156,7 @@ def test_no_matrix_is_ever_allocated_wide(checkpoint, monkeypatch):
 
     with Allocations():
         load_weights(model, files, "auto", torch.device("cpu"), torch.bfloat16)
-    assert min(matrix.data.numel() for matrix in matrices_of(model.decoder)) > 4000
+    assert min(matrix.data.numel() for matrix in layer_matrices(model)) > 4000
     assert [size for size in sizes if size > 4000] == [256 * 64] * 2  # the embedding and the head
 
 
@@ -165,7 +170,7 @@ def test_the_triton_kernels(checkpoint, tmp_path, kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["channel", "fp8 block"])
-def test_fp8_products_in_graphs(checkpoint, tmp_path, name):
+def test_fp8_gemms_in_graphs(checkpoint, tmp_path, name):
     folder, twin = write_fp8(checkpoint("bamba"), tmp_path, **FORMATS[name])
     llm = make_llm(folder, TRITON, dtype="bfloat16")
     for prompts in (PROMPTS, PROMPTS[:1]):

@@ -5,19 +5,20 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stateline import ModelLoadError
-from stateline.layers.matrix import matrices_of
 from stateline.models import build_model
 from tests.engine.parity import make_llm
 from tests.parallel.comparison import BUDGET, assert_same_as_whole
-from tests.quantization.checkpoints import compressed_tensors, is_matrix, write_fp8
+from tests.quantization.checkpoints import compressed_tensors, is_matrix, layer_matrices, write_fp8
 
 LLAMA = {"model_type": "llama", "num_hidden_layers": 12}
 FP8 = {"quant_method": "fp8"}
 
 
-def wide_layers(quantization, model=LLAMA):
-    matrices = matrices_of(build_model(model, {"quantization_config": quantization}).decoder)
-    names = {name for matrix in matrices for name in matrix.segments if name not in matrix.narrow}
+def plain_layers(quantization, model=LLAMA):
+    matrices = layer_matrices(build_model(model, {"quantization_config": quantization}))
+    names = {
+        name for matrix in matrices for name in matrix.segments if name not in matrix.quantized
+    }
     return {name.removeprefix("model.layers.").removesuffix(".weight") for name in names}
 
 
@@ -33,27 +34,28 @@ def wide_layers(quantization, model=LLAMA):
     ],
 )
 def test_the_ways_to_ignore_a_layer(key, entry, expected):
-    assert wide_layers(FP8 | {key: ["lm_head", entry]}) == expected
+    assert plain_layers(FP8 | {key: ["lm_head", entry]}) == expected
 
 
 def test_targets_and_patterns():
     config = compressed_tensors(ignore=[r"re:.*\.10\.mlp\.up"])
     config["config_groups"]["group_0"]["targets"] = ["re:.*mlp.*", r"re:.*\.[qkv]_proj$"]
-    assert wide_layers(config) == {"10.mlp.up_proj", *(f"{n}.self_attn.o_proj" for n in range(12))}
+    assert plain_layers(config) == {"10.mlp.up_proj", *(f"{n}.self_attn.o_proj" for n in range(12))}
 
 
 def test_a_list_may_use_a_checkpoints_other_names():
     config = FP8 | {"ignored_layers": ["model.vision_model", "model.multi_modal_projector"]}
-    wide = wide_layers(config, {"model_type": "mllama"})
-    assert {name.split(".")[0] for name in wide} == {"vision_model", "multi_modal_projector"}
+    plain = plain_layers(config, {"model_type": "mllama"})
+    assert {name.split(".")[0] for name in plain} == {"vision_model", "multi_modal_projector"}
 
 
 @pytest.mark.parametrize(
-    ("config", "narrowed"), [(compressed_tensors(), True), (compressed_tensors(inputs=None), False)]
+    ("config", "quantized"),
+    [(compressed_tensors(), True), (compressed_tensors(inputs=None), False)],
 )
-def test_a_checkpoint_of_weights_alone_keeps_its_inputs_wide(config, narrowed):
-    decoder = build_model(LLAMA | {"quantization_config": config}, {}).decoder
-    assert {matrix.narrow_inputs for matrix in matrices_of(decoder)} == {narrowed}
+def test_a_checkpoint_of_weights_alone_keeps_its_inputs_in_16_bits(config, quantized):
+    model = build_model(LLAMA | {"quantization_config": config}, {})
+    assert {matrix.method.quantize_inputs for matrix in layer_matrices(model)} == {quantized}
 
 
 @pytest.mark.parametrize(
@@ -82,11 +84,11 @@ def test_other_formats_are_refused_by_name(config, named):
 
 def rescale(folder, twin, change):
     """Replaces each weight's scales by `change` of them, in an FP8 checkpoint and in its twin."""
-    narrow, wide = (load_file(each / "model.safetensors") for each in (folder, twin))
-    for name in [name for name in wide if f"{name}_scale" in narrow]:
-        scales = narrow[f"{name}_scale"] = change(narrow[f"{name}_scale"])
-        wide[name] = narrow[name].float() * scales.float()
-    for tensors, each in (narrow, folder), (wide, twin):
+    quantized, plain = (load_file(each / "model.safetensors") for each in (folder, twin))
+    for name in [name for name in plain if f"{name}_scale" in quantized]:
+        scales = quantized[f"{name}_scale"] = change(quantized[f"{name}_scale"])
+        plain[name] = quantized[name].float() * scales.float()
+    for tensors, each in (quantized, folder), (plain, twin):
         save_file(tensors, each / "model.safetensors", {"format": "pt"})
 
 

@@ -8,7 +8,13 @@ from typing import Any, NamedTuple, get_args
 
 from stateline.config import checks
 from stateline.config.checks import Fixed
-from stateline.config.engine import MOST_DRAFTS, DTypeName, EngineConfig, SpeculativeConfig
+from stateline.config.engine import (
+    MOST_DRAFTS,
+    QUANT_FORMATS,
+    DTypeName,
+    EngineConfig,
+    SpeculativeConfig,
+)
 from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
 
 
@@ -148,7 +154,11 @@ ARGUMENTS = {
     "distributed_executor_backend": Argument(
         _choice("uni", "mp", "ray"), str, "mp on one machine, or ray on several."
     ),
-    "quantization": Argument(_choice("fp8"), str, "fp8 quantises the weights as they load."),
+    "quantization": Argument(
+        partial(checks.one_of, choices=QUANT_FORMATS),
+        str,
+        f"Quantize the weights as they load, to {' or '.join(QUANT_FORMATS)}.",
+    ),
     "cpu_offload_gb": Argument(
         partial(checks.number, low=0), float, "The GiB of each GPU's weights kept on the host."
     ),

@@ -8,6 +8,11 @@ DTypeName = Literal["auto", "float32", "float16", "bfloat16"]
 CACHE_BYTES = 2 * 2**30  # an arena's room for cached prefixes: at least this, and on a CPU no more
 MOST_DRAFTS = 8  # with more, a ring's unfolded tokens would overflow the kernels' 16 entries
 
+# Each quantized format's `QuantConfig`, imported when it is needed, by its `quantization` argument.
+QUANT_FORMATS = {
+    "fp8": "stateline.quantization.fp8:Fp8Config",
+}
+
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
@@ -51,7 +56,7 @@ class EngineConfig:
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     distributed_executor_backend: Literal["auto", "uni", "mp", "ray"] = "auto"
-    quantization: Literal["fp8"] | None = None
+    quantization: str | None = None  # one of QUANT_FORMATS
     cpu_offload_gb: float = 0.0  # GiB of each GPU's weights
 
     @property

@@ -11,6 +11,7 @@ from stateline.distributed import Group
 from stateline.errors import ModelLoadError
 from stateline.kernels import Context, Step
 from stateline.layers.encoder import Encoder, EncoderRelay
+from stateline.layers.matrix import HeadMatrix
 from stateline.layers.norm import RMSNorm
 from stateline.layers.optimizations import should_prune, weight_to_fuse
 from stateline.layers.rope import Rope, RopeAngles
@@ -44,7 +45,7 @@ class Decoder(nn.Module):
 
     None of the decoder's methods talks to another stage, so a graph can hold them. Its `encoder`
     does: every stage must call that for each input, in the same order. A stage keeps the ends
-    that it doesn't use as weights with no rows, so `head.data` has its width and dtype on all.
+    that it doesn't use as weights with no rows, so `embedding.data` has its size and dtype on all.
     """
 
     def __init__(
@@ -90,13 +91,13 @@ class Decoder(nn.Module):
         self.stage, self.passes_embedded = stage, passes_embedded
         self.blocks = self.blocks[blocks]
         if self.encoder:
-            self.encoder = EncoderRelay(self.encoder, stage, like=self.head)
+            self.encoder = EncoderRelay(self.encoder, stage, like=self.embedding)
 
     def untie_head(self, name: str) -> None:
         """Give a tied model a head of its own, stored as `name`, and sharded as the embedding."""
         embedding = self.embedding
         rows, width = embedding.whole_shape
-        self.head = self.outputs.table = Weight({name: rows}, width)
+        self.head = self.outputs.table = HeadMatrix({name: rows}, width)
         self.head.keep(embedding.shard)
         if not self.stage.is_last:
             self.head.drop()
@@ -114,7 +115,7 @@ class Decoder(nn.Module):
 
     def empty_intermediates(self, tokens: int) -> IntermediateTensors:
         """Allocate what a later stage receives from the one before it."""
-        like = self.head.data
+        like = self.embedding.data
         dtypes = [None, self.residual_dtype, *[None] * self.passes_embedded]
         return [like.new_empty(tokens, like.shape[1], dtype=dtype) for dtype in dtypes]
 
@@ -132,7 +133,9 @@ class Decoder(nn.Module):
                 x = block(x, residual, step, fused_weight=weight)
             else:
                 x = block(x, residual, step)
-        if not self.stage.is_last and (x.shape, x.dtype) != (residual.shape, self.head.data.dtype):
+        if not self.stage.is_last and (
+            x.shape != residual.shape or x.dtype != self.embedding.data.dtype
+        ):
             raise ModelLoadError(
                 f"{type(self.blocks[-1]).__name__} ends a stage, but doesn't return [token, width] "
                 "in the model's dtype, which the next one expects. Use no pipeline_parallel_size."

@@ -46,7 +46,7 @@ class ExpertNames(NamedTuple):
 
 
 class Experts(Shardable):
-    """Every token also passes through `shared`, an MLP, if there is one."""
+    """A router and its experts. Every token also passes through `shared`, if there is one."""
 
     def __init__(
         self, name: str, config: ExpertsConfig, names: ExpertNames, shared: nn.Module | None = None
@@ -72,7 +72,7 @@ class Experts(Shardable):
         return {"channels in an expert": self.config.inner}
 
     def shard(self, group: Group) -> None:
-        """Each rank has some channels of every expert, so any routing leaves them equal work."""
+        """Give each rank some channels of every expert, so that any routing balances the work."""
         config, self.group = self.config, group
         channels = Shard.even(config.inner, group)
         rows = channels.repeated(1 + config.gated)
@@ -83,7 +83,7 @@ class Experts(Shardable):
         self.down.keep_columns(channels, group)
         shared = self.shared
         if isinstance(shared, MLP | GatedMLP) and is_builtin(*shared.modules()):
-            shared.down.combine = None  # one sum over the ranks serves both
+            shared.down.combine = None  # one all-reduce serves both
         else:
             self.adds_shared = group.is_first  # every rank gets its whole output
 
@@ -98,13 +98,13 @@ class Experts(Shardable):
         self, x: Tensor, logits: Tensor, shared: SharedExpert | None, context: Context
     ) -> Tensor:
         config, bias = self.config, self.choice_bias.data if self.choice_bias else None
-        up, down = self.up.by_expert(config.count), self.down.by_expert(config.count)
+        up, down = self.up.for_kernels(context), self.down.for_kernels(context)
         weights = ExpertWeights(up, down, config.activation, bias)
         return context.kernels.run_experts(x, logits, config.routing, weights, shared)
 
 
 class LatentExperts(Experts):
-    """Experts that work in a narrower space. The router and the shared MLP keep the full width."""
+    """Experts in a smaller, latent space. The router and the shared MLP keep the hidden size."""
 
     def __init__(
         self,
@@ -117,25 +117,27 @@ class LatentExperts(Experts):
     ) -> None:
         super().__init__(name, replace(config, width=latent_width), names, shared)
         self.router = Weight(self.router.segments, config.width)
-        self.narrow = Linear(config.width, {f"{name}.fc1_latent_proj": latent_width}, bias)
-        self.widen = Linear(latent_width, {f"{name}.fc2_latent_proj": config.width}, bias)
+        self.to_latent = Linear(config.width, {f"{name}.fc1_latent_proj": latent_width}, bias)
+        self.from_latent = Linear(latent_width, {f"{name}.fc2_latent_proj": config.width}, bias)
 
     def shard(self, group: Group) -> None:
         super().shard(group)
-        self.widen.adds_bias = group.is_first  # it widens each rank's part of the sum
+        self.from_latent.adds_bias = group.is_first  # it projects each rank's part of the sum
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         assert self.shared
         logits = context.kernels.logits(x, self.router.data)
-        mixed = self.widen(self._mix(self.narrow(x, context), logits, None, context), context)
+        latent = self._mix(self.to_latent(x, context), logits, None, context)
+        mixed = self.from_latent(latent, context)
         shared = self.shared(x, context)
         return self.group.all_reduce(mixed.add_(shared) if self.adds_shared else mixed)
 
 
 def _stack(name: str, parts: Sequence[str], count: int, rows: int, width: int) -> ExpertMatrices:
-    """Stored in either way, the data runs over experts, then rows, then `width`."""
+    """Declare the experts' matrices, stored as one tensor or one by one."""
     if "{}" not in parts[0]:
         (whole,), bound = parts, (3 / width) ** 0.5
-        return ExpertMatrices({f"{name}.{whole}": count}, rows, width, dummy=uniform(-bound, bound))
+        segments = {f"{name}.{whole}": count}
+        return ExpertMatrices(count, segments, rows, width, dummy=uniform(-bound, bound))
     stored = (f"{name}.{part.format(expert)}" for expert in range(count) for part in parts)
-    return ExpertMatrices(dict.fromkeys(stored, rows // len(parts)), width)
+    return ExpertMatrices(count, dict.fromkeys(stored, rows // len(parts)), width)

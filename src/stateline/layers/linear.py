@@ -1,15 +1,18 @@
+"""The linear layer, and its column-parallel and row-parallel forms."""
+
 from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 
 from stateline.distributed import Group, Shard
-from stateline.kernels import Context, Kernels
+from stateline.kernels import Context
 from stateline.layers.matrix import Matrix
 from stateline.layers.weight import Weight, uniform
+from stateline.quantization.base import UNQUANTIZED
 
 
 class Linear(nn.Module):
-    """Projections of one input, as one product. `outputs` maps each one's name to its width.
+    """Projections of one input, fused into one GEMM. `outputs` maps their names to their sizes.
 
     `arrange` reorders the outputs, given a tensor whose first dimension runs over them.
     """
@@ -55,20 +58,11 @@ class Linear(nn.Module):
 
         A shortcut that multiplies by it in place of calling the layer gets the same result.
         """
-        return None if self.weight.narrow or self.bias or self.combine else self.weight.data
-
-    def pack(self, kernels: Kernels) -> None:
-        """From here on, only `kernels.linear` can read the weight."""
-        if not (self.weight.narrow or self.weight.on_host):
-            self.weight.data = kernels.pack(self.weight.data)
+        weight = self.weight
+        is_plain = weight.method is UNQUANTIZED and not (self.bias or self.combine)
+        return weight.data if is_plain else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         bias = self.bias.data if self.bias and self.adds_bias else None
-        weight, kernels = self.weight, context.kernels
-        if weight.narrow:
-            y = kernels.scaled_linear(x, weight.scaled(), bias)
-            if weight.wide:
-                y.index_add_(1, weight.wide.rows, kernels.linear(x, weight.wide.data, None))
-        else:
-            y = kernels.linear(x, weight.data, bias)
+        y = self.weight.linear(x, bias, context)
         return self.combine(y) if self.combine else y

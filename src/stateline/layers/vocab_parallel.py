@@ -1,13 +1,16 @@
+"""The embedding and the output head, sharded by vocabulary."""
+
 from collections.abc import Mapping
 
 from torch import Tensor, nn
 
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context
+from stateline.layers.matrix import HeadMatrix
 from stateline.layers.shardable import Shardable
 from stateline.layers.weight import Weight
 
-_ALIGNMENT = 8  # rows: cuBLAS is slow on products whose rows aren't aligned to 16 bytes
+_ALIGNMENT = 8  # rows: cuBLAS is slow on GEMMs whose rows aren't aligned to 16 bytes
 
 
 class VocabParallelEmbedding(Shardable):
@@ -37,6 +40,12 @@ class VocabParallelEmbedding(Shardable):
         return self.group.all_reduce(own)
 
     def logits(self, hidden: Tensor, context: Context) -> Tensor:
-        """Every rank gets all of them, to the same bits, and so samples the same token."""
-        logits = self.group.all_gather(context.kernels.logits(hidden, self.table.data))
+        """Gather the logits. Every rank gets the same bits, and so samples the same token."""
+        logits = self.group.all_gather(self.local_logits(hidden, context))
         return logits if logits.shape[1] == self.size else logits[:, : self.size].contiguous()
+
+    def local_logits(self, hidden: Tensor, context: Context) -> Tensor:
+        """Compute this rank's logits. A tied head is a plain table, since `embed` reads it too."""
+        if isinstance(table := self.table, HeadMatrix):
+            return table.logits(hidden, context)
+        return context.kernels.logits(hidden, table.data)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from stateline.distributed import Shard
+from stateline.quantization.base import QuantMethod, Tensors
 
 Filler = Callable[[Tensor, torch.Generator], Tensor]
-Index = tuple[slice, ...]
+Index = tuple[int | slice, ...]
 
 
 def uniform(low: float, high: float) -> Filler:
@@ -22,10 +23,10 @@ class Weight(nn.Module):
 
     `segments` maps each stored name to its number of rows, and `rest` is the shape of a row.
     `arrange` turns the stack, once it is loaded, into the order that the kernels want.
-    Nothing is allocated until the loader sets `data`, so a model can be sized from its config.
+    Nothing is allocated until the loader calls `allocate`, so a model can be sized from its config.
 
     A rank may hold only a `shard` of the stack, along `shard_dim`. `segments` and `whole_shape`
-    still describe what is stored, but `shape`, `data` and `arrange` are of that share.
+    still describe what is stored, but `shape`, `data` and `arrange` are of that shard.
     """
 
     data: Tensor
@@ -46,10 +47,15 @@ class Weight(nn.Module):
         self.dtype = dtype  # None: the model's
         self.arrange = arrange
         self.optional = optional  # zero if the checkpoint lacks it
-        bound = (3 / prod(rest)) ** 0.5  # a product with such a matrix keeps its input's scale
+        bound = (3 / prod(rest)) ** 0.5  # a GEMM with such a matrix keeps its input's scale
         self.dummy = dummy or uniform(-bound, bound)
 
+    @property
+    def data_shape(self) -> tuple[int, ...]:
+        return self.shape
+
     def keep(self, shard: Shard, dim: int = 0) -> None:
+        """Hold only `shard` of dimension `dim`."""
         whole = self.whole_shape
         assert shard.whole == whole[dim]
         self.shard, self.shard_dim = shard, dim
@@ -60,12 +66,12 @@ class Weight(nn.Module):
         self.keep(Shard(self.whole_shape[0], ()))
 
     def stored_rows(self) -> Iterator[tuple[str, int, int]]:
-        """Each segment's name, its first row in the whole stack, and its number of rows."""
+        """Yield each segment's name, its first row in the whole stack, and its number of rows."""
         first_rows = accumulate(self.segments.values(), initial=0)
         return zip(self.segments, first_rows, self.segments.values(), strict=False)
 
     def pieces(self, first_row: int, rows: int) -> Iterator[tuple[Index, Index]]:
-        """What is held of these rows of the stack: an index into them, and one into `data`."""
+        """Yield each held piece of these rows: an index into them, and one into `data`."""
         if self.shard_dim == 0:
             for source, target in self.shard.within(first_row, rows):
                 yield (source,), (target,)
@@ -77,7 +83,21 @@ class Weight(nn.Module):
     def nbytes(self, model_dtype: torch.dtype) -> int:
         return prod(self.shape) * (self.dtype or model_dtype).itemsize
 
+    def allocate(self, device: torch.device, model_dtype: torch.dtype) -> None:
+        create = torch.zeros if self.optional or self.shard.padding else torch.empty
+        self.data = create(self.data_shape, dtype=self.dtype or model_dtype, device=device)
+
+    def load(self, name: str, first_row: int, method: QuantMethod, stored: Tensors) -> None:
+        """Copy this rank's pieces of some rows of the segment `name`, which `method` stores."""
+        values = method.dequantize(stored, self.data.dtype)
+        for source, target in self.pieces(first_row, len(values)):
+            self.data[target].copy_(values[source])
+
+    def finish_loading(self) -> None:
+        if self.arrange:
+            self.data = self.arrange(self.data).contiguous()
+
 
 def weights_of(module: nn.Module) -> list[Weight]:
-    """Every weight under `module`, and a shared one once."""
+    """List every weight under `module`, and a shared one once."""
     return [child for child in module.modules() if isinstance(child, Weight)]

@@ -7,8 +7,9 @@ from stateline.errors import ModelLoadError
 from stateline.loading.diagnosis import ADAPTER_CONFIG, MERGE_ADAPTER
 from stateline.loading.files import Checkpoint, ModelFiles
 from stateline.loading.matching import by_declared_name, is_complete
-from stateline.loading.tensor_files import StoredTensor, list_tensors
+from stateline.loading.tensor_files import list_tensors
 from stateline.models import Model
+from stateline.quantization.stored import StoredTensor
 
 
 def read_checkpoint(model: Model, files: ModelFiles, load_format: str) -> list[StoredTensor]:

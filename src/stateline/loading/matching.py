@@ -11,8 +11,9 @@ from torch import Tensor
 from stateline.errors import ModelLoadError
 from stateline.layers.weight import Index, weights_of
 from stateline.loading.diagnosis import MERGE_ADAPTER
-from stateline.loading.tensor_files import StoredTensor, bits
 from stateline.models import Model
+from stateline.quantization.base import UNQUANTIZED
+from stateline.quantization.stored import StoredTensor, bits
 
 EXAMPLES_SHOWN = 4
 # What tools store beside a model's weights, and no output depends on.
@@ -21,8 +22,8 @@ _HARMLESS = re.compile(
     (.*\.)?(
         rotary_(pos_)?emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)  # RoPE's tables
         | position_ids
-        | _extra_state          # Transformer Engine's records of FP8 training
-        | (k|v|kv)_scale        # for a KV cache in FP8
+        | _extra_state          # Transformer Engine's records of its scales
+        | (k|v|kv)_scale        # for a quantized KV cache
     )
     | v_head\..*                # the value head of TRL's reinforcement learning
     """,
@@ -33,7 +34,7 @@ _HARMLESS = re.compile(
 def match_tensors(
     model: Model, stored: Iterable[StoredTensor], source: str
 ) -> dict[str, StoredTensor]:
-    """The stored tensor for each declared name, in the order of the files.
+    """Return the stored tensor for each declared name, in the order of the files.
 
     Every rank checks the whole model's names and shapes, but reads only the values that it holds.
     """
@@ -78,8 +79,8 @@ def _declared_shapes(model: Model, stored_names: Container[str]) -> dict[str, tu
 
 
 def _unstack(model: Model, stored: Iterable[StoredTensor]) -> Iterator[StoredTensor]:
-    """Lists a stack of experts as the matrices that it holds."""
-    read_stack = lru_cache(maxsize=2)(lambda read: read())  # its parts are copied in turn
+    """List a stack of experts as the matrices that it holds."""
+    read_stack = lru_cache(maxsize=4)(lambda read: read())  # a stack and its extras are read once
 
     def read_part(stack: Callable[[], Tensor], expert: int, first: int, rows: int) -> Tensor:
         return read_stack(stack)[expert, first : first + rows]
@@ -95,27 +96,26 @@ def _unstack(model: Model, stored: Iterable[StoredTensor]) -> Iterator[StoredTen
             for index, part in enumerate(parts):
                 name = tensor.name.removesuffix(suffix) + part.format(expert)
                 place = {"expert": expert, "first": index * rows, "rows": rows}
-                read, scales = partial(read_part, tensor.read, **place), tensor.scales
-                if scales:
-                    scales = scales._replace(read=partial(read_part, scales.read, **place))
-                yield replace(tensor, name=name, shape=(rows, width), read=read, scales=scales)
+                read = partial(read_part, tensor.read, **place)
+                extras = {key: partial(read_part, of, **place) for key, of in tensor.extras.items()}
+                yield replace(tensor, name=name, shape=(rows, width), read=read, extras=extras)
 
 
 def _is_harmless(tensor: StoredTensor) -> bool:
     """Whether the model computes the same without this tensor, which it doesn't declare."""
     if not tensor.in_index or _HARMLESS.fullmatch(tensor.name):
         return True
-    # Some quantisers give every projection a bias, which stays behind as zeros.
+    # Some quantizers give every projection a bias, which stays behind as zeros.
     return tensor.name.endswith(".bias") and not bits(tensor.read()).any()
 
 
 def _check_dtypes(tensors: list[StoredTensor], source: str) -> None:
-    wrong = [f"{t.name} is {t.dtype}" for t in tensors if not (t.is_plain_float or t.scales)]
-    if wrong:
+    plain = [tensor for tensor in tensors if tensor.method is UNQUANTIZED]
+    if wrong := [f"{t.name} is {t.dtype}" for t in plain if not t.is_plain_float]:
         raise ModelLoadError(
             f"{source} has weights that are not 16-, 32- or 64-bit floats: {_some(wrong)}. "
-            "Use a checkpoint that is not quantised, or one in FP8 (E4M3) with a scale for each "
-            "such tensor, and a quantization_config."
+            "Use a checkpoint that is not quantized, or one with a scale for each such tensor, "
+            "and a quantization_config."
         )
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from stateline.console import logger
 from stateline.layers.decoder import Decoder
-from stateline.loading.tensor_files import StoredTensor
 from stateline.models.base.model import HEAD, Model
+from stateline.quantization.stored import StoredTensor
 
 
 def untie_if_stored_apart(model: Model, stored: Sequence[StoredTensor]) -> None:

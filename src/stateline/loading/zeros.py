@@ -14,8 +14,8 @@ from torch import Tensor
 from stateline.errors import ModelLoadError
 from stateline.layers.weight import Index
 from stateline.loading.diagnosis import how_to_replace
-from stateline.loading.tensor_files import StoredTensor, bits
 from stateline.models import Model
+from stateline.quantization.stored import StoredTensor, bits
 
 _PROBE = 4  # values at one end of a row; in a dense matrix they are never all zero by chance
 _DENSE = 0.99  # the share of rows with no zero among those values, in a dense matrix

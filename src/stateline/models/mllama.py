@@ -11,6 +11,7 @@ from stateline.layers.block import Block
 from stateline.layers.cross_attention import ProjectedCrossAttention
 from stateline.layers.decoder import Decoder
 from stateline.layers.linear import Linear
+from stateline.layers.matrix import HeadMatrix
 from stateline.layers.mllama_vision import VisionConfig, VisionTower, tanh_gate
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
@@ -82,7 +83,7 @@ def build(config: Config) -> Blueprint:
         Weight({f"{TEXT}.embed_tokens.weight": rows}, width),
         blocks,
         RMSNorm(f"{TEXT}.norm", width, eps),
-        Weight({"language_model.lm_head.weight": vocab_size}, width),
+        HeadMatrix({"language_model.lm_head.weight": vocab_size}, width),
         rope,
         encoder=tower if sees else None,
     )

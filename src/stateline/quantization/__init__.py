@@ -1,1 +1,5 @@
-"""Weights in 8-bit floats: from a checkpoint that has them, or quantised as they load."""
+"""Quantized weights: the interface in base.py, and one file for each format.
+
+To add a format, write a `QuantConfig` and a `QuantMethod`, and list the config in
+`config.engine.QUANT_FORMATS`. fp8.py is the example.
+"""

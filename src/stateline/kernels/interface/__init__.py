@@ -10,7 +10,6 @@ from stateline.kernels.interface.attention import AttentionKernels
 from stateline.kernels.interface.basic import BasicKernels
 from stateline.kernels.interface.delta_net import DeltaNetKernels
 from stateline.kernels.interface.experts import ExpertKernels
-from stateline.kernels.interface.fp8 import Fp8Kernels
 from stateline.kernels.interface.mamba1 import Mamba1Kernels
 from stateline.kernels.interface.mamba2 import Mamba2Kernels
 
@@ -22,7 +21,6 @@ class Kernels(
     Mamba2Kernels,
     DeltaNetKernels,
     ExpertKernels,
-    Fp8Kernels,
     Protocol,
 ):
     """A kernel backend: every operation that a layer or the worker may call.
@@ -30,3 +28,5 @@ class Kernels(
     A backend subclasses this, so that mypy checks its signatures. One that changes only a few
     operations subclasses another backend.
     """
+
+    name: str  # "torch" or "triton": a quantized format chooses its own kernels by this

@@ -1,11 +1,11 @@
 """A mixture of experts (MoE): routing, the experts' MLPs and their weighted sum."""
 
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
 from stateline.kernels.interface.basic import Activation
-from stateline.kernels.interface.fp8 import ScaledMatrix
 
 
 class Routing(NamedTuple):
@@ -23,9 +23,17 @@ class Routing(NamedTuple):
     chosen_groups: int = 1
 
 
+class QuantizedExperts(NamedTuple):
+    """A stack of experts' matrices that only its own format can multiply by."""
+
+    shape: tuple[int, ...]  # [expert, output, input]
+    linear: Callable[[Tensor, int], Tensor]  # by one expert's matrix
+    grouped_gemm: Callable[[Tensor, Any], Tensor]  # takes the Triton backend's `GroupedGemm`
+
+
 class ExpertWeights(NamedTuple):
-    up: Tensor | ScaledMatrix  # [expert, inner, width]; gated experts have the gate's rows first
-    down: Tensor | ScaledMatrix  # [expert, width, inner]
+    up: Tensor | QuantizedExperts  # [expert, inner, width]; a gate's rows come first
+    down: Tensor | QuantizedExperts  # [expert, width, inner]
     activation: Activation
     choice_bias: Tensor | None  # [expert]: added to the scores for choosing, but not for weighing
 

@@ -7,7 +7,6 @@ from stateline.kernels.torch import (
     delta_net,
     dense,
     experts,
-    fp8,
     gemm,
     locate,
     mamba1,
@@ -22,6 +21,7 @@ from stateline.kernels.torch.attention import TorchAttention
 class TorchKernels(Kernels):
     """Every operation in plain PyTorch."""
 
+    name = "torch"
     attention: AttentionBackend = TorchAttention()
     causal_conv = staticmethod(conv.causal_conv)
     delta_net_scan = staticmethod(delta_net.delta_net_scan)
@@ -30,8 +30,6 @@ class TorchKernels(Kernels):
     add_norm = staticmethod(dense.add_norm)
     gated_rms_norm = staticmethod(dense.gated_rms_norm)
     run_experts = staticmethod(experts.run_experts)
-    quantise = staticmethod(fp8.quantise)
-    scaled_linear = staticmethod(fp8.scaled_linear)
     linear = staticmethod(gemm.linear)
     linear_add = staticmethod(gemm.linear_add)
     logits = staticmethod(gemm.logits)

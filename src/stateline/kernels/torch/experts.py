@@ -4,10 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
-from stateline.kernels.interface.fp8 import ScaledMatrix
+from stateline.kernels.interface.experts import (
+    ExpertWeights,
+    QuantizedExperts,
+    Routing,
+    SharedExpert,
+)
 from stateline.kernels.torch.dense import activate
-from stateline.kernels.torch.fp8 import scaled_linear
 
 
 def run_experts(
@@ -28,9 +31,9 @@ def run_experts(
     return total.to(x.dtype)
 
 
-def _multiply(x: Tensor, matrices: Tensor | ScaledMatrix, expert: int) -> Tensor:
-    if isinstance(matrices, ScaledMatrix):
-        return scaled_linear(x, matrices.select(expert), None)
+def _multiply(x: Tensor, matrices: Tensor | QuantizedExperts, expert: int) -> Tensor:
+    if isinstance(matrices, QuantizedExperts):
+        return matrices.linear(x, expert)
     return F.linear(x, matrices[expert])
 
 

@@ -11,7 +11,6 @@ from stateline.kernels.triton import (
     delta_net,
     dense,
     experts,
-    fp8,
     gemm,
     locate,
     mamba1,
@@ -26,6 +25,7 @@ from stateline.kernels.triton.attention import TritonAttention
 class TritonKernels(Kernels):
     """Every operation as Triton kernels, with cuBLAS for the larger GEMMs."""
 
+    name = "triton"
     attention: AttentionBackend = TritonAttention()
     causal_conv = staticmethod(conv.causal_conv)
     delta_net_scan = staticmethod(delta_net.delta_net_scan)
@@ -33,8 +33,6 @@ class TritonKernels(Kernels):
     add_norm = staticmethod(dense.add_norm)
     gated_rms_norm = staticmethod(dense.gated_rms_norm)
     run_experts = staticmethod(experts.run_experts)
-    quantise = staticmethod(fp8.quantise)
-    scaled_linear = staticmethod(fp8.scaled_linear)
     linear = staticmethod(gemm.linear)
     linear_add = staticmethod(gemm.linear_add)
     logits = staticmethod(gemm.logits)

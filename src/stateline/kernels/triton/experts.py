@@ -1,13 +1,20 @@
 """A mixture of experts as two grouped GEMMs, with no shape that depends on the data."""
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
 from stateline.kernels.interface.basic import Activation
-from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
-from stateline.kernels.interface.fp8 import ScaledMatrix
+from stateline.kernels.interface.experts import (
+    ExpertWeights,
+    QuantizedExperts,
+    Routing,
+    SharedExpert,
+)
 from stateline.kernels.triton.common import (
     Tiling,
     activation_of,
@@ -17,8 +24,6 @@ from stateline.kernels.triton.common import (
     power_of_two,
 )
 from stateline.kernels.triton.experts_routing import TILE_FIELDS, TILE_GROUP, Choices, route
-from stateline.kernels.triton.fp8 import quantise
-from stateline.kernels.triton.fp8_tiles import depth_step, narrows, scaled_product, stored
 
 # While few tokens share an expert, the work is to stream its weights, in many small programs.
 UNSORTED = Tiling(16, 32, 512, 4, 4)
@@ -35,10 +40,9 @@ def run_experts(
     tiling = _choose_tiling(tokens, routing.chosen, logits.shape[1], x.itemsize)
     tile_rows = None if tiling is UNSORTED else tiling.tokens
     choices = route(logits, routing, weights.choice_bias, tile_rows)
-    hidden = _multiply(
-        x, routing.chosen, weights.up, choices, tiling, weights.activation, weights.gated
-    )
-    outputs = _multiply(hidden, 1, weights.down, choices, tiling)
+    up = GroupedGemm(choices, tiling, routing.chosen, x.dtype, weights.activation, weights.gated)
+    hidden = up.multiply(x, weights.up)
+    outputs = GroupedGemm(choices, tiling, 1, x.dtype).multiply(hidden, weights.down)
     out = x.new_empty(x.shape)
     _sum_choices[(tokens, ceil_div(width, _SUM_BLOCK))](
         outputs, choices.shares, *(shared or (None, None)), x, out,
@@ -58,34 +62,52 @@ def _choose_tiling(tokens: int, chosen: int, experts: int, itemsize: int) -> Til
     return SOME if tokens_to_an_expert <= 64 else MANY
 
 
-def _multiply(
-    x: Tensor,
-    choices_to_a_row: int,
-    matrices: Tensor | ScaledMatrix,
-    choices: Choices,
-    tiling: Tiling,
-    activation: Activation | None = None,
-    gated: bool = False,
-) -> Tensor:
-    """[choice, output]: each choice's row of `x` times its expert's matrix."""
-    (tokens, chosen), (_, columns, depth) = choices.experts.shape, matrices.shape
-    out = x.new_empty(tokens * chosen, columns // (1 + gated))
-    tiles, group = (len(out), chosen) if choices.tiles is None else (len(choices.tiles), TILE_GROUP)
-    x_scales = scales = block = None
-    if isinstance(matrices, ScaledMatrix):
-        if tiling in (SOME, MANY) and narrows(x, matrices):  # the others wait for memory alone
-            x, x_scales = quantise(x)
-        step = depth_step(matrices, tiling.depth_bytes // x.itemsize)
-        values, scales, block = stored(matrices), matrices.scales, matrices.block
-    else:
-        values, step = matrices, min(tiling.depth_bytes // x.itemsize, dot_width(depth))
-    # A group of tiles sweeps the columns together, so both operands are mostly in the cache.
-    _grouped_gemm[(group, ceil_div(columns, tiling.columns), tiles // group)](
-        x, x_scales, values, scales, out, choices.experts, choices.members, choices.tiles, tokens,
-        x.stride(0), choices_to_a_row, out.shape[1], depth, block, activation, gated,
-        tiling.tokens, tiling.columns, step, num_warps=tiling.warps, num_stages=tiling.stages,
-    )  # fmt: skip
-    return out
+class GroupedGemm(NamedTuple):
+    """Multiplies each choice's row of the input by its expert's matrix, into [choice, output]."""
+
+    choices: Choices
+    tiling: Tiling
+    choices_to_a_row: int
+    dtype: torch.dtype
+    activation: Activation | None = None
+    gated: bool = False
+
+    @property
+    def is_compute_bound(self) -> bool:
+        return self.tiling in (SOME, MANY)
+
+    def multiply(self, x: Tensor, matrices: Tensor | QuantizedExperts) -> Tensor:
+        if isinstance(matrices, QuantizedExperts):
+            return matrices.grouped_gemm(x, self)
+        step = min(self.tiling.depth_bytes // x.itemsize, dot_width(matrices.shape[2]))
+        return self.launch(x, matrices, step)
+
+    def launch(
+        self,
+        x: Tensor,
+        matrices: Tensor,
+        step: int,
+        scaled_tile: triton.JITFunction | None = None,
+        x_scales: Tensor | None = None,
+        scales: Tensor | None = None,
+        group_size: int | None = None,
+    ) -> Tensor:
+        """A format with `scales` may use this kernel too, with its own GEMM of one tile."""
+        choices, tiling = self.choices, self.tiling
+        (tokens, chosen), (_, columns, depth) = choices.experts.shape, matrices.shape
+        out = x.new_empty(tokens * chosen, columns // (1 + self.gated), dtype=self.dtype)
+        tiles, group = len(out), chosen
+        if choices.tiles is not None:
+            tiles, group = len(choices.tiles), TILE_GROUP
+        # A group of tiles sweeps the columns together, so both operands are mostly in the cache.
+        _grouped_gemm[(group, ceil_div(columns, tiling.columns), tiles // group)](
+            x, x_scales, matrices, scales, out,
+            choices.experts, choices.members, choices.tiles, tokens,
+            x.stride(0), self.choices_to_a_row, out.shape[1], depth, group_size,
+            self.activation, self.gated, tiling.tokens, tiling.columns, step, scaled_tile,
+            num_warps=tiling.warps, num_stages=tiling.stages,
+        )  # fmt: skip
+        return out
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -94,7 +116,7 @@ def _grouped_gemm(
     experts: tensor, members: tensor, tiles: tensor, tokens: tensor,
     X_STRIDE: constexpr, CHOICES_TO_A_ROW: constexpr,
     OUTPUTS: constexpr, DEPTH: constexpr, BLOCK: constexpr, ACTIVATION: constexpr, GATED: constexpr,
-    ROWS: constexpr, COLUMNS: constexpr, STEP: constexpr,
+    ROWS: constexpr, COLUMNS: constexpr, STEP: constexpr, SCALED_TILE: constexpr,
 ) -> None:  # fmt: skip
     tile, row = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, ROWS)
     if tiles is None:
@@ -116,7 +138,7 @@ def _grouped_gemm(
     if scales is None:
         total = _gemm_tile(x, x_row, live, matrices, matrix_row, real, X_STRIDE, DEPTH, STEP)
     else:
-        total = scaled_product(
+        total = SCALED_TILE(
             x, x_scales, x_row, live, matrices, scales, matrix_row, real,
             X_STRIDE, DEPTH, BLOCK, STEP,
         )  # fmt: skip

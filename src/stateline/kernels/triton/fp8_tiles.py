@@ -1,4 +1,4 @@
-"""What the products with 8-bit matrices share, for one matrix or for experts."""
+"""The FP8 GEMM of one tile, which the dense and the grouped kernels share."""
 
 from functools import cache
 from math import gcd
@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, target_info, tensor
 
-from stateline.kernels.interface.fp8 import ScaledMatrix
+from stateline.kernels.interface.fp8 import Fp8Matrix
 from stateline.kernels.triton.common import dot, power_of_two
 
-_LEAST_DEPTH = constexpr(32)  # of a product of 8-bit tiles
+_LEAST_DEPTH = constexpr(32)  # of a dot of FP8 tiles
 
 
 @cache
@@ -22,41 +22,41 @@ def has_fp8() -> bool:
     return target is not None and target.arch >= 89
 
 
-def narrows(x: Tensor, matrix: ScaledMatrix) -> bool:
-    return matrix.narrow_inputs and x.itemsize == 2 and has_fp8()
+def quantizes_inputs(x: Tensor, matrix: Fp8Matrix) -> bool:
+    return matrix.quantize_inputs and x.itemsize == 2 and has_fp8()
 
 
-def stored(matrix: ScaledMatrix) -> Tensor:
-    """For an older card, Triton refuses the very type."""
+def kernel_values(matrix: Fp8Matrix) -> Tensor:
+    """The values, as bytes on a card without FP8, where Triton refuses the dtype."""
     return matrix.values if has_fp8() else matrix.values.view(torch.uint8)
 
 
-def depth_step(matrix: ScaledMatrix, most: int) -> int:
-    """The columns that `scaled_product` takes at once. They must share a scale."""
+def depth_step(matrix: Fp8Matrix, most: int) -> int:
+    """The columns that `fp8_tile_gemm` takes at once. They must share a scale."""
     if matrix.scales.shape[-1] > 1:
-        return gcd(matrix.block, most)
+        return gcd(matrix.group_size, most)
     return min(most, power_of_two(matrix.shape[-1]))
 
 
 @triton.jit
-def widen(values: tensor) -> tensor:
+def to_float16(values: tensor) -> tensor:
     if values.dtype == tl.uint8:
         # Moved into a float16's places, the bits are 1/256 of the value.
         bits = (values.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
-        wide = bits.to(tl.float16, bitcast=True) * 256
+        half = bits.to(tl.float16, bitcast=True) * 256
     else:
-        wide = values.to(tl.float16)
-    return wide
+        half = values.to(tl.float16)
+    return half
 
 
 @triton.jit
-def scaled_product(
+def fp8_tile_gemm(
     x: tensor, x_scales: tensor, x_row: tensor, live: tensor,
     values: tensor, scales: tensor, matrix_row: tensor, real: tensor,
     X_STRIDE: constexpr, DEPTH: constexpr, BLOCK: constexpr, STEP: constexpr,
 ) -> tensor:  # fmt: skip
-    """[x_row, matrix_row] in float32. With no `x_scales`, the matrix is widened to x's dtype."""
-    RUNS: constexpr = (DEPTH + BLOCK - 1) // BLOCK
+    """[x_row, matrix_row] in float32. With no `x_scales`, the matrix is cast to x's dtype."""
+    GROUPS: constexpr = (DEPTH + BLOCK - 1) // BLOCK
     depth = tl.arange(0, max(STEP, _LEAST_DEPTH))
     left = x + x_row[:, None] * X_STRIDE + depth[None, :]
     right = values + matrix_row[None, :] * DEPTH + depth[:, None]
@@ -68,13 +68,13 @@ def scaled_product(
             in_left, in_right = in_left & inside[None, :], in_right & inside[:, None]
         inputs, weights = tl.load(left + done, in_left, 0.0), tl.load(right + done, in_right, 0.0)
         if x_scales is None:
-            weights = widen(weights).to(inputs.dtype)
-        if RUNS == 1:
+            weights = to_float16(weights).to(inputs.dtype)
+        if GROUPS == 1:
             total = dot(inputs, weights, total)
         else:
-            scale = tl.load(scales + matrix_row * RUNS + done // BLOCK, real, 0.0)
+            scale = tl.load(scales + matrix_row * GROUPS + done // BLOCK, real, 0.0)
             total += dot(inputs, weights) * scale[None, :]
-    if RUNS == 1:
+    if GROUPS == 1:
         total *= tl.load(scales + matrix_row, real, 0.0)[None, :]
     if x_scales is not None:
         total *= tl.load(x_scales + x_row, live, 0.0)[:, None]

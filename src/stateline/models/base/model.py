@@ -1,6 +1,6 @@
 """What a model's file builds, and what the engine knows about a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -8,7 +8,9 @@ import torch
 
 from stateline.cache.specs import MemorySpec
 from stateline.layers.decoder import Decoder
+from stateline.layers.matrix import matrices_of
 from stateline.layers.weight import Weight
+from stateline.quantization.base import QuantConfig, QuantMethod
 
 HEAD = "lm_head.weight"
 
@@ -48,6 +50,7 @@ class Model(Blueprint):
 
     architecture: str
     dtype: torch.dtype | None  # None: the config states none
+    quant_config: QuantConfig | None = None  # None: the checkpoint is not quantized
     # Under pipeline parallelism, the weights that only other stages hold.
     elsewhere: Sequence[Weight] = ()
     # Under pipeline parallelism, a sequence's memory on each stage, this one included.
@@ -55,3 +58,16 @@ class Model(Blueprint):
 
     def memory_by_stage(self) -> list[list[MemorySpec]]:
         return [list(specs) for specs in self.stage_memory] or [self.decoder.memory_specs()]
+
+    def set_methods(self, method_for: Callable[[Collection[str]], QuantMethod]) -> None:
+        """Choose each layer's format, given all the names that checkpoints have for it."""
+        for matrix in matrices_of(self.decoder):
+            matrix.set_methods({name: method_for(self._aliases(name)) for name in matrix.segments})
+
+    def _aliases(self, declared: str) -> set[str]:
+        others = (
+            stored + declared.removeprefix(prefix)
+            for stored, prefix in self.renamed.items()
+            if declared.startswith(prefix)
+        )
+        return {name.removesuffix(".weight") for name in (declared, *others)}

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from stateline.config.hf_config import Config, Key, config_error, divide
 from stateline.layers.attention import AttentionConfig
 from stateline.layers.mamba2 import Mamba2Config
+from stateline.layers.matrix import HeadMatrix
 from stateline.layers.weight import Weight
 from stateline.models.base.model import HEAD
 
@@ -16,7 +17,7 @@ SAVED_KINDS = {"linear_attention": "mamba", "full_attention": "attention"}
 def embedding_and_head(name: str, vocab_size: int, width: int, tied: bool) -> tuple[Weight, Weight]:
     """Declare the embedding and the LM head, which are one weight if they are `tied`."""
     embedding = Weight({f"{name}.weight": vocab_size}, width)
-    return embedding, embedding if tied else Weight({HEAD: vocab_size}, width)
+    return embedding, embedding if tied else HeadMatrix({HEAD: vocab_size}, width)
 
 
 def require_silu(config: Config) -> None:

@@ -15,8 +15,7 @@ from stateline.layers.optimizations import disabled_optimizations
 from stateline.models import mamba2
 from stateline.models.base.model import Blueprint, Model
 from stateline.models.base.sharding import shard_model
-from stateline.quantization.declaring import as_published
-from stateline.quantization.scheme import read_scheme
+from stateline.quantization.lookup import read_quant_config
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ def build_model(
     disabled_optimizations()  # a misspelt name fails here, and not in the first step
     reader = Config(config, overrides)
     architecture = _identify(reader)
-    scheme = read_scheme(reader)
+    quant_config = read_quant_config(reader)
     blueprint = architecture.build(reader)
     if state_dtype := DTYPES[reader.choice(STATE_DTYPE_KEYS, DTYPES, "auto")]:
         blueprint = replace(blueprint, state_dtype=state_dtype)
@@ -106,13 +105,16 @@ def build_model(
         **vars(blueprint),
         architecture=architecture.name,
         dtype=DTYPES[reader.choice(DTYPE_KEYS, DTYPES, "auto")],
+        quant_config=quant_config,
     )
     if unknown := reader.unknown_overrides():
         raise ModelLoadError(
             f"hf_overrides sets {', '.join(unknown)}, which this model's config "
             "doesn't have and Stateline doesn't read. Check the spelling against config.json."
         )
-    return shard_model(as_published(model, scheme) if scheme else model, ranks)
+    if quant_config:
+        model.set_methods(quant_config.method_for)
+    return shard_model(model, ranks)
 
 
 def _identify(config: Config) -> Architecture:

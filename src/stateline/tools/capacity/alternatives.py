@@ -7,7 +7,7 @@ from math import ceil
 from stateline.config.engine import EngineConfig
 from stateline.loading.files import ModelFiles
 from stateline.models import most_stages, tensor_sizes
-from stateline.quantization.declaring import Fp8Model
+from stateline.quantization.lookup import online_formats
 from stateline.tools.capacity.budget import Budget, draw_up, whole_model
 from stateline.worker.startup.placement import weight_bytes
 
@@ -18,11 +18,11 @@ _USEFUL_LENGTH = 4096
 
 
 def smallest_set_ups(failed: Budget, files: ModelFiles, gpu_bytes: int) -> list[Budget]:
-    """With and without FP8: those with the fewest GPUs, and those with the least offload."""
+    """List those with the fewest GPUs and those with the least offload, quantized and not."""
     search, asked = _Search(failed, files, gpu_bytes), failed.config
     configs = [asked]
-    if not (asked.quantization or isinstance(whole_model(asked, files), Fp8Model)):
-        configs.append(replace(asked, quantization="fp8"))
+    if not (asked.quantization or whole_model(asked, files).quant_config):
+        configs += [replace(asked, quantization=name) for name in online_formats()]
     found = search.shorter() + search.smaller_steps()
     for config in configs:
         on_gpus = search.more_gpus(config)

@@ -35,7 +35,8 @@ def _token_bytes(block: nn.Module, dtype: torch.dtype) -> int:
     for layer in block.modules():
         if isinstance(layer, Linear):
             outputs, inputs = layer.weight.shape
-            total += (outputs + inputs) * dtype.itemsize + inputs * bool(layer.weight.narrow)
+            total += (outputs + inputs) * dtype.itemsize
+            total += inputs * layer.weight.method.input_scratch_bytes
         elif isinstance(layer, Experts):
             inner, config = layer.down.shape[-1], layer.config
             total += (

@@ -41,8 +41,8 @@ def plainest(config: EngineConfig) -> EngineConfig:
 
 def precision_of(probe: Probe) -> str:
     facts = probe.facts
-    if probe.config.quantization or probe.is_stored_quantised:
-        return "fp8"
+    if precision := probe.quantized_precision:
+        return precision
     return coarsest(facts.dtype, facts.state_dtype) if facts.state_bytes else facts.dtype
 
 

@@ -20,7 +20,7 @@ from stateline.frontend.prompts import Prompt
 from stateline.frontend.request_state import RequestState
 from stateline.layers.decoder import Decoder
 from stateline.outputs import Logprob, RequestOutput
-from stateline.quantization.scheme import read_scheme
+from stateline.quantization.lookup import format_named, read_quant_config
 from stateline.sampling_params import SamplingParams
 from stateline.tools.verify.taps import Taps
 from stateline.tools.verify.trace import TOP, Top, Trace
@@ -54,8 +54,12 @@ class Probe(LLMEngine):
         return executor.worker.model.decoder if isinstance(executor, UniprocExecutor) else None
 
     @property
-    def is_stored_quantised(self) -> bool:
-        return read_scheme(Config(self.files.config, self.config.hf_overrides)) is not None
+    def quantized_precision(self) -> str | None:
+        """The precision that the model's quantized format rounds to, if it has one of its own."""
+        if stored := read_quant_config(Config(self.files.config, self.config.hf_overrides)):
+            return stored.precision
+        name = self.config.quantization
+        return format_named(name).precision if name else None
 
     def holds(self, case: Case) -> bool:
         """Whether a case that was made for another engine is within this one's limits."""

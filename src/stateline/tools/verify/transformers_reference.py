@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from stateline.frontend.prompts import Prompt
 from stateline.loading.files import ModelFiles
 from stateline.loading.hub import first_line
-from stateline.loading.tensor_files import StoredTensor
+from stateline.quantization.stored import StoredTensor
 from stateline.tools.verify import rounding
 from stateline.tools.verify.corrections import correct_config, correct_model
 from stateline.tools.verify.reference import IncomparableError, Reference

@@ -22,7 +22,6 @@ from stateline.loading.checkpoint import read_checkpoint
 from stateline.loading.files import ModelFiles
 from stateline.models import Model, build_model
 from stateline.protocol.worker_messages import ModelFacts
-from stateline.quantization.declaring import Fp8Model
 from stateline.tools.verify import features, transformers_reference
 from stateline.tools.verify.cases import LENGTHS, make_cases
 from stateline.tools.verify.findings import Report
@@ -103,7 +102,7 @@ def _choose_reference(
     devices = [facts.device.partition(":")[0], "cpu"]
     if config.load_format == "dummy":
         why, devices = "the weights are random", devices[:1]  # another device would draw others
-    elif isinstance(model, Fp8Model):
+    elif model.quant_config:
         why = "the checkpoint is quantised"
     elif not transformers_reference.knows(translated.get("model_type")):
         why = "transformers has no such model"

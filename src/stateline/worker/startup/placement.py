@@ -1,11 +1,13 @@
-"""Puts a model's weights where they are used, and in the form that they are used in."""
+"""Decides each weight's format and whether it is offloaded, and then loads it so."""
+
+from collections import Counter
 
 import torch
 
 from stateline.config.engine import EngineConfig
 from stateline.console import logger
 from stateline.distributed import Ranks
-from stateline.errors import NotEnoughMemoryError
+from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 from stateline.kernels import Kernels
 from stateline.layers.linear import Linear
 from stateline.layers.matrix import matrices_of
@@ -13,7 +15,7 @@ from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
 from stateline.loading.loader import load_weights
 from stateline.models import Model
-from stateline.quantization.declaring import quantise_on_loading
+from stateline.quantization.lookup import format_named
 from stateline.worker.offload import prefetch as offload
 from stateline.worker.offload.host_link import open_link
 from stateline.worker.startup.device import free_bytes
@@ -21,20 +23,29 @@ from stateline.worker.startup.sizing import readable
 
 
 def choose_format(model: Model, config: EngineConfig) -> None:
-    """This comes before a model is split, since stages are balanced by their bytes."""
-    if config.quantization:
-        quantise_on_loading(model)
+    """Apply the `quantization` argument, unless the checkpoint is quantized already.
+
+    Call it before sharding, since pipeline stages are balanced by their bytes.
+    """
+    if model.quant_config or not config.quantization:
+        return
+    if not (method := format_named(config.quantization).online_method):
+        raise InvalidArgumentError(
+            f"quantization={config.quantization!r} needs a checkpoint that is stored in that "
+            "format, and this one is not quantized. Use such a checkpoint, or leave it out."
+        )
+    model.set_methods(lambda _: method)
 
 
 def choose_homes(model: Model, config: EngineConfig, dtype: torch.dtype) -> None:
-    """This comes after: each rank offloads `cpu_offload_gb` of its own part."""
+    """Choose what to offload. Call it after sharding, since `cpu_offload_gb` is for each rank."""
     offload.choose_offloaded(model.decoder, dtype, _offload_wanted(config))
 
 
 def require_host_memory(
     model: Model, config: EngineConfig, dtype: torch.dtype, ranks: Ranks
 ) -> None:
-    """All ranks call this before any loads. Only Ray's may be on different machines."""
+    """Check, on all ranks together, that the offloaded weights fit. Only Ray's span machines."""
     own = offload.offloaded_bytes(model.decoder, dtype)
     free = free_bytes(torch.device("cpu"))
     needed = own if config.distributed_executor_backend == "ray" else sum(ranks.gather(own))
@@ -46,7 +57,7 @@ def require_host_memory(
 
 
 def weight_bytes(model: Model, dtype: torch.dtype) -> int:
-    """Of those that stay on the device."""
+    """Count the bytes of the weights that stay on the device."""
     total = sum(weight.nbytes(dtype) for weight in weights_of(model.decoder))
     return total - offload.offloaded_bytes(model.decoder, dtype)
 
@@ -59,14 +70,14 @@ def place_weights(
     dtype: torch.dtype,
     kernels: Kernels,
 ) -> None:
-    """The model comes with its format and homes chosen. A draft model is left as it is stored."""
+    """Load the weights as `choose_format` and `choose_homes` decided, and start any offload."""
     link = open_link(device) if config.cpu_offload_gb else None
     on_host = offload.offloaded_bytes(model.decoder, dtype)
     load_weights(model, files, config.load_format, device, dtype)
     for layer in model.decoder.to(device).modules():
         if isinstance(layer, Linear):
-            layer.pack(kernels)
-    _report_format(model, config, device, dtype)
+            layer.weight.pack(kernels)
+    _report_formats(model, kernels, device, dtype)
     if link and on_host:
         offload.start_fetching(model.decoder, dtype, link)
         _report_offload(model, config, dtype)
@@ -76,17 +87,15 @@ def _offload_wanted(config: EngineConfig) -> int:
     return round(min(config.cpu_offload_gb, 2**30) * 2**30)
 
 
-def _report_format(
-    model: Model, config: EngineConfig, device: torch.device, dtype: torch.dtype
+def _report_formats(
+    model: Model, kernels: Kernels, device: torch.device, dtype: torch.dtype
 ) -> None:
-    if not (narrow := [matrix for matrix in matrices_of(model.decoder) if matrix.narrow]):
-        return
-    use = "with FP8 products"
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
-        use = "widened for use, since this device has no FP8 products"
-    elif config.kernels == "torch" or dtype == torch.float32 or not narrow[0].narrow_inputs:
-        use = "widened for use"
-    logger.info(f"Matrices in FP8: {readable(sum(m.nbytes(dtype) for m in narrow))}, {use}")
+    sizes: Counter[tuple[str, str]] = Counter()
+    for matrix in filter(lambda matrix: matrix.quantized, matrices_of(model.decoder)):
+        gemm = matrix.method.describe_gemm(kernels.name, device, dtype)
+        sizes[matrix.method.name, gemm] += matrix.nbytes(dtype)
+    for (name, gemm), size in sizes.items():
+        logger.info(f"Matrices in {name}: {readable(size)}, {gemm}")
 
 
 def _report_offload(model: Model, config: EngineConfig, dtype: torch.dtype) -> None:

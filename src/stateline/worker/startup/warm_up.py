@@ -2,6 +2,7 @@
 
 import gc
 
+from stateline.kernels import Context
 from stateline.protocol.worker_messages import NewSequence, PrefillChunk, SchedulerOutput
 from stateline.sampling_params import SamplingParams
 from stateline.worker.forward_pass import ForwardPass
@@ -50,10 +51,10 @@ def warm_up(runner: ModelRunner, limits: Limits) -> None:
 
 def _load_head_kernels(forward: ForwardPass, most_rows: int) -> None:
     """cuBLAS has a kernel for every few rows, and loading one in a step would drain the device."""
-    head = forward.decoder.head.data
-    if forward.stage.is_last and head.is_cuda:
+    head, like = forward.decoder.outputs, forward.decoder.embedding.data
+    if forward.stage.is_last and like.is_cuda:
         for rows in range(most_rows, 0, -_ROWS_TO_A_KERNEL):
-            forward.kernels.logits(head.new_zeros(rows, head.shape[1]), head)
+            head.local_logits(like.new_zeros(rows, head.table.shape[1]), Context(forward.kernels))
 
 
 def _powers_of_two(largest: int) -> list[int]:

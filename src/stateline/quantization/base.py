@@ -1,0 +1,171 @@
+"""What a format implements: a `QuantConfig` for checkpoints, and a `QuantMethod` for matrices."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from math import prod
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from stateline.config.hf_config import Config
+from stateline.distributed import Group
+from stateline.errors import InvalidArgumentError
+from stateline.kernels import Context
+from stateline.kernels.interface.experts import QuantizedExperts
+
+if TYPE_CHECKING:
+    from stateline.kernels.triton.experts import GroupedGemm
+    from stateline.quantization.stored import StoredTensor
+
+# A matrix in some format. "weight" holds its values, and is what offload moves. The rest are the
+# format's own, such as scales and zero points. In a stack of experts, each runs over experts first.
+Tensors = dict[str, Tensor]
+Rows = tuple[int | slice | Tensor, ...]  # an index into all of a matrix's dimensions but the last
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+class QuantMethod(ABC):
+    """Declares, shards, loads and multiplies by a matrix in one format.
+
+    A method is an immutable value, such as a frozen dataclass, and the tensors are passed to it.
+    Fused projections share their tensors and their GEMM if their methods are equal.
+    """
+
+    name: ClassVar[str]  # for the log
+    supports_head: ClassVar[bool] = True  # if not, the output head is dequantized as it loads
+    input_scratch_bytes: ClassVar[int] = 0  # what `apply` allocates for each element of its input
+
+    @abstractmethod
+    def declare(self, shape: tuple[int, ...], dtype: torch.dtype) -> Mapping[str, TensorSpec]:
+        """Describe the tensors of a matrix [..., output, input], in a model that runs in `dtype`.
+
+        They start as zeros, and a row that is never loaded must multiply as zeros.
+        """
+
+    def shard(self, columns: range, width: int) -> "QuantMethod":
+        """Return the method for only these of `width` columns, or refuse to cut a group."""
+        return self
+
+    @abstractmethod
+    def shard_tensors(self, stored: Tensors, columns: range) -> Tensors:
+        """Cut some whole rows of a checkpoint down to `columns`, for the method from `shard`."""
+
+    @abstractmethod
+    def quantize(self, values: Tensor, group: Group) -> Tensors:
+        """Quantize some rows. The ranks of `group` hold their other columns, and call this too."""
+
+    @abstractmethod
+    def dequantize(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
+        """Return the plain matrix, for a layer that can't keep it in this format."""
+
+    def load(self, tensors: Tensors, rows: Rows, loaded: Tensors) -> None:
+        """Copy the result of `shard_tensors` or `quantize` into `rows` of `tensors`, in place.
+
+        A format overrides this if it repacks, or has a tensor that all rows share.
+        """
+        for name, target in tensors.items():
+            source = loaded[name].to(target)
+            if target.itemsize == 1:  # not every such dtype can be indexed
+                target, source = target.view(torch.uint8), source.view(torch.uint8)
+            target[rows] = source
+
+    @abstractmethod
+    def apply(self, tensors: Tensors, x: Tensor, bias: Tensor | None, context: Context) -> Tensor:
+        """Return x @ matrix.T + bias, in the dtype of `x`."""
+
+    def apply_head(self, tensors: Tensors, x: Tensor, context: Context) -> Tensor:
+        """Return x @ matrix.T in float32."""
+        return self.apply(tensors, x, None, context).float()
+
+    def apply_grouped(self, tensors: Tensors, x: Tensor, gemm: "GroupedGemm") -> Tensor:
+        """Run the Triton backend's grouped GEMM over a stack of experts."""
+        raise InvalidArgumentError(
+            f"Experts in {self.name} have no Triton kernel. Pass kernels='torch' (slower)."
+        )
+
+    def as_experts(
+        self, tensors: Tensors, shape: tuple[int, ...], context: Context
+    ) -> Tensor | QuantizedExperts:
+        """Return a stack of experts as `Kernels.run_experts` takes it."""
+
+        def apply_one(x: Tensor, expert: int) -> Tensor:
+            own = {name: tensor[expert] for name, tensor in tensors.items()}
+            return self.apply(own, x, None, context)
+
+        return QuantizedExperts(shape, apply_one, partial(self.apply_grouped, tensors))
+
+    def describe_gemm(self, backend: str, device: torch.device, dtype: torch.dtype) -> str:
+        """Say how `apply` will multiply, for the log."""
+        return "dequantized for use"
+
+
+class UnquantizedMethod(QuantMethod):
+    """A plain matrix, in the model's dtype."""
+
+    name = "the model's dtype"
+
+    def declare(self, shape: tuple[int, ...], dtype: torch.dtype) -> Mapping[str, TensorSpec]:
+        return {"weight": TensorSpec(shape, dtype)}
+
+    def shard_tensors(self, stored: Tensors, columns: range) -> Tensors:
+        return {"weight": stored["weight"][..., columns.start : columns.stop]}
+
+    def quantize(self, values: Tensor, group: Group) -> Tensors:
+        return {"weight": values}
+
+    def dequantize(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
+        return tensors["weight"]  # not cast: a rank reads only its own part of a mapped file
+
+    def apply(self, tensors: Tensors, x: Tensor, bias: Tensor | None, context: Context) -> Tensor:
+        return context.kernels.linear(x, tensors["weight"], bias)
+
+    def apply_head(self, tensors: Tensors, x: Tensor, context: Context) -> Tensor:
+        return context.kernels.logits(x, tensors["weight"])
+
+    def as_experts(self, tensors: Tensors, shape: tuple[int, ...], context: Context) -> Tensor:
+        return tensors["weight"]
+
+
+UNQUANTIZED = UnquantizedMethod()
+
+
+class UnsupportedFormatError(Exception):
+    """A `quantization_config` has something that a format doesn't implement. The text names it."""
+
+
+class QuantConfig(ABC):
+    """A quantized checkpoint's `quantization_config`, and the way in which its files store it."""
+
+    description: ClassVar[str]  # the checkpoints that it reads, for the refusal of others
+    online_method: ClassVar[QuantMethod | None] = None  # for quantizing a checkpoint as it loads
+    # What `stateline verify` takes its rounding to be. None: that of the model's dtype.
+    precision: ClassVar[str | None] = None
+
+    @classmethod
+    @abstractmethod
+    def read(cls, section: Config) -> Self | None:
+        """Read a `quantization_config`. Return None if its `quant_method` is another format's."""
+
+    @abstractmethod
+    def method_for(self, layer_names: Collection[str]) -> QuantMethod:
+        """Return the method that the config's lists give a layer, which may have several names.
+
+        This sizes a model without its files. Once they are open, the stored tensors decide.
+        """
+
+    @abstractmethod
+    def group_tensors(self, stored: Sequence["StoredTensor"], source: str) -> list["StoredTensor"]:
+        """Join each quantized matrix's tensors into one, with the plain matrix's name and shape.
+
+        It gets a `method` and `extras`. Other tensors pass through, unless nothing needs them.
+        """

@@ -1,0 +1,52 @@
+"""A checkpoint's tensor, plain or quantized, whose data has not been read yet."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from stateline.quantization.base import UNQUANTIZED, QuantMethod, Tensors
+
+_PLAIN_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """If it is quantized, `read` gives the method's "weight", and `extras` its other tensors.
+
+    Each of those has a row for each of the matrix's, so that shards and stacks of experts are cut
+    in the same way in every format. A transposed or expanded view will do.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], Tensor]  # may return a view of the mapped file
+    path: Path
+    method: QuantMethod = UNQUANTIZED
+    extras: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)
+    in_index: bool = True  # False: a shard holds it, but the index leaves it out
+
+    @property
+    def is_plain_float(self) -> bool:
+        return self.dtype in _PLAIN_FLOATS
+
+    def read_all(self) -> Tensors:
+        return {"weight": self.read(), **{name: read() for name, read in self.extras.items()}}
+
+    def equals(self, other: "StoredTensor", index: tuple[int | slice, ...] = ()) -> bool:
+        """Compare the values at `index`. Floats of different widths may be equal."""
+        if self.shape != other.shape:
+            return False
+        ours, theirs = self.read()[index], other.read()[index]
+        if ours.dtype == theirs.dtype:
+            return torch.equal(bits(ours), bits(theirs))
+        return self.is_plain_float and other.is_plain_float and torch.equal(ours, theirs)
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """View values as integers, which every operation takes, and among which NaN equals NaN."""
+    return tensor.view(_INTEGERS[tensor.itemsize])

@@ -1,12 +1,13 @@
 import json
 import shutil
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
 
 from stateline import StatelineError
 from stateline.protocol.worker_messages import ModelFacts
-from stateline.tools.bench.roofline import Speeds, computed_limit
+from stateline.tools.bench.roofline import Speeds, computed_limit, measure_speeds
 from stateline.tools.bench.workloads import Lengths, Stopwatch, find_workload
 
 H100 = Speeds(bytes_per_s=3.0e12, flop_per_s=786e12)
@@ -89,6 +90,13 @@ def test_a_cache_hit_or_a_short_output_voids_the_timing(fault):
         Stopwatch(RecordingLLM(**fault)).measure(find_workload("decode1"), repeats=1)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _measure_the_device_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("stateline.tools.bench.suite.measure_speeds", cache(measure_speeds))
+        yield
+
+
 @pytest.fixture
 def bench(stateline, checkpoint, tmp_path):
     shutil.copy(checkpoint("mamba2") / "config.json", tmp_path)
@@ -127,7 +135,9 @@ def test_shared_prompts_beside_cold_ones(bench, monkeypatch, name, requests, cac
     assert result["limit"] == (5 if name == "chat" else 2.5)
 
 
-def test_the_table(bench):
+def test_the_table(bench, monkeypatch):
+    short = find_workload("prefill")._replace(requests=[Lengths(64, 1)] * 8)
+    monkeypatch.setattr("stateline.tools.bench.suite.find_workload", lambda _: short)
     run = bench("--workloads", "prefill")
     assert run.status == 0
     assert all(words in run.out for words in ("prefill", "input tokens/s", "4 sequences"))

@@ -1,5 +1,6 @@
 import io
 import itertools
+import logging
 import sys
 
 import pytest
@@ -8,7 +9,6 @@ from stateline import LLM, SamplingParams, __version__
 from stateline.engine.core import EngineCore
 from stateline.frontend.input_processor import InputProcessor
 from tests.api.image_model import write_image_model
-from tests.api.processes import run_python
 from tests.api.test_failures import write_poisoned_model
 from tests.api.text_model import SMALL, write_text_model
 from tests.encoders import picture
@@ -35,10 +35,17 @@ def answer(llm, *contents):
     return llm.chat(messages, GREEDY)[0].outputs[0].text
 
 
-def test_generate_prints_only_the_result_on_stdout(model, llm):
-    out, err = run_python("-m", "stateline", "generate", model, "Hi", *FLAGS)
+def test_generate_prints_only_the_result_on_stdout(stateline, model, llm, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("stateline"), "propagate", False)  # past pytest's log
+    _, out, err = stateline("generate", model, "Hi", *FLAGS)
     assert out == llm.generate("Hi", GREEDY)[0].outputs[0].text + "\n"
     assert "float32" in err
+
+
+@pytest.fixture(scope="module")
+def image_model(tmp_path_factory):
+    folder = write_image_model(tmp_path_factory.mktemp("images"))
+    return folder, LLM(folder, **SMALL)
 
 
 @pytest.mark.parametrize(
@@ -49,12 +56,12 @@ def test_generate_prints_only_the_result_on_stdout(model, llm):
         (["Hi", "--chat"], "<s><|image|>Hi<|end|>"),
     ],
 )
-def test_generate_looks_at_an_image(stateline, tmp_path, arguments, prompt):
-    folder, image = write_image_model(tmp_path), picture(30, 20)
+def test_generate_looks_at_an_image(stateline, image_model, tmp_path, arguments, prompt):
+    (folder, llm), image = image_model, picture(30, 20)
     image.save(tmp_path / "cat.png")
     run = stateline("generate", folder, *arguments, "--image", tmp_path / "cat.png", *FLAGS)
     given = {"prompt": prompt, "multi_modal_data": {"image": image}}
-    assert run.out == LLM(folder, **SMALL).generate(given, GREEDY)[0].outputs[0].text + "\n"
+    assert run.out == llm.generate(given, GREEDY)[0].outputs[0].text + "\n"
 
 
 def test_a_streamed_stop_string_is_never_shown(stateline, model, llm):
@@ -151,9 +158,9 @@ def test_chat_drops_the_oldest_turns_and_keeps_the_system_prompt(
 ):
     prepare, prompts = InputProcessor.process, []
 
-    def recorded(engine, given, params):
+    def recorded(processor, given, params):
         prompts.append(given[0].text)
-        return prepare(engine, given, params)
+        return prepare(processor, given, params)
 
     monkeypatch.setattr(InputProcessor, "process", recorded)
     monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"Turn {n}\n" for n in range(8))))

@@ -7,8 +7,8 @@ from uuid import UUID
 
 import pytest
 
-from stateline.config.structured_outputs import StructuredOutputsParams as Form
-from stateline.errors import InvalidArgumentError
+from stateline import InvalidArgumentError
+from stateline import StructuredOutputsParams as Form
 from stateline.parsers import ReplyParser
 from tests.formats.test_parsers import gather, xml
 

@@ -12,8 +12,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from stateline import SamplingParams
+from stateline import StructuredOutputsParams as Form
 from stateline.config.arguments import check_arguments
-from stateline.config.structured_outputs import StructuredOutputsParams as Form
 from stateline.engine.core import EngineCore
 from stateline.frontend.tokenization.tokenizer import Tokenizer
 from stateline.frontend.validation import check_params
@@ -302,7 +302,8 @@ def test_a_tokenizer_larger_than_the_models_vocabulary(checkpoint, tokenizer):
 
 
 def test_the_triton_sampler_copes_with_few_allowed_tokens(checkpoint, tokenizer):
-    bench = Bench(checkpoint("llama"), tokenizer, [254], TRITON)
+    one_layer = {"hf_overrides": {"num_hidden_layers": 1}, "load_format": "dummy"}
+    bench = Bench(checkpoint("llama"), tokenizer, [254], TRITON, max_num_seqs=2, **one_layer)
     options = {"top_k": 9, "top_p": 0.9, "min_p": 0.01, "min_tokens": 5, "temperature": 0.5}
     assert set(bench.texts(Form(regex="[ab]"), n=2, **options)) <= {"a", "b"}
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stateline.errors import InvalidArgumentError
+from stateline import InvalidArgumentError
 from stateline.parsers import TOOL_PARSERS, ContentDelta, ReasoningDelta, ReplyParser
 
 PROPERTIES = {

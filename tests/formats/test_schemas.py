@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import pytest
 
-from stateline.config.structured_outputs import StructuredOutputsParams as Form
+from stateline import StructuredOutputsParams as Form
 
 pytest.importorskip("llguidance")
 pydantic = pytest.importorskip("pydantic")

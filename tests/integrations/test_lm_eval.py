@@ -11,7 +11,7 @@ pytest.importorskip("lm_eval")
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
-from stateline.errors import GenerationError, InvalidArgumentError, UnsupportedArgumentError
+from stateline import GenerationError, InvalidArgumentError, UnsupportedArgumentError
 from stateline.integrations.lm_eval import StatelineLM
 from tests.api.test_failures import write_poisoned_model
 from tests.api.text_model import write_text_model

@@ -1,1 +1,13 @@
+import gc
+
+import pytest
+
 from tests.cli.conftest import stateline  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def _collect_only_new_objects():
+    """`verify` collects garbage after each model, and would walk all of transformers each time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -17,7 +17,7 @@ from tests.api.text_model import write_text_model
 from tests.encoders import picture
 from tests.verify import faults
 
-QUICK = ("--device", "cpu", "--dtype", "float32", "--max-tokens", 3)
+QUICK = ("--device", "cpu", "--dtype", "float32", "--max-tokens", 2)
 
 
 def test_a_mismatch_as_a_table_and_a_plot(stateline, checkpoint, tmp_path, monkeypatch):
@@ -37,8 +37,11 @@ def test_the_reference_ignores_gpu_kernels_that_are_installed(checkpoint, tmp_pa
     (tmp_path / "causal_conv1d.py").write_text("raise SystemExit('It was imported.')")
     paths = os.pathsep.join([str(tmp_path), *sys.path])
     command = [sys.executable, "-m", "stateline", "verify", checkpoint("mamba2"), *map(str, QUICK)]
-    output = subprocess.check_output([*command, "--json"], env={**os.environ, "PYTHONPATH": paths})
-    assert json.loads(output)["reference"].startswith("transformers")
+    env = {**os.environ, "PYTHONPATH": paths}
+    run = subprocess.run([*command, "--json"], env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert json.loads(run.stdout)["reference"].startswith("transformers")  # and nothing else
+    assert "Running the reference" in run.stderr
 
 
 def test_json_with_no_tokenizer_and_other_flags(stateline, checkpoint, tmp_path):

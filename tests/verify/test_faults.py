@@ -17,6 +17,12 @@ DTYPES = pytest.mark.parametrize("dtype", [FLOAT32, "bfloat16"])
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
+def verify_briefly(folder, dtype, device):
+    """For faults that show in prefill. The slow and the GPU runs decode for longer."""
+    is_quick = (dtype, device) == ("bfloat16", "cpu")
+    return run_verify(folder, dtype, device=device, max_tokens=2 if is_quick else 8)
+
+
 def layers_off(report):
     return [layer.name for layer in report.layers if not layer.measure.is_rounding]
 
@@ -34,7 +40,7 @@ def layers_off(report):
 )
 def test_only_the_faulty_layer_is_named(checkpoint, monkeypatch, fault, layer, dtype, device):
     plant(monkeypatch, fault)
-    report = run_verify(checkpoint("bamba"), dtype, device=device)
+    report = verify_briefly(checkpoint("bamba"), dtype, device)
     assert report.verdict == "mismatch"
     assert layers_off(report) == [layer]
     assert layer in report.reason
@@ -45,7 +51,7 @@ def test_only_the_faulty_layer_is_named(checkpoint, monkeypatch, fault, layer, d
 @DEVICES
 def test_a_convolution_that_forgets_between_chunks(checkpoint, monkeypatch, dtype, device):
     plant(monkeypatch, faults.convolution_forgets_between_chunks)
-    report = run_verify(checkpoint("bamba"), dtype, device=device)
+    report = verify_briefly(checkpoint("bamba"), dtype, device)
     assert report.failed[0] == "chunked"
     assert "chunked" in report.reason
 
@@ -54,7 +60,7 @@ def test_a_convolution_that_forgets_between_chunks(checkpoint, monkeypatch, dtyp
 @DEVICES
 def test_a_stale_state(checkpoint, monkeypatch, dtype, device):
     faults.keep_stale_states(monkeypatch)
-    report = run_verify(checkpoint("mamba2"), dtype, device=device)
+    report = verify_briefly(checkpoint("mamba2"), dtype, device)
     assert report.first_bad_layer.name == "layer 0"
     assert "repeated" in report.failed
 
@@ -140,7 +146,7 @@ def test_a_tie_is_rounding(checkpoint, tmp_path, monkeypatch, dtype, device):
         return found
 
     monkeypatch.setattr(Decoder, "logits", logits)
-    report = run_verify(folder, dtype, device=device)
+    report = verify_briefly(folder, dtype, device)
     assert report.verdict == "rounding"
     engine, reference = report.checks[1].partings[0].sides
     assert engine.chosen == reference.chosen + 1

@@ -135,22 +135,30 @@ def test_published_configs_shrunk(tmp_path, name):
     assert_passes(run_verify(tmp_path, "bfloat16"))
 
 
-def test_the_cache_is_hit_and_drafts_are_verified(checkpoint):
-    report = run_verify(checkpoint("bamba"), "float32", max_tokens=16)
+@pytest.fixture(scope="module")
+def watched(checkpoint):
+    """One verification's report, and how many other models were in memory as each one loaded."""
+    loaded, others, load_reference = [], [], TransformersReference.load
+
+    def note(model):
+        others.append(sum(earlier() is not None for earlier in loaded))
+        loaded.append(weakref.ref(model))
+        return model
+
+    with pytest.MonkeyPatch.context() as patch:
+        plant(patch, note)
+        patch.setattr(TransformersReference, "load", lambda *given: note(load_reference(*given)))
+        return run_verify(checkpoint("bamba"), "float32", max_tokens=16), others
+
+
+def test_the_cache_is_hit_and_drafts_are_verified(watched):
+    report, _ = watched
+    assert_passes(report)
     checks = {check.name: check for check in report.checks}
     # Either check is skipped, and not passed, unless the engine's own counters rose.
     assert (checks["cached"].verdict, checks["speculative"].verdict) == ("match", "match")
 
 
-def test_only_one_model_is_in_memory_at_a_time(checkpoint, monkeypatch):
-    loaded, load_reference = [], TransformersReference.load
-
-    def note(model):
-        assert not any(earlier() for earlier in loaded)
-        loaded.append(weakref.ref(model))
-        return model
-
-    plant(monkeypatch, note)
-    monkeypatch.setattr(TransformersReference, "load", lambda *given: note(load_reference(*given)))
-    assert_passes(run_verify(checkpoint("llama"), "float32", max_tokens=2))
-    assert len(loaded) == 6  # four engines, and the reference twice
+def test_only_one_model_is_in_memory_at_a_time(watched):
+    _, others = watched
+    assert others == [0] * 6  # four engines, and the reference twice

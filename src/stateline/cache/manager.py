@@ -9,10 +9,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
-from stateline.cache.keys import Keys
-from stateline.cache.page_pool import PagePool
-from stateline.cache.radix_tree import RadixNode, RadixTree
-from stateline.protocol.worker_messages import CachedEncoderOutput, PageCopies
+from stateline.cache.page_pool import CachedEncoderOutput, PageCopies, PagePool
+from stateline.cache.radix_tree import Keys, RadixNode, RadixTree
 
 _BLOCK_TOKENS_WITHOUT_KV = 64
 

@@ -2,9 +2,19 @@
 
 from collections.abc import Iterable
 from heapq import heapify, heappop, heappush
+from typing import NamedTuple
 
 from stateline.cache.layout import Layout
 from stateline.cache.radix_tree import RadixNode, tick
+
+PageCopies = list[tuple[int, int]]  # as (source, target)
+
+
+class CachedEncoderOutput(NamedTuple):
+    """The cache's pages for an encoder's output: to be read if `filled`, and otherwise written."""
+
+    pages: list[int]  # empty if it has no room
+    filled: bool
 
 
 class PagePool:

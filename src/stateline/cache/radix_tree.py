@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import ne
 
-from stateline.cache.keys import Keys
+Keys = list[Hashable]  # for each position: its token, and whatever else takes effect there
 
 tick = count().__next__  # a clock that never gives the same time twice
 

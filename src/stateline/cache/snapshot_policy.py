@@ -9,7 +9,7 @@ from heapq import nlargest
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from stateline.cache.keys import Keys
+from stateline.cache.radix_tree import Keys
 
 MIN_GAIN = 16  # tokens; recomputing fewer is faster than saving and restoring a snapshot
 MAX_BRANCH_POINTS = 2  # that one prompt is snapshotted at

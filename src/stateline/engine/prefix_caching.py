@@ -1,10 +1,11 @@
 """Connects sequences to the prefix cache: where each starts, and what it leaves behind."""
 
-from stateline.cache.keys import encoder_key
 from stateline.cache.manager import CacheHit, CacheManager
+from stateline.cache.page_pool import CachedEncoderOutput, PageCopies
 from stateline.cache.snapshot_policy import MIN_GAIN, SnapshotPoint, SnapshotPolicy
+from stateline.engine.cache_keys import encoder_key
 from stateline.engine.sequence import Sequence
-from stateline.protocol.worker_messages import CachedEncoderOutput, PageCopies, SchedulerOutput
+from stateline.protocol.worker_messages import SchedulerOutput
 
 
 class PrefixCaching:

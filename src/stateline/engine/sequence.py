@@ -3,18 +3,13 @@
 from copy import copy
 from functools import cached_property
 
-from stateline.cache.keys import Keys, prompt_keys
 from stateline.cache.manager import SequencePages
-from stateline.cache.radix_tree import RadixNode
+from stateline.cache.page_pool import CachedEncoderOutput
+from stateline.cache.radix_tree import Keys, RadixNode
 from stateline.cache.snapshot_policy import PrefixHashes, SnapshotPoint
+from stateline.engine.cache_keys import prompt_keys
 from stateline.protocol.engine_messages import EngineOutput, EngineRequest
-from stateline.protocol.worker_messages import (
-    MAX_LENGTH,
-    CachedEncoderOutput,
-    NewSequence,
-    PrefillChunk,
-    TokenLogprobs,
-)
+from stateline.protocol.worker_messages import MAX_LENGTH, NewSequence, PrefillChunk, TokenLogprobs
 
 
 class Sequence:

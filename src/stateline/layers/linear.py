@@ -8,7 +8,7 @@ from stateline.distributed import Group, Shard
 from stateline.kernels import Context
 from stateline.layers.matrix import Matrix
 from stateline.layers.weight import Weight, uniform
-from stateline.quantization.base import UNQUANTIZED
+from stateline.quantization.quant_method import UNQUANTIZED
 
 
 class Linear(nn.Module):

@@ -12,7 +12,7 @@ from stateline.distributed import Group, Shard
 from stateline.kernels import Context, Kernels
 from stateline.kernels.interface.experts import QuantizedExperts
 from stateline.layers.weight import Index, Weight
-from stateline.quantization.base import UNQUANTIZED, QuantMethod, Rows, Tensors
+from stateline.quantization.quant_method import UNQUANTIZED, QuantMethod, Rows, Tensors
 
 _LOADED_AT_ONCE = 1 << 24  # elements, so that a quantized matrix is never whole in 16 bits
 

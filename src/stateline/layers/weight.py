@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stateline.distributed import Shard
-from stateline.quantization.base import QuantMethod, Tensors
+from stateline.quantization.quant_method import QuantMethod, Tensors
 
 Filler = Callable[[Tensor, torch.Generator], Tensor]
 Index = tuple[int | slice, ...]

@@ -15,7 +15,7 @@ from stateline.loading.files import ModelFiles
 from stateline.loading.matching import match_tensors
 from stateline.loading.tying import untie_if_stored_apart
 from stateline.models import Model
-from stateline.quantization.base import UNQUANTIZED
+from stateline.quantization.quant_method import UNQUANTIZED
 from stateline.quantization.stored import StoredTensor
 
 DUMMY_CHUNK = 1 << 24  # elements drawn at once

@@ -12,7 +12,7 @@ from stateline.errors import ModelLoadError
 from stateline.layers.weight import Index, weights_of
 from stateline.loading.diagnosis import MERGE_ADAPTER
 from stateline.models import Model
-from stateline.quantization.base import UNQUANTIZED
+from stateline.quantization.quant_method import UNQUANTIZED
 from stateline.quantization.stored import StoredTensor, bits
 
 EXAMPLES_SHOWN = 4

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stateline.cache.page_pool import CachedEncoderOutput, PageCopies
 from stateline.sampling_params import SamplingParams
 
 MAX_LENGTH = 2**31 - 1  # positions are 32-bit
-
-PageCopies = list[tuple[int, int]]  # as (source, target)
 
 
 class TokenLogprobs(NamedTuple):
@@ -46,13 +45,6 @@ class EncoderInput:
             digest.update(repr(array.shape).encode())
             digest.update(np.ascontiguousarray(array).data)
         return cls(data, length, first, end, digest.digest())
-
-
-class CachedEncoderOutput(NamedTuple):
-    """The cache's pages for an encoder's output: to be read if `filled`, and otherwise written."""
-
-    pages: list[int]  # empty if it has no room
-    filled: bool
 
 
 @dataclass(slots=True)

@@ -15,7 +15,8 @@ from stateline.errors import ModelLoadError
 from stateline.kernels import Context
 from stateline.kernels.interface.fp8 import FP8, Fp8Kernels, Fp8Matrix
 from stateline.kernels.torch import fp8 as torch_fp8
-from stateline.quantization.base import (
+from stateline.quantization.layer_names import LayerList
+from stateline.quantization.quant_method import (
     UNQUANTIZED,
     QuantConfig,
     QuantMethod,
@@ -23,7 +24,6 @@ from stateline.quantization.base import (
     TensorSpec,
     UnsupportedFormatError,
 )
-from stateline.quantization.layer_names import LayerList
 from stateline.quantization.stored import StoredTensor
 
 if TYPE_CHECKING:

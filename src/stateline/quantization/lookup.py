@@ -5,7 +5,7 @@ import pkgutil
 from stateline.config.engine import QUANT_FORMATS
 from stateline.config.hf_config import Config
 from stateline.errors import ModelLoadError
-from stateline.quantization.base import QuantConfig, UnsupportedFormatError
+from stateline.quantization.quant_method import QuantConfig, UnsupportedFormatError
 
 _KEYS = ("quantization_config", "compression_config", "text_config.quantization_config")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stateline.quantization.base import UNQUANTIZED, QuantMethod, Tensors
+from stateline.quantization.quant_method import UNQUANTIZED, QuantMethod, Tensors
 
 _PLAIN_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stateline.cache.page_pool import CachedEncoderOutput
 from stateline.kernels import Arena, Context
 from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
 from stateline.layers.encoder import CrossAttention
-from stateline.protocol.worker_messages import CachedEncoderOutput, EncoderInput, NewSequence
+from stateline.protocol.worker_messages import EncoderInput, NewSequence
 
 _FOREVER = 2**31 - 1
 

@@ -10,7 +10,7 @@ from stateline.cache.specs import MemorySpec
 from stateline.layers.decoder import Decoder
 from stateline.layers.matrix import matrices_of
 from stateline.layers.weight import Weight
-from stateline.quantization.base import QuantConfig, QuantMethod
+from stateline.quantization.quant_method import QuantConfig, QuantMethod
 
 HEAD = "lm_head.weight"
 

@@ -6,10 +6,9 @@ Whatever else comes to affect a request's results, such as an adapter, belongs i
 from collections.abc import Hashable
 from typing import cast
 
+from stateline.cache.radix_tree import Keys
 from stateline.protocol.engine_messages import EngineRequest
 from stateline.protocol.worker_messages import EncoderInput
-
-Keys = list[Hashable]  # for each position: its token, and whatever else takes effect there
 
 
 def prompt_keys(request: EngineRequest) -> Keys:

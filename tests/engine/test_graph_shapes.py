@@ -5,21 +5,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
-from stateline.worker.cuda_graphs import decoding_shapes, mixed_shapes
+from stateline.worker.cuda_graphs import decode_shapes, mixed_shapes
 from stateline.worker.input_batch import BatchShape, InputBatch
+from stateline.worker.spec_decode.proposers import NgramProposer
 from tests.checkpoints import random_prompts
-from tests.engine.parity import ON_GPU, TRITON, assert_matches_oracle, make_llm, scored
+from tests.engine.parity import ON_GPU, TRITON, assert_matches_oracle, make_llm, ngrams, scored
 from tests.internals import engine_of
 
 
-@pytest.mark.parametrize(("model_width", "most"), [(8192, 512), (4096, 1024)])
+@pytest.mark.parametrize(("hidden_size", "most"), [(8192, 512), (4096, 1024)])
 @given(
     st.integers(0, 292), st.lists(st.tuples(st.integers(0, 200), st.integers(1, 199)), max_size=8)
 )
-def test_every_small_step_has_a_graph(model_width, most, decoding, places):
+def test_every_small_step_has_a_graph(hidden_size, most, decoding, places):
     chunks = [PrefillChunk(0, start, [0] * size, True, [], 0) for start, size in places]
     real = InputBatch(SchedulerOutput(decode_rows=list(range(decoding)), chunks=chunks)).shape
-    shapes = decoding_shapes(300, 1) + mixed_shapes(300, 2048, model_width)
+    shapes = decode_shapes(300, 1) + mixed_shapes(300, 2048, hidden_size)
     assert any(shape.can_pad(real) for shape in shapes) == (0 < real.tokens <= most)
 
 
@@ -29,8 +30,8 @@ def test_every_small_step_has_a_graph(model_width, most, decoding, places):
 )
 def test_padding_beside_prompts(checkpoint, kind, monkeypatch):
     def padded(batch, pack=InputBatch.pack):
-        tokens, short, long, blocks = batch.shape
-        return pack(batch, BatchShape(tokens + 3, 2 * short, 2 * long, 2 * blocks))
+        tokens, single, multi, scan_chunks = batch.shape
+        return pack(batch, BatchShape(tokens + 3, 2 * single, 2 * multi, 2 * scan_chunks))
 
     monkeypatch.setattr(InputBatch, "pack", padded)
     llm = make_llm(checkpoint(kind), TRITON, max_num_batched_tokens=8)
@@ -39,7 +40,7 @@ def test_padding_beside_prompts(checkpoint, kind, monkeypatch):
 
 
 def test_large_batches_are_padded_to_whole_tiles():
-    sizes = [shape.tokens for shape in decoding_shapes(800, 1)]
+    sizes = [shape.tokens for shape in decode_shapes(800, 1)]
     assert sizes[:6] == [1, 2, 4, 8, 16, 24]
     assert sizes[-8:] == [288, 320, 352, 384, 512, 640, 768, 800]
 
@@ -55,4 +56,14 @@ def test_the_last_mlp_sees_the_sampled_tokens_and_up_to_a_power_of_two(checkpoin
     prompts = random_prompts(*lengths)
     results = llm.generate(prompts, scored(1, prompt_logprobs=None), use_tqdm=False)
     assert seen == [tokens]
+    assert_matches_oracle(checkpoint("llama"), results)
+
+
+def test_a_proposer_that_asks_gets_every_tokens_hidden_state(checkpoint, monkeypatch):
+    seen = []
+    monkeypatch.setattr(NgramProposer, "needs_hidden_states", True)
+    monkeypatch.setattr(NgramProposer, "observe", lambda _, batch, hidden: seen.append(len(hidden)))
+    llm = make_llm(checkpoint("llama"), speculative_config=ngrams())
+    results = llm.generate(random_prompts(30, 9), scored(1, prompt_logprobs=None), use_tqdm=False)
+    assert seen == [39]
     assert_matches_oracle(checkpoint("llama"), results)

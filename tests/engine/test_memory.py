@@ -13,13 +13,12 @@ from stateline.cache.layout import lay_out
 from stateline.config.engine import EngineConfig
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 from stateline.models import build_model
-from stateline.protocol.engine_messages import EngineRequest
 from stateline.worker.startup import device
 from stateline.worker.startup.sizing import fit, requested_limits
 from tests.checkpoints import edit_config, random_prompts, write_checkpoint
 from tests.engine.parity import TRITON, make_llm, scored
 from tests.families import families
-from tests.internals import engine_of
+from tests.internals import engine_of, submit
 
 
 @pytest.fixture
@@ -152,8 +151,7 @@ def test_as_many_run_at_once_as_the_log_says(checkpoint):
         checkpoint("llama"), kv_cache_memory_bytes=None, max_num_seqs=4, max_model_len=32
     )
     engine = engine_of(llm)
-    for request_id in range(4):
-        engine.add(EngineRequest(request_id, [1] * 20, scored(12)))
+    submit(llm, random_prompts(20, 20, 20, 20), scored(12))
     engine.step()
     assert engine.stats().running == 4
 
@@ -164,7 +162,7 @@ def test_384_codestral_sequences_fit_in_56_gib():
     itemsizes = {"model": 2, "state": 2, "scale": 1, "float32": 4, "int32": 4}
     layout = lay_out(model.decoder.memory_specs(), itemsizes)
     _, limits = fit(config, requested_limits(config, model, None, "cuda"), layout, 56 * 2**30)
-    assert 384 <= limits.max_num_seqs < 56 * 1024 / 128  # a checkpoint alone is 128 MiB
+    assert 384 <= limits.max_num_seqs < 56 * 1024 / 128  # a state alone is 128 MiB
 
 
 @pytest.mark.parametrize("arguments", [{"max_model_len": 1}, {"max_num_seqs": 20000}])
@@ -181,9 +179,7 @@ def test_a_containers_limit_counts(checkpoint, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("multiplies", "expected"), [(True, "bfloat16"), (False, "float32")])
-def test_auto_widens_on_a_cpu_without_16_bit_products(
-    checkpoint, monkeypatch, multiplies, expected
-):
+def test_auto_upcasts_on_a_cpu_without_16_bit_gemms(checkpoint, monkeypatch, multiplies, expected):
     monkeypatch.setattr(device, "_cpu_multiplies", lambda dtype: multiplies)
     llm = make_llm(checkpoint("llama"), dtype="auto", hf_overrides={"dtype": "bfloat16"})
     assert llm.facts.dtype == expected

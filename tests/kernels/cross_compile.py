@@ -22,7 +22,7 @@ from stateline.kernels.triton import TritonKernels
 from stateline.loading.loader import load_weights
 from stateline.models import build_model
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
-from stateline.worker.input_batch import InputBatch, Proposal
+from stateline.worker.input_batch import DraftTokens, InputBatch
 from stateline.worker.model_runner import ModelRunner
 from stateline.worker.startup.sizing import Limits
 from stateline.worker.startup.warm_up import warm_up
@@ -108,7 +108,7 @@ def main(capability, dtype="bfloat16", model="bamba", drafts=0):
         chunks = [PrefillChunk(rows, 0, [0] * rng.randint(1, 99), True, [], 0)] * (rows % 2)
         step = SchedulerOutput(decode_rows=list(range(rows)), query_len=width, chunks=chunks)
         batch, zeros = InputBatch(step), torch.zeros(rows, width, dtype=torch.int32)
-        batch.proposal = Proposal(zeros, zeros[:, 0])
+        batch.drafts = DraftTokens(zeros, zeros[:, 0])
         runner.forward.run(batch)
     report = [
         {"name": kernel.name, "shared": kernel.metadata.shared, "late": index >= at_start_up}

@@ -8,7 +8,7 @@ from stateline.kernels import FOLD, Arena, Progress
 from stateline.kernels.attention_backends import VarlenAttention
 from stateline.kernels.state_format import arena_dtypes
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
-from stateline.worker.input_batch import BatchShape, InputBatch, Proposal
+from stateline.worker.input_batch import BatchShape, DraftTokens, InputBatch
 from stateline.worker.startup.device import make_kernels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -24,7 +24,7 @@ SCHEDULE = [(1, 70, 5), (1, 1, 2), (6, 1, 1), (1, 1, 3), (58, 0, 1), (1, 55, 4),
 # Steps of four tokens, padded as for a graph. The first and last rows are in neither.
 PADDED = [
     ((0, 1, 1, 1, 0), BatchShape(4, 4)),
-    ((0, 1, 2, 1, 0), BatchShape(4, 3, long=3, blocks=4)),
+    ((0, 1, 2, 1, 0), BatchShape(4, 3, multi_token_spans=3, scan_chunks=4)),
 ]
 
 
@@ -123,7 +123,7 @@ class Harness:
         packed = InputBatch(SchedulerOutput(decode_rows=rows, query_len=width)).pack()
         on_device = torch.from_numpy(packed.array.copy()).to(DEVICE)
         sizes, starts = (torch.tensor(each, device=DEVICE) for each in (kept.sizes, starts))
-        packed.add_proposal(on_device, Proposal(sizes.new_zeros(len(rows), width), sizes - 1))
+        packed.add_drafts(on_device, DraftTokens(sizes.new_zeros(len(rows), width), sizes - 1))
         step = packed.step(on_device, self.kernels, self.arena)
         self.kernels.locate(step, self.progress)
         self.progress.lengths[:] = starts + torch.tensor(kept, device=DEVICE)

@@ -122,9 +122,9 @@ def test_nan_is_a_mismatch(checkpoint, monkeypatch):
 
 @pytest.mark.slow
 def test_a_token_that_is_not_the_likeliest_is_no_tie(checkpoint, monkeypatch):
-    from stateline.worker.sampling.logits_processors import Biases
+    from stateline.worker.sampling.logits_processors import LogitBias
 
-    monkeypatch.setattr(Biases, "apply", lambda _, logits, *__: logits[:, 7].add_(50))
+    monkeypatch.setattr(LogitBias, "apply", lambda _, logits, *__: logits[:, 7].add_(50))
     report = run_verify(checkpoint("llama"), "float32")
     assert report.failed == ["reference"]
     assert not any(parting.is_tie for parting in report.checks[1].partings)

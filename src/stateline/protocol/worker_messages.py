@@ -93,7 +93,7 @@ class SchedulerOutput:
     kv_pages: list[PageAssignment] = field(default_factory=list)
     # Rows that continue from their last sampled token, which the host may not have seen yet.
     decode_rows: list[int] = field(default_factory=list)
-    # Each one's position and token. Only a pipeline needs them, whose last stage alone samples.
+    # Each one's position and token. Only a pipeline needs them: its last stage alone samples.
     last_tokens: list[tuple[int, int]] = field(default_factory=list)
     query_len: int = 1  # the most tokens of each of those rows: its last one, and then drafts
     chunks: list[PrefillChunk] = field(default_factory=list)
@@ -102,7 +102,7 @@ class SchedulerOutput:
 
 
 class GrammarBitmask(NamedTuple):
-    """The tokens that grammars allow. It is sent after its step, as it needs the one before."""
+    """The tokens that grammars allow. It follows its step, as it needs the last step's tokens."""
 
     first_indices: dict[int, int]  # by row, into `bits`; a decoding row has `query_len` masks
     bits: np.ndarray  # [mask, byte]: bit t % 8 of byte t // 8 allows token t
@@ -115,9 +115,9 @@ class ModelRunnerOutput:
     token_ids: dict[int, list[int]]  # the accepted drafts, and then one more
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
-    num_drafts: dict[int, int] = field(default_factory=dict)  # how many were proposed, even if none
+    num_drafts: dict[int, int] = field(default_factory=dict)  # proposed, even if that is 0
     failed: set[int] = field(default_factory=set)  # their logits had a NaN or an infinity
-    seconds: float | None = None  # taken only where speculation needs it
+    seconds: float | None = None  # the step's time, if adaptive speculation needs it
 
 
 @dataclass(frozen=True, slots=True)

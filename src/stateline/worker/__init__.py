@@ -1,1 +1,1 @@
-"""Runs planned steps on one device."""
+"""Runs the scheduler's steps on one device. Start reading at `ModelRunner`."""

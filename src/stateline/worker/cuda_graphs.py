@@ -1,4 +1,4 @@
-"""Steps replayed as CUDA graphs: all that only decode or verify, and small ones with prompts."""
+"""CUDA graphs of the forward pass: for steps that decode or verify, and small mixed ones."""
 
 from collections.abc import Callable
 
@@ -14,41 +14,46 @@ from stateline.protocol.worker_messages import SchedulerOutput
 from stateline.worker.input_batch import BatchShape, InputBatch, PackedBatch
 
 _MIXED_TOKENS = (32, 64, 128, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072)
-# Tokens times the model's width squared. With more, kernels take longer than their launches.
+# Tokens times the hidden size squared. With more, kernels take longer than their launches.
 _MOST_MIXED_WORK = 1024 * 4096**2
 _LEAST_MIXED_TOKENS = 512  # however wide the model is
-_FEW_SHORT = 16  # a small batch gets kernel configurations of its own
-_LONG_SPANS = 9  # the last one stays empty
-# cuBLAS tiles large batches badly in between: its products take longer for 448 rows than for 512.
-_TILE_ROWS = 128
+_FEW_SINGLE_TOKEN_SPANS = 16  # a small batch gets kernel configurations of its own
+_MULTI_TOKEN_SPANS = 9  # the last one stays empty
+# cuBLAS tiles large batches badly in between: its GEMMs take longer for 448 rows than for 512.
+_GEMM_TILE_ROWS = 128
 _WHOLE_TILES_FROM = 384
 
 
-def decoding_shapes(most_rows: int, width: int) -> list[BatchShape]:
-    """Every power of two, with gaps of at most an eighth from 64 on, and then whole tiles."""
+def decode_shapes(most_rows: int, query_len: int) -> list[BatchShape]:
+    """The batch sizes to capture: every power of two, with gaps of at most an eighth from 64 on,
+    and then whole GEMM tiles."""
     sizes, size = [], 1
     while size < most_rows:
         sizes.append(size)
-        least_gap = _TILE_ROWS if size >= _WHOLE_TILES_FROM else min(size, 8)
+        least_gap = _GEMM_TILE_ROWS if size >= _WHOLE_TILES_FROM else min(size, 8)
         size += max(least_gap, (1 << size.bit_length()) // 16)
-    return [BatchShape(size * width, size) for size in (*sizes, most_rows)]
+    return [BatchShape(size * query_len, size) for size in (*sizes, most_rows)]
 
 
-def mixed_shapes(most_rows: int, most_tokens: int, model_width: int) -> list[BatchShape]:
-    worthwhile = max(_MOST_MIXED_WORK // model_width**2, _LEAST_MIXED_TOKENS)
+def mixed_shapes(most_rows: int, most_tokens: int, hidden_size: int) -> list[BatchShape]:
+    """The shapes to capture for steps with prefill chunks, with or without decoding rows."""
+    worthwhile = max(_MOST_MIXED_WORK // hidden_size**2, _LEAST_MIXED_TOKENS)
     sizes = {min(tokens, most_tokens) for tokens in _MIXED_TOKENS if tokens <= worthwhile}
     return [
-        BatchShape(tokens, short, _LONG_SPANS, tokens // CHUNK + 2 * _LONG_SPANS)
+        BatchShape(tokens, single, _MULTI_TOKEN_SPANS, tokens // CHUNK + 2 * _MULTI_TOKEN_SPANS)
         for tokens in sizes - {1}
-        for short in {min(short, most_rows, tokens) for short in (0, _FEW_SHORT, tokens)}
+        for single in {
+            min(single, most_rows, tokens) for single in (0, _FEW_SINGLE_TOKEN_SPANS, tokens)
+        }
     ]
 
 
 class CudaGraphs:
-    """Every kernel must have run before, because a capture can't compile or load one. The graphs
-    hold the addresses of all that `run` uses, so that must outlive them.
+    """One captured forward pass for each shape. A batch is padded to the smallest that holds it.
 
-    `inbox` has room for what an earlier stage of a pipeline sends, if there is one.
+    Every kernel must have run before, because a capture can't compile or load one. The graphs hold
+    the addresses of all that `run` uses, so that must outlive them. `intermediates` are their input
+    buffers for what an earlier stage of a pipeline sends, if there is one.
     """
 
     def __init__(
@@ -56,21 +61,21 @@ class CudaGraphs:
         run: Callable[[PackedBatch, Tensor, IntermediateTensors], IntermediateTensors],
         device: torch.device,
         shapes: list[BatchShape],
-        width: int,
-        inbox: IntermediateTensors,
+        query_len: int,
+        intermediates: IntermediateTensors,
     ) -> None:
-        self.inbox = inbox
+        self.intermediates = intermediates
         self.shapes = sorted(shapes)
         self.graphs: dict[BatchShape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         pool = torch.cuda.graph_pool_handle()
-        # Largest first, so that the others fit in its memory, and can write to its result.
+        # Largest first, so that the others fit in its memory, and can write to its outputs.
         for shape in reversed(self.shapes):
-            packed = InputBatch(SchedulerOutput(query_len=width)).pack(shape)
+            packed = InputBatch(SchedulerOutput(query_len=query_len)).pack(shape)
             graph, inputs = torch.cuda.CUDAGraph(), upload(packed.array, device, np.int32)
             with torch.cuda.stream(stream_for("capture", device)):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
-                    outputs = run(packed, inputs, [x[: shape.tokens] for x in inbox])
+                    outputs = run(packed, inputs, [x[: shape.tokens] for x in intermediates])
                     if self.graphs:
                         _copy_to_start(self.outputs, outputs)
                     else:
@@ -83,15 +88,15 @@ class CudaGraphs:
     def find(self, batch: InputBatch) -> BatchShape | None:
         return next((shape for shape in self.shapes if shape.can_pad(batch.shape)), None)
 
-    def run(
+    def replay(
         self, shape: BatchShape, batch: InputBatch, received: IntermediateTensors
     ) -> IntermediateTensors:
         (graph, inputs), packed = self.graphs[shape], batch.pack(shape)
         inputs.copy_(staged(packed.array, inputs.device, np.int32), non_blocking=True)
-        packed.add_proposal(inputs, batch.proposal)
-        for x in self.inbox:
+        packed.add_drafts(inputs, batch.drafts)
+        for x in self.intermediates:
             x.zero_()  # the padding's residual would grow with every replay
-        _copy_to_start(self.inbox, received)
+        _copy_to_start(self.intermediates, received)
         graph.replay()
         return [x[: batch.shape.tokens] for x in self.outputs]
 

@@ -1,9 +1,9 @@
-"""One model's forward pass, and the rows on the device that it continues from."""
+"""One model's forward pass, as a CUDA graph or eagerly."""
 
 import numpy as np
 from torch import Tensor
 
-from stateline.kernels import Arena, Context, Kernels, Progress
+from stateline.kernels import Arena, Kernels, Progress
 from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder, IntermediateTensors
 from stateline.protocol.worker_messages import NewSequence
@@ -13,6 +13,8 @@ from stateline.worker.input_batch import BatchShape, InputBatch, PackedBatch
 
 
 class ForwardPass:
+    """Runs one decoder, the target or a draft model, and keeps its `progress` in each row."""
+
     def __init__(
         self, decoder: Decoder, kernels: Kernels, arena: Arena, is_draft: bool = False
     ) -> None:
@@ -21,48 +23,52 @@ class ForwardPass:
         self.kernels = kernels
         self.arena = arena
         self.device = arena.bytes.device
-        self.cross = EncoderRunner(decoder, Context(kernels), arena) if decoder.encoder else None
+        self.encoder_runner = EncoderRunner(decoder, kernels, arena) if decoder.encoder else None
         self.progress = Progress.of(arena, is_draft)
-        self.graphs: dict[int, CudaGraphs] = {}  # by width
+        self.graphs: dict[int, CudaGraphs] = {}  # by query_len
         self.prunes = self.stage.is_last  # whether an eager step ends with `logits_indices` alone
 
-    def capture_graphs(self, shapes: list[BatchShape], width: int = 1) -> None:
-        inbox = self._inbox(max(shapes).tokens)
-        self.graphs[width] = CudaGraphs(self._run_packed, self.device, shapes, width, inbox)
+    def capture_graphs(self, shapes: list[BatchShape], query_len: int = 1) -> None:
+        intermediates = self._empty_intermediates(max(shapes).tokens)
+        self.graphs[query_len] = CudaGraphs(
+            self._run_packed, self.device, shapes, query_len, intermediates
+        )
 
-    def admit(self, new_sequences: list[NewSequence]) -> None:
+    def add_sequences(self, new_sequences: list[NewSequence]) -> None:
+        """Start each sequence's row at its first uncached position, and run its encoder."""
         if new_sequences:
             places = [(new.row, new.position) for new in new_sequences]
             rows, positions = upload(places, self.device).unbind(1)
             self.progress.lengths[rows] = positions.int()
-        if self.cross:
+        if self.encoder_runner:
             for new in new_sequences:
-                self.cross.admit(new)
+                self.encoder_runner.add_sequence(new)
 
-    def resume(self, rows: list[int], last_tokens: list[tuple[int, int]]) -> None:
-        """Learn from the host what the last stage has sampled."""
+    def set_last_tokens(self, rows: list[int], last_tokens: list[tuple[int, int]]) -> None:
+        """Take from the host what a pipeline's last stage has sampled."""
         at = upload(rows, self.device)
         positions, token_ids = upload(last_tokens, self.device, np.int32).unbind(1)
         self.progress.lengths[at], self.progress.last_token_ids[at] = positions, token_ids
 
     def run(self, batch: InputBatch) -> Tensor:
-        """On the last stage, the final hidden states: of every token, unless the step is pruned."""
-        if received := self._inbox(batch.shape.tokens):
+        """Run this stage's layers. The last stage returns the final hidden states: those of every
+        token, or those of `logits_indices` if the step is pruned."""
+        if received := self._empty_intermediates(batch.shape.tokens):
             self.stage.recv(received, self.stage.rank - 1)
         outputs = self._compute(batch, received)
         if not self.stage.is_last:
             self.stage.send(outputs, self.stage.rank + 1)
         return outputs[0]
 
-    def _inbox(self, tokens: int) -> IntermediateTensors:
+    def _empty_intermediates(self, tokens: int) -> IntermediateTensors:
         return () if self.stage.is_first else self.decoder.empty_intermediates(tokens)
 
     def _compute(self, batch: InputBatch, received: IntermediateTensors) -> IntermediateTensors:
         if (graphs := self.graphs.get(batch.query_len)) and (shape := graphs.find(batch)):
-            return graphs.run(shape, batch, received)
+            return graphs.replay(shape, batch, received)
         packed = batch.pack()
         on_device = upload(packed.array, self.device, np.int32)
-        packed.add_proposal(on_device, batch.proposal)
+        packed.add_drafts(on_device, batch.drafts)
         indices = batch.padded_logits_indices() if self.prunes else None
         logits_indices = upload(indices, self.device) if indices else None
         return self._run_packed(packed, on_device, received, logits_indices)
@@ -74,10 +80,11 @@ class ForwardPass:
         received: IntermediateTensors,
         logits_indices: Tensor | None = None,
     ) -> IntermediateTensors:
+        """The work on the device, which is what a graph captures."""
         step = packed.step(on_device, self.kernels, self.arena)
         step.logits_indices = logits_indices
         self.kernels.locate(step, self.progress)
         if self.stage.size == 1:
             return [self.decoder(step)]
-        carry = self.decoder.advance(received or self.decoder.begin(step), step)
-        return [self.decoder.finish(carry, step)] if self.stage.is_last else carry
+        intermediates = self.decoder.advance(received or self.decoder.begin(step), step)
+        return [self.decoder.finish(intermediates, step)] if self.stage.is_last else intermediates

@@ -1,4 +1,4 @@
-"""Packs a step's plan into one array, which reaches the device in one copy."""
+"""Lays out a step's tokens, and packs them into one array that reaches the device in one copy."""
 
 from functools import cached_property
 from itertools import accumulate
@@ -16,107 +16,68 @@ from stateline.worker.encoder_runner import EncoderRunner
 Array = TypeVar("Array", np.ndarray, Tensor)
 
 
-class Proposal(NamedTuple):
-    """What the decoding rows verify. It is made on the device, so the host doesn't know it."""
+class DraftTokens(NamedTuple):
+    """The drafts that the decoding rows verify. They are made on the device, and stay there."""
 
-    token_ids: Tensor  # [row, width]: the last token, and then the drafts
-    drafts: Tensor  # [row]: how many of them are real
+    token_ids: Tensor  # [row, query_len]: the last sampled token, and then the drafts
+    counts: Tensor  # [row]: how many of the drafts are real
 
 
 class BatchShape(NamedTuple):
-    """The counts that a step's launches depend on."""
+    """The counts that a step's launches depend on, and so the key of a CUDA graph."""
 
     tokens: int
-    short: int
-    long: int = 0
-    blocks: int = 0
+    single_token_spans: int
+    multi_token_spans: int = 0
+    scan_chunks: int = 0  # of CHUNK positions, that the multi-token spans touch
 
     def can_pad(self, real: "BatchShape") -> bool:
-        """Spare blocks need an empty long span to belong to. And no launch may be all padding
-        (kernels/triton/pdl.py), so a kind of span is in both shapes or in neither."""
-        return (
-            real.tokens <= self.tokens
-            and real.blocks <= self.blocks
-            and (0 < real.short <= self.short or real.short == self.short == 0)
-            and (0 < real.long < self.long or real.long == self.long == 0)
-        )
+        """Whether a batch of the `real` shape can be padded to this one.
 
-
-class Sections(NamedTuple, Generic[Array]):
-    spans: Array
-    chunk_indices: Array
-    cross_ranges: Array
-    token_ids: Array
-    positions: Array
-    kv_slots: Array
-
-
-class PackedBatch:
-    """The host's array. A copy of it on the device has the same sections."""
-
-    def __init__(self, counts: BatchShape, query_len: int) -> None:
-        tokens, self.short, long, blocks = counts
-        self.query_len, spans = query_len, (self.short + long, len(Span._fields))
-        self.shapes = [spans, (blocks, 2), (tokens, 2), *[(tokens,)] * 3]
-        # Triton compiles anew for a pointer that is not aligned to 16 bytes.
-        sizes = (prod(shape) + -prod(shape) % 4 for shape in self.shapes)
-        self.offsets = list(accumulate(sizes, initial=0))
-        self.array = np.zeros(self.offsets[-1], np.int32)
-        self.sections = self._cut(self.array)
-
-    def add_proposal(self, on_device: Tensor, proposal: Proposal | None) -> None:
-        if proposal:
-            sections, (token_ids, drafts) = self._cut(on_device), proposal
-            sections.spans[: len(drafts), SPAN_OFFSET.size] = drafts + 1
-            sections.token_ids[: token_ids.numel()] = token_ids.flatten()
-
-    def step(self, on_device: Tensor, kernels: Kernels, arena: Arena) -> Step:
-        return Step(
-            kernels,
-            arena,
-            single_token_spans=self.short,
-            query_len=self.query_len,
-            spans_cpu=self.sections.spans,
-            cross_ranges_cpu=self.sections.cross_ranges,
-            **self._cut(on_device)._asdict(),
-        )
-
-    def _cut(self, array: Array) -> Sections[Array]:
-        return Sections._make(
-            array[offset : offset + prod(shape)].reshape(shape)
-            for offset, shape in zip(self.offsets, self.shapes, strict=False)
+        Spare scan chunks need an empty multi-token span to belong to. And under PDL no launch may
+        be all padding, so a kind of span is in both shapes or in neither.
+        """
+        if real.tokens > self.tokens or real.scan_chunks > self.scan_chunks:
+            return False
+        single, real_single = self.single_token_spans, real.single_token_spans
+        multi, real_multi = self.multi_token_spans, real.multi_token_spans
+        return (0 < real_single <= single or real_single == single == 0) and (
+            0 < real_multi < multi or real_multi == multi == 0
         )
 
 
 class InputBatch:
-    """A step's tokens: `query_len` for each decoding row, then the chunks, shortest first.
+    """A step's tokens in order: `query_len` for each decoding row, then the chunks, shortest first.
 
-    A draft model's rows are `guessing` when tokens that may yet be taken back come before theirs.
+    A draft model sets `after_drafts` when its rows continue from drafts. Those may yet be
+    rejected, so they must not be folded into a recurrent state.
     """
 
     def __init__(
-        self, plan: SchedulerOutput, cross: EncoderRunner | None = None, guessing: bool = False
+        self,
+        step: SchedulerOutput,
+        encoder_runner: EncoderRunner | None = None,
+        after_drafts: bool = False,
     ) -> None:
-        self.cross = cross
-        self.guessing = guessing
-        self.proposal: Proposal | None = None
-        self.decode_rows, self.query_len = plan.decode_rows, plan.query_len
+        self.encoder_runner = encoder_runner
+        self.after_drafts = after_drafts
+        self.drafts: DraftTokens | None = None
+        self.decode_rows, self.query_len = step.decode_rows, step.query_len
         self.chunks: list[tuple[PrefillChunk, int]] = []  # each with the index of its first token
-        short, blocks = len(plan.decode_rows), 0
-        tokens = short * self.query_len
-        for chunk in sorted(plan.chunks, key=lambda chunk: len(chunk.token_ids)):
+        tokens, multi, scan_chunks = len(step.decode_rows) * step.query_len, 0, 0
+        for chunk in sorted(step.chunks, key=lambda chunk: len(chunk.token_ids)):
             self.chunks.append((chunk, tokens))
             tokens += len(chunk.token_ids)
-            short += self._is_short(chunk)
-            blocks += self._count_blocks(chunk)
-        self.shape = BatchShape(
-            tokens, short, len(plan.decode_rows) + len(plan.chunks) - short, blocks
-        )
+            if count := self._count_scan_chunks(chunk):
+                multi += 1
+                scan_chunks += count
+        single = len(step.decode_rows) + len(step.chunks) - multi
+        self.shape = BatchShape(tokens, single, multi, scan_chunks)
 
     @cached_property
     def logits_indices(self) -> list[int]:
-        """The tokens that need logits, in the order in which the sampler takes them: the decoding
-        rows' tokens, the last token of each chunk that samples, and the scored prompt tokens."""
+        """The tokens that need logits, in the order in which they are used: the decoding rows'
+        tokens, the last token of each chunk that samples, and the scored prompt tokens."""
         indices = list(range(len(self.decode_rows) * self.query_len))
         indices += [at + len(chunk.token_ids) - 1 for chunk, at in self.chunks if chunk.samples]
         for chunk, at in self.chunks:
@@ -128,6 +89,8 @@ class InputBatch:
 
         The warm-up has loaded cuBLAS's kernels for those counts, and loading one drains the device.
         """
+        if not self.chunks:
+            return None
         indices = self.logits_indices
         count = 1 << max(len(indices) - 1, 0).bit_length()
         return indices + [0] * (count - len(indices)) if count < self.shape.tokens else None
@@ -141,38 +104,92 @@ class InputBatch:
         in_place = indices == list(range(len(indices)))
         return hidden if in_place else hidden[upload(indices, hidden.device)]
 
-    def pack(self, padded: BatchShape | None = None) -> PackedBatch:
-        """Padding adds empty spans after the real ones of each kind, and tokens after all."""
+    def pack(self, padded: BatchShape | None = None) -> "PackedBatch":
+        """Fill in the model's inputs, for the batch's own shape or a graph's `padded` one.
+
+        Padding adds empty spans after the real ones of each kind, and tokens after all.
+        """
         decoding, query_len, shape = len(self.decode_rows), self.query_len, padded or self.shape
-        packed = PackedBatch(shape, query_len)
-        spans, blocks, cross_ranges, token_ids, _, kv_slots = packed.sections
+        packed, encoder = PackedBatch(shape, query_len), self.encoder_runner
+        spans, chunk_indices, cross_ranges, token_ids, _, kv_slots = packed.buffers
 
         spans[:decoding, SPAN_OFFSET.row] = self.decode_rows
         spans[:decoding, SPAN_OFFSET.first_token] = np.arange(0, decoding * query_len, query_len)
         spans[:decoding, SPAN_OFFSET.size] = query_len
-        spans[:decoding, SPAN_OFFSET.settled] = -self.guessing
-        token_ids[: decoding * query_len] = -1
+        spans[:decoding, SPAN_OFFSET.settled] = -self.after_drafts
+        token_ids[: decoding * query_len] = -1  # `locate` fills in these, and the real KV slots
         kv_slots[:] = -1
-        if self.cross:
-            ranges = self.cross.generated_ranges[self.decode_rows]
+        if encoder:
+            ranges = encoder.decode_ranges[self.decode_rows]
             cross_ranges[: decoding * query_len] = ranges.repeat(query_len, axis=0)
-        block, blocks[:, 0] = 0, len(spans) - 1
+
+        chunk_indices[:, 0] = len(spans) - 1  # spare ones belong to the last span, which is empty
+        empty_spans, done = shape.single_token_spans - self.shape.single_token_spans, 0
         for ordinal, (chunk, first) in enumerate(self.chunks, start=decoding):
-            size, count = len(chunk.token_ids), self._count_blocks(chunk)
-            index = ordinal + (shape.short - self.shape.short if count else 0)
-            spans[index] = Span(chunk.row, first, size, block, settled=size - 1, start=chunk.start)
+            size, count = len(chunk.token_ids), self._count_scan_chunks(chunk)
+            index = ordinal + (empty_spans if count else 0)
+            spans[index] = Span(chunk.row, first, size, done, settled=size - 1, start=chunk.start)
             token_ids[first : first + size] = chunk.token_ids
-            blocks[block : block + count, 0] = index
-            blocks[block : block + count, 1] = np.arange(count)
-            block += count
-            if self.cross:
-                cross_ranges[first : first + size] = self.cross.ranges(chunk.row, chunk.start, size)
+            chunk_indices[done : done + count, 0] = index
+            chunk_indices[done : done + count, 1] = np.arange(count)
+            done += count
+            if encoder:
+                cross_ranges[first : first + size] = encoder.ranges(chunk.row, chunk.start, size)
         return packed
 
-    def _is_short(self, chunk: PrefillChunk) -> bool:
-        return len(chunk.token_ids) == self.query_len == 1
-
-    def _count_blocks(self, chunk: PrefillChunk) -> int:
-        if self._is_short(chunk):
+    def _count_scan_chunks(self, chunk: PrefillChunk) -> int:
+        """Zero for a chunk that makes a single-token span."""
+        if len(chunk.token_ids) == self.query_len == 1:
             return 0
         return -(-(chunk.start % CHUNK + len(chunk.token_ids)) // CHUNK)
+
+
+class InputBuffers(NamedTuple, Generic[Array]):
+    """The parts of a packed array. Each becomes the field of `Step` that has its name."""
+
+    spans: Array
+    chunk_indices: Array
+    cross_ranges: Array
+    token_ids: Array
+    positions: Array
+    kv_slots: Array
+
+
+class PackedBatch:
+    """A batch's inputs as one int32 array on the host, and the views into its copy on a device."""
+
+    def __init__(self, shape: BatchShape, query_len: int) -> None:
+        tokens, single, multi, scan_chunks = shape
+        self.single_token_spans, self.query_len = single, query_len
+        spans = single + multi, len(Span._fields)
+        self.shapes = [spans, (scan_chunks, 2), (tokens, 2), *[(tokens,)] * 3]
+        # Triton compiles anew for a pointer that is not aligned to 16 bytes.
+        sizes = (prod(shape) + -prod(shape) % 4 for shape in self.shapes)
+        self.offsets = list(accumulate(sizes, initial=0))
+        self.array = np.zeros(self.offsets[-1], np.int32)
+        self.buffers = self._split(self.array)
+
+    def add_drafts(self, on_device: Tensor, drafts: DraftTokens | None) -> None:
+        """Write the drafts, which the host doesn't know, into the device's copy."""
+        if drafts:
+            buffers, (token_ids, counts) = self._split(on_device), drafts
+            buffers.spans[: len(counts), SPAN_OFFSET.size] = counts + 1
+            buffers.token_ids[: token_ids.numel()] = token_ids.flatten()
+
+    def step(self, on_device: Tensor, kernels: Kernels, arena: Arena) -> Step:
+        """The forward batch that the layers get, over the device's copy."""
+        return Step(
+            kernels,
+            arena,
+            single_token_spans=self.single_token_spans,
+            query_len=self.query_len,
+            spans_cpu=self.buffers.spans,
+            cross_ranges_cpu=self.buffers.cross_ranges,
+            **self._split(on_device)._asdict(),
+        )
+
+    def _split(self, array: Array) -> InputBuffers[Array]:
+        return InputBuffers._make(
+            array[offset : offset + prod(shape)].reshape(shape)
+            for offset, shape in zip(self.offsets, self.shapes, strict=False)
+        )

@@ -1,25 +1,32 @@
-"""Runs steps over one arena."""
+"""Runs one step: updates the device's tables, runs the forward pass, and samples."""
 
+import numpy as np
 from torch import Tensor
 
 from stateline.config.engine import SpeculativeConfig
 from stateline.kernels import Arena, Kernels
 from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
-from stateline.protocol.worker_messages import GrammarBitmask, SchedulerOutput
-from stateline.worker.cuda_graphs import decoding_shapes, mixed_shapes
+from stateline.protocol.worker_messages import GrammarBitmask, PageCopies, SchedulerOutput
+from stateline.worker.cuda_graphs import decode_shapes, mixed_shapes
 from stateline.worker.forward_pass import ForwardPass
-from stateline.worker.input_batch import InputBatch, Proposal
+from stateline.worker.input_batch import DraftTokens, InputBatch
 from stateline.worker.pending_output import PendingOutput
 from stateline.worker.sampling.sampler import Sampler
 from stateline.worker.spec_decode.proposers import DraftModelProposer, NgramProposer, Proposer
+from stateline.worker.spec_decode.rejection_sampler import RejectionSampler
 from stateline.worker.startup.sizing import Limits
-from stateline.worker.tables import update_tables
 
 _MOST_VERIFIED_IN_A_GRAPH = 1024  # tokens; with more, the device is slower than the launches
 
 
 class ModelRunner:
+    """Turns each `SchedulerOutput` into work on the device, and never waits for that work.
+
+    A sequence's length and last token stay on the device, so the next step can be launched before
+    the host has seen this one's tokens.
+    """
+
     def __init__(
         self,
         decoder: Decoder,
@@ -28,75 +35,119 @@ class ModelRunner:
         speculation: SpeculativeConfig | None = None,
         draft: Decoder | None = None,
     ) -> None:
+        self.kernels, self.arena, self.device = kernels, arena, arena.bytes.device
         self.forward = forward = ForwardPass(decoder, kernels, arena)
+        self.forwards = [forward]  # and then a draft model's
         self.sampler = Sampler(decoder, kernels, forward.progress)
-        self.forwards = [forward]
+        self.rejection_sampler = RejectionSampler(self.sampler)
         self.proposer: Proposer | None = None
         if draft:
             self.forwards.append(ForwardPass(draft, kernels, arena, is_draft=True))
             self.proposer = DraftModelProposer(forward, self.forwards[1], self.sampler.sampling)
         elif speculation and decoder.stage.is_first:
             self.proposer = NgramProposer(forward, speculation)
+        if self.proposer and self.proposer.needs_hidden_states:
+            forward.prunes = False
         self._times_steps = bool(speculation and speculation.adaptive)
-        self._unsampled: tuple[Tensor, InputBatch, PendingOutput] | None = None
+        self._awaiting_sampling: tuple[Tensor, InputBatch, PendingOutput] | None = None
 
-    def capture_graphs(self, limits: Limits, with_prompts: bool) -> None:
+    def execute_model(self, step: SchedulerOutput) -> None:
+        """Launch the forward pass. `sample_tokens` must follow before the next one."""
+        output = PendingOutput(self.device, timed=self._times_steps and not step.chunks)
+        self._update_page_tables(step)
+        self._copy_pages(step.restores)
+        for forward in self.forwards:
+            forward.add_sequences(step.new_sequences)
+        self.sampler.add_sequences(step.new_sequences)
+        if step.last_tokens:
+            self.forward.set_last_tokens(step.decode_rows, step.last_tokens)
+
+        batch = InputBatch(step, self.forward.encoder_runner)
+        if drafts := self._propose(step):
+            batch.drafts = drafts
+            output.add_drafts(step.decode_rows, drafts)
+        self._awaiting_sampling = self.forward.run(batch), batch, output
+        self._copy_pages(step.saves)
+
+    def draft_token_ids(self) -> dict[int, list[int]]:
+        """Wait for the launched step's drafts, by row. A grammar needs them for its bitmask."""
+        assert self._awaiting_sampling
+        return self._awaiting_sampling[2].draft_token_ids()
+
+    def sample_tokens(self, bitmask: GrammarBitmask | None) -> PendingOutput:
+        """Launch the sampling of the last forward pass, which only the last stage has to do."""
+        assert self._awaiting_sampling
+        (hidden, batch, output), self._awaiting_sampling = self._awaiting_sampling, None
+        if self.forward.stage.is_last:
+            self._sample(batch.select_for_logits(hidden), batch, bitmask, output)
+            if self.proposer and self.proposer.needs_hidden_states:
+                self.proposer.observe(batch, hidden)
+        output.close()
+        return output
+
+    def capture_graphs(self, limits: Limits, with_prefill: bool) -> None:
+        """Capture CUDA graphs for steps that decode, that verify drafts, and small mixed ones."""
         token_budget = limits.max_num_batched_tokens
         rows = min(limits.max_num_seqs, token_budget)
-        shapes = decoding_shapes(rows, 1)
-        if with_prompts:
+        shapes = decode_shapes(rows, 1)
+        if with_prefill:
             shapes += mixed_shapes(rows, limits.most_tokens, self.forward.decoder.head.shape[1])
         for forward in self.forwards:
             forward.capture_graphs(shapes)
-        width = self.forward.arena.layout.drafts + 1
-        if 1 < width <= token_budget:
-            tokens = min(token_budget, _MOST_VERIFIED_IN_A_GRAPH)
-            self.forward.capture_graphs(decoding_shapes(min(rows, tokens // width), width), width)
+        if 1 < (query_len := self.arena.layout.drafts + 1) <= token_budget:
+            rows = min(rows, min(token_budget, _MOST_VERIFIED_IN_A_GRAPH) // query_len)
+            self.forward.capture_graphs(decode_shapes(rows, query_len), query_len)
 
-    def execute_model(self, plan: SchedulerOutput) -> None:
-        """Queue the forward pass alone. `sample_tokens` must follow before the next one."""
-        result = PendingOutput(self.forward.device, timed=self._times_steps and not plan.chunks)
-        update_tables(self.forward.arena, plan)
-        self._copy(plan.restores)
-        for forward in self.forwards:
-            forward.admit(plan.new_sequences)
-        self.sampler.admit(plan.new_sequences)
-        if plan.last_tokens:
-            self.forward.resume(plan.decode_rows, plan.last_tokens)
-        batch = InputBatch(plan, self.forward.cross)
-        if proposal := self._propose(plan):
-            batch.proposal = proposal
-            result.add_proposal(plan.decode_rows, proposal)
-        self._unsampled = self.forward.run(batch), batch, result
-        self._copy(plan.saves)
+    def _sample(
+        self,
+        hidden: Tensor,
+        batch: InputBatch,
+        bitmask: GrammarBitmask | None,
+        output: PendingOutput,
+    ) -> None:
+        """Hand out `hidden`, which is in the order of the batch's `logits_indices`."""
+        decoded = len(batch.decode_rows) * batch.query_len
+        prefilled = [chunk.row for chunk, _ in batch.chunks if chunk.samples]
+        if scored := [chunk for chunk, _ in batch.chunks if chunk.targets]:
+            self.sampler.score_prompts(hidden[decoded + len(prefilled) :], scored, output)
+        if batch.drafts:
+            self.rejection_sampler.verify(hidden, batch.decode_rows, batch.drafts, bitmask, output)
+            self.sampler.sample(hidden[decoded:], prefilled, bitmask, output)
+        else:
+            self.sampler.sample(hidden, batch.decode_rows + prefilled, bitmask, output)
 
-    def draft_token_ids(self) -> dict[int, list[int]]:
-        """The launched step's drafts by row, which a grammar needs for its masks."""
-        assert self._unsampled
-        return self._unsampled[2].drafts()
-
-    def sample_tokens(self, masks: GrammarBitmask | None) -> PendingOutput:
-        assert self._unsampled
-        (hidden, batch, result), self._unsampled = self._unsampled, None
-        if self.forward.stage.is_last:
-            self.sampler.run(batch.select_for_logits(hidden), batch, masks, result)
-        result.close()
-        return result
-
-    def _propose(self, plan: SchedulerOutput) -> Proposal | None:
-        """The first stage makes the drafts, and each hands them to the next."""
-        stage, proposal = self.forward.stage, None
+    def _propose(self, step: SchedulerOutput) -> DraftTokens | None:
+        """Return the step's drafts. A pipeline's first stage makes them, and hands them on."""
+        stage, drafts = self.forward.stage, None
         if self.proposer:
-            proposal = self.proposer.propose(plan)
-        elif plan.query_len > 1:
-            rows, like = len(plan.decode_rows), self.forward.progress.lengths
-            proposal = Proposal(like.new_empty(rows, plan.query_len), like.new_empty(rows))
-            stage.recv(proposal, stage.rank - 1)
-        if proposal and not stage.is_last:
-            stage.send([x.int() for x in proposal], stage.rank + 1)
-        return proposal
+            drafts = self.proposer.propose(step)
+        elif step.query_len > 1:
+            rows, like = len(step.decode_rows), self.forward.progress.lengths
+            drafts = DraftTokens(like.new_empty(rows, step.query_len), like.new_empty(rows))
+            stage.recv(drafts, stage.rank - 1)
+        if drafts and not stage.is_last:
+            stage.send([x.int() for x in drafts], stage.rank + 1)
+        return drafts
 
-    def _copy(self, moves: list[tuple[int, int]]) -> None:
-        if moves:
-            on_device = upload(moves, self.forward.device)
-            self.forward.kernels.copy_pages(self.forward.arena.bytes, on_device)
+    def _update_page_tables(self, step: SchedulerOutput) -> None:
+        """Write the pages that the scheduler has just assigned into the tables on the device."""
+        arena, device = self.arena, self.device
+        if step.new_sequences:
+            rows = upload([new.row for new in step.new_sequences], device)
+            state_pages = [new.state_pages for new in step.new_sequences]
+            arena.state_table[rows] = upload(state_pages, device, np.int32)
+        for new in step.new_sequences:
+            if new.cross_pages:
+                arena.cross_table[new.row, : len(new.cross_pages)] = upload(new.cross_pages, device)
+        if step.kv_pages:
+            indices: list[int] = []
+            pages: list[int] = []
+            for row, first_index, added in step.kv_pages:
+                first = row * arena.kv_table.shape[1] + first_index
+                indices += range(first, first + len(added))
+                pages += added
+            arena.kv_table.view(-1)[upload(indices, device)] = upload(pages, device, np.int32)
+
+    def _copy_pages(self, copies: PageCopies) -> None:
+        if copies:
+            self.kernels.copy_pages(self.arena.bytes, upload(copies, self.device))

@@ -1,4 +1,4 @@
-"""Changes to the logits before sampling: biases, `min_tokens`, penalties and grammars."""
+"""Logits processors, which change logits in place: biases, `min_tokens`, penalties and grammars."""
 
 import math
 from typing import NamedTuple
@@ -16,27 +16,27 @@ _ALWAYS = 2**31 - 1
 _LEAST_LOGIT = -1e30
 
 
-class Lines(NamedTuple):
-    """Whose each line of the logits is. A row with drafts has a line, and then one for each."""
+class SamplingMetadata(NamedTuple):
+    """Which sequence each position of a batch of logits belongs to, and how it is sampled."""
 
-    rows: list[int]
-    indices: Tensor  # into the next two
+    rows: list[int]  # by position; a row that verifies drafts is there `query_len` times
+    indices: Tensor  # by position, into the tables of `sampling` and `progress`
     sampling: SamplingRows
     progress: Progress
     drafts: Tensor | None = None  # [row, draft]
 
     @property
-    def width(self) -> int:
+    def query_len(self) -> int:
         return 1 if self.drafts is None else self.drafts.shape[1] + 1
 
 
-class Biases:
-    """Amounts added to single tokens, each until its sequence reaches some length."""
+class LogitBias:
+    """`logit_bias`, and `min_tokens` as a bias of -inf on the stop tokens until some length."""
 
     def __init__(self) -> None:
         self.entries: dict[int, np.ndarray] = {}  # by row: (token id, amount, until) each
 
-    def admit(self, new: NewSequence) -> None:
+    def add_sequence(self, new: NewSequence) -> None:
         params = new.params
         entries = [(token, bias, _ALWAYS) for token, bias in (params.logit_bias or {}).items()]
         if params.min_tokens:
@@ -46,21 +46,21 @@ class Biases:
         if entries:
             self.entries[new.row] = np.array(entries)
 
-    def apply(self, logits: Tensor, lines: Lines) -> None:
-        found = [(index, row) for index, row in enumerate(lines.rows) if row in self.entries]
+    def apply(self, logits: Tensor, metadata: SamplingMetadata) -> None:
+        found = [(index, row) for index, row in enumerate(metadata.rows) if row in self.entries]
         if not found:
             return
         entries = [self.entries[row] for _, row in found]
         owners = np.repeat(found, [len(of_row) for of_row in entries], axis=0)
         table = upload(np.hstack((owners, np.vstack(entries))), logits.device, np.float64)
         index, _, token, amount, until = table.unbind(1)
-        lengths = lines.progress.lengths[lines.indices[index.long()]]
+        lengths = metadata.progress.lengths[metadata.indices[index.long()]]
         amount = amount.float().where(lengths < until, 0)
         logits.view(-1).index_add_(0, (index * logits.shape[1] + token).long(), amount)
 
 
 class Penalties:
-    """Repetition applies to the tokens of the prompt and the output, the others to the output's."""
+    """The repetition penalty, on prompt and output, and frequency and presence, on the output."""
 
     def __init__(self, rows: int, vocab_size: int, device: torch.device) -> None:
         self.device = device
@@ -68,33 +68,34 @@ class Penalties:
         # Twice a token's count in the output, plus one if it is in the prompt.
         self.seen = torch.empty(rows, vocab_size, dtype=torch.int32, device=device)
 
-    def admit(self, new: NewSequence) -> None:
+    def add_sequence(self, new: NewSequence) -> None:
         params, row = new.params, new.row
         amounts = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
         self.amounts.pop(row, None)
         if amounts != (1, 0, 0):
             self.amounts[row] = amounts
             prompt, output = np.split(np.array(new.token_ids), [new.prompt_length])
-            prompt = prompt[prompt < self.seen.shape[1]]  # an image's mark has no logit
+            prompt = prompt[prompt < self.seen.shape[1]]  # an image's placeholder has no logit
             seen = self.seen[row].zero_().index_fill_(0, upload(prompt, self.device), 1)
             seen.index_add_(0, upload(output, self.device), seen.new_full(output.shape, 2))
 
-    def apply(self, logits: Tensor, lines: Lines) -> None:
-        if not (found := self._find(lines.rows)):
+    def apply(self, logits: Tensor, metadata: SamplingMetadata) -> None:
+        if not (found := self._find(metadata.rows)):
             return
         index, row = upload(found, self.device).unbind(1)
         amounts = upload([self.amounts[row] for _, row in found], self.device, np.float32)
         repetition, frequency, presence = amounts.split(1, dim=1)
         values, seen = logits[index], self.seen[row]
-        if lines.drafts is not None:
-            taken = torch.arange(lines.width - 1, device=self.device) < index[:, None] % lines.width
-            seen.scatter_add_(1, lines.drafts[index // lines.width].long(), 2 * taken.int())
+        if metadata.drafts is not None:  # a position has also seen the drafts before it
+            query_len = metadata.query_len
+            taken = torch.arange(query_len - 1, device=self.device) < index[:, None] % query_len
+            seen.scatter_add_(1, metadata.drafts[index // query_len].long(), 2 * taken.int())
         values *= torch.where(values > 0, 1 / repetition, repetition).masked_fill_(seen == 0, 1)
         seen >>= 1
         logits[index] = values.addcmul_(seen, -frequency).addcmul_(seen.clamp_(max=1), -presence)
 
     def count(self, token_ids: Tensor, rows: list[int], accepted: Tensor | None = None) -> None:
-        """`token_ids` is [row, token]. Each row's first counts, and `accepted` more."""
+        """Count sampled `token_ids`, [row, token]: each row's first, and `accepted` more."""
         if found := self._find(rows):
             index, row = upload(found, self.device).unbind(1)
             places = row[:, None] * self.seen.shape[1] + token_ids[index].clamp_(min=0)
@@ -107,14 +108,16 @@ class Penalties:
         return [(index, row) for index, row in enumerate(rows) if row in self.amounts]
 
 
-def apply_masks(logits: Tensor, lines: Lines, masks: GrammarBitmask) -> None:
-    """This comes last, and has the last word: if a grammar allows only tokens that `min_tokens`
-    has banned, one of those is chosen."""
-    rows, first_indices, device = lines.rows, masks.first_indices, logits.device
+def apply_grammar_bitmask(
+    logits: Tensor, metadata: SamplingMetadata, bitmask: GrammarBitmask
+) -> None:
+    """Forbid the tokens that a grammar doesn't allow. It overrides the other processors: if it
+    allows only tokens that `min_tokens` has banned, one of those is chosen."""
+    rows, first_indices, device = metadata.rows, bitmask.first_indices, logits.device
     if not (found := [index for index, row in enumerate(rows) if row in first_indices]):
         return
-    own = [first_indices[rows[index]] + index % lines.width for index in found]
-    bits = upload(masks.bits[own], device, np.uint8)
+    own = [first_indices[rows[index]] + index % metadata.query_len for index in found]
+    bits = upload(bitmask.bits[own], device, np.uint8)
     places = torch.arange(8, dtype=torch.uint8, device=device)
     forbidden = (bits[:, :, None] >> places & 1).flatten(1)[:, : logits.shape[1]] == 0
     index = upload(found, device)

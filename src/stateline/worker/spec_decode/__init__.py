@@ -1,1 +1,1 @@
-"""Speculative decoding: the proposers that make drafts."""
+"""Speculative decoding: proposers make drafts, and the rejection sampler verifies them."""

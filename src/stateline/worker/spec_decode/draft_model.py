@@ -9,6 +9,8 @@ from stateline.models import Model, build_model
 
 
 class DraftModel(NamedTuple):
+    """A draft model that is built, and the files that its weights will come from."""
+
     model: Model
     files: ModelFiles
 

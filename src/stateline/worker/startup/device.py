@@ -18,7 +18,7 @@ from stateline.layers.weight import weights_of
 from stateline.models import Model
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_OLDEST_GPU = (8, 0)  # Ampere: the first with bfloat16 products
+_OLDEST_GPU = (8, 0)  # Ampere: the first with bfloat16 GEMMs
 
 
 def choose_device(config: EngineConfig) -> torch.device:
@@ -54,14 +54,15 @@ def free_bytes(device: torch.device) -> int:
 def choose_dtypes(
     config: EngineConfig, model: Model, device: torch.device
 ) -> dict[Precision, torch.dtype]:
+    """Resolve "auto" for the model's dtype and for the recurrent state's."""
     dtype = model.dtype or torch.float32
     if config.dtype != "auto":
         dtype = getattr(torch, config.dtype)
     elif dtype == torch.float32 and device.type == "cuda":
         dtype = torch.bfloat16
     elif device.type == "cpu" and not _cpu_multiplies(dtype):
-        wide_bytes = sum(weight.nbytes(torch.float32) for weight in weights_of(model.decoder))
-        dtype = torch.float32 if 2 * wide_bytes < free_bytes(device) else dtype
+        float32_bytes = sum(weight.nbytes(torch.float32) for weight in weights_of(model.decoder))
+        dtype = torch.float32 if 2 * float32_bytes < free_bytes(device) else dtype
     # A bfloat16 state would drift, and float16 with row scales is as small.
     state = model.state_dtype or (torch.float16 if dtype == torch.bfloat16 else dtype)
     if config.mamba_ssm_cache_dtype != "auto":
@@ -70,7 +71,7 @@ def choose_dtypes(
 
 
 def _cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Without instructions for a 16-bit dtype, float32 is several times faster."""
+    """Whether the CPU has instructions for `dtype`. If not, float32 is several times faster."""
     if dtype == torch.float32 or not torch.backends.mkldnn.is_available():
         return dtype == torch.float32
     if dtype == torch.float16:

@@ -24,6 +24,8 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class Limits:
+    """The engine's size limits: first as requested, and then as cut to fit the arena."""
+
     max_num_seqs: int
     max_num_batched_tokens: int
     max_model_len: int | None
@@ -32,7 +34,7 @@ class Limits:
 
     @property
     def most_tokens(self) -> int:
-        """That one step can have."""
+        """The most tokens that one step can have."""
         budget = self.max_num_batched_tokens
         return min(budget, self.max_num_seqs * (self.max_model_len or budget))
 
@@ -44,6 +46,7 @@ class Limits:
 def requested_limits(
     config: EngineConfig, model: Model, draft: Model | None, device_type: str
 ) -> Limits:
+    """The user's limits, checked, with defaults from the model and the device."""
     model_length, encoder = model.max_length, model.decoder.encoder
     if config.max_model_len and model_length and config.max_model_len > model_length:
         raise InvalidArgumentError(
@@ -74,6 +77,7 @@ def requested_limits(
 def stage_layouts(
     config: EngineConfig, model: Model, draft: Model | None, dtypes: Mapping[Precision, torch.dtype]
 ) -> list[Layout]:
+    """The layout of each pipeline stage's pages."""
     stages = model.memory_by_stage()
     if draft:  # it keeps in step with its target, so the two share every page
         stages[0] += draft.decoder.memory_specs()

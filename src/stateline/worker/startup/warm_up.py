@@ -1,4 +1,4 @@
-"""Made-up steps that compile every kernel and show how much memory the largest step takes."""
+"""The warm-up and profile run: dummy steps that compile every kernel and reach peak memory."""
 
 import gc
 
@@ -18,31 +18,32 @@ _ROWS_TO_A_KERNEL = 4
 
 
 def warm_up(runner: ModelRunner, limits: Limits) -> None:
-    """All page tables point to page 0, so an arena of one page will do. The results are junk."""
-    budget, layout = limits.max_num_batched_tokens, runner.forward.arena.layout
+    """Run the dummy steps. All their page tables point to page 0, so one page of arena will do."""
+    budget, layout = limits.max_num_batched_tokens, runner.arena.layout
     rows, longest = min(limits.max_num_seqs, budget), limits.max_model_len or budget
 
     def split(tokens: int, ways: int) -> list[int]:
         return [min((tokens + row) // ways, longest) for row in range(ways)]
 
-    # Each configuration of a kernel serves some power of two of the tokens, or of the singles.
-    steps = [split(budget, rows)]
-    steps += [split(size, min(rows, -(-size // longest))) for size in _powers_of_two(budget)]
-    steps += [[1] * size for size in _powers_of_two(rows)]
-    plans = [_plan(sizes, layout.state_pages) for sizes in steps]
+    # Every kernel configuration is used at some power-of-two count of tokens or of single-token
+    # spans, so warming up at those compiles them all.
+    batches = [split(budget, rows)]
+    batches += [split(size, min(rows, -(-size // longest))) for size in _powers_of_two(budget)]
+    batches += [[1] * size for size in _powers_of_two(rows)]
+    steps = [_prefill(sizes, layout.state_pages) for sizes in batches]
     if (encoder := runner.forward.decoder.encoder) and limits.max_encoder_inputs:
-        plans[0].new_sequences[-1].encoder_inputs = (encoder.largest_input(),)
-    plans[0].saves = [(0, 0)]
+        steps[0].new_sequences[-1].encoder_inputs = (encoder.largest_input(),)
+    steps[0].saves = [(0, 0)]
     # Plain rows are sampled in larger parts.
-    plans.append(_plan([1] * rows, layout.state_pages, params=SamplingParams()))
-    if 1 < (width := layout.drafts + 1) <= budget:
-        for size in _powers_of_two(min(rows, budget // width)):
-            plans.append(_plan([1] * size, layout.state_pages, longest))
-            plans.append(SchedulerOutput(decode_rows=list(range(size)), query_len=width))
+    steps.append(_prefill([1] * rows, layout.state_pages, params=SamplingParams()))
+    if 1 < (query_len := layout.drafts + 1) <= budget:
+        for size in _powers_of_two(min(rows, budget // query_len)):
+            steps.append(_prefill([1] * size, layout.state_pages, longest))
+            steps.append(SchedulerOutput(decode_rows=list(range(size)), query_len=query_len))
     for forward in runner.forwards:
         forward.prunes = False  # so that the last block, too, runs at every size
-    for plan in plans:
-        runner.execute_model(plan)
+    for step in steps:
+        runner.execute_model(step)
         runner.sample_tokens(None).result()
     for forward in runner.forwards:
         _load_head_kernels(forward, min(max(rows, ROWS_AT_ONCE), MOST_ROWS_AT_ONCE, budget))
@@ -50,7 +51,8 @@ def warm_up(runner: ModelRunner, limits: Limits) -> None:
 
 
 def _load_head_kernels(forward: ForwardPass, most_rows: int) -> None:
-    """cuBLAS has a kernel for every few rows, and loading one in a step would drain the device."""
+    """Run the LM head at every few row counts. cuBLAS has a kernel for each, and loading one in a
+    step would drain the device."""
     head, like = forward.decoder.outputs, forward.decoder.embedding.data
     if forward.stage.is_last and like.is_cuda:
         for rows in range(most_rows, 0, -_ROWS_TO_A_KERNEL):
@@ -58,21 +60,21 @@ def _load_head_kernels(forward: ForwardPass, most_rows: int) -> None:
 
 
 def _powers_of_two(largest: int) -> list[int]:
-    """From the top, so that the allocator's first blocks serve all the rest."""
+    """Largest first, so that the allocator's first blocks serve all the rest."""
     return [largest, *(1 << power for power in reversed(range((largest - 1).bit_length())))]
 
 
-def _plan(
+def _prefill(
     sizes: list[int], state_pages: int, max_length: int = 0, params: SamplingParams = _DEMANDING
 ) -> SchedulerOutput:
-    plan = SchedulerOutput()
+    step = SchedulerOutput()
     for row, size in enumerate(sizes):
-        plan.new_sequences.append(
+        step.new_sequences.append(
             NewSequence(
                 row, [0] * state_pages, params, 0, [0], 1, frozenset(), max_length=max_length
             )
         )
-        plan.chunks.append(
+        step.chunks.append(
             PrefillChunk(row, 0, [0] * size, samples=True, targets=[0], first_scored=0)
         )
-    return plan
+    return step

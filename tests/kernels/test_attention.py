@@ -20,6 +20,13 @@ from tests.kernels.harness import (
 FEW_STEPS = [(1, 70, 5), (1, 1, 66), (3, 60, 1)]
 
 
+@pytest.fixture
+def few_splits(monkeypatch):
+    """A small batch has 32 KV splits, and the interpreter takes its time over the empty ones."""
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr("stateline.kernels.triton.attention._MAX_SPLITS", 4)
+
+
 def dense_attention(qkv, heads, frequencies):
     qkv, half = qkv.double(), len(frequencies)
     kv_heads, length = (qkv.shape[2] - heads) // 2, qkv.shape[1]
@@ -66,13 +73,13 @@ def check_attention(
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("form", FORMS)
-def test_grouped_queries_with_half_of_each_head_rotated(form, dtype):
+def test_grouped_queries_with_half_of_each_head_rotated(form, dtype, few_splits):
     check_attention(form, dtype, heads=4, kv_heads=2, head_size=16, half=4, schedule=FEW_STEPS)
 
 
 @pytest.mark.parametrize(("heads", "head_size"), [(2, 16), (6, 128)], ids=["whole", "in parts"])
 @pytest.mark.parametrize("form", FORMS)
-def test_each_draft_sees_only_those_before_it(form, heads, head_size):
+def test_each_draft_sees_only_those_before_it(form, heads, head_size, few_splits):
     schedule = [(30, 2, 15), *DRAFTED[3:5]]
     check_attention(form, torch.float16, heads, 1, head_size, 4, schedule=schedule)
 
@@ -101,7 +108,7 @@ def test_bambas_shape(schedule):
 
 @pytest.mark.parametrize("head_size", [160, 224, pytest.param(256, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("form", FORMS)
-def test_wide_heads_with_norms(form, head_size):
+def test_wide_heads_with_norms(form, head_size, few_splits):
     check_attention(form, torch.float16, 2, 2, head_size, 32, normed=True, schedule=[(70,), (1,)])
 
 
@@ -115,7 +122,7 @@ BACKENDS = [
 
 
 @pytest.mark.parametrize(("form", "backend"), BACKENDS[2:])
-def test_backends_without_a_page_table(form, backend):
+def test_backends_without_a_page_table(form, backend, few_splits):
     schedule = [(1, 70, 5), (9, 1, 66)]
     check_attention(form, torch.float16, 4, 2, 16, 4, backend=backend, schedule=schedule)
 
@@ -136,7 +143,7 @@ def test_encoder_attention(form, backend):
 
 
 @pytest.mark.parametrize(("form", "backend"), BACKENDS)
-def test_each_token_sees_its_own_range_of_the_encoders_keys(form, backend):
+def test_each_token_sees_its_own_range_of_the_encoders_keys(form, backend, few_splits):
     torch.manual_seed(0)
     spec, dtype = CrossSpec(2, 16), torch.float16
     harness = Harness(form, [KVSpec(3, 16), spec], dtype, schedule=[(1, 1, 70)], encoded=150)

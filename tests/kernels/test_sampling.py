@@ -72,15 +72,17 @@ def test_the_winner_is_that_of_a_full_sort(form, vocab_size, tied):
         assert token_ids[row] == draw_by_rejection(logits[row], setting, int(seeds[row]), row)
 
 
+@pytest.mark.parametrize("lanes", [24, pytest.param(LANES, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("varying", "top_p"), [("seed", 0.9), ("position", 0.5)])
-def test_draws_follow_the_distribution(varying, top_p):
+def test_draws_follow_the_distribution(varying, top_p, lanes, monkeypatch):
+    monkeypatch.setattr("stateline.kernels.torch.sampling.LANES", lanes)
     torch.manual_seed(0)
     draws, setting = 4000, (1.3, 0, 0, top_p)
-    logits = torch.full((LANES + 16,), -torch.inf, device=DEVICE)
-    logits[:24], logits[LANES:] = randn(24), randn(16)  # lanes of two tokens, and of one
+    logits = torch.full((lanes + 16,), -torch.inf, device=DEVICE)
+    logits[:24], logits[lanes:] = randn(24), randn(16)  # lanes of two tokens, and of one
     counting, fixed = torch.arange(draws), torch.full((draws,), 7)
     seeds, positions = (counting, fixed) if varying == "seed" else (fixed, counting)
-    form = "triton" if DEVICE.type == "cuda" else "torch"
+    form = "triton" if DEVICE.type == "cuda" and lanes == LANES else "torch"
 
     token_ids = sample(form, logits.repeat(draws, 1), [setting] * draws, seeds, positions)
 

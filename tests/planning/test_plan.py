@@ -205,11 +205,11 @@ def test_a_set_up_on_offer_holds_its_text_beside_an_image(plan, folder_of):
 def test_offload_is_not_tried_against_too_small_an_arena(stateline, folder_of, monkeypatch):
     tried = []
 
-    def draw_up(config, *others):
+    def make_budget(config, *others):
         tried.append(config.cpu_offload_gb)
-        return budget.draw_up(config, *others)
+        return budget.make_budget(config, *others)
 
-    monkeypatch.setattr(alternatives, "draw_up", draw_up)
+    monkeypatch.setattr(alternatives, "make_budget", make_budget)
     folder = folder_of("codestral-7b", num_hidden_layers=2)
     out = stateline("plan", folder, "--kv-cache-memory-bytes", 1000).out
     assert "leave out --kv-cache-memory-bytes" in out and set(tried) == {0}

@@ -46,7 +46,7 @@ class Linear(nn.Module):
         self.adds_bias, self.combine = group.is_first, group.all_reduce
 
     def split_alone(self, group: Group) -> None:
-        """Compute some of the outputs, and gather the rest. An awkward matrix stays whole."""
+        """Become column-parallel and gather the outputs, if they divide and aren't reordered."""
         outputs = self.weight.whole_shape[0]
         if outputs % group.size == 0 and not self.weight.arrange:
             self.make_column_parallel(Shard.even(outputs, group))

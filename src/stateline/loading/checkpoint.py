@@ -28,7 +28,7 @@ def read_checkpoint(model: Model, files: ModelFiles, load_format: str) -> list[S
 def _choose(
     model: Model, sharded: Checkpoint, single: Checkpoint, source: str
 ) -> list[StoredTensor]:
-    """Take whichever is complete. If both are, they must be equal."""
+    """Take the shards or the single file, whichever is complete. If both are, they must agree."""
     in_shards, in_file = _list_if_complete(model, sharded), _list_if_complete(model, single)
     if in_shards and in_file:
         if name := _first_difference(model, in_shards, in_file):
@@ -51,7 +51,7 @@ def _list_if_complete(model: Model, checkpoint: Checkpoint) -> list[StoredTensor
 
 
 def _list_indexed(checkpoint: Checkpoint) -> list[StoredTensor]:
-    """Of a tensor that several shards hold, keep the copy that the index names."""
+    """List a checkpoint's tensors. Of one that several shards hold, keep the index's copy."""
     tensors = [tensor for path in checkpoint.paths for tensor in list_tensors(path)]
     if not (weight_map := checkpoint.weight_map):
         return tensors

@@ -18,7 +18,7 @@ from stateline.loading.diagnosis import (
     read_bytes,
     refuse_gguf,
 )
-from stateline.loading.hub import Snapshot
+from stateline.loading.hub import HubSnapshot
 
 # The file that holds or lists the weights, for each `load_format`, in order of preference.
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "consolidated.safetensors")
@@ -37,11 +37,14 @@ class Checkpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """For a hub name, `folder` has the configs and the tokenizer; weights come when asked for."""
+    """Finds and reads a model's files.
+
+    For a hub name, `folder` has the configs and the tokenizer. Weights are downloaded on demand.
+    """
 
     name: str
     folder: Path
-    snapshot: Snapshot | None = None
+    snapshot: HubSnapshot | None = None
 
     @classmethod
     def open(
@@ -53,7 +56,7 @@ class ModelFiles:
         refuse_gguf(name_or_folder, [name_or_folder])
         if path.is_file():
             raise ModelLoadError(f"{path} is a file. Give the folder that holds the model.")
-        snapshot = Snapshot.with_small_files(name_or_folder, revision, download_dir)
+        snapshot = HubSnapshot.with_small_files(name_or_folder, revision, download_dir)
         return cls(name_or_folder, snapshot.folder, snapshot)
 
     def warn_of_unused_revision(self, argument: str, revision: str | None) -> None:
@@ -82,7 +85,7 @@ class ModelFiles:
 
     @cached_property
     def image_processor_config(self) -> dict[str, Any] | None:
-        """transformers 5 saves it inside the first file, and may leave an older second one."""
+        # transformers 5 saves it inside the first file, and may leave an older second one.
         for path in self.small_files("processor_config.json"):
             if section := read_json(path).get("image_processor"):
                 return section
@@ -136,7 +139,7 @@ class ModelFiles:
         refuse_gguf(self.name, names)
 
     def _first_checkpoint(self, load_format: str) -> Checkpoint:
-        """Prefer one that is all on disk, so that a cached model needs no network."""
+        """Find a checkpoint. One that is all on disk comes first, since it needs no network."""
         entry_files = ENTRY_FILES[load_format]
         if self.snapshot:
             for entry in filter(None, map(self._find, entry_files)):
@@ -180,7 +183,7 @@ class ModelFiles:
         return self.snapshot.cached(name) or (self.snapshot.fetch(name) if download else None)
 
     def _glob(self, pattern: str) -> list[Path]:
-        """Broken links are listed. Hidden files aren't: macOS leaves a ._ file beside each."""
+        """List files and broken links, but not hidden files, such as macOS's ._ companions."""
         names = glob.glob(pattern, root_dir=self.folder)  # noqa: PTH207
         return [self.folder / name for name in sorted(names)]
 
@@ -207,7 +210,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _decode_float(value: dict[str, Any]) -> Any:
-    """transformers saves infinity as {"__float__": "Infinity"}; published files have it bare."""
+    """Decode {"__float__": "Infinity"}, which is how transformers saves infinity."""
     return float(str(value["__float__"])) if value.keys() == {"__float__"} else value
 
 

@@ -39,7 +39,7 @@ SMALL_FILES = [
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class HubSnapshot:
     """One commit of a hub repository, and the folder where its small files land."""
 
     name: str
@@ -47,7 +47,9 @@ class Snapshot:
     cache_dir: str | None
 
     @classmethod
-    def with_small_files(cls, name: str, revision: str | None, cache_dir: str | None) -> "Snapshot":
+    def with_small_files(
+        cls, name: str, revision: str | None, cache_dir: str | None
+    ) -> "HubSnapshot":
         download = partial(
             snapshot_download, name, revision=revision, cache_dir=cache_dir, tqdm_class=_NoBar
         )
@@ -64,7 +66,7 @@ class Snapshot:
 
     @property
     def commit(self) -> str:
-        """Pinning it keeps weights and config together when the branch moves on."""
+        """The commit that every download names, so that weights and config stay together."""
         return self.folder.name
 
     def cached(self, filename: str) -> Path | None:
@@ -115,7 +117,7 @@ class Snapshot:
 
 
 class _NoBar(tqdm):
-    """`snapshot_download` draws its bars even when every file is already cached."""
+    """A hidden progress bar: `snapshot_download` draws one even if every file is cached."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "disable": True})

@@ -114,7 +114,7 @@ def _quantize_rows(
     x: tensor, values: tensor, scales: tensor,
     X_STRIDE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    # The next kernel gets no early start: it may be cuBLAS's, and take the scales for constants.
+    # No PDL for the next kernel: it may be cuBLAS's, and read the scales before it waits.
     wait_for_inputs()
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     row = tl.load(x + token * X_STRIDE + channel, channel < WIDTH, 0.0).to(tl.float32)
@@ -126,12 +126,12 @@ def _quantize_rows(
 @triton.jit
 def _fp8_gemv(
     x: tensor, values: tensor, scales: tensor, bias: tensor, out: tensor,
-    ROWS: constexpr, WIDTH: constexpr, BLOCK: constexpr,
+    ROWS: constexpr, WIDTH: constexpr, GROUP_SIZE: constexpr,
     TOGETHER: constexpr, COLUMNS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """A thread has the same STEP neighbouring columns of `x` and of each row."""
     let_next_start()
-    GROUPS: constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    GROUPS: constexpr = (WIDTH + GROUP_SIZE - 1) // GROUP_SIZE
     row = tl.program_id(0).to(tl.int64) * TOGETHER + tl.arange(0, TOGETHER)
     column = tl.max_contiguous(tl.arange(0, COLUMNS), STEP)[None, :]
     starts = tl.arange(0, COLUMNS // STEP)[None, :] * STEP
@@ -143,7 +143,7 @@ def _fp8_gemv(
         tiles += (tl.load(at, real, 0.0, eviction_policy="evict_first"),)
         if GROUPS > 1:
             scaled = (row < ROWS)[:, None] & (starts + first < WIDTH)
-            group = row[:, None] * GROUPS + (starts + first) // BLOCK
+            group = row[:, None] * GROUPS + (starts + first) // GROUP_SIZE
             factors += (tl.load(scales + group, scaled, 0.0),)
     scale = tl.load(scales + row, row < ROWS) if GROUPS == 1 else 1.0
     wait_for_inputs()
@@ -162,8 +162,8 @@ def _fp8_gemv(
 @triton.jit(do_not_specialize=["tokens"])
 def _fp8_gemm(
     x: tensor, x_scales: tensor, values: tensor, scales: tensor, bias: tensor, out: tensor,
-    tokens: tensor, X_STRIDE: constexpr, OUTPUTS: constexpr, DEPTH: constexpr, BLOCK: constexpr,
-    TOKENS: constexpr, COLUMNS: constexpr, STEP: constexpr,
+    tokens: tensor, X_STRIDE: constexpr, OUTPUTS: constexpr, DEPTH: constexpr,
+    GROUP_SIZE: constexpr, TOKENS: constexpr, COLUMNS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     first = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * TOKENS
     if first >= tokens:
@@ -172,7 +172,7 @@ def _fp8_gemm(
     output = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     live, real = token < tokens, output < OUTPUTS
     y = fp8_tile_gemm(
-        x, x_scales, token, live, values, scales, output, real, X_STRIDE, DEPTH, BLOCK, STEP
+        x, x_scales, token, live, values, scales, output, real, X_STRIDE, DEPTH, GROUP_SIZE, STEP
     )
     if bias is not None:
         y += tl.load(bias + output, real)[None, :]

@@ -17,7 +17,7 @@ _LEAST_DEPTH = constexpr(32)  # of a dot of FP8 tiles
 
 @cache
 def has_fp8() -> bool:
-    """Ada and later cards convert and multiply 8-bit floats."""
+    """Whether the card converts and multiplies FP8, as Ada and later ones do."""
     target = target_info.current_target()
     return target is not None and target.arch >= 89
 
@@ -32,7 +32,7 @@ def kernel_values(matrix: Fp8Matrix) -> Tensor:
 
 
 def depth_step(matrix: Fp8Matrix, most: int) -> int:
-    """The columns that `fp8_tile_gemm` takes at once. They must share a scale."""
+    """Return how many columns `fp8_tile_gemm` takes at once. They must share a scale."""
     if matrix.scales.shape[-1] > 1:
         return gcd(matrix.group_size, most)
     return min(most, power_of_two(matrix.shape[-1]))
@@ -53,10 +53,10 @@ def to_float16(values: tensor) -> tensor:
 def fp8_tile_gemm(
     x: tensor, x_scales: tensor, x_row: tensor, live: tensor,
     values: tensor, scales: tensor, matrix_row: tensor, real: tensor,
-    X_STRIDE: constexpr, DEPTH: constexpr, BLOCK: constexpr, STEP: constexpr,
+    X_STRIDE: constexpr, DEPTH: constexpr, GROUP_SIZE: constexpr, STEP: constexpr,
 ) -> tensor:  # fmt: skip
     """[x_row, matrix_row] in float32. With no `x_scales`, the matrix is cast to x's dtype."""
-    GROUPS: constexpr = (DEPTH + BLOCK - 1) // BLOCK
+    GROUPS: constexpr = (DEPTH + GROUP_SIZE - 1) // GROUP_SIZE
     depth = tl.arange(0, max(STEP, _LEAST_DEPTH))
     left = x + x_row[:, None] * X_STRIDE + depth[None, :]
     right = values + matrix_row[None, :] * DEPTH + depth[:, None]
@@ -72,7 +72,7 @@ def fp8_tile_gemm(
         if GROUPS == 1:
             total = dot(inputs, weights, total)
         else:
-            scale = tl.load(scales + matrix_row * GROUPS + done // BLOCK, real, 0.0)
+            scale = tl.load(scales + matrix_row * GROUPS + done // GROUP_SIZE, real, 0.0)
             total += dot(inputs, weights) * scale[None, :]
     if GROUPS == 1:
         total *= tl.load(scales + matrix_row, real, 0.0)[None, :]

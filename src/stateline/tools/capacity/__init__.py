@@ -1,1 +1,1 @@
-"""What a model will need on GPUs, from its config alone."""
+"""`stateline plan`: what a model will need on GPUs, from its config alone."""

@@ -8,7 +8,7 @@ from stateline.config.engine import EngineConfig
 from stateline.loading.files import ModelFiles
 from stateline.models import most_stages, tensor_sizes
 from stateline.quantization.lookup import online_formats
-from stateline.tools.capacity.budget import Budget, draw_up, whole_model
+from stateline.tools.capacity.budget import Budget, make_budget, whole_model
 from stateline.worker.startup.placement import weight_bytes
 
 MOST_GPUS = 64
@@ -36,7 +36,7 @@ def smallest_set_ups(failed: Budget, files: ModelFiles, gpu_bytes: int) -> list[
 
 
 def useful_length(budget: Budget) -> int:
-    """A set-up is offered only if it holds a sequence of this length."""
+    """Return the length of a sequence that a set-up must hold to be offered."""
     usual = min(_USEFUL_LENGTH, budget.limits.max_model_len or _USEFUL_LENGTH)
     return budget.config.max_model_len or usual
 
@@ -50,6 +50,8 @@ def _is_usual(count: int) -> bool:
 
 
 class _Search:
+    """Varies one argument at a time of a set-up that doesn't fit."""
+
     def __init__(self, failed: Budget, files: ModelFiles, gpu_bytes: int) -> None:
         self.failed = failed
         self.files = files
@@ -60,45 +62,45 @@ class _Search:
         self.most_stages = most_stages(whole)
 
     def shorter(self) -> list[Budget]:
-        """If `max_model_len` is all that is in the way."""
+        """Offer a lower `max_model_len`, if that is all that is in the way."""
         if not self.failed.config.max_model_len:
             return []
-        free = self._draw_up(replace(self.failed.config, max_model_len=None))
+        free = self._budget(replace(self.failed.config, max_model_len=None))
         if free.problem:
             return []
-        return [self._draw_up(replace(free.config, max_model_len=free.limits.max_model_len))]
+        return [self._budget(replace(free.config, max_model_len=free.limits.max_model_len))]
 
     def smaller_steps(self) -> list[Budget]:
         if self.failed.limits.max_num_batched_tokens <= SMALL_STEP:
             return []
-        budget = self._draw_up(replace(self.failed.config, max_num_batched_tokens=SMALL_STEP))
+        budget = self._budget(replace(self.failed.config, max_num_batched_tokens=SMALL_STEP))
         return [budget] if self._serves(budget) else []
 
     def splits(self, config: EngineConfig) -> Iterator[EngineConfig]:
-        """For each number of GPUs, the split with the fewest stages."""
+        """Yield, for each number of GPUs, the split with the fewest pipeline stages."""
         for count in range(1, MOST_GPUS + 1):
             size = max(size for size in self.tensor_sizes if count % size == 0)
             if (stages := count // size) <= min(self.most_stages, _GPUS_TO_A_MACHINE):
                 yield replace(config, tensor_parallel_size=size, pipeline_parallel_size=stages)
 
     def more_gpus(self, config: EngineConfig) -> list[Budget]:
-        """The fewest that serve without offload, and the fewest of a usual number."""
+        """Find the fewest GPUs that serve without offload, and the fewest of a usual number."""
         config = replace(config, cpu_offload_gb=0.0)
         found: list[Budget] = []
         weights = weight_bytes(whole_model(config, self.files), self.failed.dtype)
         for split in self.splits(config):
             usual = _is_usual(gpus(split))
             hopeful = weights < gpus(split) * self.failed.allowance and (usual or not found)
-            if hopeful and self._serves(budget := self._draw_up(split)):
+            if hopeful and self._serves(budget := self._budget(split)):
                 found.append(budget)
                 if usual:
                     break
         return found
 
     def offloading(self, config: EngineConfig) -> list[Budget]:
-        """The fewest whole GiB. The slots grow with it, so it may take several tries."""
+        """Find the fewest whole GiB to offload. It takes several tries: staging grows with it."""
         amount = 0.0
-        while not self._serves(budget := self._draw_up(replace(config, cpu_offload_gb=amount))):
+        while not self._serves(budget := self._budget(replace(config, cpu_offload_gb=amount))):
             stage = max(budget.stages, key=lambda stage: stage.needed)
             if stage.offloaded < amount * 2**30:  # nothing is left to offload
                 return []
@@ -109,9 +111,9 @@ class _Search:
             amount += max(ceil(lacking / 2**30), 1)
         return [budget]
 
-    def _draw_up(self, config: EngineConfig) -> Budget:
-        return draw_up(config, self.files, self.gpu_bytes)
+    def _budget(self, config: EngineConfig) -> Budget:
+        return make_budget(config, self.files, self.gpu_bytes)
 
     def _serves(self, budget: Budget) -> bool:
-        """The engine cuts `max_model_len` to what fits beside an image or an encoder's input."""
+        """Whether it starts, and keeps a useful `max_model_len` once that is cut to what fits."""
         return not budget.problem and (budget.limits.max_model_len or self.length) >= self.length

@@ -22,8 +22,8 @@ _CUDA_CONTEXT = 512 * 2**20  # gone before the engine starts, whatever it is all
 
 
 @dataclass(frozen=True)
-class Stage:
-    """The bytes on each GPU of one stage. Those that share a stage hold equally many."""
+class StageBudget:
+    """The bytes on each GPU of one pipeline stage. Its tensor-parallel ranks hold as many."""
 
     weights: int
     offloaded: int  # these are on the host
@@ -42,17 +42,19 @@ class Stage:
 
     @property
     def needed(self) -> int:
-        """All but the arena."""
+        """The bytes of all but the arena."""
         return self.weights + self.staging + self.working
 
 
 @dataclass(frozen=True)
 class Budget:
+    """How one set-up would divide its GPUs' memory, or why it would not start."""
+
     config: EngineConfig
     architecture: str
     dtype: torch.dtype
     allowance: int
-    stages: list[Stage]
+    stages: list[StageBudget]
     limits: Limits  # as requested if the model doesn't fit, and else cut to what does
     wanted_length: int | None  # `max_model_len` before any cut
     pages: int = 0
@@ -68,7 +70,7 @@ def whole_model(config: EngineConfig, files: ModelFiles) -> Model:
     return model
 
 
-def draw_up(config: EngineConfig, files: ModelFiles, gpu_bytes: int) -> Budget:
+def make_budget(config: EngineConfig, files: ModelFiles, gpu_bytes: int) -> Budget:
     if config.device == "cpu":
         raise InvalidArgumentError("A plan is for GPUs. Leave device at 'auto'.")
     whole = whole_model(config, files)
@@ -85,7 +87,7 @@ def draw_up(config: EngineConfig, files: ModelFiles, gpu_bytes: int) -> Budget:
         placement.choose_homes(part, config, dtype)
         models = [part, draft] if draft and index == 0 else [part]
         working = max(working_bytes(model.decoder, limits, dtype) for model in models)
-        stage = Stage(
+        stage = StageBudget(
             weights=sum(placement.weight_bytes(model, dtype) for model in models),
             offloaded=offload.offloaded_bytes(part.decoder, dtype),
             staging=prod(offload.staging_shape(part.decoder, dtype)),

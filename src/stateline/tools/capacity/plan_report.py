@@ -7,7 +7,7 @@ import torch
 from stateline.config.engine import EngineConfig
 from stateline.loading.files import ModelFiles
 from stateline.tools.capacity.alternatives import gpus, smallest_set_ups, useful_length
-from stateline.tools.capacity.budget import Budget, Stage, draw_up
+from stateline.tools.capacity.budget import Budget, StageBudget, make_budget
 from stateline.worker.startup.device import dtype_name
 
 _GIB, _MIB, _KIB = 2**30, 2**20, 2**10
@@ -24,11 +24,11 @@ _SET_UP = (
 
 
 def make_plan(config: EngineConfig, gpu_memory_gib: float | None) -> dict[str, Any]:
-    """Where stages differ, a figure for each GPU is that of the stage with the most."""
+    """Plan a set-up. Where stages differ, a figure for each GPU is the largest stage's."""
     gpu_memory_gib = gpu_memory_gib or _own_gpu_gib()
     gpu_bytes = int(gpu_memory_gib * _GIB)
     files = ModelFiles.open(config.model, config.revision, config.download_dir)
-    budget = draw_up(config, files, gpu_bytes)
+    budget = make_budget(config, files, gpu_bytes)
     stages, limits = [_figures(stage, budget) for stage in budget.stages], budget.limits
     others = smallest_set_ups(budget, files, gpu_bytes) if budget.problem else []
     return {
@@ -60,7 +60,7 @@ def _own_gpu_gib() -> float:
     return torch.cuda.get_device_properties().total_memory / _GIB
 
 
-def _figures(stage: Stage, budget: Budget) -> dict[str, float]:
+def _figures(stage: StageBudget, budget: Budget) -> dict[str, float]:
     layout = stage.layout
     encoded = layout.cross_pages(budget.limits.encoder_length) * layout.page_bytes
     return {
@@ -76,7 +76,7 @@ def _figures(stage: Stage, budget: Budget) -> dict[str, float]:
 
 
 def _lengths(budget: Budget) -> list[int | None]:
-    """None stands for any length: without attention, a sequence doesn't grow."""
+    """List the lengths to report. None is any length, for a model without attention."""
     longest = budget.limits.max_model_len
     if not (budget.stages[0].layout.page_tokens and longest):
         return [None]

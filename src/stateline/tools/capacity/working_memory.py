@@ -1,4 +1,4 @@
-"""Estimates what the engine measures by rehearsing: the memory beside the weights and the arena."""
+"""Estimates what the engine's profile run measures: the memory beside the weights and the arena."""
 
 import torch
 from torch import nn
@@ -30,7 +30,7 @@ def working_bytes(decoder: Decoder, limits: Limits, dtype: torch.dtype) -> int:
 
 
 def _token_bytes(block: nn.Module, dtype: torch.dtype) -> int:
-    """The inputs and outputs of a block's products, which are most of what it allocates."""
+    """Count the inputs and outputs of a block's GEMMs, which are most of what it allocates."""
     total = 0
     for layer in block.modules():
         if isinstance(layer, Linear):

@@ -10,21 +10,23 @@ from torch import Tensor
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 
 
-class Link(Protocol):
+class HostLink(Protocol):
+    """Asynchronous copies from the host to the device. Tests have one that needs no GPU."""
+
     def pin(self, size: int) -> Tensor:
-        """Bytes on the host that `fetch` can read."""
+        """Allocate bytes on the host that `fetch` can read."""
 
     def on_device(self, *shape: int) -> Tensor:
-        """Bytes that `fetch` can write."""
+        """Allocate bytes that `fetch` can write."""
 
     def fetch(self, target: Tensor, source: Tensor) -> Any:
-        """Copy at some time after all the work queued so far. Returns a ticket for `wait`."""
+        """Copy at some time after all the work queued so far. Return a ticket for `wait`."""
 
     def wait(self, ticket: Any) -> None:
         """Hold back all the work queued from now on, until that copy has ended."""
 
 
-def open_link(device: torch.device) -> Link:
+def open_link(device: torch.device) -> HostLink:
     if device.type != "cuda":
         raise InvalidArgumentError(
             "cpu_offload_gb moves weights from a GPU to the host, but this engine runs on the CPU, "
@@ -42,7 +44,7 @@ class _CudaLink:
         weakref.finalize(self, _release, device, self.held).atexit = False
 
     def pin(self, size: int) -> Tensor:
-        """Torch's own pinned memory is rounded up to a power of two, and is never given back."""
+        """Pin pages directly: torch would round up to a power of two, and never free them."""
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         memory = torch.frombuffer(pages, dtype=torch.uint8).zero_()
         if status := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, 0)):
@@ -65,8 +67,8 @@ class _CudaLink:
 
     def wait(self, ticket: torch.cuda.Event) -> None:
         torch.cuda.current_stream(self.device).wait_event(ticket)
-        # Our kernels start early, and read weights at once (kernels/triton/pdl.py). This one
-        # does neither, so none after it can start before the copy has ended.
+        # Under PDL (kernels/triton/pdl.py), our kernels start early and read their weights at
+        # once. This one has no PDL, so none after it can start before the copy has ended.
         self.fence.add_(1)
 
 

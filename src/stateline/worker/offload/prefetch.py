@@ -13,7 +13,7 @@ from stateline.layers.block import BlockOutput, BlockWrapper
 from stateline.layers.decoder import Decoder
 from stateline.layers.encoder import CrossAttention
 from stateline.layers.matrix import Matrix, matrices_of
-from stateline.worker.offload.host_link import Link
+from stateline.worker.offload.host_link import HostLink
 
 _ALIGNMENT = 512  # bytes, as torch's allocator gives them
 _LARGEST_DOUBLED = 2**30  # a second slot of more would cost more memory than its overlap is worth
@@ -46,13 +46,13 @@ def offloaded_bytes(decoder: Decoder, dtype: torch.dtype) -> int:
 
 
 def staging_shape(decoder: Decoder, dtype: torch.dtype) -> tuple[int, int]:
-    """The slots on the device that blocks are fetched into, and the bytes of each."""
+    """Return how many slots on the device blocks are fetched into, and the bytes of each."""
     sizes = [size for block in decoder.blocks if (size := _offsets(_on_host(block), dtype)[-1])]
     largest = max(sizes, default=0)
     return min(len(sizes), 1 if largest > _LARGEST_DOUBLED else 2), largest
 
 
-def start_fetching(decoder: Decoder, dtype: torch.dtype, link: Link) -> None:
+def start_fetching(decoder: Decoder, dtype: torch.dtype, link: HostLink) -> None:
     """Move the loaded `on_host` matrices to pinned memory, and point their `data` into the slots.
 
     A block always has the same slot, so a CUDA graph can hold the copies and the kernels alike.
@@ -65,9 +65,9 @@ def start_fetching(decoder: Decoder, dtype: torch.dtype, link: Link) -> None:
 
 
 class _Fetcher:
-    """Offloaded blocks take turns at the slots. A pass relies on nothing from the one before."""
+    """Fetches offloaded blocks into the slots in turn. Each forward pass starts afresh."""
 
-    def __init__(self, link: Link, slots: Tensor) -> None:
+    def __init__(self, link: HostLink, slots: Tensor) -> None:
         self.link = link
         self.slots = slots
         self.copies: list[tuple[Tensor, Tensor]] = []  # for each turn: to where, and from where
@@ -99,6 +99,8 @@ class _Fetcher:
 
 
 class _FetchingBlock(BlockWrapper):
+    """Waits for a block's matrices, runs it, and then starts the next copy into its slot."""
+
     def __init__(self, block: nn.Module, fetcher: _Fetcher, turn: int | None, starts: bool) -> None:
         super().__init__(block)
         self.fetcher = fetcher
@@ -119,7 +121,7 @@ class _FetchingBlock(BlockWrapper):
 
 
 def _movable(decoder: Decoder) -> list[list[Matrix]]:
-    """Each block's matrices that are used nowhere else. Cross-attention also works at admission."""
+    """List each block's matrices that nothing else uses. Cross-attention also runs on its own."""
     others = [child for child in decoder.children() if child is not decoder.blocks]
     others += [layer for layer in decoder.modules() if isinstance(layer, CrossAttention)]
     uses = Counter(matrix for user in (*decoder.blocks, *others) for matrix in matrices_of(user))

@@ -80,7 +80,7 @@ def step_ms(llm: LLM, waiting: int) -> float:
         started = time.perf_counter()
         engine.step()
         samples.append(time.perf_counter() - started)
-    llm.reset_prefix_cache()  # which also drops the requests
+    engine._reset()  # drops the requests
     return 1e3 * statistics.mean(samples[4:])
 
 

@@ -79,19 +79,19 @@ def cost(folder: str, dtype: str = "bfloat16", max_model_len: int = 4096) -> Non
 
 def step_ms(llm: LLM, core, batch: int) -> float:
     """The median time between steps in which the whole batch decodes."""
-    ends, retire = [], core.scheduler.retire
+    ends, update = [], core.scheduler.update_from_output
 
     def timed(result):
         if len(result.token_ids) == batch:
             ends.append(time.perf_counter())
-        return retire(result)
+        return update(result)
 
     # With two tokens to choose from, an n-gram always matches, and so every draft is real.
     prompts = [{"prompt_token_ids": random.choices([5, 6], k=128)} for _ in range(batch)]
-    core.scheduler.retire = timed
+    core.scheduler.update_from_output = timed
     params = SamplingParams(max_tokens=256, ignore_eos=True, logit_bias={5: 100, 6: 100})
     llm.generate(prompts, params, use_tqdm=False)
-    del core.scheduler.retire
+    del core.scheduler.update_from_output
     return 1e3 * statistics.median(later - earlier for earlier, later in pairwise(ends))
 
 

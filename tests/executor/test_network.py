@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from stateline import LLM, EngineDeadError, InvalidArgumentError
-from stateline.distributed.join import join, warm_up
+from stateline.distributed.join import join, warm_up_collectives
 from tests.api.text_model import SMALL
 from tests.executor.ranks import assert_on_loopback, like, ranks_under, scores, start
 from tests.parallel.threads import on_ranks, together
@@ -21,42 +21,42 @@ LOOPBACK = "127.0.0.1"
 
 
 @pytest.fixture
-def switchboard():
-    from stateline.executor.switchboard import Switchboard
+def sockets():
+    from stateline.executor.rank_sockets import RankSockets
 
-    with closing(Switchboard(LOOPBACK)) as switchboard:
-        yield switchboard
+    with closing(RankSockets(LOOPBACK)) as sockets:
+        yield sockets
 
 
-def secret_of(switchboard):
-    (secret,) = switchboard.rank_environment.values()
+def secret_of(sockets):
+    (secret,) = sockets.rank_environment.values()
     return secret
 
 
-def store_of(switchboard):
+def store_of(sockets):
     import zmq
 
     from stateline.executor.rank import _connect
     from stateline.executor.store import RemoteStore
 
-    return RemoteStore(_connect(zmq.REQ, switchboard.store_url, secret_of(switchboard)))
+    return RemoteStore(_connect(zmq.REQ, sockets.store_url, secret_of(sockets)))
 
 
 @pytest.mark.parametrize("holds", ["nothing", "another secret", "the public key", "the secret"])
-def test_only_a_peer_with_the_secret_is_heard(switchboard, holds):
+def test_only_a_peer_with_the_secret_is_heard(sockets, holds):
     import zmq
 
-    from stateline.executor import rank_messages as wire
+    from stateline.executor import rank_messages as messages
     from stateline.executor.secret import new_secret, present_secret
     from stateline.protocol.serialization import pack
 
-    secret, report = secret_of(switchboard), wire.Logged(0, "Hello")
+    secret, report = secret_of(sockets), messages.Logged(0, "Hello")
     calls, reports, store = peers = list(
         map(zmq.Context.instance().socket, [zmq.SUB, zmq.PUSH, zmq.REQ])
     )
     outcomes = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
     monitors = [peer.get_monitor_socket(outcomes) for peer in peers]
-    addresses = [*switchboard.rank_arguments, switchboard.store_url]
+    addresses = [*sockets.rank_arguments, sockets.store_url]
     for peer, address in zip(peers, addresses, strict=True):
         if holds != "nothing":
             present_secret(peer, secret if holds == "the secret" else new_secret())
@@ -70,29 +70,29 @@ def test_only_a_peer_with_the_secret_is_heard(switchboard, holds):
 
     admitted = holds == "the secret"
     patience = 60 if admitted else 0.05
-    assert switchboard.accept(patience) == admitted
-    assert switchboard.receive(patience) == (report if admitted else None)
-    switchboard.send(wire.SampleTokens(0, None))
+    assert sockets.accept(patience) == admitted
+    assert sockets.receive(patience) == (report if admitted else None)
+    sockets.send(messages.SampleTokens(0, None))
     assert [bool(peer.poll(patience * 1000)) for peer in (calls, store)] == [admitted] * 2
-    assert store_of(switchboard).check(["address"]) == admitted
+    assert store_of(sockets).check(["address"]) == admitted
     for socket in peers + monitors:
         socket.close(linger=0)
 
 
-def test_ranks_meet_in_the_engines_store(switchboard):
-    stores = [store_of(switchboard) for _ in range(4)]
+def test_ranks_meet_in_the_engines_store(sockets):
+    stores = [store_of(sockets) for _ in range(4)]
 
     def gather(rank):
         ranks = join(stores[rank], LOOPBACK, rank, 2, 2, nccl=False)
-        warm_up(ranks, "cpu")
+        warm_up_collectives(ranks, "cpu")
         return ranks.gather(10 + rank)
 
     assert together(gather, range(4)) == [[10, 11, 12, 13]] * 4
 
 
-def test_torch_can_use_the_store_as_it_does_for_nccl(switchboard):
+def test_torch_can_use_the_store_as_it_does_for_nccl(sockets):
     """A `PrefixStore` is C++, so these calls take the path that NCCL's do."""
-    stores, unique_id = [store_of(switchboard) for _ in range(2)], bytes(range(128, 256))
+    stores, unique_id = [store_of(sockets) for _ in range(2)], bytes(range(128, 256))
     first, second = (torch.distributed.PrefixStore("nccl", store).clone() for store in stores)
     assert not second.check(["0"])
     first.set("0", unique_id)
@@ -100,11 +100,11 @@ def test_torch_can_use_the_store_as_it_does_for_nccl(switchboard):
 
 
 @pytest.mark.gpu
-def test_nccl_takes_the_engines_store(switchboard, monkeypatch):
+def test_nccl_takes_the_engines_store(sockets, monkeypatch):
     """One rank is all that one card allows, and it already stores NCCL's id."""
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NCCL_RAS_ENABLE", "0")
-    store, ones = store_of(switchboard), torch.ones(2, device="cuda")
+    store, ones = store_of(sockets), torch.ones(2, device="cuda")
     group = torch.distributed.ProcessGroupNCCL(torch.distributed.PrefixStore("nccl", store), 0, 1)
     group.allreduce([ones]).wait()
     assert ones.tolist() == [1, 1] and store.check(["nccl/0"])
@@ -118,7 +118,7 @@ def listening(process):
 @pytest.mark.slow
 def test_ranks_answer_over_tcp_and_never_show_the_secret(folder, monkeypatch, caplog, capfd):
     """As between machines."""
-    monkeypatch.setattr("stateline.executor.machines.ThisMachine.engine_host", LOOPBACK)
+    monkeypatch.setattr("stateline.executor.rank_launcher.LocalLauncher.engine_host", LOOPBACK)
     before = listening(psutil.Process())
     with caplog.at_level(logging.DEBUG), caplog.at_level(logging.DEBUG, "stateline"):
         llm, ranks = start(folder, pipeline_parallel_size=2)
@@ -160,16 +160,16 @@ def test_a_rank_that_never_connects_fails_start_up(folder, monkeypatch):
 
 def test_a_first_collective_that_hangs_in_nccl_fails_start_up(folder, monkeypatch):
     """The ranks are stand-ins. Both join over gloo, and only the first over NCCL."""
-    from stateline.executor import rank_messages as wire
+    from stateline.executor import rank_messages as messages
+    from stateline.executor.rank_sockets import RankSockets
     from stateline.executor.supervisor import Supervisor
-    from stateline.executor.switchboard import Switchboard
 
-    reports = [wire.Joined(0, "gloo"), wire.Joined(0, "NCCL"), wire.Joined(1, "gloo")]
+    reports = [messages.Joined(0, "gloo"), messages.Joined(0, "NCCL"), messages.Joined(1, "gloo")]
     monkeypatch.setenv("STATELINE_JOIN_TIMEOUT", "0.2")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(Supervisor, "start", lambda *_: None)
-    monkeypatch.setattr(Switchboard, "accept", lambda *_: True)
-    monkeypatch.setattr(Switchboard, "receive", lambda *_: reports.pop(0) if reports else None)
+    monkeypatch.setattr(RankSockets, "accept", lambda *_: True)
+    monkeypatch.setattr(RankSockets, "receive", lambda *_: reports.pop(0) if reports else None)
     cause = r"over NCCL .* 0\.2 seconds on rank\(s\) 1 at 127.0.0.1\. .*NCCL_SOCKET_IFNAME"
     with pytest.raises(EngineDeadError, match=cause):
         start(folder, tensor_parallel_size=2, device="auto")
@@ -202,7 +202,7 @@ def test_a_users_interface_reaches_the_rank(monkeypatch, engine_host, at_engine,
     monkeypatch.setattr(subprocess, "Popen", lambda *_, env, **__: seen.update(env))
     monkeypatch.setattr(Supervisor, "_watch", lambda *_: None)
     choose(at_engine)
-    Supervisor(SimpleNamespace(engine_host=engine_host, seats=[0], start=start_on_node)).start(
+    Supervisor(SimpleNamespace(engine_host=engine_host, resources=[0], start=start_on_node)).start(
         [], {}
     )
     assert seen.get("NCCL_SOCKET_IFNAME") == expected

@@ -83,8 +83,8 @@ def test_a_value_that_cant_cross_is_refused(alone, pair):
 @pytest.mark.parametrize("done", [False, True], ids=["before", "after"])
 def test_ctrl_c_leaves_the_ranks_in_step(alone, pair, monkeypatch, method, done):
     llm, ranks = pair
-    switchboard = engine_of(llm).executor._switchboard
-    original, calls = getattr(switchboard, method), itertools.count()
+    sockets = engine_of(llm).executor._sockets
+    original, calls = getattr(sockets, method), itertools.count()
 
     def interrupted(argument):
         if next(calls) != 3:
@@ -93,7 +93,7 @@ def test_ctrl_c_leaves_the_ranks_in_step(alone, pair, monkeypatch, method, done)
             original(argument)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(switchboard, method, interrupted)
+    monkeypatch.setattr(sockets, method, interrupted)
     with pytest.raises(KeyboardInterrupt):
         scores(llm)
     assert scores(llm, ["Other"]) == like(scores(alone, ["Other"]))
@@ -129,18 +129,18 @@ def test_a_method_is_called_on_every_rank(alone, pair):
 
 
 def test_a_rank_goes_on_while_a_result_is_on_its_way():
-    from stateline.executor import rank_messages as wire
-    from stateline.executor.rank import Outbox
+    from stateline.executor import rank_messages as messages
+    from stateline.executor.rank import ReportSender
 
     sent, finished = SimpleQueue(), threading.Event()
-    outbox = Outbox(0, SimpleNamespace(send=sent.put), None)
-    for ticket in range(3):
-        outbox.put(
-            (ticket, SimpleNamespace(result=lambda: finished.wait() and ModelRunnerOutput({})))
+    sender = ReportSender(0, SimpleNamespace(send=sent.put), None)
+    for call_id in range(3):
+        sender.put(
+            (call_id, SimpleNamespace(result=lambda: finished.wait() and ModelRunnerOutput({})))
         )
     assert sent.empty()
     finished.set()
-    assert [wire.unpack_report(sent.get(timeout=60)).call_id for _ in range(3)] == [0, 1, 2]
+    assert [messages.unpack_report(sent.get(timeout=60)).call_id for _ in range(3)] == [0, 1, 2]
 
 
 def test_a_hung_rank_fails_the_call_and_leaves_no_process(folder, monkeypatch):
@@ -202,17 +202,17 @@ def test_what_cant_work_is_refused_before_any_rank_starts(folder, monkeypatch):
     ("gpus", "shared", "expected"), [(0, "", [None] * 2), (4, "", [0, 1]), (1, "1", [0, 0])]
 )
 def test_ranks_divide_the_machine(monkeypatch, gpus, shared, expected):
-    from stateline.executor.machines import ThisMachine
+    from stateline.executor.rank_launcher import LocalLauncher
 
     monkeypatch.setenv("STATELINE_SHARE_GPU", shared)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    seats = ThisMachine(EngineConfig("any", pipeline_parallel_size=2)).seats
-    assert [(seat.gpu, seat.threads) for seat in seats] == [(gpu, 3) for gpu in expected]
+    resources = LocalLauncher(EngineConfig("any", pipeline_parallel_size=2)).resources
+    assert [(own.gpu, own.threads) for own in resources] == [(gpu, 3) for gpu in expected]
 
 
 def test_every_rank_is_killed_before_any_is_waited_for(monkeypatch):
-    from stateline.executor.machines import ThisMachine
+    from stateline.executor.rank_launcher import LocalLauncher
 
     events = []
     process = SimpleNamespace(
@@ -221,7 +221,7 @@ def test_every_rank_is_killed_before_any_is_waited_for(monkeypatch):
         communicate=lambda: events.append("wait"),
     )
     monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: process)
-    machine = ThisMachine(EngineConfig("any", pipeline_parallel_size=3, device="cpu"))
+    machine = LocalLauncher(EngineConfig("any", pipeline_parallel_size=3, device="cpu"))
     for rank in range(3):
         machine.start(rank, [], {})
     machine.release()

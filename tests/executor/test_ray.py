@@ -83,22 +83,22 @@ def test_an_address_with_no_cluster_is_refused(folder, monkeypatch):
 
 def test_stages_keep_to_a_node_where_they_fit():
     """These GPUs exist only in Ray's books, so no rank is started."""
-    from stateline.executor.ray.cluster import RayCluster, _bundle_sizes
+    from stateline.executor.ray.cluster import RayLauncher, _bundle_sizes
 
     assert _bundle_sizes(16, 16, [8, 8])[0] == 8 and _bundle_sizes(4, 8, [6, 3]) == [2, 1]
     with two_nodes(cpus=1, gpus=3):
         config = EngineConfig("any", tensor_parallel_size=2, pipeline_parallel_size=2)
-        cluster = RayCluster(config)
+        cluster = RayLauncher(config)
         try:
             nodes = [node for node, _ in cluster._get([a.locate.remote() for a in cluster._actors])]
             assert nodes[0] == nodes[1] != nodes[2] == nodes[3]
-            gpus = [seat.gpu for seat in cluster.seats]
+            gpus = [own.gpu for own in cluster.resources]
             assert sorted(gpus[:2]) == sorted(gpus[2:]) == [0, 1]
             for environment in cluster._environments:
                 visible = environment["CUDA_VISIBLE_DEVICES"].split(",")
                 assert len(visible) == 2 and set(visible) < set("456")
             with pytest.raises(InvalidArgumentError, match="3 GPUs, but too many of Ray's 6"):
-                RayCluster(EngineConfig("any", pipeline_parallel_size=3))
+                RayLauncher(EngineConfig("any", pipeline_parallel_size=3))
         finally:
             cluster.release()
 

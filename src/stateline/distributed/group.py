@@ -1,3 +1,5 @@
+"""Process groups, and the collectives that tensor and pipeline parallelism use."""
+
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,9 +12,10 @@ from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOption
 
 @dataclass(frozen=True)
 class Group:
-    """Workers that act together. One without `processes` serves to size a share, but can't talk.
+    """A process group: the ranks of one tensor-parallel stage, or of one pipeline.
 
     NCCL's collectives are queued on the current stream, like any kernel. gloo's wait on the host.
+    A group without `processes` serves to size a shard, but can't communicate.
     """
 
     rank: int = 0
@@ -40,7 +43,7 @@ class Group:
         if self.size == 1:
             return x
         assert self.processes
-        total, options = x.to(self._wire(x)).contiguous(), AllreduceOptions()
+        total, options = x.to(self._transport_device(x)).contiguous(), AllreduceOptions()
         options.asyncOp = False
         _finish(self.processes.allreduce([total], options))
         return x if total is x else x.copy_(total)
@@ -50,7 +53,7 @@ class Group:
         if self.size == 1:
             return x
         assert self.processes
-        own, options = x.to(self._wire(x)).contiguous(), AllgatherOptions()
+        own, options = x.to(self._transport_device(x)).contiguous(), AllgatherOptions()
         options.asyncOp = False
         stacked = own.new_empty(self.size * x.numel())
         _finish(self.processes._allgather_base(stacked, own.view(-1), options))
@@ -64,15 +67,15 @@ class Group:
         """
         assert self.processes
         self.flush(keep=self.size - 1)
-        copies = [x.to(self._wire(x), copy=True).contiguous() for x in tensors]
+        copies = [x.to(self._transport_device(x), copy=True).contiguous() for x in tensors]
         self._sending.append([(self.processes.send([x], rank, 0), x) for x in copies])
 
     def recv(self, tensors: Sequence[Tensor], rank: int) -> None:
         """Fill `tensors` from the next message that `rank` sends."""
         assert self.processes
         for x in tensors:
-            in_place = x.device == self._wire(x) and x.is_contiguous()
-            received = x if in_place else x.new_empty(x.shape, device=self._wire(x))
+            in_place = x.device == self._transport_device(x) and x.is_contiguous()
+            received = x if in_place else x.new_empty(x.shape, device=self._transport_device(x))
             self.processes.recv([received], rank, 0).wait()
             if not in_place:
                 x.copy_(received)
@@ -83,7 +86,8 @@ class Group:
             for work, _ in self._sending.popleft():
                 work.wait()
 
-    def _wire(self, x: Tensor) -> torch.device:
+    def _transport_device(self, x: Tensor) -> torch.device:
+        """Where `x` must be to be sent: gloo takes tensors on the host."""
         return x.device if self.capturable else torch.device("cpu")
 
 
@@ -94,7 +98,7 @@ def _finish(work: Work | None) -> None:
 
 @dataclass(frozen=True)
 class Ranks:
-    """A worker's place: among those that share its layers, and among the pipeline's stages."""
+    """A worker's two groups: the ranks that share its layers, and the pipeline's stages."""
 
     tensor: Group = Group()
     pipeline: Group = Group()

@@ -19,7 +19,7 @@ PATIENCE = timedelta(hours=1)
 def join(
     store: dist.Store | str, host: str, rank: int, tensor: int, stages: int, *, nccl: bool
 ) -> Ranks:
-    """Make this rank's groups. Every rank calls this at once, and then `warm_up`.
+    """Make this rank's groups. Every rank calls this at once, and then `warm_up_collectives`.
 
     `store` may be a file's URL. `host` is the rank's own address, the only one that gloo binds
     unless GLOO_SOCKET_IFNAME is set.
@@ -27,14 +27,14 @@ def join(
     if isinstance(store, str):
         store = dist.FileStore(store.removeprefix("file://"))
         store.set_timeout(PATIENCE)
-    stage, place = divmod(rank, tensor)
+    stage, tp_rank = divmod(rank, tensor)
     return Ranks(
-        tensor=_group(dist.PrefixStore(f"stage{stage}", store), host, place, tensor, nccl),
-        pipeline=_group(dist.PrefixStore(f"place{place}", store), host, stage, stages, nccl),
+        tensor=_group(dist.PrefixStore(f"stage{stage}", store), host, tp_rank, tensor, nccl),
+        pipeline=_group(dist.PrefixStore(f"tp{tp_rank}", store), host, stage, stages, nccl),
     )
 
 
-def warm_up(ranks: Ranks, device: str) -> None:
+def warm_up_collectives(ranks: Ranks, device: str) -> None:
     """Run the first collectives, and the first send from each stage to the next.
 
     NCCL connects and takes its buffers on first use, which must come before sizing and graphs.

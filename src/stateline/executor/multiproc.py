@@ -16,11 +16,11 @@ from stateline.config.engine import EngineConfig
 from stateline.console import logger
 from stateline.distributed import Group, Ranks
 from stateline.errors import EngineDeadError, InvalidArgumentError
-from stateline.executor import rank_messages as wire
+from stateline.executor import rank_messages as messages
 from stateline.executor.base import Executor
-from stateline.executor.machines import Machines, ThisMachine, sharing_gpu
+from stateline.executor.rank_launcher import Launcher, LocalLauncher, sharing_gpu
+from stateline.executor.rank_sockets import RankSockets
 from stateline.executor.supervisor import Supervisor
-from stateline.executor.switchboard import Switchboard
 from stateline.loading.files import ModelFiles
 from stateline.models import build_model
 from stateline.protocol.worker_messages import GrammarBitmask, SchedulerOutput
@@ -58,21 +58,21 @@ class MultiprocExecutor(Executor):
 
     def __init__(self, config: EngineConfig, files: ModelFiles) -> None:
         self._timeout, self._join_timeout = _seconds(STEP_TIMEOUT), _seconds(JOIN_TIMEOUT)
-        self._joined: set[tuple[int, wire.Library]] = set()
+        self._joined: set[tuple[int, messages.Library]] = set()
         self._call_ids = itertools.count()
         self._replies = weakref.WeakValueDictionary[int, Replies]()
         self._logged: set[str] = set()
         self._failure: str | None = None
-        self.ranks: list[wire.Started] = []
+        self.ranks: list[messages.Started] = []
 
         _check_split(config, files)
-        machines = _reserve(config)
-        self._supervisor = Supervisor(machines)
+        launcher = _reserve(config)
+        self._supervisor = Supervisor(launcher)
         self._end_processes = weakref.finalize(self, self._supervisor.end)
         try:
-            self._switchboard = Switchboard(machines.engine_host)
-            self._disconnect = weakref.finalize(self, self._switchboard.close)
-            self._start(config, files, machines)
+            self._sockets = RankSockets(launcher.engine_host)
+            self._disconnect = weakref.finalize(self, self._sockets.close)
+            self._start(config, files, launcher)
         except BaseException:  # its traceback would keep this object, and so the ranks, alive
             self._end_processes()
             raise
@@ -80,15 +80,15 @@ class MultiprocExecutor(Executor):
         self.facts, self.layout, self.pages = tightest.facts, tightest.layout, tightest.pages
 
     def execute_model(self, step: SchedulerOutput) -> None:
-        self._send(wire.ExecuteModel(step))
+        self._send(messages.ExecuteModel(step))
 
     def sample_tokens(self, bitmask: GrammarBitmask | None) -> Replies:
-        return self._call(wire.SampleTokens(next(self._call_ids), bitmask), replies=1)
+        return self._call(messages.SampleTokens(next(self._call_ids), bitmask), replies=1)
 
     def collective_rpc(
         self, method: str, args: Sequence[object] = (), reply_rank: int | None = None
     ) -> list[Any]:
-        call = wire.Rpc(next(self._call_ids), method, list(args), reply_rank)
+        call = messages.Rpc(next(self._call_ids), method, list(args), reply_rank)
         return self._call(call, replies=len(self.ranks) if reply_rank is None else 1).results()
 
     def shutdown(self) -> None:
@@ -101,11 +101,12 @@ class MultiprocExecutor(Executor):
             self._fail(f"{death}.")
 
     def listen_until(self, done: Callable[[], bool], *, timed: bool = True) -> None:
+        """Take in the ranks' reports until `done()`. If `timed`, a long silence is a hang."""
         last_heard = time.monotonic()
         while not done():
             self.check_health()
-            if report := self._switchboard.receive(_LIFE_CHECK_SECONDS):
-                self._take(report)
+            if report := self._sockets.receive(_LIFE_CHECK_SECONDS):
+                self._handle_report(report)
                 last_heard = time.monotonic()
             elif timed and time.monotonic() - last_heard > self._timeout:
                 self._fail(
@@ -113,27 +114,29 @@ class MultiprocExecutor(Executor):
                     f"If a step can take that long, raise {STEP_TIMEOUT}."
                 )
 
-    def _start(self, config: EngineConfig, files: ModelFiles, machines: Machines) -> None:
-        seats = machines.seats
-        on_gpus = seats[0].gpu is not None
+    def _start(self, config: EngineConfig, files: ModelFiles, launcher: Launcher) -> None:
+        resources = launcher.resources
+        on_gpus = resources[0].gpu is not None
         config = replace(config, device="cuda" if on_gpus else "cpu")
         if sharing_gpu():
-            share = config.gpu_memory_utilization / len(seats)
+            share = config.gpu_memory_utilization / len(resources)
             config = replace(config, gpu_memory_utilization=share)
         nccl = on_gpus and not sharing_gpu()
-        store, level = self._switchboard.store_url, logger.getEffectiveLevel()
-        self._supervisor.start(self._switchboard.rank_arguments, self._switchboard.rank_environment)
-        self._await_connections(len(seats))
+        store, level = self._sockets.store_url, logger.getEffectiveLevel()
+        self._supervisor.start(self._sockets.rank_arguments, self._sockets.rank_environment)
+        self._await_connections(len(resources))
         self._send(
-            wire.Start(config, files, seats, store, nccl, plugins.registered, level, Path.cwd())
+            messages.Start(
+                config, files, resources, store, nccl, plugins.registered, level, Path.cwd()
+            )
         )
-        self._await_joining(seats, "gloo")
+        self._await_joining(resources, "gloo")
         if nccl:
-            self._await_joining(seats, "NCCL")
-        self.listen_until(lambda: len(self.ranks) == len(seats), timed=False)
+            self._await_joining(resources, "NCCL")
+        self.listen_until(lambda: len(self.ranks) == len(resources), timed=False)
         self.ranks.sort(key=lambda started: started.rank)
         logger.info(
-            f"{len(seats)} rank(s) over {'NCCL' if nccl else 'gloo'}: "
+            f"{len(resources)} rank(s) over {'NCCL' if nccl else 'gloo'}: "
             f"{config.pipeline_parallel_size} stage(s) of {config.tensor_parallel_size}"
         )
 
@@ -141,7 +144,7 @@ class MultiprocExecutor(Executor):
         deadline = time.monotonic() + self._join_timeout
         while missing:
             self.check_health()
-            if self._switchboard.accept(_LIFE_CHECK_SECONDS):
+            if self._sockets.accept(_LIFE_CHECK_SECONDS):
                 missing -= 1
             elif time.monotonic() > deadline:
                 self._fail(
@@ -150,44 +153,46 @@ class MultiprocExecutor(Executor):
                     f"If a process can take that long to start, raise {JOIN_TIMEOUT}."
                 )
 
-    def _await_joining(self, seats: list[wire.Seat], library: wire.Library) -> None:
+    def _await_joining(
+        self, resources: list[messages.RankResources], library: messages.Library
+    ) -> None:
         def late() -> list[int]:
-            return [rank for rank in range(len(seats)) if (rank, library) not in self._joined]
+            return [rank for rank in range(len(resources)) if (rank, library) not in self._joined]
 
         deadline = time.monotonic() + self._join_timeout
         self.listen_until(lambda: not late() or time.monotonic() > deadline, timed=False)
-        if ranks := ", ".join(f"{rank} at {seats[rank].host}" for rank in late()):
+        if ranks := ", ".join(f"{rank} at {resources[rank].host}" for rank in late()):
             self._fail(
                 f"The first collective over {library} hasn't finished in {self._join_timeout:g} "
                 f"seconds on rank(s) {ranks}. {_JOIN_REMEDIES[library]} "
                 f"If joining can take that long, raise {JOIN_TIMEOUT}."
             )
 
-    def _call(self, call: wire.SampleTokens | wire.Rpc, replies: int) -> Replies:
+    def _call(self, call: messages.SampleTokens | messages.Rpc, replies: int) -> Replies:
         pending = self._replies[call.id] = Replies(self, replies)
         self._send(call)
         return pending
 
-    def _send(self, call: wire.Call) -> None:
+    def _send(self, call: messages.Call) -> None:
         self.check_health()
-        self._switchboard.send(call)
+        self._sockets.send(call)
 
-    def _take(self, report: wire.Report) -> None:
+    def _handle_report(self, report: messages.Report) -> None:
         match report:
-            case wire.Sampled() | wire.RpcReply():
+            case messages.Sampled() | messages.RpcReply():
                 if replies := self._replies.get(report.call_id):
                     replies.by_rank[report.rank] = report.value
-            case wire.Joined(rank, library):
+            case messages.Joined(rank, library):
                 self._joined.add((rank, library))
-            case wire.Started():
+            case messages.Started():
                 self.ranks.append(report)
-            case wire.Logged(level, message) if message not in self._logged:
+            case messages.Logged(level, message) if message not in self._logged:
                 self._logged.add(message)
                 logger.log(level, "%s", message)
-            case wire.Failed(_, error_class, message, None):
+            case messages.Failed(_, error_class, message, None):
                 self._stop(message)
                 raise getattr(errors, error_class)(message)
-            case wire.Failed(rank, error_class, message, traceback):
+            case messages.Failed(rank, error_class, message, traceback):
                 if death := self._supervisor.death(_BLAME_SECONDS):
                     self._fail(f"{death}.")
                 logger.error("In rank %d:\n%s", rank, traceback)
@@ -204,22 +209,22 @@ class MultiprocExecutor(Executor):
 
 
 def _check_split(config: EngineConfig, files: ModelFiles) -> None:
-    """The ranks would refuse it too, but only once all of them had started."""
+    """Refuse parallel sizes that don't divide the model, before any rank has started."""
     ranks = Ranks(Group(0, config.tensor_parallel_size), Group(0, config.pipeline_parallel_size))
     build_model(files.config, config.hf_overrides, ranks)
 
 
-def _reserve(config: EngineConfig) -> Machines:
+def _reserve(config: EngineConfig) -> Launcher:
     if config.distributed_executor_backend != "ray":
-        return ThisMachine(config)
+        return LocalLauncher(config)
     if not find_spec("ray"):
         raise InvalidArgumentError(
             "distributed_executor_backend='ray' needs Ray: pip install ray. "
             "On one machine, 'mp' does without it."
         )
-    from stateline.executor.ray.cluster import RayCluster
+    from stateline.executor.ray.cluster import RayLauncher
 
-    return RayCluster(config)
+    return RayLauncher(config)
 
 
 def _seconds(variable: str) -> float:

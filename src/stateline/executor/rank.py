@@ -1,4 +1,4 @@
-"""A rank's process: one `Worker` that does as the engine says."""
+"""The main program of a rank's process: it starts one `Worker`, and serves the executor's calls."""
 
 import gc
 import logging
@@ -18,8 +18,8 @@ from stateline import errors
 from stateline.config import plugins
 from stateline.console import console, logger
 from stateline.distributed import Ranks
-from stateline.distributed.join import join, warm_up
-from stateline.executor import rank_messages as wire
+from stateline.distributed.join import join, warm_up_collectives
+from stateline.executor import rank_messages as messages
 from stateline.executor.base import OutputFuture
 from stateline.executor.secret import SECRET_VARIABLE, present_secret
 from stateline.executor.store import RemoteStore
@@ -30,19 +30,22 @@ from stateline.worker.worker import Worker
 _PARENT_CHECK_SECONDS = 1
 
 
-class Outbox(logging.Handler):
-    """Sends reports in order. Its thread waits for each step, while the next ones are launched."""
+class ReportSender(logging.Handler):
+    """Sends a rank's reports and log records to the executor, in order.
+
+    Its own thread waits for each step's output, so that the next steps can be launched meanwhile.
+    """
 
     def __init__(self, rank: int, socket: zmq.Socket, gpu: int | None) -> None:
         super().__init__()
         self._rank = rank
-        self._queue = SimpleQueue[wire.Report | tuple[int, OutputFuture]]()
+        self._queue = SimpleQueue[messages.Report | tuple[int, OutputFuture]]()
         self.put = self._queue.put
         Thread(target=self._deliver, args=[socket, gpu], daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
         if self._rank == 0 or record.levelno >= logging.WARNING:
-            self.put(wire.Logged(record.levelno, self.format(record)))
+            self.put(messages.Logged(record.levelno, self.format(record)))
 
     def _deliver(self, socket: zmq.Socket, gpu: int | None) -> None:
         try:
@@ -52,7 +55,7 @@ class Outbox(logging.Handler):
                 report = self._queue.get()
                 if isinstance(report, tuple):
                     call_id, future = report
-                    report = wire.Sampled(call_id, self._rank, future.result())
+                    report = messages.Sampled(call_id, self._rank, future.result())
                 socket.send(pack(report))
         except Exception as error:
             socket.send(pack(_failure(self._rank, error)))
@@ -64,27 +67,30 @@ def main(rank: int, calls_address: str, reports_address: str, folder: str | None
     secret = os.environ.pop(SECRET_VARIABLE, None)  # so that no compiler or plug-in inherits it
     calls = _connect(zmq.SUB, calls_address, secret)
     calls.subscribe(b"")
-    start = wire.unpack_call(calls.recv())
-    outbox = Outbox(rank, _connect(zmq.PUSH, reports_address, secret), start.seats[rank].gpu)
-    logger.handlers, logger.propagate = [outbox], False
+    start = messages.unpack_call(calls.recv())
+    sender = ReportSender(
+        rank, _connect(zmq.PUSH, reports_address, secret), start.resources[rank].gpu
+    )
+    logger.handlers, logger.propagate = [sender], False
     logger.setLevel(start.log_level)
     console.quiet = rank > 0  # one progress bar is enough
     try:
-        _take_seat(start.seats[rank], start)
+        _take_resources(start.resources[rank], start)
         store = RemoteStore(_connect(zmq.REQ, start.store, secret)) if secret else start.store
-        ranks = _join(rank, start, store, outbox)
+        ranks = _join(rank, start, store, sender)
         worker = Worker(start.config, _on_this_machine(start.files), ranks)
         gc.freeze()  # a full collection would otherwise walk all of torch, in the middle of a step
-        outbox.put(wire.Started(rank, worker.facts, worker.layout, worker.pages))
-        _serve_calls(rank, worker, calls, outbox)
+        sender.put(messages.Started(rank, worker.facts, worker.layout, worker.pages))
+        _serve_calls(rank, worker, calls, sender)
     except Exception as error:
-        # Not through the outbox, which may be waiting for a step that will never finish.
+        # Not through the sender, which may be waiting for a step that will never finish.
         reports = _connect(zmq.PUSH, reports_address, secret)
         reports.send(pack(_failure(rank, error)))
         watcher.join()  # leaving would make the other ranks fail too, and hide the cause
 
 
 def _end_with_parent(folder: str | None) -> None:
+    """Exit as soon as the parent process has gone, and remove the sockets' folder."""
     parent = os.getppid()
     # The pipe closes when the parent dies, unless something that it forked lives on.
     while os.getppid() == parent and not select([sys.stdin], [], [], _PARENT_CHECK_SECONDS)[0]:
@@ -104,28 +110,31 @@ def _connect(kind: int, address: str, secret: str | None) -> zmq.Socket:
     return socket
 
 
-def _take_seat(seat: wire.Seat, start: wire.Start) -> None:
+def _take_resources(own: messages.RankResources, start: messages.Start) -> None:
     with suppress(OSError):  # another machine may lack it
         os.chdir(start.working_folder)
     plugins.registered.update(start.registered_models)
-    torch.set_num_threads(seat.threads)
-    if seat.gpu is not None:
-        torch.cuda.set_device(seat.gpu)
+    torch.set_num_threads(own.threads)
+    if own.gpu is not None:
+        torch.cuda.set_device(own.gpu)
 
 
-def _join(rank: int, start: wire.Start, store: RemoteStore | str, outbox: Outbox) -> Ranks:
-    """Connect to the other ranks. The engine times each part, as NCCL can hang past any limit."""
+def _join(
+    rank: int, start: messages.Start, store: RemoteStore | str, sender: ReportSender
+) -> Ranks:
+    """Connect to the other ranks. The executor times this, since NCCL may hang for ever."""
     sizes = start.config.tensor_parallel_size, start.config.pipeline_parallel_size
-    ranks = join(store, start.seats[rank].host, rank, *sizes, nccl=start.nccl)
-    warm_up(ranks, "cpu")
-    outbox.put(wire.Joined(rank, "gloo"))
+    ranks = join(store, start.resources[rank].host, rank, *sizes, nccl=start.nccl)
+    warm_up_collectives(ranks, "cpu")
+    sender.put(messages.Joined(rank, "gloo"))
     if start.nccl:
-        warm_up(ranks, "cuda")
-        outbox.put(wire.Joined(rank, "NCCL"))
+        warm_up_collectives(ranks, "cuda")
+        sender.put(messages.Joined(rank, "NCCL"))
     return ranks
 
 
 def _on_this_machine(files: ModelFiles) -> ModelFiles:
+    """Find the model here. On another node than the engine's, that may mean a download."""
     if files.folder.is_dir():
         return files
     if files.snapshot:  # whose folder is named after its commit
@@ -136,26 +145,26 @@ def _on_this_machine(files: ModelFiles) -> ModelFiles:
     )
 
 
-def _serve_calls(rank: int, worker: Worker, calls: zmq.Socket, outbox: Outbox) -> None:
+def _serve_calls(rank: int, worker: Worker, calls: zmq.Socket, sender: ReportSender) -> None:
     reports_tokens = worker.ranks.tensor.is_first and worker.ranks.pipeline.is_last
     while True:
-        match wire.unpack_call(calls.recv()):
-            case wire.ExecuteModel(step):
+        match messages.unpack_call(calls.recv()):
+            case messages.ExecuteModel(step):
                 worker.execute_model(step)
-            case wire.SampleTokens(call_id, bitmask):
+            case messages.SampleTokens(call_id, bitmask):
                 future = worker.sample_tokens(bitmask)
                 if reports_tokens:
-                    outbox.put((call_id, future))
-            case wire.Rpc(call_id, method, args, reply_rank):
+                    sender.put((call_id, future))
+            case messages.Rpc(call_id, method, args, reply_rank):
                 value = getattr(worker, method)(*args)
                 if reply_rank in (None, rank):
-                    outbox.put(wire.RpcReply(call_id, rank, value))
+                    sender.put(messages.RpcReply(call_id, rank, value))
 
 
-def _failure(rank: int, error: Exception) -> wire.Failed:
+def _failure(rank: int, error: Exception) -> messages.Failed:
     name = type(error).__name__
     trace = None if type(error) is getattr(errors, name, None) else traceback.format_exc()
-    return wire.Failed(rank, name, str(error), trace)
+    return messages.Failed(rank, name, str(error), trace)
 
 
 if __name__ == "__main__":

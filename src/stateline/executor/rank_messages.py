@@ -1,4 +1,4 @@
-"""What the engine and its ranks tell each other."""
+"""The calls that `MultiprocExecutor` broadcasts to its ranks, and the reports that they return."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -19,7 +19,7 @@ from stateline.protocol.worker_messages import (
 Library = Literal["gloo", "NCCL"]
 
 
-class Seat(Struct):
+class RankResources(Struct):
     """What a rank has of its machine."""
 
     host: str  # the address that other ranks reach it at
@@ -28,9 +28,11 @@ class Seat(Struct):
 
 
 class Start(Struct, tag=True):
+    """The first call: all that a rank needs to join the others and start its worker."""
+
     config: EngineConfig
     files: ModelFiles
-    seats: list[Seat]  # by rank: a stage's ranks are neighbours
+    resources: list[RankResources]  # by rank: a stage's ranks are neighbours
     store: str  # where the ranks find each other
     nccl: bool
     registered_models: dict[str, str]
@@ -67,6 +69,8 @@ class Joined(Struct, tag=True):
 
 
 class Started(Struct, tag=True):
+    """A rank's worker is ready for steps."""
+
     rank: int
     facts: ModelFacts
     layout: Layout

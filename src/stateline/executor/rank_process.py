@@ -1,4 +1,4 @@
-"""One rank's process, as its parent holds it. The parent is the engine, or one of Ray's actors."""
+"""Starts and ends the process of one rank."""
 
 import os
 import subprocess
@@ -18,13 +18,15 @@ def network_settings() -> dict[str, str]:
 
 
 class RankProcess:
+    """A handle on a rank's process, held by its parent: the engine, or one of Ray's actors."""
+
     def start(self, arguments: list[str], environment: dict[str, str]) -> None:
         """Start the rank. This machine's own network settings override `environment`."""
         # As a module of its own, so that the user's script needs no `if __name__` guard.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "stateline.executor.rank", *arguments],
             stdin=subprocess.PIPE,  # the rank ends when this closes, however its parent went
-            stdout=2,  # what a library prints is no result
+            stdout=2,  # to stderr, since stdout is for results
             env=os.environ | environment | network_settings(),
             start_new_session=True,  # Ctrl-C is for the engine to act on
         )
@@ -35,7 +37,7 @@ class RankProcess:
         return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
 
     def kill(self) -> None:
-        """A rank has nothing to save, and may be stuck in a collective."""
+        """Send SIGKILL, since a rank has nothing to save and may be stuck in a collective."""
         self._process.kill()
 
     def end(self) -> None:

@@ -30,7 +30,7 @@ def present_secret(socket: zmq.Socket, secret: str) -> None:
     socket.curve_publickey = socket.curve_serverkey = zmq.curve_public(secret.encode())
 
 
-def judge_peer(secret: str, request: list[bytes]) -> list[bytes]:
+def authenticate(secret: str, request: list[bytes]) -> list[bytes]:
     """Answer a ZAP request. Only a peer that has proved that it holds the secret is admitted."""
     version, request_id, *_, public_key = request
     known = hmac.compare_digest(public_key, z85.decode(zmq.curve_public(secret.encode())))

@@ -5,7 +5,7 @@ import sys
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from threading import Event, Lock, Thread
 
-from stateline.executor.machines import Machines
+from stateline.executor.rank_launcher import Launcher
 from stateline.executor.rank_process import network_settings
 
 # Defaults. NCCL would listen on an outer interface, and for its diagnostics on a fixed port.
@@ -14,22 +14,22 @@ _EVERYWHERE = {"NCCL_RAS_ENABLE": "0"}
 
 
 class Supervisor:
-    """It has a thread of its own, so that an idle engine leaves no process behind either."""
+    """Watches the ranks from a thread of its own, so that it acts even while the engine is idle."""
 
-    def __init__(self, machines: Machines) -> None:
-        self._machines = machines
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
         self._ending = Lock()
         self._died = Event()
         self._death: str | None = None
 
     def start(self, arguments: list[str], environment: dict[str, str]) -> None:
-        machines, chosen = self._machines, network_settings()
-        on_loopback = machines.engine_host is None and "NCCL_SOCKET_IFNAME" not in chosen
+        launcher, chosen = self._launcher, network_settings()
+        on_loopback = launcher.engine_host is None and "NCCL_SOCKET_IFNAME" not in chosen
         environment = _EVERYWHERE | (_ON_ONE_MACHINE if on_loopback else {}) | chosen | environment
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))  # for plug-ins
         endings = [
-            machines.start(rank, [str(rank), *arguments], environment)
-            for rank in range(len(machines.seats))
+            launcher.start(rank, [str(rank), *arguments], environment)
+            for rank in range(len(launcher.resources))
         ]
         Thread(target=self._watch, args=[endings], daemon=True).start()
 
@@ -40,7 +40,7 @@ class Supervisor:
 
     def end(self) -> None:
         with self._ending:
-            self._machines.release()
+            self._launcher.release()
 
     def _watch(self, endings: list[Future[str]]) -> None:
         first = wait(endings, return_when=FIRST_COMPLETED).done.pop()

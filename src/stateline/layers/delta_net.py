@@ -215,7 +215,7 @@ def _interleaved_shard(config: DeltaNetConfig, heads: Shard, key_heads: Shard) -
     qkvz: list[range] = []
     ba: list[range] = []
     qkvz_rows = qk.whole + 2 * neighbours * size
-    for first_head in heads.runs[0][::own_neighbours]:
+    for first_head in heads.ranges[0][::own_neighbours]:
         key_head, first = divmod(first_head, neighbours)
         own = Shard(neighbours, (range(first, first + own_neighbours),)).repeated(2)
         qkvz += (qk + own * size).moved(key_head * qkvz_rows)

@@ -138,7 +138,7 @@ class Matrix(Weight):
     def _columns(self) -> range:
         if self.shard_dim < len(self.shape) - 1:
             return range(self.shape[-1])
-        (columns,) = self.shard.runs
+        (columns,) = self.shard.ranges
         return columns
 
     def _sharded(self, method: QuantMethod) -> QuantMethod:

@@ -13,8 +13,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from stateline.config.engine import EngineConfig
 from stateline.errors import EngineDeadError
-from stateline.executor.machines import LOOPBACK, sharing_gpu, too_few
-from stateline.executor.rank_messages import Seat
+from stateline.executor.rank_launcher import LOOPBACK, sharing_gpu, too_few
+from stateline.executor.rank_messages import RankResources
 from stateline.executor.ray.actor import RankActor
 from stateline.executor.ray.session import connected
 
@@ -23,7 +23,9 @@ _ACTOR_SECONDS = 120
 _KILL_SECONDS = 10
 
 
-class RayCluster:
+class RayLauncher:
+    """A `Launcher` that reserves a placement group, with one actor as each rank's parent."""
+
     def __init__(self, config: EngineConfig) -> None:
         self._actors: list[Any] = []
         self._started: list[Any] = []
@@ -36,7 +38,9 @@ class RayCluster:
         try:
             nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
             self._reserve(config, ranks, [node["Resources"] for node in nodes.values()])
-            self._seat(nodes, self._get([actor.locate.remote() for actor in self._actors]))
+            self._assign_resources(
+                nodes, self._get([actor.locate.remote() for actor in self._actors])
+            )
         except BaseException:
             self.release()
             raise
@@ -57,7 +61,7 @@ class RayCluster:
                 remove_placement_group(group)  # which ends its actors
 
     def _reserve(self, config: EngineConfig, ranks: int, nodes: list[dict[str, float]]) -> None:
-        """A bundle lies on one node. Each is a whole stage if that can be placed."""
+        """Make the placement group and the actors, with each stage on one node if that fits."""
         has_gpus = any(node.get("GPU") for node in nodes)
         kind = "GPU" if config.device == "cuda" or (config.device == "auto" and has_gpus) else "CPU"
         share = (100 // ranks) / 100 if kind == "GPU" and sharing_gpu() else 1
@@ -83,11 +87,13 @@ class RayCluster:
             options = {"scheduling_strategy": place, "max_concurrency": 2, **amounts}
             self._actors.append(ray.remote(RankActor).options(**options).remote())
 
-    def _seat(self, nodes: dict[str, Any], places: list[tuple[str, str | None]]) -> None:
+    def _assign_resources(
+        self, nodes: dict[str, Any], places: list[tuple[str, str | None]]
+    ) -> None:
         here = ray.get_runtime_context().get_node_id()
         all_here = all(node == here for node, _ in places)
         self.engine_host = None if all_here else nodes[here]["NodeManagerAddress"]
-        self.seats: list[Seat] = []
+        self.resources: list[RankResources] = []
         self._environments: list[dict[str, str]] = []
         for node, gpu in places:
             neighbours = [their_gpu for their_node, their_gpu in places if their_node == node]
@@ -96,7 +102,7 @@ class RayCluster:
             cores = torch.get_num_threads() if all_here else nodes[node]["Resources"].get("CPU", 1)
             host = LOOPBACK if all_here else nodes[node]["NodeManagerAddress"]
             threads = max(1, int(cores) // len(neighbours))
-            self.seats.append(Seat(host, visible.index(gpu) if gpu else None, threads))
+            self.resources.append(RankResources(host, visible.index(gpu) if gpu else None, threads))
             self._environments.append({"CUDA_VISIBLE_DEVICES": ",".join(visible)})
 
     def _get(self, references: list[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The engine's end of its connections to the ranks."""
+"""The executor's end of its ZeroMQ connections to the ranks."""
 
 import shutil
 import tempfile
@@ -8,11 +8,11 @@ from threading import Event, Thread
 
 import zmq
 
-from stateline.executor import rank_messages as wire
+from stateline.executor import rank_messages as messages
 from stateline.executor.secret import (
     SECRET_VARIABLE,
     ZAP_ADDRESS,
-    judge_peer,
+    authenticate,
     new_secret,
     require_secret,
 )
@@ -23,7 +23,7 @@ _CLOSE_CHECK_MS = 100
 _Responder = Callable[[list[bytes]], list[bytes]]
 
 
-class Switchboard:
+class RankSockets:
     """Sends calls to every rank, receives their reports, and gives them a store to meet in.
 
     On one machine it opens no port, only files in a folder that no other user can enter. With a
@@ -32,7 +32,7 @@ class Switchboard:
 
     def __init__(self, host: str | None) -> None:
         self._closed = Event()
-        # ZeroMQ has one judge of peers for each context, so a secret needs a context of its own.
+        # ZeroMQ has one authenticator for each context, so a secret needs a context of its own.
         context: zmq.Context = zmq.Context.instance() if host is None else zmq.Context()
         # One send reaches every rank, so Ctrl-C can't leave some of them a call behind.
         self._calls, self._reports = context.socket(zmq.XPUB), context.socket(zmq.PULL)
@@ -52,13 +52,13 @@ class Switchboard:
         """Whether one more rank has connected. It hears only the calls that are sent later."""
         return bool(self._calls.poll(int(seconds * 1000))) and self._calls.recv() == b"\x01"
 
-    def send(self, call: wire.Call) -> None:
+    def send(self, call: messages.Call) -> None:
         self._calls.send(pack(call))
 
-    def receive(self, seconds: float) -> wire.Report | None:
+    def receive(self, seconds: float) -> messages.Report | None:
         if not self._reports.poll(int(seconds * 1000)):
             return None
-        return wire.unpack_report(self._reports.recv())
+        return messages.unpack_report(self._reports.recv())
 
     def close(self) -> None:
         self._closed.set()
@@ -77,13 +77,16 @@ class Switchboard:
     def _bind_ports(self, context: zmq.Context, host: str) -> str:
         """Return the store's URL."""
         secret = self.rank_environment[SECRET_VARIABLE] = new_secret()
-        judge, store = context.socket(zmq.REP), context.socket(zmq.REP)
-        judge.bind(ZAP_ADDRESS)
+        authenticator, store = context.socket(zmq.REP), context.socket(zmq.REP)
+        authenticator.bind(ZAP_ADDRESS)
         for end in self._calls, self._reports, store:
             require_secret(end, secret)
             end.bind(f"tcp://{host}:*")
         url = store.getsockopt_string(zmq.LAST_ENDPOINT)
-        responders = {judge: partial(judge_peer, secret), store: partial(answer_store, {})}
+        responders = {
+            authenticator: partial(authenticate, secret),
+            store: partial(answer_store, {}),
+        }
         # In a thread, since NCCL may turn to the store while the engine isn't listening.
         Thread(target=_respond, args=[responders, self._closed], daemon=True).start()
         return url

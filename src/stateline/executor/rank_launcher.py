@@ -1,4 +1,4 @@
-"""Where the ranks run: the interface, and this machine."""
+"""Launchers reserve the ranks' devices and start their processes: the interface, and `mp`'s."""
 
 import os
 from concurrent.futures import Future
@@ -9,15 +9,17 @@ import torch
 
 from stateline.config.engine import EngineConfig
 from stateline.errors import InvalidArgumentError
-from stateline.executor.rank_messages import Seat
+from stateline.executor.rank_messages import RankResources
 from stateline.executor.rank_process import RankProcess
 from stateline.worker.startup.device import choose_device
 
 LOOPBACK = "127.0.0.1"
 
 
-class Machines(Protocol):
-    seats: list[Seat]
+class Launcher(Protocol):
+    """Holds a place for each rank, on this machine or in a Ray cluster."""
+
+    resources: list[RankResources]  # by rank
     engine_host: str | None  # where the ranks reach the engine; None if all are on its machine
 
     def start(self, rank: int, arguments: list[str], environment: dict[str, str]) -> Future[str]:
@@ -40,13 +42,17 @@ def too_few(config: EngineConfig, what: str, found: str, remedy: str) -> Invalid
     )
 
 
-class ThisMachine:
+class LocalLauncher:
+    """Starts the ranks as child processes, which divide this machine's GPUs and threads."""
+
     engine_host: str | None = None
 
     def __init__(self, config: EngineConfig) -> None:
         ranks = config.tensor_parallel_size * config.pipeline_parallel_size
         threads = max(1, torch.get_num_threads() // ranks)
-        self.seats = [Seat(LOOPBACK, gpu, threads) for gpu in _choose_gpus(config, ranks)]
+        self.resources = [
+            RankResources(LOOPBACK, gpu, threads) for gpu in _choose_gpus(config, ranks)
+        ]
         self._processes: list[RankProcess] = []
 
     def start(self, rank: int, arguments: list[str], environment: dict[str, str]) -> Future[str]:
@@ -64,7 +70,7 @@ class ThisMachine:
 
 
 def _choose_gpus(config: EngineConfig, ranks: int) -> list[int | None]:
-    """It only counts them: a CUDA context here would take memory from the first rank."""
+    """Return each rank's GPU. It opens none: a CUDA context here would take rank 0's memory."""
     gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
     if not gpus:
         choose_device(config)  # refuses device="cuda"

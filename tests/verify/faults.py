@@ -117,10 +117,10 @@ def scaled_when(is_so, factor=1.5):
 
 def lose_cached_states(monkeypatch, only_with_drafts=False):
     """A sequence resumes from a prefix without the copy of its state."""
-    restore = CacheManager.restore
+    restore = CacheManager.restore_snapshot
 
     def restore_nothing(memory, *arguments):
         copies = restore(memory, *arguments)
         return copies if only_with_drafts and not memory.layout.drafts else []
 
-    monkeypatch.setattr(CacheManager, "restore", restore_nothing)
+    monkeypatch.setattr(CacheManager, "restore_snapshot", restore_nothing)

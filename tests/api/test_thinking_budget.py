@@ -46,6 +46,12 @@ def test_nothing_is_forced_unless_a_block_outlasts_its_budget(llm, prompt, budge
     assert answer(llm, prompt, thinking_token_budget=budget) == "a" * 24
 
 
+def test_a_call_that_opens_under_a_grammar_ends_the_thought(llm):
+    form = Form(grammar='start: "<tool_call>\\n" /[a-z<>\\/]*/', tags=["<tool_call>"])
+    text = answer(llm, "Hi <think>", thinking_token_budget=14, structured_outputs=form)
+    assert text == "<tool_call>\n" + "a" * 12
+
+
 def test_a_grammar_holds_the_answer_after_it(llm):
     form = Form(choice=["yes"], think_block="open")
     text = answer(llm, "Hi <think>", thinking_token_budget=4, structured_outputs=form)

@@ -1,6 +1,8 @@
 """Grammars through the engine. The models are random, so only the masks can shape the output."""
 
+import itertools
 import json
+import random
 import re
 import socket
 import sys
@@ -231,10 +233,11 @@ def test_compiling_has_a_time_limit(bench, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 def test_compiling_has_a_memory_limit_that_large_schemas_fit(bench):
-    properties = {f"p{i}": {"type": "string"} for i in range(3000)}
-    large = {"type": "object", "properties": properties, "required": list(properties)}
+    names = (f"{random.Random(index).getrandbits(32):x}" for index in itertools.count())
+    objects = [{next(names): {"type": "string"} for _ in range(40)} for _ in range(100)]
+    large = {"properties": {next(names): {"properties": each} for each in objects}}
     assert not bench.run(Form(json=large), max_tokens=1)[0].error
-    assert "more than 64 MiB" in bench.run(Form(regex="a?" * 20_000))[0].error
+    assert "more than 192 MiB" in bench.run(Form(regex="a?" * 20_000))[0].error
 
 
 CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(12_000)) + 'r12000: "a"'

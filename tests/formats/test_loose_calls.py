@@ -129,6 +129,8 @@ def test_a_tag_in_a_value(value):
         ["</function>", "</tool_call>"],
         ["<tool_call>", "</tool_call>"],
         ["</parameter>\n", "</function>\n"],
+        ["</parameter>", "\n"],
+        ["</parameter>", "</function>", "\n"],
     ],
 )
 def test_xml_calls_with_tags_dropped(dropped):
@@ -182,3 +184,9 @@ def test_a_draft_of_a_call_is_reasoning(name, calls):
 def test_a_thought_that_mentions_the_tag_is_still_streamed():
     parser = ReplyParser("hermes", "qwen3", TOOLS, "<think>")
     assert [delta.text for delta in parser.feed("Use <tool_call> tags")] == ["Use <tool_call> tags"]
+
+
+def test_a_whole_call_in_a_thought_outlives_one_that_is_cut_off():
+    text = "hm\n" + xml("f", n=1) + "\n<tool_call>\n<function=f>\n<parameter=s>\nab"
+    calls = [["f", '{"n": 1}'], ["f", '{"s": "ab']]
+    assert read("qwen3_coder", text, "<think>", finish_reason="length") == ("hm", "", calls)

@@ -1,6 +1,7 @@
 """Weight files that an earlier save has left beside the new ones."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -49,6 +50,17 @@ def test_two_equal_sets_load(tmp_path, new, filename, save):
     save(new, tmp_path / filename)
     write_shards(tmp_path, new, filename, save)
     assert_same(load(tmp_path), new)
+
+
+def test_a_newer_pickle_is_compared_with_the_safetensors(tmp_path, new, old):
+    rounded = {name: tensor.bfloat16() for name, tensor in old.items()}
+    save_file(rounded, tmp_path / "model.safetensors")
+    os.utime(tmp_path / "model.safetensors", (0, 0))
+    torch.save(old, tmp_path / "pytorch_model.bin")
+    load(tmp_path)
+    torch.save(new, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ModelLoadError, match=f"differ in {KEY}: model.safetensors, and pytorch"):
+        load(tmp_path)
 
 
 def test_sets_that_differ_only_in_a_trained_head_are_refused(tmp_path, new):

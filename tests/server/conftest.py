@@ -23,7 +23,8 @@ def server(folder, tmp_path_factory):
     template = scratch / "template.jinja"
     thinking = "<think>{% if not thinks %}</think>{% endif %}"
     history = "{% for m in messages %}{% for c in m.tool_calls %}{{ c.function.arguments.city }}"
-    effort = "{% if reasoning_effort %}{{ reasoning_effort }} {{ enable_thinking }}{% endif %}"
+    effort = "{% if reasoning_effort %}{{ reasoning_effort }} {{ enable_thinking }}"
+    effort += "{{ ' low' * low_effort }}{% endif %}"
     template.write_text(history + "{% endfor %}{% endfor %}" + effort + CHAT_TEMPLATE + thinking)
     flags = (
         "--served-model-name tiny alias org/alias --max_num_seqs 4 --max-queued-sequences 12 "

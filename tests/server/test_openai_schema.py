@@ -238,7 +238,7 @@ def test_a_reply_of_many_blocks_is_whole_and_equals_its_stream(server):
         ({}, ""),
         ({"reasoning_effort": "high"}, "high True"),
         ({"reasoning_effort": "none"}, "none False"),
-        ({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": 0}}, "low 0"),
+        ({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": 0}}, "low 0 low"),
     ],
 )
 def test_reasoning_effort_reaches_the_template(server, fields, seen):

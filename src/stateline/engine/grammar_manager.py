@@ -146,6 +146,6 @@ class GrammarManager:
     def _make_ready(self, sequence: Sequence, grammar: "LLMatcher | None") -> None:
         request = sequence.request
         self.constraints[sequence.id] = self.backend.constraint(
-            grammar, sequence.stop_token_ids, request.prompt, request.params.thinking_token_budget
+            grammar, sequence.stop_token_ids, request.prompt, request.params
         )
         self._ready[sequence.id] = sequence

@@ -39,7 +39,8 @@ class Detokenizer:
         self._params = params
         self._stop_tokens = stop_tokens
         self._stops = StopStrings(params.stop, params.include_stop_str_in_output)
-        self._thinking = prompt.think_block and ThinkTracker(is_open=prompt.think_block == "open")
+        block = prompt.think_block
+        self._thinking = block and ThinkTracker(params, is_open=block == "open")
         # Drop the space with which SentencePiece begins a message, unless a grammar forced it.
         if prompt.opens_message and params.structured_outputs is None:
             self._stream = DecodeStream([], params.skip_special_tokens)

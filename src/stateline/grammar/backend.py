@@ -7,6 +7,7 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from stateline.grammar.compiler import GrammarCompiler
 from stateline.grammar.constraint import Constraint, ThinkingBudget
 from stateline.protocol.vocabulary import Vocabulary
+from stateline.sampling_params import SamplingParams
 
 
 class GrammarBackend:
@@ -22,18 +23,16 @@ class GrammarBackend:
         grammar: LLMatcher | None,
         stop_token_ids: frozenset[int],
         prompt: list[int],
-        thinking_tokens: int | None,
+        params: SamplingParams,
     ) -> Constraint:
         """Return a new sequence's constraint: its grammar, its budget for thinking, or both."""
         budget = None
-        if thinking_tokens is not None:
-            budget = ThinkingBudget(self.compiler.tokenizer, prompt, thinking_tokens)
+        if params.thinking_token_budget is not None:
+            budget = ThinkingBudget(self.compiler.tokenizer, prompt, params)
         return Constraint(grammar, stop_token_ids, budget)
 
     def _next_token_masks(self, constraints: list[Constraint]) -> np.ndarray:
-        """Return a row of bytes for each constraint: bit t % 8 of byte t
-
-        8 allows token t.
+        """Return a row of bytes for each constraint: bit t % 8 of byte t // 8 allows token t.
 
         A grammar that has failed allows only an EOS.
         """

@@ -1,8 +1,8 @@
 """Compiles grammars in threads. llguidance releases the GIL meanwhile, so the steps go on.
 
 A grammar's cost isn't known until it has been compiled. So each starts in a queue that allows it a
-moment of CPU time, and moves to a slower queue if it needs more. Within a queue, short grammars
-overtake long ones.
+little CPU time and memory, and moves to a slower queue if it needs more. Within a queue, short
+grammars overtake long ones.
 """
 
 import math
@@ -16,6 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import PriorityQueue
+from typing import NamedTuple
 
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -23,12 +24,19 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.lark import grammar_definition
-from stateline.grammar.trial import MEMORY_BYTES
 from stateline.protocol.vocabulary import Vocabulary
 
 MAX_SECONDS = 10
-# For each queue: the seconds of CPU time that a grammar may take there, and how many run at once.
-QUEUES = ((0.3, 2), (1.5, 1), (math.inf, 1))
+
+
+class _QueueLimits(NamedTuple):
+    threads: int
+    cpu_seconds: float
+    memory_mib: int
+
+
+# All queues together must stay within a few hundred MB.
+QUEUES = (_QueueLimits(2, 0.3, 40), _QueueLimits(1, 1.5, 64), _QueueLimits(1, math.inf, 192))
 
 _TRIAL = Path(__file__).with_name("trial.py")
 _POLL_SECONDS = 0.005
@@ -68,7 +76,7 @@ class GrammarCompiler:
                 f"Structured output can't work with this tokenizer: {error}"
             ) from error
         self._queues = [PriorityQueue[_QueuedGrammar]() for _ in QUEUES]
-        self._threads = [ThreadPoolExecutor(threads, "grammar") for _, threads in QUEUES]
+        self._threads = [ThreadPoolExecutor(limits.threads, "grammar") for limits in QUEUES]
 
     def start(self, params: StructuredOutputsParams) -> Compilation:
         """Queue a grammar, and return the future of its matcher."""
@@ -87,7 +95,7 @@ class GrammarCompiler:
         with suppress(InvalidStateError):  # it was cancelled meanwhile
             try:
                 text = grammar_definition(task.params, self._special_id)
-                if _try_in_subprocess(text, compilation, cpu_seconds=QUEUES[queue][0]):
+                if _try_in_subprocess(text, compilation, QUEUES[queue]):
                     compilation.set_result(self._compile(text))
                 elif not compilation.cancelled():
                     self._enqueue(task, queue + 1)
@@ -111,16 +119,16 @@ def error_of(matcher: LLMatcher) -> str:
     return matcher.get_error().removesuffix("<non-verbose/>").strip()[:_MAX_ERROR_LENGTH]
 
 
-def _try_in_subprocess(text: str, compilation: Compilation, cpu_seconds: float) -> bool:
-    """Run trial.py on a grammar. Return False if that is cancelled or exceeds `cpu_seconds`."""
-    command = [sys.executable, "-P", str(_TRIAL), str(MAX_SECONDS)]
+def _try_in_subprocess(text: str, compilation: Compilation, limits: _QueueLimits) -> bool:
+    """Run trial.py on a grammar. Return False if that is cancelled or needs a slower queue."""
+    command = [sys.executable, "-P", str(_TRIAL), str(MAX_SECONDS), str(limits.memory_mib)]
     with tempfile.TemporaryFile() as source:
         source.write(text.encode())
         source.seek(0)
         trial = subprocess.Popen(command, stdin=source, stderr=subprocess.DEVNULL)
     process = psutil.Process(trial.pid)
     while trial.poll() is None:
-        if compilation.cancelled() or sum(process.cpu_times()[:2]) > cpu_seconds:
+        if compilation.cancelled() or sum(process.cpu_times()[:2]) > limits.cpu_seconds:
             trial.kill()
             trial.wait()
             return False
@@ -129,9 +137,11 @@ def _try_in_subprocess(text: str, compilation: Compilation, cpu_seconds: float) 
         time.sleep(_POLL_SECONDS)
     if trial.returncode == -signal.SIGALRM:
         raise InvalidArgumentError(f"it takes more than {MAX_SECONDS} seconds. Simplify it.")
+    if trial.returncode and limits is not QUEUES[-1]:
+        return False
     if trial.returncode < 0:
         raise InvalidArgumentError(
-            f"it needs more than {MEMORY_BYTES >> 20} MiB of memory, or its rules refer to each "
+            f"it needs more than {limits.memory_mib} MiB of memory, or its rules refer to each "
             "other in too long a chain. Simplify it."
         )
     if trial.returncode:

@@ -8,6 +8,7 @@ from llguidance import LLMatcher, LLTokenizer
 from stateline.config.structured_outputs import THINK_END, THINK_START
 from stateline.grammar.compiler import error_of
 from stateline.grammar.think_block import ThinkTracker
+from stateline.sampling_params import SamplingParams
 
 _PROMPT_END = 16  # tokens, enough to spell an opening tag and the space after it
 
@@ -15,13 +16,13 @@ _PROMPT_END = 16  # tokens, enough to spell an opening tag and the space after i
 class ThinkingBudget:
     """Counts the tokens in a sequence's think block, and forces `</think>` once they run out."""
 
-    def __init__(self, tokenizer: LLTokenizer, prompt: list[int], tokens: int) -> None:
+    def __init__(self, tokenizer: LLTokenizer, prompt: list[int], params: SamplingParams) -> None:
         self._tokenizer = tokenizer
-        self._left = tokens
+        self._left = params.thinking_token_budget or 0
         self._closing = tuple(tokenizer.tokenize_str(THINK_END, parse_special=True))
         self._closed = 0  # how many tokens of that tag the output ends with
         is_open = self._text(prompt[-_PROMPT_END:]).rstrip().endswith(THINK_START)
-        self._tracker = ThinkTracker(is_open=is_open)
+        self._tracker = ThinkTracker(params, is_open=is_open)
 
     @property
     def is_over(self) -> bool:

@@ -12,7 +12,6 @@ import threading
 
 from llguidance import LLMatcher, LLTokenizer
 
-MEMORY_BYTES = 64 * 2**20  # enough for an ordinary schema of the largest size allowed
 _STACK_BYTES = 2**20  # less than any thread of the engine has
 
 
@@ -25,9 +24,10 @@ def compile_grammar(definition: str) -> None:
 
 
 if __name__ == "__main__":
-    signal.alarm(int(sys.argv[1]))
+    seconds, memory_mib = map(int, sys.argv[1:])
+    signal.alarm(seconds)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+        resource.setrlimit(resource.RLIMIT_DATA, (memory_mib << 20, memory_mib << 20))
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=compile_grammar, args=[sys.stdin.read()]).start()

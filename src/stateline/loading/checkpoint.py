@@ -25,21 +25,19 @@ def read_checkpoint(model: Model, files: ModelFiles, load_format: str) -> list[S
     return tensors
 
 
-def _choose(
-    model: Model, sharded: Checkpoint, single: Checkpoint, source: str
-) -> list[StoredTensor]:
-    """Take the shards or the single file, whichever is complete. If both are, they must agree."""
-    in_shards, in_file = _list_if_complete(model, sharded), _list_if_complete(model, single)
-    if in_shards and in_file:
-        if name := _first_difference(model, in_shards, in_file):
+def _choose(model: Model, first: Checkpoint, second: Checkpoint, source: str) -> list[StoredTensor]:
+    """Take whichever set of weights is complete. If both are, they must agree."""
+    in_first, in_second = _list_if_complete(model, first), _list_if_complete(model, second)
+    if in_first and in_second:
+        if name := _first_difference(model, in_first, in_second):
             raise ModelLoadError(
-                f"{source} holds two sets of weights, which differ in {name}: {sharded.name} "
-                f"with its shards, and {single.name}. Delete the older one."
+                f"{source} holds two sets of weights, which differ in {name}: {first.name}, "
+                f"and {second.name}. Delete the older one."
             )
-    elif in_shards or in_file:
-        used, unused = (sharded, single) if in_shards else (single, sharded)
+    elif in_first or in_second:
+        used, unused = (first, second) if in_first else (second, first)
         logger.warning(f"Loading {used.name}, since {unused.name} doesn't give the whole model.")
-    return in_shards or in_file or _list_indexed(sharded)  # whose fault is then named
+    return in_first or in_second or _list_indexed(first)  # whose fault is then named
 
 
 def _list_if_complete(model: Model, checkpoint: Checkpoint) -> list[StoredTensor] | None:

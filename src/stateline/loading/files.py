@@ -115,7 +115,7 @@ class ModelFiles:
         single = first.name.removesuffix(_INDEX)
         file, index = self._find(single), self._find(single + _INDEX)
         if not (file and index):
-            return [first]
+            return [first, *self._newer_pickles(first, load_format)]
         try:
             sharded = self._checkpoint(index, download=True)
         except ModelLoadError as error:
@@ -137,6 +137,17 @@ class ModelFiles:
             base = read_json(adapter).get("base_model_name_or_path") or "another model"
             raise ModelLoadError(f"{self.name} is an adapter for {base}. {MERGE_ADAPTER}")
         refuse_gguf(self.name, names)
+
+    def _newer_pickles(self, first: Checkpoint, load_format: str) -> list[Checkpoint]:
+        """Return the PyTorch files that were saved after a folder's safetensors, if any were."""
+        if self.snapshot or load_format != "auto" or first.name in _PICKLES:
+            return []
+        saved = max(path.stat().st_mtime for path in first.paths)
+        for entry in filter(None, map(self._find, _PICKLES)):
+            with suppress(ModelLoadError, OSError):
+                if entry.stat().st_mtime > saved:
+                    return [self._checkpoint(entry, download=False)]
+        return []
 
     def _first_checkpoint(self, load_format: str) -> Checkpoint:
         """Find a checkpoint. One that is all on disk comes first, since it needs no network."""

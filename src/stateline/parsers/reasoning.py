@@ -88,23 +88,29 @@ def _read_thought_with_calls(
     is_closed = yield from _close(scanner)
     thought.ended, thought.finish_reason = True, None if is_closed else scanner.finish_reason
     feed("")
-    if held and _are_whole(held):
+    is_cut_off = not is_closed and scanner.finish_reason == "length"
+    whole = _whole_calls(held)
+    if whole and (all(whole) or (whole[0] and is_cut_off)):
         yield from scanner.skip_space()
         is_last = not (yield from scanner.peek())
         ends_with_call = isinstance(held[-1], ToolCallDelta)
-        if is_last and (ends_with_call or not (is_closed or scanner.finish_reason == "length")):
+        if is_last and (ends_with_call or not (is_closed or is_cut_off)):
             for delta in held:
                 writer.replay(delta)
             return
     writer.reasoning("".join(pieces)[passed:])
 
 
-def _are_whole(deltas: list[Delta]) -> bool:
-    """Return whether every call's arguments are complete JSON."""
+def _whole_calls(deltas: list[Delta]) -> list[bool]:
+    """Return, for each call, whether its arguments are complete JSON."""
     calls = (delta for delta in deltas if isinstance(delta, ToolCallDelta))
+    by_call = groupby(calls, key=lambda delta: delta.index)
+    return [_is_json("".join(delta.arguments for delta in call)) for _, call in by_call]
+
+
+def _is_json(text: str) -> bool:
     try:
-        for _, call in groupby(calls, key=lambda delta: delta.index):
-            json.loads("".join(delta.arguments for delta in call))
+        json.loads(text)
     except (ValueError, RecursionError):
         return False
     return True

@@ -15,6 +15,7 @@ from stateline.parsers.xml_values import Parameters, is_free_text, typed_value
 NAME = re.compile(r"[^<>\n]*")
 # The line break before a tag is no part of the value.
 _VALUE_ENDS = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>", "\n</tool_call>")
+_ONE_LINE_VALUE_ENDS = (*_VALUE_ENDS, "<parameter=", "</function>", "</tool_call>")
 _AFTER_FUNCTION = ("</tool_call>", "<tool_call>", "<function=")
 
 
@@ -87,7 +88,8 @@ def _read_text(
         return (yield from scanner.sees("</parameter>")) or (
             yield from scanner.until(("\n</parameter>",), sink)
         )
-    while (yield from scanner.until(_VALUE_ENDS, sink)):
+    ends = _VALUE_ENDS if is_multiline or constrained else _ONE_LINE_VALUE_ENDS
+    while (yield from scanner.until(ends, sink)):
         if (yield from scanner.look_ahead(_ends_value(scanner, parameters, is_multiline))):
             return True
         yield from scanner.take(sink)

@@ -38,13 +38,20 @@ class StoredTensor:
         return {"weight": self.read(), **{name: read() for name, read in self.extras.items()}}
 
     def equals(self, other: "StoredTensor", index: tuple[int | slice, ...] = ()) -> bool:
-        """Compare the values at `index`. Floats of different widths may be equal."""
+        """Compare the values at `index`. A float equals its rounding to another dtype."""
         if self.shape != other.shape:
             return False
         ours, theirs = self.read()[index], other.read()[index]
         if ours.dtype == theirs.dtype:
             return torch.equal(bits(ours), bits(theirs))
-        return self.is_plain_float and other.is_plain_float and torch.equal(ours, theirs)
+        return (
+            self.is_plain_float
+            and other.is_plain_float
+            and (
+                torch.equal(ours.to(theirs.dtype), theirs)
+                or torch.equal(ours, theirs.to(ours.dtype))
+            )
+        )
 
 
 def bits(tensor: Tensor) -> Tensor:

@@ -179,8 +179,10 @@ def render_chat(
     variables = chat.chat_template_kwargs
     if reserved := _RESERVED.intersection(variables):
         raise InvalidArgumentError(f"chat_template_kwargs can't set {min(reserved)!r}.")
-    if effort := chat.reasoning_effort:  # most templates know only whether to think
-        variables = {"enable_thinking": effort != "none", **variables, "reasoning_effort": effort}
+    if effort := chat.reasoning_effort:
+        # Most templates know only whether to think. Nemotron's also know a low effort.
+        switches = {"enable_thinking": effort != "none", "low_effort": effort in ("minimal", "low")}
+        variables = {**switches, **variables, "reasoning_effort": effort}
     tokenizer = require_tokenizer(tokenizer, "A chat")
     if template is None and not tokenizer.has_chat_template:
         raise InvalidArgumentError(

@@ -220,4 +220,5 @@ def test_a_draft_model_is_whole_on_each_rank_of_the_first_stage(checkpoint):
     assert [bool(worker.setup.draft) for worker in workers] == [True, True, False, False]
     assert [bool(worker.layout.tiles) for worker in workers] == [True, True, False, False]
     assert len({worker.layout.state_pages for worker in workers}) == 1
-    assert all(w.shape == w.whole_shape for w in weights_of(workers[1].draft.model.decoder))
+    draft = workers[1].setup.draft.model
+    assert all(w.shape == w.whole_shape for w in weights_of(draft.decoder))

@@ -129,10 +129,10 @@ def test_ctrl_c_interrupts_only_the_answer(stateline, model, llm, monkeypatch):
     step, calls = EngineCore.step, itertools.count()
 
     def interrupted(engine):
-        updates = step(engine)
+        outputs = step(engine)
         if next(calls) == 0:
             raise KeyboardInterrupt
-        return updates
+        return outputs
 
     monkeypatch.setattr(EngineCore, "step", interrupted)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\nMore\n"))

@@ -62,12 +62,12 @@ class Bench:
         return outputs
 
     def step(self):
-        for update in self.engine.step():
-            output = self.outputs[update.sequence_id]
+        for new in self.engine.step():
+            output = self.outputs[new.sequence_id]
             assert not (output.finish_reason or output.error)
-            output.token_ids += update.token_ids
-            output.logprobs += update.logprobs
-            output.finish_reason, output.error = update.finish_reason, update.error
+            output.token_ids += new.token_ids
+            output.logprobs += new.logprobs
+            output.finish_reason, output.error = new.finish_reason, new.error
 
     def run(self, form, **options):
         outputs = self.add(form, **options)
@@ -133,9 +133,9 @@ def test_greedy_takes_the_best_allowed_token_and_reports_the_models_scores(bench
     (output,) = bench.run(Form(regex="[a-z]{12}"), temperature=0, logprobs=1)
     rows = oracle_logprobs(model, PROMPT + output.token_ids[:-1])[len(PROMPT) - 1 :]
     assert output.token_ids[:-1] == (rows[:-1, 97:123].argmax(1) + 97).tolist()
-    for scores, row in zip(output.logprobs, rows, strict=True):
-        assert scores.logprob == pytest.approx(row[scores.token_id].item(), abs=1e-3)
-        assert scores.top_token_ids == [row.argmax()]
+    for logprobs, row in zip(output.logprobs, rows, strict=True):
+        assert logprobs.logprob == pytest.approx(row[logprobs.token_id].item(), abs=1e-3)
+        assert logprobs.top_token_ids == [row.argmax()]
 
 
 def test_the_grammar_outranks_biases_min_tokens_and_ignore_eos(bench):

@@ -1,4 +1,4 @@
-"""Text from scripted updates, so that each case gets exactly the tokens that it needs."""
+"""Text from scripted engine outputs, so that each case gets exactly the tokens that it needs."""
 
 import pytest
 from hypothesis import given
@@ -14,15 +14,15 @@ from tests.frontend.tiny_tokenizers import END_OF_TURN, EOS
 
 
 def play(tokenizer, token_ids, *, ending="length", step=1, prompt=None, **params):
-    """Return the completion, and what a stream would have shown after each update."""
+    """Return the completion, and what a stream would have shown after each output."""
     prompt = prompt or Prompt(None, [1])
     request = RequestState("0", prompt, SamplingParams(max_tokens=None, **params), tokenizer)
     shown = []
     for start in range(0, len(token_ids), step):
         tokens = list(token_ids[start : start + step])
-        scores = [TokenLogprobs(token, -1.0, 1, [], []) for token in tokens]
+        logprobs = [TokenLogprobs(token, -1.0, 1, [], []) for token in tokens]
         reason = ending if start + step >= len(token_ids) else None
-        stopped = request.add_output(0, EngineOutput(0, tokens, scores, [], 0.0, reason), 0.0)
+        stopped = request.add_output(0, EngineOutput(0, tokens, logprobs, [], 0.0, reason), 0.0)
         shown.append(request.settled_text())
         if stopped:
             break

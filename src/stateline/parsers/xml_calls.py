@@ -70,7 +70,7 @@ def _read_value(
         pieces: list[str] = []
         is_whole = yield from _read_text(scanner, pieces.append, parameters, constrained)
         value = typed_value("".join(pieces), alternatives)
-        parameters.narrow(key, value)
+        parameters.filter_variants(key, value)
         writer.arguments(_as_json(value))
     yield from scanner.accept_after_space("</parameter>")
     scanner.claim()

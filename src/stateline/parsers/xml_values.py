@@ -95,7 +95,7 @@ class Parameters:
         """Return the plain schemas, of which the argument should fit one."""
         return [each for variant in self._variants for each in self._in_variant(variant, key)]
 
-    def narrow(self, key: str, value: object) -> None:
+    def filter_variants(self, key: str, value: object) -> None:
         """Drop the variants of a union that this argument rules out, as a discriminator does."""
         if len(self._variants) < 2:
             return

@@ -18,7 +18,8 @@ from stateline.entrypoints.server.server_args import ServerArgs
 from stateline.errors import InvalidArgumentError
 from stateline.frontend.chat.renderer import render_conversations
 from stateline.frontend.generation_config import over_defaults
-from stateline.frontend.prompts import Prompt, Truncation, tokenize_prompts
+from stateline.frontend.lengths import Truncation
+from stateline.frontend.prompts import Prompt, tokenize_prompts
 from stateline.frontend.request_state import RequestState
 from stateline.frontend.tokenization.tokenizer import EncodeOptions, Tokenizer, require_tokenizer
 from stateline.frontend.validation import check_context_length

@@ -1,6 +1,7 @@
 """The linear layer, and its column-parallel and row-parallel forms."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -64,5 +65,6 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         bias = self.bias.data if self.bias and self.adds_bias else None
-        y = self.weight.linear(x, bias, context)
+        matrix: Any = self._modules["weight"]  # `self.weight` is as slow as the rest of this call
+        y = matrix.linear(x, bias, context)
         return self.combine(y) if self.combine else y

@@ -14,3 +14,11 @@ def test_a_cpus_budget_follows_its_threads(monkeypatch, threads, tokens):
 
     monkeypatch.setattr("torch.get_num_threads", lambda: threads)
     assert _streaming_token_budget(EngineConfig("model", device="cpu")) == tokens
+
+
+def test_a_server_with_no_gpu_of_its_own_may_drive_rays():
+    from stateline.engine.client.core_process import _streaming_token_budget
+
+    assert (
+        _streaming_token_budget(EngineConfig("model", distributed_executor_backend="ray")) == 1536
+    )

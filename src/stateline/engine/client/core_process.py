@@ -75,7 +75,8 @@ def _start(start: messages.StartEngine) -> EngineCore:
 
 
 def _streaming_token_budget(config: EngineConfig) -> int:
-    if config.device != "cpu" and torch.cuda.is_available():
+    on_ray = config.distributed_executor_backend == "ray"  # its GPUs may all be on other nodes
+    if config.device != "cpu" and (on_ray or torch.cuda.is_available()):
         return GPU_TOKEN_BUDGET
     tokens = CPU_TOKENS_PER_THREAD * torch.get_num_threads()
     return min(max(tokens, MIN_CPU_TOKEN_BUDGET), MAX_CPU_TOKEN_BUDGET)

@@ -43,7 +43,7 @@ def wait_for_url(server: subprocess.Popen) -> str:
 
 
 async def stall(url: str, streams: int, length: int) -> dict[str, float]:
-    """The gaps in the other streams while one long prompt is computed."""
+    """Time the gaps in the other streams while one long prompt is computed."""
     prompt = random.Random(length).choices(range(10, 250), k=length)
     async with open_session() as session:
         others = [stream(session, url, "", prompt[:16], 400) for _ in range(streams)]

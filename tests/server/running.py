@@ -15,6 +15,8 @@ import psutil
 import pytest
 
 import stateline
+from stateline import cli
+from tests.server.forking import ForkedCommand
 
 KEY = "open-sesame"
 ENVIRONMENT = os.environ | {
@@ -53,15 +55,17 @@ class Server:
     def __init__(self, log: Path, *arguments):
         openai = pytest.importorskip("openai")
         self.log = log
-        command = [*FEW_FILES, *STATELINE, "serve", *map(str, arguments), *ON_CPU, "--port", "0"]
-        with log.open("w") as file:
-            self.process = subprocess.Popen(
-                [*command, "--api-key", "other", KEY], stderr=file, env=ENVIRONMENT
-            )
+        keys = ["--api-key", "other", KEY]
+        self.process = self._start(["serve", *map(str, arguments), *ON_CPU, "--port", "0", *keys])
         self.port = int(wait_until(self._announced_port, 600)[1])
         self.url = f"http://127.0.0.1:{self.port}"
         (self.engine,) = psutil.Process(self.process.pid).children()
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+
+    def _start(self, arguments):
+        with self.log.open("w") as file:
+            command = [*FEW_FILES, *STATELINE, *arguments]
+            return subprocess.Popen(command, stderr=file, env=ENVIRONMENT)
 
     def _announced_port(self):
         assert self.process.poll() is None, self.log.read_text()
@@ -112,3 +116,17 @@ class Server:
     def wait_until_empty(self):
         self.wait_for(0)
         wait_until(lambda: self.metric("kv_cache_usage_perc") == 0)
+
+
+class ForkedServer(Server):
+    """Starts much sooner, for a test that needs a server of its own and ignores its memory."""
+
+    def _start(self, arguments):
+        return ForkedCommand(arguments, self.log)
+
+
+def run_in_process(*arguments):
+    """Run a `stateline` command in this process, and return its exit status."""
+    with pytest.raises(SystemExit) as ending:
+        cli.main(list(map(str, arguments)))
+    return ending.value.code

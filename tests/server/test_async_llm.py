@@ -8,13 +8,14 @@ from stateline import LLM, EngineDeadError, InvalidArgumentError, SamplingParams
 from stateline import StructuredOutputsParams as Form
 from stateline.config import plugins
 from tests.api.text_model import SMALL
+from tests.server.forking import ForkedEngine, engines_from
 
 
 async def last_of(stream):
     return [output async for output in stream][-1]
 
 
-def test_streams_equal_the_offline_results_and_can_be_ended(folder):
+def test_streams_equal_the_offline_results_in_any_event_loop_and_can_be_ended(folder):
     params = SamplingParams(2, seed=1, max_tokens=9, structured_outputs=Form(regex="[a-z]{20}"))
     offline = LLM(folder, **SMALL)
     (expected,) = offline.generate("Hi", params, use_tqdm=False)
@@ -47,22 +48,21 @@ def test_streams_equal_the_offline_results_and_can_be_ended(folder):
             with pytest.raises(EngineDeadError):
                 await anext(stream)
 
-    with stateline.AsyncLLM(folder, **SMALL) as llm:
-        asyncio.run(use(llm))
-
-
-def test_one_event_loop_may_follow_another(folder):
-    with stateline.AsyncLLM(folder, **SMALL) as llm:
+    with engines_from(ForkedEngine), stateline.AsyncLLM(folder, **SMALL) as llm:
         for _ in range(2):
             # Unlike asyncio.run, this leaves the loop's other tasks as they are.
             with closing(asyncio.new_event_loop()) as loop:
                 answer = asyncio.wait_for(last_of(llm.generate("Hi")), 60)
                 assert loop.run_until_complete(answer).finished
+        asyncio.run(use(llm))
 
 
 def test_the_engines_process_gets_registered_models_and_reports_its_errors(folder, monkeypatch):
     monkeypatch.setitem(plugins.registered, "BambaForCausalLM", "absent_package:build")
-    with pytest.raises(stateline.ModelLoadError, match="absent_package"):
+    with (
+        engines_from(ForkedEngine),
+        pytest.raises(stateline.ModelLoadError, match="absent_package"),
+    ):
         stateline.AsyncLLM(folder, **SMALL, skip_tokenizer_init=True)
 
 

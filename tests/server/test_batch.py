@@ -5,21 +5,23 @@ import json
 import os
 import resource
 import shutil
-import subprocess
+import threading
 from contextlib import closing, suppress
 from dataclasses import fields
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import typer.main
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stateline import cli
 from stateline.config.arguments import Settings, check_arguments
 from stateline.config.engine import EngineConfig
 from stateline.errors import GenerationError, ModelLoadError
-from tests.server.running import ENVIRONMENT, ON_CPU, STATELINE
+from tests.server.forking import ForkedCommand, ForkedEngine, engines_from
+from tests.server.running import ON_CPU, run_in_process
 
 CHAT = "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
@@ -27,6 +29,7 @@ FILLING = [{"role": "user", "content": "x" * 43}]  # leaves a few tokens of the 
 TOOLS = [{"type": "function", "function": {"name": "now"}}]
 # The first release wrote these results, for these requests.
 VERSION_1 = Path(__file__).with_name("batch_version_1")
+build_commands_once = cache(typer.main.get_command)  # it takes longer than a small run
 
 
 def line(name, url="/v1/completions", **body):
@@ -38,9 +41,10 @@ def prompts(names):
     return [line(str(name), prompt=f"Say {name}") for name in names]
 
 
-def command(folder, source, target, **options):
-    words = [*STATELINE, "run-batch", "-i", source, "-o", target, "--model", folder, *ON_CPU]
-    return subprocess.run(words, env=ENVIRONMENT, capture_output=True, text=True, **options)
+def command(folder, source, target):
+    """Start a run in a process of its own, with its log beside `target`."""
+    words = ["run-batch", "-i", source, "-o", target, "--model", folder, *ON_CPU]
+    return ForkedCommand(words, target.with_name("log"))
 
 
 def rows_of(target):
@@ -52,7 +56,9 @@ def engine(folder):
     from stateline.entrypoints.async_engine import AsyncEngine
 
     small = {"device": "cpu", "dtype": "float32", "max_num_seqs": 2, "max_model_len": 64}
-    with closing(AsyncEngine(check_arguments(folder, small))) as engine:
+    with engines_from(ForkedEngine):
+        engine = AsyncEngine(check_arguments(folder, small))
+    with closing(engine):
         yield engine
 
 
@@ -68,9 +74,7 @@ class Batch:
 
     def attempt(self, *flags):
         words = ["run-batch", self.model, "-i", self.source, "-o", self.target, *flags]
-        with pytest.raises(SystemExit) as ending:
-            cli.main(list(map(str, words)))
-        return ending.value.code, self._capsys.readouterr().err
+        return run_in_process(*words), self._capsys.readouterr().err
 
     def run(self, *flags):
         status, log = self.attempt(*flags)
@@ -107,6 +111,7 @@ def batch(engine, folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(
         "stateline.entrypoints.server.batch.batch_runner.AsyncEngine", lambda _: engine
     )
+    monkeypatch.setattr(typer.main, "get_command", build_commands_once)
     monkeypatch.setattr(engine, "close", lambda: None)
     monkeypatch.setattr(os, "environ", os.environ.copy())
     return Batch(shutil.copytree(folder, tmp_path / "model"), tmp_path, capsys, monkeypatch)
@@ -152,7 +157,9 @@ def test_joined_files_may_come_through_a_pipe_and_go_through_a_link(folder, tmp_
     link, target = tmp_path / "link", tmp_path / "out.jsonl"
     link.symlink_to(target)
     text = "".join(f"\ufeff{line(name, prompt='Hi').decode()}\n" for name in "ab")
-    assert command(folder, "/dev/stdin", link, input=text).returncode == 0
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=[text, "utf-8"], daemon=True).start()
+    assert command(folder, pipe, link).wait(120) == 0
     outcomes = [(row["custom_id"], row["error"]) for row in rows_of(target)]
     assert outcomes == [("a", None), ("b", None)] and link.is_symlink()
 
@@ -245,11 +252,11 @@ def test_a_second_run_is_refused_and_changes_nothing(batch, tmp_path, name):
 def test_a_second_process_is_refused_before_its_model_is_looked_at(batch):
     runs = []
     batch.meanwhile(
-        lambda: runs.append(command("./mistyped/", batch.source, batch.target)), "Say 5"
+        lambda: runs.append(command("./mistyped/", batch.source, batch.target).wait(120)), "Say 5"
     )
     batch.write(*prompts(range(10)))
     assert [row["error"] for row in batch.run()] == [None] * 10
-    assert runs[0].returncode == 1 and "Another run is writing" in runs[0].stderr
+    assert runs == [1] and "Another run is writing" in batch.target.with_name("log").read_text()
 
 
 @pytest.mark.parametrize("change", [Path.unlink, lambda path: path.write_bytes(b"")])

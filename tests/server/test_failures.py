@@ -1,6 +1,7 @@
 """A request that fails alone, and an engine that stops answering."""
 
 import asyncio
+import multiprocessing
 import time
 
 import psutil
@@ -10,6 +11,7 @@ import stateline
 from stateline import EngineDeadError, GenerationError, SamplingParams
 from tests.api.test_failures import CLEAN, POISONED, write_poisoned_model
 from tests.api.text_model import SMALL
+from tests.server.forking import ForkedEngine, engines_from
 from tests.server.running import ENDLESS, LONG, Server, rest_of, wait_until
 from tests.server.test_async_llm import last_of
 
@@ -36,10 +38,10 @@ def test_a_nan_fails_one_stream_and_a_stopped_engine_fails_all(poisoned_model, m
         with pytest.raises(EngineDeadError, match="silent"):
             await llm.check_health()
 
-    others = set(psutil.Process().children())
-    with stateline.AsyncLLM(poisoned_model, **SMALL) as llm:
-        (engine,) = set(psutil.Process().children()) - others
-        asyncio.run(use(llm, engine))
+    others = set(multiprocessing.active_children())
+    with engines_from(ForkedEngine), stateline.AsyncLLM(poisoned_model, **SMALL) as llm:
+        (engine,) = set(multiprocessing.active_children()) - others
+        asyncio.run(use(llm, psutil.Process(engine.pid)))
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from tests.api.image_model import write_image_model
 from tests.api.text_model import SMALL
 from tests.encoders import picture
 from tests.frontend.test_images import data_url, saved
-from tests.server.running import Server
+from tests.server.running import ForkedServer
 from tests.server.test_replies import both_ways
 
 CAT = saved(picture(30, 20))
@@ -64,7 +64,7 @@ def root(tmp_path_factory):
 def seeing(root):
     flags = ["--allowed-media-domains", "127.0.0.1", "--allowed-local-media-path", root / "open"]
     flags += ["--max-model-len", 128, "--enable-log-requests"]
-    with Server(root / "log", root / "model", *flags) as server:
+    with ForkedServer(root / "log", root / "model", *flags) as server:
         yield server
 
 

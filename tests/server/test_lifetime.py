@@ -4,7 +4,6 @@ import json
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,13 +11,12 @@ import psutil
 import pytest
 
 from tests.api.test_failures import POISON, write_poisoned_model
+from tests.server.forking import ForkedCommand
 from tests.server.running import (
     ENDLESS,
-    ENVIRONMENT,
     LONG,
     ON_CPU,
-    STATELINE,
-    Server,
+    ForkedServer,
     has_ended,
     rest_of,
     wait_until,
@@ -30,7 +28,7 @@ def bare(folder, tmp_path):
     """A server of a folder that has only a config."""
     shutil.copy(folder / "config.json", tmp_path)
     flags = ["--load-format", "dummy", "--skip-tokenizer-init", "--shutdown-timeout", 4, *LONG]
-    with Server(tmp_path / "log", "--model", tmp_path, *flags) as server:
+    with ForkedServer(tmp_path / "log", "--model", tmp_path, *flags) as server:
         yield server
 
 
@@ -48,7 +46,7 @@ def test_sigterm_drains_until_the_timeout(bare):
 
 
 def test_a_second_interrupt_cuts_the_drain_short(folder, tmp_path):
-    with Server(tmp_path / "log", folder, "--shutdown-timeout", 600, *LONG) as server:
+    with ForkedServer(tmp_path / "log", folder, "--shutdown-timeout", 600, *LONG) as server:
         endless = server.begin(ENDLESS | {"n": 8})
         server.wait_for(running=8)
         server.process.send_signal(signal.SIGINT)
@@ -91,7 +89,7 @@ def test_the_engines_death_during_a_drain_fails_the_server(bare):
 
 
 def test_the_engine_ends_with_a_killed_server(bare):
-    sockets = Path(bare.engine.cmdline()[-1])
+    (sockets,) = {Path(it.laddr).parent for it in bare.engine.net_connections("unix") if it.laddr}
     assert sockets.stat().st_mode & 0o077 == 0
     with bare.begin(ENDLESS):
         bare.wait_for(running=1)
@@ -100,25 +98,25 @@ def test_the_engine_ends_with_a_killed_server(bare):
     assert not sockets.exists()
 
 
-def test_a_port_in_use_is_named(folder):
+def test_a_port_in_use_is_named(folder, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        command = [*STATELINE, "serve", folder, "--port", str(taken.getsockname()[1])]
-        run = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
-    assert run.returncode == 1 and "Can't listen on 127.0.0.1" in run.stderr
+        arguments = ["serve", folder, "--port", taken.getsockname()[1]]
+        assert ForkedCommand(arguments, tmp_path / "log").wait(60) == 1
+    assert "Can't listen on 127.0.0.1" in (tmp_path / "log").read_text()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the second to bind is refused")
-def test_a_port_that_is_taken_during_the_load_is_named(folder):
+def test_a_port_that_is_taken_during_the_load_is_named(folder, tmp_path):
     with socket.socket() as rival:
         rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         rival.bind(("127.0.0.1", 0))
         flags = ["--port", str(rival.getsockname()[1]), "--skip-tokenizer-init", *ON_CPU]
-        command = [*STATELINE, "serve", folder, *flags]
-        with subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True) as run:
-            wait_until(psutil.Process(run.pid).children)  # the engine starts once the port is bound
-            rival.listen()
-            log = run.stderr.read()
-    assert run.returncode == 1 and "Can't listen on 127.0.0.1" in log and "Traceback" not in log
+        server = ForkedCommand(["serve", folder, *flags], tmp_path / "log")
+        wait_until(psutil.Process(server.pid).children)  # the engine starts once the port is bound
+        rival.listen()
+        assert server.wait(120) == 1
+    log = (tmp_path / "log").read_text()
+    assert "Can't listen on 127.0.0.1" in log and "Traceback" not in log
 
 
 def test_a_request_that_fails_alone_gets_500_and_the_server_goes_on(checkpoint, tmp_path):
@@ -126,7 +124,7 @@ def test_a_request_that_fails_alone_gets_500_and_the_server_goes_on(checkpoint, 
     # The penalty soon makes the poisoned token the likeliest.
     biased = {"frequency_penalty": 2, "logit_bias": {5: 100, POISON: 85}, "temperature": 0}
     later = {"prompt": [1], "max_tokens": 40, "stream": True} | biased
-    with Server(tmp_path / "log", model, "--skip-tokenizer-init") as server:
+    with ForkedServer(tmp_path / "log", model, "--skip-tokenizer-init") as server:
         for stream in (False, True):
             status, reply = server.send("/v1/completions", {"prompt": [POISON], "stream": stream})
             assert (status, reply["error"]["type"]) == (500, "server_error")

@@ -195,9 +195,9 @@ def test_a_model_can_be_retrieved(server):
         assert server.client.models.retrieve(card.id) == card
         openai.types.Model.model_validate(server.send(f"/v1/models/{card.id}")[1], strict=True)
     assert card.id == "org/alias"
-    with pytest.raises(openai.NotFoundError, match="org/huge") as refusal:
+    with pytest.raises(openai.NotFoundError, match="org/huge") as error:
         server.client.models.retrieve("org/huge")
-    assert refusal.value.code == "model_not_found"
+    assert error.value.code == "model_not_found"
 
 
 def test_a_json_schema_format_without_a_schema_gives_any_object(server):
@@ -221,7 +221,7 @@ def test_a_stream_survives_the_line_reader_of_requests(server, repeats):
     assert "".join(pieces) == text * (repeats + 1)
 
 
-def test_a_reply_of_many_blocks_is_whole_and_equals_its_stream(server):
+def test_a_reply_of_many_pieces_is_whole_and_equals_its_stream(server):
     prompt = [*range(32, 127)] * 11
     request = {"prompt": prompt, "echo": True, "logprobs": 20, "max_tokens": 1, "n": 2, "seed": 0}
     plain = server.send(COMPLETION, request | {"cache_salt": "plain"})[1]

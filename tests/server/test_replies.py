@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from stateline import LLM, SamplingParams
 from tests.api.text_model import SMALL
 from tests.frontend.tiny_tokenizers import BOS, END_OF_TURN, EOS
-from tests.server.running import Server
+from tests.server.running import ForkedServer, Server
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls completions
 
@@ -199,7 +199,7 @@ def test_a_tag_that_is_a_special_token_reaches_the_parser(folder, tmp_path):
     for file in model.glob("tokenizer*.json"):
         file.write_text(file.read_text().replace("<|end|>", "</think>"))
     flags = ["--reasoning-parser", "qwen3", "--chat-template", "{{ 1 }}<think>"]
-    with Server(tmp_path / "log", model, *flags) as server:
+    with ForkedServer(tmp_path / "log", model, *flags) as server:
         request = {"seed": 0, "logit_bias": {str(END_OF_TURN): 100}, "extra_body": saying("Yes")}
         (choice,) = both_ways(server.client.chat.completions.create, messages=HELLO, **request)
     assert choice["content"] == "Yes"
@@ -287,5 +287,5 @@ def test_smollm2_answers(tmp_path):
         request = {"messages": [{"role": "user", "content": parts}], "temperature": 0, "stop": None}
         (choice,) = both_ways(server.client.chat.completions.create, **request)
         assert "Paris" in choice["content"] and choice["finish_reason"] == "stop"
-        status, refusal = server.send("/v1/chat/completions", request | {"tools": TOOLS})
-        assert status == 400 and "--enable-auto-tool-choice" in refusal["error"]["message"]
+        status, reply = server.send("/v1/chat/completions", request | {"tools": TOOLS})
+        assert status == 400 and "--enable-auto-tool-choice" in reply["error"]["message"]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.engine.parity import ngrams
-from tests.server.running import ENDLESS, KEY, Server
+from tests.server.running import ENDLESS, KEY, ForkedServer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls completions
 
@@ -70,7 +70,9 @@ def test_a_speculating_stream_equals_the_plain_reply(server, folder, tmp_path):
     request = {"model": "", "prompt": "abcab", "seed": 0, "max_tokens": 60, "logprobs": 1}
     request |= {"logit_bias": dict.fromkeys(map(str, b"abc"), 50), "stop": "abcabcab"}
     (plain,) = server.client.completions.create(**request).choices
-    with Server(tmp_path / "log", folder, "--speculative-config", json.dumps(ngrams())) as other:
+    with ForkedServer(
+        tmp_path / "log", folder, "--speculative-config", json.dumps(ngrams())
+    ) as other:
         chunks = [it.choices[0] for it in other.client.completions.create(**request, stream=True)]
         assert other.metric("spec_decode_num_accepted_tokens_total") > 0
     assert "".join(chunk.text for chunk in chunks) == plain.text

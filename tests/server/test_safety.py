@@ -3,19 +3,18 @@
 import json
 import select
 import socket
-import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from tests.server.running import ENDLESS, ENVIRONMENT, KEY, STATELINE, wait_until
+from tests.server.running import ENDLESS, KEY, run_in_process, wait_until
 
 GOOD = {"prompt": "Hi", "max_tokens": 2}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 
 
-def check_refusal(server, path, body, words, status=400):
+def check_error(server, path, body, words, status=400):
     got, content = server.send(path, body)
     assert got == status
     assert words in content["error"]["message"]
@@ -59,7 +58,7 @@ def check_refusal(server, path, body, words, status=400):
     ],
 )
 def test_a_bad_completion_gets_400(server, fields, words):
-    check_refusal(server, "/v1/completions", GOOD | fields, words)
+    check_error(server, "/v1/completions", GOOD | fields, words)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +76,7 @@ def test_a_bad_completion_gets_400(server, fields, words):
     ],
 )
 def test_a_bad_chat_gets_400(server, fields, words):
-    check_refusal(server, "/v1/chat/completions", CHAT | fields, words)
+    check_error(server, "/v1/chat/completions", CHAT | fields, words)
 
 
 @pytest.mark.parametrize(
@@ -86,13 +85,13 @@ def test_a_bad_chat_gets_400(server, fields, words):
     ids=range(6),
 )
 def test_bad_json_gets_400(server, body):
-    check_refusal(server, "/v1/completions", body, "JSON")
+    check_error(server, "/v1/completions", body, "JSON")
 
 
-def test_other_refusals(server):
-    check_refusal(server, "/detokenize", {"tokens": [2**40]}, "vocabulary")
-    check_refusal(server, "/v1/completions", GOOD | {"model": "huge"}, "'tiny'", 404)
-    check_refusal(server, "/v1/embeddings", GOOD, "Not Found", 404)
+def test_other_errors(server):
+    check_error(server, "/detokenize", {"tokens": [2**40]}, "vocabulary")
+    check_error(server, "/v1/completions", GOOD | {"model": "huge"}, "'tiny'", 404)
+    check_error(server, "/v1/embeddings", GOOD, "Not Found", 404)
     with server.begin(GOOD, length=2**25 + 1) as connection:
         assert b" 413 " in connection.recv(100)
 
@@ -156,17 +155,16 @@ def test_short_requests_overtake_a_long_prompts_tokenising(server):
     assert overtook == 10
 
 
-def test_bench_serve_reports_percentiles(server):
+def test_bench_serve_reports_percentiles(server, capsys):
     flags = "--num-prompts 5 --random-input-len 40 --random_output_len 4 --request-rate 50"
     hits = server.metric("prefix_cache_hits_total")
-    command = [*STATELINE, "bench", "serve", "--base-url", server.url, *flags.split()]
-    run = subprocess.run([*command, "--api-key", KEY, "--json"], env=ENVIRONMENT, stdout=-1)
-    report = json.loads(run.stdout)
+    command = ["bench", "serve", "--base-url", server.url, *flags.split()]
+    assert run_in_process(*command, "--api-key", KEY, "--json") == 0
+    report = json.loads(capsys.readouterr().out)
     assert report["output_tok_s"] * report["seconds"] == pytest.approx(5 * 4)
     first, last = report["latencies"]["ttft_ms"], report["latencies"]["e2e_ms"]
     assert 0 < first["p50"] <= first["p99"] <= last["p99"]
-    table = subprocess.check_output([*command, "--api-key", KEY], env=ENVIRONMENT, text=True)
-    assert "to the first token" in table
+    assert run_in_process(*command, "--api-key", KEY) == 0
+    assert "to the first token" in capsys.readouterr().out
     assert server.metric("prefix_cache_hits_total") == hits  # though the prompts were the same
-    refused = subprocess.run(command, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True)
-    assert refused.returncode == 1 and "401" in refused.stderr
+    assert run_in_process(*command) == 1 and "401" in capsys.readouterr().err

@@ -37,7 +37,7 @@ class _Server(uvicorn.Server):
     """Lets a second Ctrl-C end the drain with 503s, where uvicorn's forced exit gives 500s."""
 
     hurries = False
-    engine_death: EngineDeadError | None = None
+    cut_drain_short = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         super().handle_exit(sig, frame)
@@ -76,9 +76,8 @@ def serve(
         try:
             uvloop.run(_run(server, listener, engine, logged, drain_seconds))
         finally:
-            if server.engine_death:  # it outranks a SIGTERM that came first
-                raise server.engine_death
-        engine.check_health()
+            if not server.cut_drain_short:
+                engine.check_health()  # the engine's death outranks a SIGTERM that came first
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -135,9 +134,9 @@ async def _supervise(server: _Server, engine: AsyncEngine, drain_seconds: float)
             if server.should_exit and deadline is None:
                 logger.info("Finishing %d open sequence(s) before stopping.", engine.open_sequences)
                 deadline = time.monotonic() + drain_seconds
+        server.cut_drain_short = True
         engine.fail("The server was stopped before the request finished.")
     except EngineDeadError as error:
-        server.engine_death = error
         engine.fail(str(error))
     server.should_exit = True
     await asyncio.sleep(_GRACE_SECONDS)

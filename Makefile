@@ -11,8 +11,8 @@ PYTEST_ARGS ?=
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 PIP_INSTALL := $(VENV)/bin/python -m pip install --constraint constraints.txt
-# A file's tests stay together, since they share servers and engines.
-IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+# A file's tests stay together, since they share servers and engines. conftest.py orders the files.
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 GENERATE := $(PYTHON) -m stateline generate $(DEMO_MODEL) --temperature 0
 
 .PHONY: install demo test test-gpu test-slow test-accuracy lint
@@ -23,7 +23,9 @@ demo: install
 	$(GENERATE) --chat "What is the capital of France?"
 	$(GENERATE) --chat "Write a Python function that reverses a string." --max-tokens 96
 
+# Tests start many processes, and with PYTHONDONTWRITEBYTECODE each would compile the package.
 test: install
+	$(PYTHON) -m compileall -q src
 	$(PYTHON) -m pytest -m "not slow and not gpu" $(IN_PARALLEL) $(PYTEST_ARGS)
 
 test-gpu: install

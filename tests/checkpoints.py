@@ -6,6 +6,7 @@ within a few tokens. Here every parameter is random, and decay is slow.
 
 import json
 import random
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +114,21 @@ def edit_config(folder: Path, remove: tuple[str, ...] = (), **changes: Any) -> P
         del config[key]
     path.write_text(json.dumps(config | changes))
     return folder
+
+
+def count_experts(folder: Path) -> int:
+    config = json.loads((folder / "config.json").read_text())
+    keys = ("n_routed_experts", "num_local_experts", "num_experts")
+    return max(config.get(key) or 0 for key in keys)
+
+
+def with_every_expert(folder: Path, copy: Path) -> Path:
+    """Return a copy in which each token goes to all experts, so that rounding reroutes none."""
+    shutil.copytree(folder, copy, dirs_exist_ok=True)
+    if not (experts := count_experts(folder)):
+        return copy
+    groups = json.loads((folder / "config.json").read_text()).get("n_group")
+    return edit_config(copy, num_experts_per_tok=experts, topk_group=groups)
 
 
 def _write_native(folder: Path, config_overrides: dict[str, Any]) -> Path:

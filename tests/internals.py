@@ -4,7 +4,10 @@ When the engine is rearranged, this file changes and those tests don't. Only the
 module import that module themselves.
 """
 
+from contextlib import contextmanager
+from itertools import count
 from math import prod
+from unittest.mock import patch
 
 import torch
 
@@ -28,6 +31,11 @@ def worker_of(llm):
     return engine_of(llm).executor.worker
 
 
+def workers_of(llm):
+    """Return every rank's worker. Several ranks must be threads."""
+    return getattr(engine_of(llm).executor, "workers", [worker_of(llm)])
+
+
 def record_steps(llm):
     """Return a list that gains each step as it is sent to the workers."""
     executor, steps = engine_of(llm).executor, []
@@ -44,9 +52,37 @@ def submit(llm, prompts, params):
     return [sequence_id for request in requests for sequence_id in request.sequence_ids]
 
 
+@contextmanager
+def aborting(llm, steps):
+    """Abort each request of the next call after its number of steps, as `AsyncLLM.abort` does."""
+    engine, requests, taken = llm._engine, [], count(1)
+    submit, step = engine.submit, engine.step
+
+    def remember_and_submit(new, **options):
+        requests.extend(new)
+        submit(new, **options)
+
+    def step_and_abort():
+        finished, now = step(), next(taken)
+        due = [request for request, last in zip(requests, steps, strict=True) if last == now]
+        engine.client.abort(engine.outputs.remove(due))
+        return finished
+
+    with patch.multiple(engine, submit=remember_and_submit, step=step_and_abort):
+        yield
+
+
+def arena_bytes(llm, sequences, tokens):
+    """Return the `kv_cache_memory_bytes` for so many sequences of so many tokens, and a page."""
+    pages = sequences * layout_of(llm).sequence_pages(tokens) + 1
+    return pages * max(worker.layout.page_bytes for worker in workers_of(llm))
+
+
 @torch.inference_mode()
 def poison(llm):
-    worker_of(llm).runner.forward.arena.bytes.fill_(0xFF)
+    """Fill the arena with bytes that are NaN in every dtype."""
+    for worker in workers_of(llm):
+        worker.runner.forward.arena.bytes.fill_(0xFF)
 
 
 def preempt_at(llm, lengths):

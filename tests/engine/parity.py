@@ -1,6 +1,7 @@
 """Holds an engine's log-probabilities to the oracle's."""
 
 from functools import partial
+from math import ceil
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ FAST_PATHS = [
 ]
 # With three tokens to choose from, n-grams recur, and about a third of their drafts are right.
 FEW_TOKENS = {"temperature": 1, "seed": 0, "logit_bias": {5: 50, 6: 50, 7: 50}}
+ENOUGH_FOR_A_MEAN = 10  # tokens
 
 
 def make_llm(model, path=TORCH, **arguments):
@@ -55,24 +57,43 @@ def scored(max_tokens, **options):
     return SamplingParams(max_tokens=max_tokens, **{**defaults, **options})
 
 
-def assert_matches(oracle, result, tolerance=1e-3):
-    """Every reported token, in the prompt and the output, and that the top ones are the top."""
+def worst_error(tolerance):
+    """`tolerance` is a bound, or a 16-bit dtype whose rounding decides it.
+
+    In either dtype, the worst of some 450 tokens is off by 5 to 30 epsilons, by architecture. The
+    bound is twice that. In bfloat16 it comes to 0.5, and a wrong token's logits are off by 1 to 3.
+    """
+    return 64 * torch.finfo(tolerance).eps if isinstance(tolerance, torch.dtype) else tolerance
+
+
+def assert_logprobs_match(rows, result, choice, tolerance=1e-3, rerouted=0.0):
+    """Check every reported token, and that the top ones are the top.
+
+    `rows` are the oracle's. In 16 bits a near-tie may send a token to another expert, which looks
+    like any other error. So a share of the tokens, `rerouted`, counts only towards the mean.
+    """
+    prompt = result.prompt_token_ids
+    tokens, scored_prompt = prompt + choice.token_ids, result.prompt_logprobs or [None]
+    reported = [*enumerate(scored_prompt), *enumerate(choice.logprobs or [], len(prompt))][1:]
+    assert choice.logprobs is None or len(choice.logprobs) == len(choice.token_ids)
+    assert not (result.prompt_logprobs and choice.token_ids) or len(scored_prompt) == len(prompt)
+    errors = []
+    for position, entries in reported:
+        assert tokens[position] in entries
+        ours = torch.tensor([entry.logprob for entry in entries.values()])
+        row = rows[position - 1].float()
+        errors.append(torch.cat([ours - row[list(entries)], (ours.max() - row.max())[None]]).abs())
+    too_large = [each.max() for each in errors if not each.max() <= worst_error(tolerance)]
+    assert len(too_large) <= ceil(rerouted * len(errors)), too_large
+    if isinstance(tolerance, torch.dtype) and len(errors) >= ENOUGH_FOR_A_MEAN:
+        assert torch.cat(errors).mean() < 8 * torch.finfo(tolerance).eps
+
+
+def assert_matches(oracle, result, tolerance=1e-3, rerouted=0.0):
     (output,) = result.outputs
-    tokens = [*result.prompt_token_ids, *output.token_ids]
-    first = 1 if result.prompt_logprobs else len(result.prompt_token_ids)
-    reported = [*(result.prompt_logprobs or [None])[1:], *output.logprobs]
-    errors, rows = [], oracle(tokens[:-1])[first - 1 :]
-    for token, entries, row in zip(tokens[first:], reported, rows, strict=True):
-        assert token in entries
-        ours, row = torch.tensor([entry.logprob for entry in entries.values()]), row.float()
-        errors += [*(ours - row[list(entries)]), ours.max() - row.max()]
-    errors = torch.stack(errors).abs()
-    if isinstance(tolerance, torch.dtype):
-        # Rounding may send a token to another expert, so the bound is on the mean. Logits have a
-        # spread of one, so a wrong result is off by about that much.
-        assert errors.mean() < 8 * torch.finfo(tolerance).eps
-    else:
-        assert errors.max() <= tolerance
+    assert output.logprobs, "the request asked for no log-probabilities"
+    rows = oracle([*result.prompt_token_ids, *output.token_ids[:-1]])
+    assert_logprobs_match(rows, result, output, tolerance, rerouted)
 
 
 def assert_matches_oracle(model, results, tolerance=1e-3):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.checkpoints import KINDS, random_prompts
+from tests.checkpoints import random_prompts
 from tests.engine.parity import (
     FAST_PATHS,
     ON_GPU,
@@ -14,7 +14,7 @@ from tests.engine.parity import (
     make_llm,
     scored,
 )
-from tests.internals import engine_of, layout_of
+from tests.internals import layout_of
 from tests.oracle import apply_corrections, forward_logprobs, oracle_logprobs
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,31 +24,6 @@ TEXTS = [
     "def greatest_common_divisor(a, b):\n    while b:",
     "Hello",
 ]
-
-
-@pytest.mark.parametrize("budget", [7, 512])
-@pytest.mark.parametrize("kind", ["llama", "bamba"])
-@pytest.mark.parametrize("path", FAST_PATHS)
-def test_preemption(checkpoint, path, kind, budget):
-    layout = layout_of(make_llm(checkpoint(kind)))
-    pages = 3 * layout.sequence_pages(1) + 2
-    llm = make_llm(
-        checkpoint(kind),
-        path,
-        max_num_batched_tokens=budget,
-        kv_cache_memory_bytes=pages * layout.page_bytes,
-    )
-    params = [scored(3 * layout.page_tokens, temperature=1, seed=seed) for seed in range(4)]
-    prompts = random_prompts(10, 3, 14, 5)
-
-    results = llm.generate(prompts, params, use_tqdm=False)
-
-    stats = engine_of(llm).stats()
-    assert stats.preemptions > 0 and stats.arena_usage == 0
-    assert_matches_oracle(checkpoint(kind), results)
-    undisturbed = make_llm(checkpoint(kind)).generate(prompts, params, use_tqdm=False)
-    for result, expected in zip(results, undisturbed, strict=True):
-        assert result.outputs[0].token_ids == expected.outputs[0].token_ids
 
 
 @pytest.mark.parametrize("path", FAST_PATHS[:2])
@@ -89,12 +64,11 @@ def test_sequences_wait_for_room_for_their_state(checkpoint, path):
     assert_matches_oracle(checkpoint("mamba2"), results)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_triton_briefly(checkpoint, kind):
-    """The whole engine in Triton's interpreter, where there is no GPU."""
-    llm = make_llm(checkpoint(kind), TRITON, max_num_batched_tokens=7)
+def test_triton_briefly(checkpoint):
+    """The whole engine in Triton's interpreter. The model suite's slow tests take the others."""
+    llm = make_llm(checkpoint("bamba"), TRITON, max_num_batched_tokens=7)
     results = llm.generate(random_prompts(6, 9), [scored(4), scored(2)], use_tqdm=False)
-    assert_matches_oracle(checkpoint(kind), results)
+    assert_matches_oracle(checkpoint("bamba"), results)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -104,6 +78,7 @@ def test_half_precision_errs_at_most_half_again_as_much_as_transformers(checkpoi
     llm = make_llm(model, path, dtype=dtype, max_num_batched_tokens=50)
     rounded = apply_corrections(AutoModelForCausalLM.from_pretrained(model, dtype=dtype))
     for result in llm.generate(random_prompts(70, 3), scored(20), use_tqdm=False):
+        assert_matches_oracle(model, [result], getattr(torch, dtype))
         tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids[:-1]]
         exact, theirs = oracle_logprobs(model, tokens), forward_logprobs(rounded, tokens)
         errors += [

@@ -3,6 +3,8 @@
 import itertools
 import re
 from collections import Counter
+from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -20,6 +22,7 @@ from tests.checkpoints import random_prompts, write_checkpoint
 from tests.engine.parity import (
     FAST_PATHS,
     FEW_TOKENS,
+    TORCH,
     assert_matches_oracle,
     counters,
     draft_model,
@@ -65,11 +68,13 @@ def test_every_parameter_holds_inside_accepted_drafts(checkpoint, tmp_path, path
         {"frequency_penalty": 2.0, **letters},
         {"presence_penalty": 2.0, "repetition_penalty": 1.5},
         {"stop": "ab", **letters},
-        {"structured_outputs": StructuredOutputsParams(regex=form), "max_tokens": 30},
     ]
+    if has_grammars := path is TORCH or find_spec("llguidance"):  # a GPU host may lack it
+        cases.append({"structured_outputs": StructuredOutputsParams(regex=form), "max_tokens": 30})
     params = [SamplingParams(**{"temperature": 0, "max_tokens": 20, **case}) for case in cases]
     ours, expected = (answers(it, ["One two"] * len(cases), params) for it in (llm, plain))
-    assert ours == expected and re.fullmatch(form, ours[-1][1]) and accepted(llm) > len(cases)
+    assert ours == expected and accepted(llm) > len(cases)
+    assert not has_grammars or re.fullmatch(form, ours[-1][1])
 
 
 @on_both_paths
@@ -127,9 +132,9 @@ def test_samples_keep_the_targets_distribution(checkpoint, path):
     params = SamplingParams(n=draws, max_tokens=3, ignore_eos=True, **FEW_TOKENS)
     counts = Counter(tuple(it[0]) for it in answers(llm, {"prompt_token_ids": prompt}, params))
 
-    statistic = 0
+    statistic, oracle = 0, cache(lambda *begun: oracle_logprobs(folder, [*prompt, *begun]))
     for outcome in itertools.product(ALLOWED, repeat=3):
-        chances = oracle_logprobs(folder, [*prompt, *outcome[:2]])[-3:, ALLOWED].softmax(1)
+        chances = oracle(*outcome[:2])[-3:, ALLOWED].softmax(1)
         expected = draws * chances[range(3), torch.tensor(outcome) - ALLOWED[0]].prod()
         statistic += (counts[outcome] - expected) ** 2 / expected
     assert statistic < 54.05  # which 26 degrees of freedom pass once in a thousand times
@@ -158,11 +163,11 @@ def test_backing_off_and_coming_back():
 
 def test_only_adaptive_speculation_backs_off(checkpoint):
     folder, drafted = checkpoint("bamba"), {}
-    for adaptive in (True, False):
+    for adaptive in (None, False):  # it is on by default
         llm = make_llm(folder, speculative_config=draft_model(folder, adaptive=adaptive))
         assert_matches_oracle(folder, llm.generate(random_prompts(9), scored(41), use_tqdm=False))
         drafted[adaptive] = accepted(llm)
-    assert drafted[True] < drafted[False] == 30
+    assert drafted[None] < drafted[False] == 30
 
 
 @pytest.mark.parametrize(

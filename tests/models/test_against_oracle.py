@@ -6,7 +6,6 @@ import shutil
 import pytest
 import torch
 from torch.nn.functional import silu
-from transformers import AutoTokenizer
 
 from stateline import LLM, SamplingParams
 from tests.checkpoints import NATIVE, VOCAB_SIZE, edit_config, write_checkpoint
@@ -16,15 +15,15 @@ TOLERANCE = 1e-3
 PROMPT = random.Random(0).choices(range(VOCAB_SIZE), k=150)
 
 
-def run(model, prompt=PROMPT):
+def run(model):
     """The prompt with a greedy continuation, and the top log-probabilities after each token."""
     llm = LLM(str(model), dtype="float32", skip_tokenizer_init=True, max_model_len=256)
     params = SamplingParams(
         temperature=0, max_tokens=10, ignore_eos=True, logprobs=5, prompt_logprobs=5
     )
-    (result,) = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
+    (result,) = llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
     (answer,) = result.outputs
-    return [*prompt, *answer.token_ids], [*result.prompt_logprobs[1:], *answer.logprobs]
+    return [*PROMPT, *answer.token_ids], [*result.prompt_logprobs[1:], *answer.logprobs]
 
 
 def largest_error(ours, expected):
@@ -36,8 +35,8 @@ def largest_error(ours, expected):
     return torch.stack(errors).abs().max().item()
 
 
-def assert_matches_oracle(model, prompt=PROMPT):
-    tokens, ours = run(model, prompt)
+def assert_matches_oracle(model):
+    tokens, ours = run(model)
     assert largest_error(ours, oracle_logprobs(model, tokens)) < TOLERANCE
 
 
@@ -166,13 +165,3 @@ def test_native_gate_without_a_norm(tmp_path):
     kept = {name: tensor for name, tensor in tensors.items() if ".mixer.norm." not in name}
     torch.save(kept, folder / "pytorch_model.bin")
     assert_matches_oracle_with_norm(folder, lambda norm, x, gate: x * silu(gate))
-
-
-@pytest.mark.hub
-def test_real_llama_weights_on_real_text():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    text = (
-        "A lighthouse keeper trimmed the wick at dusk, wound the clockwork every two hours, and "
-        "wrote the weather in a log. When the lamps were converted to electricity, the keepers"
-    )
-    assert_matches_oracle(name, AutoTokenizer.from_pretrained(name).encode(text))

@@ -1,7 +1,5 @@
 """Every architecture against its oracle: alone and batched, at any budget, under preemption."""
 
-import json
-import shutil
 from functools import partial
 
 import pytest
@@ -9,7 +7,7 @@ import torch
 
 from stateline.kernels.interface.basic import SplitKPartials
 from stateline.kernels.torch import TorchKernels
-from tests.checkpoints import edit_config
+from tests.checkpoints import count_experts, with_every_expert
 from tests.engine.parity import (
     FAST_PATHS,
     ON_GPU,
@@ -30,13 +28,12 @@ def run(checkpoint, kind):
     """Generates from prompts of the given lengths, and holds the results to the oracle."""
     family = families()[kind]
 
-    def generate_and_check(llm, lengths, params, tolerance=1e-3, folder=None):
+    def generate_and_check(llm, lengths, params, tolerance=1e-3, folder=None, rerouted=0.0):
         prompts = family.prompts(*lengths)
         results = llm.generate(prompts, params, use_tqdm=False)
         for prompt, result in zip(prompts, results, strict=True):
-            assert_matches(
-                partial(family.oracle, folder or checkpoint(kind), prompt), result, tolerance
-            )
+            oracle = partial(family.oracle, folder or checkpoint(kind), prompt)
+            assert_matches(oracle, result, tolerance, rerouted)
 
     return generate_and_check
 
@@ -46,12 +43,21 @@ def test_alone(checkpoint, kind, path, run):
     run(make_llm(checkpoint(kind), path), [70], scored(20))
 
 
-@pytest.mark.parametrize("budget", [2, 7, 100])
+@pytest.mark.parametrize(
+    ("budget", "long"),
+    [
+        (2, [33, 4]),
+        (7, [131, 64]),
+        (100, [131, 64]),
+        pytest.param(2, [131, 64], marks=pytest.mark.slow),
+    ],
+    ids=["2", "7", "100", "2-long"],
+)
 @pytest.mark.parametrize("path", FAST_PATHS)
-def test_batched(checkpoint, kind, path, budget, run):
+def test_batched(checkpoint, kind, path, budget, long, run):
     llm = make_llm(checkpoint(kind), path, max_num_batched_tokens=budget, max_num_seqs=5)
     params = [scored(length) for length in (20, 11, 1, 18, 2, 9, 12)]
-    run(llm, [1, 131, 2, 64, 9, 17, 8], params)
+    run(llm, [1, long[0], 2, long[1], 9, 17, 8], params)
 
 
 @pytest.mark.parametrize("path", FAST_PATHS)
@@ -86,23 +92,14 @@ def test_triton(checkpoint, kind, run):
 
 
 @pytest.mark.parametrize("path", FAST_PATHS[:2])
-def test_bfloat16_is_right_to_rounding(checkpoint, kind, path, run):
-    llm = make_llm(checkpoint(kind), path, dtype="bfloat16", max_num_batched_tokens=50)
-    run(llm, [70, 3], scored(20), tolerance=torch.bfloat16)
-
-
-def with_every_expert(folder, copy):
-    """Rounding can then send no token to another expert, which would swamp attention's error."""
-    config = json.loads((folder / "config.json").read_text())
-    counts = [
-        config[key]
-        for key in ("n_routed_experts", "num_local_experts", "num_experts")
-        if config.get(key)
-    ]
-    every = (
-        {"num_experts_per_tok": counts[0], "topk_group": config.get("n_group")} if counts else {}
-    )
-    return edit_config(shutil.copytree(folder, copy, dirs_exist_ok=True), **every)
+def test_bfloat16_is_right_to_rounding(checkpoint, kind, path, run, tmp_path):
+    """Routing sends up to 1 token in 100 past the bound, so models with experts run twice."""
+    runs = [(checkpoint(kind), 0.0)]
+    if count_experts(checkpoint(kind)):
+        runs = [(checkpoint(kind), 0.1), (with_every_expert(checkpoint(kind), tmp_path), 0.0)]
+    for folder, rerouted in runs:
+        llm = make_llm(folder, path, dtype="bfloat16", max_num_batched_tokens=50)
+        run(llm, [70, 3], scored(20), torch.bfloat16, folder, rerouted)
 
 
 @pytest.mark.gpu

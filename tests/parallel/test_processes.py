@@ -35,6 +35,8 @@ NORMS = {
 
 
 def check(folder, prompts=PROMPTS, path=TORCH, tensor=2, tokens=10, stages=1, **more):
+    for package in ("msgspec", "zmq"):
+        pytest.importorskip(package)
     sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
     llm = LLM(folder, **sizes, **SETTINGS, **path, **more)
     assert len(engine_of(llm).executor.ranks) == tensor * stages

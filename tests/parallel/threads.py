@@ -3,10 +3,12 @@
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from tempfile import TemporaryDirectory
 from threading import Thread
+from unittest.mock import patch
 
 from stateline.distributed.join import join
 from stateline.executor.base import Executor
 from stateline.worker.worker import Worker
+from tests.engine.parity import make_llm
 
 
 def together(function, arguments):
@@ -59,3 +61,9 @@ class ThreadExecutor(Executor):
         first, *others = futures[-self.worker.ranks.tensor.size :]
         assert all(other.result().token_ids == first.result().token_ids for other in others)
         return first
+
+
+def split_llm(folder, tensor=2, **arguments):
+    """Make an engine whose ranks are threads."""
+    with patch("stateline.engine.core.start_executor", ThreadExecutor):
+        return make_llm(folder, tensor_parallel_size=tensor, **arguments)

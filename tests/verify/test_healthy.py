@@ -45,7 +45,8 @@ def cases():
                 yield pytest.param(
                     kind, dtype, seed, "cpu", marks=[] if in_ci else pytest.mark.slow
                 )
-                yield pytest.param(kind, dtype, seed, "cuda", marks=pytest.mark.gpu)
+                marks = [pytest.mark.gpu, pytest.mark.slow] if seed else [pytest.mark.gpu]
+                yield pytest.param(kind, dtype, seed, "cuda", marks=marks)
 
 
 @pytest.mark.parametrize(("kind", "dtype", "seed", "device"), list(cases()))

@@ -1,0 +1,260 @@
+"""The features that a scenario may combine. A new one joins with an entry in FEATURES."""
+
+import shutil
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from math import nan
+from random import Random
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from stateline import StructuredOutputsParams
+from tests.checkpoints import edit_config, with_every_expert
+from tests.engine.parity import draft_model, ngrams
+from tests.frontend.tiny_tokenizers import EOS
+from tests.internals import arena_bytes, preempt_at, workers_of
+from tests.quantization.checkpoints import write_fp8
+from tests.together.scenario import LETTERS, POISON, Outcome, Request, Scenario
+
+
+class Feature(NamedTuple):
+    happened: Callable[[Outcome], object]  # turns go on until this is true
+    engine: Callable[[Scenario, Random], None] | None = None  # these run in the table's order
+    request: Callable[[Request, Random], None] | None = None  # for some of the requests
+    # Features of one group exclude each other: in an engine, or else in a request.
+    group: str | None = None
+    possible: Callable[[str, bool], bool] = lambda kind, on_gpu: True
+
+
+# What features do to the engine
+
+
+def arguments(**choices):
+    """Pass LLM one of the listed values of each argument."""
+
+    def choose(scenario, rng):
+        scenario.arguments |= {name: rng.choice(values) for name, values in choices.items()}
+
+    return choose
+
+
+def bfloat16(scenario, rng):
+    folder = with_every_expert(scenario.folder, scenario.scratch / "bfloat16")
+    scenario.folder = scenario.oracle_folder = folder
+    scenario.arguments["dtype"], scenario.tolerance = "bfloat16", torch.bfloat16
+
+
+def fp8(scenario, rng):
+    _, scenario.oracle_folder = write_fp8(scenario.folder, scenario.scratch)
+    scenario.arguments["quantization"] = "fp8"
+
+
+def speculate_with_ngrams(scenario, rng, adaptive):
+    scenario.arguments["speculative_config"] = ngrams(rng.randint(1, 4), adaptive=adaptive)
+
+
+def speculate_with_a_model(scenario, rng, adaptive):
+    """It drafts for itself, and is right except where a bias or a penalty decides."""
+    config = draft_model(scenario.oracle_folder, rng.randint(1, 3), adaptive=adaptive)
+    scenario.arguments["speculative_config"] = config
+
+
+def poison_an_embedding(scenario, rng):
+    folder = scenario.folder = shutil.copytree(scenario.folder, scenario.scratch / "poisoned")
+    tensors = load_file(folder / "model.safetensors")
+    name = next((name for name in tensors if name.endswith(EMBEDDINGS)), None)
+    if not any(name.endswith("lm_head.weight") for name in tensors):
+        tensors["lm_head.weight"] = tensors[name].clone()
+    if name is None:
+        name = "model.embed_tokens.weight"
+        tensors[name] = tensors["lm_head.weight"].clone()
+    tensors[name][POISON] = nan
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_config(folder, tie_word_embeddings=False)
+
+
+def shrink_the_arena(scenario, rng):
+    """The opening's two long prompts fit, but only one of them can grow past 64 tokens."""
+    llm = scenario.start(device="cpu", kernels="torch")
+    scenario.arguments["kv_cache_memory_bytes"] = arena_bytes(llm, sequences=2, tokens=64)
+
+
+def preempt_by_hand(scenario, rng):
+    scenario.on_start.append(partial(preempt_at, lengths=[rng.randint(3, 66) for _ in range(2)]))
+
+
+# What features do to a request
+
+
+def options(**choices):
+    """Pass SamplingParams one of the listed values of each option."""
+
+    def choose(request, rng):
+        request.options |= {name: rng.choice(values) for name, values in choices.items()}
+
+    return choose
+
+
+def sample(request, rng):
+    request.options |= {"temperature": 1, "seed": rng.randrange(100), "top_k": rng.choice([0, 2])}
+
+
+def several_choices(request, rng):
+    sample(request, rng)
+    request.options["n"] = rng.randint(2, 3)
+
+
+def stop_at_a_string(request, rng):
+    stops = [bytes(rng.choices(LETTERS, k=size)).decode() for size in (2, 2, 3)]
+    request.options |= {"stop": stops, "max_tokens": 12}
+    request.use_letters()
+    sample(request, rng)
+
+
+def stop_at_a_token(request, rng):
+    stops = rng.sample(LETTERS, rng.randint(1, 2))
+    request.options |= {"stop_token_ids": stops, "min_tokens": rng.randint(0, 5), "max_tokens": 12}
+    request.use_letters()
+
+
+def follow_a_grammar(request, rng):
+    form = StructuredOutputsParams(regex="(a[bc]){5}")
+    request.options |= {"structured_outputs": form, "ignore_eos": False, "max_tokens": 12}
+    request.allowed = dict(enumerate([LETTERS[:1], LETTERS[1:]] * 5 + [[EOS]]))
+
+
+def think_within_a_budget(request, rng):
+    budget = request.options["thinking_token_budget"] = rng.randint(0, 6)
+    request.options["max_tokens"] = budget + 10
+    request.use_letters()
+    request.append(b"<think>")
+    request.allowed = {place: [token] for place, token in enumerate(b"</think>", budget)}
+
+
+def meet_a_nan(request, rng):
+    request.append([POISON, *LETTERS[: rng.randint(0, 3)]])
+    request.fails = True
+
+
+def abort(request, rng):
+    request.abort_after = rng.randint(1, 8)
+
+
+# How to tell that they happened
+
+
+def counted(name):
+    return lambda outcome: outcome.counters[name]
+
+
+def some_choice(feature, condition):
+    return lambda outcome: any(map(condition, outcome.choices(feature)))
+
+
+def choices_differed(outcome):
+    return any(len({str(it.token_ids) for it in each.outputs}) > 1 for _, each in outcome.answers)
+
+
+def a_prompt_was_chunked(outcome):
+    budget = outcome.llm.facts.max_num_batched_tokens
+    return any(
+        len(it.prompt_token_ids) - it.num_cached_tokens > budget for _, it in outcome.answers
+    )
+
+
+def ran_on_several_ranks(outcome):
+    return len(workers_of(outcome.llm)) > 1
+
+
+def on_the_cpu(kind, on_gpu):
+    return not on_gpu
+
+
+def with_llguidance(kind, on_gpu):
+    return not on_gpu or bool(find_spec("llguidance"))
+
+
+EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight")
+# No KV grows in the first three, and the arena of the others always has room for a whole input.
+NEVER_FULL = {"mamba", "falcon_mamba", "mamba2", "mllama", "bart"}
+accepted = counted("spec_decode_num_accepted_tokens")
+
+FEATURES = {
+    "bfloat16": Feature(lambda it: it.llm.facts.dtype == "bfloat16", bfloat16, group="precision"),
+    # Only FP8 weights match this oracle. A GPU would also round the inputs of their GEMMs.
+    "fp8": Feature(lambda it: it.answers, fp8, group="precision", possible=on_the_cpu),
+    "reuse": Feature(counted("prefix_cache_hits"), arguments(enable_prefix_caching=[True])),
+    "ngrams": Feature(accepted, partial(speculate_with_ngrams, adaptive=False), group="drafts"),
+    "adaptive ngrams": Feature(
+        accepted, partial(speculate_with_ngrams, adaptive=None), group="drafts"
+    ),
+    "draft model": Feature(
+        accepted, partial(speculate_with_a_model, adaptive=False), group="drafts"
+    ),
+    "adaptive draft model": Feature(
+        accepted, partial(speculate_with_a_model, adaptive=None), group="drafts"
+    ),
+    "token budget": Feature(a_prompt_was_chunked, arguments(max_num_batched_tokens=[13, 23, 40])),
+    # These ranks are threads, which can't capture graphs side by side.
+    "tensor parallel": Feature(
+        ran_on_several_ranks, arguments(tensor_parallel_size=[2]), None, "ranks", on_the_cpu
+    ),
+    "pipeline parallel": Feature(
+        ran_on_several_ranks, arguments(pipeline_parallel_size=[2]), None, "ranks", on_the_cpu
+    ),
+    "nan": Feature(
+        some_choice("nan", lambda it: it.finish_reason == "error"),
+        poison_an_embedding,
+        meet_a_nan,
+        group="ending",
+        possible=lambda kind, on_gpu: kind != "bart",  # whose head is always its embedding
+    ),
+    "small arena": Feature(
+        counted("num_preemptions"),
+        shrink_the_arena,
+        group="preemption",
+        possible=lambda kind, on_gpu: kind not in NEVER_FULL,
+    ),
+    "forced preemption": Feature(
+        counted("num_preemptions"),
+        preempt_by_hand,
+        group="preemption",
+        possible=lambda kind, on_gpu: kind in NEVER_FULL,
+    ),
+    "sampling": Feature(some_choice("sampling", lambda it: it.token_ids), request=sample),
+    "n": Feature(choices_differed, request=several_choices),
+    "penalties": Feature(
+        some_choice("penalties", lambda it: len(it.token_ids) > 1),
+        request=options(presence_penalty=[0, 1.0], frequency_penalty=[0.3, -0.2]),
+    ),
+    "prompt logprobs": Feature(
+        lambda it: any(result.finished and result.prompt_logprobs for _, result in it.answers),
+        request=options(prompt_logprobs=[1, 2]),
+    ),
+    "stop strings": Feature(
+        some_choice("stop strings", lambda it: it.stop_reason),
+        request=stop_at_a_string,
+        group="ending",
+    ),
+    "stop tokens": Feature(
+        some_choice("stop tokens", lambda it: it.stop_reason),
+        request=stop_at_a_token,
+        group="ending",
+    ),
+    "grammar": Feature(
+        some_choice("grammar", lambda it: it.finish_reason == "stop"),
+        request=follow_a_grammar,
+        group="ending",
+        possible=with_llguidance,
+    ),
+    "thinking budget": Feature(
+        some_choice("thinking budget", lambda it: "</think>" in it.text),
+        request=think_within_a_budget,
+        group="ending",
+        possible=with_llguidance,
+    ),
+    "aborts": Feature(some_choice("aborts", lambda it: not it.finished()), request=abort),
+}

@@ -143,7 +143,7 @@ def cases(seeds, path, name, *marks):
 def test_features_together(checkpoint, tokenizer, tmp_path, seed, path):
     kind, features, rng = kind_of(seed), choose_features(seed, path is TRITON), Random(seed)
     plain = {"tokenizer": tokenizer, "skip_tokenizer_init": False, "enable_prefix_caching": False}
-    arguments = plain | path | {"max_num_seqs": rng.choice([3, 5, 12])}
+    arguments = plain | {"device": "auto", **path, "max_num_seqs": rng.choice([3, 5, 12])}
     scenario = Scenario(kind, checkpoint(kind), checkpoint(kind), tmp_path, arguments)
     with noting(f"Seed {seed}: {kind} with {', '.join(features)}"), noting(arguments):
         for name, feature in features.items():

@@ -57,8 +57,7 @@ class GrammarBackend:
     ) -> np.ndarray:
         """Return the masks after each prefix of the drafts, as [sequence, drafts accepted, byte].
 
-        Past a draft that the grammar rejects, all tokens are allowed: those positions are never
-        used.
+        Past a draft that the grammar rejects, all tokens are allowed, since none is ever used.
         """
         masks = self._next_token_masks(constraints)[:, None].repeat(query_len, axis=1)
         masks[:, 1:] = 0xFF

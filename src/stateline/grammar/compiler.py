@@ -13,7 +13,6 @@ import tempfile
 import time
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from queue import PriorityQueue
 from typing import NamedTuple
@@ -48,16 +47,14 @@ _MAX_ERROR_LENGTH = 500  # llguidance quotes the grammar
 class Compilation(Future[LLMatcher]):
     """A grammar that is being compiled. It can be cancelled until it is done."""
 
-    memory_bytes = 0  # about what the result holds, as measured in its trial
+    def __init__(self, params: StructuredOutputsParams) -> None:
+        super().__init__()
+        self.params = params
+        self.memory_bytes = 0  # about what the result holds, as measured in its trial
+        self._due = time.monotonic() + len(repr(params)) * _YIELD_SECONDS_PER_CHARACTER
 
-
-@dataclass(order=True)
-class _QueuedGrammar:
-    """A queued grammar. The earliest `due` is compiled first."""
-
-    due: float
-    params: StructuredOutputsParams = field(compare=False)
-    compilation: Compilation = field(compare=False)
+    def __lt__(self, other: "Compilation") -> bool:
+        return self._due < other._due  # a queue compiles the earliest first
 
 
 class GrammarCompiler:
@@ -75,30 +72,28 @@ class GrammarCompiler:
             raise InvalidArgumentError(
                 f"Structured output can't work with this tokenizer: {error}"
             ) from error
-        self._queues = [PriorityQueue[_QueuedGrammar]() for _ in QUEUES]
+        self._queues = [PriorityQueue[Compilation]() for _ in QUEUES]
         self._threads = [ThreadPoolExecutor(limits.threads, "grammar") for limits in QUEUES]
 
     def start(self, params: StructuredOutputsParams) -> Compilation:
         """Queue a grammar, and return the future of its matcher."""
-        due = time.monotonic() + len(repr(params)) * _YIELD_SECONDS_PER_CHARACTER
-        self._enqueue(task := _QueuedGrammar(due, params, Compilation()), 0)
-        return task.compilation
+        self._enqueue(compilation := Compilation(params), 0)
+        return compilation
 
-    def _enqueue(self, task: _QueuedGrammar, queue: int) -> None:
-        self._queues[queue].put(task)
+    def _enqueue(self, compilation: Compilation, queue: int) -> None:
+        self._queues[queue].put(compilation)
         self._threads[queue].submit(self._run_next, queue)
 
     def _run_next(self, queue: int) -> None:
-        task = self._queues[queue].get()
-        if (compilation := task.compilation).cancelled():
+        if (compilation := self._queues[queue].get()).cancelled():
             return
         with suppress(InvalidStateError):  # it was cancelled meanwhile
             try:
-                text = grammar_definition(task.params, self._special_id)
+                text = grammar_definition(compilation.params, self._special_id)
                 if _try_in_subprocess(text, compilation, QUEUES[queue]):
                     compilation.set_result(self._compile(text))
                 elif not compilation.cancelled():
-                    self._enqueue(task, queue + 1)
+                    self._enqueue(compilation, queue + 1)
             except Exception as error:  # for the requests that wait for it
                 compilation.set_exception(error)
 

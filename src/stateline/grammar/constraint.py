@@ -1,6 +1,7 @@
 """What restricts one sequence's next token: its grammar, its thinking budget, or both."""
 
 from copy import copy
+from dataclasses import dataclass
 from functools import cached_property
 
 from llguidance import LLMatcher, LLTokenizer
@@ -49,27 +50,21 @@ class ThinkingBudget:
         return self._tokenizer.decode_bytes(known).decode(errors="replace")
 
 
+@dataclass
 class Constraint:
     """Tracks one sequence's progress through its grammar and its thinking budget.
 
     It follows only the output, so a preemption leaves it as it is.
     """
 
-    def __init__(
-        self,
-        compiled: LLMatcher | None,
-        stop_token_ids: frozenset[int],
-        budget: ThinkingBudget | None = None,
-    ) -> None:
-        self._compiled = compiled
-        self.stop_token_ids = stop_token_ids
-        self.budget = budget
+    compiled: LLMatcher | None  # shared with other sequences, so never advanced
+    stop_token_ids: frozenset[int]
+    budget: ThinkingBudget | None
 
     @cached_property
     def matcher(self) -> LLMatcher | None:
-        """This sequence's copy of the grammar, made on first use so that waiting takes no
-        memory."""
-        return self._compiled and self._compiled.deep_copy()
+        """This sequence's copy of the grammar. It is made late, so waiting takes no memory."""
+        return self.compiled and self.compiled.deep_copy()
 
     def fork(self) -> "Constraint":
         """Return a copy on which to try drafts, since not every grammar can be rolled back."""
@@ -84,7 +79,7 @@ class Constraint:
     @property
     def is_spent(self) -> bool:
         """Whether it will allow every token from now on."""
-        return not self._compiled and not (self.budget and not self.budget.is_over)
+        return not self.compiled and (self.budget is None or self.budget.is_over)
 
     @property
     def error(self) -> str | None:

@@ -2,11 +2,16 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from stateline.config.structured_outputs import THINK_END, THINK_START, StructuredOutputsParams
+from stateline.config.structured_outputs import (
+    MAX_CHARACTERS,
+    THINK_END,
+    THINK_START,
+    StructuredOutputsParams,
+)
 from stateline.errors import InvalidArgumentError
-from stateline.grammar.flatten_schema import Schema
+from stateline.grammar.flatten_schema import Definitions, Flattener, Schema
 from stateline.grammar.rewrite_schema import rewrite_schema
 
 MAX_GBNF_RULES = 1000  # their conversion takes quadratic time
@@ -39,7 +44,8 @@ def grammar_definition(
     `special_id` gives a tag's id if the tag is a special token, which no text can match.
     """
     if params.json or params.json_object:
-        answer: dict[str, object] = {"json_schema": _json_schema(params)}
+        schema = rewrite_schema(schema_of(params), compact=params.disable_any_whitespace)
+        answer: dict[str, object] = {"json_schema": schema}
     else:
         rules = [_lark(params)]
         for index, tag in enumerate(params.tags):
@@ -66,6 +72,10 @@ def regex(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(dict.fromkeys(options))})"
+
+
 def embedded(params: StructuredOutputsParams) -> str:
     """Write a structured output as the body of a rule in a larger Lark grammar."""
     if params.json or params.json_object:
@@ -83,8 +93,43 @@ def schema_of(params: StructuredOutputsParams) -> Schema:
     return json.loads(params.json) if params.json else {"type": "object"}
 
 
-def _json_schema(params: StructuredOutputsParams) -> Schema:
-    return rewrite_schema(schema_of(params), compact=params.disable_any_whitespace)
+class LarkRules:
+    """Collects the rules of a grammar for tools, up to a size. Equal rules are written once."""
+
+    def __init__(self) -> None:
+        self.flattener = Flattener()
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._length = 0
+
+    def define(self, name: str, body: str) -> None:
+        self._lines.append(f"{name}: {body}")
+        self._length += len(self._lines[-1])
+        if self._length > MAX_CHARACTERS:
+            raise InvalidArgumentError(
+                f"The grammar for these tools has more than {MAX_CHARACTERS:,} characters. "
+                "Offer fewer tools, or simplify their schemas."
+            )
+
+    def add(self, body: str, options: str = "") -> str:
+        """Return the name of a rule with this body."""
+        if (body, options) not in self._names:
+            name = self._names[body, options] = f"r{len(self._names)}"
+            self.define(name + options, body)
+        return self._names[body, options]
+
+    def lazy(self, terminals: str) -> str:
+        """Return the name of a rule that ends as soon as it matches."""
+        return self.add(terminals, "[lazy]")
+
+    def json(self, schema: Schema, root: Schema) -> str:
+        """Return the name of a rule for JSON that fits a part of `root`, with no invented keys."""
+        definitions: Definitions = {}
+        closed = self.flattener.closed(schema, root, definitions)
+        return self.add(embedded_schema({"allOf": [closed], "$defs": definitions}))
+
+    def text(self) -> str:
+        return "\n".join(self._lines)
 
 
 def _lark(params: StructuredOutputsParams) -> str:

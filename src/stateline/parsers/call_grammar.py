@@ -11,9 +11,8 @@ from stateline.config.structured_outputs import (
 )
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.flatten_schema import Definitions, Flattener, Schema
-from stateline.grammar.lark import embedded, embedded_schema, literal, schema_of
+from stateline.grammar.lark import LarkRules, either, embedded, embedded_schema, literal, schema_of
 from stateline.parsers import tool_formats
-from stateline.parsers.lark_rules import LarkRules, either, tag
 from stateline.parsers.tool_formats import ToolFormat
 from stateline.parsers.tools import Tools
 from stateline.parsers.xml_grammar import parameters_rule
@@ -48,6 +47,11 @@ def tool_call_grammar(
     except TypeError as error:
         raise InvalidArgumentError(f"A tool's schema can't be written as JSON: {error}.") from None
     return StructuredOutputsParams(grammar=grammar, tags=tool_formats.TAGS)
+
+
+def _tag(text: str) -> str:
+    """Return the name of the rule for a tag: its special token if it has one, or else its text."""
+    return f"tag_{tool_formats.TAGS.index(text)}"
 
 
 def _parameters(tools: Tools) -> dict[str, Schema]:
@@ -105,7 +109,7 @@ class _CallGrammar:
             self._define_text_and_calls()
         if think_block:
             self._define_thought(has_text=not (answer or self._tools.forced))
-        opens = f"({tag(THINK_START)} | {rules.lazy(literal(THINK_START))})"
+        opens = f"({_tag(THINK_START)} | {rules.lazy(literal(THINK_START))})"
         starts = {
             None: "answer",
             "open": f"{opens}? thought",
@@ -116,7 +120,7 @@ class _CallGrammar:
 
     def _text_until(self, text: str) -> str:
         """Match any text up to a tag, as a special token or spelt out: a parser sees both alike."""
-        return f"(TEXT? {tag(text)} | {self._rules.lazy(f'ANY {literal(text)}')})"
+        return f"(TEXT? {_tag(text)} | {self._rules.lazy(f'ANY {literal(text)}')})"
 
     def _define_thought(self, has_text: bool) -> None:
         """Define the think block. A call ends it too, since models forget to close it."""
@@ -131,7 +135,7 @@ class _CallGrammar:
         """Define an answer in which free text and calls may alternate."""
         rules, call = self._rules, "(opening SPACE? body | untagged)"
         # A call that has dropped its opening tag may still have the closing one.
-        closing = f"TEXT? {tag('</tool_call>')}"
+        closing = f"TEXT? {_tag('</tool_call>')}"
         if self._tools.parallel:
             rules.define("answer", f"({call} | {closing})* TEXT?")
             rules.define("after_call", "answer")
@@ -142,7 +146,7 @@ class _CallGrammar:
     def _define_calls_or(self, answer: StructuredOutputsParams | None) -> None:
         """Define an answer that is only calls, or else the structured `answer` if there is one."""
         rules, is_llama = self._rules, self._format is tool_formats.LLAMA
-        tagged = f"{tag(self._format.tag)} SPACE? body after_call"
+        tagged = f"{_tag(self._format.tag)} SPACE? body after_call"
         another = '"; " body after_call' if is_llama else f"BREAK? {tagged}"
         rules.define("after_call", f"BREAK? | {another}" if self._tools.parallel else "BREAK?")
         if answer and is_llama and (answer.json or answer.json_object):
@@ -164,7 +168,7 @@ class _CallGrammar:
             for name, schema in _parameters(self._tools).items()
         ]
         rules.define("function", either(functions))
-        rules.define("body", f'"<function=" function "\\n" {tag("</tool_call>")}')
+        rules.define("body", f'"<function=" function "\\n" {_tag("</tool_call>")}')
         rules.define("untagged", rules.lazy('ANY "<function="') + " function")
 
     def _define_json_calls(self) -> None:
@@ -177,14 +181,14 @@ class _CallGrammar:
             opening = rules.lazy(f"ANY LOOSE_NAME {literal(quoted)} LOOSE_KEY")
             untagged.append(f'{opening} SPACE? {arguments} SPACE? "}}"')
             if tool_formats.MISTRAL_NAME.fullmatch(name):
-                named.append(f"{quoted} call_id? {tag('[ARGS]')} {arguments}")
+                named.append(f"{quoted} call_id? {_tag('[ARGS]')} {arguments}")
         rules.define("call", either(calls))
         rules.define("untagged", either(untagged))
         if tool_format is tool_formats.MISTRAL:  # older models write a list, and newer ones a name
             listed = '"[" call (/, ?/ call)* "]"' if self._tools.parallel else '"[" call "]"'
-            rules.define("call_id", f"{tag('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/")
+            rules.define("call_id", f"{_tag('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/")
             rules.define("body", either([listed, *named]))
         elif tool_format is tool_formats.HERMES:
-            rules.define("body", f'call "\\n"? {tag("</tool_call>")}')
+            rules.define("body", f'call "\\n"? {_tag("</tool_call>")}')
         else:
             rules.define("body", "call")

@@ -1,6 +1,8 @@
 """The deltas that a reply is split into, and the writer through which parsers emit them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 
@@ -34,35 +36,39 @@ class DeltaWriter:
     """Collects what a parser finds as deltas, and drops the whitespace around tool calls."""
 
     def __init__(self, parallel_calls: bool = True) -> None:
-        self.calls = 0
+        self._calls = 0
         self._parallel_calls = parallel_calls
-        self._pieces: list[tuple[str, int, str]] = []  # kind, call, text
+        self._pieces: list[tuple[Callable[[str], Delta], str]] = []
+        self._arguments_delta: Callable[[str], Delta] | None = None  # None: the call is dropped
         self._space: list[str] = []  # held back, since around calls it is only their layout
         self._has_content = False
         self._ends_with_call = False
 
     def reasoning(self, text: str) -> None:
-        self._add("reasoning", text)
+        self._add(ReasoningDelta, text)
 
     def content(self, text: str) -> None:
-        self._add("content", text)
+        self._add(ContentDelta, text)
 
     def content_between_calls(self, text: str) -> None:
         """Write content, holding back its trailing whitespace in case a call follows."""
         if words := text.rstrip():
             spaced = "".join(self._space) + words
-            self.content(spaced.lstrip() if self.calls and not self._has_content else spaced)
+            self.content(spaced.lstrip() if self._calls and not self._has_content else spaced)
             self._space.clear()
             self._has_content, self._ends_with_call = True, False
         self._space.append(text[len(words) :])
 
     def begin_call(self, name: str) -> None:
-        self.calls += 1
+        self._arguments_delta = None
+        if self._parallel_calls or not self._calls:
+            self._add(partial(ToolCallDelta, self._calls), name)
+            self._arguments_delta = partial(ToolCallDelta, self._calls, None)
+        self._calls += 1
         self._ends_with_call = True
-        self._add_to_call("name", name)
 
     def arguments(self, text: str) -> None:
-        self._add_to_call("arguments", text)
+        self._add(self._arguments_delta, text)
 
     def replay(self, delta: Delta) -> None:
         """Write what another writer has collected."""
@@ -82,25 +88,10 @@ class DeltaWriter:
         """Return the pieces since the last drain, with neighbours of one kind joined."""
         pieces, self._pieces = self._pieces, []
         return [
-            _delta(kind, call, "".join(text for _, _, text in group))
-            for (kind, call), group in groupby(pieces, key=lambda piece: piece[:2])
+            make_delta("".join(text for _, text in group))
+            for make_delta, group in groupby(pieces, key=lambda piece: piece[0])
         ]
 
-    def _add_to_call(self, kind: str, text: str) -> None:
-        if self._parallel_calls or self.calls == 1:
-            self._add(kind, text)
-
-    def _add(self, kind: str, text: str) -> None:
-        if text:
-            self._pieces.append((kind, self.calls - 1, text))
-
-
-def _delta(kind: str, call: int, text: str) -> Delta:
-    match kind:
-        case "reasoning":
-            return ReasoningDelta(text)
-        case "content":
-            return ContentDelta(text)
-        case "name":
-            return ToolCallDelta(call, name=text)
-    return ToolCallDelta(call, arguments=text)
+    def _add(self, make_delta: Callable[[str], Delta] | None, text: str) -> None:
+        if make_delta and text:
+            self._pieces.append((make_delta, text))

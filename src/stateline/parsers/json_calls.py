@@ -11,6 +11,8 @@ from stateline.parsers.deltas import DeltaWriter
 from stateline.parsers.scanner import Scan, Scanner, Sink
 from stateline.parsers.tools import Tools
 
+ReadCall = Callable[[Scanner, DeltaWriter, Tools], Scan[bool]]
+
 _IN_STRING = re.compile(r"""[^"'\\\x00-\x1f]*""")
 _PUNCTUATION = re.compile(r"""[^"'{}<,\w]*""")
 _WORD = re.compile(r"[\w']*")  # an apostrophe in a word opens no string
@@ -19,18 +21,15 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 _STRING_KEYS = ("name", "id", "type", *_ARGUMENT_KEYS)
 
 
-def read_call(scanner: Scanner, writer: DeltaWriter, accepts: Callable[[str], bool]) -> Scan[bool]:
-    """Read {"name": ..., "arguments": {...}}, and return whether it was whole.
-
-    An object with a name that `accepts` turns down is no call.
-    """
+def read_call(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[bool]:
+    """Read {"name": ..., "arguments": {...}}, and return whether it was a whole, accepted call."""
     if not (yield from scanner.accept_after_space("{")):
         return False
     members: dict[str, str] = {}
 
     def begin() -> bool:
         name = members.get("name")
-        if not (name and accepts(name)):
+        if not (name and tools.accepts(name)):
             return False
         scanner.claim()
         writer.begin_call(name)
@@ -60,10 +59,9 @@ def read_call(scanner: Scanner, writer: DeltaWriter, accepts: Callable[[str], bo
             break
 
     # Models forget the last brace. Arguments that are whole need none.
-    if not ((yield from scanner.accept("}")) or begun):
-        return False
+    is_closed = yield from scanner.accept("}")
     if not begun:
-        if not begin():
+        if not (is_closed and begin()):
             return False
         writer.arguments(members.get("arguments") or "{}")
     scanner.claim()
@@ -106,11 +104,13 @@ def read_arguments(name: str, scanner: Scanner, writer: DeltaWriter) -> Scan[boo
     return (yield from read_object(scanner, writer.arguments)) is not None
 
 
-def read_list(scanner: Scanner, read_item: Callable[[], Scan[bool]]) -> Scan[None]:
+def read_list(
+    scanner: Scanner, writer: DeltaWriter, tools: Tools, read_item: ReadCall
+) -> Scan[None]:
     """Read a JSON list of calls, as far as its items are whole."""
     if not (yield from scanner.accept_after_space("[")):
         return
-    while (yield from read_item()):
+    while (yield from read_item(scanner, writer, tools)):
         if not (yield from scanner.accept_after_space(",")):
             yield from scanner.accept("]")
             scanner.claim()

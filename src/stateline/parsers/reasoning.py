@@ -37,14 +37,13 @@ def read_think_block(
     if not has_tag and think_block != "open":
         return
     space = scanner.claim()
+    start = "" if has_tag else space
     if tool_format and not tools.constrained:
-        yield from _read_thought_with_calls(
-            scanner, writer, "" if has_tag else space, tool_format, tools
-        )
+        yield from _read_thought_with_calls(scanner, writer, start, tool_format, tools)
         return
     # Under a grammar, a call that opens is made, so it ends the thought at once.
     ends = (THINK_END, tool_format.tag + tool_format.after_tag) if tool_format else (THINK_END,)
-    writer.reasoning("" if has_tag else space)
+    writer.reasoning(start)
     yield from scanner.until(ends, writer.reasoning)
     yield from _close(scanner)
 

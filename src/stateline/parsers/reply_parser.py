@@ -10,6 +10,7 @@ from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.parsers import tool_formats
 from stateline.parsers.call_grammar import tool_call_grammar
 from stateline.parsers.deltas import Delta, DeltaWriter
+from stateline.parsers.json_calls import read_call, read_list
 from stateline.parsers.reasoning import read_think_block, think_block_after
 from stateline.parsers.scanner import Scan, Scanner
 from stateline.parsers.tools import read_tools
@@ -117,7 +118,7 @@ class ReplyParser:
             yield from tool_format.read(scanner, writer, tools)
             writer.end()
         elif tools.mode == "required":
-            yield from tool_formats.read_call_list(scanner, writer, tools)
+            yield from read_list(scanner, writer, tools, read_call)
         elif tools.mode == "named" and (yield from scanner.peek()):  # or it ended while thinking
             writer.begin_call(*tools.schemas)
             yield from scanner.rest(writer.arguments)

@@ -16,15 +16,9 @@ from stateline.parsers.xml_calls import read_function
 
 ReadCalls = Callable[[Scanner, DeltaWriter, Tools], Scan[None]]
 
-_CALL_TAGS = (
-    "<tool_call>",
-    "</tool_call>",
-    "<|python_tag|>",
-    "[TOOL_CALLS]",
-    "[CALL_ID]",
-    "[ARGS]",
-)
-TAGS = (THINK_START, THINK_END, *_CALL_TAGS)  # what a tokenizer may count as special
+_MISTRAL_TAGS = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+# What a tokenizer may count as special.
+TAGS = (THINK_START, THINK_END, "<tool_call>", "</tool_call>", "<|python_tag|>", *_MISTRAL_TAGS)
 MISTRAL_NAME = re.compile(r"[\w.-]*")
 
 _FENCE = "```"
@@ -58,13 +52,8 @@ class ToolFormat:
                 yield from self.read_untagged(scanner, writer, tools)
 
 
-def read_call_list(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[None]:
-    """Read a JSON list of calls, which is also what is forced where there is no tool parser."""
-    return read_list(scanner, lambda: read_call(scanner, writer, tools.accepts))
-
-
 def _hermes(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[None]:
-    while (yield from read_call(scanner, writer, tools.accepts)):
+    while (yield from read_call(scanner, writer, tools)):
         if (yield from _drop("</tool_call>", scanner)) or tools.constrained:
             return
 
@@ -86,11 +75,8 @@ def _xml_untagged(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[N
 
 def _llama(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[None]:
     """Read Llama's calls. Its tag is optional and also opens code, so only a name marks a call."""
-    while (
-        yield from read_untagged_call(scanner, writer, tools)
-        if tools.constrained
-        else read_call(scanner, writer, tools.schemas.__contains__)
-    ):
+    read = read_untagged_call if tools.constrained else read_call
+    while (yield from read(scanner, writer, replace(tools, any_name=False))):
         yield from _drop(";", scanner)
 
 
@@ -103,13 +89,13 @@ def _mistral(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[None]:
         if tools.accepts(name):
             yield from read_arguments(name, scanner, writer)
     elif not (yield from scanner.sees("[TOOL_CALLS]")):
-        yield from read_call_list(scanner, writer, tools)
+        yield from read_list(scanner, writer, tools, read_call)
 
 
 def _mistral_untagged(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[None]:
     yield from scanner.skip_space()
     if not (yield from scanner.sees("[TOOL_CALLS]")):
-        yield from read_list(scanner, lambda: read_untagged_call(scanner, writer, tools))
+        yield from read_list(scanner, writer, tools, read_untagged_call)
 
 
 def _drop(closing: str, scanner: Scanner) -> Scan[bool]:

@@ -82,9 +82,8 @@ def _read_text(
 ) -> Scan[bool]:
     """Pass on a value's text, up to the tag that ends it. Return False if the reply ends first."""
     is_multiline = yield from scanner.accept("\n")
-    if (
-        is_multiline and constrained
-    ):  # the grammar ends it at the first closing tag that begins a line
+    if is_multiline and constrained:
+        # The grammar ends it at the first closing tag that begins a line.
         return (yield from scanner.sees("</parameter>")) or (
             yield from scanner.until(("\n</parameter>",), sink)
         )

@@ -4,9 +4,8 @@ import json
 
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.flatten_schema import Schema, types_of
-from stateline.grammar.lark import literal, regex
+from stateline.grammar.lark import LarkRules, either, literal, regex
 from stateline.grammar.rewrite_schema import as_whole_match, listed_properties
-from stateline.parsers.lark_rules import LarkRules, either
 from stateline.parsers.xml_calls import NAME
 
 _END = literal("\n</parameter>")

@@ -86,7 +86,7 @@ class SamplingParams:
         structured_outputs: StructuredOutputsParams | None = None,
         **others: object,
     ) -> None:
-        checks.other_arguments("SamplingParams", others, _FIXED, (f.name for f in fields(self)))
+        checks.other_arguments("SamplingParams", others, _FIXED, [f.name for f in fields(self)])
         self.n = checks.integer("n", n, 1)
         temperature = checks.number("temperature", temperature, 0, _LARGEST_FACTOR)
         self.temperature = 0.0 if temperature < _GREEDY_BELOW else temperature

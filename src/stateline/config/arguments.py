@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, NamedTuple, get_args
 
@@ -93,24 +93,18 @@ def _speculation(name: str, value: object) -> SpeculativeConfig:
             f"num_speculative_tokens={drafts} is more than the {MOST_DRAFTS} drafts that a "
             "recurrent state's ring can take back. Lower it."
         )
-    source = _ngram_lengths(given) if method == "ngram" else _draft_model(given)
+    if method == "ngram":  # as in vLLM, each length defaults to the other, and both to 5
+        low = given.pop("prompt_lookup_min", given.get("prompt_lookup_max", 5))
+        longest = checks.integer("prompt_lookup_max", given.pop("prompt_lookup_max", low), 1, 32)
+        shortest = checks.integer("prompt_lookup_min", low, 1, longest)
+        config = SpeculativeConfig(drafts, shortest_ngram=shortest, longest_ngram=longest)
+    else:
+        model = _name_or_path("The draft's model", given.pop("model", None))
+        revision = checks.text("revision", given.pop("revision")) if "revision" in given else None
+        config = SpeculativeConfig(drafts, model, revision)
     adaptive = checks.flag("adaptive", given.pop("adaptive", True))
     checks.other_arguments(f"{name} with method {method!r}", given, {})
-    return SpeculativeConfig(drafts, adaptive=adaptive, **source)
-
-
-def _ngram_lengths(given: dict[str, Any]) -> dict[str, Any]:
-    """Take the n-gram lengths. As in vLLM, each defaults to the other, and both to 5."""
-    shortest = given.pop("prompt_lookup_min", given.get("prompt_lookup_max", 5))
-    longest = checks.integer("prompt_lookup_max", given.pop("prompt_lookup_max", shortest), 1, 32)
-    shortest = checks.integer("prompt_lookup_min", shortest, 1, longest)
-    return {"shortest_ngram": shortest, "longest_ngram": longest}
-
-
-def _draft_model(given: dict[str, Any]) -> dict[str, Any]:
-    model = _name_or_path("The draft's model", given.pop("model", None))
-    revision = checks.text("revision", given.pop("revision")) if "revision" in given else None
-    return {"model": model, "revision": revision}
+    return replace(config, adaptive=adaptive)
 
 
 def _choice(*choices: str) -> Callable[[str, Any], str]:
@@ -182,9 +176,7 @@ FIXED = {
 
 def check_arguments(model: object, arguments: Mapping[str, object]) -> Settings:
     """Turn `LLM`'s arguments into settings. `None` asks for an argument's default."""
-    others = {name: value for name, value in arguments.items() if name not in ARGUMENTS}
-    checks.other_arguments("LLM", others, FIXED, ARGUMENTS)
-
+    checks.other_arguments("LLM", arguments, FIXED, ARGUMENTS)
     checked = {
         name: ARGUMENTS[name].check(name, value)
         for name, value in arguments.items()

@@ -89,13 +89,12 @@ class Fixed(NamedTuple):
 
 
 def other_arguments(
-    owner: str, given: Mapping[str, object], fixed: Mapping[str, Fixed], known: Iterable[str] = ()
+    owner: str, given: Mapping[str, object], fixed: Mapping[str, Fixed], known: Collection[str] = ()
 ) -> None:
-    """Refuse each argument in `given`, unless it is `fixed` and has an accepted value.
-
-    An unknown name gets a suggestion from among those that are `known`.
-    """
+    """Refuse each argument in `given`, unless it is `known`, or `fixed` at an accepted value."""
     for name, value in given.items():
+        if name in known:
+            continue
         if name not in fixed:
             similar = get_close_matches(str(name), [*known, *fixed], n=1, cutoff=0.75)
             remedy = f"Did you mean {similar[0]!r}?" if similar else "Leave it out."

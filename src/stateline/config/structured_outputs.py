@@ -55,7 +55,7 @@ class StructuredOutputsParams:
         tags: Iterable[str] = (),
         **others: object,
     ) -> None:
-        known = (field.name for field in fields(self))
+        known = [field.name for field in fields(self)]
         checks.other_arguments("StructuredOutputsParams", others, _FIXED, known)
         forms = {
             "json": None if json is None else _schema_text(json),

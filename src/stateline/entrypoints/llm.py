@@ -16,6 +16,7 @@ from stateline.outputs import Metric, RequestOutput
 from stateline.protocol.worker_messages import ModelFacts
 from stateline.sampling_params import SamplingParams
 
+_SUGGESTED = ("sampling_params", "use_tqdm")  # for a misspelt argument
 _FIXED_IN_GENERATE = {
     "lora_request": Fixed((None,), "adapters can't be loaded"),
     "priority": Fixed((None,), "requests run in the order given"),
@@ -70,9 +71,7 @@ class LLM:
 
         A request that fails while it runs has `finish_reason="error"`, and the others go on.
         """
-        checks.other_arguments(
-            "generate", others, _FIXED_IN_GENERATE, ["sampling_params", "use_tqdm"]
-        )
+        checks.other_arguments("generate", others, _FIXED_IN_GENERATE, _SUGGESTED)
         tokenized = tokenize_prompts(prompts, self._engine.tokenizer)
         return self._generate(tokenized, sampling_params, use_tqdm)
 
@@ -90,7 +89,7 @@ class LLM:
         **others: object,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several, through the model's chat template."""
-        checks.other_arguments("chat", others, _FIXED_IN_CHAT, ["sampling_params", "use_tqdm"])
+        checks.other_arguments("chat", others, _FIXED_IN_CHAT, _SUGGESTED)
         prompts = render_conversations(
             messages,
             self._engine.tokenizer,

@@ -54,8 +54,7 @@ class Detokenizer:
         return self._stops.text
 
     def add(self, token_ids: list[int]) -> tuple[int, str] | None:
-        """Append the tokens' text. If that completes a stop string, return (tokens used,
-        string)."""
+        """Append the tokens' text. At a stop string, return (tokens used, stop string)."""
         in_bulk = self._tokenizer.is_byte_level and not (self._params.stop or self._thinking)
         for count, token_id in enumerate(token_ids, start=1):
             # Go token by token inside a character, or each call would decode the backlog again.

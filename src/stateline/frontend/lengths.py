@@ -24,9 +24,6 @@ class Truncation(NamedTuple):
     tokens: int
     side: Literal["left", "right"] = "left"
 
-    def apply(self, token_ids: list[int]) -> list[int]:
-        return token_ids[-self.tokens :] if self.side == "left" else token_ids[: self.tokens]
-
 
 def too_long(
     context_length: int | None, finding: str, remedy: str = "Shorten it"

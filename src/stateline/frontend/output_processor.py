@@ -64,7 +64,11 @@ class OutputProcessor:
             if new.error or new.token_ids:
                 updates.append(ChoiceUpdate(request, choice, _logged_error(result, new)))
             if self.listener and new.token_ids:
-                self._report_tokens(self.listener, result, new, is_first, now)
+                last = self._last_token_times.get(new.sequence_id)
+                self._last_token_times[new.sequence_id] = now
+                self.listener.on_tokens(len(new.token_ids), None if last is None else now - last)
+                if is_first:
+                    self.listener.on_first_token(result)
             if result.outputs[choice].finish_reason:
                 self._close(new.sequence_id)
             if result.finished:
@@ -94,20 +98,6 @@ class OutputProcessor:
     def _close(self, sequence_id: int) -> None:
         del self.open[sequence_id]
         self._last_token_times.pop(sequence_id, None)
-
-    def _report_tokens(
-        self,
-        listener: StatsListener,
-        result: RequestOutput,
-        new: EngineOutput,
-        is_first: bool,
-        now: float,
-    ) -> None:
-        last = self._last_token_times.get(new.sequence_id)
-        self._last_token_times[new.sequence_id] = now
-        listener.on_tokens(len(new.token_ids), None if last is None else now - last)
-        if is_first:
-            listener.on_first_token(result)
 
     def _count_finished(self, result: RequestOutput) -> None:
         self._prompt_tokens += len(result.prompt_token_ids)

@@ -47,7 +47,9 @@ def tokenize_prompts(
     parsed, encoded = [], 0
     for index, given in enumerate(listed):
         prompt = _parse_prompt(prompt_name(index, len(listed)), given, tokenizer, options)
-        parsed.append(prompt._replace(cache_salt=_parse_salt(given)))
+        if isinstance(given, Mapping) and (salt := given.get("cache_salt")) is not None:
+            prompt = prompt._replace(cache_salt=checks.text("cache_salt", salt))
+        parsed.append(prompt)
         encoded += 0 if prompt.text is None else len(prompt.token_ids)
         if tokenizer and encoded > (most := tokenizer.limits.batch_tokens):
             raise InvalidArgumentError(
@@ -65,19 +67,16 @@ def truncated(prompt: Prompt, truncation: Truncation | None, tokenizer: Tokenize
     """Return the prompt cut to `truncation`, with its text decoded from the tokens that remain."""
     if truncation is None or len(prompt.token_ids) <= truncation.tokens:
         return prompt
-    token_ids, text = truncation.apply(prompt.token_ids), None
+    kept, side = truncation
+    token_ids = prompt.token_ids[-kept:] if side == "left" else prompt.token_ids[:kept]
+    text = None
     if prompt.text is not None and tokenizer:
         text = tokenizer.backend.decode(token_ids, skip_special_tokens=False)
     # Cut on the right, a chat has lost the opening of its answer.
-    opens_message = prompt.opens_message and truncation.side == "left"
+    opens_message = prompt.opens_message and side == "left"
     return prompt._replace(
         text=text, token_ids=token_ids, boundaries=(), opens_message=opens_message
     )
-
-
-def _parse_salt(prompt: object) -> str | None:
-    salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
-    return None if salt is None else checks.text("cache_salt", salt)
 
 
 def _parse_prompt(
@@ -86,7 +85,7 @@ def _parse_prompt(
     """Parse a plain prompt, or an encoder-decoder's pair of them."""
     if not isinstance(prompt, Mapping) or "encoder_prompt" not in prompt:
         return _parse_plain_prompt(name, prompt, tokenizer, options)
-    _refuse_other_keys(prompt, _ENCODER_DECODER_KEYS)
+    checks.other_arguments("A prompt", prompt, {}, _ENCODER_DECODER_KEYS)
     options = options._replace(add_special_tokens=True)
     encoder = _parse_plain_prompt(name, prompt["encoder_prompt"], tokenizer, options)
     if (decoder := prompt.get("decoder_prompt")) is None:
@@ -104,7 +103,7 @@ def _parse_plain_prompt(
         prompt = {"prompt": prompt}
     if not isinstance(prompt, Mapping):
         raise checks.invalid("A prompt", _FORMS, prompt)
-    _refuse_other_keys(prompt, _KEYS)
+    checks.other_arguments("A prompt", prompt, {}, _KEYS)
 
     images = _parse_media(prompt.get("multi_modal_data"))
     text = prompt.get("prompt")
@@ -123,11 +122,6 @@ def _parse_plain_prompt(
         options = options._replace(add_special_tokens=False)
     token_ids = tokenizer.encode_prompt(name, text, options)
     return truncated(Prompt(text, token_ids, images), options.truncation, tokenizer)
-
-
-def _refuse_other_keys(prompt: Mapping[str, object], known: tuple[str, ...]) -> None:
-    others = {key: value for key, value in prompt.items() if key not in known}
-    checks.other_arguments("A prompt", others, {}, known)
 
 
 def _parse_media(media: object) -> tuple[object, ...]:

@@ -38,11 +38,10 @@ class RequestState:
                 for index in range(params.n)
             ],
             metrics=RequestMetrics(arrival_time=time.time()),
-            encoder_prompt=prompt.encoder_prompt.text if prompt.encoder_prompt else None,
-            encoder_prompt_token_ids=prompt.encoder_prompt.token_ids
-            if prompt.encoder_prompt
-            else None,
         )
+        if encoder := prompt.encoder_prompt:
+            self.output.encoder_prompt = encoder.text
+            self.output.encoder_prompt_token_ids = encoder.token_ids
 
     def add_output(self, choice: int, new: EngineOutput, now: float) -> bool:
         """Append new tokens to a choice. Return True if a stop string ended it.

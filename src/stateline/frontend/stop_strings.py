@@ -31,8 +31,7 @@ class StopStrings:
         self._text += piece
 
     def begin_at(self, offset: int) -> None:
-        """Ignore stop strings before `offset`, a think block's end, and in the line breaks
-        there."""
+        """Ignore stop strings up to a think block's end at `offset`, and in line breaks there."""
         self._first = offset + sum(end - start for start, end in self._hidden) * bool(offset)
         self._skips_line_breaks = bool(offset)
 

@@ -1,15 +1,25 @@
-"""Reads OpenAI's messages into the form that chat templates expect."""
+"""Reads OpenAI's messages into the form that chat templates expect.
+
+A chat's size is limited here, since a template can't be interrupted once it runs.
+"""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stateline.config import checks
-from stateline.errors import UnsupportedArgumentError
-from stateline.frontend.chat.chat_size import MAX_NESTING, walk
+from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
+from stateline.frontend.lengths import InputLimits, too_long
+from stateline.frontend.tokenization.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 
+MESSAGES = 'a list of messages such as {"role": "user", "content": "Hello"}'
+
+_MAX_NESTING = 128  # templates recurse over tools and arguments
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_INDENT = 4  # spaces for each level, in a template's `tojson(indent=4)`
 _PARTS = {
     "text": '{"type": "text", "text": ...}',
     "input_text": '{"type": "input_text", "text": ...}',
@@ -22,7 +32,26 @@ _PARTS = {
 }
 
 
-def read_message(given: object, template: str) -> tuple[Message, list[object]]:
+def read_conversation(
+    name: str, conversation: object, tokenizer: Tokenizer, options: Mapping[str, Any]
+) -> tuple[list[Message], tuple[object, ...]]:
+    """Return copies of the messages, with their calls' arguments parsed, and their images."""
+    given = checks.items("A conversation", conversation, MESSAGES)
+    if not given:
+        raise InvalidArgumentError("A conversation is empty. Give it at least one message.")
+    size = _ChatSize(name, tokenizer)
+    size.add_values([given, options])
+    read = [_read_message(message, options["chat_template"]) for message in given]
+    messages = [message for message, _ in read]
+    size.check_characters([messages, options])  # now that the images are out of them
+    for function in functions_called(messages):
+        if isinstance(text := function["arguments"], str):
+            size.add_json(text)
+            function["arguments"] = _parse_arguments(text)
+    return messages, tuple(image for _, images in read for image in images)
+
+
+def _read_message(given: object, template: str) -> tuple[Message, list[object]]:
     """Return a copy of the message as the template takes it, and its images."""
     if not isinstance(given, Mapping):
         raise checks.invalid("A message", 'a dict with "role" and "content"', given)
@@ -64,7 +93,7 @@ def functions_called(messages: list[Message]) -> Iterator[dict[str, Any]]:
     return (_function(call) for message in messages for call in message.get("tool_calls", ()))
 
 
-def parse_arguments(text: str) -> dict[str, Any] | str:
+def _parse_arguments(text: str) -> dict[str, Any] | str:
     """Return a call's arguments as a dict. Those that were cut off, or are no object, stay text."""
     try:
         arguments = json.loads(text.strip() or "{}")
@@ -73,7 +102,7 @@ def parse_arguments(text: str) -> dict[str, Any] | str:
         return text
     if not isinstance(arguments, dict):
         return text
-    return text if any(depth > MAX_NESTING for depth, _ in walk(arguments)) else arguments
+    return text if any(depth > _MAX_NESTING for depth, _ in _walk(arguments)) else arguments
 
 
 def _is_empty(value: object) -> bool:
@@ -121,3 +150,60 @@ def _read_part(part: object) -> dict[str, Any]:
         case {"type": str(kind)}:
             raise checks.invalid("A part of a message", _PARTS[kind], part)
     raise checks.invalid("A part of a message", _PARTS["text"], part)
+
+
+class _ChatSize:
+    """Counts one chat's JSON values and characters against the limits. Errors call it `name`."""
+
+    def __init__(self, name: str, tokenizer: Tokenizer) -> None:
+        self._name, self._tokenizer = name, tokenizer
+        self._is_limited = tokenizer.limits != InputLimits()
+        self._values_left = tokenizer.limits.chat_values
+
+    def add_values(self, value: object) -> None:
+        for depth, _ in _walk(value):
+            self._add(1)
+            if depth > _MAX_NESTING:
+                raise InvalidArgumentError(
+                    f"{self._name} has a value nested more than {_MAX_NESTING} deep. Flatten it."
+                )
+
+    def add_json(self, text: str) -> None:
+        """Count a JSON text's values by its punctuation, without building them."""
+        if self._is_limited:
+            structure = _JSON_STRING.sub("", text, count=2 * self._values_left + 1)
+            self._add(sum(map(structure.count, ",[{")))
+
+    def check_characters(self, value: object) -> None:
+        if self._is_limited:
+            length = sum(_INDENT * depth + _own_length(item) for depth, item in _walk(value))
+            self._tokenizer.check_characters(self._name, length)
+
+    def _add(self, values: int) -> None:
+        self._values_left -= values
+        if self._values_left < 0:
+            raise too_long(
+                self._tokenizer.context_length,
+                f"{self._name} has over {self._tokenizer.limits.chat_values:,} JSON values in its "
+                "messages, their calls' arguments and its tools",
+            )
+
+
+def _walk(value: object) -> Iterator[tuple[int, object]]:
+    """Yield a JSON value and all the values in it, each with its depth."""
+    stack: list[Iterator[object]] = [iter([value])]
+    while stack:
+        for item in stack[-1]:
+            yield len(stack) - 1, item
+            if isinstance(item, dict | list | tuple):
+                stack.append(iter(item.values() if isinstance(item, dict) else item))
+                break
+        else:
+            stack.pop()
+
+
+def _own_length(value: object) -> int:
+    """Return the characters in a string, or in a dict's keys."""
+    if isinstance(value, dict):
+        return sum(len(str(key)) for key in value)
+    return len(value) if isinstance(value, str) else 0

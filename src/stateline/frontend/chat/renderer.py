@@ -7,13 +7,7 @@ from typing import Any
 from stateline.config import checks
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError
-from stateline.frontend.chat.chat_size import ChatSize
-from stateline.frontend.chat.messages import (
-    Message,
-    functions_called,
-    parse_arguments,
-    read_message,
-)
+from stateline.frontend.chat.messages import MESSAGES, read_conversation
 from stateline.frontend.chat.rendered_chat import RenderedChat
 from stateline.frontend.chat.template_adapters import adapt
 from stateline.frontend.prompts import Prompt, prompt_name, truncated
@@ -22,7 +16,6 @@ from stateline.frontend.tokenization.tokenizer_files import has_jinja
 
 Conversation = Sequence[Mapping[str, Any]]
 
-_MESSAGES = 'a list of messages such as {"role": "user", "content": "Hello"}'
 _AS_RENDERED = EncodeOptions(add_special_tokens=False)  # a template writes its own BOS
 
 
@@ -55,12 +48,19 @@ def render_conversations(
         )
     options["chat_template"] = tokenizer.template_source(options)
 
-    listed = checks.items("messages", messages, _MESSAGES)
+    listed = checks.items("messages", messages, MESSAGES)
     conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
-    prompts = [
-        _render(prompt_name(index, len(conversations)), conversation, tokenizer, options, encoding)
-        for index, conversation in enumerate(conversations)
-    ]
+    prompts = []
+    for index, conversation in enumerate(conversations):
+        name = prompt_name(index, len(conversations))
+        read, images = read_conversation(name, conversation, tokenizer, options)
+        chat = RenderedChat(name, adapt(read, tokenizer, options), options, tokenizer, encoding)
+        opens_message = not options["continue_final_message"]
+        prompt = Prompt(chat.text, chat.token_ids, images, opens_message=opens_message)
+        if encoding.truncation and len(chat.token_ids) > encoding.truncation.tokens:
+            prompts.append(truncated(prompt, encoding.truncation, tokenizer))
+        else:
+            prompts.append(prompt._replace(boundaries=chat.find_boundaries()))
     if options["tools"]:
         _warn_if_tools_are_unused(options["chat_template"])
     return prompts
@@ -88,39 +88,3 @@ def _warn_if_tools_are_unused(template: str) -> None:
             "The chat template doesn't use tools, so the model isn't told of them. "
             "Use a model or a template that does."
         )
-
-
-def _render(
-    name: str,
-    conversation: object,
-    tokenizer: Tokenizer,
-    options: Mapping[str, Any],
-    encoding: EncodeOptions,
-) -> Prompt:
-    messages, images = _read_conversation(name, conversation, tokenizer, options)
-    chat = RenderedChat(name, messages, options, tokenizer, encoding)
-    opens_message = not options["continue_final_message"]
-    prompt = Prompt(chat.text, chat.token_ids, images, opens_message=opens_message)
-    if encoding.truncation and len(chat.token_ids) > encoding.truncation.tokens:
-        return truncated(prompt, encoding.truncation, tokenizer)
-    return prompt._replace(boundaries=chat.find_boundaries())
-
-
-def _read_conversation(
-    name: str, conversation: object, tokenizer: Tokenizer, options: Mapping[str, Any]
-) -> tuple[list[Message], tuple[object, ...]]:
-    """Return the messages as the template takes them, and their images."""
-    given = checks.items("A conversation", conversation, _MESSAGES)
-    if not given:
-        raise InvalidArgumentError("A conversation is empty. Give it at least one message.")
-    template, size = options["chat_template"], ChatSize(name, tokenizer)
-    size.add_values([given, options])
-    read = [read_message(message, template) for message in given]
-    messages = [message for message, _ in read]
-    size.check_characters([messages, options])  # now that the images are out of them
-    for function in functions_called(messages):
-        if isinstance(text := function["arguments"], str):
-            size.add_json(text)
-            function["arguments"] = parse_arguments(text)
-    images = tuple(image for _, images in read for image in images)
-    return adapt(messages, tokenizer, template, bool(options["tools"])), images

@@ -9,7 +9,7 @@ import copy
 import math
 import re
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -24,11 +24,9 @@ _INSTRUCTIONS = ("system", "developer")
 _ROLES = (*_INSTRUCTIONS, "user", "assistant", "tool", "function")
 
 
-def adapt(
-    messages: list[Message], tokenizer: Tokenizer, template: str, has_tools: bool
-) -> list[Message]:
+def adapt(messages: list[Message], tokenizer: Tokenizer, options: dict[str, Any]) -> list[Message]:
     """Apply the adapters that the template needs."""
-    for adapter in _needed_by(tokenizer, template, has_tools):
+    for adapter in _needed_by(tokenizer, options["chat_template"], bool(options["tools"])):
         messages = adapter(messages)
     return messages
 
@@ -109,14 +107,11 @@ def _merge_neighbours(messages: list[Message]) -> list[Message]:
     return merged
 
 
-def _refuse_unknown_roles(template: str) -> Adapter:
-    def check(messages: list[Message]) -> list[Message]:
-        for role in {each["role"] for each in messages}.difference(_ROLES):
-            if f"'{role}'" not in template and f'"{role}"' not in template:
-                raise checks.invalid("A message's role", f"one of {', '.join(_ROLES)}", role)
-        return messages
-
-    return check
+def _refuse_unknown_roles(template: str, messages: list[Message]) -> list[Message]:
+    for role in {each["role"] for each in messages}.difference(_ROLES):
+        if f"'{role}'" not in template and f'"{role}"' not in template:
+            raise checks.invalid("A message's role", f"one of {', '.join(_ROLES)}", role)
+    return messages
 
 
 def _opening_instructions(messages: list[Message]) -> list[Message]:
@@ -209,5 +204,5 @@ def _needed_by(tokenizer: Tokenizer, template: str, has_tools: bool) -> list[Ada
         if loss(sample, [adapter, *needed]) < loss(sample, needed):
             needed.insert(0, adapter)
     if 0 < loss(_sample("user", "narrator", "user"), []) < math.inf:
-        needed.insert(0, _refuse_unknown_roles(template))
+        needed.insert(0, partial(_refuse_unknown_roles, template))
     return needed

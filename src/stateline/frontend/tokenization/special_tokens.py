@@ -69,10 +69,8 @@ def share_model(source: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     The vocabulary is shared, since a copy would take a second and 100 MB.
     """
     backend = tokenizers.Tokenizer(source.model)
-    if source.normalizer is not None:
-        backend.normalizer = source.normalizer
-    if source.pre_tokenizer is not None:
-        backend.pre_tokenizer = source.pre_tokenizer
+    backend.normalizer = source.normalizer
+    backend.pre_tokenizer = source.pre_tokenizer
     backend.add_tokens([token for _, token in sorted(source.get_added_tokens_decoder().items())])
     backend.encode_special_tokens = source.encode_special_tokens
     return backend

@@ -62,11 +62,7 @@ class Tokenizer:
         wrapped = self.backend.encode("a", add_special_tokens=True)
         first = wrapped.sequence_ids.index(0) if self._anchor else len(wrapped.ids)
         self._prefix, self._suffix = wrapped.ids[:first], wrapped.ids[first + len(self._anchor) :]
-
-    @property
-    def added_ids(self) -> list[int]:
-        """The tokens that `add_special_tokens` puts around a text."""
-        return self._prefix + self._suffix
+        self.added_ids = self._prefix + self._suffix  # what `add_special_tokens` adds
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Encode a text, even one that is too long for the model."""

@@ -18,16 +18,8 @@ from stateline.loading.hub import first_line
 
 _STATE_SPACES_TOKENIZER = "EleutherAI/gpt-neox-20b"
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer.model.v[0-9]*", "vocab.json")
-# What a tokenizer is built from where there is no tokenizer.json.
-_SLOW_FILES = [
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "tokenizer.model",
-    "spiece.model",
-    "sentencepiece*.model",
-    "tokenizer.model.v[0-9]*",
-]
+_OTHER_FILES = ("vocab.txt", "merges.txt", "spiece.model", "sentencepiece*.model")
+_SLOW_FILES = _VOCABULARY_FILES + _OTHER_FILES  # what is read where there is no tokenizer.json
 _REMEDY = "Name another with tokenizer=, or pass skip_tokenizer_init=True and use token ids."
 
 

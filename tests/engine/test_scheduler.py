@@ -195,7 +195,10 @@ class Serving(RuleBasedStateMachine):
         # Some request gains a token at least every other step.
         self.step(2 * MAX_LENGTH * len(self.open) + 2)
         assert not self.open and not self.scheduler.has_work
-        assert self.pool.usage == 0 and self.scheduler.prefix_caching.clear()
+        assert self.pool.usage == 0
+        self.scheduler.prefix_caching.clear()
+        cache = self.scheduler.cache
+        assert not (cache.tree.root.children or cache.encoder_outputs.children)
         assert len(self.pool.free_pages) == self.pool.size
         self.seen.update(vars(self.scheduler.counters))
 

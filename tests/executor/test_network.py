@@ -47,7 +47,7 @@ def test_only_a_peer_with_the_secret_is_heard(sockets, holds):
     import zmq
 
     from stateline.executor import rank_messages as messages
-    from stateline.executor.secret import new_secret, present_secret
+    from stateline.executor.secret import present_secret
     from stateline.protocol.serialization import pack
 
     secret, report = secret_of(sockets), messages.Logged(0, "Hello")
@@ -59,7 +59,8 @@ def test_only_a_peer_with_the_secret_is_heard(sockets, holds):
     addresses = [*sockets.rank_arguments, sockets.store_url]
     for peer, address in zip(peers, addresses, strict=True):
         if holds != "nothing":
-            present_secret(peer, secret if holds == "the secret" else new_secret())
+            another = zmq.curve_keypair()[1].decode()
+            present_secret(peer, secret if holds == "the secret" else another)
         if holds == "the public key":
             peer.curve_serverkey = zmq.curve_public(secret.encode())
         peer.connect(address)

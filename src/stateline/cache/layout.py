@@ -66,17 +66,15 @@ def lay_out(
     page_bytes, page_tokens = _choose_page(sum(token_bytes.values()), tile_bytes, cross_unit)
     cross_page_tokens = page_bytes // cross_unit * _PAGE_TOKEN_CHOICES[0] if cross_unit else 0
     tiles, state_pages = _pack_tiles(tile_bytes, page_bytes)
-    kv_offsets = _offsets(token_bytes, page_tokens)
-    cross_offsets = _offsets(cross_bytes, cross_page_tokens)
     return Layout(
         page_bytes,
         page_tokens,
         state_pages,
-        kv_offsets,
-        tiles,
-        cross_page_tokens,
-        cross_offsets,
-        drafts,
+        kv_offsets=_offsets(token_bytes, page_tokens),
+        tiles=tiles,
+        cross_page_tokens=cross_page_tokens,
+        cross_offsets=_offsets(cross_bytes, cross_page_tokens),
+        drafts=drafts,
     )
 
 
@@ -129,9 +127,8 @@ def _tile_bytes(
         tiles += [spec.scales for spec in tiles if spec.precision == "state"]
     if tiles:
         tiles.append(FOLDED)
-    return {
-        spec: _aligned(prod(spec.shape_with(drafts)) * itemsizes[spec.precision]) for spec in tiles
-    }
+    sizes = {spec: prod(spec.shape_with(drafts)) * itemsizes[spec.precision] for spec in tiles}
+    return {spec: _ceil_div(size, ALIGNMENT) * ALIGNMENT for spec, size in sizes.items()}
 
 
 def _token_bytes(
@@ -170,10 +167,6 @@ def _pack_tiles(
         page, slot = divmod(first_slot + spec.count, per_page)
         used = slot * size
     return placements, page + (used > 0)
-
-
-def _aligned(size: int) -> int:
-    return _ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
 def _ceil_div(numerator: int, denominator: int) -> int:

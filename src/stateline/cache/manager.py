@@ -188,11 +188,6 @@ class CacheManager:
         if node := self.encoder_outputs.children.get(key):
             self.pool.invalidate(node)
 
-    def clear(self) -> bool:
-        """Evict all that no sequence uses. Return whether that was everything."""
-        self.pool.trim(0)
-        return not (self.tree.root.children or self.encoder_outputs.children)
-
     def _new_pages(self, hit: CacheHit, tokens: int, encoded: int) -> tuple[int, int, int]:
         layout = self.layout
         kv = layout.kv_pages(tokens) - layout.kv_pages(hit.prefix.end)

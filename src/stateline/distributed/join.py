@@ -57,7 +57,10 @@ def _group(store: dist.Store, host: str, rank: int, size: int, nccl: bool) -> Gr
     kinds = ProcessGroup.BackendType
     processes = ProcessGroup(store, rank, size)
     processes._set_default_backend(kinds.NCCL if nccl else kinds.GLOO)
-    gloo = _gloo(dist.PrefixStore("gloo", store), host, rank, size)
+    gloo_options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    gloo_options._devices = _gloo_devices(host)
+    gloo_options._timeout = PATIENCE
+    gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, gloo_options)
     processes._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
     if not nccl:
         processes._register_backend(torch.device("cuda"), kinds.GLOO, gloo)
@@ -67,14 +70,6 @@ def _group(store: dist.Store, host: str, rank: int, size: int, nccl: bool) -> Gr
     backend = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, options)
     processes._register_backend(torch.device("cuda"), kinds.NCCL, backend)
     return Group(rank, size, processes)
-
-
-def _gloo(store: dist.Store, host: str, rank: int, size: int) -> "dist.ProcessGroupGloo":
-    gloo = dist.ProcessGroupGloo
-    options = gloo._Options()  # type: ignore[attr-defined]
-    options._devices = _gloo_devices(host)
-    options._timeout = PATIENCE
-    return gloo(store, rank, size, options)
 
 
 def _gloo_devices(host: str) -> "list[dist.ProcessGroupGloo.Device]":

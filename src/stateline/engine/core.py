@@ -97,7 +97,6 @@ class EngineCore:
         self.grammars.clear()
 
     def reset_prefix_cache(self) -> None:
-        """Evict all that no running sequence uses."""
         self.scheduler.prefix_caching.clear()
 
     def stats(self) -> EngineStats:

@@ -102,9 +102,10 @@ class PrefixCaching:
         self.cache.invalidate(sequence.keys, 0)
         sequence.retrying = False
 
-    def clear(self) -> bool:
+    def clear(self) -> None:
+        """Evict all that no sequence uses."""
         self.policy = SnapshotPolicy()
-        return self.cache.clear()
+        self.cache.pool.trim(0)
 
     def _applies_to(self, sequence: Sequence) -> bool:
         return self.enabled and not (sequence.failed or sequence.retrying)

@@ -3,7 +3,7 @@
 from typing import Generic, TypeVar
 
 from stateline.config.arguments import Settings
-from stateline.engine.client.base import EngineClient
+from stateline.engine.client.core_client import EngineClient
 from stateline.frontend.input_processor import InputProcessor, eos_token_ids
 from stateline.frontend.output_processor import OutputProcessor, ProcessedOutputs
 from stateline.frontend.request_state import RequestState

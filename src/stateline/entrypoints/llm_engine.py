@@ -2,11 +2,10 @@
 
 import gc
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from stateline.config.arguments import Settings
-from stateline.engine.client.inproc import InprocClient
+from stateline.engine.client.core_client import InprocClient
 from stateline.entrypoints.base_engine import BaseEngine
 from stateline.frontend.request_state import RequestState
 
@@ -43,8 +42,15 @@ class LLMEngine(BaseEngine[InprocClient]):
 
     def step(self) -> int:
         """Run one step, and return how many requests it finished."""
-        with _gc_paused():
+        # The garbage collector would promote the step's short-lived objects, and so bring on full
+        # collections, each of which walks all of torch while the device waits.
+        was_enabled = gc.isenabled()
+        try:
+            gc.disable()
             return self._process(self.client.step()).finished
+        finally:
+            if was_enabled:
+                gc.enable()
 
     def reset_prefix_cache(self) -> None:
         with self._lock:
@@ -53,16 +59,3 @@ class LLMEngine(BaseEngine[InprocClient]):
     def _reset(self) -> None:
         self.outputs.open.clear()
         self.client.core.reset()
-
-
-@contextmanager
-def _gc_paused() -> Iterator[None]:
-    """Keep the garbage collector out of a step. It would promote the step's short-lived objects,
-    and so bring on full collections, each of which walks all of torch while the device waits."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

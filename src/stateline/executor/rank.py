@@ -68,14 +68,13 @@ def main(rank: int, calls_address: str, reports_address: str, folder: str | None
     calls = _connect(zmq.SUB, calls_address, secret)
     calls.subscribe(b"")
     start = messages.unpack_call(calls.recv())
-    sender = ReportSender(
-        rank, _connect(zmq.PUSH, reports_address, secret), start.resources[rank].gpu
-    )
+    own = start.resources[rank]
+    sender = ReportSender(rank, _connect(zmq.PUSH, reports_address, secret), own.gpu)
     logger.handlers, logger.propagate = [sender], False
     logger.setLevel(start.log_level)
     console.quiet = rank > 0  # one progress bar is enough
     try:
-        _take_resources(start.resources[rank], start)
+        _take_resources(own, start)
         store = RemoteStore(_connect(zmq.REQ, start.store, secret)) if secret else start.store
         ranks = _join(rank, start, store, sender)
         worker = Worker(start.config, _on_this_machine(start.files), ranks)

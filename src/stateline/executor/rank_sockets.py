@@ -9,13 +9,7 @@ from threading import Event, Thread
 import zmq
 
 from stateline.executor import rank_messages as messages
-from stateline.executor.secret import (
-    SECRET_VARIABLE,
-    ZAP_ADDRESS,
-    authenticate,
-    new_secret,
-    require_secret,
-)
+from stateline.executor.secret import SECRET_VARIABLE, ZAP_ADDRESS, authenticate, require_secret
 from stateline.executor.store import answer_store
 from stateline.protocol.serialization import pack
 
@@ -76,7 +70,8 @@ class RankSockets:
 
     def _bind_ports(self, context: zmq.Context, host: str) -> str:
         """Return the store's URL."""
-        secret = self.rank_environment[SECRET_VARIABLE] = new_secret()
+        _, private_key = zmq.curve_keypair()
+        secret = self.rank_environment[SECRET_VARIABLE] = private_key.decode()
         authenticator, store = context.socket(zmq.REP), context.socket(zmq.REP)
         authenticator.bind(ZAP_ADDRESS)
         for end in self._calls, self._reports, store:

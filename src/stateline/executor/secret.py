@@ -14,10 +14,6 @@ SECRET_VARIABLE = "STATELINE_RANK_SECRET"
 ZAP_ADDRESS = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether to admit a peer
 
 
-def new_secret() -> str:
-    return zmq.curve_keypair()[1].decode()
-
-
 def require_secret(socket: zmq.Socket, secret: str) -> None:
     """Call this before binding. The socket's context must answer at `ZAP_ADDRESS`."""
     socket.curve_secretkey = secret.encode()

@@ -11,9 +11,7 @@ from stateline.kernels import Arena, Context, Kernels
 from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
 from stateline.layers.encoder import CrossAttention
-from stateline.protocol.worker_messages import EncoderInput, NewSequence
-
-_FOREVER = 2**31 - 1
+from stateline.protocol.worker_messages import MAX_LENGTH, EncoderInput, NewSequence
 
 
 class EncoderRunner:
@@ -35,11 +33,11 @@ class EncoderRunner:
         self.visible[row], first_key = [], 0
         for item, cached in zip_longest(new.encoder_inputs, new.cached_encoder_outputs):
             keys = range(first_key, first_key + item.length)
-            end = _FOREVER if item.end_position is None else item.end_position
+            end = MAX_LENGTH if item.end_position is None else item.end_position
             self.visible[row].append((range(item.first_position, end), keys))
             self._fill(item, cached or CachedEncoderOutput([], False), row, keys)
             first_key = keys.stop
-        self.decode_ranges[row] = self.ranges(row, _FOREVER - 1, 1)
+        self.decode_ranges[row] = self.ranges(row, MAX_LENGTH - 1, 1)
 
     def ranges(self, row: int, start: int, size: int) -> np.ndarray:
         """The keys that each position sees, as [position, (first, end)]. Zeros if it sees none."""

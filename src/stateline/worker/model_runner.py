@@ -79,7 +79,16 @@ class ModelRunner:
         assert self._awaiting_sampling
         (hidden, batch, output), self._awaiting_sampling = self._awaiting_sampling, None
         if self.forward.stage.is_last:
-            self._sample(batch.select_for_logits(hidden), batch, bitmask, output)
+            selected = batch.select_for_logits(hidden)  # in the order of its `logits_indices`
+            decoded = len(batch.decode_rows) * batch.query_len
+            prefilled = [chunk.row for chunk, _ in batch.chunks if chunk.samples]
+            if scored := [chunk for chunk, _ in batch.chunks if chunk.targets]:
+                self.sampler.score_prompts(selected[decoded + len(prefilled) :], scored, output)
+            if drafts := batch.drafts:
+                self.rejection_sampler.verify(selected, batch.decode_rows, drafts, bitmask, output)
+                self.sampler.sample(selected[decoded:], prefilled, bitmask, output)
+            else:
+                self.sampler.sample(selected, batch.decode_rows + prefilled, bitmask, output)
             if self.proposer and self.proposer.needs_hidden_states:
                 self.proposer.observe(batch, hidden)
         output.close()
@@ -97,24 +106,6 @@ class ModelRunner:
         if 1 < (query_len := self.arena.layout.drafts + 1) <= token_budget:
             rows = min(rows, min(token_budget, _MOST_VERIFIED_IN_A_GRAPH) // query_len)
             self.forward.capture_graphs(decode_shapes(rows, query_len), query_len)
-
-    def _sample(
-        self,
-        hidden: Tensor,
-        batch: InputBatch,
-        bitmask: GrammarBitmask | None,
-        output: PendingOutput,
-    ) -> None:
-        """Hand out `hidden`, which is in the order of the batch's `logits_indices`."""
-        decoded = len(batch.decode_rows) * batch.query_len
-        prefilled = [chunk.row for chunk, _ in batch.chunks if chunk.samples]
-        if scored := [chunk for chunk, _ in batch.chunks if chunk.targets]:
-            self.sampler.score_prompts(hidden[decoded + len(prefilled) :], scored, output)
-        if batch.drafts:
-            self.rejection_sampler.verify(hidden, batch.decode_rows, batch.drafts, bitmask, output)
-            self.sampler.sample(hidden[decoded:], prefilled, bitmask, output)
-        else:
-            self.sampler.sample(hidden, batch.decode_rows + prefilled, bitmask, output)
 
     def _propose(self, step: SchedulerOutput) -> DraftTokens | None:
         """Return the step's drafts. A pipeline's first stage makes them, and hands them on."""

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 import torch
 
 from stateline.config.engine import EngineConfig
+from stateline.console import logger
 from stateline.distributed import ALONE, Ranks
 from stateline.loading.files import ModelFiles
-from stateline.protocol.worker_messages import GrammarBitmask, SchedulerOutput
+from stateline.protocol.worker_messages import GrammarBitmask, ModelFacts, SchedulerOutput
 from stateline.worker.pending_output import PendingOutput
 from stateline.worker.startup.profiling import explaining_out_of_memory, load_and_size_arena
-from stateline.worker.startup.startup_log import log_startup
+from stateline.worker.startup.sizing import readable
 from stateline.worker.startup.worker_setup import WorkerSetup
 
 
@@ -34,7 +35,7 @@ class Worker:
                 # The other backends gather a prompt's KV by lists that the host makes.
                 self.runner.capture_graphs(limits, config.attention_backend in ("auto", "triton"))
         self.facts = setup.facts(limits)
-        log_startup(setup, self.facts, self.pages)
+        _log_startup(setup, self.facts, self.pages)
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         """Return the GPU's memory, which torch's allocator would keep from other programs."""
@@ -59,3 +60,44 @@ class Worker:
         index = self.device.index if self.device.type == "cuda" else -1  # -1 selects nothing
         with torch.inference_mode(), torch.cuda.device(index):
             yield
+
+
+def _log_startup(setup: WorkerSetup, facts: ModelFacts, pages: int) -> None:
+    """Tell the user what start-up chose, and which of their limits it had to cut."""
+    config, layout, requested = setup.config, setup.layout, setup.requested
+    dtypes = facts.dtype + (f", {facts.state_dtype} state" if layout.state_pages else "")
+    kernels = f"{setup.kernels.name} kernels" + (", CUDA graphs" if setup.uses_graphs else "")
+    if setup.wants_graphs and not setup.uses_graphs:
+        kernels += ", eagerly (a CUDA graph can't hold gloo's collectives)"
+    if config.attention_backend != "auto":
+        kernels += f", {config.attention_backend} attention"
+    logger.info(f"{facts.architecture} on {facts.device} ({facts.device_name})")
+    logger.info(f"Running in {dtypes}, with {kernels}")
+
+    arena = readable(pages * layout.page_bytes)
+    lazily = ", taken as it is used" if setup.device.type == "cpu" else ""
+    logger.info(f"Memory: weights {readable(setup.weight_bytes)}, arena {arena}{lazily}")
+    if setup.ranks.size > 1:
+        each = ", ".join(map(readable, setup.weight_bytes_by_rank))
+        logger.info(f"That is the first rank's. Weights by rank: {each}")
+
+    if (length := facts.max_model_len) != requested.max_model_len:
+        logger.warning(
+            f"max_model_len is cut from the config's {requested.max_model_len:,} "
+            f"to the {length:,} tokens that fit"
+        )
+    else:
+        origin = "as asked" if config.max_model_len else "from the config"
+        logger.info(f"max_model_len: {length:,}, {origin}" if length else "No length limit")
+
+    if (inputs := facts.max_encoder_inputs) < requested.max_encoder_inputs:
+        logger.warning(
+            f"Images in a request are cut from {requested.max_encoder_inputs} "
+            f"to the {inputs} that fit"
+        )
+
+    fitting = f"{pages // layout.sequence_pages(length or 0):,} sequences"
+    size = f"of {length:,} tokens" if layout.page_tokens else "of any length"
+    fewer = facts.max_num_seqs < requested.max_num_seqs
+    cut = f" (max_num_seqs is cut from {requested.max_num_seqs:,})" if fewer else ""
+    logger.info(f"{fitting} {size} fit; up to {facts.max_num_seqs:,} run at once{cut}")

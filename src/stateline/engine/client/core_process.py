@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,6 @@ import zmq
 from stateline.config import plugins
 from stateline.config.engine import EngineConfig
 from stateline.console import logger
-from stateline.engine.client.heartbeat import Heartbeat
 from stateline.engine.client.sockets import open_receiver, open_sender
 from stateline.engine.core import EngineCore
 from stateline.errors import InvalidArgumentError, StatelineError
@@ -28,7 +28,33 @@ from stateline.protocol.serialization import pack
 # Every stream, and every new request, waits for whole steps. So they are shorter than offline.
 GPU_TOKEN_BUDGET = 1536
 CPU_TOKENS_PER_THREAD, MIN_CPU_TOKEN_BUDGET, MAX_CPU_TOKEN_BUDGET = 64, 128, 1024
+# A step that takes longer has hung, in a kernel or in waiting for another rank.
+GPU_STEP_SECONDS, CPU_STEP_SECONDS = 120, 1800
+_BEAT_SECONDS = 0.5
 _IDLE_POLL_MS = 100
+
+
+class Heartbeat:
+    """Tells the frontend that this process is running, and that its steps come to an end.
+
+    It beats from a thread, so that a slow step isn't taken for a stopped process.
+    """
+
+    def __init__(self, folder: Path, *, on_gpu: bool) -> None:
+        self._most_beats = (GPU_STEP_SECONDS if on_gpu else CPU_STEP_SECONDS) / _BEAT_SECONDS
+        self._beats = 0  # since the step loop last came round
+        threading.Thread(target=self._beat, args=[folder], daemon=True).start()
+
+    def note_progress(self) -> None:
+        self._beats = 0
+
+    def _beat(self, folder: Path) -> None:
+        reports = open_sender(folder, "reports")
+        while True:
+            time.sleep(_BEAT_SECONDS)
+            self._beats += 1
+            if self._beats <= self._most_beats:
+                reports.send(pack(messages.Alive()))
 
 
 def main(folder: Path) -> None:

@@ -17,7 +17,7 @@ from stateline import errors
 from stateline.config import plugins
 from stateline.config.engine import EngineConfig
 from stateline.console import logger
-from stateline.engine.client.base import EngineClient
+from stateline.engine.client.core_client import EngineClient
 from stateline.engine.client.sockets import open_receiver, open_sender
 from stateline.errors import EngineDeadError, InvalidArgumentError
 from stateline.loading.files import ModelFiles

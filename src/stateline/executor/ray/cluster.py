@@ -38,9 +38,7 @@ class RayLauncher:
         try:
             nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
             self._reserve(config, ranks, [node["Resources"] for node in nodes.values()])
-            self._assign_resources(
-                nodes, self._get([actor.locate.remote() for actor in self._actors])
-            )
+            self._assign_resources(nodes)
         except BaseException:
             self.release()
             raise
@@ -87,9 +85,8 @@ class RayLauncher:
             options = {"scheduling_strategy": place, "max_concurrency": 2, **amounts}
             self._actors.append(ray.remote(RankActor).options(**options).remote())
 
-    def _assign_resources(
-        self, nodes: dict[str, Any], places: list[tuple[str, str | None]]
-    ) -> None:
+    def _assign_resources(self, nodes: dict[str, Any]) -> None:
+        places = self._get([actor.locate.remote() for actor in self._actors])
         here = ray.get_runtime_context().get_node_id()
         all_here = all(node == here for node, _ in places)
         self.engine_host = None if all_here else nodes[here]["NodeManagerAddress"]

@@ -10,9 +10,8 @@ from torch import Tensor
 from stateline.kernels import Progress
 from stateline.kernels.interface.basic import SamplingRows
 from stateline.kernels.transfer import upload
-from stateline.protocol.worker_messages import GrammarBitmask, NewSequence
+from stateline.protocol.worker_messages import MAX_LENGTH, GrammarBitmask, NewSequence
 
-_ALWAYS = 2**31 - 1
 _LEAST_LOGIT = -1e30
 
 
@@ -38,7 +37,7 @@ class LogitBias:
 
     def add_sequence(self, new: NewSequence) -> None:
         params = new.params
-        entries = [(token, bias, _ALWAYS) for token, bias in (params.logit_bias or {}).items()]
+        entries = [(token, bias, MAX_LENGTH) for token, bias in (params.logit_bias or {}).items()]
         if params.min_tokens:
             until = new.prompt_length + params.min_tokens
             entries += [(token, -math.inf, until) for token in new.stop_token_ids]

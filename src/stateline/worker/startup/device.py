@@ -81,7 +81,7 @@ def _cpu_multiplies(dtype: torch.dtype) -> bool:
     return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated
 
 
-def choose_kernels(config: EngineConfig, device: torch.device) -> tuple[str, Kernels]:
+def choose_kernels(config: EngineConfig, device: torch.device) -> Kernels:
     name, backend = config.kernels, config.attention_backend
     if name == "auto":
         name = "triton" if device.type == "cuda" or backend == "triton" else "torch"
@@ -107,7 +107,7 @@ def choose_kernels(config: EngineConfig, device: torch.device) -> tuple[str, Ker
     kernels = make_kernels(name)
     if backend not in ("auto", name):
         kernels.attention = VarlenAttention(backend, paged=kernels.attention)
-    return name, kernels
+    return kernels
 
 
 def make_kernels(name: str) -> Kernels:

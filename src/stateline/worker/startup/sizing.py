@@ -65,12 +65,9 @@ def requested_limits(
     )
     if encoder is None:
         return limits
-    # An encoder that takes a single input can't do without it, so no limit applies.
-    inputs = (
-        encoder.max_inputs
-        if config.max_images is None or encoder.max_inputs == 1
-        else config.max_images
-    )
+    inputs = config.max_images
+    if inputs is None or encoder.max_inputs == 1:  # an encoder can't do without its only input
+        inputs = encoder.max_inputs
     return replace(limits, max_encoder_inputs=inputs, encoder_length=encoder.largest_input().length)
 
 
@@ -118,12 +115,10 @@ def fit(config: EngineConfig, limits: Limits, layout: Layout, room: int) -> tupl
 
 
 def readable(size: float) -> str:
-    unit, scale = next(
-        (unit, scale)
-        for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
-        if size >= scale or unit == "KiB"
-    )
-    return f"{size / scale:,.2f} {unit}"
+    for unit, scale in ("GiB", 2**30), ("MiB", 2**20):
+        if size >= scale:
+            return f"{size / scale:,.2f} {unit}"
+    return f"{size / 2**10:,.2f} KiB"
 
 
 def _longest(layout: Layout, pages: int) -> int:

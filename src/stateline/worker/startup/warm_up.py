@@ -67,14 +67,10 @@ def _powers_of_two(largest: int) -> list[int]:
 def _prefill(
     sizes: list[int], state_pages: int, max_length: int = 0, params: SamplingParams = _DEMANDING
 ) -> SchedulerOutput:
-    step = SchedulerOutput()
+    step, pages = SchedulerOutput(), [0] * state_pages
     for row, size in enumerate(sizes):
-        step.new_sequences.append(
-            NewSequence(
-                row, [0] * state_pages, params, 0, [0], 1, frozenset(), max_length=max_length
-            )
-        )
-        step.chunks.append(
-            PrefillChunk(row, 0, [0] * size, samples=True, targets=[0], first_scored=0)
-        )
+        new = NewSequence(row, pages, params, 0, [0], 1, frozenset(), max_length=max_length)
+        chunk = PrefillChunk(row, 0, [0] * size, samples=True, targets=[0], first_scored=0)
+        step.new_sequences.append(new)
+        step.chunks.append(chunk)
     return step

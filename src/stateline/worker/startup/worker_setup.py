@@ -37,7 +37,7 @@ class WorkerSetup:
         draft = open_draft(config, whole)
         draft_model = draft.model if draft else None
         self.dtypes = self._choose_dtypes(whole)
-        self.kernels_name, self.kernels = devices.choose_kernels(config, self.device)
+        self.kernels = devices.choose_kernels(config, self.device)
         self._whole_facts = self._describe(whole, draft)
         self.requested = requested_limits(config, whole, draft_model, self.device.type)
 
@@ -50,7 +50,7 @@ class WorkerSetup:
         self.weight_bytes = self._weight_bytes(self.model, self.draft)
         self.weight_bytes_by_rank = ranks.gather(self.weight_bytes)
 
-        capturable = self.device.type == "cuda" and self.kernels_name == "triton"
+        capturable = self.device.type == "cuda" and self.kernels.name == "triton"
         self.wants_graphs = capturable and not config.enforce_eager
         self.uses_graphs = self.wants_graphs and ranks.tensor.capturable
 
@@ -61,9 +61,8 @@ class WorkerSetup:
             self.layout, pages, rows, length, self.dtypes, self.device, limits.max_encoded
         )
         draft = self.draft.model.decoder if self.draft else None
-        return ModelRunner(
-            self.model.decoder, self.kernels, arena, self.config.speculative_config, draft
-        )
+        speculation = self.config.speculative_config
+        return ModelRunner(self.model.decoder, self.kernels, arena, speculation, draft)
 
     def facts(self, limits: Limits) -> ModelFacts:
         return self._whole_facts(

@@ -1,7 +1,8 @@
-"""An engine in the caller's process, which the caller steps."""
+"""The interface between a frontend and its engine, and the client for one process."""
+
+from abc import ABC, abstractmethod
 
 from stateline.config.engine import EngineConfig
-from stateline.engine.client.base import EngineClient
 from stateline.engine.core import EngineCore
 from stateline.errors import InvalidArgumentError
 from stateline.loading.files import ModelFiles
@@ -10,8 +11,33 @@ from stateline.protocol.vocabulary import Vocabulary
 from stateline.protocol.worker_messages import ModelFacts
 
 
+class EngineClient(ABC):
+    """Sends commands to an `EngineCore`, which obeys them in order.
+
+    Outputs come from `InprocClient.step`, or from `MultiprocClient.outputs`.
+    """
+
+    @abstractmethod
+    def start(
+        self, config: EngineConfig, files: ModelFiles, vocabulary: Vocabulary | None
+    ) -> ModelFacts:
+        """Load the model, and wait until it is ready."""
+
+    @abstractmethod
+    def add_requests(self, requests: list[EngineRequest]) -> None: ...
+
+    @abstractmethod
+    def abort(self, sequence_ids: list[int]) -> None: ...
+
+    @abstractmethod
+    def reset_prefix_cache(self) -> None: ...
+
+    @abstractmethod
+    def stats(self) -> EngineStats: ...
+
+
 class InprocClient(EngineClient):
-    """Calls the engine directly. It serves one batch at a time."""
+    """Calls an engine in this process, which the caller steps. It serves one batch at a time."""
 
     core: EngineCore
 

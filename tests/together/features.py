@@ -17,7 +17,7 @@ from tests.engine.parity import draft_model, ngrams
 from tests.frontend.tiny_tokenizers import EOS
 from tests.internals import arena_bytes, preempt_at, workers_of
 from tests.quantization.checkpoints import write_fp8
-from tests.together.scenario import LETTERS, POISON, Outcome, Request, Scenario
+from tests.together.scenario import LETTERS, NEVER_SAMPLED, POISON, Outcome, Request, Scenario
 
 
 class Feature(NamedTuple):
@@ -115,9 +115,17 @@ def stop_at_a_string(request, rng):
 
 
 def stop_at_a_token(request, rng):
-    stops = rng.sample(LETTERS, rng.randint(1, 2))
-    request.options |= {"stop_token_ids": stops, "min_tokens": rng.randint(0, 5), "max_tokens": 12}
-    request.use_letters()
+    """The stop may come inside accepted drafts: of n-grams in the prompt, or of a draft model."""
+    request.options |= {"min_tokens": rng.choice([0, 0, 3]), "max_tokens": 12}
+    if rng.random() < 0.5:
+        request.use_letters()
+        request.append(rng.choices(LETTERS, k=12))
+        request.options["stop_token_ids"] = [rng.choice(LETTERS)]
+    else:
+        request.options |= {
+            "stop_token_ids": rng.sample(range(128), 64),
+            "logit_bias": NEVER_SAMPLED,
+        }
 
 
 def follow_a_grammar(request, rng):

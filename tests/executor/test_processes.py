@@ -318,3 +318,12 @@ def test_a_server_with_ranks_drains_when_all_are_signalled(folder, tmp_path):
         assert b'"finish_reason":"length"' in rest_of(request)
         assert server.process.wait(60) == 0
     assert all(map(has_ended, [server.engine, *ranks]))
+
+
+def test_a_temporary_folder_too_long_for_sockets_is_named(checkpoint, tmp_path, monkeypatch):
+    model, long = checkpoint("bamba"), tmp_path / ("x" * 100)
+    long.mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(long))
+    with pytest.raises(InvalidArgumentError, match="TMPDIR"):
+        LLM(model, device="cpu", skip_tokenizer_init=True, tensor_parallel_size=2)
+    assert not any(long.iterdir())

@@ -1,7 +1,6 @@
 """The executor's end of its ZeroMQ connections to the ranks."""
 
 import shutil
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from threading import Event, Thread
@@ -12,6 +11,7 @@ from stateline.executor import rank_messages as messages
 from stateline.executor.secret import SECRET_VARIABLE, ZAP_ADDRESS, authenticate, require_secret
 from stateline.executor.store import answer_store
 from stateline.protocol.serialization import pack
+from stateline.protocol.socket_folder import make_socket_folder
 
 _CLOSE_CHECK_MS = 100
 _Responder = Callable[[list[bytes]], list[bytes]]
@@ -63,7 +63,7 @@ class RankSockets:
 
     def _bind_files(self) -> str:
         """Return the store's URL."""
-        self.folder = tempfile.mkdtemp(prefix="stateline-")
+        self.folder = str(make_socket_folder())
         self._calls.bind(f"ipc://{self.folder}/calls")
         self._reports.bind(f"ipc://{self.folder}/reports")
         return f"file://{self.folder}/store"

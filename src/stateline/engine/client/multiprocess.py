@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import weakref
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -19,11 +18,12 @@ from stateline.config.engine import EngineConfig
 from stateline.console import logger
 from stateline.engine.client.core_client import EngineClient
 from stateline.engine.client.sockets import open_receiver, open_sender
-from stateline.errors import EngineDeadError, InvalidArgumentError
+from stateline.errors import EngineDeadError
 from stateline.loading.files import ModelFiles
 from stateline.protocol import client_messages as messages
 from stateline.protocol.engine_messages import EngineOutput, EngineRequest, EngineStats
 from stateline.protocol.serialization import pack
+from stateline.protocol.socket_folder import make_socket_folder
 from stateline.protocol.vocabulary import Vocabulary
 from stateline.protocol.worker_messages import ModelFacts
 
@@ -40,12 +40,7 @@ class MultiprocClient(EngineClient):
     """Starts the engine's process, talks to it over ZeroMQ, and ends it with `close`."""
 
     def __init__(self) -> None:
-        folder = Path(tempfile.mkdtemp(prefix="stateline-"))  # which only this user can enter
-        if 0 < zmq.IPC_PATH_MAX_LEN < len(bytes(folder / "commands")):
-            folder.rmdir()
-            raise InvalidArgumentError(
-                f"{folder.parent} is too long a path for a socket. Set TMPDIR to a shorter one."
-            )
+        folder = make_socket_folder()
         self._commands = open_sender(folder, "commands")
         self._reports = open_receiver(folder, "reports")
         self._stats = EngineStats(running=0, waiting=0, arena_usage=0.0)

@@ -9,13 +9,11 @@ from typing import Annotated
 import typer
 
 from stateline import __version__
-from stateline.cli.batch import run_batch
-from stateline.cli.bench import bench
-from stateline.cli.bench_serve import bench_serve_app
+from stateline.cli.bench import bench, bench_serve_app
 from stateline.cli.evaluate import evaluate
 from stateline.cli.flags import APP_SETTINGS, repeat_list_flags
 from stateline.cli.plan import plan
-from stateline.cli.serve import LIST_FLAGS, serve
+from stateline.cli.serve import LIST_FLAGS, run_batch, serve
 from stateline.cli.text import chat, generate
 from stateline.cli.verify import verify
 from stateline.console import console

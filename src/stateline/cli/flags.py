@@ -1,9 +1,9 @@
 """The groups of flags that commands share."""
 
-import inspect
 import json
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,8 +12,9 @@ import typer
 from stateline.config.arguments import ARGUMENTS, FIXED
 
 Flags = dict[str, Any]  # those that were given, under their Python names
-Command = Callable[..., None]
+Command = Callable[..., Any]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 ImageFiles = Annotated[
     list[Path] | None,
     typer.Option(
@@ -40,55 +41,47 @@ def _json_or_text(value: str) -> object:
     return value
 
 
-def _flag(name: str, kind: Any, **options: Any) -> inspect.Parameter:
+def _flag(name: str, kind: Any, text: str | None = None, **options: Any) -> Parameter:
     spelling = "--" + name.replace("_", "-")
     if kind is bool:
         spelling += f"/--no-{spelling[2:]}"
     elif kind is dict:
         kind, options = str, {"parser": _json_or_text, "metavar": "JSON", **options}
-    option = typer.Option(spelling, *_SHORT_NAMES.get(name, []), show_default=False, **options)
+    spellings = [spelling, *_SHORT_NAMES.get(name, [])]
+    option = typer.Option(*spellings, help=text, show_default=False, **options)
     annotation = Annotated[kind | None, option]
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-_ENGINE = [
-    _flag(name, argument.flag_type, help=argument.help) for name, argument in ARGUMENTS.items()
-] + [
+_ENGINE = [_flag(name, argument.flag_type, argument.help) for name, argument in ARGUMENTS.items()]
+_ENGINE += [
     _flag(name, bool if isinstance(fixed.accepted[-1], bool) else dict, hidden=True)
     for name, fixed in FIXED.items()
 ]
 _SAMPLING = [
-    _flag(name, kind, help=text)
-    for name, kind, text in [
-        ("temperature", float, "0 is greedy."),
-        ("top_p", float, "Keep the likeliest tokens that add up to this probability."),
-        ("top_k", int, "Keep this many of the likeliest tokens."),
-        ("min_p", float, "Keep tokens at least this likely, relative to the likeliest."),
-        ("max_tokens", int, "The most tokens to generate."),
-        ("min_tokens", int, "Don't stop before this many tokens."),
-        ("stop", list[str], "Stop at this string. May be repeated."),
-        ("ignore_eos", bool, "Go on past the end-of-sequence token."),
-        ("presence_penalty", float, "Subtracted from tokens already generated."),
-        ("frequency_penalty", float, "Subtracted each time a token was generated."),
-        ("repetition_penalty", float, "Above 1, discourages tokens already in the text."),
-    ]
+    _flag("temperature", float, "0 is greedy."),
+    _flag("top_p", float, "Keep the likeliest tokens that add up to this probability."),
+    _flag("top_k", int, "Keep this many of the likeliest tokens."),
+    _flag("min_p", float, "Keep tokens at least this likely, relative to the likeliest."),
+    _flag("max_tokens", int, "The most tokens to generate."),
+    _flag("min_tokens", int, "Don't stop before this many tokens."),
+    _flag("stop", list[str], "Stop at this string. May be repeated."),
+    _flag("ignore_eos", bool, "Go on past the end-of-sequence token."),
+    _flag("presence_penalty", float, "Subtracted from tokens already generated."),
+    _flag("frequency_penalty", float, "Subtracted each time a token was generated."),
+    _flag("repetition_penalty", float, "Above 1, discourages tokens already in the text."),
 ]
 _SERVICE = [
-    _flag(name, kind, help=text)
-    for name, kind, text in [
-        ("served_model_name", list[str], "The names that requests may give as their model."),
-        ("chat_template", str, "A chat template's file, or its text."),
-        ("enable_auto_tool_choice", bool, "Let the model choose tools. Needs a parser."),
-        ("tool_call_parser", str, "The format of tool calls, such as hermes."),
-        ("reasoning_parser", str, "The format of reasoning, such as qwen3."),
-        ("allowed_media_domains", list[str], "The hosts that images may be fetched from."),
-        ("allowed_local_media_path", str, "The folder that file: URLs may read."),
-        ("max_logprobs", int, "The most log-probabilities at a position (20)."),
-        ("max_queued_sequences", int, "The most sequences that run or wait (8192)."),
-        ("enable_log_requests", bool, "Write prompts to the log."),
-    ]
+    _flag("served_model_name", list[str], "The names that requests may give as their model."),
+    _flag("chat_template", str, "A chat template's file, or its text."),
+    _flag("enable_auto_tool_choice", bool, "Let the model choose tools. Needs a parser."),
+    _flag("tool_call_parser", str, "The format of tool calls, such as hermes."),
+    _flag("reasoning_parser", str, "The format of reasoning, such as qwen3."),
+    _flag("allowed_media_domains", list[str], "The hosts that images may be fetched from."),
+    _flag("allowed_local_media_path", str, "The folder that file: URLs may read."),
+    _flag("max_logprobs", int, "The most log-probabilities at a position (20)."),
+    _flag("max_queued_sequences", int, "The most sequences that run or wait (8192)."),
+    _flag("enable_log_requests", bool, "Write prompts to the log."),
 ]
 _GROUPS = {"sampling": _SAMPLING, "service": _SERVICE, "engine": _ENGINE}
 
@@ -108,17 +101,17 @@ def repeat_list_flags(arguments: list[str], flags: Collection[str]) -> list[str]
 
 def with_shared_flags(command: Command) -> Command:
     """Show typer a command's `engine`, `sampling` and `service` parameters as groups of flags."""
-    parameters = inspect.signature(command).parameters
+    parameters = signature(command).parameters
     groups = {name: flags for name, flags in _GROUPS.items() if name in parameters}
     own = [parameter for name, parameter in parameters.items() if name not in groups]
 
-    def run(**values: Any) -> None:
+    def run(**values: Any) -> Any:
         for group, flags in groups.items():
             given = {flag.name: values.pop(flag.name) for flag in flags}
             values[group] = {name: value for name, value in given.items() if value is not None}
-        command(**values)
+        return command(**values)
 
     shared = [flag for flags in groups.values() for flag in flags]
     run.__name__, run.__doc__ = command.__name__, command.__doc__
-    run.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
+    run.__signature__ = Signature(own + shared)  # type: ignore[attr-defined]
     return run

@@ -1,7 +1,8 @@
-"""`stateline serve`."""
+"""`stateline serve` and `stateline run-batch`."""
 
 import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -61,7 +62,7 @@ def serve(
         if given is not None:
             logger.warning("%s has no effect: %s.", flag, reason)
     keys = [checks.text("--api-key", key) for key in api_key or ()]
-    settings, args = read_flags(model, model_flag, service, engine)
+    settings, args = _read_flags(model, model_flag, service, engine)
     from stateline.entrypoints.server.http import launcher
 
     launcher.serve(
@@ -75,7 +76,35 @@ def serve(
     )
 
 
-def read_flags(
+@with_shared_flags
+def run_batch(
+    source: Annotated[
+        Path,
+        typer.Option("--input-file", "-i", exists=True, dir_okay=False, help="Requests, as JSONL."),
+    ],
+    target: Annotated[
+        Path, typer.Option("--output-file", "-o", dir_okay=False, help="Results. A rerun resumes.")
+    ],
+    model: ModelArgument = None,
+    model_flag: ModelFlag = None,
+    replace_stale: Annotated[
+        bool,
+        typer.Option(
+            "--replace-stale", help="Answer again where the request, model or flags have changed."
+        ),
+    ] = False,
+    *,
+    service: Flags,
+    engine: Flags,
+) -> None:
+    """Answer a file of requests in OpenAI's batch format."""
+    settings, args = _read_flags(model, model_flag, service, engine)
+    from stateline.entrypoints.server import batch
+
+    batch.run_batch(settings, args, source, target, replace_stale=replace_stale)
+
+
+def _read_flags(
     model: str | None, model_flag: str | None, service: Flags, engine: Flags
 ) -> tuple[Settings, "ServerArgs"]:
     """Check the flags that `serve` and `run-batch` share."""
@@ -84,12 +113,8 @@ def read_flags(
     if (model is None) == (model_flag is None):
         raise typer.BadParameter("Name the model once, as MODEL or with --model.")
     settings = check_arguments(model or model_flag, engine)
-    _keep_torch_out()
-    service.setdefault("served_model_name", [settings.engine.model])
-    return settings, ServerArgs(**service)
-
-
-def _keep_torch_out() -> None:
-    """Stop transformers from importing torch here, since only the engine's process needs it."""
+    # Only the engine's process needs torch, so transformers is stopped from importing it here.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing
+    service.setdefault("served_model_name", [settings.engine.model])
+    return settings, ServerArgs(**service)

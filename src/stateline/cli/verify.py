@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from stateline.cli.flags import APP_SETTINGS, Flags, ImageFiles, Model, with_shared_flags
+from stateline.cli.flags import APP_SETTINGS, AsJson, Flags, ImageFiles, Model, with_shared_flags
 from stateline.config.arguments import check_arguments
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError
@@ -35,7 +35,7 @@ def verify(
             metavar="FLAGS", help='Other engine flags, as "--dtype float16". May be repeated.'
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    as_json: AsJson = False,
     plot_file: Annotated[
         Path | None, typer.Option("--plot", dir_okay=False, help="Draw the error by layer here.")
     ] = None,
@@ -75,17 +75,16 @@ def verify(
 
 def _read_engine_flags(flags: str) -> Flags:
     """Parse the text of one `--against`."""
-    given: Flags = {}
 
     @with_shared_flags
-    def collect(*, engine: Flags) -> None:
-        given.update(engine)
+    def collect(*, engine: Flags) -> Flags:
+        return engine
 
     parser = typer.Typer(add_help_option=False, **APP_SETTINGS)
     parser.command(add_help_option=False)(collect)
     remedy = 'Quote engine flags, as in --against "--dtype float16".'
     try:
-        parser(shlex.split(flags), prog_name="--against", standalone_mode=False)
+        given = parser(shlex.split(flags), prog_name="--against", standalone_mode=False)
     except Exception as error:  # typer's own copy of click doesn't export its errors
         problem = getattr(error, "format_message", error.__str__)().rstrip(".")
         raise InvalidArgumentError(f"In --against: {problem}. {remedy}") from None

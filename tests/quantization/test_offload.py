@@ -45,7 +45,7 @@ class SlowLink:
 @pytest.fixture
 def link(monkeypatch):
     link = SlowLink()
-    monkeypatch.setattr("stateline.worker.startup.placement.open_link", lambda device: link)
+    monkeypatch.setattr("stateline.worker.startup.placement.HostLink", lambda device: link)
     return link
 
 

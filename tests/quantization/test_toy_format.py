@@ -11,7 +11,8 @@ from stateline import InvalidArgumentError
 from stateline.config.engine import QUANT_FORMATS
 from stateline.layers.matrix import ExpertMatrices, HeadMatrix, Matrix, matrices_of
 from stateline.quantization.fp8 import Fp8Config
-from stateline.quantization.quant_method import QuantConfig, QuantMethod, TensorSpec
+from stateline.quantization.quant_config import QuantConfig
+from stateline.quantization.quant_method import QuantMethod, TensorSpec
 from tests.checkpoints import edit_config
 from tests.engine.parity import make_llm
 from tests.internals import engine_of, worker_of

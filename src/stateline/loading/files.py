@@ -62,10 +62,8 @@ class ModelFiles:
     def warn_of_unused_revision(self, argument: str, revision: str | None) -> None:
         if revision is not None and self.snapshot is None:
             logger.warning(
-                "%s=%r has no effect: %s is a folder, and is read as it is.",
-                argument,
-                revision,
-                self.name,
+                f"{argument}={revision!r} has no effect: {self.name} is a folder, and is read as "
+                "it is."
             )
 
     @cached_property

@@ -6,15 +6,15 @@ from zlib import crc32
 
 import torch
 
-from stateline.console import progress
+from stateline.console import logger, progress
+from stateline.layers.decoder import Decoder
 from stateline.layers.matrix import matrices_of
 from stateline.layers.weight import Weight, weights_of
 from stateline.loading import zeros
 from stateline.loading.checkpoint import read_checkpoint
 from stateline.loading.files import ModelFiles
 from stateline.loading.matching import match_tensors
-from stateline.loading.tying import untie_if_stored_apart
-from stateline.models import Model
+from stateline.models.base.model import HEAD, Model
 from stateline.quantization.quant_method import UNQUANTIZED
 from stateline.quantization.stored import StoredTensor
 
@@ -44,12 +44,36 @@ def _find_sources(model: Model, files: ModelFiles, load_format: str) -> dict[str
     zeros.check_ends_of_files(model, stored)
     if model.quant_config:
         stored = model.quant_config.group_tensors(stored, files.name)
-    untie_if_stored_apart(model, stored)
+    _untie_if_stored_apart(model, stored)
     sources = match_tensors(model, stored, files.name)
     if model.quant_config:  # The tensors overrule the config's lists, which tools write loosely.
         for matrix in matrices_of(model.decoder):
             matrix.set_methods({name: sources[name].method for name in matrix.segments})
     return sources
+
+
+def _untie_if_stored_apart(model: Model, stored: list[StoredTensor]) -> None:
+    """Give the model a head of its own if the stored head differs from the stored embedding.
+
+    A rank compares only its own rows. Ranks need not agree: where the rows are equal, so are
+    the tied and the untied logits.
+    """
+    decoder, embedding = model.decoder, model.decoder.embedding
+    # A plug-in's own Decoder may use the embedding as its head in ways that can't be seen here.
+    if decoder.head is not embedding or type(decoder) is not Decoder or HEAD in embedding.segments:
+        return
+    copies = [tensor for tensor in stored if model.declared_name(tensor.name) in embedding.segments]
+    heads = [tensor for tensor in copies if tensor.name.endswith(HEAD)]
+    embeddings = [tensor for tensor in copies if tensor not in heads]
+    if not (heads and embeddings):
+        return
+    pieces = embedding.pieces(0, embedding.whole_shape[0])
+    if not all(heads[0].equals(embeddings[0], index) for index, _ in pieces):
+        decoder.untie_head(HEAD)
+        logger.warning(
+            f"The config ties the output head, but {heads[0].name} differs from "
+            f"{embeddings[0].name}, so each is used as stored. Set tie_word_embeddings to false."
+        )
 
 
 def _copy(sources: dict[str, StoredTensor], weights: list[Weight], dtype: torch.dtype) -> None:

@@ -84,7 +84,7 @@ def _ends_in_zero_row(tensor: StoredTensor) -> bool:
 
 
 def _is_dense_projection(tensor: StoredTensor) -> bool:
-    """Any number of experts may be pruned, and any number of adapters unused."""
+    """Experts and adapters don't count, since any number of them may be pruned or unused."""
     return len(tensor.shape) == 2 and "expert" not in tensor.name and "adapter" not in tensor.name
 
 

@@ -1,5 +1,4 @@
-"""Quantized weights: the interface in quant_method.py, and one file for each format.
+"""Quantized weights, with one file for each format. fp8.py is the example.
 
-To add a format, write a `QuantConfig` and a `QuantMethod`, and list the config in
-`config.engine.QUANT_FORMATS`. fp8.py is the example.
+A format is a `QuantConfig` and a `QuantMethod`, and is listed in `config.engine.QUANT_FORMATS`.
 """

@@ -15,15 +15,8 @@ from stateline.errors import ModelLoadError
 from stateline.kernels import Context
 from stateline.kernels.interface.fp8 import FP8, Fp8Kernels, Fp8Matrix
 from stateline.kernels.torch import fp8 as torch_fp8
-from stateline.quantization.layer_names import LayerList
-from stateline.quantization.quant_method import (
-    UNQUANTIZED,
-    QuantConfig,
-    QuantMethod,
-    Tensors,
-    TensorSpec,
-    UnsupportedFormatError,
-)
+from stateline.quantization.quant_config import LayerList, QuantConfig, UnsupportedFormatError
+from stateline.quantization.quant_method import UNQUANTIZED, QuantMethod, Tensors, TensorSpec
 from stateline.quantization.stored import StoredTensor
 
 if TYPE_CHECKING:

@@ -1,15 +1,14 @@
-"""What a format implements: a `QuantConfig` for checkpoints, and a `QuantMethod` for matrices."""
+"""What a format implements for its matrices, and the method of those that aren't quantized."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from math import prod
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stateline.config.hf_config import Config
 from stateline.distributed import Group
 from stateline.errors import InvalidArgumentError
 from stateline.kernels import Context
@@ -17,7 +16,6 @@ from stateline.kernels.interface.experts import QuantizedExperts
 
 if TYPE_CHECKING:
     from stateline.kernels.triton.experts import GroupedGemm
-    from stateline.quantization.stored import StoredTensor
 
 # A matrix in some format. "weight" holds its values, and is what offload moves. The rest are the
 # format's own, such as scales and zero points. In a stack of experts, each runs over experts first.
@@ -137,35 +135,3 @@ class UnquantizedMethod(QuantMethod):
 
 
 UNQUANTIZED = UnquantizedMethod()
-
-
-class UnsupportedFormatError(Exception):
-    """A `quantization_config` has something that a format doesn't implement. The text names it."""
-
-
-class QuantConfig(ABC):
-    """A quantized checkpoint's `quantization_config`, and the way in which its files store it."""
-
-    description: ClassVar[str]  # the checkpoints that it reads, for the refusal of others
-    online_method: ClassVar[QuantMethod | None] = None  # for quantizing a checkpoint as it loads
-    # What `stateline verify` takes its rounding to be. None: that of the model's dtype.
-    precision: ClassVar[str | None] = None
-
-    @classmethod
-    @abstractmethod
-    def read(cls, section: Config) -> Self | None:
-        """Read a `quantization_config`. Return None if its `quant_method` is another format's."""
-
-    @abstractmethod
-    def method_for(self, layer_names: Collection[str]) -> QuantMethod:
-        """Return the method that the config's lists give a layer, which may have several names.
-
-        This sizes a model without its files. Once they are open, the stored tensors decide.
-        """
-
-    @abstractmethod
-    def group_tensors(self, stored: Sequence["StoredTensor"], source: str) -> list["StoredTensor"]:
-        """Join each quantized matrix's tensors into one, with the plain matrix's name and shape.
-
-        It gets a `method` and `extras`. Other tensors pass through, unless nothing needs them.
-        """

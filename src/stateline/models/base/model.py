@@ -10,7 +10,8 @@ from stateline.cache.specs import MemorySpec
 from stateline.layers.decoder import Decoder
 from stateline.layers.matrix import matrices_of
 from stateline.layers.weight import Weight
-from stateline.quantization.quant_method import QuantConfig, QuantMethod
+from stateline.quantization.quant_config import QuantConfig
+from stateline.quantization.quant_method import QuantMethod
 
 HEAD = "lm_head.weight"
 

@@ -15,7 +15,7 @@ from stateline.layers.optimizations import disabled_optimizations
 from stateline.models import mamba2
 from stateline.models.base.model import Blueprint, Model
 from stateline.models.base.sharding import shard_model
-from stateline.quantization.lookup import read_quant_config
+from stateline.quantization.quant_config import read_quant_config
 
 
 @dataclass(frozen=True)

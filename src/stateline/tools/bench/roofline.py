@@ -20,9 +20,9 @@ class Speeds(NamedTuple):
 def computed_limit(workload: Workload, facts: ModelFacts, speeds: Speeds) -> float:
     """Return the limit in the unit of the workload's figure."""
     requests = workload.requests
+    inputs = sum(prompt for prompt, _ in requests)
     if workload.shared:
-        tokens = sum(prompt for prompt, _ in requests)
-        return tokens / (tokens - workload.shared * max(1, len(requests) - 1))
+        return inputs / (inputs - workload.shared * max(1, len(requests) - 1))
     weight_bytes = (facts.block_parameters + facts.head_parameters) * _ITEM_BYTES[facts.dtype]
     weight_seconds = weight_bytes / speeds.bytes_per_s
     cache_seconds = sum(_cache_bytes(facts, each) for each in requests) / speeds.bytes_per_s
@@ -31,7 +31,7 @@ def computed_limit(workload: Workload, facts: ModelFacts, speeds: Speeds) -> flo
     if workload.figure == "ms_per_step":
         return 1e3 * (weight_seconds + cache_seconds / (requests[0].output - 1))
     if workload.figure == "input_tok_s":
-        return sum(prompt for prompt, _ in requests) / arithmetic_seconds
+        return inputs / arithmetic_seconds
     outputs = [output for _, output in requests]
     steps = max(max(outputs), sum(outputs) / facts.max_num_seqs)
     # A GEMM reads its weights while it multiplies, so only the slower of the two counts.

@@ -8,15 +8,10 @@ from typing import Any
 
 from stateline import __version__
 from stateline.console import logger
+from stateline.errors import InvalidArgumentError
+from stateline.protocol.worker_messages import ModelFacts
 from stateline.tools.bench.roofline import computed_limit, measure_speeds
-from stateline.tools.bench.workloads import (
-    FIGURES,
-    Lengths,
-    Stopwatch,
-    check_images,
-    check_length,
-    find_workload,
-)
+from stateline.tools.bench.workloads import FIGURES, Lengths, Stopwatch, Workload, find_workload
 
 
 def run_suite(
@@ -33,14 +28,7 @@ def run_suite(
     startup = {"import": imported - started, "total": time.perf_counter() - started}
     facts = llm.facts
     for workload in workloads:
-        check_length(workload, facts.max_model_len)
-        check_images(workload, llm)
-        if workload.figure == "ms_per_step" and len(workload.requests) > facts.max_num_seqs:
-            logger.warning(
-                "Only %d sequences run at once, so each step of %s is really several.",
-                facts.max_num_seqs,
-                workload.name,
-            )
+        _check(workload, facts, takes_images=llm.image_token_id is not None)
 
     stopwatch = Stopwatch(llm)
     first_request = stopwatch.time([Lengths(128, 8)])
@@ -64,3 +52,22 @@ def run_suite(
         "first_request_s": first_request,
         "workloads": results,
     }
+
+
+def _check(workload: Workload, facts: ModelFacts, *, takes_images: bool) -> None:
+    needed = max(prompt + output for prompt, output in workload.requests)
+    if facts.max_model_len is not None and needed > facts.max_model_len:
+        raise InvalidArgumentError(
+            f"{workload.name} needs sequences of {needed} tokens, and max_model_len is "
+            f"{facts.max_model_len}. Raise it, or choose other workloads."
+        )
+    if workload.with_images and not takes_images:
+        raise InvalidArgumentError(
+            f"{workload.name} needs a model that takes images, and Stateline runs "
+            f"{facts.architecture} on text only. Choose other workloads."
+        )
+    if workload.figure == "ms_per_step" and len(workload.requests) > facts.max_num_seqs:
+        logger.warning(
+            f"Only {facts.max_num_seqs} sequences run at once, so each step of {workload.name} is "
+            "really several."
+        )

@@ -7,7 +7,7 @@ from math import ceil
 from stateline.config.engine import EngineConfig
 from stateline.loading.files import ModelFiles
 from stateline.models import most_stages, tensor_sizes
-from stateline.quantization.lookup import online_formats
+from stateline.quantization.quant_config import online_formats
 from stateline.tools.capacity.budget import Budget, make_budget, whole_model
 from stateline.worker.startup.placement import weight_bytes
 

@@ -4,21 +4,28 @@ from dataclasses import dataclass, replace
 from math import prod
 
 import torch
+from torch import nn
 
 from stateline.cache.layout import Layout
 from stateline.config.engine import EngineConfig
 from stateline.distributed import Group, Ranks
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
+from stateline.layers.decoder import Decoder
+from stateline.layers.experts import Experts
+from stateline.layers.linear import Linear
 from stateline.loading.files import ModelFiles
 from stateline.models import Model, build_model, shard_model
-from stateline.tools.capacity.working_memory import working_bytes
 from stateline.worker.offload import prefetch as offload
+from stateline.worker.sampling.sampler import ROWS_AT_ONCE
 from stateline.worker.spec_decode.draft_model import open_draft
 from stateline.worker.startup import placement, sizing
 from stateline.worker.startup.device import choose_dtypes
 from stateline.worker.startup.sizing import Limits, readable
 
 _CUDA_CONTEXT = 512 * 2**20  # gone before the engine starts, whatever it is allowed
+# Loaded kernels, cuBLAS's workspaces and the allocator's rounding. Fitted to Bamba-9B on an H100.
+_LIBRARIES = 512 * 2**20
+_LOGIT_COPIES = 6  # alive at once, with log-probabilities and penalties
 
 
 @dataclass(frozen=True)
@@ -79,14 +86,13 @@ def make_budget(config: EngineConfig, files: ModelFiles, gpu_bytes: int) -> Budg
     dtype, limits = dtypes["model"], sizing.requested_limits(config, whole, draft, "cuda")
 
     stages = []
+    tensor_group = Group(0, config.tensor_parallel_size)
     for index in range(config.pipeline_parallel_size):
-        ranks = Ranks(
-            Group(0, config.tensor_parallel_size), Group(index, config.pipeline_parallel_size)
-        )
+        ranks = Ranks(tensor_group, Group(index, config.pipeline_parallel_size))
         part = shard_model(whole_model(config, files) if index else whole, ranks)
         placement.choose_homes(part, config, dtype)
         models = [part, draft] if draft and index == 0 else [part]
-        working = max(working_bytes(model.decoder, limits, dtype) for model in models)
+        working = max(_working_bytes(model.decoder, limits, dtype) for model in models)
         stage = StageBudget(
             weights=sum(placement.weight_bytes(model, dtype) for model in models),
             offloaded=offload.offloaded_bytes(part.decoder, dtype),
@@ -123,3 +129,34 @@ def _with_arena(budget: Budget) -> Budget:
     fits = [sizing.fit(config, budget.limits, layout, room) for layout, room in rooms]
     pages, limits = min(fits, key=lambda fit: fit[0])
     return replace(budget, pages=pages, limits=limits)
+
+
+def _working_bytes(decoder: Decoder, limits: Limits, dtype: torch.dtype) -> int:
+    """Estimate what the profile run measures: the memory beside the weights and the arena."""
+    # The allocator keeps what one kind of block has used, and another kind seldom fits in it.
+    kinds = sorted({_token_bytes(block, dtype) for block in decoder.blocks})
+    forward = limits.most_tokens * sum(kinds[-2:])
+    if decoder.encoder and limits.max_encoder_inputs:
+        linears = [layer for layer in decoder.encoder.modules() if isinstance(layer, Linear)]
+        widest = max((_token_bytes(layer, dtype) for layer in linears), default=0)
+        forward = max(forward, limits.encoder_length * 4 * widest)
+
+    logit_row = decoder.vocab_size * torch.float32.itemsize
+    sampling = _LOGIT_COPIES * min(limits.max_num_seqs, ROWS_AT_ONCE) * logit_row
+    penalty_counts = limits.max_num_seqs * logit_row
+    return _LIBRARIES + max(forward, sampling) + penalty_counts
+
+
+def _token_bytes(block: nn.Module, dtype: torch.dtype) -> int:
+    """Count the inputs and outputs of a block's GEMMs, which are most of what it allocates."""
+    total = 0
+    for layer in block.modules():
+        if isinstance(layer, Linear):
+            outputs, inputs = layer.weight.shape
+            total += (outputs + inputs) * dtype.itemsize
+            total += inputs * layer.weight.method.input_scratch_bytes
+        elif isinstance(layer, Experts):
+            chosen_experts, hidden_size = layer.config.routing.chosen, layer.config.width
+            values = chosen_experts * (layer.down.shape[-1] + hidden_size) + hidden_size
+            total += values * dtype.itemsize
+    return total

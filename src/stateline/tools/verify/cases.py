@@ -54,9 +54,8 @@ def make_cases(
     elif isinstance(preprocessor, EncoderDecoderPreprocessor):
         # A decoder that starts from nothing has no prompt to chunk or to reuse.
         source = built_in[-1]
-        built_in[-1] = Prompt(
-            None, source.token_ids[: len(source.token_ids) // 2], encoder_prompt=source
-        )
+        first_half = source.token_ids[: len(source.token_ids) // 2]
+        built_in[-1] = Prompt(None, first_half, encoder_prompt=source)
 
     cases = []
     for index, given in enumerate([*own, *built_in]):

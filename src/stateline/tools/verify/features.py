@@ -8,7 +8,6 @@ from stateline.console import logger
 from stateline.errors import InvalidArgumentError
 from stateline.protocol.worker_messages import ModelFacts
 from stateline.tools.verify.probe import Case, Probe
-from stateline.tools.verify.rounding import coarsest
 from stateline.tools.verify.trace import Trace
 
 BATCH = 4  # fewer than there are cases, so that one starts while others decode
@@ -37,13 +36,6 @@ def plainest(config: EngineConfig) -> EngineConfig:
         speculative_config=None,
         max_num_seqs=config.max_num_seqs or BATCH,
     )
-
-
-def precision_of(probe: Probe) -> str:
-    facts = probe.facts
-    if precision := probe.quantized_precision:
-        return precision
-    return coarsest(facts.dtype, facts.state_dtype) if facts.state_bytes else facts.dtype
 
 
 def on_the_same_engine(plain: Probe, cases: Sequence[Case]) -> Iterator[Variant]:
@@ -80,9 +72,8 @@ def on_other_engines(
         yield _cached(replace(usual, speculative_config=config.speculative_config), cases)
     else:
         yield Variant("cached", _OFF)
-    yield _speculative(
-        replace(usual, speculative_config=config.speculative_config or NGRAMS), cases
-    )
+    speculation = config.speculative_config or NGRAMS
+    yield _speculative(replace(usual, speculative_config=speculation), cases)
 
 
 def against(others: Mapping[str, EngineConfig], cases: Sequence[Case]) -> Iterator[Variant]:
@@ -94,7 +85,7 @@ def against(others: Mapping[str, EngineConfig], cases: Sequence[Case]) -> Iterat
                     f'The engine of --against "{flags}" has no room for the prompts or their '
                     "images. Put --max-model-len and --limit-mm-per-prompt outside --against."
                 )
-            yield Variant(f"against {flags}", "", probe.together(cases), precision_of(probe))
+            yield Variant(f"against {flags}", "", probe.together(cases), probe.precision)
 
 
 def _obstacle_to_graphs(config: EngineConfig, facts: ModelFacts) -> str | None:

@@ -46,9 +46,8 @@ class OwnReference(Reference):
         decoder = self._probe.decoder
         assert decoder is not None
         if precision == "fp8":
-            rounding.round_inputs_to_fp8(
-                each for each in decoder.modules() if isinstance(each, Linear)
-            )
+            linears = [each for each in decoder.modules() if isinstance(each, Linear)]
+            rounding.round_inputs_to_fp8(linears)
         return decoder
 
     def unload(self) -> None:

@@ -3,8 +3,7 @@
 import gc
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,8 +19,9 @@ from stateline.frontend.prompts import Prompt
 from stateline.frontend.request_state import RequestState
 from stateline.layers.decoder import Decoder
 from stateline.outputs import Logprob, RequestOutput
-from stateline.quantization.lookup import format_named, read_quant_config
+from stateline.quantization.quant_config import format_named, read_quant_config
 from stateline.sampling_params import SamplingParams
+from stateline.tools.verify.rounding import coarsest
 from stateline.tools.verify.taps import Taps
 from stateline.tools.verify.trace import TOP, Top, Trace
 
@@ -37,8 +37,12 @@ class Probe(LLMEngine):
     """An engine that records traces. Use it in a `with`, which frees the model's memory."""
 
     def __init__(self, config: EngineConfig) -> None:
-        with _only_warnings():  # a start-up report for each of several engines would drown the rest
+        level = logger.level  # a start-up report for each of several engines would drown the rest
+        logger.setLevel(max(level, logging.WARNING))
+        try:
             super().__init__(Settings(config, skip_tokenizer_init=True))
+        finally:
+            logger.setLevel(level)
         self.config = config
 
     def __enter__(self) -> "Probe":
@@ -54,12 +58,14 @@ class Probe(LLMEngine):
         return executor.worker.model.decoder if isinstance(executor, UniprocExecutor) else None
 
     @property
-    def quantized_precision(self) -> str | None:
-        """The precision that the model's quantized format rounds to, if it has one of its own."""
-        if stored := read_quant_config(Config(self.files.config, self.config.hf_overrides)):
-            return stored.precision
-        name = self.config.quantization
-        return format_named(name).precision if name else None
+    def precision(self) -> str:
+        """The precision of the model's quantized format if it has one, or else of its dtypes."""
+        facts, name = self.facts, self.config.quantization
+        stored = read_quant_config(Config(self.files.config, self.config.hf_overrides))
+        quant_format = stored or (format_named(name) if name else None)
+        if quant_format and quant_format.precision:
+            return quant_format.precision
+        return coarsest(facts.dtype, facts.state_dtype) if facts.state_bytes else facts.dtype
 
     def holds(self, case: Case) -> bool:
         """Whether a case that was made for another engine is within this one's limits."""
@@ -125,13 +131,3 @@ def _trace(output: RequestOutput, count: int) -> Trace:
 def _likeliest(entries: dict[int, Logprob], count: int) -> tuple[list[int], list[float]]:
     token_ids = sorted(entries, key=lambda token_id: -entries[token_id].logprob)[:count]
     return token_ids, [entries[token_id].logprob for token_id in token_ids]
-
-
-@contextmanager
-def _only_warnings() -> Iterator[None]:
-    level = logger.level
-    logger.setLevel(max(level, logging.WARNING))
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

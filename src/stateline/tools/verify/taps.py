@@ -30,13 +30,12 @@ class Taps:
         layers = _layers(decoder)
         self.kinds = [" + ".join(map(_kind, blocks)) for blocks in layers]
         self._entrances = [*(blocks[0] for blocks in layers), decoder.final_norm]
-        self._streams: list[list[Tensor]] = []
+        self._streams: list[list[Tensor]] = [[] for _ in self._entrances]
         self._encoded: list[Tensor] = []
 
     @contextmanager
     def attached(self, forced: Sequence[Tensor] = ()) -> Iterator[None]:
-        """For one sequence at a time. `forced` streams need all its tokens in a single step."""
-        self._streams, self._encoded = [[] for _ in self._entrances], []
+        """Record one sequence. `forced` streams need all its tokens in a single step."""
         with ExitStack() as hooks:
             for index, entrance in enumerate(self._entrances):
                 tap = partial(self._tap, index, forced[index] if forced else None)
@@ -53,7 +52,7 @@ class Taps:
 
     @contextmanager
     def _before(self, entrance: nn.Module, tap: PreHook) -> Iterator[None]:
-        """Wrap a block, which a hook would keep from the fused kernels that are to be checked."""
+        """Tap a module's input. A block is wrapped, since a hook would switch its fusion off."""
         if entrance not in self._blocks:
             with entrance.register_forward_pre_hook(tap):
                 yield

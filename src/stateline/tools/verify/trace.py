@@ -21,8 +21,7 @@ class Top(NamedTuple):
     def of(self, token_ids: Tensor, at_most: Tensor) -> Tensor:
         """Look up the logprobs of `token_ids`.
 
-        A token that isn't listed is below all that are, and is put as near to `at_most` as it can
-        be.
+        An unlisted token gets the lowest listed logprob, or `at_most` if that is lower.
         """
         listed = token_ids[:, :, None] == self.token_ids[:, None, :]
         found = self.logprobs[:, None, :].where(listed, 0).sum(2)

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -31,28 +32,23 @@ def knows(model_type: object) -> bool:
     return model_type in transformers.CONFIG_MAPPING
 
 
+@dataclass
 class TransformersReference(Reference):
     """The model as transformers builds it, from the engine's weights, with known bugs corrected."""
 
-    def __init__(
-        self,
-        files: ModelFiles,
-        config: dict[str, Any],
-        list_tensors: Callable[[], list[StoredTensor]],
-        device: str,
-    ) -> None:
-        self.name = f"transformers {transformers.__version__}"
-        self._files = files
-        self._config = config
-        self._list_tensors = list_tensors
-        self._device = device
-        self._model: Any = None
+    files: ModelFiles
+    config: dict[str, Any]
+    list_tensors: Callable[[], list[StoredTensor]]
+    device: str
+    _model: Any = None
+
+    name = f"transformers {transformers.__version__}"
 
     def load(self, precision: str) -> nn.Module:
         with _guarded("load"), _without_kernel_packages():
-            config_class = transformers.CONFIG_MAPPING[self._config["model_type"]]
-            config = config_class.from_dict(copy.deepcopy(self._config))
-            corrected = correct_config(config, self._config)
+            config_class = transformers.CONFIG_MAPPING[self.config["model_type"]]
+            config = config_class.from_dict(copy.deepcopy(self.config))
+            corrected = correct_config(config, self.config)
             model, report = _model_class(config).from_pretrained(
                 None,
                 config=config,
@@ -66,7 +62,7 @@ class TransformersReference(Reference):
                     "and would leave them random. Save the model under its usual names."
                 )
             self.corrections = corrected + correct_model(model)
-            self._model = model.to(self._device).eval().requires_grad_(False)
+            self._model = model.to(self.device).eval().requires_grad_(False)
             if precision == "fp8":
                 _round_to_fp8(model)
         return model
@@ -93,11 +89,10 @@ class TransformersReference(Reference):
             for index, entrance in enumerate(entrances):
                 hooks.enter_context(entrance.register_forward_pre_hook(partial(tap, index)))
             if encoder := _end_of_encoder(self._model):
-                hooks.enter_context(
-                    encoder.register_forward_hook(lambda *it: encoded.append(it[2]))
-                )
+                hook = encoder.register_forward_hook(lambda _, __, out: encoded.append(out))
+                hooks.enter_context(hook)
             inputs = self._inputs(prompt, prompt.token_ids + output[:-1])
-            on_device = {name: tensor.to(self._device) for name, tensor in inputs.items()}
+            on_device = {name: tensor.to(self.device) for name, tensor in inputs.items()}
             logprobs = self._model(**on_device, use_cache=False).logits[0].float().log_softmax(1)
 
         top = logprobs.topk(min(TOP, logprobs.shape[1]))
@@ -110,8 +105,8 @@ class TransformersReference(Reference):
 
     def _read_weights(self) -> dict[str, Tensor]:
         """Read the engine's own weight files, which transformers might not choose or find."""
-        rename = translate_mamba_name if self._config["model_type"] in _MAMBAS else str
-        return {rename(each.name): each.read() for each in self._list_tensors()}
+        rename = translate_mamba_name if self.config["model_type"] in _MAMBAS else str
+        return {rename(each.name): each.read() for each in self.list_tensors()}
 
     def _inputs(self, prompt: Prompt, token_ids: list[int]) -> dict[str, Tensor]:
         tokens = torch.tensor([token_ids])
@@ -128,16 +123,15 @@ class TransformersReference(Reference):
 
         from stateline.frontend.multimodal.images import read_image
 
-        settings = self._files.image_processor_config or {}
+        settings = self.files.image_processor_config or {}
         processor: Any = transformers.MllamaImageProcessorPil.from_dict(settings)
         pictures = [read_image("An image", given) for given in prompt.images]
         inputs = dict(processor([pictures], return_tensors="pt"))
         (tile_counts,) = inputs.pop("num_tiles")
         mask = torch.zeros(1, length, *inputs["aspect_ratio_mask"].shape[1:])
         mark = self._model.config.image_token_index
-        for image, (first, end) in enumerate(
-            get_cross_attention_token_mask(prompt.token_ids, mark)
-        ):
+        seen_by = get_cross_attention_token_mask(prompt.token_ids, mark)
+        for image, (first, end) in enumerate(seen_by):
             # The output sees what the end of the prompt does.
             end = length if end in (-1, len(prompt.token_ids)) else end
             mask[0, first:end, image, : tile_counts[image]] = 1
@@ -208,7 +202,7 @@ def _without_kernel_packages() -> Iterator[None]:
 
 @contextmanager
 def _guarded(activity: str) -> Iterator[None]:
-    """Keeps transformers quiet, and turns its failures into a reason."""
+    """Keep transformers quiet, and turn its failures into a reason."""
     log = transformers.utils.logging
     verbosity, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
     log.set_verbosity_error()

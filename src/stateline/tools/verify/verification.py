@@ -57,7 +57,7 @@ def verify(
 
     logger.info("Running each prompt alone, whole and cold")
     with Probe(plain) as probe:
-        facts, precision = probe.facts, features.precision_of(probe)
+        facts, precision = probe.facts, probe.precision
         cases = make_cases(own, images, probe.inputs.preprocessor, tokenizer, max_tokens)
         traces = [probe.tapped(case) for case in cases]
         variants = list(features.on_the_same_engine(probe, cases))

@@ -2,7 +2,6 @@
 
 import mmap
 import weakref
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,33 +9,16 @@ from torch import Tensor
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 
 
-class HostLink(Protocol):
-    """Asynchronous copies from the host to the device. Tests have one that needs no GPU."""
+class HostLink:
+    """Asynchronous copies from the host to the device. Tests have a stand-in that needs no GPU."""
 
-    def pin(self, size: int) -> Tensor:
-        """Allocate bytes on the host that `fetch` can read."""
-
-    def on_device(self, *shape: int) -> Tensor:
-        """Allocate bytes that `fetch` can write."""
-
-    def fetch(self, target: Tensor, source: Tensor) -> Any:
-        """Copy at some time after all the work queued so far. Return a ticket for `wait`."""
-
-    def wait(self, ticket: Any) -> None:
-        """Hold back all the work queued from now on, until that copy has ended."""
-
-
-def open_link(device: torch.device) -> HostLink:
-    if device.type != "cuda":
-        raise InvalidArgumentError(
-            "cpu_offload_gb moves weights from a GPU to the host, but this engine runs on the CPU, "
-            "where they all are already. Leave it out; quantization='fp8' makes them smaller."
-        )
-    return _CudaLink(device)
-
-
-class _CudaLink:
     def __init__(self, device: torch.device) -> None:
+        if device.type != "cuda":
+            raise InvalidArgumentError(
+                "cpu_offload_gb moves weights from a GPU to the host, but this engine runs on the "
+                "CPU, where they all are already. Leave it out; quantization='fp8' makes them "
+                "smaller."
+            )
         self.device = device
         self.stream = torch.cuda.Stream(device)
         self.fence = torch.zeros(1, dtype=torch.int32, device=device)
@@ -44,7 +26,7 @@ class _CudaLink:
         weakref.finalize(self, _release, device, self.held).atexit = False
 
     def pin(self, size: int) -> Tensor:
-        """Pin pages directly: torch would round up to a power of two, and never free them."""
+        """Allocate pinned bytes. torch would round up to a power of two, and never free them."""
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         memory = torch.frombuffer(pages, dtype=torch.uint8).zero_()
         if status := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, 0)):
@@ -60,12 +42,14 @@ class _CudaLink:
         return self.held[-1]
 
     def fetch(self, target: Tensor, source: Tensor) -> torch.cuda.Event:
+        """Copy at some time after all the work queued so far. Return a ticket for `wait`."""
         self.stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self.stream):
             target.copy_(source, non_blocking=True)
         return self.stream.record_event()
 
     def wait(self, ticket: torch.cuda.Event) -> None:
+        """Hold back all the work queued from now on, until that copy has ended."""
         torch.cuda.current_stream(self.device).wait_event(ticket)
         # Under PDL (kernels/triton/pdl.py), our kernels start early and read their weights at
         # once. This one has no PDL, so none after it can start before the copy has ended.

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -71,7 +70,7 @@ class _Fetcher:
         self.link = link
         self.slots = slots
         self.copies: list[tuple[Tensor, Tensor]] = []  # for each turn: to where, and from where
-        self.tickets: dict[int, Any] = {}
+        self.tickets: dict[int, torch.cuda.Event] = {}
 
     def add(self, matrices: Sequence[Matrix], dtype: torch.dtype) -> int:
         turn, offsets = len(self.copies), _offsets(matrices, dtype)

@@ -15,9 +15,9 @@ from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
 from stateline.loading.loader import load_weights
 from stateline.models import Model
-from stateline.quantization.lookup import format_named
+from stateline.quantization.quant_config import format_named
 from stateline.worker.offload import prefetch as offload
-from stateline.worker.offload.host_link import open_link
+from stateline.worker.offload.host_link import HostLink
 from stateline.worker.startup.device import free_bytes
 from stateline.worker.startup.sizing import readable
 
@@ -71,7 +71,7 @@ def place_weights(
     kernels: Kernels,
 ) -> None:
     """Load the weights as `choose_format` and `choose_homes` decided, and start any offload."""
-    link = open_link(device) if config.cpu_offload_gb else None
+    link = HostLink(device) if config.cpu_offload_gb else None
     on_host = offload.offloaded_bytes(model.decoder, dtype)
     load_weights(model, files, config.load_format, device, dtype)
     for layer in model.decoder.to(device).modules():

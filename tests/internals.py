@@ -134,6 +134,6 @@ def summary(config, **overrides):
         ],
         "logit_scale": decoder.logit_scale,
         "rope": angles and (angles.frequencies.tolist(), angles.magnitude),
-        "float32_residual": decoder.float32_residual,
+        "residual_dtype": decoder.residual_dtype,
         "max_length": model.max_length,
     }

@@ -101,7 +101,7 @@ def test_absent_keys_take_the_defaults_of_transformers(kind, given):
 
 def test_the_docs_list_every_architecture():
     docs = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    assert [known.name for known in ARCHITECTURES if f"`{known.name}`" not in docs] == []
+    assert [name for name in ARCHITECTURES if f"`{name}`" not in docs] == []
 
 
 def test_absent_native_keys_take_the_authors_defaults():

@@ -1,6 +1,5 @@
 """Self-attention: causal over the paged KV cache, and bidirectional inside an encoder."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,10 +9,9 @@ from stateline.cache.specs import KVSpec
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context, Step
 from stateline.kernels.interface.attention import HeadNorms
-from stateline.layers.block import ProjectedLayer
+from stateline.layers.block import ProjectedLayer, Shardable
 from stateline.layers.linear import Linear
 from stateline.layers.norm import norm_scale
-from stateline.layers.shardable import Shardable
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,12 @@ class AttentionConfig:
     def on_rank(self, group: Group) -> "AttentionConfig":
         heads, kv_heads = (len(shard) // self.head_size for shard in self.shards(group))
         return replace(self, heads=heads, kv_heads=kv_heads)
+
+    def gates_first(self, rows: Tensor) -> Tensor:
+        """Move the gates' rows to the front. Checkpoints store each head's query, then its gate."""
+        paired, kv = rows.tensor_split([2 * self.heads * self.head_size])
+        query, gate = paired.unflatten(0, (self.heads, 2, -1)).unbind(1)
+        return torch.cat((gate.flatten(0, 1), query.flatten(0, 1), kv))
 
 
 class PagedAttention(nn.Module):
@@ -70,23 +74,20 @@ class Attention(ProjectedLayer):
             f"{name}.k_proj": kv_width,
             f"{name}.v_proj": kv_width,
         }
-        arrange = _gates_first(config) if config.gated else None
+        arrange = config.gates_first if config.gated else None
         self.qkv = Linear(config.width, outputs, config.bias, arrange)
         if config.qk_norm_eps:
             self.q_norm = norm_scale(f"{name}.q_norm", config.head_size, config.qk_norm_offset)
             self.k_norm = norm_scale(f"{name}.k_norm", config.head_size, config.qk_norm_offset)
         self.attend = PagedAttention(config)
         self.out = Linear(query_width, {f"{name}.{config.output_name}": config.width}, config.bias)
-
-    @property
-    def sharded_sizes(self) -> Mapping[str, int]:
-        return {"attention heads": self.config.heads}
+        self.sharded_sizes = {"attention heads": config.heads}
 
     def shard(self, group: Group) -> None:
         queries, keys = self.config.shards(group)
         self.config = config = self.config.on_rank(group)
         self.gate_width = len(queries) * config.gated
-        arrange = _gates_first(config) if config.gated else None
+        arrange = config.gates_first if config.gated else None
         self.qkv.make_column_parallel(queries * (1 + config.gated) + keys + keys, arrange)
         self.attend = PagedAttention(config)
         self.out.make_row_parallel(queries, group)
@@ -105,17 +106,6 @@ class Attention(ProjectedLayer):
         return step.kernels.activate(gate, "sigmoid", self.attend(qkv, step, norms))
 
 
-def _gates_first(config: AttentionConfig) -> Callable[[Tensor], Tensor]:
-    """Move the gates' rows to the front. Checkpoints store each head's query, then its gate."""
-
-    def arrange(rows: Tensor) -> Tensor:
-        paired, kv = rows.tensor_split([2 * config.heads * config.head_size])
-        query, gate = paired.unflatten(0, (config.heads, 2, -1)).unbind(1)
-        return torch.cat((gate.flatten(0, 1), query.flatten(0, 1), kv))
-
-    return arrange
-
-
 class BidirectionalAttention(Shardable):
     """An encoder's self-attention, which has no causal mask and no KV cache.
 
@@ -129,10 +119,7 @@ class BidirectionalAttention(Shardable):
         outputs = {f"{name}.{part}_proj": width for part in "qkv"}
         self.qkv = Linear(config.width, outputs, config.bias)
         self.out = Linear(width, {f"{name}.{config.output_name}": config.width}, config.bias)
-
-    @property
-    def sharded_sizes(self) -> Mapping[str, int]:
-        return {"attention heads in the encoder": self.heads}
+        self.sharded_sizes = {"attention heads in the encoder": config.heads}
 
     def shard(self, group: Group) -> None:
         channels = Shard.even(self.heads, group) * self.head_size

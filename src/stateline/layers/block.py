@@ -1,15 +1,31 @@
-"""The residual block: a norm, and the layer that it feeds."""
+"""The residual block, which is a norm and the layer that it feeds, and the layers' interfaces."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from stateline.distributed import Group
 from stateline.kernels import Step
 from stateline.kernels.interface.basic import SplitKPartials
 from stateline.layers.builtin import is_builtin
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
-from stateline.layers.shardable import Shardable
+
+
+class Shardable(nn.Module, ABC):
+    """A layer that can be sharded across ranks. Each still takes and returns whole tensors.
+
+    It is built whole and sharded once: before weights are loaded, and after the layers inside it.
+    """
+
+    # The whole layer's sizes that `tensor_parallel_size` must divide, by their names in an error.
+    sharded_sizes: Mapping[str, int]
+
+    @abstractmethod
+    def shard(self, group: Group) -> None:
+        """Keep only this rank's shard of the weights and of the memory."""
+
 
 BlockOutput = Tensor | SplitKPartials
 
@@ -20,9 +36,11 @@ class ProjectedLayer(Shardable):
     A subclass implements `before_projection` in place of `forward`, which `Block` may bypass.
     """
 
+    out_proj: Linear  # a layer that calls it something else overrides `output_projection`
+
     @property
-    @abstractmethod
-    def output_projection(self) -> Linear: ...
+    def output_projection(self) -> Linear:
+        return self.out_proj
 
     @abstractmethod
     def before_projection(self, x: Tensor, step: Step, /) -> Tensor:

@@ -1,16 +1,14 @@
 """Cross-attention from the decoder's tokens to an encoder's output, as in BART and Mllama."""
 
-from collections.abc import Mapping
-
 from torch import Tensor
 
 from stateline.distributed import Group
 from stateline.kernels import Context, Step
 from stateline.layers.attention import AttentionConfig
+from stateline.layers.block import Shardable
 from stateline.layers.encoder import CrossAttention
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
-from stateline.layers.shardable import Shardable
 
 
 class ProjectedCrossAttention(CrossAttention, Shardable):
@@ -27,10 +25,7 @@ class ProjectedCrossAttention(CrossAttention, Shardable):
         self.out = Linear(config.heads * size, {f"{name}.{config.output_name}": width}, bias)
         self.q_norm = RMSNorm(f"{name}.q_norm", size, eps) if eps else None
         self.k_norm = RMSNorm(f"{name}.k_norm", size, eps) if eps else None
-
-    @property
-    def sharded_sizes(self) -> Mapping[str, int]:
-        return {"attention heads": self.config.heads}
+        self.sharded_sizes = {"attention heads": config.heads}
 
     def shard(self, group: Group) -> None:
         queries, keys = self.config.shards(group)

@@ -67,21 +67,14 @@ class Decoder(nn.Module):
         self.final_norm = final_norm
         self.head = head
         self.rope_angles = RopeAngles(rope) if rope else None
-        self.float32_residual = float32_residual
+        self.residual_dtype = torch.float32 if float32_residual else None
+        self.vocab_size = head.whole_shape[0]
         self.logit_scale = logit_scale
         self.logit_bias = logit_bias
         self.encoder = encoder
         self.inputs, self.outputs = VocabParallelEmbedding(embedding), VocabParallelEmbedding(head)
         self.stage = Group()
         self.passes_embedded = True
-
-    @property
-    def vocab_size(self) -> int:
-        return self.outputs.size
-
-    @property
-    def residual_dtype(self) -> torch.dtype | None:
-        return torch.float32 if self.float32_residual else None
 
     def memory_specs(self) -> list[MemorySpec]:
         return memory_of(self)

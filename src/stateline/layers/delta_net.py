@@ -1,6 +1,5 @@
 """Gated DeltaNet layers (Yang, Kautz and Hatamizadeh, 2024)."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,15 +13,13 @@ from stateline.kernels import Step
 from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.layers.block import ProjectedLayer
 from stateline.layers.linear import Linear
-from stateline.layers.norm import RMSNorm
+from stateline.layers.norm import RMSNorm, norm_scale
 from stateline.layers.recurrent import CausalConv, ring_tiles
 from stateline.layers.weight import Weight, uniform
 
 
 @dataclass(frozen=True)
 class DeltaNetConfig:
-    """The sizes of a Gated DeltaNet layer."""
-
     width: int  # the hidden size
     heads: int  # each has a state
     key_heads: int
@@ -96,16 +93,10 @@ class GatedDeltaNet(ProjectedLayer):
         self.in_proj = Linear(config.width, outputs, arrange=arrange)
         self.conv = CausalConv(f"{name}.conv1d", channels, conv_size, bias=False)
         self.rule = DeltaRule(config, f"{name}.dt_bias", f"{name}.A_log")
-        self.norm = Weight(
-            {f"{name}.norm.weight": config.value_size},
-            dummy=uniform(0.5, 1.5),
-            arrange=partial(_for_each, heads),
-        )
+        self.norm = norm_scale(f"{name}.norm", config.value_size)
+        self.norm.arrange = lambda scale: scale.repeat(heads)
         self.out_proj = Linear(values, {f"{name}.out_proj": config.width})
-
-    @property
-    def sharded_sizes(self) -> Mapping[str, int]:
-        return {"DeltaNet heads": self.config.heads}
+        self.sharded_sizes = {"DeltaNet heads": config.heads}
 
     def shard(self, group: Group) -> None:
         whole = self.config
@@ -119,7 +110,7 @@ class GatedDeltaNet(ProjectedLayer):
         else:
             self.in_proj.make_column_parallel(keys + keys + values + values + heads + heads)
         self.conv.keep(keys + keys + values)
-        self.norm.arrange = partial(_for_each, len(heads))
+        self.norm.arrange = lambda scale: scale.repeat(len(heads))
         self.out_proj.make_row_parallel(values, group)
 
     def _configure(self, config: DeltaNetConfig) -> None:
@@ -127,10 +118,6 @@ class GatedDeltaNet(ProjectedLayer):
         keys, values = config.key_heads * config.key_size, config.heads * config.value_size
         self.projected_widths = (2 * keys + values, values, config.heads, config.heads)
         self.convolved_widths = (2 * keys, values)
-
-    @property
-    def output_projection(self) -> Linear:
-        return self.out_proj
 
     def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
         qkv, gate, beta, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
@@ -164,10 +151,7 @@ class RotaryDeltaNet(ProjectedLayer):
         self.rule = DeltaRule(config, f"{name}.decay_bias")
         self.norm = RMSNorm(f"{name}.out_norm", config.value_size, config.eps)
         self.out_proj = Linear(heads * config.value_size, {f"{name}.o_proj": config.width})
-
-    @property
-    def sharded_sizes(self) -> Mapping[str, int]:
-        return {"DeltaNet heads": self.config.heads}
+        self.sharded_sizes = {"DeltaNet heads": config.heads}
 
     def shard(self, group: Group) -> None:
         key_size, value_size = self.config.key_size, self.config.value_size
@@ -185,10 +169,6 @@ class RotaryDeltaNet(ProjectedLayer):
         qk = (heads + key_heads) * config.key_size
         self.projected_widths = (qk, key_heads * config.value_size, heads, heads)
 
-    @property
-    def output_projection(self) -> Linear:
-        return self.out_proj
-
     def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
         size, eps = self.config.key_size, self.config.eps
         qk, value, beta, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
@@ -197,10 +177,6 @@ class RotaryDeltaNet(ProjectedLayer):
         rotated = (halves * cos).addcmul_(halves.flip(2), sin).flatten(1).to(qk.dtype)
         y = self.rule(rotated, value, beta, dt, step)
         return self.norm(y.flatten(0, 1), None, step).view(len(y), -1)
-
-
-def _for_each(heads: int, scale: Tensor) -> Tensor:
-    return scale.repeat(heads)
 
 
 def _for_queries_and_keys(config: DeltaNetConfig, scales: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """A mixture of experts: a router sends each token through a few of many MLPs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,14 +11,12 @@ from stateline.distributed import Group, Shard
 from stateline.kernels import Context
 from stateline.kernels.interface.basic import Activation
 from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
+from stateline.layers.block import Shardable
 from stateline.layers.builtin import is_builtin
 from stateline.layers.linear import Linear
 from stateline.layers.matrix import ExpertMatrices
 from stateline.layers.mlp import MLP, GatedMLP
-from stateline.layers.shardable import Shardable
 from stateline.layers.weight import Weight, uniform
-
-__all__ = ["ExpertNames", "Experts", "ExpertsConfig", "LatentExperts", "Routing"]
 
 
 @dataclass(frozen=True)
@@ -66,10 +64,7 @@ class Experts(Shardable):
         self.shared_gate = gate if names.shared_gate else None
         self.group = Group()
         self.adds_shared = True
-
-    @property
-    def sharded_sizes(self) -> Mapping[str, int]:
-        return {"channels in an expert": self.config.inner}
+        self.sharded_sizes = {"channels in an expert": config.inner}
 
     def shard(self, group: Group) -> None:
         """Give each rank some channels of every expert, so that any routing balances the work."""

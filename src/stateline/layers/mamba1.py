@@ -1,7 +1,6 @@
 """The Mamba-1 mixer (Gu and Dao, 2023)."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -23,8 +22,6 @@ _CHANNELS_TO_A_TILE = 64
 
 @dataclass(frozen=True)
 class Mamba1Config:
-    """The sizes and options of a Mamba-1 layer."""
-
     width: int  # the hidden size
     inner: int  # the intermediate size
     state_size: int
@@ -71,10 +68,7 @@ class Mamba1Mixer(ProjectedLayer):
         self.skip = Weight({f"{name}.D": inner}, dtype=torch.float32, dummy=uniform(0.5, 1.5))
         self.out_proj = Linear(inner, {f"{name}.out_proj": config.width}, config.proj_bias)
         self._declare_memory()
-
-    @property
-    def sharded_sizes(self) -> Mapping[str, int]:
-        return {"Mamba channels": self.config.inner}
+        self.sharded_sizes = {"Mamba channels": config.inner}
 
     def shard(self, group: Group) -> None:
         channels = Shard.even(self.config.inner, group)
@@ -94,10 +88,6 @@ class Mamba1Mixer(ProjectedLayer):
             TileSpec(inner // channels, (channels, state_size), "state"),
             ring_tiles(inner // channels, 2 * channels + state_size, "model"),
         )
-
-    @property
-    def output_projection(self) -> Linear:
-        return self.out_proj
 
     def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
         x, gate = self.in_proj(hidden, step).chunk(2, dim=1)

@@ -1,7 +1,6 @@
 """The Mamba-2 mixer (Dao and Gu, 2024)."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -60,10 +59,7 @@ class Mamba2Mixer(ProjectedLayer):
             norm_name, inner, config.groups, config.eps, config.norm_before_gate
         )
         self.out_proj = Linear(inner, {f"{name}.out_proj": config.width}, config.proj_bias)
-
-    @property
-    def sharded_sizes(self) -> Mapping[str, int]:
-        return {"Mamba heads": self.config.heads}
+        self.sharded_sizes = {"Mamba heads": config.heads}
 
     def shard(self, group: Group) -> None:
         config = self.config
@@ -90,10 +86,6 @@ class Mamba2Mixer(ProjectedLayer):
             ring_tiles(groups, state_size, "model"),
             ring_tiles(1, heads, "float32"),
         )
-
-    @property
-    def output_projection(self) -> Linear:
-        return self.out_proj
 
     def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
         gate_width = self.projected_widths[0]  # the gate isn't read until the scan is done

@@ -22,8 +22,6 @@ _OUTER_EPS = 1e-5  # the config's norm_eps is for the norms inside the layers on
 
 @dataclass(frozen=True)
 class VisionConfig:
-    """The sizes of the vision tower."""
-
     attention: AttentionConfig
     mlp_width: int
     eps: float

@@ -1,6 +1,6 @@
 """Dense feed-forward layers, with and without a gate. `inner` is the intermediate size."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -31,10 +31,7 @@ class GatedMLP(ProjectedLayer):
         outputs = {f"{name}.{stored}": 2 * inner // len(inputs) for stored in inputs}
         self.gate_up = Linear(width, outputs, bias)
         self.down = Linear(inner, {f"{name}.{output}": width}, bias)
-
-    @property
-    def sharded_sizes(self) -> Mapping[str, int]:
-        return {"MLP channels": self.inner}
+        self.sharded_sizes = {"MLP channels": inner}
 
     def shard(self, group: Group) -> None:
         channels = Shard.even(self.inner, group)
@@ -61,10 +58,7 @@ class MLP(ProjectedLayer):
         self.activation = activation
         self.up = Linear(width, {up: inner}, bias)
         self.down = Linear(inner, {down: width}, bias)
-
-    @property
-    def sharded_sizes(self) -> Mapping[str, int]:
-        return {"MLP channels": self.inner}
+        self.sharded_sizes = {"MLP channels": inner}
 
     def shard(self, group: Group) -> None:
         channels = Shard.even(self.inner, group)

@@ -10,17 +10,14 @@ from stateline.distributed import Group, Shard
 from stateline.kernels import Context, Step
 from stateline.kernels.interface.basic import Activation, parts_of
 from stateline.layers.attention import AttentionConfig, PagedAttention
-from stateline.layers.block import Block, BlockOutput
+from stateline.layers.block import Block, BlockOutput, Shardable
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
-from stateline.layers.shardable import Shardable
 from stateline.layers.weight import Weight, uniform
 
 
 @dataclass(frozen=True)
 class SharedBlockConfig:
-    """The sizes and options of Zamba2's shared block."""
-
     width: int  # the hidden size
     attention: AttentionConfig  # its input is twice as wide: the hidden state, then the embedding
     attention_adapters: bool
@@ -120,11 +117,7 @@ class SharedBlock(Shardable):
             width, {gate_up: 2 * inner}, [f"{gate_up}_adapter_list"], uses, rank, config.mlp_bias
         )
         self.down = Linear(inner, {f"{name}.feed_forward.down_proj": width}, config.mlp_bias)
-
-    @property
-    def sharded_sizes(self) -> Mapping[str, int]:
-        config = self.config
-        return {"attention heads": config.attention.heads, "MLP channels": config.mlp_width}
+        self.sharded_sizes = {"attention heads": attention.heads, "MLP channels": inner}
 
     def shard(self, group: Group) -> None:
         queries, keys = self.config.attention.shards(group)
@@ -155,10 +148,7 @@ class HybridBlock(Block, Shardable):
         self.use = use
         self.attend = PagedAttention(shared.config.attention)
         self.linear = Linear(shared.config.width, {f"{name}.linear": shared.config.width})
-
-    @property
-    def sharded_sizes(self) -> Mapping[str, int]:
-        return self.shared.sharded_sizes
+        self.sharded_sizes = shared.sharded_sizes
 
     def shard(self, group: Group) -> None:
         self.attend = PagedAttention(self.attend.config.on_rank(group))

@@ -1,13 +1,11 @@
 """The embedding and the output head, sharded by vocabulary."""
 
-from collections.abc import Mapping
-
 from torch import Tensor, nn
 
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context
+from stateline.layers.block import Shardable
 from stateline.layers.matrix import HeadMatrix
-from stateline.layers.shardable import Shardable
 from stateline.layers.weight import Weight
 
 _ALIGNMENT = 8  # rows: cuBLAS is slow on GEMMs whose rows aren't aligned to 16 bytes
@@ -21,10 +19,7 @@ class VocabParallelEmbedding(Shardable):
         self.table = table
         self.size = table.whole_shape[0]
         self.group = Group()
-
-    @property
-    def sharded_sizes(self) -> Mapping[str, int]:
-        return {}
+        self.sharded_sizes = {}
 
     def shard(self, group: Group) -> None:
         self.group = group

@@ -43,12 +43,10 @@ def build(config: Config) -> Blueprint:
             if index in attention_layers
             else Mamba2Mixer(f"{name}.mamba", mamba)
         )
+        mlp = GatedMLP(f"{name}.feed_forward", width, mlp_width, mlp_bias)
         blocks += [
             Block(RMSNorm(f"{name}.input_layernorm", width, eps), mixer),
-            Block(
-                RMSNorm(f"{name}.pre_ff_layernorm", width, eps),
-                GatedMLP(f"{name}.feed_forward", width, mlp_width, mlp_bias),
-            ),
+            Block(RMSNorm(f"{name}.pre_ff_layernorm", width, eps), mlp),
         ]
 
     vocab_size, tied = config.size("vocab_size", 128000), config.flag("tie_word_embeddings", False)

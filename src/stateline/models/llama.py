@@ -47,11 +47,9 @@ def llama_blocks(
     blocks = []
     for index, mixer in enumerate(mixers):
         name = f"model.layers.{index}"
+        mlp = GatedMLP(f"{name}.mlp", width, mlp_width, mlp_bias)
         blocks += [
             Block(RMSNorm(f"{name}.input_layernorm", width, eps), mixer(f"{name}.self_attn")),
-            Block(
-                RMSNorm(f"{name}.post_attention_layernorm", width, eps),
-                GatedMLP(f"{name}.mlp", width, mlp_width, mlp_bias),
-            ),
+            Block(RMSNorm(f"{name}.post_attention_layernorm", width, eps), mlp),
         ]
     return blocks

@@ -7,11 +7,7 @@ from stateline.config.hf_config import Config, divide
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import check_mamba_width, require_silu
-from stateline.models.base.pure_mamba import NATIVE_EPS, assemble, assemble_native
-
-
-def is_native(config: Config) -> bool:
-    return config.has("d_model") and config.has("n_layer") and not config.has("model_type")
+from stateline.models.mamba import NATIVE_EPS, assemble, assemble_native
 
 
 def build(config: Config) -> Blueprint:

@@ -81,10 +81,8 @@ def _read_kinds(config: Config) -> list[str]:
 
 def _read_mamba(config: Config, width: int, eps: float) -> Mamba2Config:
     """Read Mamba-2's sizes. `expand` is left unread: the heads alone decide the width."""
-    heads, groups = (
-        config.size("mamba_num_heads", 128),
-        config.size(("mamba_n_groups", "n_groups"), 8),
-    )
+    heads = config.size("mamba_num_heads", 128)
+    groups = config.size(("mamba_n_groups", "n_groups"), 8)
     divide(heads, groups, "mamba_num_heads", "n_groups")
     return Mamba2Config(
         width=width,

@@ -12,11 +12,11 @@ from stateline.config.hf_config import Config
 from stateline.layers.experts import ExpertNames
 from stateline.layers.mlp import GatedMLP
 from stateline.models.base.model import Blueprint
-from stateline.models.qwen3_next import Defaults, build_hybrid, read_experts
+from stateline.models.qwen3_next import IGNORED, Defaults, build_hybrid, read_experts
 
 STACKED = {"experts.gate_up_proj": ExpertNames().up, "experts.down_proj": [ExpertNames().down]}
 # The vision tower and the MTP head, under whichever prefix a trainer has saved them.
-SKIPPED = ("visual.*", "*.visual.*", "*.mtp.*")
+SKIPPED = (*IGNORED, "visual.*", "*.visual.*", "*.mtp.*")
 # Some releases of transformers save the language model's prefix three times.
 RENAMED = {"model." + "language_model." * 3: "model.", "model.language_model.": "model."}
 
@@ -27,7 +27,8 @@ def build(config: Config) -> Blueprint:
     def mlp(_: int, name: str, width: int) -> nn.Module:
         return GatedMLP(name, width, config.size("intermediate_size", 12288))
 
-    return _without_vision(build_hybrid(config, Defaults(248320, 4096, 32, 4), mlp, False))
+    blueprint = build_hybrid(config, Defaults(248320, 4096, 32, 4), mlp, interleaved=False)
+    return replace(blueprint, renamed=RENAMED, ignored=SKIPPED)
 
 
 def build_moe(config: Config) -> Blueprint:
@@ -38,12 +39,8 @@ def build_moe(config: Config) -> Blueprint:
     def experts(_: int, name: str, width: int) -> nn.Module:
         return read_experts(config, name, width, default_count=256, default_chosen=8)
 
-    blueprint = build_hybrid(config, Defaults(248320, 2048, 40, 2), experts, False)
-    return _without_vision(replace(blueprint, stacked=STACKED))
-
-
-def _without_vision(blueprint: Blueprint) -> Blueprint:
-    return replace(blueprint, renamed=RENAMED, ignored=(*blueprint.ignored, *SKIPPED))
+    blueprint = build_hybrid(config, Defaults(248320, 2048, 40, 2), experts, interleaved=False)
+    return replace(blueprint, renamed=RENAMED, ignored=SKIPPED, stacked=STACKED)
 
 
 def _text_config(config: Config) -> Config:

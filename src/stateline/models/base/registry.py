@@ -1,8 +1,9 @@
 """The model registry, which finds and calls the builder that a config asks for."""
 
 import pkgutil
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,74 +13,35 @@ from stateline.config.hf_config import Config
 from stateline.distributed import ALONE, Ranks
 from stateline.errors import ModelLoadError, StatelineError
 from stateline.layers.optimizations import disabled_optimizations
-from stateline.models import mamba2
+from stateline.models import mamba, mamba2
 from stateline.models.base.model import Blueprint, Model
 from stateline.models.base.sharding import shard_model
 from stateline.quantization.quant_config import read_quant_config
 
-
-@dataclass(frozen=True)
-class Architecture:
-    """An entry in the model registry."""
-
-    name: str  # as in a config's `architectures`
-    model_type: str | None  # identifies a config that was saved without its model
-    builder: str  # "module:function", imported when it is needed
-
-    def build(self, config: Config) -> Blueprint:
-        return pkgutil.resolve_name(self.builder)(config)
-
-
-class Plugin(Architecture):
-    """An out-of-tree architecture. If its builder fails, the error names the plug-in."""
-
-    def build(self, config: Config) -> Blueprint:
-        try:
-            blueprint = super().build(config)
-        except StatelineError:
-            raise
-        except Exception as error:  # Someone else's code can raise anything.
-            raise self._failure(f"raised {type(error).__name__}: {error}") from error
-        if type(blueprint) is not Blueprint:
-            raise self._failure(f"returned {type(blueprint).__name__} instead of a Blueprint")
-        return blueprint
-
-    def _failure(self, problem: str) -> ModelLoadError:
-        return ModelLoadError(
-            f"The plug-in for {self.name}, {self.builder}, {problem}. Check that it is installed "
-            "and written for this version of Stateline, or register another builder."
-        )
-
-
-ARCHITECTURES = [
-    Architecture("BambaForCausalLM", "bamba", "stateline.models.bamba:build"),
-    Architecture("BartForConditionalGeneration", "bart", "stateline.models.bart:build"),
-    Architecture("BartModel", "bart", "stateline.models.bart:build"),
-    Architecture("FalconMambaForCausalLM", "falcon_mamba", "stateline.models.mamba:build_falcon"),
-    Architecture(
-        "GraniteMoeHybridForCausalLM", "granitemoehybrid", "stateline.models.granite:build"
-    ),
-    Architecture("JambaForCausalLM", "jamba", "stateline.models.jamba:build"),
-    Architecture("LlamaForCausalLM", "llama", "stateline.models.llama:build"),
-    Architecture("Mamba2ForCausalLM", "mamba2", "stateline.models.mamba2:build"),
-    Architecture("MambaForCausalLM", "mamba", "stateline.models.mamba:build"),
-    Architecture("MiniMindForCausalLM", "minimind", "stateline.models.minimind:build"),
-    Architecture("MllamaForConditionalGeneration", "mllama", "stateline.models.mllama:build"),
-    Architecture("NemotronForCausalLM", "nemotron", "stateline.models.nemotron:build"),
-    Architecture("NemotronHForCausalLM", "nemotron_h", "stateline.models.nemotron_h:build"),
-    Architecture("Qwen3ForCausalLM", "qwen3", "stateline.models.qwen3:build"),
-    Architecture("Qwen3NextForCausalLM", "qwen3_next", "stateline.models.qwen3_next:build"),
-    Architecture("Qwen3_5ForCausalLM", "qwen3_5_text", "stateline.models.qwen3_5:build"),
-    Architecture("Qwen3_5ForConditionalGeneration", "qwen3_5", "stateline.models.qwen3_5:build"),
-    Architecture("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", "stateline.models.qwen3_5:build_moe"),
-    Architecture(
-        "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", "stateline.models.qwen3_5:build_moe"
-    ),
-    Architecture("Zamba2ForCausalLM", "zamba2", "stateline.models.zamba2:build"),
-]
-NATIVE_MAMBA = Architecture("MambaForCausalLM", "mamba", "stateline.models.mamba:build_native")
-NATIVE_MAMBA2 = Architecture("Mamba2ForCausalLM", "mamba2", "stateline.models.mamba2:build_native")
-
+# By a config's `architectures`: the model_type, which identifies a config that was saved without
+# its model, and the builder in this package, which is imported when it is needed.
+ARCHITECTURES = {
+    "BambaForCausalLM": ("bamba", "bamba:build"),
+    "BartForConditionalGeneration": ("bart", "bart:build"),
+    "BartModel": ("bart", "bart:build"),
+    "FalconMambaForCausalLM": ("falcon_mamba", "mamba:build_falcon"),
+    "GraniteMoeHybridForCausalLM": ("granitemoehybrid", "granite:build"),
+    "JambaForCausalLM": ("jamba", "jamba:build"),
+    "LlamaForCausalLM": ("llama", "llama:build"),
+    "Mamba2ForCausalLM": ("mamba2", "mamba2:build"),
+    "MambaForCausalLM": ("mamba", "mamba:build"),
+    "MiniMindForCausalLM": ("minimind", "minimind:build"),
+    "MllamaForConditionalGeneration": ("mllama", "mllama:build"),
+    "NemotronForCausalLM": ("nemotron", "nemotron:build"),
+    "NemotronHForCausalLM": ("nemotron_h", "nemotron_h:build"),
+    "Qwen3ForCausalLM": ("qwen3", "qwen3:build"),
+    "Qwen3NextForCausalLM": ("qwen3_next", "qwen3_next:build"),
+    "Qwen3_5ForCausalLM": ("qwen3_5_text", "qwen3_5:build"),
+    "Qwen3_5ForConditionalGeneration": ("qwen3_5", "qwen3_5:build"),
+    "Qwen3_5MoeForCausalLM": ("qwen3_5_moe_text", "qwen3_5:build_moe"),
+    "Qwen3_5MoeForConditionalGeneration": ("qwen3_5_moe", "qwen3_5:build_moe"),
+    "Zamba2ForCausalLM": ("zamba2", "zamba2:build"),
+}
 DTYPES = {
     "auto": None,
     "float32": torch.float32,
@@ -96,14 +58,14 @@ def build_model(
     """Build a rank's part of the model in config.json, without allocating any weight."""
     disabled_optimizations()  # a misspelt name fails here, and not in the first step
     reader = Config(config, overrides)
-    architecture = _identify(reader)
+    architecture, build = _identify(reader)
     quant_config = read_quant_config(reader)
-    blueprint = architecture.build(reader)
+    blueprint = build(reader)
     if state_dtype := DTYPES[reader.choice(STATE_DTYPE_KEYS, DTYPES, "auto")]:
         blueprint = replace(blueprint, state_dtype=state_dtype)
     model = Model(
         **vars(blueprint),
-        architecture=architecture.name,
+        architecture=architecture,
         dtype=DTYPES[reader.choice(DTYPE_KEYS, DTYPES, "auto")],
         quant_config=quant_config,
     )
@@ -117,25 +79,47 @@ def build_model(
     return shard_model(model, ranks)
 
 
-def _identify(config: Config) -> Architecture:
+def _identify(config: Config) -> tuple[str, Callable[[Config], Blueprint]]:
+    """Find the config's architecture, and its builder."""
     names, model_type = config.names("architectures"), config.get("model_type")
     for name in names:
         if builder := plugins.registered.get(name):
-            return Plugin(name, None, builder)
-    for known in ARCHITECTURES:
-        if known.name in names or (not names and known.model_type == model_type):
-            return known
+            return name, partial(_build_plugin, name, builder)
+    for name, (own_type, builder) in ARCHITECTURES.items():
+        if name in names or (not names and own_type == model_type):
+            return name, pkgutil.resolve_name(f"stateline.models.{builder}")
     # These come last, so that installing a package never changes a built-in model.
     for name in names:
         if builder := plugins.installed_builder(name):
-            return Plugin(name, None, builder)
-    if not names and mamba2.is_native(config):
-        return NATIVE_MAMBA2 if config.get("ssm_cfg.layer") == "Mamba2" else NATIVE_MAMBA
+            return name, partial(_build_plugin, name, builder)
+    if not names and config.has("d_model") and config.has("n_layer") and model_type is None:
+        if config.get("ssm_cfg.layer") == "Mamba2":
+            return "Mamba2ForCausalLM", mamba2.build_native
+        return "MambaForCausalLM", mamba.build_native
     asked = ", ".join(names) or model_type
     problem = f"Stateline doesn't run {asked}" if asked else "The config names no architecture"
-    choices = {known.name for known in ARCHITECTURES}
-    choices |= plugins.registered.keys() | plugins.installed_architectures()
+    choices = {*ARCHITECTURES, *plugins.registered, *plugins.installed_architectures()}
     raise ModelLoadError(
         f"{problem}. Choose a model whose config.json has one of these `architectures`: "
         f"{', '.join(sorted(choices))}. To add one of your own, see stateline.register_model."
     )
+
+
+def _build_plugin(name: str, builder: str, config: Config) -> Blueprint:
+    """Call an out-of-tree builder. If it fails, the error names the plug-in."""
+
+    def failure(problem: str) -> ModelLoadError:
+        return ModelLoadError(
+            f"The plug-in for {name}, {builder}, {problem}. Check that it is installed and "
+            "written for this version of Stateline, or register another builder."
+        )
+
+    try:
+        blueprint = pkgutil.resolve_name(builder)(config)
+    except StatelineError:
+        raise
+    except Exception as error:  # Someone else's code can raise anything.
+        raise failure(f"raised {type(error).__name__}: {error}") from error
+    if type(blueprint) is not Blueprint:
+        raise failure(f"returned {type(blueprint).__name__} instead of a Blueprint")
+    return blueprint

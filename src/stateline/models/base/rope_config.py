@@ -1,7 +1,6 @@
 """Turns a config's RoPE settings into frequencies."""
 
 import math
-from collections.abc import Callable
 
 from stateline.config.hf_config import Config, config_error
 from stateline.layers.rope import Rope
@@ -35,14 +34,21 @@ def read_rope(
     frequencies = [theta ** (-channel / channels) for channel in range(0, channels, 2)]
 
     settings = config.section(SETTINGS)
-    kind = settings.choice(("rope_type", "type"), ["default", *SCALINGS], "default")
+    kind = settings.choice(
+        ("rope_type", "type"), ("default", "linear", "llama3", "yarn"), "default"
+    )
     if kind == "default":
         settings.refuse_unless("factor", 1, feature="RoPE scaling without a rope_type")
         return Rope(tuple(frequencies)), max_positions
 
     trained_length = config.size(TRAINED_LENGTH, settings.size(TRAINED_LENGTH, max_positions))
     factor = settings.number("factor", max_positions / trained_length if kind == "yarn" else None)
-    shares = SCALINGS[kind](settings, frequencies, trained_length)
+    # For each frequency, how far it moves from itself (0) to itself divided by the factor (1).
+    shares = [1.0] * len(frequencies)
+    if kind == "llama3":
+        shares = _llama3(settings, frequencies, trained_length)
+    elif kind == "yarn":
+        shares = _yarn(settings, frequencies, trained_length)
     scaled = tuple(
         frequency * (1 - share + share / factor)
         for frequency, share in zip(frequencies, shares, strict=True)
@@ -56,10 +62,6 @@ def read_rope(
 
 def require_full_rope(config: Config, model: str) -> None:
     config.refuse_unless(PARTIAL_ROTARY_FACTOR, 1, feature=f"partial RoPE in {model}")
-
-
-def _linear(settings: Config, frequencies: list[float], trained_length: int) -> list[float]:
-    return [1.0] * len(frequencies)
 
 
 def _llama3(settings: Config, frequencies: list[float], trained_length: int) -> list[float]:
@@ -99,11 +101,3 @@ def _ramp(x: float, start: float, end: float) -> float:
     if x <= start:
         return 0.0
     return 1.0 if x >= end else (x - start) / (end - start)
-
-
-# For each frequency, how far it moves from itself (0) to itself divided by the factor (1).
-SCALINGS: dict[str, Callable[[Config, list[float], int], list[float]]] = {
-    "linear": _linear,
-    "llama3": _llama3,
-    "yarn": _yarn,
-}

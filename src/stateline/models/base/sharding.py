@@ -10,10 +10,10 @@ from torch import nn
 
 from stateline.distributed import Group, Ranks
 from stateline.errors import InvalidArgumentError
+from stateline.layers.block import Shardable
 from stateline.layers.builtin import is_out_of_tree
 from stateline.layers.decoder import Decoder, memory_of
 from stateline.layers.linear import Linear
-from stateline.layers.shardable import Shardable
 from stateline.layers.vocab_parallel import VocabParallelEmbedding
 from stateline.layers.weight import Weight, weights_of
 from stateline.models.base.model import Model
@@ -86,16 +86,23 @@ def _standalone_linears(layer: nn.Module, owned: bool = False) -> Iterator[Linea
 
 def _keep_stage(model: Model, stage: Group) -> Model:
     """Keep the blocks and weights of this pipeline stage."""
-    _check_stages(model, stage.size)
+    if is_out_of_tree(model.decoder):
+        raise InvalidArgumentError(
+            f"{model.architecture} has a Decoder of its own, {type(model.decoder).__name__}, which "
+            "can't be cut into stages. Leave pipeline_parallel_size at 1."
+        )
+    if stage.size > (most := most_stages(model)):
+        raise InvalidArgumentError(
+            f"pipeline_parallel_size={stage.size} is more than the {most} blocks of this "
+            f"{model.architecture}, and each stage needs one. The sizes from 1 to {most} work."
+        )
     decoder, blocks = model.decoder, list(model.decoder.blocks)
     # A weight that several blocks use, such as a tied head, is held by each stage that needs it.
     needs = [set(weights_of(block)) for block in blocks]
     needs[0] |= {decoder.embedding, *(weights_of(decoder.encoder) if decoder.encoder else ())}
-    needs[-1] |= {
-        decoder.head,
-        *weights_of(decoder.final_norm),
-        *filter(None, [decoder.logit_bias]),
-    }
+    needs[-1] |= {decoder.head, *weights_of(decoder.final_norm)}
+    if decoder.logit_bias:
+        needs[-1].add(decoder.logit_bias)
     stages = [slice(*ends) for ends in pairwise(_balanced_cuts(needs, stage.size))]
     own = stages[stage.rank]
 
@@ -106,19 +113,6 @@ def _keep_stage(model: Model, stage: Group) -> Model:
     decoder.keep_stage(stage, own, passes_embedded=any(map(_reads_embedded, decoder.modules())))
     stage_memory = [memory_of(nn.ModuleList(blocks[part])) for part in stages]
     return replace(model, elsewhere=elsewhere, stage_memory=stage_memory)
-
-
-def _check_stages(model: Model, count: int) -> None:
-    if is_out_of_tree(model.decoder):
-        raise InvalidArgumentError(
-            f"{model.architecture} has a Decoder of its own, {type(model.decoder).__name__}, which "
-            "can't be cut into stages. Leave pipeline_parallel_size at 1."
-        )
-    if count > (most := most_stages(model)):
-        raise InvalidArgumentError(
-            f"pipeline_parallel_size={count} is more than the {most} blocks of this "
-            f"{model.architecture}, and each stage needs one. The sizes from 1 to {most} work."
-        )
 
 
 def _reads_embedded(layer: nn.Module) -> bool:

@@ -17,10 +17,16 @@ from torch.profiler import ProfilerActivity, profile
 
 from stateline.cache.layout import lay_out
 from stateline.cache.specs import MemorySpec
-from stateline.kernels import FOLD, Arena, Progress, Step
-from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
-from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
+from stateline.kernels import Arena, Progress, Step
+from stateline.kernels.interface.recurrent import (
+    DeltaNetInputs,
+    DeltaNetMemory,
+    DeltaNetWeights,
+    Mamba2Memory,
+    Mamba2Weights,
+)
 from stateline.kernels.state_format import arena_dtypes
+from stateline.kernels.step import FOLD
 from stateline.kernels.triton import TritonKernels
 from stateline.layers.delta_net import DeltaNetConfig, DeltaRule
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from stateline.cache.layout import lay_out
-from stateline.kernels import FOLD, Arena, Progress
+from stateline.kernels import Arena, Progress
 from stateline.kernels.attention_backends import VarlenAttention
 from stateline.kernels.state_format import arena_dtypes
+from stateline.kernels.step import FOLD
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.worker.input_batch import BatchShape, DraftTokens, InputBatch
 from stateline.worker.startup.device import make_kernels

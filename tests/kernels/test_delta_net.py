@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from stateline.cache.layout import lay_out
-from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
+from stateline.kernels.interface.recurrent import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.layers.delta_net import DeltaNetConfig, DeltaRule
 from tests.kernels.harness import (
     DRAFTED,

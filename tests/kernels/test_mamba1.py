@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional as F
 
 from stateline.cache.layout import lay_out
-from stateline.kernels import FOLD
-from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
+from stateline.kernels.interface.recurrent import Mamba1Memory, Mamba1Weights
+from stateline.kernels.step import FOLD
 from stateline.layers.mamba1 import Mamba1Config, Mamba1Mixer
 from tests.kernels.harness import (
     DRAFTED,

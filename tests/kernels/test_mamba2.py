@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from stateline.cache.layout import lay_out
 from stateline.cache.specs import KVSpec
-from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
+from stateline.kernels.interface.recurrent import Mamba2Memory, Mamba2Weights
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from tests.kernels.harness import (
     DEVICE,

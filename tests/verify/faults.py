@@ -9,7 +9,7 @@ import torch
 
 from stateline.cache.manager import CacheManager
 from stateline.config.arguments import check_arguments
-from stateline.kernels import SPAN_OFFSET
+from stateline.kernels.step import SPAN_OFFSET
 from stateline.kernels.torch import mamba2
 from stateline.kernels.triton import TritonKernels
 from stateline.tools.verify.verification import verify

@@ -3,32 +3,8 @@
 `interface/` declares the operations. `torch/` and `triton/` are its two backends.
 """
 
-from stateline.kernels.arena import Arena, PagedKV, Tiles
+from stateline.kernels.arena import Arena
 from stateline.kernels.interface import Kernels
-from stateline.kernels.step import (
-    CHUNK,
-    FOLD,
-    RING,
-    SPAN_OFFSET,
-    UNDO,
-    Context,
-    Progress,
-    Span,
-    Step,
-)
+from stateline.kernels.step import Context, Progress, Step
 
-__all__ = [
-    "CHUNK",
-    "FOLD",
-    "RING",
-    "SPAN_OFFSET",
-    "UNDO",
-    "Arena",
-    "Context",
-    "Kernels",
-    "PagedKV",
-    "Progress",
-    "Span",
-    "Step",
-    "Tiles",
-]
+__all__ = ["Arena", "Context", "Kernels", "Progress", "Step"]

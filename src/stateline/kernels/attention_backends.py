@@ -4,7 +4,6 @@ None of them takes a page table, so they serve multi-token spans and encoders, w
 first. Single-token spans stay with the paged kernel, which a CUDA graph can hold.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -34,9 +33,6 @@ class _Gather(NamedTuple):
     tokens: Tensor
     slots: tuple[Tensor, Tensor]
     packing: Packing
-
-
-VarlenKernel = Callable[[Tensor, Tensor, Tensor, Packing, float], Tensor]
 
 
 class VarlenAttention(AttentionBackend):
@@ -116,11 +112,7 @@ def _sdpa(query: Tensor, keys: Tensor, values: Tensor, packing: Packing, scale: 
     return torch.cat(outputs)
 
 
-_KERNELS: dict[str, VarlenKernel] = {
-    "flash_attn": _flash,
-    "xformers": _efficient,
-    "torch": _sdpa,
-}
+_KERNELS = {"flash_attn": _flash, "xformers": _efficient, "torch": _sdpa}
 
 
 def _single_token_step(step: Step) -> Step:

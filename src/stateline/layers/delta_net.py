@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from stateline.cache.specs import TileSpec
 from stateline.distributed import Group, Shard
 from stateline.kernels import Step
-from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
+from stateline.kernels.interface.recurrent import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.layers.block import ProjectedLayer
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm, norm_scale

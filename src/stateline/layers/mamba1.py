@@ -10,7 +10,7 @@ from stateline.cache.specs import TileSpec
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context, Step
 from stateline.kernels.interface.basic import NormWeights
-from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
+from stateline.kernels.interface.recurrent import Mamba1Memory, Mamba1Weights
 from stateline.layers.block import ProjectedLayer
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm

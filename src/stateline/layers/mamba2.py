@@ -9,7 +9,7 @@ from torch import Tensor
 from stateline.cache.specs import TileSpec
 from stateline.distributed import Group, Shard
 from stateline.kernels import Step
-from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
+from stateline.kernels.interface.recurrent import Mamba2Memory, Mamba2Weights
 from stateline.layers.block import ProjectedLayer
 from stateline.layers.linear import Linear
 from stateline.layers.norm import GatedRMSNorm

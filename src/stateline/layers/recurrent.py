@@ -4,7 +4,8 @@ from torch import Tensor, nn
 
 from stateline.cache.specs import Precision, TileSpec
 from stateline.distributed import Shard
-from stateline.kernels import RING, UNDO, Step
+from stateline.kernels import Step
+from stateline.kernels.step import RING, UNDO
 from stateline.layers.weight import Weight, uniform
 
 

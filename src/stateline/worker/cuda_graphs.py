@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stateline.kernels import CHUNK
+from stateline.kernels.step import CHUNK
 from stateline.kernels.streams import stream_for
 from stateline.kernels.transfer import staged, upload
 from stateline.layers.decoder import IntermediateTensors

@@ -8,7 +8,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from stateline.kernels import CHUNK, SPAN_OFFSET, Arena, Kernels, Span, Step
+from stateline.kernels import Arena, Kernels, Step
+from stateline.kernels.step import CHUNK, SPAN_OFFSET, Span
 from stateline.kernels.transfer import upload
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.worker.encoder_runner import EncoderRunner

@@ -8,21 +8,11 @@ from typing import Protocol
 
 from stateline.kernels.interface.attention import AttentionKernels
 from stateline.kernels.interface.basic import BasicKernels
-from stateline.kernels.interface.delta_net import DeltaNetKernels
 from stateline.kernels.interface.experts import ExpertKernels
-from stateline.kernels.interface.mamba1 import Mamba1Kernels
-from stateline.kernels.interface.mamba2 import Mamba2Kernels
+from stateline.kernels.interface.recurrent import RecurrentKernels
 
 
-class Kernels(
-    BasicKernels,
-    AttentionKernels,
-    Mamba1Kernels,
-    Mamba2Kernels,
-    DeltaNetKernels,
-    ExpertKernels,
-    Protocol,
-):
+class Kernels(BasicKernels, AttentionKernels, RecurrentKernels, ExpertKernels, Protocol):
     """A kernel backend: every operation that a layer or the worker may call.
 
     A backend subclasses this, so that mypy checks its signatures. One that changes only a few

@@ -8,14 +8,13 @@ from stateline.kernels.torch import (
     dense,
     experts,
     gemm,
-    locate,
     mamba1,
     mamba2,
-    pages,
-    rope,
     sampling,
+    spans,
+    state,
 )
-from stateline.kernels.torch.attention import TorchAttention
+from stateline.kernels.torch.attention import TorchAttention, rope_and_store
 
 
 class TorchKernels(Kernels):
@@ -34,9 +33,9 @@ class TorchKernels(Kernels):
     linear_add = staticmethod(gemm.linear_add)
     logits = staticmethod(gemm.logits)
     pack = staticmethod(gemm.pack)
-    locate = staticmethod(locate.locate)
+    locate = staticmethod(spans.locate)
     mamba1_scan = staticmethod(mamba1.mamba1_scan)
     mamba2_scan = staticmethod(mamba2.mamba2_scan)
-    copy_pages = staticmethod(pages.copy_pages)
-    rope_and_store = staticmethod(rope.rope_and_store)
+    copy_pages = staticmethod(state.copy_pages)
+    rope_and_store = staticmethod(rope_and_store)
     sample = staticmethod(sampling.sample)

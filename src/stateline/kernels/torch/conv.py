@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from stateline.kernels.arena import Tiles
 from stateline.kernels.step import Step
-from stateline.kernels.torch.groups import recurrent_groups
+from stateline.kernels.torch.spans import recurrent_groups
 
 
 def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, step: Step) -> Tensor:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stateline.kernels.interface.delta_net import (
+from stateline.kernels.interface.recurrent import (
     L2_EPS,
     DeltaNetInputs,
     DeltaNetMemory,
     DeltaNetWeights,
 )
 from stateline.kernels.step import Step
-from stateline.kernels.torch.groups import SpanGroup, recurrent_groups, scan_chunks
+from stateline.kernels.torch.spans import SpanGroup, recurrent_groups, scan_chunks
 from stateline.kernels.torch.state import read_state, write_state
 
 _LEAST_LOG_DECAY = -60  # keeps exp off the denormal numbers, which are slow

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stateline.kernels.arena import Tiles
-from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
+from stateline.kernels.interface.recurrent import Mamba1Memory, Mamba1Weights
 from stateline.kernels.step import Step
-from stateline.kernels.torch.groups import SpanGroup, recurrent_groups
+from stateline.kernels.torch.spans import SpanGroup, recurrent_groups
 from stateline.kernels.torch.state import read_state, write_state
 
 _CHUNK = 8  # every token of a chunk has a whole state, and they should stay in the cache

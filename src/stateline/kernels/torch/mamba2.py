@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stateline.kernels.arena import Tiles
-from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
+from stateline.kernels.interface.recurrent import Mamba2Memory, Mamba2Weights
 from stateline.kernels.step import Step
-from stateline.kernels.torch.groups import SpanGroup, recurrent_groups, scan_chunks
+from stateline.kernels.torch.spans import SpanGroup, recurrent_groups, scan_chunks
 from stateline.kernels.torch.state import read_state, write_state
 
 

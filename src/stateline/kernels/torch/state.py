@@ -1,11 +1,11 @@
-"""Reads and writes a folded recurrent state, in any format of `kernels/state_format.py`."""
+"""Reads and writes a folded state, in any format of `kernels/state_format.py`, and copies pages."""
 
 import torch
 from torch import Tensor
 
 from stateline.kernels.arena import Tiles
 from stateline.kernels.state_format import MANTISSA_BITS, ROW_EXPONENT
-from stateline.kernels.torch.groups import SpanGroup
+from stateline.kernels.torch.spans import SpanGroup
 
 
 def read_state(tiles: Tiles, group: SpanGroup) -> Tensor:
@@ -31,3 +31,8 @@ def write_state(tiles: Tiles, state_pages: Tensor, state: Tensor) -> None:
 
 def _scale_of(exponents: Tensor) -> Tensor:
     return (exponents.int() << MANTISSA_BITS).view(torch.float32)
+
+
+def copy_pages(pages: Tensor, moves: Tensor) -> None:
+    for source, target in moves.tolist():
+        pages[target] = pages[source]

@@ -6,18 +6,17 @@ No kernel is specialised on a length or a count, so that nothing compiles after 
 from stateline.kernels.interface import Kernels
 from stateline.kernels.interface.attention import AttentionBackend
 from stateline.kernels.triton import (
-    adapted_gate,
     conv,
     delta_net,
     dense,
     experts,
     gemm,
-    locate,
     mamba1,
     mamba2,
-    pages,
     rope,
     sampling,
+    spans,
+    state,
 )
 from stateline.kernels.triton.attention import TritonAttention
 
@@ -30,6 +29,7 @@ class TritonKernels(Kernels):
     causal_conv = staticmethod(conv.causal_conv)
     delta_net_scan = staticmethod(delta_net.delta_net_scan)
     activate = staticmethod(dense.activate)
+    adapted_gate = staticmethod(dense.adapted_gate)
     add_norm = staticmethod(dense.add_norm)
     gated_rms_norm = staticmethod(dense.gated_rms_norm)
     run_experts = staticmethod(experts.run_experts)
@@ -37,10 +37,9 @@ class TritonKernels(Kernels):
     linear_add = staticmethod(gemm.linear_add)
     logits = staticmethod(gemm.logits)
     pack = staticmethod(gemm.pack)
-    locate = staticmethod(locate.locate)
+    locate = staticmethod(spans.locate)
     mamba1_scan = staticmethod(mamba1.mamba1_scan)
     mamba2_scan = staticmethod(mamba2.mamba2_scan)
-    copy_pages = staticmethod(pages.copy_pages)
+    copy_pages = staticmethod(state.copy_pages)
     rope_and_store = staticmethod(rope.rope_and_store)
     sample = staticmethod(sampling.sample)
-    adapted_gate = staticmethod(adapted_gate.adapted_gate)

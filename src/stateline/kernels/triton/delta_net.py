@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stateline.kernels.interface.delta_net import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
+from stateline.kernels.interface.recurrent import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.kernels.step import CHUNK, Step
 from stateline.kernels.triton.common import ceil_div, dot_width, power_of_two
 from stateline.kernels.triton.delta_net_decode import MAX_STRIPS, decode

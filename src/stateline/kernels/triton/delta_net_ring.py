@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.interface import delta_net
+from stateline.kernels.interface import recurrent
 from stateline.kernels.triton.common import RING_BLOCK, softplus
 
-L2_EPS = constexpr(delta_net.L2_EPS)
+L2_EPS = constexpr(recurrent.L2_EPS)
 
 
 @triton.jit

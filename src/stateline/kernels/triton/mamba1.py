@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from stateline.kernels.interface.mamba1 import Mamba1Memory, Mamba1Weights
+from stateline.kernels.interface.recurrent import Mamba1Memory, Mamba1Weights
 from stateline.kernels.step import FOLD, Step
 from stateline.kernels.triton.common import LOG2_E, find_tile, only_if, power_of_two, silu, softplus
 from stateline.kernels.triton.spans import load_folds, load_span

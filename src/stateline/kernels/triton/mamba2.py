@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stateline.kernels.interface.mamba2 import Mamba2Memory, Mamba2Weights
+from stateline.kernels.interface.recurrent import Mamba2Memory, Mamba2Weights
 from stateline.kernels.step import CHUNK, Step
 from stateline.kernels.triton.common import (
     RING_BLOCK,

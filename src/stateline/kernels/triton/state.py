@@ -1,4 +1,4 @@
-"""Loads and stores a folded recurrent state, in any format of `kernels/state_format.py`.
+"""Loads and stores a folded state, in any format of `kernels/state_format.py`, and copies pages.
 
 A tile has ROWS rows of COLUMNS values. `scales` points to its first row's scale, or is None.
 `row` is a column of indices, and `column` a row of them.
@@ -6,6 +6,7 @@ A tile has ROWS rows of COLUMNS values. `scales` points to its first row's scale
 
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,11 +14,12 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels import state_format
 from stateline.kernels.arena import Tiles
-from stateline.kernels.triton.common import only_if
+from stateline.kernels.triton.common import ceil_div, only_if
 
 _MANTISSA_BITS = constexpr(state_format.MANTISSA_BITS)
 _ROW_EXPONENT = constexpr(state_format.ROW_EXPONENT)
 _EXPONENT_OF_ONE = constexpr(127)
+_WORDS_TO_A_PROGRAM = 4096
 
 
 def tile_arguments(memory: Sequence[Tiles]) -> list[Tensor | int | None]:
@@ -90,3 +92,19 @@ def _quantize(values: tensor) -> tl.tuple:
 @triton.jit
 def _scale_of(exponents: tensor) -> tensor:
     return (exponents << _MANTISSA_BITS).to(tl.float32, bitcast=True)
+
+
+def copy_pages(pages: Tensor, moves: Tensor) -> None:
+    """Save or restore all of a step's snapshots in one launch."""
+    words = pages.view(torch.int32)
+    grid = len(moves), ceil_div(words.shape[1], _WORDS_TO_A_PROGRAM)
+    _copy_pages[grid](words, moves, words.shape[1], _WORDS_TO_A_PROGRAM, num_warps=8)
+
+
+@triton.jit
+def _copy_pages(pages: tensor, moves: tensor, WORDS: constexpr, BLOCK: constexpr) -> None:
+    move = moves + 2 * tl.program_id(0)
+    source, target = tl.load(move), tl.load(move + 1)
+    word = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    words = tl.load(pages + source * WORDS + word, word < WORDS)
+    tl.store(pages + target * WORDS + word, words, word < WORDS)

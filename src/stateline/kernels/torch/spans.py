@@ -1,4 +1,4 @@
-"""Sorts a step's spans into groups of one size, each of which is one set of batched operations."""
+"""Locates a step's spans, and sorts them into groups that each run as one batch."""
 
 import math
 from collections import defaultdict
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stateline.kernels.arena import Tiles
-from stateline.kernels.step import CHUNK, Span, Step
+from stateline.kernels.step import CHUNK, FOLD, SPAN_OFFSET, Progress, Span, Step
 
 _MAX_GROUP = 8  # few enough that the group's states stay in the processor's cache
 _SHORT = 32  # keys; below this, padding costs less than another call
@@ -29,6 +29,34 @@ class SpanGroup(NamedTuple):
         """`tiles.slots[index]` is [span, entry, tile, channel], for `entries` of [span, entry]."""
         page, slot = tiles.index(self.state_pages)
         return page[:, None], slot, entries[..., None]
+
+
+def locate(step: Step, progress: Progress) -> None:
+    spans, arena = step.spans, step.arena
+    fields = spans.long().unbind(1)
+    row, first_token = fields[SPAN_OFFSET.row], fields[SPAN_OFFSET.first_token]
+    size, settled = fields[SPAN_OFFSET.size], fields[SPAN_OFFSET.settled]
+    start = progress.lengths[row].long()
+    progress.lengths[row] = (start + size).int()
+    folded = fold_to = torch.zeros_like(start)
+    if tiles := arena.folded:
+        page, slot = divmod(tiles.first_slot + progress.folded_tile, tiles.slots.shape[1])
+        at = arena.state_table[row, page], slot, 0
+        folded = tiles.slots[at].clamp_(min=0).minimum(start)  # a new state's pages hold anything
+        passed = (start + settled) // FOLD * FOLD
+        fold_to = passed.maximum(start).where((passed > folded) & (settled >= 0), folded)
+        tiles.slots[at] = fold_to.int()
+    spans[:, SPAN_OFFSET.start :] = torch.stack((start, folded, fold_to), 1)
+
+    span = torch.repeat_interleave(size)
+    offsets = torch.arange(len(span), device=row.device) - (size.cumsum(0) - size)[span]
+    tokens, positions, token_rows = first_token[span] + offsets, start[span] + offsets, row[span]
+    step.positions[tokens] = positions.int()
+    token_ids = step.token_ids[tokens]
+    step.token_ids[tokens] = token_ids.where(token_ids >= 0, progress.last_token_ids[token_rows])
+    if page_tokens := arena.layout.page_tokens:
+        pages = arena.kv_table[token_rows, positions // page_tokens]
+        step.kv_slots[tokens] = (pages * page_tokens + positions % page_tokens).int()
 
 
 def recurrent_groups(step: Step) -> list[SpanGroup]:

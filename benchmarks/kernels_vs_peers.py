@@ -56,7 +56,7 @@ class Sequences:
         chunks = [PrefillChunk(row, start, [0] * tokens, False, [], 0) for row, start in starts]
         packed = InputBatch(SchedulerOutput(chunks=chunks)).pack()
         step = packed.step(torch.from_numpy(packed.array).to(DEVICE), kernels, self.arena)
-        kernels.locate(step, self.progress)
+        kernels.prepare_inputs(step, self.progress)
         return step
 
 

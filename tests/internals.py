@@ -92,7 +92,7 @@ def preempt_at(llm, lengths):
 
     def grow_unless_full(decoding):
         last = next(reversed(scheduler.running.values()), None)
-        reached = last and (len(last.token_ids) if last.decoding else last.num_computed_tokens)
+        reached = last and (len(last.token_ids) if last.decoding else last.num_prefilled_tokens)
         if not (lengths and reached and reached >= lengths[0]):
             return grow(decoding)
         if not scheduler.in_flight:

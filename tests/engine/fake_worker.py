@@ -40,8 +40,8 @@ class FakeWorker:
             self.feed(chunk.row, chunk.token_ids, settled=len(chunk.token_ids) - 1)
             if chunk.samples:
                 result.token_ids[chunk.row] = [self.sample(chunk.row, [])]
-            assert chunk.first_scored >= 0 or not chunk.targets
-            after = chunk.token_ids[chunk.first_scored :]
+            assert chunk.first_logits_index >= 0 or not chunk.targets
+            after = chunk.token_ids[chunk.first_logits_index :]
             result.prompt_logprobs[chunk.row] = [
                 TokenLogprobs(target, after[index], 1, [], [])
                 for index, target in enumerate(chunk.targets)

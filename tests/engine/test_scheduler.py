@@ -90,7 +90,7 @@ class Serving(RuleBasedStateMachine):
             which %= len(self.requests)
             earlier = self.requests[which].prompt + self.outputs[which]
             earlier = [token for token in earlier if token != POISON]
-        group, tails[0] = len(self.requests), [POISON] * poisoned + tails[0][poisoned:]
+        call_id, tails[0] = len(self.requests), [POISON] * poisoned + tails[0][poisoned:]
         params = SamplingParams(n, max_tokens=max_tokens, prompt_logprobs=first_scored and 0)
         for tail in tails:
             prompt = earlier[:length] + tail or [1]
@@ -100,7 +100,7 @@ class Serving(RuleBasedStateMachine):
             )
             request = EngineRequest(
                 len(self.requests), prompt, params, frozenset([EOS]),
-                inputs, salt, (boundary,), first_scored or 1, interval, group,
+                inputs, salt, (boundary,), first_scored or 1, interval, call_id,
             )  # fmt: skip
             for choice, sequence_id in enumerate(request.sequence_ids):
                 self.scheduler.add(Sequence(request, choice, 0, MAX_LENGTH))
@@ -351,29 +351,29 @@ def test_a_prompt_that_waits_for_memory_is_not_compared_again(salt):
 @pytest.mark.parametrize("bulks", [1, 3])
 def test_a_small_request_waits_for_nobodys_bulk(limit, bulks):
     rig = Rig(HYBRID, **{"pages": 10_000, **limit})
-    for group in range(bulks):
-        rig.add(rig.tokens(2), n=128, max_tokens=10_000, group=group)
+    for call_id in range(bulks):
+        rig.add(rig.tokens(2), n=128, max_tokens=10_000, call_id=call_id)
     for _ in range(12):
         rig.step()
-    rig.add(rig.tokens(1), max_tokens=1, group=bulks)
+    rig.add(rig.tokens(1), max_tokens=1, call_id=bulks)
     rig.step()
     assert rig.sequences[-1].final_length == 2
 
 
 def test_bulky_requests_share_the_rows_evenly():
     rig = Rig(RECURRENT, 1000, rows=12)
-    for group in range(3):
-        rig.add(rig.tokens(2), n=50, max_tokens=10_000, group=group)
+    for call_id in range(3):
+        rig.add(rig.tokens(2), n=50, max_tokens=10_000, call_id=call_id)
         for _ in range(12):
             rig.step()
-    shares = Counter(seq.request.group for seq in rig.scheduler.running.values())
+    shares = Counter(seq.request.call_id for seq in rig.scheduler.running.values())
     assert shares == {0: 4, 1: 4, 2: 4}
 
 
 def test_requests_of_one_sequence_run_in_their_order_and_undisturbed():
     rig, finished = Rig(HYBRID, 1000, rows=2), []
-    for group in range(9):
-        rig.add(rig.tokens(3), max_tokens=4, group=group)
+    for call_id in range(9):
+        rig.add(rig.tokens(3), max_tokens=4, call_id=call_id)
     while rig.scheduler.has_work:
         rig.step()
         finished += [update.sequence_id for update in rig.updates if update.finish_reason]
@@ -382,10 +382,10 @@ def test_requests_of_one_sequence_run_in_their_order_and_undisturbed():
 
 def test_a_short_prompt_overtakes_long_ones():
     rig = Rig(RECURRENT, 1000, budget=64)
-    for group in range(3):
-        rig.add(rig.tokens(1000), group=group)
+    for call_id in range(3):
+        rig.add(rig.tokens(1000), call_id=call_id)
     rig.step()
-    rig.add(rig.tokens(10), max_tokens=1, group=3)
+    rig.add(rig.tokens(10), max_tokens=1, call_id=3)
     assert rig.step() == 64 and rig.sequences[-1].final_length == 11
 
 

@@ -111,7 +111,7 @@ class Harness:
         batch = InputBatch(SchedulerOutput(chunks=chunks))
         packed = batch.pack(padded)
         step = packed.step(torch.from_numpy(packed.array).to(DEVICE), self.kernels, self.arena)
-        self.kernels.locate(step, self.progress)
+        self.kernels.prepare_inputs(step, self.progress)
         places = [
             (chunk.row, chunk.start + offset)
             for chunk, _ in batch.chunks
@@ -126,7 +126,7 @@ class Harness:
         sizes, starts = (torch.tensor(each, device=DEVICE) for each in (kept.sizes, starts))
         packed.add_drafts(on_device, DraftTokens(sizes.new_zeros(len(rows), width), sizes - 1))
         step = packed.step(on_device, self.kernels, self.arena)
-        self.kernels.locate(step, self.progress)
+        self.kernels.prepare_inputs(step, self.progress)
         self.progress.lengths[:] = starts + torch.tensor(kept, device=DEVICE)
         offsets = torch.arange(width, device=DEVICE)
         self.real = (offsets < sizes[:, None]).flatten()

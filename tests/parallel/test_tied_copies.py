@@ -28,7 +28,7 @@ def test_a_head_that_differs_on_one_rank_is_used(checkpoint, tmp_path, split_llm
         decoder = worker.model.decoder
         tables = {decoder.embedding, decoder.head} & set(weights_of(decoder))
         held = sum(len(table.data) for table in tables)
-        assert held == (decoder.stage.is_first or decoder.stage.is_last) * 256 // tensor
+        assert held == (decoder.pp_group.is_first or decoder.pp_group.is_last) * 256 // tensor
 
 
 def test_one_value_that_differs_in_another_copy_is_found(checkpoint, tmp_path, split_llm):

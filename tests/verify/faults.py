@@ -98,12 +98,12 @@ def keep_stale_states(monkeypatch):
         state = tiles.gather(group.state_pages).float().nan_to_num().clamp(-10, 10)
         return state.unflatten(1, (groups, -1))
 
-    def locate_as_if_folded(step, progress, locate=TritonKernels.locate):
-        locate(step, progress)
+    def as_if_folded(step, progress, prepare_inputs=TritonKernels.prepare_inputs):
+        prepare_inputs(step, progress)
         step.spans[step.single_token_spans :, SPAN_OFFSET.folded].clamp_(min=1)
 
     monkeypatch.setattr(mamba2, "_read_state_by_group", read_without_clearing)
-    monkeypatch.setattr(TritonKernels, "locate", staticmethod(locate_as_if_folded))
+    monkeypatch.setattr(TritonKernels, "prepare_inputs", staticmethod(as_if_folded))
 
 
 def scaled_when(is_so, factor=1.5):

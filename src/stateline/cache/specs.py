@@ -47,6 +47,7 @@ class TileSpec:
 
 MemorySpec = KVSpec | CrossSpec | TileSpec
 
-# The position that a recurrent state has been folded to: the target model's, then a draft model's.
+# A stored state lags its sequence by a few tokens, which wait in a ring (see kernels/step.py).
+# This is the position that it has reached: the target model's, then a draft model's.
 # The layout adds it to every state, so that a snapshot's pages hold all that resumes it.
 FOLDED = TileSpec(2, (1,), "int32")

@@ -1,7 +1,7 @@
 """Decides which sequence is admitted next, and which is preempted.
 
-A group is the sequences of one call: its prompts times their choices. Groups get max-min fair
-shares of the batch, so that a large call delays no small one. Within a group, the order is FCFS.
+A call is one `generate` or HTTP request: its prompts times their choices. Calls get max-min fair
+shares of the batch, so that a large call delays no small one. Within a call, the order is FCFS.
 """
 
 from collections import OrderedDict
@@ -12,7 +12,9 @@ from stateline.engine.sequence import Sequence
 
 
 @dataclass(eq=False)
-class _SequenceGroup:
+class _Call:
+    """The sequences of one call."""
+
     running: dict[int, Sequence] = field(default_factory=dict)
     waiting: OrderedDict[int, Sequence] = field(default_factory=OrderedDict)
 
@@ -23,66 +25,66 @@ class FairQueue:
     def __init__(self) -> None:
         self.running: dict[int, Sequence] = {}  # in the order of their admission
         self.waiting: dict[int, Sequence] = {}
-        self._groups: dict[int, _SequenceGroup] = {}
-        # The groups with a waiting sequence, by how many they have running.
-        self._queues: dict[int, OrderedDict[_SequenceGroup, None]] = {}
-        self._large: set[_SequenceGroup] = set()  # the groups with more than one running
+        self._calls: dict[int, _Call] = {}
+        # The calls with a waiting sequence, by how many they have running.
+        self._queues: dict[int, OrderedDict[_Call, None]] = {}
+        self._large: set[_Call] = set()  # the calls with more than one running
 
     def add(self, sequence: Sequence, *, at_front: bool = False) -> None:
-        group = self._groups.setdefault(sequence.request.group, _SequenceGroup())
-        self.waiting[sequence.id] = group.waiting[sequence.id] = sequence
-        self._enqueue(group)
+        call = self._calls.setdefault(sequence.request.call_id, _Call())
+        self.waiting[sequence.id] = call.waiting[sequence.id] = sequence
+        self._enqueue(call)
         if at_front:
-            group.waiting.move_to_end(sequence.id, last=False)
-            self._queues[len(group.running)].move_to_end(group, last=False)
+            call.waiting.move_to_end(sequence.id, last=False)
+            self._queues[len(call.running)].move_to_end(call, last=False)
 
     def in_order(self) -> Iterator[Sequence]:
-        """Yield each group's oldest waiting sequence, from the groups with the fewest running."""
+        """Yield each call's oldest waiting sequence, from the calls with the fewest running."""
         for running in sorted(self._queues):
-            for group in self._queues[running]:
-                yield next(iter(group.waiting.values()))
+            for call in self._queues[running]:
+                yield next(iter(call.waiting.values()))
 
     def admit(self, sequence: Sequence) -> None:
-        """Move a sequence to the running ones, and its group to the back of the queue."""
-        self._dequeue(group := self._groups[sequence.request.group])
-        del self.waiting[sequence.id], group.waiting[sequence.id]
-        self.running[sequence.id] = group.running[sequence.id] = sequence
-        if len(group.running) > 1:
-            self._large.add(group)
-        self._enqueue(group)
+        """Move a sequence to the running ones, and its call to the back of the queue."""
+        self._dequeue(call := self._calls[sequence.request.call_id])
+        del self.waiting[sequence.id], call.waiting[sequence.id]
+        self.running[sequence.id] = call.running[sequence.id] = sequence
+        if len(call.running) > 1:
+            self._large.add(call)
+        self._enqueue(call)
 
     def remove(self, sequence: Sequence) -> None:
-        group = self._groups[sequence.request.group]
-        if sequence.id in group.running or len(group.waiting) == 1:
-            self._dequeue(group)
-        for sequences in (self.running, self.waiting, group.running, group.waiting):
+        call = self._calls[sequence.request.call_id]
+        if sequence.id in call.running or len(call.waiting) == 1:
+            self._dequeue(call)
+        for sequences in (self.running, self.waiting, call.running, call.waiting):
             sequences.pop(sequence.id, None)
-        if len(group.running) < 2:
-            self._large.discard(group)
-        self._enqueue(group)
-        if not (group.running or group.waiting):
-            del self._groups[sequence.request.group]
+        if len(call.running) < 2:
+            self._large.discard(call)
+        self._enqueue(call)
+        if not (call.running or call.waiting):
+            del self._calls[sequence.request.call_id]
 
     def victim(self) -> Sequence:
-        """Return the sequence to preempt: the youngest of the largest group."""
+        """Return the sequence to preempt: the youngest of the largest call."""
         largest = max(self._large, key=_size_then_youth, default=None)
         return next(reversed((largest.running if largest else self.running).values()))
 
     def is_crowded_out(self, sequence: Sequence) -> bool:
-        """Whether another group runs at least two more sequences than this one's does."""
-        own = len(self._groups[sequence.request.group].running)
-        return any(len(group.running) > own + 1 for group in self._large)
+        """Whether another call runs at least two more sequences than this one's does."""
+        own = len(self._calls[sequence.request.call_id].running)
+        return any(len(call.running) > own + 1 for call in self._large)
 
-    def _enqueue(self, group: _SequenceGroup) -> None:
-        if group.waiting:
-            self._queues.setdefault(len(group.running), OrderedDict())[group] = None
+    def _enqueue(self, call: _Call) -> None:
+        if call.waiting:
+            self._queues.setdefault(len(call.running), OrderedDict())[call] = None
 
-    def _dequeue(self, group: _SequenceGroup) -> None:
-        if group.waiting:
-            del (queue := self._queues[len(group.running)])[group]
+    def _dequeue(self, call: _Call) -> None:
+        if call.waiting:
+            del (queue := self._queues[len(call.running)])[call]
             if not queue:
-                del self._queues[len(group.running)]
+                del self._queues[len(call.running)]
 
 
-def _size_then_youth(group: _SequenceGroup) -> tuple[int, int]:
-    return len(group.running), next(reversed(group.running))
+def _size_then_youth(call: _Call) -> tuple[int, int]:
+    return len(call.running), next(reversed(call.running))

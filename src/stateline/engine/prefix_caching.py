@@ -46,17 +46,17 @@ class PrefixCaching:
                 return False
             hit = self.lookup(sequence)
             self.cache.move_to_hit(sequence.pages, hit)
-            sequence.num_computed_tokens = hit.position
+            sequence.num_prefilled_tokens = hit.position
         points = self._snapshot_points(sequence) if self._applies_to(sequence) else []
         usable = (point for point in points if point.position <= sequence.max_cached_tokens)
         sequence.awaited_snapshot = max(self._in_progress.keys() & set(usable), default=None)
         if sequence.awaited_snapshot:
             self._awaited.add(sequence.awaited_snapshot)
             return False
-        sequence.snapshot_points, sequence.last_snapshot = points, sequence.num_computed_tokens
+        sequence.snapshot_points, sequence.last_snapshot = points, sequence.num_prefilled_tokens
         for point in points:
             self._in_progress.setdefault(point, sequence)
-        step.restores += self.cache.restore_snapshot(sequence.pages, sequence.num_computed_tokens)
+        step.restores += self.cache.restore_snapshot(sequence.pages, sequence.num_prefilled_tokens)
         return True
 
     def encoder_outputs(self, sequence: Sequence) -> list[CachedEncoderOutput]:
@@ -71,7 +71,7 @@ class PrefixCaching:
     def cache_prefills(self, prefilled: list[Sequence], step: SchedulerOutput) -> None:
         """Cache what the step's chunks will compute, for the steps after it."""
         for sequence in filter(self._applies_to, prefilled):
-            computed = sequence.num_computed_tokens
+            computed = sequence.num_prefilled_tokens
             unchanged = self.cache.cache_blocks(sequence.pages, sequence.keys, computed)
             sequence.kv_pages_sent = min(sequence.kv_pages_sent, unchanged)
             while sequence.snapshot_points and sequence.snapshot_points[0].position < computed:
@@ -112,7 +112,7 @@ class PrefixCaching:
 
     def _snapshot_points(self, sequence: Sequence) -> list[SnapshotPoint]:
         request, hashes, keys = sequence.request, sequence.prefix_hashes, sequence.keys
-        start = sequence.num_computed_tokens
+        start = sequence.num_prefilled_tokens
         positions = self.policy.positions(hashes, start, len(request.prompt), request.boundaries)
         return [hashes.point_at(position, keys) for position in positions]
 

@@ -1,7 +1,7 @@
 """Decides what each step computes.
 
-There is one rule: under a token budget, a sequence's computed tokens catch up with its known
-tokens. Prefill, chunked prefill, decoding and recovery from a preemption all follow from it.
+A step decodes first, and spends the rest of its token budget on prefill chunks. A preempted
+sequence prefills again, from whatever the prefix cache has kept of it.
 """
 
 import time
@@ -21,7 +21,7 @@ NOT_FINITE = (
     "The model's logits hold a NaN or an infinity. Its weights may be damaged, or its "
     "activations may overflow: in float16, try dtype='bfloat16'."
 )
-_SHORT_PROMPT_LOOKAHEAD = 32  # waiting requests that are searched for a short prompt
+_SHORT_PROMPT_LOOKAHEAD = 32  # calls whose next sequence is checked for a short prompt
 
 
 class Scheduler:
@@ -76,7 +76,7 @@ class Scheduler:
         """
         while not self._extend_kv(decoding := self._decoding()) or self._is_unfair():
             if self.in_flight:
-                return None  # those steps may free pages, and may still write a victim's
+                return None  # those steps may free pages, and may still write to a victim's pages
             self._preempt(self.queue.victim())
 
         step = self._schedule_decodes(decoding)
@@ -147,7 +147,7 @@ class Scheduler:
             # A sequence waits for its token to leave the pipeline, so each stage has a micro-batch.
             size = min(-(-len(decoding) // self.stages), self.token_budget)
             decoding[:] = [seq for seq in decoding if not seq.pending_samples][:size]
-        # Longest first, so that attention's last programs are short ones.
+        # Longest first, so that the attention kernel's last thread blocks are short ones.
         decoding.sort(key=lambda seq: -len(seq.token_ids))
         step = SchedulerOutput(query_len=self._query_len(len(decoding)))
         step.decode_rows = [seq.row for seq in decoding]
@@ -189,13 +189,13 @@ class Scheduler:
         return scheduled
 
     def _admit_short_prompts(self, prefilling: list[Sequence], budget: int) -> list[Sequence]:
-        """Let other requests' short prompts overtake a long one, with up to half of the budget."""
+        """Let other calls' short prompts overtake a long one, with up to half of the budget."""
         is_long = (seq for seq in prefilling if seq.started and seq.tokens_to_prefill > 2 * budget)
         if not (self.free_rows and (long := next(is_long, None))):
             return []
         admitted, room = [], budget // 2
         for sequence in list(islice(self.queue.in_order(), _SHORT_PROMPT_LOOKAHEAD)):
-            if sequence.request.group != long.request.group:
+            if sequence.request.call_id != long.request.call_id:
                 hit = self.prefix_caching.lookup(sequence)
                 tokens = len(sequence.token_ids) - hit.position
                 if tokens <= room and self._admit(sequence, hit):
@@ -234,7 +234,7 @@ class Scheduler:
         """Introduce a sequence to the worker. Return how many tokens its encoder must compute."""
         if self.prefix_caching.enabled and not sequence.first_scheduled_time:
             self.counters.prefix_cache_queries += len(sequence.token_ids)
-            self.counters.prefix_cache_hits += sequence.num_computed_tokens
+            self.counters.prefix_cache_hits += sequence.num_prefilled_tokens
         cached = self.prefix_caching.encoder_outputs(sequence)
         step.new_sequences.append(sequence.start(cached, time.time()))
         inputs = zip(sequence.request.encoder_inputs, cached, strict=True)
@@ -243,7 +243,7 @@ class Scheduler:
     # Preempting and finishing
 
     def _is_unfair(self) -> bool:
-        """Whether the next waiting sequence lacks room because a larger request has taken it."""
+        """Whether the next waiting sequence lacks room because a larger call has taken it."""
         sequence = next(self.queue.in_order(), None)
         if not (sequence and self.queue.is_crowded_out(sequence)):
             return False

@@ -61,7 +61,7 @@ class Sequence:
     def admit(self, row: int, pages: SequencePages, position: int) -> None:
         """Take a row and pages, and forget all that held for an earlier admission."""
         self.row, self.pages = row, pages
-        self.num_computed_tokens = position  # by prefill chunks, counting those in flight
+        self.num_prefilled_tokens = position  # by prefill chunks, counting those in flight
         self.kv_pages_sent = 0  # to the worker's page table
         self.started = False
         self.decoding = False  # whether the worker's row holds the next token to compute
@@ -83,7 +83,7 @@ class Sequence:
 
     @property
     def tokens_to_prefill(self) -> int:
-        return len(self.token_ids) - self.num_computed_tokens
+        return len(self.token_ids) - self.num_prefilled_tokens
 
     @property
     def max_cached_tokens(self) -> int:
@@ -100,15 +100,15 @@ class Sequence:
         step's tokens can be rolled back.
         """
         if not self.decoding:
-            return self.num_computed_tokens
+            return self.num_prefilled_tokens
         end = (self.final_length or len(self.token_ids)) - 1
-        return max(end, self._last_step_start, self.num_computed_tokens)
+        return max(end, self._last_step_start, self.num_prefilled_tokens)
 
     def start(self, encoder_outputs: list[CachedEncoderOutput], now: float) -> NewSequence:
         """Return what the worker must know before the first chunk."""
         self.started, self.token_ids = True, list(self.token_ids)
         if not self.first_scheduled_time:
-            self.first_scheduled_time, self.num_cached_tokens = now, self.num_computed_tokens
+            self.first_scheduled_time, self.num_cached_tokens = now, self.num_prefilled_tokens
         return NewSequence(
             self.row,
             self.pages.state,
@@ -120,25 +120,25 @@ class Sequence:
             self.pages.cross,
             self.request.encoder_inputs,
             encoder_outputs,
-            self.num_computed_tokens,
+            self.num_prefilled_tokens,
             self.max_length,
         )
 
     def next_chunk(self, budget: int) -> PrefillChunk:
         """Schedule up to `budget` more tokens of prefill."""
-        start = self.num_computed_tokens
+        start = self.num_prefilled_tokens
         end = min(len(self.token_ids), start + budget)
         if self.snapshot_points and self.pages.state:  # a state can be rolled back by one token
             end = min(end, self.snapshot_points[0].position + 1)
         # Position p is scored from the logits at p - 1, and only once, even after a preemption.
         targets = self.request.prompt[self._next_to_score : end + 1]
-        first_scored = self._next_to_score - 1 - start
+        first_logits_index = self._next_to_score - 1 - start
         self._next_to_score += len(targets)
-        self.num_computed_tokens = end
+        self.num_prefilled_tokens = end
         self.decoding = end == len(self.token_ids)
         self.pending_samples += self.decoding
         tokens = self.token_ids[start:end]
-        return PrefillChunk(self.row, start, tokens, self.decoding, targets, first_scored)
+        return PrefillChunk(self.row, start, tokens, self.decoding, targets, first_logits_index)
 
     def append(self, token_ids: list[int]) -> None:
         """Add a step's sampled tokens. Those past the end count too, since the state has them."""

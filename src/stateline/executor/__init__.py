@@ -11,9 +11,9 @@ def start_executor(config: EngineConfig, files: ModelFiles) -> Executor:
     backend = config.distributed_executor_backend
     ranks = config.tensor_parallel_size * config.pipeline_parallel_size
     if ranks == 1 and backend in ("auto", "uni"):
-        from stateline.executor.uniproc import UniprocExecutor
+        from stateline.executor.uniproc import UniProcExecutor
 
-        return UniprocExecutor(config, files)
+        return UniProcExecutor(config, files)
     if backend == "uni":
         raise InvalidArgumentError(
             f"distributed_executor_backend='uni' runs one worker, but the parallel sizes ask for "

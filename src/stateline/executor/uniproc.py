@@ -10,7 +10,7 @@ from stateline.protocol.worker_messages import GrammarBitmask, SchedulerOutput
 from stateline.worker.worker import Worker
 
 
-class UniprocExecutor(Executor):
+class UniProcExecutor(Executor):
     """Calls its worker directly."""
 
     def __init__(self, config: EngineConfig, files: ModelFiles) -> None:

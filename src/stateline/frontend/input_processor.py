@@ -26,7 +26,7 @@ _UNSTREAMED_OUTPUT_INTERVAL = 16
 class InputProcessor:
     """Turns prompts from `tokenize_prompts` or `render_conversations` into requests.
 
-    All validation happens here, so the engine can trust what it is sent.
+    Checks against the model happen here. The engine checks only grammars.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class InputProcessor:
         self, requests: list[RequestState], *, streamed: bool
     ) -> list[EngineRequest]:
         """Number one call's sequences, and return what the engine must know of its requests."""
-        group, engine_requests = self._next_sequence_id, []
+        call_id, engine_requests = self._next_sequence_id, []
         for request in requests:
             prompt, params = request.prompt, request.params
             first = self._next_sequence_id
@@ -89,11 +89,11 @@ class InputProcessor:
                     self._eos_token_ids,
                     prompt.encoder_inputs,
                     prompt.cache_salt,
-                    # An evaluation's options share all that comes before their scored tokens.
+                    # Multiple-choice prompts share all before their scored tokens.
                     boundaries=(*prompt.boundaries, prompt.first_scored - 1),
                     first_scored=prompt.first_scored,
                     output_interval=1 if streamed or params.stop else _UNSTREAMED_OUTPUT_INTERVAL,
-                    group=group,
+                    call_id=call_id,
                 )
             )
         return engine_requests

@@ -19,19 +19,19 @@ if TYPE_CHECKING:
 FOLD = 8  # the ring is folded when a multiple of this has been passed
 UNDO = 1  # a span's newest token is not folded, so it can be taken back
 RING = FOLD + UNDO  # entries, without those for drafts; position p is in entry p % their number
-CHUNK = 64  # the chunked scan's chunks start at multiples of this; FOLD divides it
+SCAN_CHUNK = 64  # the chunked scan's chunks start at multiples of this; FOLD divides it
 
 T = TypeVar("T")
 
 
 class Span(NamedTuple):
-    """One sequence's tokens in a step: a row of `Step.spans`. `locate` fills in the last three."""
+    """One sequence's tokens in a step: a row of `Step.spans`. The device fills the last three."""
 
     row: int  # in the worker's persistent tables
     first_token: int
     size: int  # 0 for padding
-    first_chunk: int  # in `Step.chunk_indices`
-    settled: int  # how many of its tokens may be folded; -1 if not even those before it may
+    first_scan_chunk: int  # in `Step.scan_chunk_indices`
+    settled: int  # how many of its tokens may be folded; -1: none, as drafts come before it
     start: int  # the position of the first token
     folded: int = 0  # the position that the stored state has reached; at 0 the state is zero
     fold_to: int = 0  # and the one that it reaches in this step
@@ -82,10 +82,10 @@ class Step(Context):
     single_token_spans: int
     query_len: int  # 1, unless drafts are verified
     # The multi-token spans' work list: (span, n) for the n-th of the chunks that a span touches.
-    chunk_indices: Tensor
-    token_ids: Tensor  # -1 stands for the row's last sampled token, until `locate` has run
+    scan_chunk_indices: Tensor
+    token_ids: Tensor  # -1 stands for the row's last sampled token, until `prepare_inputs` has run
     positions: Tensor
-    kv_slots: Tensor  # page * page_tokens + token in the page; -1 for padding
+    kv_slots: Tensor  # the slot mapping: page * page_tokens + token in the page; -1 for padding
     cross_ranges: Tensor  # [token, (first, end)]: the encoder's keys that each token sees
     # The host's copies. Here a span's start is known only if the host supplied its tokens.
     spans_cpu: np.ndarray

@@ -34,11 +34,11 @@ class Decoder(nn.Module):
     A tied model passes one weight as both `embedding` and `head`. A block is any module that is
     called as `(x, residual, step)`. It may change `residual` in place.
 
-    Under pipeline parallelism, a decoder has only the blocks of its `stage`, and can't be called.
+    Under pipeline parallelism, a decoder has only the blocks of its stage, and can't be called.
     Every stage builds its own `Step` from the same scheduler output, and then does:
 
         tensors = decoder.begin(step)                  # the first stage
-        tensors = decoder.empty_intermediates(tokens)  # the others, which `stage.recv` into them
+        tensors = decoder.empty_intermediates(tokens)  # the others, which `pp_group.recv` into them
         tensors = decoder.advance(tensors, step)
         stage.send(tensors, stage.rank + 1)            # all but the last stage
         hidden = decoder.finish(tensors, step)         # the last, the only one with `logits`
@@ -72,38 +72,41 @@ class Decoder(nn.Module):
         self.logit_scale = logit_scale
         self.logit_bias = logit_bias
         self.encoder = encoder
-        self.inputs, self.outputs = VocabParallelEmbedding(embedding), VocabParallelEmbedding(head)
-        self.stage = Group()
+        self.embed_tokens, self.lm_head = (
+            VocabParallelEmbedding(embedding),
+            VocabParallelEmbedding(head),
+        )
+        self.pp_group = Group()
         self.passes_embedded = True
 
     def memory_specs(self) -> list[MemorySpec]:
         return memory_of(self)
 
-    def keep_stage(self, stage: Group, blocks: slice, passes_embedded: bool) -> None:
+    def keep_stage(self, pp_group: Group, blocks: slice, passes_embedded: bool) -> None:
         """Keep only the `blocks` of one pipeline stage."""
-        self.stage, self.passes_embedded = stage, passes_embedded
+        self.pp_group, self.passes_embedded = pp_group, passes_embedded
         self.blocks = self.blocks[blocks]
         if self.encoder:
-            self.encoder = EncoderRelay(self.encoder, stage, like=self.embedding)
+            self.encoder = EncoderRelay(self.encoder, pp_group, like=self.embedding)
 
     def untie_head(self, name: str) -> None:
         """Give a tied model a head of its own, stored as `name`, and sharded as the embedding."""
         embedding = self.embedding
         rows, width = embedding.whole_shape
-        self.head = self.outputs.table = HeadMatrix({name: rows}, width)
+        self.head = self.lm_head.table = HeadMatrix({name: rows}, width)
         self.head.keep(embedding.shard)
-        if not self.stage.is_last:
+        if not self.pp_group.is_last:
             self.head.drop()
-        if not self.stage.is_first and embedding not in weights_of(self.blocks):
+        if not self.pp_group.is_first and embedding not in weights_of(self.blocks):
             embedding.drop()
 
     def forward(self, step: Step) -> Tensor:
-        assert self.stage.size == 1
+        assert self.pp_group.size == 1
         return self.finish(self.advance(self.begin(step), step), step)
 
     def begin(self, step: Step) -> IntermediateTensors:
         """Embed the step's tokens, and start the residual stream at zero."""
-        x = self.inputs.embed(step.token_ids)
+        x = self.embed_tokens.embed(step.token_ids)
         return x, torch.zeros_like(x, dtype=self.residual_dtype), *[x] * self.passes_embedded
 
     def empty_intermediates(self, tokens: int) -> IntermediateTensors:
@@ -126,7 +129,7 @@ class Decoder(nn.Module):
                 x = block(x, residual, step, fused_weight=weight)
             else:
                 x = block(x, residual, step)
-        if not self.stage.is_last and (
+        if not self.pp_group.is_last and (
             x.shape != residual.shape or x.dtype != self.embedding.data.dtype
         ):
             raise ModelLoadError(
@@ -146,10 +149,10 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor, context: Context) -> Tensor:
         """Apply the LM head to final hidden states. The result is float32."""
-        logits = self.outputs.logits(hidden, context)
+        logits = self.lm_head.logits(hidden, context)
         if self.logit_scale != 1:
             logits *= self.logit_scale
         return logits.add_(self.logit_bias.data) if self.logit_bias else logits
 
     def _prunes_last_block(self) -> bool:
-        return self.stage.is_last and bool(self.blocks) and should_prune(self.blocks[-1])
+        return self.pp_group.is_last and bool(self.blocks) and should_prune(self.blocks[-1])

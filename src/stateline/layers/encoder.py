@@ -52,12 +52,12 @@ class EncoderRelay(Encoder):
     The output has the width, dtype and device of `like`'s rows.
     """
 
-    def __init__(self, encoder: Encoder, stage: Group, like: Weight) -> None:
+    def __init__(self, encoder: Encoder, pp_group: Group, like: Weight) -> None:
         super().__init__()
-        self.encoder = encoder if stage.is_first else None
+        self.encoder = encoder if pp_group.is_first else None
         self.max_inputs = encoder.max_inputs
         self.largest = encoder.largest_input()
-        self.stage = stage
+        self.pp_group = pp_group
         self.like = like
 
     def largest_input(self) -> EncoderInput:
@@ -68,7 +68,7 @@ class EncoderRelay(Encoder):
             encoded = self.encoder(data, length, context)
         else:
             encoded = self.like.data.new_empty(length, self.like.shape[1])
-            self.stage.recv([encoded], self.stage.rank - 1)
-        if not self.stage.is_last:
-            self.stage.send([encoded], self.stage.rank + 1)
+            self.pp_group.recv([encoded], self.pp_group.rank - 1)
+        if not self.pp_group.is_last:
+            self.pp_group.send([encoded], self.pp_group.rank + 1)
         return encoded

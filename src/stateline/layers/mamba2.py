@@ -82,9 +82,9 @@ class Mamba2Mixer(ProjectedLayer):
         self.projected_widths = (inner, sum(self.convolved_widths), heads)
         self.memory = (
             TileSpec(heads, (config.head_size, state_size), "state"),
-            ring_tiles(heads, config.head_size, "model"),
-            ring_tiles(groups, state_size, "model"),
-            ring_tiles(1, heads, "float32"),
+            ring_tiles(heads, config.head_size, "model"),  # x
+            ring_tiles(groups, state_size, "model"),  # B
+            ring_tiles(1, heads, "float32"),  # dt
         )
 
     def before_projection(self, hidden: Tensor, step: Step) -> Tensor:

@@ -22,7 +22,7 @@ class EngineRequest:
     boundaries: tuple[int, ...] = ()  # positions up to which later prompts will likely agree
     first_scored: int = 1  # the first position that `params.prompt_logprobs` covers
     output_interval: int = 1  # tokens between outputs; the first and the last go at once
-    group: int = 0  # the same for the requests of one call; groups share the engine fairly
+    call_id: int = 0  # the same for the requests of one call; calls share the engine fairly
 
     @property
     def sequence_ids(self) -> range:

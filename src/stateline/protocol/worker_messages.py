@@ -73,8 +73,8 @@ class PrefillChunk:
     start: int
     token_ids: list[int]
     samples: bool  # whether the sequence has caught up, so that a new token follows
-    targets: list[int]  # prompt tokens to score; the first follows `token_ids[first_scored]`
-    first_scored: int
+    targets: list[int]  # prompt tokens to score; the first follows `token_ids[first_logits_index]`
+    first_logits_index: int
 
 
 class PageAssignment(NamedTuple):

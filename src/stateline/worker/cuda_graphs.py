@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stateline.kernels.step import CHUNK
+from stateline.kernels.step import SCAN_CHUNK
 from stateline.kernels.streams import stream_for
 from stateline.kernels.transfer import staged, upload
 from stateline.layers.decoder import IntermediateTensors
@@ -40,7 +40,9 @@ def mixed_shapes(most_rows: int, most_tokens: int, hidden_size: int) -> list[Bat
     worthwhile = max(_MOST_MIXED_WORK // hidden_size**2, _LEAST_MIXED_TOKENS)
     sizes = {min(tokens, most_tokens) for tokens in _MIXED_TOKENS if tokens <= worthwhile}
     return [
-        BatchShape(tokens, single, _MULTI_TOKEN_SPANS, tokens // CHUNK + 2 * _MULTI_TOKEN_SPANS)
+        BatchShape(
+            tokens, single, _MULTI_TOKEN_SPANS, tokens // SCAN_CHUNK + 2 * _MULTI_TOKEN_SPANS
+        )
         for tokens in sizes - {1}
         for single in {
             min(single, most_rows, tokens) for single in (0, _FEW_SINGLE_TOKEN_SPANS, tokens)

@@ -19,14 +19,16 @@ class ForwardPass:
         self, decoder: Decoder, kernels: Kernels, arena: Arena, is_draft: bool = False
     ) -> None:
         self.decoder = decoder
-        self.stage = decoder.stage
+        self.pp_group = decoder.pp_group
         self.kernels = kernels
         self.arena = arena
         self.device = arena.bytes.device
         self.encoder_runner = EncoderRunner(decoder, kernels, arena) if decoder.encoder else None
         self.progress = Progress.of(arena, is_draft)
         self.graphs: dict[int, CudaGraphs] = {}  # by query_len
-        self.prunes = self.stage.is_last  # whether an eager step ends with `logits_indices` alone
+        self.prunes = (
+            self.pp_group.is_last
+        )  # whether an eager step ends with `logits_indices` alone
 
     def capture_graphs(self, shapes: list[BatchShape], query_len: int = 1) -> None:
         intermediates = self._empty_intermediates(max(shapes).tokens)
@@ -54,14 +56,14 @@ class ForwardPass:
         """Run this stage's layers. The last stage returns the final hidden states: those of every
         token, or those of `logits_indices` if the step is pruned."""
         if received := self._empty_intermediates(batch.shape.tokens):
-            self.stage.recv(received, self.stage.rank - 1)
+            self.pp_group.recv(received, self.pp_group.rank - 1)
         outputs = self._compute(batch, received)
-        if not self.stage.is_last:
-            self.stage.send(outputs, self.stage.rank + 1)
+        if not self.pp_group.is_last:
+            self.pp_group.send(outputs, self.pp_group.rank + 1)
         return outputs[0]
 
     def _empty_intermediates(self, tokens: int) -> IntermediateTensors:
-        return () if self.stage.is_first else self.decoder.empty_intermediates(tokens)
+        return () if self.pp_group.is_first else self.decoder.empty_intermediates(tokens)
 
     def _compute(self, batch: InputBatch, received: IntermediateTensors) -> IntermediateTensors:
         if (graphs := self.graphs.get(batch.query_len)) and (shape := graphs.find(batch)):
@@ -83,8 +85,10 @@ class ForwardPass:
         """The work on the device, which is what a graph captures."""
         step = packed.step(on_device, self.kernels, self.arena)
         step.logits_indices = logits_indices
-        self.kernels.locate(step, self.progress)
-        if self.stage.size == 1:
+        self.kernels.prepare_inputs(step, self.progress)
+        if self.pp_group.size == 1:
             return [self.decoder(step)]
         intermediates = self.decoder.advance(received or self.decoder.begin(step), step)
-        return [self.decoder.finish(intermediates, step)] if self.stage.is_last else intermediates
+        return (
+            [self.decoder.finish(intermediates, step)] if self.pp_group.is_last else intermediates
+        )

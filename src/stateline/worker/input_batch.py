@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from stateline.kernels import Arena, Kernels, Step
-from stateline.kernels.step import CHUNK, SPAN_OFFSET, Span
+from stateline.kernels.step import SCAN_CHUNK, SPAN_OFFSET, Span
 from stateline.kernels.transfer import upload
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.worker.encoder_runner import EncoderRunner
@@ -82,7 +82,9 @@ class InputBatch:
         indices = list(range(len(self.decode_rows) * self.query_len))
         indices += [at + len(chunk.token_ids) - 1 for chunk, at in self.chunks if chunk.samples]
         for chunk, at in self.chunks:
-            indices += range(at + chunk.first_scored, at + chunk.first_scored + len(chunk.targets))
+            indices += range(
+                at + chunk.first_logits_index, at + chunk.first_logits_index + len(chunk.targets)
+            )
         return indices
 
     def padded_logits_indices(self) -> list[int] | None:
@@ -112,27 +114,31 @@ class InputBatch:
         """
         decoding, query_len, shape = len(self.decode_rows), self.query_len, padded or self.shape
         packed, encoder = PackedBatch(shape, query_len), self.encoder_runner
-        spans, chunk_indices, cross_ranges, token_ids, _, kv_slots = packed.buffers
+        spans, scan_chunk_indices, cross_ranges, token_ids, _, kv_slots = packed.buffers
 
         spans[:decoding, SPAN_OFFSET.row] = self.decode_rows
         spans[:decoding, SPAN_OFFSET.first_token] = np.arange(0, decoding * query_len, query_len)
         spans[:decoding, SPAN_OFFSET.size] = query_len
         spans[:decoding, SPAN_OFFSET.settled] = -self.after_drafts
-        token_ids[: decoding * query_len] = -1  # `locate` fills in these, and the real KV slots
+        token_ids[
+            : decoding * query_len
+        ] = -1  # `prepare_inputs` fills in these, and the real KV slots
         kv_slots[:] = -1
         if encoder:
             ranges = encoder.decode_ranges[self.decode_rows]
             cross_ranges[: decoding * query_len] = ranges.repeat(query_len, axis=0)
 
-        chunk_indices[:, 0] = len(spans) - 1  # spare ones belong to the last span, which is empty
+        scan_chunk_indices[:, 0] = (
+            len(spans) - 1
+        )  # spare ones belong to the last span, which is empty
         empty_spans, done = shape.single_token_spans - self.shape.single_token_spans, 0
         for ordinal, (chunk, first) in enumerate(self.chunks, start=decoding):
             size, count = len(chunk.token_ids), self._count_scan_chunks(chunk)
             index = ordinal + (empty_spans if count else 0)
             spans[index] = Span(chunk.row, first, size, done, settled=size - 1, start=chunk.start)
             token_ids[first : first + size] = chunk.token_ids
-            chunk_indices[done : done + count, 0] = index
-            chunk_indices[done : done + count, 1] = np.arange(count)
+            scan_chunk_indices[done : done + count, 0] = index
+            scan_chunk_indices[done : done + count, 1] = np.arange(count)
             done += count
             if encoder:
                 cross_ranges[first : first + size] = encoder.ranges(chunk.row, chunk.start, size)
@@ -142,14 +148,14 @@ class InputBatch:
         """Zero for a chunk that makes a single-token span."""
         if len(chunk.token_ids) == self.query_len == 1:
             return 0
-        return -(-(chunk.start % CHUNK + len(chunk.token_ids)) // CHUNK)
+        return -(-(chunk.start % SCAN_CHUNK + len(chunk.token_ids)) // SCAN_CHUNK)
 
 
 class InputBuffers(NamedTuple, Generic[Array]):
     """The parts of a packed array. Each becomes the field of `Step` that has its name."""
 
     spans: Array
-    chunk_indices: Array
+    scan_chunk_indices: Array
     cross_ranges: Array
     token_ids: Array
     positions: Array

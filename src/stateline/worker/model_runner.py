@@ -44,30 +44,30 @@ class ModelRunner:
         if draft:
             self.forwards.append(ForwardPass(draft, kernels, arena, is_draft=True))
             self.proposer = DraftModelProposer(forward, self.forwards[1], self.sampler.sampling)
-        elif speculation and decoder.stage.is_first:
+        elif speculation and decoder.pp_group.is_first:
             self.proposer = NgramProposer(forward, speculation)
         if self.proposer and self.proposer.needs_hidden_states:
             forward.prunes = False
         self._times_steps = bool(speculation and speculation.adaptive)
         self._awaiting_sampling: tuple[Tensor, InputBatch, PendingOutput] | None = None
 
-    def execute_model(self, step: SchedulerOutput) -> None:
+    def execute_model(self, scheduler_output: SchedulerOutput) -> None:
         """Launch the forward pass. `sample_tokens` must follow before the next one."""
-        output = PendingOutput(self.device, timed=self._times_steps and not step.chunks)
-        self._update_page_tables(step)
-        self._copy_pages(step.restores)
+        output = PendingOutput(self.device, timed=self._times_steps and not scheduler_output.chunks)
+        self._update_page_tables(scheduler_output)
+        self._copy_pages(scheduler_output.restores)
         for forward in self.forwards:
-            forward.add_sequences(step.new_sequences)
-        self.sampler.add_sequences(step.new_sequences)
-        if step.last_tokens:
-            self.forward.set_last_tokens(step.decode_rows, step.last_tokens)
+            forward.add_sequences(scheduler_output.new_sequences)
+        self.sampler.add_sequences(scheduler_output.new_sequences)
+        if scheduler_output.last_tokens:
+            self.forward.set_last_tokens(scheduler_output.decode_rows, scheduler_output.last_tokens)
 
-        batch = InputBatch(step, self.forward.encoder_runner)
-        if drafts := self._propose(step):
+        batch = InputBatch(scheduler_output, self.forward.encoder_runner)
+        if drafts := self._propose(scheduler_output):
             batch.drafts = drafts
-            output.add_drafts(step.decode_rows, drafts)
+            output.add_drafts(scheduler_output.decode_rows, drafts)
         self._awaiting_sampling = self.forward.run(batch), batch, output
-        self._copy_pages(step.saves)
+        self._copy_pages(scheduler_output.saves)
 
     def draft_token_ids(self) -> dict[int, list[int]]:
         """Wait for the launched step's drafts, by row. A grammar needs them for its bitmask."""
@@ -78,7 +78,7 @@ class ModelRunner:
         """Launch the sampling of the last forward pass, which only the last stage has to do."""
         assert self._awaiting_sampling
         (hidden, batch, output), self._awaiting_sampling = self._awaiting_sampling, None
-        if self.forward.stage.is_last:
+        if self.forward.pp_group.is_last:
             selected = batch.select_for_logits(hidden)  # in the order of its `logits_indices`
             decoded = len(batch.decode_rows) * batch.query_len
             prefilled = [chunk.row for chunk, _ in batch.chunks if chunk.samples]
@@ -107,33 +107,35 @@ class ModelRunner:
             rows = min(rows, min(token_budget, _MOST_VERIFIED_IN_A_GRAPH) // query_len)
             self.forward.capture_graphs(decode_shapes(rows, query_len), query_len)
 
-    def _propose(self, step: SchedulerOutput) -> DraftTokens | None:
+    def _propose(self, scheduler_output: SchedulerOutput) -> DraftTokens | None:
         """Return the step's drafts. A pipeline's first stage makes them, and hands them on."""
-        stage, drafts = self.forward.stage, None
+        pp_group, drafts = self.forward.pp_group, None
         if self.proposer:
-            drafts = self.proposer.propose(step)
-        elif step.query_len > 1:
-            rows, like = len(step.decode_rows), self.forward.progress.lengths
-            drafts = DraftTokens(like.new_empty(rows, step.query_len), like.new_empty(rows))
-            stage.recv(drafts, stage.rank - 1)
-        if drafts and not stage.is_last:
-            stage.send([x.int() for x in drafts], stage.rank + 1)
+            drafts = self.proposer.propose(scheduler_output)
+        elif scheduler_output.query_len > 1:
+            rows, like = len(scheduler_output.decode_rows), self.forward.progress.lengths
+            drafts = DraftTokens(
+                like.new_empty(rows, scheduler_output.query_len), like.new_empty(rows)
+            )
+            pp_group.recv(drafts, pp_group.rank - 1)
+        if drafts and not pp_group.is_last:
+            pp_group.send([x.int() for x in drafts], pp_group.rank + 1)
         return drafts
 
-    def _update_page_tables(self, step: SchedulerOutput) -> None:
+    def _update_page_tables(self, scheduler_output: SchedulerOutput) -> None:
         """Write the pages that the scheduler has just assigned into the tables on the device."""
         arena, device = self.arena, self.device
-        if step.new_sequences:
-            rows = upload([new.row for new in step.new_sequences], device)
-            state_pages = [new.state_pages for new in step.new_sequences]
+        if scheduler_output.new_sequences:
+            rows = upload([new.row for new in scheduler_output.new_sequences], device)
+            state_pages = [new.state_pages for new in scheduler_output.new_sequences]
             arena.state_table[rows] = upload(state_pages, device, np.int32)
-        for new in step.new_sequences:
+        for new in scheduler_output.new_sequences:
             if new.cross_pages:
                 arena.cross_table[new.row, : len(new.cross_pages)] = upload(new.cross_pages, device)
-        if step.kv_pages:
+        if scheduler_output.kv_pages:
             indices: list[int] = []
             pages: list[int] = []
-            for row, first_index, added in step.kv_pages:
+            for row, first_index, added in scheduler_output.kv_pages:
                 first = row * arena.kv_table.shape[1] + first_index
                 indices += range(first, first + len(added))
                 pages += added

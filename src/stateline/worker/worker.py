@@ -43,9 +43,9 @@ class Worker:
         if not exiting() and torch.cuda.is_initialized():
             torch.cuda.empty_cache()
 
-    def execute_model(self, step: SchedulerOutput) -> None:
+    def execute_model(self, scheduler_output: SchedulerOutput) -> None:
         with self._on_device():
-            self.runner.execute_model(step)
+            self.runner.execute_model(scheduler_output)
 
     def draft_token_ids(self) -> dict[int, list[int]]:
         with self._on_device():

@@ -51,7 +51,7 @@ def parts_of(x: Tensor | SplitKPartials) -> Tensor:
 
 
 class BasicKernels(Protocol):
-    def locate(self, step: Step, progress: Progress) -> None:
+    def prepare_inputs(self, step: Step, progress: Progress) -> None:
         """Fill in the step's positions, KV slots, folds and sampled ids, and advance its rows."""
 
     def copy_pages(self, pages: Tensor, moves: Tensor) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stateline.kernels.arena import Tiles
-from stateline.kernels.step import CHUNK, FOLD, SPAN_OFFSET, Progress, Span, Step
+from stateline.kernels.step import FOLD, SCAN_CHUNK, SPAN_OFFSET, Progress, Span, Step
 
 _MAX_GROUP = 8  # few enough that the group's states stay in the processor's cache
 _SHORT = 32  # keys; below this, padding costs less than another call
@@ -31,7 +31,7 @@ class SpanGroup(NamedTuple):
         return page[:, None], slot, entries[..., None]
 
 
-def locate(step: Step, progress: Progress) -> None:
+def prepare_inputs(step: Step, progress: Progress) -> None:
     spans, arena = step.spans, step.arena
     fields = spans.long().unbind(1)
     row, first_token = fields[SPAN_OFFSET.row], fields[SPAN_OFFSET.first_token]
@@ -77,7 +77,7 @@ def attention_groups(step: Step) -> list[SpanGroup]:
 
 def scan_chunks(span: Span) -> list[tuple[int, int]]:
     """Cut a span into chunks. Each starts from a folded state, so drafts stay in one chunk."""
-    cuts = range(CHUNK - span.start % CHUNK, span.fold_to - span.start + 1, CHUNK)
+    cuts = range(SCAN_CHUNK - span.start % SCAN_CHUNK, span.fold_to - span.start + 1, SCAN_CHUNK)
     return list(pairwise([0, *cuts, span.size]))
 
 

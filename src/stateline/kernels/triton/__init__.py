@@ -37,7 +37,7 @@ class TritonKernels(Kernels):
     linear_add = staticmethod(gemm.linear_add)
     logits = staticmethod(gemm.logits)
     pack = staticmethod(gemm.pack)
-    locate = staticmethod(spans.locate)
+    prepare_inputs = staticmethod(spans.prepare_inputs)
     mamba1_scan = staticmethod(mamba1.mamba1_scan)
     mamba2_scan = staticmethod(mamba2.mamba2_scan)
     copy_pages = staticmethod(state.copy_pages)

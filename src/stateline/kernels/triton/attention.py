@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stateline.kernels.arena import PagedKV
 from stateline.kernels.interface.attention import AttentionBackend
-from stateline.kernels.step import CHUNK, Step
+from stateline.kernels.step import SCAN_CHUNK, Step
 from stateline.kernels.triton.attention_kernels import (
     PART_EXTRAS,
     attend_dense,
@@ -43,9 +43,9 @@ class TritonAttention(AttentionBackend):
         out = query.new_empty(query.shape)
         if keys.stride() != values.stride():
             keys, values = keys.contiguous(), values.contiguous()
-        attend_dense[(ceil_div(len(query), CHUNK), query.shape[1])](
+        attend_dense[(ceil_div(len(query), SCAN_CHUNK), query.shape[1])](
             query, keys, values, out, len(query), len(keys), scale * LOG2_E.value,
-            QUERIES=CHUNK, **_sizes(query, keys[:, None]), **_multi_token_config(query, 1),
+            QUERIES=SCAN_CHUNK, **_sizes(query, keys[:, None]), **_multi_token_config(query, 1),
         )  # fmt: skip
         return out
 
@@ -79,8 +79,12 @@ def _paged(
         # Two wide heads that share keys go together, as one alone would leave half the SM idle.
         wide = head_size > 192 and query.element_size() == 2
         pack = 2 if wide and heads // kv_heads % 2 == 0 and shared_memory() > 2**17 else 1
-        attend_multi_token[(heads // pack, step.chunk_indices.shape[0])](
-            *arguments, step.chunk_indices, PACK=pack, **sizes, **_multi_token_config(query, pack)
+        attend_multi_token[(heads // pack, step.scan_chunk_indices.shape[0])](
+            *arguments,
+            step.scan_chunk_indices,
+            PACK=pack,
+            **sizes,
+            **_multi_token_config(query, pack),
         )
     return out
 
@@ -115,7 +119,7 @@ def _multi_token_config(query: Tensor, pack: int) -> dict[str, Any]:
     A program has 64 queries of a head: 128 gained little on an H100.
     """
     head_bytes = query.shape[2] * query.element_size()
-    room = (shared_memory() - 2**11) // head_bytes - pack * CHUNK
+    room = (shared_memory() - 2**11) // head_bytes - pack * SCAN_CHUNK
     keys = next((keys for keys in (64, 32) if 4 * keys <= room), 16)
     if query.dtype == torch.float32:  # multiplied in registers, not on the tensor cores
         keys = 16

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import CHUNK, dot
+from stateline.kernels.triton.common import SCAN_CHUNK, dot
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs
 from stateline.kernels.triton.spans import load_chunk, load_span
 
@@ -162,17 +162,17 @@ def merge_splits(
 @triton.jit(do_not_specialize=["table_width"])
 def attend_multi_token(
     query: tensor, keys: tensor, values: tensor, out: tensor, spans: tensor, ranges: tensor,
-    table: tensor, table_width: tensor, scale: tensor, chunk_indices: tensor,
+    table: tensor, table_width: tensor, scale: tensor, scan_chunk_indices: tensor,
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, PACK: constexpr,
 ) -> None:  # fmt: skip
     """A program takes one chunk of PACK heads that share keys. The longest chunks go first."""
-    first_head, member = tl.program_id(0) * PACK, tl.arange(0, PACK * CHUNK)
-    head = first_head + member // CHUNK
-    span, ordinal = load_chunk(chunk_indices, tl.num_programs(1) - 1 - tl.program_id(1))
+    first_head, member = tl.program_id(0) * PACK, tl.arange(0, PACK * SCAN_CHUNK)
+    head = first_head + member // SCAN_CHUNK
+    span, ordinal = load_chunk(scan_chunk_indices, tl.num_programs(1) - 1 - tl.program_id(1))
     row, first_token, size, start = load_span(spans, span)
-    boundary = (start // CHUNK + ordinal) * CHUNK
-    position = boundary + member % CHUNK
+    boundary = (start // SCAN_CHUNK + ordinal) * SCAN_CHUNK
+    position = boundary + member % SCAN_CHUNK
     token, real = first_token + position - start, (position >= start) & (position < start + size)
     queries = _load_heads(query + token * Q_STRIDE + head * D, real, D)
     kv_offset = first_head // (HEADS // KV_HEADS) * D
@@ -181,7 +181,7 @@ def attend_multi_token(
     running = _start_softmax(queries)
     if ranges is None:  # causal: only the chunk's own keys need a mask
         visible = tl.zeros_like(position), position + 1
-        first, end = boundary, tl.minimum(boundary + CHUNK, start + size)
+        first, end = boundary, tl.minimum(boundary + SCAN_CHUNK, start + size)
         running = _attend(
             running, queries, visible, source, 0, first,
             PAGE_STRIDE, PAGE_TOKENS, KV_HEADS * D, D, KEYS, MASKED=False, PAGED=True,

@@ -10,7 +10,7 @@ from triton.language import constexpr, target_info, tensor
 from stateline.cache import layout
 from stateline.kernels import step
 
-CHUNK = constexpr(step.CHUNK)
+SCAN_CHUNK = constexpr(step.SCAN_CHUNK)
 FOLD = constexpr(step.FOLD)
 # The most ring entries that wait to be folded, and also the smallest side of a `tl.dot`.
 RING_BLOCK = constexpr(16)

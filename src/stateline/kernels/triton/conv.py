@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels.arena import Tiles
 from stateline.kernels.step import Step
-from stateline.kernels.triton.common import CHUNK, ceil_div, find_tile, only_if, silu
+from stateline.kernels.triton.common import SCAN_CHUNK, ceil_div, find_tile, only_if, silu
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
 from stateline.kernels.triton.spans import load_chunk, load_span
 
@@ -20,12 +20,12 @@ MULTI_TOKEN = {"BLOCK": 512, "TOKENS": 8, "num_warps": 4}
 def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, step: Step) -> Tensor:
     out, channels, layout = x.new_empty(x.shape), x.shape[1], step.arena.layout
     single = SINGLE_TOKEN if step.query_len == 1 else {**VERIFY, "TOKENS": step.query_len}
-    chunks = step.chunk_indices
+    chunks = step.scan_chunk_indices
     work = ((step.single_token_spans, None, single), (chunks.shape[0], chunks, MULTI_TOKEN))
-    for count, chunk_indices, config in work:
+    for count, scan_chunk_indices, config in work:
         if count:
             _causal_conv[(ceil_div(channels, config["BLOCK"]), count)](
-                x, taps, bias, out, step.spans, chunk_indices, step.arena.state_table,
+                x, taps, bias, out, step.spans, scan_chunk_indices, step.arena.state_table,
                 window.slots, window.first_slot, layout.state_pages, layout.page_bytes,
                 x.stride(0), channels, taps.shape[0], window.slots.shape[2], **config,
                 **with_pdl(),
@@ -35,20 +35,20 @@ def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, ste
 
 @triton.jit(do_not_specialize=["slot"])
 def _causal_conv(
-    x: tensor, taps: tensor, bias: tensor, out: tensor, spans: tensor, chunk_indices: tensor,
+    x: tensor, taps: tensor, bias: tensor, out: tensor, spans: tensor, scan_chunk_indices: tensor,
     table: tensor, arena: tensor, slot: tensor, STATE_PAGES: constexpr, PAGE_BYTES: constexpr,
     X_STRIDE: constexpr, CHANNELS: constexpr, TAPS: constexpr, ENTRIES: constexpr,
     BLOCK: constexpr, TOKENS: constexpr,
 ) -> None:  # fmt: skip
     """A thread slides its channels along a chunk, TOKENS loads at a time.
 
-    Without `chunk_indices`, no span has more than TOKENS.
+    Without `scan_chunk_indices`, no span has more than TOKENS.
     """
     let_next_start()
     span, first = tl.program_id(1), tl.zeros((), tl.int32)
-    if chunk_indices is not None:
-        span, ordinal = load_chunk(chunk_indices, span)
-        first = ordinal * CHUNK
+    if scan_chunk_indices is not None:
+        span, ordinal = load_chunk(scan_chunk_indices, span)
+        first = ordinal * SCAN_CHUNK
     row, first_token, size, start = load_span(spans, span)
     if first >= size:
         return
@@ -71,7 +71,7 @@ def _causal_conv(
     offset = 0.0 if bias is None else tl.load(bias + channel, real, 0.0).to(tl.float32)
     wait_for_inputs()
 
-    end = 1 if chunk_indices is None else tl.minimum(size, first + CHUNK)
+    end = 1 if scan_chunk_indices is None else tl.minimum(size, first + SCAN_CHUNK)
     for index in range(first, end, TOKENS):
         inputs, token = recent, first_token + index
         for t in tl.static_range(TOKENS):
@@ -87,7 +87,7 @@ def _causal_conv(
 
     # Only the first chunk reads the window, so it can also rewrite it.
     if first == 0:
-        for age in tl.static_range(TOKENS if chunk_indices is None else ENTRIES):
+        for age in tl.static_range(TOKENS if scan_chunk_indices is None else ENTRIES):
             last, kept = size - 1 - age, only_if(age < size, real)
             newest = tl.load(x + (first_token + last) * X_STRIDE + channel, kept)
             tl.store(window + (start + last) % ENTRIES * CHANNELS + channel, newest, kept)

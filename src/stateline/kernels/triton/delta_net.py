@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stateline.kernels.interface.recurrent import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
-from stateline.kernels.step import CHUNK, Step
+from stateline.kernels.step import SCAN_CHUNK, Step
 from stateline.kernels.triton.common import ceil_div, dot_width, power_of_two
 from stateline.kernels.triton.delta_net_decode import MAX_STRIPS, decode
 from stateline.kernels.triton.delta_net_prefill import (
@@ -85,11 +85,11 @@ def delta_net_scan(
             *inputs, y, *weights, *tables, *tiles, STRIPS=strips, **sizes, **tuning.decode
         )
     if spans := step.multi_token_spans:
-        chunks = step.chunk_indices.shape[0] * heads
-        matrices = y.new_empty(chunks, MATRICES.value, CHUNK, CHUNK)
-        vectors = y.new_empty(chunks, VECTORS.value, CHUNK, dtype=torch.float32)
+        chunks = step.scan_chunk_indices.shape[0] * heads
+        matrices = y.new_empty(chunks, MATRICES.value, SCAN_CHUNK, SCAN_CHUNK)
+        vectors = y.new_empty(chunks, VECTORS.value, SCAN_CHUNK, dtype=torch.float32)
         solve_chunks[(chunks,)](
-            query, key, beta, dt, *weights, step.spans, step.chunk_indices, matrices, vectors,
+            query, key, beta, dt, *weights, step.spans, step.scan_chunk_indices, matrices, vectors,
             **sizes_of(solve_chunks), **tuning.solve,
         )  # fmt: skip
         scan[(ceil_div(value_size, tuning.scan["ROWS"]), heads, spans)](

@@ -9,21 +9,21 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import CHUNK, FOLD, LOG2_E, dot, find_tile, only_if
+from stateline.kernels.triton.common import FOLD, LOG2_E, SCAN_CHUNK, dot, find_tile, only_if
 from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of, read_ring
 from stateline.kernels.triton.spans import load_chunk, load_first_chunk, load_folds, load_span
 from stateline.kernels.triton.state import load_state, store_state
 
 MATRICES = constexpr(2)
 VECTORS = constexpr(4)
-_LEVELS = constexpr(CHUNK.value.bit_length() - 1)
+_LEVELS = constexpr(SCAN_CHUNK.value.bit_length() - 1)
 _SLOTS = ["state_slot", "scale_slot", "update_slot", "key_slot", "decay_slot", "first_span"]
 
 
 @triton.jit
 def solve_chunks(
     query: tensor, key: tensor, beta: tensor, dt: tensor, a_log: tensor, dt_bias: tensor,
-    spans: tensor, chunk_indices: tensor, matrices: tensor, vectors: tensor,
+    spans: tensor, scan_chunk_indices: tensor, matrices: tensor, vectors: tensor,
     Q_STRIDE: constexpr, K_STRIDE: constexpr, BETA_STRIDE: constexpr, DT_STRIDE: constexpr,
     H: constexpr, QH: constexpr, KH: constexpr, K: constexpr, BLOCK_K: constexpr,
 ) -> None:  # fmt: skip
@@ -34,11 +34,11 @@ def solve_chunks(
     part in the state that the chunk leaves, and, repeated, the state before.
     """
     head = tl.program_id(0) % H
-    span, ordinal = load_chunk(chunk_indices, tl.program_id(0) // H)
+    span, ordinal = load_chunk(scan_chunk_indices, tl.program_id(0) // H)
     _, first_token, size, start = load_span(spans, span)
     _, fold_to = load_folds(spans, span)
-    t, k = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
-    first = ordinal * CHUNK - start % CHUNK
+    t, k = tl.arange(0, SCAN_CHUNK), tl.arange(0, BLOCK_K)[None, :]
+    first = ordinal * SCAN_CHUNK - start % SCAN_CHUNK
     token, real = first_token + first, (first + t >= 0) & (first + t < size)
 
     in_head = real[:, None] & (k < K)
@@ -55,19 +55,21 @@ def solve_chunks(
 
     final = start + first + t < fold_to
     total = tl.min(tl.where(final, log_decay, 0.0), 0, keep_dims=True)
-    vectors += tl.program_id(0).to(tl.int64) * (VECTORS * CHUNK) + t
+    vectors += tl.program_id(0).to(tl.int64) * (VECTORS * SCAN_CHUNK) + t
     tl.store(vectors, key_scale * tl.exp2(log_decay))
-    tl.store(vectors + CHUNK, query_scale * tl.exp2(log_decay))
-    tl.store(vectors + 2 * CHUNK, tl.where(final, tl.exp2(tl.minimum(total - log_decay, 0.0)), 0.0))
-    tl.store(vectors + 3 * CHUNK, tl.exp2(total))
+    tl.store(vectors + SCAN_CHUNK, query_scale * tl.exp2(log_decay))
+    tl.store(
+        vectors + 2 * SCAN_CHUNK, tl.where(final, tl.exp2(tl.minimum(total - log_decay, 0.0)), 0.0)
+    )
+    tl.store(vectors + 3 * SCAN_CHUNK, tl.exp2(total))
 
     later, earlier = t[:, None], t[None, :]
-    matrices += tl.program_id(0).to(tl.int64) * (MATRICES * CHUNK * CHUNK)
-    cell = later * CHUNK + earlier
+    matrices += tl.program_id(0).to(tl.int64) * (MATRICES * SCAN_CHUNK * SCAN_CHUNK)
+    cell = later * SCAN_CHUNK + earlier
     gap = tl.where(later >= earlier, log_decay[:, None] - log_decay[None, :], -float("inf"))
     between = tl.exp2(gap)
     scores = dot(queries, tl.trans(keys)) * between * query_scale[:, None]
-    tl.store(matrices + CHUNK * CHUNK + cell, scores.to(keys.dtype))
+    tl.store(matrices + SCAN_CHUNK * SCAN_CHUNK + cell, scores.to(keys.dtype))
     overlaps = dot(keys, tl.trans(keys)) * between * (share * key_scale)[:, None]
     overlaps *= key_scale[None, :]
     if keys.dtype != tl.float32:  # no entry exceeds 1, and float16 has 3 bits more than bfloat16
@@ -83,7 +85,7 @@ def _invert_unit_lower(matrix: tensor) -> tensor:
     Diagonal blocks double in size: [[A, 0], [C, B]] has the inverse [[a, 0], [-b C a, b]], where
     a and b invert A and B. Unlike a power series, this meets no large intermediate values.
     """
-    row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    row, column = tl.arange(0, SCAN_CHUNK)[:, None], tl.arange(0, SCAN_CHUNK)[None, :]
     negated = tl.where(row > column, -matrix, 0.0).to(matrix.dtype)
     apart = row ^ column  # its highest bit is the level at which the two first share a block
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, negated, 0.0)).to(matrix.dtype)
@@ -114,7 +116,7 @@ def scan(
     folded, fold_to = load_folds(spans, span)
     pages, key_head = table + row * STATE_PAGES, head // (H // KH)
     channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    v, k, t = channel[:, None], tl.arange(0, BLOCK_K)[None, :], tl.arange(0, CHUNK)
+    v, k, t = channel[:, None], tl.arange(0, BLOCK_K)[None, :], tl.arange(0, SCAN_CHUNK)
 
     tile = find_tile(states, pages, state_slot + head, V * K, PAGE_BYTES)
     if scales is not None:
@@ -132,21 +134,21 @@ def scan(
     query, key = query + head // (H // QH) * K, key + key_head * K
     value, y = value + head // (H // VH) * V, y + head * V
     block = load_first_chunk(spans, span) * H + head
-    matrices += block * (MATRICES * CHUNK * CHUNK)
-    vectors += block * (VECTORS * CHUNK)
-    cell = t[:, None] * CHUNK + t[None, :]
-    updates = tl.zeros((ROWS, CHUNK), past.dtype)
-    for first in tl.range(-(start % CHUNK), size, CHUNK, num_stages=STAGES):
+    matrices += block * (MATRICES * SCAN_CHUNK * SCAN_CHUNK)
+    vectors += block * (VECTORS * SCAN_CHUNK)
+    cell = t[:, None] * SCAN_CHUNK + t[None, :]
+    updates = tl.zeros((ROWS, SCAN_CHUNK), past.dtype)
+    for first in tl.range(-(start % SCAN_CHUNK), size, SCAN_CHUNK, num_stages=STAGES):
         token, real = first_token + first, (first + t >= 0) & (first + t < size)
         in_key, in_value = real[:, None] & (k < K), real[None, :] & (v < V)
         queries = tl.load(query + token * Q_STRIDE + (t[:, None] * Q_STRIDE + k), in_key, 0.0)
         keys = tl.load(key + token * K_STRIDE + (t[:, None] * K_STRIDE + k), in_key, 0.0)
         values = tl.load(value + token * V_STRIDE + (t[None, :] * V_STRIDE + v), in_value, 0.0)
         solver = tl.load(matrices + cell)
-        key_scale, query_scale = tl.load(vectors + t), tl.load(vectors + CHUNK + t)
-        weight = tl.load(vectors + 2 * CHUNK + t)
-        kept = tl.load(vectors + 3 * CHUNK + tl.arange(0, ROWS) % CHUNK)
-        vectors += H * VECTORS * CHUNK
+        key_scale, query_scale = tl.load(vectors + t), tl.load(vectors + SCAN_CHUNK + t)
+        weight = tl.load(vectors + 2 * SCAN_CHUNK + t)
+        kept = tl.load(vectors + 3 * SCAN_CHUNK + tl.arange(0, ROWS) % SCAN_CHUNK)
+        vectors += H * VECTORS * SCAN_CHUNK
 
         rounded = state.to(keys.dtype)
         errors = values - dot(rounded, tl.trans(keys)) * key_scale[None, :]
@@ -154,8 +156,8 @@ def scan(
         exact = dot(errors.to(keys.dtype), tl.trans(solver))
         updates = exact.to(keys.dtype)
         # Loaded last, or in float32 the operands would overflow a small card's shared memory.
-        scores = tl.load(matrices + CHUNK * CHUNK + cell)
-        matrices += H * MATRICES * CHUNK * CHUNK
+        scores = tl.load(matrices + SCAN_CHUNK * SCAN_CHUNK + cell)
+        matrices += H * MATRICES * SCAN_CHUNK * SCAN_CHUNK
         out = dot(updates, tl.trans(scores), out)
         state = dot((exact * weight[None, :]).to(keys.dtype), keys, state * kept[:, None])
         tl.store(y + token * (H * V) + (t[None, :] * (H * V) + v), out.to(keys.dtype), in_value)
@@ -163,7 +165,7 @@ def scan(
         store_state(tile, scales, v, k, state, V, K)
 
     # The tokens from `fold_to` on are all in the last chunk.
-    position = ((start + size - 1) // CHUNK * CHUNK + t)[None, :]
+    position = ((start + size - 1) // SCAN_CHUNK * SCAN_CHUNK + t)[None, :]
     in_tail = (position >= tl.maximum(start, fold_to)) & (position < start + size)
     tl.store(ring + (position % RING * V + v), updates, in_tail & (v < V))
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stateline.kernels.interface.recurrent import Mamba2Memory, Mamba2Weights
-from stateline.kernels.step import CHUNK, Step
+from stateline.kernels.step import SCAN_CHUNK, Step
 from stateline.kernels.triton.common import (
     RING_BLOCK,
     ceil_div,
@@ -68,10 +68,16 @@ def mamba2_scan(
             *arguments, *raw_dt, HEADS=block, **sizes, **config, **with_pdl()
         )
     if step.multi_token_spans:
-        chunks = step.chunk_indices.shape[0]
-        decays = x.new_empty(chunks, heads, DECAY_ROWS.value, CHUNK, dtype=torch.float32)
+        chunks = step.scan_chunk_indices.shape[0]
+        decays = x.new_empty(chunks, heads, DECAY_ROWS.value, SCAN_CHUNK, dtype=torch.float32)
         prepare_decays[(chunks, ceil_div(heads, _HEADS_TO_PREPARE))](
-            decays, weights.a_log, step.spans, step.chunk_indices, *raw_dt, heads, _HEADS_TO_PREPARE
+            decays,
+            weights.a_log,
+            step.spans,
+            step.scan_chunk_indices,
+            *raw_dt,
+            heads,
+            _HEADS_TO_PREPARE,
         )
         config = _scan_config(x, b)
         grid = (heads, step.multi_token_spans, ceil_div(head_size, config["ROWS"]))
@@ -104,7 +110,7 @@ def _scan_config(x: Tensor, b: Tensor) -> dict[str, int]:
     if x.dtype == torch.float32:  # every operand is in shared memory, so a whole head may not fit
         return {"ROWS": 16, "num_warps": 4, "num_stages": 1}
     rows, columns = dot_width(x.shape[2]), dot_width(b.shape[2])
-    stage_bytes = CHUNK * (rows + 2 * columns) * x.itemsize  # x, B and C
+    stage_bytes = SCAN_CHUNK * (rows + 2 * columns) * x.itemsize  # x, B and C
     stages = stages_that_fit(3 if columns * b.itemsize <= 128 else 2, stage_bytes)
     return {"ROWS": rows, "num_warps": 4, "num_stages": stages}
 

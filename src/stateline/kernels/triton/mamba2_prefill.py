@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import CHUNK, FOLD, dot, find_tile, only_if
+from stateline.kernels.triton.common import FOLD, SCAN_CHUNK, dot, find_tile, only_if
 from stateline.kernels.triton.mamba2_ring import decay_rate, fold_ring, time_step
 from stateline.kernels.triton.spans import load_chunk, load_first_chunk, load_folds, load_span
 from stateline.kernels.triton.state import load_state, store_state
@@ -15,7 +15,7 @@ _SLOTS = ["state_slot", "scale_slot", "x_slot", "b_slot", "dt_slot", "first_span
 
 @triton.jit
 def prepare_decays(
-    decays: tensor, a_log: tensor, spans: tensor, chunk_indices: tensor,
+    decays: tensor, a_log: tensor, spans: tensor, scan_chunk_indices: tensor,
     dt: tensor, dt_bias: tensor, dt_low: tensor, dt_high: tensor, DT_STRIDE: constexpr,
     H: constexpr, HEADS: constexpr,
 ) -> None:  # fmt: skip
@@ -24,12 +24,12 @@ def prepare_decays(
     They are: the log of the decay from the chunk's start to each token; each token's dt; its
     weight in the state that the chunk leaves; and, repeated, the decay of the state before.
     """
-    span, ordinal = load_chunk(chunk_indices, tl.program_id(0))
+    span, ordinal = load_chunk(scan_chunk_indices, tl.program_id(0))
     _, first_token, size, start = load_span(spans, span)
     _, fold_to = load_folds(spans, span)
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
-    t = tl.arange(0, CHUNK)[None, :]
-    index = ordinal * CHUNK - start % CHUNK + t
+    t = tl.arange(0, SCAN_CHUNK)[None, :]
+    index = ordinal * SCAN_CHUNK - start % SCAN_CHUNK + t
     real = (head < H) & (index >= 0) & (index < size)
 
     raw = tl.load(dt + (first_token + index) * DT_STRIDE + head, real, 0.0)
@@ -39,12 +39,12 @@ def prepare_decays(
     final = start + index < fold_to
     total = tl.min(tl.where(final, log_decay, 0.0), 1, keep_dims=True)
 
-    rows = decays + (tl.program_id(0).to(tl.int64) * H + head) * (DECAY_ROWS * CHUNK) + t
+    rows = decays + (tl.program_id(0).to(tl.int64) * H + head) * (DECAY_ROWS * SCAN_CHUNK) + t
     weight = tl.where(final, step * tl.exp2(tl.minimum(total - log_decay, 0.0)), 0.0)
     tl.store(rows, log_decay, head < H)
-    tl.store(rows + CHUNK, step, head < H)
-    tl.store(rows + 2 * CHUNK, weight, head < H)
-    tl.store(rows + 3 * CHUNK, tl.exp2(total), head < H)
+    tl.store(rows + SCAN_CHUNK, step, head < H)
+    tl.store(rows + 2 * SCAN_CHUNK, weight, head < H)
+    tl.store(rows + 3 * SCAN_CHUNK, tl.exp2(total), head < H)
 
 
 @triton.jit(do_not_specialize=_SLOTS)
@@ -65,7 +65,7 @@ def scan(
     row, first_token, size, start = load_span(spans, span)
     folded, fold_to = load_folds(spans, span)
     pages = table + row * STATE_PAGES
-    within, n, t = tl.arange(0, ROWS), tl.arange(0, BLOCK_N), tl.arange(0, CHUNK)
+    within, n, t = tl.arange(0, ROWS), tl.arange(0, BLOCK_N), tl.arange(0, SCAN_CHUNK)
     p = within if ROWS == BLOCK_P else tl.program_id(2) * ROWS + within
 
     tile = find_tile(states, pages, state_slot + head, P * N, PAGE_BYTES)
@@ -80,8 +80,8 @@ def scan(
     )  # fmt: skip
 
     skipped = tl.load(skip + head)
-    decays += (load_first_chunk(spans, span) * H + head) * (DECAY_ROWS * CHUNK)
-    for first in range(-(start % CHUNK), size, CHUNK):
+    decays += (load_first_chunk(spans, span) * H + head) * (DECAY_ROWS * SCAN_CHUNK)
+    for first in range(-(start % SCAN_CHUNK), size, SCAN_CHUNK):
         token, real = first_token + first, ((first + t >= 0) & (first + t < size))[:, None]
         in_x, in_b = real & (p < P)[None, :], real & (n < N)[None, :]
         x_at = token * X_STRIDE + head * P + (t[:, None] * X_STRIDE + p[None, :])
@@ -89,10 +89,12 @@ def scan(
         y_at = token * (H * P) + head * P + (t[:, None] * (H * P) + p[None, :])
         xs, bs = tl.load(x + x_at, in_x, 0.0), tl.load(b + b_at, in_b, 0.0)
         cs = tl.load(c + b_at, in_b, 0.0)
-        log_decay, step = tl.load(decays + t), tl.load(decays + CHUNK + t)
-        weight = tl.load(decays + 2 * CHUNK + t)
-        decay = tl.load(decays + 3 * CHUNK + (within if ROWS <= CHUNK else within % CHUNK))
-        decays += H * DECAY_ROWS * CHUNK
+        log_decay, step = tl.load(decays + t), tl.load(decays + SCAN_CHUNK + t)
+        weight = tl.load(decays + 2 * SCAN_CHUNK + t)
+        decay = tl.load(
+            decays + 3 * SCAN_CHUNK + (within if ROWS <= SCAN_CHUNK else within % SCAN_CHUNK)
+        )
+        decays += H * DECAY_ROWS * SCAN_CHUNK
 
         between = tl.exp2(log_decay[:, None] - log_decay[None, :]) * step[None, :]
         scores = tl.where(t[:, None] >= t[None, :], dot(cs, tl.trans(bs)) * between, 0.0)

@@ -1,4 +1,4 @@
-"""Reads `Step.spans` and `Step.chunk_indices` inside a kernel, and locates a step's spans."""
+"""Reads `Step.spans` and `Step.scan_chunk_indices` inside a kernel, and locates a step's spans."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ SPAN_FIELDS = constexpr(len(SPAN_OFFSET))
 ROW = constexpr(SPAN_OFFSET.row)
 FIRST_TOKEN = constexpr(SPAN_OFFSET.first_token)
 SIZE = constexpr(SPAN_OFFSET.size)
-FIRST_CHUNK = constexpr(SPAN_OFFSET.first_chunk)
+FIRST_CHUNK = constexpr(SPAN_OFFSET.first_scan_chunk)
 SETTLED = constexpr(SPAN_OFFSET.settled)
 START = constexpr(SPAN_OFFSET.start)
 FOLDED = constexpr(SPAN_OFFSET.folded)
@@ -39,17 +39,17 @@ def load_first_chunk(spans: tensor, index: tensor) -> tensor:
 
 
 @triton.jit
-def load_chunk(chunk_indices: tensor, index: tensor) -> tuple[tensor, tensor]:
+def load_chunk(scan_chunk_indices: tensor, index: tensor) -> tuple[tensor, tensor]:
     """A work item's span, and which of that span's chunks it is."""
-    return tl.load(chunk_indices + 2 * index), tl.load(chunk_indices + 2 * index + 1)
+    return tl.load(scan_chunk_indices + 2 * index), tl.load(scan_chunk_indices + 2 * index + 1)
 
 
-def locate(step: Step, progress: Progress) -> None:
+def prepare_inputs(step: Step, progress: Progress) -> None:
     """The host can't do this: it schedules a step before it knows which drafts were accepted."""
     arena, layout, table = step.arena, step.arena.layout, step.arena.kv_table
     tiles = arena.folded
     folded = (tiles.slots, tiles.first_slot + progress.folded_tile) if tiles else (None, 0)
-    _locate[(step.spans.shape[0],)](
+    _prepare_inputs[(step.spans.shape[0],)](
         step.spans, step.token_ids, step.positions, step.kv_slots,
         progress.lengths, progress.last_token_ids, *folded,
         arena.state_table, table, table.shape[1],
@@ -58,7 +58,7 @@ def locate(step: Step, progress: Progress) -> None:
 
 
 @triton.jit(do_not_specialize=["folded_slot", "table_width"])
-def _locate(
+def _prepare_inputs(
     spans: tensor, token_ids: tensor, positions: tensor, kv_slots: tensor,
     lengths: tensor, last_token_ids: tensor, folded: tensor, folded_slot: tensor,
     state_table: tensor, kv_table: tensor, table_width: tensor,

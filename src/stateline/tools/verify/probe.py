@@ -14,7 +14,7 @@ from stateline.config.engine import EngineConfig
 from stateline.config.hf_config import Config
 from stateline.console import logger
 from stateline.entrypoints.llm_engine import LLMEngine
-from stateline.executor.uniproc import UniprocExecutor
+from stateline.executor.uniproc import UniProcExecutor
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.request_state import RequestState
 from stateline.layers.decoder import Decoder
@@ -55,7 +55,7 @@ class Probe(LLMEngine):
     def decoder(self) -> Decoder | None:
         """The model's decoder, or None if it is in other processes."""
         executor = self.client.core.executor
-        return executor.worker.model.decoder if isinstance(executor, UniprocExecutor) else None
+        return executor.worker.model.decoder if isinstance(executor, UniProcExecutor) else None
 
     @property
     def precision(self) -> str:

@@ -38,17 +38,17 @@ class Proposer(ABC):
         self.max_lengths = torch.zeros(rows, dtype=torch.int32, device=self.device)
         self.stop_token_ids = self.max_lengths.new_zeros(rows, _STOP_TOKENS)
 
-    def propose(self, step: SchedulerOutput) -> DraftTokens | None:
+    def propose(self, scheduler_output: SchedulerOutput) -> DraftTokens | None:
         """Return the step's drafts, or None if the scheduler has left no room for any."""
-        if step.new_sequences:
-            self._add_sequences(step.new_sequences)
-        rows = upload(step.decode_rows, self.device)
+        if scheduler_output.new_sequences:
+            self._add_sequences(scheduler_output.new_sequences)
+        rows = upload(scheduler_output.decode_rows, self.device)
         starts, last = self.progress.lengths[rows], self.progress.last_token_ids[rows]
-        if step.query_len == 1:
-            self._follow(step, rows, starts, last)
+        if scheduler_output.query_len == 1:
+            self._follow(scheduler_output, rows, starts, last)
             return None
-        room = (self.max_lengths[rows] - starts - 2).clamp_(0, step.query_len - 1)
-        token_ids, counts = self._draft(step, rows, starts, last, room)
+        room = (self.max_lengths[rows] - starts - 2).clamp_(0, scheduler_output.query_len - 1)
+        token_ids, counts = self._draft(scheduler_output, rows, starts, last, room)
         # Drafts end before a stop token, so the state never gets past the end of an answer.
         stops = (token_ids[:, 1:, None] == self.stop_token_ids[rows, None]).any(2)
         before_stop = (stops.cumsum(1) == 0).sum(1, dtype=torch.int32)
@@ -72,12 +72,19 @@ class Proposer(ABC):
         self.max_lengths[rows], self.stop_token_ids[rows] = on_device[:, 0], on_device[:, 1:]
 
     @abstractmethod
-    def _follow(self, step: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor) -> None:
+    def _follow(
+        self, scheduler_output: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor
+    ) -> None:
         """Take in a step without drafts. Each row's `last` token is at its position in `starts`."""
 
     @abstractmethod
     def _draft(
-        self, step: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor, room: Tensor
+        self,
+        scheduler_output: SchedulerOutput,
+        rows: Tensor,
+        starts: Tensor,
+        last: Tensor,
+        room: Tensor,
     ) -> DraftTokens:
         """Take in the step, and give each row up to its `room` of drafts."""
 
@@ -102,15 +109,22 @@ class NgramProposer(Proposer):
             self.history[new.row, : len(recent)] = upload(entries, self.device, np.int32)
             self.length_bounds[new.row] = length
 
-    def _follow(self, step: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor) -> None:
+    def _follow(
+        self, scheduler_output: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor
+    ) -> None:
         self.history[rows, starts % self.entries] = last
-        self.length_bounds[step.decode_rows] += step.query_len
+        self.length_bounds[scheduler_output.decode_rows] += scheduler_output.query_len
 
     def _draft(
-        self, step: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor, room: Tensor
+        self,
+        scheduler_output: SchedulerOutput,
+        rows: Tensor,
+        starts: Tensor,
+        last: Tensor,
+        room: Tensor,
     ) -> DraftTokens:
-        self._follow(step, rows, starts, last)
-        reach = min(int(self.length_bounds[step.decode_rows].max()), LOOKUP_WINDOW)
+        self._follow(scheduler_output, rows, starts, last)
+        reach = min(int(self.length_bounds[scheduler_output.decode_rows].max()), LOOKUP_WINDOW)
         positions = starts[:, None] - torch.arange(reach, device=self.device)
         by_age = self.history[rows[:, None], positions % self.entries].where(positions >= 0, -1)
         by_age = F.pad(by_age, (0, self.longest), value=-1)
@@ -124,7 +138,7 @@ class NgramProposer(Proposer):
         length, nearest = matched.max(1, keepdim=True)
 
         # What follows a near match runs into the drafts themselves, and so repeats.
-        ahead = torch.arange(1, step.query_len, device=self.device)
+        ahead = torch.arange(1, scheduler_output.query_len, device=self.device)
         drafts = by_age.gather(1, -ahead % (nearest + 1)).clamp_(min=0)
         self.history[rows[:, None], (starts[:, None] + ahead) % self.entries] = drafts
         return DraftTokens(
@@ -144,25 +158,32 @@ class DraftModelProposer(Proposer):
         self.sampling = sampling
         self.lacks_placeholders = bool(target.encoder_runner and not draft.encoder_runner)
 
-    def _follow(self, step: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor) -> None:
-        self._run(self._with_chunks(step), rows, starts, last, after_drafts=False)
+    def _follow(
+        self, scheduler_output: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor
+    ) -> None:
+        self._run(self._with_chunks(scheduler_output), rows, starts, last, after_drafts=False)
 
     def _draft(
-        self, step: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor, room: Tensor
+        self,
+        scheduler_output: SchedulerOutput,
+        rows: Tensor,
+        starts: Tensor,
+        last: Tensor,
+        room: Tensor,
     ) -> DraftTokens:
-        decoding, token_ids = SchedulerOutput(decode_rows=step.decode_rows), [last]
-        for made in range(step.query_len - 1):
+        decoding, token_ids = SchedulerOutput(decode_rows=scheduler_output.decode_rows), [last]
+        for made in range(scheduler_output.query_len - 1):
             hidden = self._run(decoding, rows, starts + room.clamp(max=made), last, made > 0)
             # A row that has no more room computes its last token again.
             last = self._draw(hidden, rows).where(room > made, last)
             token_ids.append(last)
         # Should every draft be accepted, the last one has to be in this model's memory too.
-        self._run(self._with_chunks(step), rows, starts + room, last, after_drafts=True)
+        self._run(self._with_chunks(scheduler_output), rows, starts + room, last, after_drafts=True)
         return DraftTokens(torch.stack(token_ids, 1), room)
 
     def _run(
         self,
-        step: SchedulerOutput,
+        scheduler_output: SchedulerOutput,
         rows: Tensor,
         starts: Tensor,
         token_ids: Tensor,
@@ -170,7 +191,7 @@ class DraftModelProposer(Proposer):
     ) -> Tensor:
         progress = self.draft.progress
         progress.lengths[rows], progress.last_token_ids[rows] = starts, token_ids
-        return self.draft.run(InputBatch(step, self.draft.encoder_runner, after_drafts))
+        return self.draft.run(InputBatch(scheduler_output, self.draft.encoder_runner, after_drafts))
 
     def _draw(self, hidden: Tensor, rows: Tensor) -> Tensor:
         kernels, drawn = self.draft.kernels, []
@@ -179,12 +200,12 @@ class DraftModelProposer(Proposer):
             drawn.append(kernels.sample(logits, rows[part], self.sampling, self.draft.progress))
         return torch.cat(drawn).clamp_(min=0)  # if it failed, any draft will do
 
-    def _with_chunks(self, step: SchedulerOutput) -> SchedulerOutput:
+    def _with_chunks(self, scheduler_output: SchedulerOutput) -> SchedulerOutput:
         """The step as the draft model runs it: one token for each decoding row, and the chunks."""
-        chunks = step.chunks
+        chunks = scheduler_output.chunks
         if self.lacks_placeholders:
             chunks = list(map(self._without_placeholders, chunks))
-        return SchedulerOutput(decode_rows=step.decode_rows, chunks=chunks)
+        return SchedulerOutput(decode_rows=scheduler_output.decode_rows, chunks=chunks)
 
     def _without_placeholders(self, chunk: PrefillChunk) -> PrefillChunk:
         return replace(chunk, token_ids=[min(id_, self.vocab_size - 1) for id_ in chunk.token_ids])

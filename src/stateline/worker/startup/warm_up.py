@@ -53,8 +53,8 @@ def warm_up(runner: ModelRunner, limits: Limits) -> None:
 def _load_head_kernels(forward: ForwardPass, most_rows: int) -> None:
     """Run the LM head at every few row counts. cuBLAS has a kernel for each, and loading one in a
     step would drain the device."""
-    head, like = forward.decoder.outputs, forward.decoder.embedding.data
-    if forward.stage.is_last and like.is_cuda:
+    head, like = forward.decoder.lm_head, forward.decoder.embedding.data
+    if forward.pp_group.is_last and like.is_cuda:
         for rows in range(most_rows, 0, -_ROWS_TO_A_KERNEL):
             head.local_logits(like.new_zeros(rows, head.table.shape[1]), Context(forward.kernels))
 
@@ -70,7 +70,7 @@ def _prefill(
     step, pages = SchedulerOutput(), [0] * state_pages
     for row, size in enumerate(sizes):
         new = NewSequence(row, pages, params, 0, [0], 1, frozenset(), max_length=max_length)
-        chunk = PrefillChunk(row, 0, [0] * size, samples=True, targets=[0], first_scored=0)
+        chunk = PrefillChunk(row, 0, [0] * size, samples=True, targets=[0], first_logits_index=0)
         step.new_sequences.append(new)
         step.chunks.append(chunk)
     return step

@@ -136,7 +136,7 @@ def test_the_limits_on_json_are_exact_wherever_its_slices_end(value, slice_bytes
     from stateline.entrypoints.server.json_input import read_json
 
     body = {"x": value}
-    data = json.dumps(body, ensure_ascii=False)
+    data = json.dumps(body, ensure_ascii=False).encode()
     names = ("JSON_VALUES", "JSON_NON_NUMBERS", "JSON_NESTING")
     for name, count in zip(names, measure(body), strict=True):
         with pytest.MonkeyPatch.context() as patch:

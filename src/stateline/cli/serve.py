@@ -99,9 +99,9 @@ def run_batch(
 ) -> None:
     """Answer a file of requests in OpenAI's batch format."""
     settings, args = _read_flags(model, model_flag, service, engine)
-    from stateline.entrypoints.server import batch
+    from stateline.entrypoints.server.batch import batch_runner
 
-    batch.run_batch(settings, args, source, target, replace_stale=replace_stale)
+    batch_runner.run_batch(settings, args, source, target, replace_stale=replace_stale)
 
 
 def _read_flags(

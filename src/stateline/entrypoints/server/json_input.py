@@ -22,10 +22,8 @@ _DEPTH_CHANGE = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def read_json(data: bytes | str) -> JsonObject:
+def read_json(data: bytes) -> JsonObject:
     """Parse a JSON object, if it is within the limits on values and nesting."""
-    if isinstance(data, str):
-        data = data.encode(errors="surrogatepass")  # for the parser to refuse
     data = data.removeprefix(codecs.BOM_UTF8)
     _check_limits(data)
     try:

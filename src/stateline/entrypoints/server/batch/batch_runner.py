@@ -38,9 +38,7 @@ def run_batch(
         with closing(AsyncEngine(settings)) as engine:
             service = GenerationService(engine, args, settings.engine.model)
             results.keep_only(kept)  # only now, so that a model that can't load costs no row
-            batch = _BatchRunner(
-                service, fingerprinter, results, {answer.custom_id for answer in kept}
-            )
+            batch = _BatchRunner(service, fingerprinter, results, kept)
             with progress("Answering", len(requests)) as advance:
                 asyncio.run(batch.run(iter(requests), advance))
     requests.check_unchanged()
@@ -90,11 +88,11 @@ class _BatchRunner:
         service: GenerationService,
         fingerprinter: Fingerprinter,
         results: ResultsFile,
-        answered: set[str],
+        kept: list[StoredAnswer],
     ) -> None:
         self.skipped = self.failed = 0
         self._service, self._fingerprinter = service, fingerprinter
-        self._results, self._answered = results, answered
+        self._results, self._answered = results, {answer.custom_id for answer in kept}
         self._first_lines: dict[str, int] = {}
 
     async def run(self, lines: Iterator[InputLine], advance: Callable[[int], None]) -> None:

@@ -27,7 +27,7 @@ class InputLine(NamedTuple):
                 f"The line is longer than {limits.BODY_BYTES:,} characters. Put each request on "
                 "a line of its own, and link to large images."
             )
-        request = read_json(self.text)
+        request = read_json(self.text.encode(errors="surrogatepass"))  # for the parser to refuse
         return checks.text("custom_id", request.get("custom_id")), request
 
 

@@ -56,11 +56,8 @@ class ResultsFile:
         with self._explained():
             self._check_untouched()
             starts = [0, *(answer.end + 1 for answer in answers)]
-            gaps = [
-                (start, answer.start)
-                for start, answer in zip(starts, answers, strict=False)
-                if start != answer.start
-            ]
+            between = zip(starts, (answer.start for answer in answers), strict=False)
+            gaps = [(start, end) for start, end in between if start != end]
             if not (gaps and self._rewrite(answers)):
                 self._trim_in_place(answers, gaps)
             self._size = self._file.seek(0, os.SEEK_END)

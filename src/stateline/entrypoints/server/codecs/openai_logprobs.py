@@ -84,9 +84,8 @@ class CompletionLogprobs:
 
     def _output_offset(self, token_id: int) -> int:
         is_hidden = self._hides_special_tokens and self._is_special(token_id)
-        return self._offset.advance(
-            b"" if is_hidden else self._request.token_bytes(token_id) or b""
-        )
+        data = None if is_hidden else self._request.token_bytes(token_id)
+        return self._offset.advance(data or b"")
 
     def _prompt_offsets(self) -> Iterator[int]:
         """Yield each token's offset in the text, which lacks a BOS or a space that was added."""

@@ -5,24 +5,19 @@ Each class's title and docstring are published in /openapi.json.
 
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    Strict,
-    ValidationError,
-)
+from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError
 
+from stateline.config import checks
 from stateline.entrypoints.server import request_limits as limits
-from stateline.entrypoints.server.codecs.unsupported_fields import refuse_unsupported
+from stateline.entrypoints.server.codecs.unsupported_fields import REFUSED
 from stateline.entrypoints.server.http_errors import FieldError
 from stateline.entrypoints.server.json_input import JsonObject
+from stateline.errors import InvalidArgumentError
 from stateline.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
 _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # or each wrong item would make an error
-TokenId = Annotated[int, Strict()]
+TokenId = StrictInt
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -34,8 +29,6 @@ def _few_biases(biases: object) -> object:
 
 
 class RequestBody(BaseModel):
-    model_config = ConfigDict(extra="ignore")
-
     model: str | None = None
 
 
@@ -134,7 +127,11 @@ BodyT = TypeVar("BodyT", bound=RequestBody)
 def read_body(kind: type[BodyT], fields: JsonObject) -> BodyT:
     """Validate a body. A null counts as a field left out."""
     given = {name: value for name, value in fields.items() if value is not None}
-    refuse_unsupported(given)
+    for name in sorted(REFUSED.keys() & given.keys()):
+        try:
+            checks.other_arguments("A request", {name: given[name]}, REFUSED)
+        except InvalidArgumentError as error:
+            raise FieldError(name, str(error)) from None
     try:
         return kind.model_validate(given)
     except ValidationError as error:

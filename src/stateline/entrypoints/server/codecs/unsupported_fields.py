@@ -3,12 +3,7 @@
 Each is refused by name. Labels, hints and fields that neither API has are ignored.
 """
 
-from collections.abc import Mapping
-
-from stateline.config import checks
 from stateline.config.checks import Fixed
-from stateline.entrypoints.server.http_errors import FieldError
-from stateline.errors import InvalidArgumentError
 
 _USE_STRUCTURED_OUTPUTS = Fixed((), "structured_outputs has taken its place")
 _NO_DISAGGREGATION = Fixed(({},), "one server runs a request from start to end")
@@ -50,11 +45,3 @@ REFUSED = {
     "watermarking": Fixed((False,), "output has no watermark"),
     "web_search_options": Fixed((), "the server runs no tools of its own"),
 }
-
-
-def refuse_unsupported(given: Mapping[str, object]) -> None:
-    for name in sorted(REFUSED.keys() & given.keys()):
-        try:
-            checks.other_arguments("A request", {name: given[name]}, REFUSED)
-        except InvalidArgumentError as error:
-            raise FieldError(name, str(error)) from None

@@ -34,15 +34,50 @@ _GRACE_SECONDS = 2  # for clients to read the error that ends their request
 
 
 class _Server(uvicorn.Server):
-    """Lets a second Ctrl-C end the drain with 503s, where uvicorn's forced exit gives 500s."""
+    """uvicorn's server, which also stops if the engine dies, or if draining takes too long."""
 
-    hurries = False
-    cut_drain_short = False
+    def __init__(self, config: uvicorn.Config, engine: AsyncEngine, drain_seconds: float) -> None:
+        super().__init__(config)
+        self._engine, self._drain_seconds = engine, drain_seconds
+        self._hurries = self.cut_drain_short = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Let a second Ctrl-C end the drain with 503s, where uvicorn's forced exit gives 500s."""
         super().handle_exit(sig, frame)
         if self.force_exit:
-            self.hurries, self.force_exit = True, False
+            self._hurries, self.force_exit = True, False
+
+    async def serve_on(self, listener: socket.socket, metrics: PrometheusMetrics | None) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+        host, port = listener.getsockname()[:2]
+        # Two servers that load at once can both have bound the port.
+        with _explaining_port_errors(listener, host, port):
+            listener.listen(self.config.backlog)
+        logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        self._engine.listen()  # an idle engine may lose a rank too
+        tasks = [asyncio.create_task(self._supervise())]  # `uvloop.run` cancels them at the end
+        if metrics:
+            tasks.append(asyncio.create_task(_log_status(metrics)))
+        await self.serve([listener])
+
+    async def _supervise(self) -> None:
+        engine, deadline = self._engine, None
+        try:
+            while not self._hurries and (deadline is None or time.monotonic() < deadline):
+                await asyncio.sleep(_WATCH_SECONDS)
+                engine.check_health()
+                if self.should_exit and deadline is None:
+                    count = engine.open_sequences
+                    logger.info("Finishing %d open sequence(s) before stopping.", count)
+                    deadline = time.monotonic() + self._drain_seconds
+            self.cut_drain_short = True
+            engine.fail("The server was stopped before the request finished.")
+        except EngineDeadError as error:
+            engine.fail(str(error))
+        self.should_exit = True
+        await asyncio.sleep(_GRACE_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def serve(
@@ -71,10 +106,9 @@ def serve(
             timeout_keep_alive=limits.IDLE_SECONDS,
         )
         gc.freeze()  # a full collection would otherwise walk every module, and stall the streams
-        server = _Server(config)
-        logged = metrics if logs_status else None
+        server = _Server(config, engine, drain_seconds)
         try:
-            uvloop.run(_run(server, listener, engine, logged, drain_seconds))
+            uvloop.run(server.serve_on(listener, metrics if logs_status else None))
         finally:
             if not server.cut_drain_short:
                 engine.check_health()  # the engine's death outranks a SIGTERM that came first
@@ -98,50 +132,6 @@ def _explaining_port_errors(listener: socket.socket, host: str, port: int) -> It
         raise InvalidArgumentError(
             f"Can't listen on {host}, port {port}: {error.strerror}. Change --host or --port."
         ) from None
-
-
-async def _run(
-    server: _Server,
-    listener: socket.socket,
-    engine: AsyncEngine,
-    metrics: PrometheusMetrics | None,
-    drain_seconds: float,
-) -> None:
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    host, port = listener.getsockname()[:2]
-    # Two servers that load at once can both have bound the port.
-    with _explaining_port_errors(listener, host, port):
-        listener.listen(server.config.backlog)
-    logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-    engine.listen()  # an idle engine may lose a rank too
-    tasks = [asyncio.create_task(_supervise(server, engine, drain_seconds))]
-    if metrics:
-        tasks.append(asyncio.create_task(_log_status(metrics)))
-    try:
-        await server.serve([listener])
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-async def _supervise(server: _Server, engine: AsyncEngine, drain_seconds: float) -> None:
-    """End the server if the engine dies, or if draining takes too long."""
-    deadline = None
-    try:
-        while not server.hurries and (deadline is None or time.monotonic() < deadline):
-            await asyncio.sleep(_WATCH_SECONDS)
-            engine.check_health()
-            if server.should_exit and deadline is None:
-                logger.info("Finishing %d open sequence(s) before stopping.", engine.open_sequences)
-                deadline = time.monotonic() + drain_seconds
-        server.cut_drain_short = True
-        engine.fail("The server was stopped before the request finished.")
-    except EngineDeadError as error:
-        engine.fail(str(error))
-    server.should_exit = True
-    await asyncio.sleep(_GRACE_SECONDS)
-    for connection in list(server.server_state.connections):
-        connection.transport.abort()
 
 
 async def _log_status(metrics: PrometheusMetrics) -> None:

@@ -2,7 +2,7 @@
 
 import time
 
-import prometheus_client as prometheus
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from stateline.entrypoints.async_engine import AsyncEngine
 from stateline.outputs import RequestOutput
@@ -24,21 +24,18 @@ class PrometheusMetrics:
 
     def __init__(self, engine: AsyncEngine, model_name: str) -> None:
         self._engine = engine
-        self._registry = registry = prometheus.CollectorRegistry()
+        self._registry = registry = CollectorRegistry()
         labels = {"model_name": model_name, "engine": "0"}
 
-        def counter(name: str, text: str) -> prometheus.Counter:
-            family = prometheus.Counter(f"vllm:{name}", text, labels, registry=registry)
-            return family.labels(**labels)
+        def counter(name: str, text: str) -> Counter:
+            return Counter(f"vllm:{name}", text, labels, registry=registry).labels(**labels)
 
-        def gauge(name: str, text: str) -> prometheus.Gauge:
-            family = prometheus.Gauge(f"vllm:{name}", text, labels, registry=registry)
-            return family.labels(**labels)
+        def gauge(name: str, text: str) -> Gauge:
+            return Gauge(f"vllm:{name}", text, labels, registry=registry).labels(**labels)
 
-        def histogram(name: str, text: str) -> prometheus.Histogram:
-            family = prometheus.Histogram(
-                f"vllm:{name}_seconds", text, labels, registry=registry, buckets=_SECONDS
-            )
+        def histogram(name: str, text: str) -> Histogram:
+            name = f"vllm:{name}_seconds"
+            family = Histogram(name, text, labels, registry=registry, buckets=_SECONDS)
             return family.labels(**labels)
 
         self._running = gauge("num_requests_running", "Sequences that are running.")
@@ -49,12 +46,8 @@ class PrometheusMetrics:
         self._from_engine = {name: counter(name, text) for name, text in _ENGINE_COUNTERS.items()}
         preemptions = counter("num_preemptions", "Sequences that gave up their memory.")
         self._from_engine["preemptions"] = preemptions
-        finished = prometheus.Counter(
-            "vllm:request_success",
-            "Finished sequences.",
-            [*labels, "finished_reason"],
-            registry=registry,
-        )
+        names = [*labels, "finished_reason"]
+        finished = Counter("vllm:request_success", "Finished sequences.", names, registry=registry)
         self._finished = {why: finished.labels(*labels.values(), why) for why in ("stop", "length")}
         self._first_token = histogram("time_to_first_token", "From arrival to the first token.")
         self._between_tokens = histogram("inter_token_latency", "Between a sequence's tokens.")
@@ -92,7 +85,7 @@ class PrometheusMetrics:
         for name, counter in self._from_engine.items():
             counter.inc(getattr(stats, name) - getattr(self._counted, name))
         self._counted = stats
-        return prometheus.generate_latest(self._registry)
+        return generate_latest(self._registry)
 
     def status_line(self) -> str | None:
         """Describe the time since the last call, unless nothing happened in it."""

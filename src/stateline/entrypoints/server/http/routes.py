@@ -11,11 +11,20 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from stateline import __version__
-from stateline.entrypoints.server.codecs import CODECS, utility_routes
+from stateline.entrypoints.server.codecs import CODECS
+from stateline.entrypoints.server.codecs.chat_completions import chat_prompt
 from stateline.entrypoints.server.codecs.codec import Codec
-from stateline.entrypoints.server.codecs.openai_protocol import DetokenizeRequest, TokenizeRequest
+from stateline.entrypoints.server.codecs.openai_protocol import (
+    DetokenizeRequest,
+    TokenizeRequest,
+    read_body,
+)
 from stateline.entrypoints.server.generation.admission import AdmissionController
-from stateline.entrypoints.server.generation.service import GenerationService
+from stateline.entrypoints.server.generation.service import (
+    GenerationService,
+    decode_prompt,
+    render_chat,
+)
 from stateline.entrypoints.server.http.prometheus import PrometheusMetrics
 from stateline.entrypoints.server.http.sending import (
     CancellableResponse,
@@ -25,9 +34,11 @@ from stateline.entrypoints.server.http.sending import (
     send_large_json,
 )
 from stateline.entrypoints.server.http.uploads import Uploads
-from stateline.entrypoints.server.http_errors import HTTPError
+from stateline.entrypoints.server.http_errors import FieldError, HTTPError
 from stateline.entrypoints.server.json_input import JsonObject
 from stateline.errors import StatelineError
+from stateline.frontend.tokenization.tokenizer import EncodeOptions, require_tokenizer
+from stateline.frontend.validation import check_in_vocabulary
 
 
 def build_app(service: GenerationService, metrics: PrometheusMetrics) -> FastAPI:
@@ -83,23 +94,30 @@ def build_app(service: GenerationService, metrics: PrometheusMetrics) -> FastAPI
 
     @app.post("/tokenize", openapi_extra=takes(TokenizeRequest))
     async def tokenize(request: Request) -> Response:
-        return await convert(request, utility_routes.tokenize)
+        return await convert(request, _tokenize)
 
     @app.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
-        return await convert(request, utility_routes.detokenize)
+        return await convert(request, _detokenize)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
-        return json_response(utility_routes.tokenizer_info(service))
+        pretrained = require_tokenizer(service.engine.tokenizer, "This route").pretrained
+        info = {
+            "tokenizer_class": type(pretrained).__name__,
+            "chat_template": service.args.chat_template or pretrained.chat_template,
+        }
+        return json_response(info | pretrained.special_tokens_map)
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response(utility_routes.model_list(service))
+        cards = [_model_card(service, name) for name in service.args.served_model_name]
+        return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(utility_routes.model_card(service, name))
+        service.check_served(name)
+        return json_response(_model_card(service, name))
 
     @app.get("/health")
     async def health() -> Response:
@@ -121,3 +139,49 @@ def build_app(service: GenerationService, metrics: PrometheusMetrics) -> FastAPI
 
     app.openapi()["components"] = {"schemas": schemas}
     return app
+
+
+def _model_card(service: GenerationService, name: str) -> JsonObject:
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "stateline",
+        "root": service.model_path,
+        "parent": None,
+        "max_model_len": service.engine.facts.max_model_len,
+    }
+
+
+def _tokenize(service: GenerationService, fields: JsonObject) -> JsonObject:
+    body = read_body(TokenizeRequest, fields)
+    if body.model:
+        service.check_served(body.model)
+    tokenizer = require_tokenizer(service.engine.tokenizer, "Tokenising")
+    if body.prompt is not None and body.messages:
+        raise FieldError("messages", "Give prompt or messages, but not both.")
+    if body.prompt is not None:
+        adds = body.add_special_tokens is not False
+        tokens = tokenizer.encode(body.prompt, add_special_tokens=adds)
+    else:
+        # Clients count a chat's tokens to learn by how much it is too long.
+        encoding = EncodeOptions(bool(body.add_special_tokens), must_fit=False)
+        template = service.args.chat_template
+        tokens = render_chat(chat_prompt(body), tokenizer, template, encoding).token_ids
+    names = list(map(tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None
+    return {
+        "count": len(tokens),
+        "max_model_len": service.engine.facts.max_model_len,
+        "tokens": tokens,
+        "token_strs": names,
+    }
+
+
+def _detokenize(service: GenerationService, fields: JsonObject) -> JsonObject:
+    body = read_body(DetokenizeRequest, fields)
+    if body.model:
+        service.check_served(body.model)
+    tokenizer = require_tokenizer(service.engine.tokenizer, "Detokenising")
+    size = max(tokenizer.backend.get_vocab_size(), service.engine.facts.vocab_size)
+    check_in_vocabulary("tokens", body.tokens, size)
+    return {"prompt": decode_prompt(tokenizer, body.tokens)}

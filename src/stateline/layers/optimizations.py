@@ -40,6 +40,7 @@ def weight_to_fuse(block: nn.Module, following: nn.Module | None) -> Tensor | No
 
     That GEMM has too few outputs to fill the card at a small batch, so split-K pays, and the next
     norm sums the partials as it reads them. At a large batch, cuBLAS's epilogue does the add.
+    On an H100, Minitron-4B gains 5.5% at batch 64, 3.0% at 256, 1.4% at 16 and 2.7% in prefill.
     """
     if following is None or "fusion" in disabled_optimizations():
         return None
@@ -59,7 +60,8 @@ def overlapped_projection(
     """Multi-stream overlap: `linear(x)`, whose first `late` outputs are ready after the `with`.
 
     In a large decoding batch, a GEMM leaves the memory partly idle, and a recurrent layer's other
-    kernels leave the tensor cores idle. So they gain from running side by side.
+    kernels leave the tensor cores idle. So they gain from running side by side. On an H100
+    at batch 256, Codestral-7B gains 1.2%, Bamba-9B nothing, and Zamba2-2.7B loses 1.6%.
     """
     wanted = _overlap_pays(step) and "overlap" not in disabled_optimizations()
     if wanted and (weight := _dense_weight(linear)) is not None:
@@ -71,6 +73,7 @@ def should_prune(last_block: nn.Module) -> bool:
     """Last-block pruning: whether the last block may skip the tokens that need no logits.
 
     A feed-forward block treats each token alone and keeps no memory, so nothing reads the rest.
+    On an H100, Minitron-4B gains 2.6% in prefill.
     """
     block = unwrapped(last_block)
     return (

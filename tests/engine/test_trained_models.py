@@ -1,0 +1,51 @@
+"""Two small trained hybrids give the perplexities that their training code recorded."""
+
+import math
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from stateline import LLM, SamplingParams
+from tests.engine.parity import FAST_PATHS
+
+TEXT_COMMIT = "b2993fe"  # the text is this project's source, as it was then
+PASSAGES, LENGTH = 16, 2048
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif("STATELINE_SHARED" not in os.environ, reason="needs STATELINE_SHARED"),
+]
+
+
+def git(*arguments):
+    run = subprocess.run(["git", *arguments], capture_output=True, text=True)
+    if run.returncode:
+        pytest.skip("needs the repository's history")
+    return run.stdout
+
+
+@pytest.fixture(scope="module")
+def text():
+    names = git("ls-tree", "-r", "--full-tree", "--name-only", TEXT_COMMIT, "src").split()
+    paths = sorted(Path(name) for name in names if name.endswith(".py"))
+    return git("show", *(f"{TEXT_COMMIT}:{path}" for path in paths))
+
+
+@pytest.mark.parametrize("path", FAST_PATHS[:2])
+@pytest.mark.parametrize(("name", "recorded"), [("qwen3.5", 10.148), ("nemotron-h", 10.761)])
+def test_perplexity(text, name, recorded, path):
+    folder = Path(os.environ["STATELINE_SHARED"]) / "trained" / name
+    dtype = "float32" if path["kernels"] == "torch" else "bfloat16"
+    llm = LLM(folder, **path, dtype=dtype, max_model_len=4096, kv_cache_memory_bytes=2**29)
+    token_ids = llm.get_tokenizer().backend_tokenizer.encode(text).ids
+    passages = [token_ids[index * LENGTH :][:LENGTH] for index in range(PASSAGES)]
+    prompts = [{"prompt_token_ids": passage} for passage in passages]
+    results = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    logprobs = [
+        entries[token].logprob
+        for passage, result in zip(passages, results, strict=True)
+        for token, entries in zip(passage[1:], result.prompt_logprobs[1:], strict=True)
+    ]
+    assert math.exp(-sum(logprobs) / len(logprobs)) == pytest.approx(recorded, abs=0.002)

@@ -1,15 +1,20 @@
 """A request that fails while it runs fails alone, and leaves nothing behind."""
 
+import shutil
+
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from stateline import LLM, InvalidArgumentError, SamplingParams
 from stateline import StructuredOutputsParams as Form
 from tests.api.text_model import SMALL, write_text_model
+from tests.checkpoints import edit_config
 from tests.engine.parity import (
     FAST_PATHS,
     assert_matches_oracle,
     counters,
+    draft_model,
     make_llm,
     ngrams,
     scored,
@@ -17,7 +22,7 @@ from tests.engine.parity import (
 
 # It compiles, but its third letter leaves more ways open than the matcher will follow.
 AMBIGUOUS = 'start: "ab" x\nx: ' + " | ".join(f'"c" "{i}"' for i in range(3000))
-POISON = 200
+POISON, WEIGHTS = 200, "model.safetensors"
 STEM = list(range(1, 51))
 POISONED, CLEAN = ({"prompt_token_ids": [*STEM, last]} for last in (POISON, 9))
 PARAMS = scored(4, prompt_logprobs=None, logit_bias={POISON: -100})
@@ -26,9 +31,9 @@ PARAMS = scored(4, prompt_logprobs=None, logit_bias={POISON: -100})
 def write_poisoned_model(checkpoint, folder):
     """One row of its embedding is NaN."""
     write_text_model(checkpoint("bamba"), folder)
-    weights = load_file(folder / "model.safetensors")
+    weights = load_file(folder / WEIGHTS)
     weights["model.embed_tokens.weight"][POISON] = float("nan")
-    save_file(weights, folder / "model.safetensors")
+    save_file(weights, folder / WEIGHTS)
     return folder
 
 
@@ -65,6 +70,21 @@ def test_a_nan_in_mid_answer_keeps_the_tokens_before_it(poisoned_model, path, ar
     *before, last = bad.outputs[0].token_ids
     assert (set(before), last, bad.outputs[0].finish_reason) == ({5}, POISON, "error")
     assert_matches_oracle(poisoned_model, [good])
+
+
+def test_a_nan_in_a_rejected_draft_fails_nothing(poisoned_model, checkpoint, tmp_path):
+    """This draft model, whose head is all zeros but for one row, always proposes the poison."""
+    weights = load_file(shutil.copytree(checkpoint("llama"), tmp_path / "draft") / WEIGHTS)
+    weights["model.embed_tokens.weight"].fill_(1e4)
+    weights["model.norm.weight"].fill_(1)
+    weights["lm_head.weight"] = torch.zeros_like(weights["model.embed_tokens.weight"])
+    weights["lm_head.weight"][POISON] = 1
+    save_file(weights, tmp_path / "draft" / WEIGHTS)
+    drafts = draft_model(edit_config(tmp_path / "draft", tie_word_embeddings=False))
+    llm = make_llm(poisoned_model, enable_prefix_caching=False, speculative_config=drafts)
+    (result,) = llm.generate(CLEAN, PARAMS)
+    assert result.outputs[0].finish_reason == "length"
+    assert_matches_oracle(poisoned_model, [result])
 
 
 def test_a_scored_prompt_never_reports_a_nan(poisoned_model):

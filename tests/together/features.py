@@ -262,7 +262,8 @@ FEATURES = {
         some_choice("thinking budget", lambda it: "</think>" in it.text),
         request=think_within_a_budget,
         group="ending",
-        possible=with_llguidance,
+        # A plain prompt goes to BART's encoder, so it opens no think block.
+        possible=lambda kind, on_gpu: kind != "bart" and with_llguidance(kind, on_gpu),
     ),
     "aborts": Feature(some_choice("aborts", lambda it: not it.finished()), request=abort),
 }

@@ -258,14 +258,14 @@ class Scheduler:
     def _retry_or_fail(self, sequence: Sequence) -> list[EngineOutput]:
         """Handle logits that aren't finite. The sequence is retried once without the prefix cache.
 
-        Pages are cached before their step has run, so the NaN may be another request's.
+        Pages are cached before their step has run, so the NaN may be another request's. It may also
+        be a draft's, and the retry's prefill has no drafts.
         """
         self.prefix_caching.invalidate_written(sequence)
         if sequence.final_length:
             self._free_if_idle(sequence)
             return []
-        retries = self.prefix_caching.enabled and not sequence.retrying
-        again = sequence.copy_for_retry() if retries else None
+        again = None if sequence.retrying else sequence.copy_for_retry()
         self.abort(sequence.id)
         if again:
             self.queue.add(again, at_front=True)

@@ -92,6 +92,7 @@ class Step(Context):
     cross_ranges_cpu: np.ndarray
     # The tokens whose final hidden states the decoder returns, in this order. None for all.
     logits_indices: Tensor | None = None
+    first_key: int = 0  # the first position that single-token spans attend to
     # The decoder sets these two for its layers.
     embedded: Tensor | None = None
     rope_angles: Tensor | None = None  # [token, cosine or sine, frequency]

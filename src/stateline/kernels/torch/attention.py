@@ -52,7 +52,8 @@ def _causal_lookups(step: Step) -> list[_Lookup]:
     page_tokens, lookups = step.arena.layout.page_tokens, []
     for group in attention_groups(step):
         length = max(span.start + span.size for span in group.spans)
-        key_positions = torch.arange(length, device=group.tokens.device)
+        first = step.first_key if group.spans[0].size == 1 else 0
+        key_positions = torch.arange(first, length, device=group.tokens.device)
         # A shorter sequence repeats its last key: masked garbage could still be NaN.
         written = key_positions.minimum(group.positions[:, -1:])
         table = step.arena.kv_table[[span.row for span in group.spans]]

@@ -68,7 +68,8 @@ def _paged(
             parts = query.new_empty(shape, dtype=torch.float32)
         attend_single_token[(programs, singles, splits)](
             *arguments, parts, QUERIES=dot_width(group * tokens), TOKENS=tokens,
-            QUERY_LEN=query_len, KEYS=_keys_at_a_time(query, splits), **sizes, **with_pdl(),
+            QUERY_LEN=query_len, FIRST_KEY=step.first_key, KEYS=_keys_at_a_time(query, splits),
+            **sizes, **with_pdl(),
         )  # fmt: skip
         if splits > 1:
             merge_splits[(heads, singles * query_len)](

@@ -94,7 +94,7 @@ def attend_single_token(
     table: tensor, table_width: tensor, scale: tensor, parts: tensor,
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, QUERIES: constexpr,
-    TOKENS: constexpr, QUERY_LEN: constexpr,
+    TOKENS: constexpr, QUERY_LEN: constexpr, FIRST_KEY: constexpr,
 ) -> None:  # fmt: skip
     """A program takes one KV head's queries for TOKENS tokens, over one split of their keys."""
     let_next_start()
@@ -105,7 +105,7 @@ def attend_single_token(
     row, first_token, size, start = load_span(spans, tl.program_id(1))
     if size <= skipped:
         return
-    split, first, end = tl.program_id(2), tl.zeros((), tl.int32), start + size
+    split, first, end = tl.program_id(2), tl.full((), FIRST_KEY, tl.int32), start + size
     if ranges is not None:  # generated tokens all see the same keys
         first, end = tl.load(ranges + 2 * first_token), tl.load(ranges + 2 * first_token + 1)
     share = tl.cdiv(end - first, tl.num_programs(2) * KEYS) * KEYS

@@ -1,19 +1,17 @@
 import math
+import shutil
 import time
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from stateline import LLM, InvalidArgumentError, ModelLoadError, SamplingParams
-from stateline.frontend.prompts import tokenize_prompts
 from tests.api.text_model import SMALL, write_text_model
+from tests.frontend.tiny_model import forcing
 from tests.frontend.tiny_tokenizers import BOS, END_OF_TURN, EOS
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
-
-
-def forcing(token_id, **params):
-    return SamplingParams(temperature=0, logit_bias={token_id: 100}, **params)
 
 
 def completion(llm, params, prompt="Hi"):
@@ -199,33 +197,6 @@ def test_unknown_keywords_are_refused(llm):
         llm.chat([{"role": "user", "content": "Hi"}], temperature=0)
 
 
-@pytest.mark.parametrize(
-    ("params", "watched", "every_token"),
-    [
-        ({}, False, False),
-        ({}, True, True),
-        ({"stop": "never said"}, False, True),
-        ({"logprobs": 0}, False, True),
-    ],
-)
-def test_tokens_leave_the_engine_singly_only_where_each_is_needed(
-    llm, monkeypatch, params, watched, every_token
-):
-    engine, sizes = llm._engine, []
-    (request,) = engine.inputs.process(
-        tokenize_prompts("Hi", engine.tokenizer), forcing(ord("a"), **params)
-    )
-
-    def add_output(choice, update, now, add_output=request.add_output):
-        sizes.append(len(update.token_ids))
-        return add_output(choice, update, now)
-
-    monkeypatch.setattr(request, "add_output", add_output)
-    engine.run([request], on_step=(lambda: None) if watched else None)
-    assert request.output.outputs[0].text == "a" * 16
-    assert sizes == [1] * 16 if every_token else sizes[0] == 1 and len(sizes) <= 3
-
-
 def test_metrics_count_tokens_and_time_requests(llm):
     before, started = metrics(llm), time.time()
     result, _ = llm.generate(["Hi", "Hello"], GREEDY)
@@ -277,3 +248,15 @@ def test_vllms_calls_may_ask_for_what_happens(llm):
 def test_a_chat_that_asks_for_something_else_is_refused(llm, name, value):
     with pytest.raises(InvalidArgumentError, match=name):
         llm.chat([{"role": "user", "content": "Hi"}], **{name: value})
+
+
+def test_a_tie_leaves_the_chosen_tokens_rank_alone(text_model, tmp_path):
+    file = shutil.copytree(text_model, tmp_path / "model") / "model.safetensors"
+    tensors = load_file(file)
+    tensors["lm_head.weight"][1::2] = tensors["lm_head.weight"][::2]
+    save_file(tensors, file)
+    llm = LLM(file.parent, **SMALL)
+    (best,) = completion(llm, SamplingParams(temperature=0, max_tokens=1)).token_ids
+    for chosen, twin in [(best, best ^ 1), (best ^ 1, best)]:
+        (entries,) = completion(llm, forcing(chosen, max_tokens=1, logprobs=2)).logprobs
+        assert list(entries) == [chosen, twin] and entries[chosen].rank == 1

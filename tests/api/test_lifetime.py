@@ -1,4 +1,4 @@
-"""Interrupts, threads, several engines in one process, and what importing costs."""
+"""Interrupts, steps, threads, several engines in one process, and what importing costs."""
 
 import gc
 import itertools
@@ -12,11 +12,13 @@ import torch
 from stateline import LLM, SamplingParams
 from stateline.engine.core import EngineCore
 from stateline.engine.scheduler import Scheduler
+from stateline.frontend.prompts import tokenize_prompts
 from stateline.frontend.request_state import RequestState
 from stateline.outputs import Gauge
 from stateline.worker.worker import Worker
 from tests.api.processes import run_python
 from tests.api.text_model import SMALL
+from tests.frontend.tiny_model import forcing
 
 PROMPTS = ["One", "Two and two", "Three", "4", "Five, which waits"]
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
@@ -79,6 +81,33 @@ def test_the_collector_rests_during_a_step_and_is_left_as_it_was(llm, monkeypatc
         assert gc.isenabled() == (switch is gc.enable)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("params", "watched", "every_token"),
+    [
+        ({}, False, False),
+        ({}, True, True),
+        ({"stop": "never said"}, False, True),
+        ({"logprobs": 0}, False, True),
+    ],
+)
+def test_tokens_leave_the_engine_singly_only_where_each_is_needed(
+    llm, monkeypatch, params, watched, every_token
+):
+    engine, sizes = llm._engine, []
+    (request,) = engine.inputs.process(
+        tokenize_prompts("Hi", engine.tokenizer), forcing(ord("a"), **params)
+    )
+
+    def add_output(choice, update, now, add_output=request.add_output):
+        sizes.append(len(update.token_ids))
+        return add_output(choice, update, now)
+
+    monkeypatch.setattr(request, "add_output", add_output)
+    engine.run([request], on_step=(lambda: None) if watched else None)
+    assert request.output.outputs[0].text == "a" * 16
+    assert sizes == [1] * 16 if every_token else sizes[0] == 1 and len(sizes) <= 3
 
 
 def test_threads_can_share_an_llm(llm):

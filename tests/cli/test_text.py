@@ -2,12 +2,11 @@ import io
 import itertools
 import logging
 import sys
+from contextlib import redirect_stdout
 
 import pytest
 
-from stateline import LLM, SamplingParams, __version__
-from stateline.engine.core import EngineCore
-from stateline.frontend.input_processor import InputProcessor
+from stateline import LLM, ContextLengthError, SamplingParams, __version__
 from tests.api.image_model import write_image_model
 from tests.api.test_failures import write_poisoned_model
 from tests.api.text_model import SMALL, write_text_model
@@ -124,20 +123,24 @@ def test_chat_remembers_the_conversation_and_ends_with_the_input(
     assert (run.status, run.out) == (0, f"{first}\n{answer(llm, 'Hi', first, 'More')}\n")
 
 
+class InterruptedOutput(io.StringIO):
+    """Ctrl-C comes with the first write, which follows the engine's first step."""
+
+    interrupted = False
+
+    def write(self, text):
+        if not self.interrupted:
+            self.interrupted = True
+            raise KeyboardInterrupt
+        return super().write(text)
+
+
 def test_ctrl_c_interrupts_only_the_answer(stateline, model, llm, monkeypatch):
     expected = answer(llm, "Hi", "", "More")
-    step, calls = EngineCore.step, itertools.count()
-
-    def interrupted(engine):
-        outputs = step(engine)
-        if next(calls) == 0:
-            raise KeyboardInterrupt
-        return outputs
-
-    monkeypatch.setattr(EngineCore, "step", interrupted)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\nMore\n"))
-    run = stateline("chat", model, *FLAGS)
-    assert (run.status, run.out) == (0, f"\n{expected}\n")
+    with redirect_stdout(InterruptedOutput()) as out:
+        run = stateline("chat", model, *FLAGS)
+    assert (run.status, out.getvalue()) == (0, f"\n{expected}\n")
 
 
 def test_chat_at_a_terminal_survives_an_overlong_message(stateline, model, llm, monkeypatch):
@@ -154,20 +157,24 @@ def test_chat_refuses_a_base_model_before_the_first_message(stateline, checkpoin
 
 
 def test_chat_drops_the_oldest_turns_and_keeps_the_system_prompt(
-    stateline, model, monkeypatch, caplog
+    stateline, model, llm, monkeypatch, caplog
 ):
-    prepare, prompts = InputProcessor.process, []
+    system, history, answers = {"role": "system", "content": "Be brief"}, [], []
+    params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
+    for turn in range(8):
+        history.append({"role": "user", "content": f"Turn {turn}"})
+        while len(answers) == turn:
+            try:
+                answers.append(llm.chat([system, *history], params)[0].outputs[0].text)
+            except ContextLengthError:
+                del history[:2]
+        history.append({"role": "assistant", "content": answers[-1]})
+    assert 4 <= len(history) < 16
 
-    def recorded(processor, given, params):
-        prompts.append(given[0].text)
-        return prepare(processor, given, params)
-
-    monkeypatch.setattr(InputProcessor, "process", recorded)
     monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"Turn {n}\n" for n in range(8))))
     run = stateline("chat", model, *FLAGS, "--max-tokens", "2", "--system", "Be brief")
-    assert run.status == 0 and "Dropped the oldest 1 turn(s)" in caplog.text
-    assert all(words in prompts[-1] for words in ("Be brief", "Turn 6", "Turn 7"))
-    assert "Turn 0" not in prompts[-1]
+    assert (run.status, run.out) == (0, "\n".join(answers) + "\n")
+    assert "Dropped the oldest 1 turn(s)" in caplog.text
 
 
 def test_an_overlong_message_costs_no_history(stateline, model, llm, monkeypatch):

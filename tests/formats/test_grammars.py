@@ -25,7 +25,8 @@ from stateline.protocol.engine_messages import EngineOutput, EngineRequest
 from tests.engine.parity import FAST_PATHS, TORCH, TRITON
 from tests.families import families
 from tests.formats.test_parsers import parse
-from tests.frontend.tiny_tokenizers import load_from, write_byte_tokenizer, write_sentencepiece
+from tests.frontend.tiny_model import llm_in
+from tests.frontend.tiny_tokenizers import write_byte_tokenizer, write_sentencepiece
 from tests.oracle import oracle_logprobs
 
 pytest.importorskip("llguidance")
@@ -287,7 +288,7 @@ def test_a_forced_call_follows_a_think_block(bench, prompt):
 
 def test_sentencepiece_with_think_tags_as_plain_text(model, tmp_path):
     write_sentencepiece(tmp_path / "tokenizer.model")
-    tokenizer = load_from(tmp_path)
+    tokenizer = Tokenizer(llm_in(tmp_path).get_tokenizer())
     bench = Bench(model, tokenizer, [tokenizer.eos_token_id])
     assert set(bench.texts(Form(choice=["the fox", "the dog"]))) <= {"the fox", "the dog"}
 

@@ -1,13 +1,14 @@
-"""What is refused before it reaches the engine."""
+"""What is refused before a token is generated."""
 
 import json
 
 import pytest
 
-from stateline import SamplingParams
-from stateline.config.structured_outputs import MAX_CHARACTERS, MAX_CHOICES, StructuredOutputsParams
-from stateline.errors import InvalidArgumentError
-from stateline.grammar.lark import MAX_GBNF_RULES, as_lark
+from stateline import InvalidArgumentError, SamplingParams, StructuredOutputsParams
+from tests.frontend.tiny_model import llm_in
+from tests.frontend.tiny_tokenizers import write_byte_tokenizer
+
+MAX_CHARACTERS, MAX_CHOICES, MAX_GBNF_RULES = 2**18, 4096, 1000
 
 
 def nested(depth):
@@ -47,12 +48,21 @@ def test_a_schema_from_a_windows_file_is_the_same_schema():
     assert StructuredOutputsParams(json=text) == StructuredOutputsParams(json=nested(64))
 
 
-def test_bad_gbnf():
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        ("root ::= missing", "'missing' not found"),
+        ('root ::= "a"\n' * (MAX_GBNF_RULES + 1), "Write it in Lark"),
+    ],
+    ids=["missing", "long"],
+)
+def test_bad_gbnf(tmp_path, grammar, cause):
     pytest.importorskip("llguidance")
-    with pytest.raises(InvalidArgumentError, match="'missing' not found"):
-        as_lark("root ::= missing")
-    with pytest.raises(InvalidArgumentError, match="Write it in Lark"):
-        as_lark('root ::= "a"\n' * (MAX_GBNF_RULES + 1))
+    llm = llm_in(write_byte_tokenizer(tmp_path))
+    with pytest.raises(InvalidArgumentError, match=cause):
+        llm.generate(
+            "a", SamplingParams(structured_outputs=StructuredOutputsParams(grammar=grammar))
+        )
 
 
 def test_the_parameters_cross_processes():

@@ -1,15 +1,13 @@
 """Each key of generation_config.json is obeyed, reported or refused, or changes no answer."""
 
+import json
+
 import pytest
 from transformers import GenerationConfig
 
 from stateline import ModelLoadError, SamplingParams
-from stateline.frontend.generation_config import (
-    default_sampling_params,
-    find_eos_token_ids,
-    over_defaults,
-    warn_of_unapplied_settings,
-)
+from tests.frontend.tiny_model import llm_in, tokens_that_end
+from tests.frontend.tiny_tokenizers import train_chat_tokenizer, write_byte_tokenizer
 
 OBEYED = [
     ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
@@ -43,6 +41,17 @@ ELSEWHERE = (
 )  # fmt: skip
 
 
+@pytest.fixture(scope="module")
+def llm_with(tmp_path_factory):
+    folder = write_byte_tokenizer(tmp_path_factory.mktemp("settings"))
+
+    def start(settings):
+        (folder / "generation_config.json").write_text(json.dumps(settings))
+        return llm_in(folder)
+
+    return start
+
+
 def test_every_key_of_transformers_is_accounted_for():
     known = {*REPORTED, *REFUSED, *(key for settings, _ in OBEYED for key in settings)}
     others = GenerationConfig().to_dict().keys() - known
@@ -50,36 +59,28 @@ def test_every_key_of_transformers_is_accounted_for():
 
 
 @pytest.mark.parametrize(("settings", "expected"), OBEYED)
-def test_settings_are_obeyed(byte_tokenizer, caplog, settings, expected):
-    assert default_sampling_params(settings, 256, byte_tokenizer) == SamplingParams(**expected)
-    warn_of_unapplied_settings(settings, {}, 128, byte_tokenizer)
-    assert not caplog.messages
+def test_settings_are_obeyed(llm_with, caplog, settings, expected):
+    assert llm_with(settings).get_default_sampling_params() == SamplingParams(**expected)
+    assert "WARNING" not in caplog.text
 
 
 @pytest.mark.parametrize("key", REPORTED)
-def test_rules_of_search_get_a_warning(byte_tokenizer, caplog, key):
-    settings = {key: REPORTED[key]}
-    warn_of_unapplied_settings(settings, {}, 128, byte_tokenizer)
+def test_rules_of_search_get_a_warning(llm_with, caplog, key):
+    assert llm_with({key: REPORTED[key]}).get_default_sampling_params() == SamplingParams()
     assert f"{key}={REPORTED[key]}" in caplog.text
-    assert default_sampling_params(settings, 256, byte_tokenizer) == SamplingParams()
 
 
 @pytest.mark.parametrize(
     ("key", "value"), [*REFUSED.items(), ("do_sample", "no"), ("bad_words_ids", ["a"])]
 )
-def test_other_settings_are_refused_by_name(key, value):
+def test_other_settings_are_refused_by_name(llm_with, key, value):
     with pytest.raises(ModelLoadError, match=rf"generation_config\.json.*{key}"):
-        default_sampling_params({key: value}, 256, None)
+        llm_with({key: value}).generate("Hi")
 
 
-def test_a_default_gives_way_to_the_request():
-    defaults = SamplingParams(min_tokens=10, stop="\n", logit_bias={1: -100, 2: -100})
-    assert over_defaults(defaults, stop="", logit_bias={}) == defaults
-    assert over_defaults(defaults, max_tokens=2, stop=".", logit_bias={2: 1}) == SamplingParams(
-        min_tokens=2, max_tokens=2, stop=".", logit_bias={1: -100, 2: 1}
-    )
-
-
-def test_an_added_token_that_isnt_special_can_be_an_eos(chat_tokenizer):
-    tag, letter = map(chat_tokenizer.backend.token_to_id, ["</tool_call>", "a"])
-    assert find_eos_token_ids([{"eos_token_id": [tag, letter]}], chat_tokenizer, 999) == {tag}
+def test_an_added_token_that_isnt_special_can_be_an_eos(tmp_path):
+    tokenizer = train_chat_tokenizer()
+    tokenizer.save_pretrained(tmp_path)
+    tag, letter = tokenizer.convert_tokens_to_ids(["</tool_call>", "a"])
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [tag, letter]}))
+    assert tokens_that_end(llm_in(tmp_path), [tag, letter]) == {tag}

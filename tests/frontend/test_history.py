@@ -7,21 +7,21 @@ import re
 import pytest
 
 from stateline import InvalidArgumentError
-from stateline.frontend.chat.renderer import render_conversations
 from tests.frontend.templates import JOINING, STRICT, TOOLS, calling, read_template, say
+from tests.frontend.tiny_model import render
 
 ROLES = ["system", "developer", "user", "assistant", "call", "calls"]
 
 
 @pytest.fixture
-def text_of(chat_tokenizer):
-    def render(messages, template, **options):
+def text_of(chat_llm):
+    def prompt_of(messages, template, **options):
         given = copy.deepcopy(messages)
-        (prompt,) = render_conversations(given, chat_tokenizer, chat_template=template, **options)
+        result = render(chat_llm, given, template, **options)
         assert given == messages, "the caller's messages were changed"
-        return prompt.text
+        return result.prompt
 
-    return render
+    return prompt_of
 
 
 def chat_of(roles):
@@ -60,7 +60,7 @@ def test_a_later_instruction_leaves_the_history_as_it_was(text_of):
     assert text_of([*history, say("system", "Two."), say("user", "Go")], STRICT).startswith(before)
 
 
-def test_a_template_that_takes_two_system_turns_gets_both(text_of, chat_tokenizer):
+def test_a_template_that_takes_two_system_turns_gets_both(text_of):
     messages = [say("system", "One."), say("system", "Two."), say("user", "Hi")]
     assert text_of(messages, JOINING) == "One.Two.Hi<|im_end|>"
 

@@ -1,7 +1,6 @@
 """Small tokenizers of both families, for the tiny checkpoints' vocabulary."""
 
 import io
-import json
 from pathlib import Path
 
 import sentencepiece
@@ -17,10 +16,6 @@ from tokenizers import (
 )
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-from stateline.config.arguments import check_arguments
-from stateline.frontend.tokenization.tokenizer_files import load_tokenizer
-from stateline.loading.files import ModelFiles
 
 # UTF-8 never uses the last three bytes, so their ids are free.
 BOS, EOS, END_OF_TURN = 253, 254, 255
@@ -63,12 +58,6 @@ def write_sentencepiece(file: Path) -> sentencepiece.SentencePieceProcessor:
     )
     file.write_bytes(model.getvalue())
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-
-
-def load_from(folder: Path, config: dict | None = None, **arguments):
-    """Load a tokenizer as `LLM` would for a model in this folder."""
-    (folder / "config.json").write_text(json.dumps(config or {"model_type": "mamba2"}))
-    return load_tokenizer(check_arguments(folder, arguments), ModelFiles.open(str(folder)))
 
 
 CHAT_SPECIALS = [

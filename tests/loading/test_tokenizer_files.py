@@ -7,14 +7,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from stateline import LLM, ModelLoadError
-from stateline.config.arguments import check_arguments
-from stateline.frontend.tokenization.tokenizer_files import load_tokenizer
-from stateline.loading.files import ModelFiles
+from tests.frontend.tiny_model import encode, llm_in, render, tiny_llm
 from tests.frontend.tiny_tokenizers import (
     BOS,
     CHAT_TEMPLATE,
     EOS,
-    load_from,
     write_byte_tokenizer,
     write_sentencepiece,
 )
@@ -43,28 +40,23 @@ def folder(tmp_path):
     return write_byte_tokenizer(tmp_path, chat_template=None)
 
 
-def load(folder):
-    return load_tokenizer(check_arguments(folder, {}), ModelFiles.open(str(folder)))
-
-
 @pytest.mark.parametrize("place", PLACES)
 def test_files_with_a_byte_order_mark_load(folder, place):
     store_template(folder, place, CHAT_TEMPLATE)
     (folder / "special_tokens_map.json").write_text('{"pad_token": "</s>"}')
     for path in filter(lambda path: path.is_file(), folder.rglob("*")):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
-    tokenizer = load(folder)
-    assert tokenizer.encode("hi", add_special_tokens=True) == [BOS, *b"hi"]
-    assert tokenizer.pretrained.pad_token_id == EOS
+    llm = tiny_llm(folder)
+    assert encode(llm, "hi") == [BOS, *b"hi"]
+    assert llm.get_tokenizer().pad_token_id == EOS
     expected = {"tool_use": CHAT_TEMPLATE} if "/" in place else CHAT_TEMPLATE
-    assert tokenizer.pretrained.chat_template == expected
+    assert llm.get_tokenizer().chat_template == expected
 
 
 def test_a_vocabulary_and_merges_with_a_byte_order_mark_load(tmp_path):
     (tmp_path / "vocab.json").write_text('{"a": 0, "b": 1, "ab": 2}', "utf-8-sig")
     (tmp_path / "merges.txt").write_text("#version: 0.2\na b\n", "utf-8-sig")
-    tokenizer = load_from(tmp_path, {"model_type": "gpt2"})
-    assert tokenizer.encode("aba", add_special_tokens=False) == [2, 0]
+    assert encode(llm_in(tmp_path, {"model_type": "gpt2"}), "aba") == [2, 0]
 
 
 def test_files_with_windows_line_ends_load(tmp_path):
@@ -72,22 +64,22 @@ def test_files_with_windows_line_ends_load(tmp_path):
     (tmp_path / "merges.txt").write_text("#version: 0.2\na b\n", newline="\r\n")
     template = "{% if 1 %}\n{{ 'a\nb' }}\nb\n{% endif %}\n"
     (tmp_path / "chat_template.jinja").write_text(template, newline="\r\n")
-    pretrained = load_from(tmp_path, {"model_type": "gpt2"}).pretrained
-    assert pretrained.encode("aba") == [2, 0]
+    llm = llm_in(tmp_path, {"model_type": "gpt2"})
+    assert encode(llm, "aba") == [2, 0]
     chat = [{"role": "user", "content": ""}]
-    assert pretrained.apply_chat_template(chat, tokenize=False) == "a\nb\nb\n"
+    assert render(llm, chat).prompt == "a\nb\nb\n"
 
 
 def test_a_template_in_utf16_is_named(folder):
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE, "utf-16")
     with pytest.raises(ModelLoadError, match=r"chat_template\.jinja is not in UTF-8"):
-        load(folder)
+        tiny_llm(folder)
 
 
 def test_the_newest_format_of_template_wins(folder):
     for place in reversed(PLACES[:3]):
         store_template(folder, place, "{{ messages }} from " + place)
-        assert load(folder).pretrained.chat_template == "{{ messages }} from " + place
+        assert tiny_llm(folder).get_tokenizer().chat_template == "{{ messages }} from " + place
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -112,13 +104,13 @@ def test_an_empty_template_file_does_not_hide_the_configs(folder):
     store_template(folder, "tokenizer_config.json", CHAT_TEMPLATE)
     store_template(folder, "chat_template.jinja", "")
     with pytest.raises(ModelLoadError, match=r"chat_template\.jinja has no Jinja"):
-        load(folder)
+        tiny_llm(folder)
 
 
 def test_a_template_may_use_transformers_extensions_and_refuse_any_chat(folder):
     template = "{% generation %}{{ raise_exception('No') }}{% endgeneration %}"
     store_template(folder, "chat_template.jinja", template)
-    assert load(folder).pretrained.chat_template == template
+    assert tiny_llm(folder).get_tokenizer().chat_template == template
 
 
 @pytest.mark.parametrize(
@@ -130,13 +122,13 @@ def test_a_template_may_use_transformers_extensions_and_refuse_any_chat(folder):
 def test_a_damaged_file_is_named(folder, name, content, message):
     (folder / name).write_text(content)
     with pytest.raises(ModelLoadError, match=f"{name} {message}"):
-        load(folder)
+        tiny_llm(folder)
 
 
 def test_a_pointer_in_place_of_a_sentencepiece_file_is_named(tmp_path):
     (tmp_path / "tokenizer.model").write_text(LFS_POINTER)
     with pytest.raises(ModelLoadError, match=r"tokenizer\.model is a Git LFS pointer"):
-        load_from(tmp_path)
+        llm_in(tmp_path)
 
 
 def test_files_that_are_not_needed_may_be_anything(folder):
@@ -145,13 +137,13 @@ def test_files_that_are_not_needed_may_be_anything(folder):
         (folder / name).write_text(LFS_POINTER)
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates" / "._tool_use.jinja").write_bytes(b"\0\5\x16\7\xff")
-    assert load(folder).pretrained.chat_template == CHAT_TEMPLATE
+    assert tiny_llm(folder).get_tokenizer().chat_template == CHAT_TEMPLATE
 
 
 def test_the_tokenizer_keeps_its_name_and_can_be_saved(tmp_path):
     reference = write_sentencepiece(tmp_path / "tokenizer.model")
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
-    pretrained = load_from(tmp_path).pretrained
+    pretrained = llm_in(tmp_path).get_tokenizer()
     assert pretrained.name_or_path == str(tmp_path)
     pretrained.save_pretrained(tmp_path / "saved")
     saved = AutoTokenizer.from_pretrained(tmp_path / "saved")

@@ -6,7 +6,6 @@ import pytest
 import stateline
 from stateline import LLM, EngineDeadError, InvalidArgumentError, SamplingParams
 from stateline import StructuredOutputsParams as Form
-from stateline.config import plugins
 from tests.api.text_model import SMALL
 from tests.server.forking import ForkedEngine, engines_from
 
@@ -57,13 +56,14 @@ def test_streams_equal_the_offline_results_in_any_event_loop_and_can_be_ended(fo
         asyncio.run(use(llm))
 
 
-def test_the_engines_process_gets_registered_models_and_reports_its_errors(folder, monkeypatch):
-    monkeypatch.setitem(plugins.registered, "BambaForCausalLM", "absent_package:build")
+def test_the_engines_process_gets_registered_models_and_reports_its_errors(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["Absent"]}')
+    stateline.register_model("Absent", "absent_package:build")
     with (
         engines_from(ForkedEngine),
         pytest.raises(stateline.ModelLoadError, match="absent_package"),
     ):
-        stateline.AsyncLLM(folder, **SMALL, skip_tokenizer_init=True)
+        stateline.AsyncLLM(tmp_path, **SMALL, skip_tokenizer_init=True)
 
 
 def test_a_temporary_folder_too_long_for_a_socket_is_named(folder, tmp_path, monkeypatch):

@@ -1,49 +1,47 @@
 """OpenAI's messages, as a chat template gets them, and prompts as the server encodes them."""
 
-import asyncio
-from unittest.mock import Mock
-
 import pytest
-from transformers import AutoTokenizer
 
-from stateline import InvalidArgumentError, SamplingParams
-from stateline.frontend.request_state import RequestState
-from stateline.frontend.tokenization.tokenizer import EncodeOptions, Tokenizer
+from stateline import SamplingParams
+from tests.api.text_model import write_text_model
 from tests.frontend.templates import calling, say
+from tests.frontend.tiny_model import llm_in, render
 from tests.frontend.tiny_tokenizers import BOS, END_OF_TURN, write_byte_tokenizer
+from tests.server.running import ForkedServer
 
 ECHO = "{% for m in messages %}{{ m.role }}={{ m.content }}{% endfor %}"
 
 
 @pytest.fixture(scope="module")
-def render(tmp_path_factory):
-    from stateline.entrypoints.server.generation.request import ChatPrompt
-    from stateline.entrypoints.server.generation.service import render_chat
-
-    folder = write_byte_tokenizer(tmp_path_factory.mktemp("base"), chat_template=None)
-    tokenizer = Tokenizer(AutoTokenizer.from_pretrained(folder))
-
-    def render(template, **message):
-        chat = ChatPrompt(messages=[message])
-        return render_chat(chat, tokenizer, template, EncodeOptions(False)).text
-
-    return render
+def text_of(tmp_path_factory):
+    llm = llm_in(write_byte_tokenizer(tmp_path_factory.mktemp("base"), chat_template=None))
+    return lambda template, **message: render(llm, [message], template).prompt
 
 
-def test_a_developer_is_the_system_unless_the_template_knows_the_role(render):
-    assert render(ECHO, role="developer", content="Hi") == "system=Hi"
+@pytest.fixture(scope="module")
+def base(checkpoint, tmp_path_factory):
+    """A server whose model has no chat template, and has its publisher's settings."""
+    settings = {"do_sample": False, "stop_strings": ["\n"], "min_new_tokens": 9}
+    folder = tmp_path_factory.mktemp("base")
+    write_text_model(checkpoint("llama"), folder, None, suppress_tokens=[1, 2], **settings)
+    with ForkedServer(folder / "log", folder, "--enable-log-requests") as server:
+        yield server
+
+
+def test_a_developer_is_the_system_unless_the_template_knows_the_role(text_of):
+    assert text_of(ECHO, role="developer", content="Hi") == "system=Hi"
     knowing = ECHO + "{% if messages[0].role == 'developer' %}!{% endif %}"
-    assert render(knowing, role="developer", content="Hi") == "developer=Hi!"
+    assert text_of(knowing, role="developer", content="Hi") == "developer=Hi!"
 
 
 @pytest.mark.parametrize("nothing", [None, []])
-def test_a_tool_may_return_nothing(render, nothing):
-    assert render(ECHO, role="tool", content=nothing) == "tool="
+def test_a_tool_may_return_nothing(text_of, nothing):
+    assert text_of(ECHO, role="tool", content=nothing) == "tool="
 
 
-def test_a_missing_template_names_the_flag(render):
-    with pytest.raises(InvalidArgumentError, match="--chat-template"):
-        render(None, role="user", content="Hi")
+def test_a_missing_template_names_the_flag(base):
+    status, reply = base.send("/v1/chat/completions", {"messages": [say("user", "Hi")]})
+    assert status == 400 and "--chat-template" in reply["error"]["message"]
 
 
 def tokens_of(server, **body):
@@ -81,19 +79,16 @@ def test_a_chat_that_is_too_long_can_be_counted(server):
     assert len(tokens_of(server, messages=[say("user", "a" * 40_000)])) > 40_000
 
 
-def test_a_request_keeps_the_publishers_settings_that_it_doesnt_name():
-    from stateline.entrypoints.server.codecs.completions import CompletionsCodec
-    from stateline.entrypoints.server.generation.service import GenerationService
-    from stateline.entrypoints.server.server_args import ServerArgs
-
-    engine = Mock(tokenizer=None, facts=Mock(max_model_len=None))
-    engine.inputs.default_params.return_value = SamplingParams(
-        temperature=0, stop="\n", logit_bias={1: -100}, min_tokens=9
-    )
-    engine.inputs.process = lambda prompts, params: [RequestState("0", *prompts, params, None)]
-    service = GenerationService(engine, ServerArgs(["tiny"]), "tiny")
-    codec = asyncio.run(CompletionsCodec.prepare(service, {"prompt": [1], "max_tokens": 2}))
-    params = codec.generation.requests[0].params
-    assert params == SamplingParams(
-        temperature=0, stop="\n", logit_bias={1: -100}, min_tokens=2, max_tokens=2
-    )
+@pytest.mark.parametrize(
+    ("given", "changed"),
+    [
+        ({"stop": "", "logit_bias": {}}, {}),
+        ({"max_tokens": 2}, {"min_tokens": 2, "max_tokens": 2}),
+        ({"stop": ".", "logit_bias": {2: 1}}, {"stop": ".", "logit_bias": {1: -100, 2: 1}}),
+    ],
+)
+def test_a_request_keeps_the_publishers_settings_that_it_doesnt_name(base, given, changed):
+    published = {"temperature": 0, "stop": "\n", "logit_bias": {1: -100, 2: -100}, "min_tokens": 9}
+    assert base.send("/v1/completions", {"prompt": [3], **given})[0] == 200
+    logged = base.log.read_text().rpartition("Prompt: [3], with ")[2].partition("\n")[0]
+    assert logged == repr(SamplingParams(**published | changed))

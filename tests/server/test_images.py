@@ -1,13 +1,12 @@
 """A tiny Mllama, and where its images may come from. Every host here is on loopback."""
 
-import asyncio
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from stateline import LLM, InvalidArgumentError, SamplingParams
+from stateline import LLM, SamplingParams
 from tests.api.image_model import write_image_model
 from tests.api.text_model import SMALL
 from tests.encoders import picture
@@ -21,9 +20,6 @@ CAT = saved(picture(30, 20))
 class Host(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append(self.path)
-        if self.path == "/slow":
-            self.server.closing.wait()
-            return
         # The same host under a name that isn't allowed.
         outside = f"http://localhost:{self.server.server_port}/outside"
         target = {"/moved": "/cat", "/away": outside, "/loop": "/loop"}.get(self.path)
@@ -40,11 +36,10 @@ class Host(BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def host():
     with ThreadingHTTPServer(("127.0.0.1", 0), Host) as host:
-        host.asked, host.closing = [], threading.Event()
+        host.asked = []
         host.url = f"http://127.0.0.1:{host.server_port}"
         threading.Thread(target=host.serve_forever).start()
         yield host
-        host.closing.set()
         host.shutdown()
 
 
@@ -117,14 +112,9 @@ def test_a_logged_prompt_stays_text_on_one_line(seeing):
     assert f"Prompt: {prompt!r}, with" in seeing.log.read_text()
 
 
-def test_hosts_and_folders_are_closed_by_default_and_time_is_limited(root, host, monkeypatch):
-    from stateline.entrypoints.server import request_limits as limits
-    from stateline.entrypoints.server.generation.media import MediaConnector
-
-    for url in (f"{host.url}/outside", (root / "private.png").as_uri()):
-        with pytest.raises(InvalidArgumentError, match="outside the server's"):
-            asyncio.run(MediaConnector([], None, 1).load_into(showing(url)))
+def test_hosts_and_folders_are_closed_by_default(root, host):
+    with ForkedServer(root / "closed.log", root / "model") as server:
+        for url in (f"{host.url}/outside", (root / "private.png").as_uri()):
+            status, content = server.send("/v1/chat/completions", {"messages": showing(url)})
+            assert status == 400 and "outside the server's" in content["error"]["message"]
     assert "/outside" not in host.asked
-    monkeypatch.setattr(limits, "FETCH_SECONDS", 0.1)
-    with pytest.raises(InvalidArgumentError, match="took over"):
-        asyncio.run(MediaConnector(["127.0.0.1"], None, 1).load_into(showing(f"{host.url}/slow")))

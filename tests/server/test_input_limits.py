@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from stateline.errors import InvalidArgumentError, StatelineError
 from tests.server.running import ENDLESS, KEY, rest_of
+from tests.server.test_images import showing
 
 GOOD = {"prompt": "Hi", "max_tokens": 2}
 MIB = 2**20
@@ -199,6 +200,17 @@ def test_an_upload_that_never_pauses_still_has_a_deadline(monkeypatch):
 
     with pytest.raises(StatelineError, match=r"within 0\.05 s"):
         asyncio.run(run())
+
+
+def test_fetching_an_image_has_a_deadline(monkeypatch):
+    from stateline.entrypoints.server import request_limits as limits
+    from stateline.entrypoints.server.generation.media import MediaConnector
+
+    monkeypatch.setattr(limits, "FETCH_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        messages = showing(f"http://127.0.0.1:{silent.getsockname()[1]}/cat")
+        with pytest.raises(InvalidArgumentError, match="took over"):
+            asyncio.run(MediaConnector(["127.0.0.1"], None, 1).load_into(messages))
 
 
 def test_a_full_queue_refuses_more_bulk_but_not_small_requests(server):

@@ -1,11 +1,12 @@
 """Log-probabilities describe tokens by their own bytes, even those that are part of a character."""
 
+import json
+
 import pytest
 
-from stateline import SamplingParams
-from stateline.frontend.prompts import Prompt
-from stateline.frontend.request_state import RequestState
-from tests.frontend.tiny_tokenizers import BOS, load_from, write_sentencepiece
+from tests.frontend.tiny_model import TINY
+from tests.frontend.tiny_tokenizers import BOS, write_sentencepiece
+from tests.server.running import ForkedServer
 from tests.server.test_replies import HELLO, both_ways, saying
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls completions
@@ -63,13 +64,10 @@ def test_logprob_token_ids_are_scored_as_a_prompts_tokens_are(server):
 
 
 def test_sentencepieces_first_space_isnt_counted_in_an_echo(tmp_path):
-    from stateline.entrypoints.server.codecs.openai_logprobs import CompletionLogprobs
-    from stateline.entrypoints.server.codecs.openai_protocol import CompletionRequest
-
-    pieces = write_sentencepiece(tmp_path / "tokenizer.model")
-    tokenizer, text = load_from(tmp_path), "the € fox"
-    token_ids = tokenizer.encode(text, add_special_tokens=True)
-    assert list(map(pieces.id_to_piece, token_ids[:4])) == ["<s>", "▁the", "▁", "<0xE2>"]
-    request = RequestState("0", Prompt(text, token_ids), SamplingParams(), tokenizer)
-    logprobs = CompletionLogprobs(CompletionRequest(prompt=text, echo=True), request, tokenizer)
-    assert logprobs.write([], with_prompt=True)["text_offset"] == [0, 0, 3, 4, 4, 4, 5]
+    pieces, text = write_sentencepiece(tmp_path / "tokenizer.model"), "the € fox"
+    assert pieces.encode(text, out_type=str)[:3] == ["▁the", "▁", "<0xE2>"]
+    (tmp_path / "config.json").write_text(json.dumps(TINY))
+    with ForkedServer(tmp_path / "log", tmp_path, "--load-format", "dummy") as server:
+        body = {"prompt": text, "echo": True, "logprobs": 0, "max_tokens": 0}
+        (choice,) = server.send("/v1/completions", body)[1]["choices"]
+    assert choice["logprobs"]["text_offset"] == [0, 0, 3, 4, 4, 4, 5]

@@ -147,9 +147,10 @@ def modules_after(code):
     return out.splitlines()[-1].split()
 
 
-def test_the_package_the_scheduler_and_the_help_import_no_torch():
+def test_the_scheduler_files_plugins_and_the_help_import_no_torch():
     modules = modules_after(
-        "import stateline.cache.page_pool, stateline.engine.scheduler\n"
+        "import stateline.cache.page_pool, stateline.engine.scheduler, stateline.loading.files\n"
+        "stateline.register_model('Mine', 'mine:build')\n"
         "from stateline.cli import app\n"
         "app(['bench', '--help'], standalone_mode=False)"
     )

@@ -8,27 +8,27 @@ import pytest
 import torch
 
 from benchmarks import state_drift
-from stateline.config.engine import EngineConfig
-from stateline.models import build_model
-from stateline.worker.startup.device import choose_dtypes
 from tests.engine.parity import make_llm
 
 
 @pytest.mark.parametrize(
-    ("config", "argument", "expected"),
+    ("kind", "configured", "argument", "expected"),
     [
-        ({"model_type": "mamba"}, "auto", torch.float16),
-        ({"model_type": "mamba2"}, "auto", torch.float16),
-        ({"model_type": "qwen3_next"}, "auto", torch.float16),
-        ({"model_type": "nemotron_h"}, "auto", torch.float32),
-        ({"model_type": "nemotron_h", "mamba_ssm_cache_dtype": "auto"}, "auto", torch.float32),
-        ({"model_type": "nemotron_h", "mamba_ssm_cache_dtype": "float16"}, "auto", torch.float16),
-        ({"model_type": "nemotron_h"}, "bfloat16", torch.bfloat16),
+        ("mamba", None, "auto", "float16"),
+        ("mamba2", None, "auto", "float16"),
+        ("qwen3_next", None, "auto", "float16"),
+        ("nemotron_h", None, "auto", "float32"),
+        ("nemotron_h", "auto", "auto", "float32"),
+        ("nemotron_h", "float16", "auto", "float16"),
+        ("nemotron_h", None, "bfloat16", "bfloat16"),
     ],
 )
-def test_the_state_of_a_bfloat16_model(config, argument, expected):
-    engine = EngineConfig("any", dtype="bfloat16", mamba_ssm_cache_dtype=argument)
-    assert choose_dtypes(engine, build_model(config, {}), torch.device("cpu"))["state"] == expected
+def test_the_state_of_a_bfloat16_model(checkpoint, kind, configured, argument, expected):
+    arguments = {"dtype": "bfloat16", "mamba_ssm_cache_dtype": argument}
+    llm = make_llm(
+        checkpoint(kind), hf_overrides={"mamba_ssm_cache_dtype": configured}, **arguments
+    )
+    assert llm.facts.state_dtype == expected
 
 
 @pytest.mark.slow
@@ -50,19 +50,19 @@ def test_avx512_keeps_bfloat16_only_with_its_instructions(
     assert llm.facts.dtype == expected
 
 
-def test_a_missing_c_compiler_is_named_with_its_remedy(tmp_path):
+def test_a_missing_c_compiler_is_named_with_its_remedy(checkpoint, tmp_path):
     """Triton keeps its driver and its compiler once found, so this needs a process of its own."""
     program = """
-import torch
-from stateline.config.engine import EngineConfig
-from stateline.worker.startup.device import choose_kernels
+import sys, torch
+from stateline import LLM
 torch.cuda.is_available = lambda: True
+torch.cuda.current_device = lambda: 0
 torch.cuda.get_device_capability = lambda device: (9, 0)
-choose_kernels(EngineConfig("any"), torch.device("cuda"))
+LLM(sys.argv[1], skip_tokenizer_init=True)
 """
     empty = dict.fromkeys(["PATH", "TRITON_CACHE_DIR", "TRITON_LIBCUDA_PATH"], str(tmp_path))
     environment = {name: value for name, value in os.environ.items() if name != "CC"} | empty
-    command = [sys.executable, "-c", program]
+    command = [sys.executable, "-c", program, checkpoint("llama")]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     error = run.stderr.strip().rpartition("\n")[2]
     assert error.startswith("stateline.errors.InvalidArgumentError"), run.stderr

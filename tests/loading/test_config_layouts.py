@@ -5,12 +5,10 @@ import shutil
 
 import pytest
 
-from stateline import ModelLoadError
-from stateline.layers.weight import weights_of
-from stateline.models import build_model
 from tests.checkpoints import edit_config, random_prompts
 from tests.engine.parity import assert_matches_oracle, make_llm, scored
 from tests.families.delta_net import write_qwen
+from tests.models.configs import assert_refused
 from tests.verify.faults import run_verify
 
 
@@ -18,9 +16,17 @@ def config_of(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-def shapes(config, overrides=None):
-    weights = weights_of(build_model(config, overrides or {}).decoder)
-    return [(weight.segments, weight.shape) for weight in weights]
+@pytest.fixture
+def answer(tmp_path):
+    """Dummy weights are drawn by name and shape, so only the same model gives the same answer."""
+
+    def of_config(config, overrides=None):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        llm = make_llm(tmp_path, load_format="dummy", hf_overrides=overrides)
+        (result,) = llm.generate(random_prompts(5), scored(1), use_tqdm=False)
+        return llm.facts.weight_bytes, result.prompt_logprobs
+
+    return of_config
 
 
 def flat_copy(source, folder):
@@ -44,19 +50,18 @@ def test_verify_reads_a_flat_config(tmp_path):
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "mllama"])
 @pytest.mark.parametrize("left", [{}, {"text_config": None}, {"text_config": {"dtype": "float32"}}])
-def test_a_flat_config_is_read_as_the_nested_one(checkpoint, kind, left):
+def test_a_flat_config_is_read_as_the_nested_one(checkpoint, answer, kind, left):
     nested = config_of(checkpoint(kind))
     flat = nested["text_config"] | {k: v for k, v in nested.items() if k != "text_config"} | left
-    assert shapes(flat) == shapes(nested)
-    assert shapes(flat, {"num_hidden_layers": 2}) == shapes(nested, {"num_hidden_layers": 2})
+    assert answer(flat) == answer(nested)
+    assert answer(flat, {"num_hidden_layers": 2}) == answer(nested, {"num_hidden_layers": 2})
 
 
-def test_a_nested_config_under_the_text_models_name(checkpoint):
+def test_a_nested_config_under_the_text_models_name(checkpoint, answer):
     nested = config_of(checkpoint("qwen3_5"))
-    assert shapes(nested | {"architectures": ["Qwen3_5ForCausalLM"]}) == shapes(nested)
+    assert answer(nested | {"architectures": ["Qwen3_5ForCausalLM"]}) == answer(nested)
 
 
 def test_sizes_in_a_section_that_the_architecture_lacks_are_refused(checkpoint):
     config = {"architectures": ["LlamaForCausalLM"], "text_config": config_of(checkpoint("llama"))}
-    with pytest.raises(ModelLoadError, match="the sizes are inside text_config"):
-        build_model(config, {})
+    assert_refused(config, "the sizes are inside text_config")

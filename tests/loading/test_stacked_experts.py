@@ -2,9 +2,22 @@ import shutil
 
 from safetensors.torch import load_file, save_file
 
-from stateline.authoring import ExpertNames
-from stateline.models import granite
-from tests.checkpoints import random_prompts
+from stateline import register_model
+from stateline.authoring import (
+    Attention,
+    Block,
+    Blueprint,
+    Decoder,
+    ExpertNames,
+    Experts,
+    ExpertsConfig,
+    RMSNorm,
+    Routing,
+    embedding_and_head,
+    read_attention,
+    read_rope,
+)
+from tests.checkpoints import edit_config, random_prompts, write_model
 from tests.engine.parity import assert_matches_oracle, make_llm, scored
 from tests.families.delta_net import write_qwen
 from tests.oracle import load_oracle
@@ -38,9 +51,26 @@ def test_granites_experts_load_one_by_one(checkpoint, tmp_path):
     assert_matches_oracle(stacked, results)
 
 
-def test_a_model_may_name_the_stacks_themselves(checkpoint, monkeypatch):
+def build_with_stacks(config):
+    """One layer of GraniteMoe, with four experts."""
+    width, layer = config.size("hidden_size", 64), "model.layers.0"
+    attention = read_attention(config, width, default_kv_heads=None)
+    rope, max_length = read_rope(config, attention.head_size, 2048)
     names = ExpertNames("router.layer.weight", ["input_linear.weight"], "output_linear.weight")
-    monkeypatch.setattr(granite, "EXPERT_NAMES", names)
-    monkeypatch.setattr(granite, "STACKED", {})
-    folder = checkpoint("granitemoehybrid")
-    assert_matches_oracle(folder, make_llm(folder).generate(random_prompts(20), scored(3)))
+    sizes = ExpertsConfig(width, 32, 4, Routing(2, renormalise=True))
+    layers = {
+        "input_layernorm": Attention(f"{layer}.self_attn", attention),
+        "post_attention_layernorm": Experts(f"{layer}.block_sparse_moe", sizes, names),
+    }
+    blocks = [Block(RMSNorm(f"{layer}.{norm}", width, 1e-6), it) for norm, it in layers.items()]
+    embedding, head = embedding_and_head("model.embed_tokens", 256, width, tied=False)
+    decoder = Decoder(embedding, blocks, RMSNorm("model.norm", width, 1e-6), head, rope)
+    return Blueprint(decoder, max_length)
+
+
+def test_a_model_may_name_the_stacks_themselves(tmp_path):
+    sizes = {"intermediate_size": 32, "num_local_experts": 4, "num_attention_heads": 4}
+    write_model("granitemoe", tmp_path, num_hidden_layers=1, attention_multiplier=0.25, **sizes)
+    register_model("WithStacks", f"{__name__}:build_with_stacks")
+    llm = make_llm(edit_config(tmp_path, architectures=["WithStacks"]))
+    assert_matches_oracle(tmp_path, llm.generate(random_prompts(20), scored(3)))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from stateline.distributed import Group, Ranks
 from stateline.errors import ModelLoadError
 from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
@@ -257,3 +258,27 @@ def test_dummy_weights_need_only_a_config_and_leave_the_global_seed_alone(folder
 def test_dummy_weights_are_the_same_model_in_every_dtype(folder):
     full, half = load(folder, "dummy"), load(folder, "dummy", torch.bfloat16)
     assert_same(half, {name: full[name].to(half[name].dtype) for name in full})
+
+
+@pytest.mark.parametrize(("tensor", "stages"), [(2, 1), (1, 2), (2, 2)])
+@pytest.mark.parametrize("name", [EMBEDDING, KEY, "model.layers.0.mlp.down_proj.weight", HEAD])
+@pytest.mark.parametrize("place", [0.1, 0.49, 0.8])
+def test_some_rank_finds_a_hole_of_zeros_wherever_it_is(
+    checkpoint, tmp_path, tensor, stages, name, place
+):
+    shutil.copy(checkpoint("llama") / "config.json", tmp_path)
+    tensors = load_file(checkpoint("llama") / "model.safetensors")
+    rows, width = tensors[name].shape
+    first = int(place * rows) * width + 10
+    tensors[name].view(-1)[first : first + 3 * width] = 0
+    save_file(tensors, tmp_path / "model.safetensors")
+    files = ModelFiles.open(str(tmp_path))
+
+    def load_on_every_rank():
+        for rank in range(tensor * stages):
+            ranks = Ranks(Group(rank % tensor, tensor), Group(rank // tensor, stages))
+            model = build_model(files.config, {}, ranks)
+            load_weights(model, files, "auto", torch.device("cpu"), torch.float32)
+
+    with pytest.raises(ModelLoadError, match=f"cuts through a row of {name}"):
+        load_on_every_rank()

@@ -9,14 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stateline import ModelLoadError
-from stateline.distributed import Group, Ranks
-from stateline.loading.files import ModelFiles
-from stateline.loading.loader import load_weights
-from stateline.models import build_model
-from tests.checkpoints import edit_config
+from tests.checkpoints import edit_config, random_prompts
+from tests.engine.parity import assert_matches_oracle, make_llm, scored
 from tests.families import families
 from tests.loading.test_leftovers import write_shards
-from tests.loading.test_weights import EMBEDDING, HEAD, KEY, assert_same, load
+from tests.loading.test_weights import EMBEDDING, HEAD, KEY
 from tests.quantization.checkpoints import compressed_tensors, write_fp8
 
 IN_CI = ("bamba", "mllama", "qwen3_next", "zamba2")
@@ -42,7 +39,12 @@ def offset_of(path, values):
 
 def assert_refused(folder, path):
     with pytest.raises(ModelLoadError, match=f"{path.name} is (truncated or )?damaged"):
-        load(folder)
+        make_llm(folder)
+
+
+def assert_runs_as_in_transformers(folder):
+    results = make_llm(folder).generate(random_prompts(20), scored(1), use_tqdm=False)
+    assert_matches_oracle(folder, results)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -99,27 +101,6 @@ def test_a_damaged_copy_of_a_tied_head_is_not_taken_for_a_trained_one(checkpoint
     assert_refused(edit_config(tmp_path, tie_word_embeddings=True), tmp_path / "model.safetensors")
 
 
-@pytest.mark.parametrize(("tensor", "stages"), [(2, 1), (1, 2), (2, 2)])
-@pytest.mark.parametrize("name", [EMBEDDING, KEY, "model.layers.0.mlp.down_proj.weight", HEAD])
-@pytest.mark.parametrize("place", [0.1, 0.49, 0.8])
-def test_some_rank_finds_a_hole_wherever_it_is(checkpoint, tmp_path, tensor, stages, name, place):
-    tensors = tensors_of(checkpoint("llama"), tmp_path)
-    rows, width = tensors[name].shape
-    first = int(place * rows) * width + 10
-    tensors[name].view(-1)[first : first + 3 * width] = 0
-    save_file(tensors, tmp_path / "model.safetensors")
-    files = ModelFiles.open(str(tmp_path))
-
-    def load_on_every_rank():
-        for rank in range(tensor * stages):
-            ranks = Ranks(Group(rank % tensor, tensor), Group(rank // tensor, stages))
-            model = build_model(files.config, {}, ranks)
-            load_weights(model, files, "auto", torch.device("cpu"), torch.float32)
-
-    with pytest.raises(ModelLoadError, match=f"cuts through a row of {name}"):
-        load_on_every_rank()
-
-
 ZERO_AT_FIRST = re.compile(
     r"norm|bias|_gate(\.weight)?$|\.gate(\.weight)?$|gate_(attn|ffn)|router|adapter"
     r"|(o|out|down)_proj|fc2|output_linear|experts\.[123]\.|tile_.*embedding"
@@ -136,7 +117,10 @@ def test_zeros_that_a_model_may_have(checkpoint, tmp_path, kind, shards):
         elif re.search(r"embed_tokens|embeddings|shared\.weight|lm_head", name):
             tensor[0] = tensor[150:] = 0
     write_shards(tmp_path, tensors, shards=shards)
-    assert sum(not tensor.any() for tensor in load(tmp_path).values()) > 2
+    assert sum(not tensor.any() for tensor in tensors.values()) > 2
+    for settings in checkpoint(kind).glob("*processor_config.json"):
+        shutil.copy(settings, tmp_path)
+    assert make_llm(tmp_path).facts == make_llm(checkpoint(kind)).facts
 
 
 @pytest.mark.parametrize("sparsity", [0, 0.1, 0.5, 0.9])
@@ -148,7 +132,7 @@ def test_pruned_rows_of_sparse_and_padded_matrices(checkpoint, tmp_path, sparsit
         matrix[torch.rand(len(matrix), generator=generator) < 0.3] = 0
         matrix[:, matrix.shape[1] - padded_columns :] = 0
     save_file(tensors, tmp_path / "model.safetensors")
-    assert_same(load(tmp_path), tensors)
+    assert_runs_as_in_transformers(tmp_path)
 
 
 def test_a_row_that_has_underflowed_beside_a_pruned_one(checkpoint, tmp_path):
@@ -156,4 +140,4 @@ def test_a_row_that_has_underflowed_beside_a_pruned_one(checkpoint, tmp_path):
     tensors[HEAD][5:8] = 0
     tensors[HEAD][5, :32] = tensors[HEAD][7, 32:] = -0.0
     save_file(tensors, tmp_path / "model.safetensors")
-    assert_same(load(tmp_path), tensors)
+    assert_runs_as_in_transformers(tmp_path)

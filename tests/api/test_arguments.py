@@ -60,7 +60,7 @@ def test_an_argument_may_only_ask_for_what_happens(tmp_path, name, harmless, ref
         ("tensor_parallel_size", 0),
         ("pipeline_parallel_size", 1.5),
         ("distributed_executor_backend", "external_launcher"),
-        ("quantization", "awq"),
+        ("quantization", "quark"),
         ("cpu_offload_gb", -1),
     ],
 )

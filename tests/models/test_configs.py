@@ -191,7 +191,7 @@ def test_keys_that_change_nothing_are_accepted(config, harmless):
         (LLAMA | {"sliding_window": 128}, "sliding-window attention"),
         (BAMBA | {"sliding_window": 128}, "sliding-window attention"),
         (LLAMA | {"is_causal": False}, "bidirectional attention"),
-        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "awq.*quantized"),
+        (LLAMA | {"quantization_config": {"quant_method": "quark"}}, "quark.*quantized"),
         (LLAMA | {"rope_scaling": {"type": "dynamic"}}, 'rope_scaling.type is "dynamic".*"yarn"'),
         (LLAMA | {"rope_scaling": {"factor": 2.0}}, "without a rope_type"),
         (LLAMA | {"rope_interleaved": True}, "interleaved RoPE"),

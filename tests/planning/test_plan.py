@@ -233,7 +233,7 @@ def test_the_tables(stateline, folder_of):
         (["--gpu-memory-gib", 0], "must be above 0"),
         (["--gpu-memory-gib", "nan"], "must be above 0"),
         (["-tp", 5], "The sizes that can are 1, 2, 3, 4, 6,"),
-        (["--quantization", "awq"], "'fp8', not 'awq'"),
+        (["--quantization", "awq"], "needs a checkpoint that is stored in"),
         (["--device", "cpu"], "A plan is for GPUs"),
     ],
 )

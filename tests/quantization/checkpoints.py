@@ -69,11 +69,11 @@ def write_fp8(source, folder, config=None, block=(1, None), suffix="_scale", cho
 
 def held_bytes(model):
     """Of every tensor that the weights really hold."""
-    tensors = []
+    tensors = set()
     for weight in weights_of(model.decoder):
-        tensors += getattr(weight, "tensors", {"weight": weight.data}).values()
-        for overlay in getattr(weight, "_overlays", {}).values():
-            tensors += [overlay.rows, *overlay.tensors.values()]
+        tensors.update(getattr(weight, "tensors", {"weight": weight.data}).values())
+        for part in getattr(weight, "_parts", {}).values():
+            tensors.update(part.tensors.values())
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 

@@ -8,11 +8,12 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stateline import ModelLoadError
+from stateline.config.engine import EngineConfig
 from stateline.kernels.interface.fp8 import FP8
 from stateline.loading.files import ModelFiles
 from stateline.loading.loader import load_weights
 from stateline.models import build_model
-from stateline.quantization.fp8 import Fp8Method
+from stateline.worker.startup.placement import choose_format
 from tests.checkpoints import edit_config
 from tests.engine.parity import TRITON, assert_matches_oracle, make_llm, scored
 from tests.families import dense, families
@@ -144,7 +145,7 @@ def test_no_matrix_is_ever_allocated_in_16_bits(checkpoint, monkeypatch):
     monkeypatch.setattr("stateline.layers.matrix._LOADED_AT_ONCE", 1000)
     files, sizes = ModelFiles.open(str(checkpoint("bamba"))), []
     model = build_model(files.config, {})
-    model.set_methods(lambda _: Fp8Method())
+    choose_format(model, EngineConfig(files.name, quantization="fp8"))
 
     class Allocations(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, arguments=(), options=None):

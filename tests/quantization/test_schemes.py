@@ -61,12 +61,12 @@ def test_a_checkpoint_of_weights_alone_keeps_its_inputs_in_16_bits(config, quant
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        *(({"quant_method": m}, m) for m in ("awq", "gptq", "bitsandbytes", "modelopt", "mxfp4")),
+        *(({"quant_method": m}, m) for m in ("bitsandbytes", "quark", "mxfp4")),
         ({"bits": 4}, "no quant_method"),
         (FP8 | {"fmt": "e5m2"}, "e5m2"),
         (FP8 | {"weight_block_size": [128]}, "two positive integers"),
         (FP8 | {"ignored_layers": "lm_head"}, "a list of names"),
-        (compressed_tensors(type="int"), "int8 weights"),
+        (compressed_tensors(type="int", num_bits=3), "int3 weights"),
         (compressed_tensors(num_bits=4), "float4 weights"),
         (compressed_tensors(inputs={"type": "int", "num_bits": 8}), "int8 input activations"),
         (compressed_tensors(symmetric=False), "symmetric"),

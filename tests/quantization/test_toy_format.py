@@ -68,7 +68,7 @@ class Int8Config(QuantConfig):
                 extras={"scales": scales.read},
             )
         # Some layers may be in FP8, as in a mixed-precision checkpoint.
-        return Fp8Config([], None).group_tensors(list(tensors.values()), source)
+        return Fp8Config(None, None).group_tensors(list(tensors.values()), source)
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +100,7 @@ def write_int8(source, folder, in_fp8=(), plain=()):
 @pytest.mark.parametrize("online", [False, True], ids=["stored", "online"])
 def test_every_kind_of_matrix_on_one_and_two_ranks(checkpoint, tmp_path, split_llm, online):
     source = checkpoint("qwen3_next")
-    folder, twin = write_int8(source, tmp_path)
+    folder, twin = write_int8(source, tmp_path, plain=("lm_head",) if online else ())
     folder, more = (source, {"quantization": "int8"}) if online else (folder, {})
     whole, split = make_llm(folder, **BUDGET | more), split_llm(folder, **BUDGET | more)
     for worker in (worker_of(whole), *engine_of(split).executor.workers):
@@ -108,7 +108,8 @@ def test_every_kind_of_matrix_on_one_and_two_ranks(checkpoint, tmp_path, split_l
         for matrix in matrices:
             assert matrix.nbytes(torch.float32) == sum(t.nbytes for t in matrix.tensors.values())
         held = {(type(matrix), matrix.data.dtype) for matrix in matrices}
-        assert held == {(kind, torch.int8) for kind in (Matrix, ExpertMatrices, HeadMatrix)}
+        head = HeadMatrix, torch.float32 if online else torch.int8
+        assert held == {(Matrix, torch.int8), (ExpertMatrices, torch.int8), head}
     for llm in (whole, split):
         assert_same_as_whole(llm, twin, PROMPTS[:2], tokens=2)
 

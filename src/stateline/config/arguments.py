@@ -151,7 +151,7 @@ ARGUMENTS = {
     "quantization": Argument(
         partial(checks.one_of, choices=QUANT_FORMATS),
         str,
-        f"Quantize the weights as they load, to {' or '.join(QUANT_FORMATS)}.",
+        "fp8 quantizes the weights as they load. A quantized checkpoint needs no value.",
     ),
     "cpu_offload_gb": Argument(
         partial(checks.number, low=0), float, "The GiB of each GPU's weights kept on the host."

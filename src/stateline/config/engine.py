@@ -9,8 +9,18 @@ CACHE_BYTES = 2 * 2**30  # an arena's room for cached prefixes: at least this, a
 MOST_DRAFTS = 8  # with more, a ring's unfolded tokens would overflow the kernels' 16 entries
 
 # Each quantized format's `QuantConfig`, imported when it is needed, by its `quantization` argument.
+# vLLM has several names for one format, since its names also choose a kernel.
 QUANT_FORMATS = {
     "fp8": "stateline.quantization.fp8:Fp8Config",
+    "compressed-tensors": "stateline.quantization.compressed_tensors:CompressedTensorsConfig",
+    **dict.fromkeys(
+        ("modelopt", "modelopt_fp4", "modelopt_mixed"),
+        "stateline.quantization.modelopt:ModelOptConfig",
+    ),
+    **dict.fromkeys(
+        ("gptq", "gptq_marlin", "auto_gptq", "moe_wna16"), "stateline.quantization.gptq:GptqConfig"
+    ),
+    **dict.fromkeys(("awq", "awq_marlin", "auto_awq"), "stateline.quantization.awq:AwqConfig"),
 }
 
 

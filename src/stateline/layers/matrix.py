@@ -9,16 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from stateline.distributed import Group, Shard
+from stateline.errors import InvalidArgumentError
 from stateline.kernels import Context, Kernels
 from stateline.kernels.interface.experts import QuantizedExperts
+from stateline.kernels.torch.experts import multiply_by_expert
 from stateline.layers.weight import Index, Weight
-from stateline.quantization.quant_method import UNQUANTIZED, QuantMethod, Rows, Tensors
+from stateline.quantization.quant_method import (
+    UNQUANTIZED,
+    CutGroupError,
+    QuantMethod,
+    Rows,
+    Tensors,
+)
 
 _LOADED_AT_ONCE = 1 << 24  # elements, so that a quantized matrix is never whole in 16 bits
+_FEW_ROWS = 0.02  # the share of a fused matrix that may be held twice, to save joining its outputs
 
 
-class _Overlay(NamedTuple):
-    """The rows of a fused matrix that are in another format. They are zero in its own tensors."""
+class _Part(NamedTuple):
+    """The rows of a fused matrix that are in one format."""
 
     method: QuantMethod
     rows: Tensor  # ascending
@@ -29,8 +38,9 @@ class Matrix(Weight):
     """Holds a rank's shard as the `tensors` of a `QuantMethod`, and multiplies through it.
 
     Its last dimension runs over the inputs, which it calls columns. If fused segments differ in
-    format, the commonest quantized one gives the whole output, and the others add their rows to
-    it. That costs less than joining the outputs, since the others are usually a few gates.
+    format, `tensors` are the commonest quantized one's, and each format has a GEMM of its own.
+    Usually the others are a few gates. Then `tensors` keep zeros in those rows, and the others'
+    outputs are added to theirs, which costs less than joining them.
     """
 
     def __init__(self, segments: Mapping[str, int], *rest: int, **options: Any) -> None:
@@ -41,7 +51,8 @@ class Matrix(Weight):
         self.on_host = False
         self.group = Group()  # the ranks that hold the other columns
         self._main: QuantMethod = UNQUANTIZED  # `method` before sharding
-        self._overlays: dict[QuantMethod, _Overlay] = {}
+        self._is_joined = False  # whether `tensors` hold only their own format's rows
+        self._parts: dict[QuantMethod, _Part] = {}  # without the main one, if it has every row
 
     @property
     def data(self) -> Tensor:
@@ -58,11 +69,11 @@ class Matrix(Weight):
         for name, method in self.quantized.items():
             rows[method] += self.segments[name]
         self._main = max(rows, key=rows.__getitem__, default=UNQUANTIZED)
-        self.method = self._sharded(self._main)
+        self._shard_methods()
 
     def keep(self, shard: Shard, dim: int = 0) -> None:
         super().keep(shard, dim)
-        self.method = self._sharded(self._main)
+        self._shard_methods()
 
     def keep_columns(self, shard: Shard, group: Group) -> None:
         self.keep(shard, dim=len(self.shape) - 1)
@@ -70,14 +81,15 @@ class Matrix(Weight):
 
     def data_bytes(self, model_dtype: torch.dtype) -> int:
         """The part of `nbytes` that offload moves to the host."""
-        return self.method.declare(self.data_shape, model_dtype)["weight"].nbytes
+        shape = self._shape_with(self._rows_by_method().get(self._main))
+        return self.method.declare(shape, model_dtype)["weight"].nbytes
 
     def nbytes(self, model_dtype: torch.dtype) -> int:
-        specs = [*self.method.declare(self.data_shape, model_dtype).values()]
-        for method, rows in self._overlay_rows().items():
-            shape = len(rows), self.shape[-1]
-            specs += self._sharded(method).declare(shape, model_dtype).values()
-        return sum(spec.nbytes for spec in specs)
+        return sum(
+            spec.nbytes
+            for method, rows in {self._main: None, **self._rows_by_method()}.items()
+            for spec in self._sharded(method).declare(self._shape_with(rows), model_dtype).values()
+        )
 
     def allocate(self, device: torch.device, model_dtype: torch.dtype) -> None:
         home = torch.device("cpu") if self.on_host else device
@@ -85,36 +97,46 @@ class Matrix(Weight):
             super().allocate(home, model_dtype)
             return
 
-        def zeros(method: QuantMethod, shape: tuple[int, ...], home: torch.device) -> Tensors:
+        def zeros(method: QuantMethod, rows: list[int] | None) -> Tensors:
+            specs = self._sharded(method).declare(self._shape_with(rows), model_dtype)
+            homes = {"weight": home} if method == self._main else {}
             return {
-                name: torch.zeros(size, dtype=dtype, device=home if name == "weight" else device)
-                for name, (size, dtype) in method.declare(shape, model_dtype).items()
+                name: torch.zeros(shape, dtype=dtype, device=homes.get(name, device))
+                for name, (shape, dtype) in specs.items()
             }
 
         self._device = device
-        self._arranged = torch.arange(self.shape[0])  # where `arrange` puts each row
+        self._arranged = torch.arange(self.data_shape[-2])  # where `arrange` puts each row
         if self.arrange:
             self._arranged = self.arrange(self._arranged).argsort()
-        self.tensors = zeros(self.method, self.data_shape, home)
-        for method, rows in self._overlay_rows().items():
-            sharded, outputs = self._sharded(method), self._arranged[rows].sort().values
-            tensors = zeros(sharded, (len(rows), self.shape[-1]), device)
-            self._overlays[method] = _Overlay(sharded, outputs.to(device), tensors)
+        rows_by_method = self._rows_by_method()
+        self.tensors = zeros(self._main, rows_by_method.get(self._main))
+        self._is_joined = self._main in rows_by_method
+        for method, rows in rows_by_method.items():
+            tensors = self.tensors if method == self._main else zeros(method, rows)
+            outputs = self._arranged[rows].sort().values.to(device)
+            self._parts[method] = _Part(self._sharded(method), outputs, tensors)
 
     def load(self, name: str, first_row: int, method: QuantMethod, stored: Tensors) -> None:
         """Plain rows are quantized if need be. Ranks that share rows call this together."""
         if not self.quantized:
             super().load(name, first_row, method, stored)
             return
-        overlay = self._overlays.get(self.quantized.get(name, UNQUANTIZED))
-        own, tensors = (overlay.method, overlay.tensors) if overlay else (self.method, self.tensors)
+        wanted = self.quantized.get(name, UNQUANTIZED)
+        if wanted is UNQUANTIZED and method is not UNQUANTIZED:
+            method, stored = wanted, {"weight": method.dequantize(stored, torch.float32)}
+        part = self._parts.get(wanted)
+        own, tensors = (part.method, part.tensors) if part else (self.method, self.tensors)
         for source, target in self._row_pieces(first_row, stored):
-            loaded = method.shard_tensors(source, self._columns)
             if method is UNQUANTIZED:
-                loaded = own.quantize(loaded["weight"].to(self._device), self.group)
+                plain = method.shard_tensors(source, self._columns)["weight"]
+                loaded = own.quantize(plain.to(self._device), self.group)
+            else:
+                converted = source if method == wanted else wanted.convert(source, method)
+                loaded = wanted.shard_tensors(converted, self._columns)
             rows: Rows = target
-            if overlay:
-                rows = (torch.searchsorted(overlay.rows.cpu(), self._arranged[target]),)
+            if part:
+                rows = *target[:-1], torch.searchsorted(part.rows.cpu(), self._arranged[target[-1]])
             elif self.arrange:
                 rows = (self._arranged[target],)
             own.load(tensors, rows, loaded)
@@ -128,9 +150,21 @@ class Matrix(Weight):
         if self.method is UNQUANTIZED and not self.on_host:
             self.data = kernels.pack(self.data)
 
+    def repack(self, kernels: Kernels) -> None:
+        """Let each quantized format reorder its loaded tensors. Call it once."""
+        others = [part for method, part in self._parts.items() if method != self._main]
+        for method, _, tensors in [(self.method, None, self.tensors), *others]:
+            if tensors["weight"].numel():
+                method.repack(tensors, kernels)
+
     def linear(self, x: Tensor, bias: Tensor | None, context: Context) -> Tensor:
+        if self._is_joined:
+            y = x.new_empty(len(x), self.shape[0])
+            for method, rows, tensors in self._parts.values():
+                y.index_copy_(1, rows, method.apply(tensors, x, None, context))
+            return y if bias is None else y.add_(bias)
         y = self.method.apply(self.tensors, x, bias, context)
-        for method, rows, tensors in self._overlays.values():
+        for method, rows, tensors in self._parts.values():
             y.index_add_(1, rows, method.apply(tensors, x, None, context))
         return y
 
@@ -144,15 +178,34 @@ class Matrix(Weight):
     def _sharded(self, method: QuantMethod) -> QuantMethod:
         return method.shard(self._columns, self.whole_shape[-1]) if self.quantized else method
 
-    def _overlay_rows(self) -> dict[QuantMethod, list[int]]:
-        """For each format but the main one, the rows that it holds here, before `arrange`."""
-        held: dict[QuantMethod, list[int]] = defaultdict(list)
-        for name, first_row, count in self.stored_rows() if self.quantized else ():
-            if (method := self.quantized.get(name, UNQUANTIZED)) != self._main:
-                for _, (rows, *_) in self.pieces(first_row, count):
-                    assert isinstance(rows, slice)
-                    held[method] += range(rows.start, rows.stop)
-        return held
+    def _shard_methods(self) -> None:
+        for method, name in {of: name for name, of in reversed(self.quantized.items())}.items():
+            try:
+                self._sharded(method)
+            except CutGroupError as error:
+                raise InvalidArgumentError(
+                    f"{name} can't be split in {self.whole_shape[-1] // self.shape[-1]}: {error}. "
+                    "Lower tensor_parallel_size; pipeline_parallel_size has no such limit."
+                ) from error
+        self.method = self._sharded(self._main)
+
+    def _rows_by_method(self) -> dict[QuantMethod, list[int]]:
+        """The rows here, before `arrange`, of each format that doesn't hold every row."""
+        if len({self.quantized.get(name) for name in self.segments}) == 1:
+            return {}
+        held: dict[QuantMethod, set[int]] = defaultdict(set)
+        for name, first_row, count in self.stored_rows():
+            for _, target in self.pieces(first_row, count):
+                rows = target[len(self.data_shape) - 2]
+                assert isinstance(rows, slice)
+                held[self.quantized.get(name, UNQUANTIZED)].update(range(rows.start, rows.stop))
+        if len(held.get(self._main, ())) >= (1 - _FEW_ROWS) * self.data_shape[-2]:
+            held.pop(self._main, None)
+        return {method: sorted(rows) for method, rows in held.items()}
+
+    def _shape_with(self, rows: list[int] | None) -> tuple[int, ...]:
+        *stack, every_row, width = self.data_shape
+        return *stack, every_row if rows is None else len(rows), width
 
     def _row_pieces(self, first_row: int, stored: Tensors) -> Iterator[tuple[Tensors, Index]]:
         """Yield this rank's rows of `stored` a few at a time, each with its place in `tensors`."""
@@ -170,14 +223,22 @@ class ExpertMatrices(Matrix):
     def __init__(self, count: int, segments: Mapping[str, int], *rest: int, **options: Any) -> None:
         super().__init__(segments, *rest, **options)
         self.count = count
+        self.dequantized: list[str] = []  # the segments that can't stay in their stored format
 
     @property
     def data_shape(self) -> tuple[int, ...]:
         return self.count, prod(self.shape[:-1]) // self.count, self.shape[-1]
 
     def set_methods(self, methods: Mapping[str, QuantMethod]) -> None:
-        """One grouped GEMM reads them all, so experts that differ in format are dequantized."""
-        super().set_methods(methods if len(set(methods.values())) == 1 else {})
+        """One grouped GEMM reads a projection of every expert, so those need one method."""
+        names, merged = list(methods), dict(methods)
+        projections = max(len(names) // self.count, 1)
+        for own in (names[index::projections] for index in range(projections)):
+            stored = [methods[name] for name in own]
+            merged |= dict.fromkeys(own, stored[0].merged(stored) or UNQUANTIZED)
+        plain = [name for name in names if merged[name] is UNQUANTIZED]
+        self.dequantized = [name for name in plain if methods[name] is not UNQUANTIZED]
+        super().set_methods(merged)
 
     def pieces(self, first_row: int, rows: int) -> Iterator[tuple[Index, Index]]:
         for source, target in super().pieces(first_row, rows):
@@ -189,14 +250,28 @@ class ExpertMatrices(Matrix):
             yield source, target
 
     def for_kernels(self, context: Context) -> Tensor | QuantizedExperts:
-        return self.method.as_experts(self.tensors, self.data_shape, context)
+        if not self._parts:
+            return self.method.as_experts(self.tensors, self.data_shape, context)
+        # The gates differ in format from the projections that they gate, so each has a GEMM.
+        count, rows, width = self.data_shape
+        halves = [
+            method.as_experts(tensors, (count, rows // 2, width), context)
+            for method, _, tensors in self._parts.values()
+        ]
+
+        def linear(x: Tensor, expert: int) -> Tensor:
+            return torch.cat([multiply_by_expert(x, half, expert) for half in halves], 1)
+
+        def grouped_gemm(x: Tensor, gemm: Any) -> Tensor:
+            bare = gemm._replace(activation=None, gated=False)
+            gate, up = (bare.multiply(x, half) for half in halves)
+            return context.kernels.activate(gate, gemm.activation, up)
+
+        return QuantizedExperts(self.data_shape, linear, grouped_gemm)
 
 
 class HeadMatrix(Matrix):
     """An output head that isn't tied to the embedding."""
-
-    def set_methods(self, methods: Mapping[str, QuantMethod]) -> None:
-        super().set_methods({name: of for name, of in methods.items() if of.supports_head})
 
     def logits(self, x: Tensor, context: Context) -> Tensor:
         return self.method.apply_head(self.tensors, x, context)

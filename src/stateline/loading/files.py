@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stateline.config.hf_config import Config
 from stateline.console import logger
 from stateline.errors import ModelLoadError
 from stateline.loading.diagnosis import (
@@ -69,7 +70,7 @@ class ModelFiles:
     @cached_property
     def config(self) -> dict[str, Any]:
         if path := self._find("config.json", download=True):
-            return read_json(path)
+            return self._with_modelopt_config(read_json(path))
         self.refuse_other_formats()
         raise ModelLoadError(
             f"{self.name} has no config.json. Give a model in the transformers or "
@@ -135,6 +136,17 @@ class ModelFiles:
             base = read_json(adapter).get("base_model_name_or_path") or "another model"
             raise ModelLoadError(f"{self.name} is an adapter for {base}. {MERGE_ADAPTER}")
         refuse_gguf(self.name, names)
+
+    def _with_modelopt_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Add hf_quant_config.json, which config.json may repeat in whole or in part."""
+        if not (path := self._find("hf_quant_config.json")):
+            return config
+        stored = Config(config, {}).section("quantization_config").stored
+        if not str(stored.get("quant_method") or "modelopt").startswith("modelopt"):
+            return config
+        content = read_json(path)
+        section = Config(content, {}).section("quantization").stored or content
+        return config | {"quantization_config": {"quant_method": "modelopt", **stored, **section}}
 
     def _newer_pickles(self, first: Checkpoint, load_format: str) -> list[Checkpoint]:
         """Return the PyTorch files that were saved after a folder's safetensors, if any were."""

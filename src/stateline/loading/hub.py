@@ -21,6 +21,7 @@ from stateline.errors import ModelLoadError
 SMALL_FILES = [
     "config.json",
     "adapter_config.json",
+    "hf_quant_config.json",
     "generation_config.json",
     "model.safetensors.index.json",
     "pytorch_model.bin.index.json",

@@ -43,7 +43,8 @@ def _find_sources(model: Model, files: ModelFiles, load_format: str) -> dict[str
     stored = read_checkpoint(model, files, load_format)
     zeros.check_ends_of_files(model, stored)
     if model.quant_config:
-        stored = model.quant_config.group_tensors(stored, files.name)
+        used = [tensor for tensor in stored if not model.ignores(tensor.name)]
+        stored = model.quant_config.group_tensors(used, files.name)
     _untie_if_stored_apart(model, stored)
     sources = match_tensors(model, stored, files.name)
     if model.quant_config:  # The tensors overrule the config's lists, which tools write loosely.
@@ -92,8 +93,8 @@ def _copy(sources: dict[str, StoredTensor], weights: list[Weight], dtype: torch.
             tensors = source.read_all()
             for weight, first_row in targets[name]:
                 weight.load(name, first_row, source.method, tensors)
-                for index, _ in weight.pieces(first_row, source.shape[0]):
-                    zeros.check_rows(source, tensors["weight"], index)
+                held = [index for index, _ in weight.pieces(first_row, source.shape[0])]
+                zeros.check_matrix(source, tensors["weight"], held)
             advance(sizes[name])
 
 

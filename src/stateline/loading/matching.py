@@ -98,7 +98,10 @@ def _unstack(model: Model, stored: Iterable[StoredTensor]) -> Iterator[StoredTen
                 place = {"expert": expert, "first": index * rows, "rows": rows}
                 read = partial(read_part, tensor.read, **place)
                 extras = {key: partial(read_part, of, **place) for key, of in tensor.extras.items()}
-                yield replace(tensor, name=name, shape=(rows, width), read=read, extras=extras)
+                shape = rows, width
+                yield replace(
+                    tensor, name=name, shape=shape, read=read, extras=extras, in_file=None
+                )
 
 
 def _is_harmless(tensor: StoredTensor) -> bool:

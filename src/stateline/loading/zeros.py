@@ -22,7 +22,16 @@ _DENSE = 0.99  # the share of rows with no zero among those values, in a dense m
 _MATRICES_IN_A_BLOCK = 5  # the most that a mixer or an MLP has: Qwen3.5's DeltaNet
 
 
-def check_rows(stored: StoredTensor, values: Tensor, held: Index) -> None:
+def check_matrix(stored: StoredTensor, values: Tensor, held: Sequence[Index]) -> None:
+    """Check the `held` pieces of a tensor, whose `values` have just been read and copied."""
+    if stored.in_file:  # reading it has reordered all of it
+        _check_rows(stored, stored.in_file(), ())
+        return
+    for index in held:  # an index counts columns, and a packed matrix has bytes
+        _check_rows(stored, values, index if values.shape == stored.shape else index[:1])
+
+
+def _check_rows(stored: StoredTensor, values: Tensor, held: Index) -> None:
     """Refuse a matrix in which a run of zero rows starts or ends in the middle of a row.
 
     Normally this reads one cache line of each row that is `held`, and has just been copied.
@@ -57,6 +66,7 @@ def check_ends_of_files(model: Model, stored: Sequence[StoredTensor]) -> None:
         return model.declared_name(tensor.name) in tables
 
     used = [tensor for tensor in stored if not model.ignores(tensor.name) and all(tensor.shape)]
+    used = [tensor for tensor in used if not tensor.name.endswith(("_zero_point", ".qzeros"))]
     for table in filter(is_table, used):
         if _is_zero(table):
             _refuse(table, f"{table.name} is all zeros")

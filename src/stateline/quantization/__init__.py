@@ -1,4 +1,4 @@
-"""Quantized weights, with one file for each format. fp8.py is the example.
+"""Quantized weights: a `QuantConfig` reads a family of checkpoints, and a `QuantMethod` runs them.
 
-A format is a `QuantConfig` and a `QuantMethod`, and is listed in `config.engine.QUANT_FORMATS`.
+The methods are in fp8.py and packed.py. `config.engine.QUANT_FORMATS` lists the readers.
 """

@@ -3,15 +3,18 @@
 import pkgutil
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar, Self
 
 from stateline.config.engine import QUANT_FORMATS
-from stateline.config.hf_config import Config, config_error
+from stateline.config.hf_config import Config, Key, config_error
 from stateline.errors import ModelLoadError
+from stateline.kernels.interface.packed import SMALLEST_GROUP
+from stateline.quantization.packed import PackedMethod
 from stateline.quantization.quant_method import QuantMethod
 from stateline.quantization.stored import StoredTensor
 
+HEAD_LAYER = "lm_head"
 _KEYS = ("quantization_config", "compression_config", "text_config.quantization_config")
 
 
@@ -25,7 +28,7 @@ class QuantConfig(ABC):
     description: ClassVar[str]  # the checkpoints that it reads, for the refusal of others
     online_method: ClassVar[QuantMethod | None] = None  # for quantizing a checkpoint as it loads
     # What `stateline verify` takes its rounding to be. None: that of the model's dtype.
-    precision: ClassVar[str | None] = None
+    precision: str | None = None
 
     @classmethod
     @abstractmethod
@@ -61,7 +64,7 @@ def read_quant_config(config: Config) -> QuantConfig | None:
     section = config.section(_KEYS)
     if not section.stored:
         return None
-    method, formats = section.get("quant_method"), list(map(format_named, QUANT_FORMATS))
+    method, formats = section.get("quant_method"), dict.fromkeys(map(format_named, QUANT_FORMATS))
     unsupported = f"the method {method}" if method else "no quant_method"
     for candidate in formats:
         try:
@@ -77,27 +80,61 @@ def read_quant_config(config: Config) -> QuantConfig | None:
     )
 
 
+def require(section: Config, key: Key, *supported: object) -> None:
+    if section.has(key) and section.get(key) not in supported:
+        name = key if isinstance(key, str) else key[0]
+        raise UnsupportedFormatError(f"{name} set to {str(section.get(key))[:60]}")
+
+
+def entries(section: Config, key: str) -> dict[str, Config]:
+    """Read an object of objects, whose keys may have dots."""
+    listed = section.section(key)
+    for name, entry in listed.stored.items():
+        if not isinstance(entry or {}, Mapping):
+            raise config_error(f"{listed.prefix}{name} must be an object")
+    return {name: Config(entry or {}, {}, f"{name}.") for name, entry in listed.stored.items()}
+
+
+def integer_method(
+    bits: int, group_size: int | None, symmetric: bool, is_ordered: bool = False
+) -> PackedMethod:
+    """The method of a config's integers. Only the tensors can say which activation order it is."""
+    if bits not in (4, 8):
+        raise UnsupportedFormatError(f"{bits}-bit integers")
+    if group_size and group_size % SMALLEST_GROUP:
+        raise UnsupportedFormatError(f"groups of {group_size}, no multiple of {SMALLEST_GROUP}")
+    order_hash = 0 if is_ordered and group_size else None
+    return PackedMethod("int4" if bits == 4 else "int8", group_size, not symmetric, order_hash)
+
+
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise config_error(
+            f"quantization_config lists {pattern!r}, which is no pattern ({error.msg})"
+        ) from error
+
+
 class LayerList:
     """A config's targets or exclusions: names, their ends, globs, `re:` patterns or classes."""
 
     def __init__(self, entries: Sequence[str]) -> None:
         self.entries = {entry.rstrip(".") for entry in entries}
         patterns = [entry.removeprefix("re:") for entry in entries if entry.startswith("re:")]
-        patterns += [
-            rf"(?:{entry.replace('*', '.*').replace('..*', '.*')})(?:\.|$)"
-            for entry in entries
-            if "*" in entry and not entry.startswith("re:")
-        ]
-        try:
-            self.patterns = [re.compile(pattern) for pattern in patterns]
-        except re.error as error:
-            raise config_error(
-                f"quantization_config lists {error.pattern!r}, which is no pattern ({error.msg})"
-            ) from error
+        globs = [entry for entry in entries if "*" in entry and not entry.startswith("re:")]
+        if globs:  # as one pattern, since a hundred of them may meet 40,000 experts' matrices
+            either = "|".join(globs).replace("*", ".*").replace("..*", ".*")
+            patterns.append(rf"(?:{either})(?:\.|$)")
+        self.patterns = [*map(compile_pattern, patterns)]
+        classes = {entry for entry in self.entries if entry.isidentifier() and entry[0].isupper()}
+        self.has_linear_class = bool(classes - {"Embedding"})
 
-    @property
-    def has_a_class(self) -> bool:
-        return any(entry.isidentifier() and entry[0].isupper() for entry in self.entries)
+    @classmethod
+    def anywhere(cls, entries: Sequence[str]) -> Self:
+        """A list whose entries may also be the middle of a name, such as `self_attn`."""
+        either = "|".join(re.escape(entry.strip(".")) for entry in entries)
+        return cls([*entries, rf"re:.*\.(?:{either})\."])
 
     def matches(self, layer_names: Collection[str]) -> bool:
         """Whether a layer is listed under any of its names."""

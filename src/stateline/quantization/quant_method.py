@@ -1,7 +1,7 @@
 """What a format implements for its matrices, and the method of those that aren't quantized."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stateline.distributed import Group
 from stateline.errors import InvalidArgumentError
-from stateline.kernels import Context
+from stateline.kernels import Context, Kernels
 from stateline.kernels.interface.experts import QuantizedExperts
 
 if TYPE_CHECKING:
@@ -32,6 +32,10 @@ class TensorSpec(NamedTuple):
         return prod(self.shape) * self.dtype.itemsize
 
 
+class CutGroupError(Exception):
+    """A shard would cut the columns that share a scale. The text says how."""
+
+
 class QuantMethod(ABC):
     """Declares, shards, loads and multiplies by a matrix in one format.
 
@@ -39,9 +43,12 @@ class QuantMethod(ABC):
     Fused projections share their tensors and their GEMM if their methods are equal.
     """
 
-    name: ClassVar[str]  # for the log
-    supports_head: ClassVar[bool] = True  # if not, the output head is dequantized as it loads
     input_scratch_bytes: ClassVar[int] = 0  # what `apply` allocates for each element of its input
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """What the log calls this format."""
 
     @abstractmethod
     def declare(self, shape: tuple[int, ...], dtype: torch.dtype) -> Mapping[str, TensorSpec]:
@@ -51,12 +58,20 @@ class QuantMethod(ABC):
         """
 
     def shard(self, columns: range, width: int) -> "QuantMethod":
-        """Return the method for only these of `width` columns, or refuse to cut a group."""
+        """Return the method for only these of `width` columns, or raise `CutGroupError`."""
         return self
 
     @abstractmethod
     def shard_tensors(self, stored: Tensors, columns: range) -> Tensors:
         """Cut some whole rows of a checkpoint down to `columns`, for the method from `shard`."""
+
+    def merged(self, methods: Sequence["QuantMethod"]) -> "QuantMethod | None":
+        """Return one method that holds exactly what each of a stack's does, if there is one."""
+        return self if all(method == self for method in methods) else None
+
+    def convert(self, stored: Tensors, method: "QuantMethod") -> Tensors:
+        """Restate a checkpoint's rows, which are in one of the methods that this one `merged`."""
+        raise NotImplementedError
 
     @abstractmethod
     def quantize(self, values: Tensor, group: Group) -> Tensors:
@@ -64,18 +79,21 @@ class QuantMethod(ABC):
 
     @abstractmethod
     def dequantize(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
-        """Return the plain matrix, for a layer that can't keep it in this format."""
+        """Return a checkpoint's matrix plain, for a layer that can't keep it in this format."""
 
     def load(self, tensors: Tensors, rows: Rows, loaded: Tensors) -> None:
         """Copy the result of `shard_tensors` or `quantize` into `rows` of `tensors`, in place.
 
-        A format overrides this if it repacks, or has a tensor that all rows share.
+        A format overrides this if it pads, or has a tensor that all rows share.
         """
         for name, target in tensors.items():
             source = loaded[name].to(target)
             if target.itemsize == 1:  # not every such dtype can be indexed
                 target, source = target.view(torch.uint8), source.view(torch.uint8)
             target[rows] = source
+
+    def repack(self, tensors: Tensors, kernels: Kernels) -> None:  # noqa: B027
+        """Reorder the loaded tensors, in place. Afterwards only these kernels can read them."""
 
     @abstractmethod
     def apply(self, tensors: Tensors, x: Tensor, bias: Tensor | None, context: Context) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stateline.quantization.quant_method import UNQUANTIZED, QuantMethod, Tensors
 
-_PLAIN_FLOATS = ("float16", "bfloat16", "float32", "float64")
+FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -28,11 +28,12 @@ class StoredTensor:
     path: Path
     method: QuantMethod = UNQUANTIZED
     extras: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)
+    in_file: Callable[[], Tensor] | None = None  # the file's own tensor, if `read` converts it
     in_index: bool = True  # False: a shard holds it, but the index leaves it out
 
     @property
     def is_plain_float(self) -> bool:
-        return self.dtype in _PLAIN_FLOATS
+        return self.dtype in FLOATS
 
     def read_all(self) -> Tensors:
         return {"weight": self.read(), **{name: read() for name, read in self.extras.items()}}

@@ -22,16 +22,16 @@ def run_experts(
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert, choices in zip(used, order.split(counts), strict=True):
         tokens = choices // routing.chosen
-        hidden = _multiply(x[tokens], weights.up, expert)
+        hidden = multiply_by_expert(x[tokens], weights.up, expert)
         hidden, factor = hidden.chunk(2, dim=1) if weights.gated else (hidden, None)
-        y = _multiply(activate(hidden, weights.activation, factor), weights.down, expert)
+        y = multiply_by_expert(activate(hidden, weights.activation, factor), weights.down, expert)
         total.index_add_(0, tokens, y * shares.view(-1, 1)[choices])
     if shared:
         total += shared.output * (1 if shared.gate is None else F.linear(x, shared.gate).sigmoid_())
     return total.to(x.dtype)
 
 
-def _multiply(x: Tensor, matrices: Tensor | QuantizedExperts, expert: int) -> Tensor:
+def multiply_by_expert(x: Tensor, matrices: Tensor | QuantizedExperts, expert: int) -> Tensor:
     if isinstance(matrices, QuantizedExperts):
         return matrices.linear(x, expert)
     return F.linear(x, matrices[expert])

@@ -10,12 +10,13 @@ from stateline.distributed import Ranks
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 from stateline.kernels import Kernels
 from stateline.layers.linear import Linear
-from stateline.layers.matrix import matrices_of
+from stateline.layers.matrix import ExpertMatrices, matrices_of
 from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
 from stateline.loading.loader import load_weights
 from stateline.models import Model
-from stateline.quantization.quant_config import format_named
+from stateline.quantization.quant_config import HEAD_LAYER, LayerList, format_named
+from stateline.quantization.quant_method import UNQUANTIZED
 from stateline.worker.offload import prefetch as offload
 from stateline.worker.offload.host_link import HostLink
 from stateline.worker.startup.device import free_bytes
@@ -34,7 +35,8 @@ def choose_format(model: Model, config: EngineConfig) -> None:
             f"quantization={config.quantization!r} needs a checkpoint that is stored in that "
             "format, and this one is not quantized. Use such a checkpoint, or leave it out."
         )
-    model.set_methods(lambda _: method)
+    head = LayerList([HEAD_LAYER])
+    model.set_methods(lambda names: UNQUANTIZED if head.matches(names) else method)
 
 
 def choose_homes(model: Model, config: EngineConfig, dtype: torch.dtype) -> None:
@@ -77,6 +79,8 @@ def place_weights(
     for layer in model.decoder.to(device).modules():
         if isinstance(layer, Linear):
             layer.weight.pack(kernels)
+    for matrix in matrices_of(model.decoder):
+        matrix.repack(kernels)
     _report_formats(model, kernels, device, dtype)
     if link and on_host:
         offload.start_fetching(model.decoder, dtype, link)
@@ -96,6 +100,14 @@ def _report_formats(
         sizes[matrix.method.name, gemm] += matrix.nbytes(dtype)
     for (name, gemm), size in sizes.items():
         logger.info(f"Matrices in {name}: {readable(size)}, {gemm}")
+    stacks = [each for each in matrices_of(model.decoder) if isinstance(each, ExpertMatrices)]
+    if mixed := [stack for stack in stacks if stack.dequantized]:
+        logger.warning(
+            f"{mixed[0].dequantized[0]} and others are dequantized, since their layers' experts "
+            "have formats that no one GEMM reads. Those layers take "
+            f"{readable(sum(stack.nbytes(dtype) for stack in mixed))}. To keep them small, "
+            "quantize all of a layer's experts alike."
+        )
 
 
 def _report_offload(model: Model, config: EngineConfig, dtype: torch.dtype) -> None:

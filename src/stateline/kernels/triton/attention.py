@@ -80,12 +80,9 @@ def _paged(
         # Two wide heads that share keys go together, as one alone would leave half the SM idle.
         wide = head_size > 192 and query.element_size() == 2
         pack = 2 if wide and heads // kv_heads % 2 == 0 and shared_memory() > 2**17 else 1
-        attend_multi_token[(heads // pack, step.scan_chunk_indices.shape[0])](
-            *arguments,
-            step.scan_chunk_indices,
-            PACK=pack,
-            **sizes,
-            **_multi_token_config(query, pack),
+        chunks = step.scan_chunk_indices
+        attend_multi_token[(heads // pack, chunks.shape[0])](
+            *arguments, chunks, PACK=pack, **sizes, **_multi_token_config(query, pack)
         )
     return out
 

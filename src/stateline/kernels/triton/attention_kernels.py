@@ -56,23 +56,23 @@ def _start_softmax(queries: tl.tuple) -> tl.tuple:
 @triton.jit
 def _attend(
     running: tl.tuple, queries: tl.tuple, visible: tl.tuple, source: tl.tuple,
-    first: tensor, end: tensor, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
-    TOKEN_STRIDE: constexpr, D: constexpr, KEYS: constexpr, MASKED: constexpr, PAGED: constexpr,
+    first: tensor, end: tensor, D: constexpr, KEYS: constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Take in keys `first` to `end`. If MASKED, each query sees only its `visible` range."""
+    """Take in keys `first` to `end`. Each query sees all, or only its `visible` range."""
     largest, mass, totals = running
-    keys, values, pages, scale = source
+    keys, values, paging, scale = source
+    pages, page_tokens, page_stride, token_stride = paging
     for block in range(first, end, KEYS):
         key = block + tl.arange(0, KEYS)
         real, page = key < end, key
-        if PAGED:
-            page = tl.load(pages + key // PAGE_TOKENS, real, 0)
-        at = page.to(tl.int64) * PAGE_STRIDE + key % PAGE_TOKENS * TOKEN_STRIDE
+        if pages is not None:
+            page = tl.load(pages + key // page_tokens, real, 0)
+        at = page.to(tl.int64) * page_stride + key % page_tokens * token_stride
         block_keys = _load_heads(keys + at, real, D)
         scores = dot(queries[0], tl.trans(block_keys[0]))
         for i in tl.static_range(1, len(queries)):
             scores = dot(queries[i], tl.trans(block_keys[i]), scores)
-        if MASKED:
+        if visible is not None:
             seen = (key[None, :] >= visible[0][:, None]) & (key[None, :] < visible[1][:, None])
             scores = tl.where(seen, scores, -float("inf"))
 
@@ -123,11 +123,10 @@ def attend_single_token(
             seen = tl.minimum(seen, start + offset + 1)
     queries = _load_heads(query + token * Q_STRIDE + head * D, real, D)
     visible = tl.zeros_like(member), seen
-    source = keys + kv_head * D, values + kv_head * D, table + row * table_width, scale
-    largest, mass, totals = _attend(
-        _start_softmax(queries), queries, visible, source, first, end,
-        PAGE_STRIDE, PAGE_TOKENS, KV_HEADS * D, D, KEYS, MASKED=True, PAGED=True,
-    )  # fmt: skip
+    paging = table + row * table_width, PAGE_TOKENS, PAGE_STRIDE, KV_HEADS * D
+    source = keys + kv_head * D, values + kv_head * D, paging, scale
+    running = _start_softmax(queries)
+    largest, mass, totals = _attend(running, queries, visible, source, first, end, D, KEYS)
     if parts is None:
         _store_heads(out + (token * HEADS + head) * D, real, totals, mass, D)
     else:
@@ -176,24 +175,19 @@ def attend_multi_token(
     token, real = first_token + position - start, (position >= start) & (position < start + size)
     queries = _load_heads(query + token * Q_STRIDE + head * D, real, D)
     kv_offset = first_head // (HEADS // KV_HEADS) * D
-    source = keys + kv_offset, values + kv_offset, table + row * table_width, scale
+    paging = table + row * table_width, PAGE_TOKENS, PAGE_STRIDE, KV_HEADS * D
+    source = keys + kv_offset, values + kv_offset, paging, scale
 
     running = _start_softmax(queries)
     if ranges is None:  # causal: only the chunk's own keys need a mask
         visible = tl.zeros_like(position), position + 1
         first, end = boundary, tl.minimum(boundary + SCAN_CHUNK, start + size)
-        running = _attend(
-            running, queries, visible, source, 0, first,
-            PAGE_STRIDE, PAGE_TOKENS, KV_HEADS * D, D, KEYS, MASKED=False, PAGED=True,
-        )  # fmt: skip
+        running = _attend(running, queries, None, source, 0, first, D, KEYS)
     else:
         visible = tl.load(ranges + 2 * token, real, 0), tl.load(ranges + 2 * token + 1, real, 0)
         end = tl.max(visible[1])
         first = tl.min(tl.where(visible[1] > visible[0], visible[0], end))
-    _, mass, totals = _attend(
-        running, queries, visible, source, first, end,
-        PAGE_STRIDE, PAGE_TOKENS, KV_HEADS * D, D, KEYS, MASKED=True, PAGED=True,
-    )  # fmt: skip
+    _, mass, totals = _attend(running, queries, visible, source, first, end, D, KEYS)
     _store_heads(out + (token * HEADS + head) * D, real, totals, mass, D)
 
 
@@ -209,13 +203,8 @@ def attend_dense(
     queries = _load_heads(query + token * Q_STRIDE + head * D, token < query_count, D)
     visible = tl.zeros((QUERIES,), tl.int32), tl.zeros((QUERIES,), tl.int32) + key_count
     kv_offset, whole = head // (HEADS // KV_HEADS) * D, key_count // KEYS * KEYS
-    source = keys + kv_offset, values + kv_offset, keys, scale
-    running = _attend(
-        _start_softmax(queries), queries, visible, source, 0, whole,
-        PAGE_STRIDE, PAGE_TOKENS, 0, D, KEYS, MASKED=False, PAGED=False,
-    )  # fmt: skip
-    _, mass, totals = _attend(
-        running, queries, visible, source, whole, key_count,
-        PAGE_STRIDE, PAGE_TOKENS, 0, D, KEYS, MASKED=True, PAGED=False,
-    )  # fmt: skip
+    paging = None, PAGE_TOKENS, PAGE_STRIDE, 0
+    source = keys + kv_offset, values + kv_offset, paging, scale
+    running = _attend(_start_softmax(queries), queries, None, source, 0, whole, D, KEYS)
+    _, mass, totals = _attend(running, queries, visible, source, whole, key_count, D, KEYS)
     _store_heads(out + (token * HEADS + head) * D, token < query_count, totals, mass, D)

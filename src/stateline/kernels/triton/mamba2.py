@@ -41,8 +41,8 @@ def mamba2_scan(
     y = x.new_empty(x.shape)
     (_, heads, head_size), (_, groups, state_size) = x.shape, b.shape
     layout = step.arena.layout
-    tables = step.spans, step.arena.state_table
-    arguments = (x, b, c, y, weights.a_log, weights.skip, *tables, *tile_arguments(memory))
+    tables, tiles = (step.spans, step.arena.state_table), tile_arguments(memory)
+    arguments = (x, b, c, y, weights.a_log, weights.skip, *tables, *tiles)
     sizes: dict[str, Any] = {
         "STATE_PAGES": layout.state_pages,
         "PAGE_BYTES": layout.page_bytes,
@@ -68,16 +68,10 @@ def mamba2_scan(
             *arguments, *raw_dt, HEADS=block, **sizes, **config, **with_pdl()
         )
     if step.multi_token_spans:
-        chunks = step.scan_chunk_indices.shape[0]
+        work, chunks = step.scan_chunk_indices, step.scan_chunk_indices.shape[0]
         decays = x.new_empty(chunks, heads, DECAY_ROWS.value, SCAN_CHUNK, dtype=torch.float32)
         prepare_decays[(chunks, ceil_div(heads, _HEADS_TO_PREPARE))](
-            decays,
-            weights.a_log,
-            step.spans,
-            step.scan_chunk_indices,
-            *raw_dt,
-            heads,
-            _HEADS_TO_PREPARE,
+            decays, weights.a_log, step.spans, work, *raw_dt, heads, _HEADS_TO_PREPARE
         )
         config = _scan_config(x, b)
         grid = (heads, step.multi_token_spans, ceil_div(head_size, config["ROWS"]))
@@ -85,7 +79,7 @@ def mamba2_scan(
         # A launch of its own, since all of a group's heads must first have read its old entries.
         block = _heads_to_a_program(_PROGRAMS_TO_FILL_A_GPU, heads // groups, memory)
         fill_ring[(heads // block, step.multi_token_spans)](
-            *arguments, singles, *raw_dt, HEADS=block, **sizes
+            x, b, *tables, singles, *tiles[-6:], *raw_dt, HEADS=block, **sizes
         )
     return y
 

@@ -110,12 +110,9 @@ def scan(
 
 @triton.jit(do_not_specialize=_SLOTS)
 def fill_ring(
-    x: tensor, b: tensor, c: tensor, y: tensor, a_log: tensor, skip: tensor,
-    spans: tensor, table: tensor, states: tensor, state_slot: tensor,
-    scales: tensor, scale_slot: tensor,
+    x: tensor, b: tensor, spans: tensor, table: tensor, first_span: tensor,
     ring_x: tensor, x_slot: tensor, ring_b: tensor, b_slot: tensor,
     ring_dt: tensor, dt_slot: tensor,
-    first_span: tensor,
     dt: tensor, dt_bias: tensor, dt_low: tensor, dt_high: tensor, DT_STRIDE: constexpr,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr, X_STRIDE: constexpr, B_STRIDE: constexpr,
     H: constexpr, G: constexpr, P: constexpr, N: constexpr, BLOCK_P: constexpr, BLOCK_N: constexpr,

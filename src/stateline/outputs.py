@@ -71,5 +71,12 @@ class Counter(Metric):
     """A total since the `LLM` was made."""
 
 
+@dataclass(frozen=True)
+class Vector(Metric):
+    """A total for each position, in `values`. Its `value` is their sum."""
+
+    values: list[int]
+
+
 class Gauge(Metric):
     """A reading taken now."""

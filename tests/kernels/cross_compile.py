@@ -17,12 +17,13 @@ from triton.backends.compiler import GPUTarget
 from stateline.cache.layout import lay_out
 from stateline.config.engine import SpeculativeConfig
 from stateline.kernels import Arena
+from stateline.kernels.interface.drafts import DraftTokens
 from stateline.kernels.state_format import arena_dtypes
 from stateline.kernels.triton import TritonKernels
 from stateline.loading.loader import load_weights
 from stateline.models import build_model
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
-from stateline.worker.input_batch import DraftTokens, InputBatch
+from stateline.worker.input_batch import InputBatch
 from stateline.worker.model_runner import ModelRunner
 from stateline.worker.startup.sizing import Limits
 from stateline.worker.startup.warm_up import warm_up

@@ -17,6 +17,9 @@ from stateline.config.engine import (
 )
 from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
 
+# As in vLLM, a family's name means the same as "mtp".
+_DRAFT_HEAD_METHODS = ("mtp", "qwen3_next_mtp", "qwen3_5_mtp", "nemotron_h_mtp")
+
 
 class Argument(NamedTuple):
     """One of `LLM`'s arguments: its validator, and its type and help as a command-line flag."""
@@ -83,9 +86,11 @@ def _speculation(name: str, value: object) -> SpeculativeConfig:
         given["method"] = "ngram"
         del given["model"]
     method = given.pop("method", "draft_model" if "model" in given else None)
-    if method not in ("ngram", "draft_model"):
+    if method in _DRAFT_HEAD_METHODS:
+        given.setdefault("num_speculative_tokens", 1)
+    elif method not in ("ngram", "draft_model"):
         raise UnsupportedArgumentError(
-            f"{name}'s method {method!r} isn't supported. Use 'ngram' or 'draft_model'."
+            f"{name}'s method {method!r} isn't supported. Use 'mtp', 'ngram' or 'draft_model'."
         )
     drafts = _count("num_speculative_tokens", given.pop("num_speculative_tokens", None))
     if drafts > MOST_DRAFTS:
@@ -98,6 +103,8 @@ def _speculation(name: str, value: object) -> SpeculativeConfig:
         longest = checks.integer("prompt_lookup_max", given.pop("prompt_lookup_max", low), 1, 32)
         shortest = checks.integer("prompt_lookup_min", low, 1, longest)
         config = SpeculativeConfig(drafts, shortest_ngram=shortest, longest_ngram=longest)
+    elif method in _DRAFT_HEAD_METHODS:
+        config = SpeculativeConfig(drafts, draft_head=True)
     else:
         model = _name_or_path("The draft's model", given.pop("model", None))
         revision = checks.text("revision", given.pop("revision")) if "revision" in given else None

@@ -26,7 +26,7 @@ QUANT_FORMATS = {
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    """Speculative decoding's settings. Drafts come from `model`, or without one from n-grams."""
+    """Speculative decoding's settings. Drafts come from `model`, the target's head or n-grams."""
 
     drafts: int  # tokens proposed in a step
     model: str | None = None
@@ -34,6 +34,7 @@ class SpeculativeConfig:
     shortest_ngram: int = 0
     longest_ngram: int = 0
     adaptive: bool = True
+    draft_head: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,3 +73,7 @@ class EngineConfig:
     @property
     def drafts(self) -> int:
         return self.speculative_config.drafts if self.speculative_config else 0
+
+    @property
+    def uses_draft_head(self) -> bool:
+        return bool(self.speculative_config and self.speculative_config.draft_head)

@@ -3,6 +3,7 @@
 import random
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import asdict
 
 from stateline.cache.page_pool import PagePool
 from stateline.config.engine import CACHE_BYTES, EngineConfig
@@ -105,7 +106,7 @@ class EngineCore:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + self.grammars.num_waiting,
             arena_usage=scheduler.pool.usage,
-            **vars(scheduler.counters),
+            **asdict(scheduler.counters),
         )
 
     def _sample(self, batch: list[Sequence], query_len: int) -> None:
@@ -128,4 +129,5 @@ class EngineCore:
             enable_prefix_caching=config.enable_prefix_caching,
             speculation=AdaptiveSpeculation(config.drafts + 1) if adaptive else None,
             stages=config.pipeline_parallel_size,
+            drafts_ahead=config.uses_draft_head and config.pipeline_parallel_size > 1,
         )

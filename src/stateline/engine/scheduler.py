@@ -40,6 +40,7 @@ class Scheduler:
         enable_prefix_caching: bool = False,
         speculation: AdaptiveSpeculation | None = None,
         stages: int = 1,
+        drafts_ahead: bool = False,
     ) -> None:
         self.pool = pool
         self.cache = CacheManager(pool)
@@ -47,12 +48,15 @@ class Scheduler:
         self.token_budget = token_budget
         self.speculation = speculation
         self.stages = stages  # of the pipeline
+        self.drafts_ahead = drafts_ahead  # whether a step's drafts are made by the step before it
         self.max_query_len = pool.layout.drafts + 1
         self.free_rows = list(reversed(range(max_num_seqs)))
         self.queue = FairQueue()
         self.running, self.waiting = self.queue.running, self.queue.waiting
         self.in_flight: deque[list[Sequence]] = deque()  # each scheduled step's batch
-        self.counters = EngineCounters()
+        self.counters = EngineCounters(
+            spec_decode_num_accepted_tokens_per_pos=[0] * pool.layout.drafts
+        )
 
     @property
     def has_work(self) -> bool:
@@ -112,9 +116,9 @@ class Scheduler:
             if token_ids and sequence.retrying:
                 self.prefix_caching.invalidate_read(sequence)
             if drafts := result.num_drafts.get(sequence.row):
-                self.counters.spec_decode_num_drafts += 1
-                self.counters.spec_decode_num_draft_tokens += drafts
-                self.counters.spec_decode_num_accepted_tokens += len(token_ids) - 1
+                self.counters.count_drafts(drafts, accepted=len(token_ids) - 1)
+            if result.next_drafts:
+                sequence.draft_token_ids = result.next_drafts.get(sequence.row, [])
             stops = not sequence.stop_token_ids.isdisjoint(token_ids)
             due = len(sequence.token_ids) >= sequence.next_output_length
             if stops or due or result.prompt_logprobs.get(sequence.row):
@@ -134,8 +138,9 @@ class Scheduler:
     def _extend_kv(self, decoding: list[Sequence]) -> bool:
         """Allocate KV for one more step, as if every draft were accepted. False if it runs out."""
         page_tokens, query_len = self.pool.layout.page_tokens, self.max_query_len
+        steps = 1 + self.drafts_ahead  # drafting writes KV in the next step's slots
         for seq in decoding if page_tokens else ():
-            reach = len(seq.token_ids) + (seq.pending_samples + 1) * query_len - 1
+            reach = len(seq.token_ids) + (seq.pending_samples + steps) * query_len - 1
             full = reach > len(seq.pages.kv) * page_tokens
             if full and not self.cache.extend(seq.pages, min(reach, seq.max_length)):
                 return False
@@ -153,22 +158,34 @@ class Scheduler:
         step.decode_rows = [seq.row for seq in decoding]
         if self.stages > 1:
             step.last_tokens = [(len(seq.token_ids) - 1, seq.token_ids[-1]) for seq in decoding]
+        if self.drafts_ahead:
+            self._hand_on_drafts(decoding, step)
         for seq in decoding:
             seq.pending_samples += 1
         return step
 
-    def _query_len(self, rows: int) -> int:
-        """Return 1, or the query length with drafts if they fit the budget and pay off.
+    def _hand_on_drafts(self, decoding: list[Sequence], step: SchedulerOutput) -> None:
+        """Let a step verify the drafts that its sequences have, and make more if they pay off."""
+        step.drafts_next = step.query_len > 1
+        verifies = any(seq.draft_token_ids for seq in decoding) and self._drafts_fit(len(decoding))
+        step.query_len = self.max_query_len if verifies else 1
+        for seq in decoding:
+            step.draft_token_ids.append(seq.draft_token_ids if verifies else [])
+            seq.draft_token_ids = []
 
-        Drafts leave a token to a waiting prompt, and half of the budget to one that is under way.
-        """
-        tokens, budget = rows * self.max_query_len, self.token_budget
-        if not rows < tokens <= budget - bool(self.waiting and self.free_rows):
-            return 1
-        if 2 * tokens > budget and not all(seq.decoding for seq in self.running.values()):
+    def _query_len(self, rows: int) -> int:
+        """Return 1, or the query length with drafts if they fit the budget and pay off."""
+        if not self._drafts_fit(rows):
             return 1
         pays = not self.speculation or self.speculation.should_speculate(rows)
         return self.max_query_len if pays else 1
+
+    def _drafts_fit(self, rows: int) -> bool:
+        """Drafts leave a token to a waiting prompt, and half of the budget to one under way."""
+        tokens, budget = rows * self.max_query_len, self.token_budget
+        if not rows < tokens <= budget - bool(self.waiting and self.free_rows):
+            return False
+        return 2 * tokens <= budget or all(seq.decoding for seq in self.running.values())
 
     # Prefill and admission
 

@@ -65,6 +65,7 @@ class Sequence:
         self.kv_pages_sent = 0  # to the worker's page table
         self.started = False
         self.decoding = False  # whether the worker's row holds the next token to compute
+        self.draft_token_ids: list[int] = []  # from a pipeline's last stage, for its next step
         self.awaited_snapshot: SnapshotPoint | None = None  # another sequence's, to start from
         self.snapshot_points: list[SnapshotPoint] = []  # those that it has yet to reach
         self.last_snapshot = 0

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from stateline.console import logger
 from stateline.errors import GenerationError, InvalidArgumentError, StatelineError
 from stateline.frontend.request_state import RequestState
-from stateline.outputs import Counter, Gauge, Metric, RequestOutput
+from stateline.outputs import Counter, Gauge, Metric, RequestOutput, Vector
 from stateline.protocol.engine_messages import EngineOutput, EngineStats
 
 
@@ -93,7 +93,11 @@ class OutputProcessor:
             (Counter, "spec_decode_num_accepted_tokens", stats.spec_decode_num_accepted_tokens),
         ]
         labels = {"model_name": model_name}
-        return [kind(f"vllm:{name}", value, dict(labels)) for kind, name, value in readings]
+        metrics = [kind(f"vllm:{name}", value, dict(labels)) for kind, name, value in readings]
+        if accepted := stats.spec_decode_num_accepted_tokens_per_pos:
+            name = "vllm:spec_decode_num_accepted_tokens_per_pos"
+            metrics.append(Vector(name, sum(accepted), labels, accepted))
+        return metrics
 
     def _close(self, sequence_id: int) -> None:
         del self.open[sequence_id]

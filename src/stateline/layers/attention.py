@@ -55,9 +55,13 @@ class PagedAttention(nn.Module):
         self.kv = KVSpec(config.kv_heads, config.head_size)
         self.memory = (self.kv,)
 
-    def forward(self, qkv: Tensor, step: Step, norms: HeadNorms | None = None) -> Tensor:
+    def store(self, qkv: Tensor, step: Step, norms: HeadNorms | None) -> Tensor:
+        """Write the keys and values into their pages, and return the queries."""
         qkv, kv = qkv.unflatten(1, (-1, self.config.head_size)), step.arena.kv[self.kv]
-        query = step.kernels.rope_and_store(qkv, norms, step.rope_angles, kv, step)
+        return step.kernels.rope_and_store(qkv, norms, step.rope_angles, kv, step)
+
+    def forward(self, qkv: Tensor, step: Step, norms: HeadNorms | None = None) -> Tensor:
+        query, kv = self.store(qkv, step, norms), step.arena.kv[self.kv]
         return step.kernels.attention.causal(query, kv, self.scale, step).flatten(1)
 
 
@@ -97,13 +101,20 @@ class Attention(ProjectedLayer):
         return self.out
 
     def before_projection(self, x: Tensor, step: Step) -> Tensor:
-        config, qkv, norms = self.config, self.qkv(x, step), None
-        if eps := config.qk_norm_eps:
-            norms = HeadNorms(self.q_norm.data, self.k_norm.data, eps, config.qk_norm_offset)
-        if not config.gated:
+        qkv, norms = self.qkv(x, step), self._head_norms()
+        if not self.config.gated:
             return self.attend(qkv, step, norms)
         gate, qkv = qkv.tensor_split([self.gate_width], dim=1)
         return step.kernels.activate(gate, "sigmoid", self.attend(qkv, step, norms))
+
+    def store_kv(self, x: Tensor, step: Step) -> None:
+        """Keep the keys and values of tokens whose outputs nobody needs."""
+        self.attend.store(self.qkv(x, step)[:, self.gate_width :], step, self._head_norms())
+
+    def _head_norms(self) -> HeadNorms | None:
+        if not (eps := self.config.qk_norm_eps):
+            return None
+        return HeadNorms(self.q_norm.data, self.k_norm.data, eps, self.config.qk_norm_offset)
 
 
 class BidirectionalAttention(Shardable):

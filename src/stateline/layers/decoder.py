@@ -10,6 +10,7 @@ from stateline.cache.specs import MemorySpec
 from stateline.distributed import Group
 from stateline.errors import ModelLoadError
 from stateline.kernels import Context, Step
+from stateline.layers.draft_head import DraftHead
 from stateline.layers.encoder import Encoder, EncoderRelay
 from stateline.layers.matrix import HeadMatrix
 from stateline.layers.norm import RMSNorm
@@ -76,6 +77,7 @@ class Decoder(nn.Module):
             VocabParallelEmbedding(embedding),
             VocabParallelEmbedding(head),
         )
+        self.draft_head: DraftHead | None = None  # only if speculation uses it
         self.pp_group = Group()
         self.passes_embedded = True
 
@@ -86,6 +88,8 @@ class Decoder(nn.Module):
         """Keep only the `blocks` of one pipeline stage."""
         self.pp_group, self.passes_embedded = pp_group, passes_embedded
         self.blocks = self.blocks[blocks]
+        if not pp_group.is_last:
+            self.draft_head = None
         if self.encoder:
             self.encoder = EncoderRelay(self.encoder, pp_group, like=self.embedding)
 
@@ -97,7 +101,7 @@ class Decoder(nn.Module):
         self.head.keep(embedding.shard)
         if not self.pp_group.is_last:
             self.head.drop()
-        if not self.pp_group.is_first and embedding not in weights_of(self.blocks):
+        if not (self.pp_group.is_first or self.draft_head or embedding in weights_of(self.blocks)):
             embedding.drop()
 
     def forward(self, step: Step) -> Tensor:
@@ -145,7 +149,18 @@ class Decoder(nn.Module):
             x, residual = x[step.logits_indices], residual[step.logits_indices]
         if self._prunes_last_block():
             x = self.blocks[-1](x, residual, step)
-        return self.final_norm(x, residual, step)
+        hidden = self.final_norm(x, residual, step)
+        if self.draft_head:
+            assert step.logits_indices is None
+            self.draft_head.store_kv(self.embed_tokens.embed(step.token_ids), hidden, step)
+        return hidden
+
+    def draft(self, previous: Tensor | None, step: Step) -> Tensor:
+        """The draft head's guess at the final hidden states of single-token spans."""
+        assert self.draft_head
+        if self.rope_angles:
+            step.rope_angles = self.rope_angles(step.positions)
+        return self.draft_head(self.embed_tokens.embed(step.token_ids), previous, step)
 
     def logits(self, hidden: Tensor, context: Context) -> Tensor:
         """Apply the LM head to final hidden states. The result is float32."""

@@ -7,6 +7,7 @@ from zlib import crc32
 import torch
 
 from stateline.console import logger, progress
+from stateline.errors import ModelLoadError
 from stateline.layers.decoder import Decoder
 from stateline.layers.matrix import matrices_of
 from stateline.layers.weight import Weight, weights_of
@@ -14,7 +15,7 @@ from stateline.loading import zeros
 from stateline.loading.checkpoint import read_checkpoint
 from stateline.loading.files import ModelFiles
 from stateline.loading.matching import match_tensors
-from stateline.models.base.model import HEAD, Model
+from stateline.models.base.model import DRAFT_HEAD, HEAD, Model
 from stateline.quantization.quant_method import UNQUANTIZED
 from stateline.quantization.stored import StoredTensor
 
@@ -41,6 +42,7 @@ def load_weights(
 def _find_sources(model: Model, files: ModelFiles, load_format: str) -> dict[str, StoredTensor]:
     """Find each declared name's stored tensor, and make the model agree with them."""
     stored = read_checkpoint(model, files, load_format)
+    _check_draft_head(model, stored, files.name)
     zeros.check_ends_of_files(model, stored)
     if model.quant_config:
         used = [tensor for tensor in stored if not model.ignores(tensor.name)]
@@ -51,6 +53,22 @@ def _find_sources(model: Model, files: ModelFiles, load_format: str) -> dict[str
         for matrix in matrices_of(model.decoder):
             matrix.set_methods({name: sources[name].method for name in matrix.segments})
     return sources
+
+
+def _check_draft_head(model: Model, stored: list[StoredTensor], source: str) -> None:
+    """Refuse a draft head that isn't stored, and point out a stored one that isn't used."""
+    is_stored = any(model.is_of_draft_head(tensor.name) for tensor in stored)
+    if model.uses_draft_head and not is_stored:
+        raise ModelLoadError(
+            f"speculative_config's method is 'mtp', but {source} has no draft head: no tensor is "
+            f"named {DRAFT_HEAD}*. Fine-tuning and quantizing often drop it. Use a checkpoint "
+            "that has it, or the method 'ngram' or 'draft_model'."
+        )
+    if is_stored and model.build_draft_head and not model.uses_draft_head:
+        logger.info(
+            "The checkpoint's draft head isn't loaded. To speculate with it, pass "
+            'speculative_config={"method": "mtp", "num_speculative_tokens": 3}'
+        )
 
 
 def _untie_if_stored_apart(model: Model, stored: list[StoredTensor]) -> None:

@@ -10,12 +10,15 @@ from stateline.config.hf_config import Config, config_error, divide
 from stateline.layers.attention import Attention
 from stateline.layers.block import Block
 from stateline.layers.decoder import Decoder
+from stateline.layers.draft_head import DraftHead
 from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, LatentExperts, Routing
+from stateline.layers.linear import Linear
 from stateline.layers.mamba2 import Mamba2Config, Mamba2Mixer
 from stateline.layers.mlp import MLP
 from stateline.layers.norm import RMSNorm
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import (
+    SAVED_KINDS,
     embedding_and_head,
     first_layers,
     read_attention,
@@ -28,7 +31,7 @@ EXPERT_NAMES = ExpertNames(
 )
 # The first is a state_dict's prefix, and the second what some releases of transformers save.
 RENAMED = {"model.": "backbone.", "backbone.embedding.": "backbone.embeddings."}
-IGNORED = ("mtp.*",)  # the multi-token prediction (MTP) head
+IGNORED = ("mtp.*",)  # the draft head, unless speculation uses it
 
 
 def build(config: Config) -> Blueprint:
@@ -49,22 +52,40 @@ def build(config: Config) -> Blueprint:
         "mlp": lambda name: _mlp(config, name, width, config.size("intermediate_size", 21504)),
         "moe": lambda name: _experts(config, name, width),
     }
-    blocks = [
-        Block(
-            RMSNorm(f"backbone.layers.{index}.norm", width, eps),
-            mixers[kind](f"backbone.layers.{index}.mixer"),
-        )
-        for index, kind in enumerate(_read_kinds(config))
-    ]
 
+    def norm(name: str) -> RMSNorm:
+        return RMSNorm(name, width, eps)
+
+    def layers(prefix: str, kinds: list[str]) -> list[Block]:
+        return [
+            Block(norm(f"{prefix}.{index}.norm"), mixers[kind](f"{prefix}.{index}.mixer"))
+            for index, kind in enumerate(kinds)
+        ]
+
+    def draft_head() -> DraftHead:
+        blocks = layers("mtp.layers", _read_draft_kinds(config))
+        norms = norm("mtp.layers.0.enorm"), norm("mtp.layers.0.hnorm")
+        project = Linear(2 * width, {"mtp.layers.0.eh_proj": width})
+        final_norm = norm(f"mtp.layers.{len(blocks) - 1}.final_layernorm")
+        return DraftHead(*norms, project, blocks, final_norm)
+
+    blocks = layers("backbone.layers", _read_kinds(config))
     vocab_size, tied = config.size("vocab_size", 131072), config.flag("tie_word_embeddings", False)
     embedding, head = embedding_and_head("backbone.embeddings", vocab_size, width, tied)
-    final_norm = RMSNorm("backbone.norm_f", width, eps)
+    final_norm = norm("backbone.norm_f")
     float32_residual = config.flag("residual_in_fp32", False)
     decoder = Decoder(embedding, blocks, final_norm, head, float32_residual=float32_residual)
     max_length = config.size("max_position_embeddings", 4096)
+    build_head = draft_head if config.count("num_nextn_predict_layers", 0) else None
     # NVIDIA asks for a float32 state, and transformers and vLLM default to it.
-    return Blueprint(decoder, max_length, RENAMED, IGNORED, state_dtype=torch.float32)
+    return Blueprint(
+        decoder,
+        max_length,
+        RENAMED,
+        IGNORED,
+        state_dtype=torch.float32,
+        build_draft_head=build_head,
+    )
 
 
 def _read_kinds(config: Config) -> list[str]:
@@ -77,6 +98,16 @@ def _read_kinds(config: Config) -> list[str]:
             f'hybrid_override_pattern is "{pattern}", but must consist of {", ".join(KINDS)}'
         )
     return first_layers(config, [KINDS[letter] for letter in pattern], "hybrid_override_pattern")
+
+
+def _read_draft_kinds(config: Config) -> list[str]:
+    config.refuse_unless("num_nextn_predict_layers", 1, feature="several draft heads")
+    key = ("mtp_layers_block_type", "mtp_hybrid_override_pattern")
+    given = pattern if isinstance(pattern := config.get(key), str) else config.names(key) or "*E"
+    kinds = [(KINDS | SAVED_KINDS).get(kind, kind) for kind in given]
+    if kinds[:1] != ["attention"] or set(kinds[1:]) - {"mlp", "moe"}:
+        config.refuse_unless(key, feature="a draft head other than attention, then MLPs or experts")
+    return kinds
 
 
 def _read_mamba(config: Config, width: int, eps: float) -> Mamba2Config:

@@ -15,10 +15,14 @@ from stateline.models.base.model import Blueprint
 from stateline.models.qwen3_next import IGNORED, Defaults, build_hybrid, read_experts
 
 STACKED = {"experts.gate_up_proj": ExpertNames().up, "experts.down_proj": [ExpertNames().down]}
-# The vision tower and the MTP head, under whichever prefix a trainer has saved them.
+# The vision tower and the draft head, under whichever prefix a trainer has saved them.
 SKIPPED = (*IGNORED, "visual.*", "*.visual.*", "*.mtp.*")
 # Some releases of transformers save the language model's prefix three times.
-RENAMED = {"model." + "language_model." * 3: "model.", "model.language_model.": "model."}
+RENAMED = {
+    "model." + "language_model." * 3: "model.",
+    "model.language_model.": "model.",
+    "model.mtp.": "mtp.",
+}
 
 
 def build(config: Config) -> Blueprint:

@@ -11,7 +11,9 @@ from stateline.layers.attention import Attention
 from stateline.layers.block import Block
 from stateline.layers.decoder import Decoder
 from stateline.layers.delta_net import DeltaNetConfig, GatedDeltaNet
+from stateline.layers.draft_head import DraftHead
 from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, Routing
+from stateline.layers.linear import Linear
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.models.base.model import Blueprint
@@ -26,7 +28,8 @@ from stateline.models.base.rope_config import PARTIAL_ROTARY_FACTOR, read_rope
 
 LINEAR, FULL = "linear_attention", "full_attention"
 NORM_OFFSET = 1.0  # every norm but the DeltaNet's scales by one plus its weight
-IGNORED = (*Blueprint.ignored, "mtp.*")  # the multi-token prediction (MTP) head
+IGNORED = (*Blueprint.ignored, "mtp.*")  # the draft head, unless speculation uses it
+DRAFT_LAYERS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
 
 
 class Defaults(NamedTuple):
@@ -36,6 +39,7 @@ class Defaults(NamedTuple):
     width: int
     layers: int
     kv_heads: int
+    draft_layers: int = 0
 
 
 def build(config: Config) -> Blueprint:
@@ -48,7 +52,8 @@ def build(config: Config) -> Blueprint:
             return read_experts(config, name, width, default_count=512, default_chosen=10)
         return GatedMLP(name, width, mlp_width)
 
-    return build_hybrid(config, Defaults(151936, 2048, 48, 2), feed_forward, interleaved=True)
+    defaults = Defaults(151936, 2048, 48, 2, draft_layers=1)  # published configs omit their head
+    return build_hybrid(config, defaults, feed_forward, interleaved=True)
 
 
 def build_hybrid(
@@ -77,25 +82,36 @@ def build_hybrid(
     def norm(name: str) -> RMSNorm:
         return RMSNorm(name, width, eps, offset=NORM_OFFSET)
 
-    blocks = []
-    for index, kind in enumerate(_read_layer_kinds(config, defaults.layers)):
-        name = f"model.layers.{index}"
+    def layer(prefix: str, index: int, kind: str) -> list[Block]:
+        name = f"{prefix}.layers.{index}"
         mixer = (
             GatedDeltaNet(f"{name}.linear_attn", delta_net, conv_size, interleaved)
             if kind == LINEAR
             else Attention(f"{name}.self_attn", attention)
         )
         mlp = feed_forward(index, f"{name}.mlp", width)
-        blocks += [
+        return [
             Block(norm(f"{name}.input_layernorm"), mixer),
             Block(norm(f"{name}.post_attention_layernorm"), mlp),
         ]
 
+    def draft_head() -> DraftHead:
+        config.refuse_unless(DRAFT_LAYERS, 1, feature="a draft head of several layers")
+        config.refuse_unless(
+            "mtp_use_dedicated_embeddings", False, feature="a head's own embedding"
+        )
+        norms = norm("mtp.pre_fc_norm_embedding"), norm("mtp.pre_fc_norm_hidden")
+        project = Linear(2 * width, {"mtp.fc": width})
+        return DraftHead(*norms, project, layer("mtp", 0, FULL), norm("mtp.norm"))
+
+    kinds = enumerate(_read_layer_kinds(config, defaults.layers))
+    blocks = [block for index, kind in kinds for block in layer("model", index, kind)]
     vocab_size = config.size("vocab_size", defaults.vocab_size)
     tied = config.flag("tie_word_embeddings", False)
     embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
     decoder = Decoder(embedding, blocks, norm("model.norm"), head, rope)
-    return Blueprint(decoder, max_length, ignored=IGNORED)
+    build_head = draft_head if config.count(DRAFT_LAYERS, defaults.draft_layers) else None
+    return Blueprint(decoder, max_length, ignored=IGNORED, build_draft_head=build_head)
 
 
 def read_experts(

@@ -1,6 +1,6 @@
 """What goes into the engine, and what comes out of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from stateline.protocol.worker_messages import EncoderInput, TokenLogprobs
@@ -60,6 +60,15 @@ class EngineCounters:
     spec_decode_num_drafts: int = 0
     spec_decode_num_draft_tokens: int = 0
     spec_decode_num_accepted_tokens: int = 0
+    spec_decode_num_accepted_tokens_per_pos: list[int] = field(default_factory=list)
+
+    def count_drafts(self, drafted: int, accepted: int) -> None:
+        """Count one sequence's drafts in one step."""
+        self.spec_decode_num_drafts += 1
+        self.spec_decode_num_draft_tokens += drafted
+        self.spec_decode_num_accepted_tokens += accepted
+        for position in range(accepted):
+            self.spec_decode_num_accepted_tokens_per_pos[position] += 1
 
 
 @dataclass

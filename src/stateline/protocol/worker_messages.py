@@ -96,6 +96,9 @@ class SchedulerOutput:
     # Each one's position and token. Only a pipeline needs them: its last stage alone samples.
     last_tokens: list[tuple[int, int]] = field(default_factory=list)
     query_len: int = 1  # the most tokens of each of those rows: its last one, and then drafts
+    # A draft head is on a pipeline's last stage too, so its drafts travel as those tokens do.
+    draft_token_ids: list[list[int]] = field(default_factory=list)  # that each row verifies
+    drafts_next: bool = False  # whether to make each row's next drafts, after sampling
     chunks: list[PrefillChunk] = field(default_factory=list)
     restores: PageCopies = field(default_factory=list)  # of snapshots, before the forward pass
     saves: PageCopies = field(default_factory=list)  # of snapshots, after it
@@ -116,6 +119,7 @@ class ModelRunnerOutput:
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     num_drafts: dict[int, int] = field(default_factory=dict)  # proposed, even if that is 0
+    next_drafts: dict[int, list[int]] = field(default_factory=dict)  # if `drafts_next` asked
     failed: set[int] = field(default_factory=set)  # their logits had a NaN or an infinity
     seconds: float | None = None  # the step's time, if adaptive speculation needs it
 

@@ -26,9 +26,8 @@ class ForwardPass:
         self.encoder_runner = EncoderRunner(decoder, kernels, arena) if decoder.encoder else None
         self.progress = Progress.of(arena, is_draft)
         self.graphs: dict[int, CudaGraphs] = {}  # by query_len
-        self.prunes = (
-            self.pp_group.is_last
-        )  # whether an eager step ends with `logits_indices` alone
+        # Whether an eager step ends with `logits_indices` alone. A draft head needs every token.
+        self.prunes = self.pp_group.is_last and not decoder.draft_head
 
     def capture_graphs(self, shapes: list[BatchShape], query_len: int = 1) -> None:
         intermediates = self._empty_intermediates(max(shapes).tokens)

@@ -6,22 +6,17 @@ from math import prod
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from stateline.kernels import Arena, Kernels, Step
+from stateline.kernels.interface.drafts import DraftTokens
 from stateline.kernels.step import SCAN_CHUNK, SPAN_OFFSET, Span
 from stateline.kernels.transfer import upload
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.worker.encoder_runner import EncoderRunner
 
 Array = TypeVar("Array", np.ndarray, Tensor)
-
-
-class DraftTokens(NamedTuple):
-    """The drafts that the decoding rows verify. They are made on the device, and stay there."""
-
-    token_ids: Tensor  # [row, query_len]: the last sampled token, and then the drafts
-    counts: Tensor  # [row]: how many of the drafts are real
 
 
 class BatchShape(NamedTuple):
@@ -63,6 +58,7 @@ class InputBatch:
         self.encoder_runner = encoder_runner
         self.after_drafts = after_drafts
         self.drafts: DraftTokens | None = None
+        self.drafts_next = step.drafts_next
         self.decode_rows, self.query_len = step.decode_rows, step.query_len
         self.chunks: list[tuple[PrefillChunk, int]] = []  # each with the index of its first token
         tokens, multi, scan_chunks = len(step.decode_rows) * step.query_len, 0, 0
@@ -180,7 +176,7 @@ class PackedBatch:
         """Write the drafts, which the host doesn't know, into the device's copy."""
         if drafts:
             buffers, (token_ids, counts) = self._split(on_device), drafts
-            buffers.spans[: len(counts), SPAN_OFFSET.size] = counts + 1
+            torch.add(counts, 1, out=buffers.spans[: len(counts), SPAN_OFFSET.size])
             buffers.token_ids[: token_ids.numel()] = token_ids.flatten()
 
     def step(self, on_device: Tensor, kernels: Kernels, arena: Arena) -> Step:

@@ -5,14 +5,16 @@ from torch import Tensor
 
 from stateline.config.engine import SpeculativeConfig
 from stateline.kernels import Arena, Kernels
+from stateline.kernels.interface.drafts import DraftTokens
 from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
 from stateline.protocol.worker_messages import GrammarBitmask, PageCopies, SchedulerOutput
 from stateline.worker.cuda_graphs import decode_shapes, mixed_shapes
 from stateline.worker.forward_pass import ForwardPass
-from stateline.worker.input_batch import DraftTokens, InputBatch
+from stateline.worker.input_batch import InputBatch
 from stateline.worker.pending_output import PendingOutput
 from stateline.worker.sampling.sampler import Sampler
+from stateline.worker.spec_decode.head_proposer import DraftHeadProposer
 from stateline.worker.spec_decode.proposers import DraftModelProposer, NgramProposer, Proposer
 from stateline.worker.spec_decode.rejection_sampler import RejectionSampler
 from stateline.worker.startup.sizing import Limits
@@ -44,10 +46,14 @@ class ModelRunner:
         if draft:
             self.forwards.append(ForwardPass(draft, kernels, arena, is_draft=True))
             self.proposer = DraftModelProposer(forward, self.forwards[1], self.sampler.sampling)
-        elif speculation and decoder.pp_group.is_first:
+        elif decoder.draft_head:
+            self.proposer = DraftHeadProposer(forward, self.sampler.sampling)
+        elif speculation and not speculation.draft_head and decoder.pp_group.is_first:
             self.proposer = NgramProposer(forward, speculation)
-        if self.proposer and self.proposer.needs_hidden_states:
-            forward.prunes = False
+        # A pipeline's last stage drafts after it samples, or the first would have to wait for it.
+        self.drafts_ahead = bool(
+            speculation and speculation.draft_head and decoder.pp_group.size > 1
+        )
         self._times_steps = bool(speculation and speculation.adaptive)
         self._awaiting_sampling: tuple[Tensor, InputBatch, PendingOutput] | None = None
 
@@ -59,6 +65,8 @@ class ModelRunner:
         for forward in self.forwards:
             forward.add_sequences(scheduler_output.new_sequences)
         self.sampler.add_sequences(scheduler_output.new_sequences)
+        if self.proposer and scheduler_output.new_sequences:
+            self.proposer.add_sequences(scheduler_output.new_sequences)
         if scheduler_output.last_tokens:
             self.forward.set_last_tokens(scheduler_output.decode_rows, scheduler_output.last_tokens)
 
@@ -89,8 +97,10 @@ class ModelRunner:
                 self.sampler.sample(selected[decoded:], prefilled, bitmask, output)
             else:
                 self.sampler.sample(selected, batch.decode_rows + prefilled, bitmask, output)
-            if self.proposer and self.proposer.needs_hidden_states:
-                self.proposer.observe(batch, hidden)
+            if batch.drafts_next:
+                assert self.proposer
+                next_step = SchedulerOutput(decode_rows=batch.decode_rows)
+                output.add_next_drafts(batch.decode_rows, self.proposer.propose(next_step))
         output.close()
         return output
 
@@ -106,21 +116,39 @@ class ModelRunner:
         if 1 < (query_len := self.arena.layout.drafts + 1) <= token_budget:
             rows = min(rows, min(token_budget, _MOST_VERIFIED_IN_A_GRAPH) // query_len)
             self.forward.capture_graphs(decode_shapes(rows, query_len), query_len)
+            if isinstance(self.proposer, DraftHeadProposer):
+                self.proposer.capture_graphs(rows)
 
     def _propose(self, scheduler_output: SchedulerOutput) -> DraftTokens | None:
         """Return the step's drafts. A pipeline's first stage makes them, and hands them on."""
-        pp_group, drafts = self.forward.pp_group, None
+        if scheduler_output.query_len == 1:
+            if self.proposer:
+                self.proposer.follow(scheduler_output)
+            return None
+        if self.drafts_ahead:
+            return self._upload_drafts(scheduler_output)
+        pp_group = self.forward.pp_group
         if self.proposer:
             drafts = self.proposer.propose(scheduler_output)
-        elif scheduler_output.query_len > 1:
+        else:
             rows, like = len(scheduler_output.decode_rows), self.forward.progress.lengths
             drafts = DraftTokens(
                 like.new_empty(rows, scheduler_output.query_len), like.new_empty(rows)
             )
             pp_group.recv(drafts, pp_group.rank - 1)
-        if drafts and not pp_group.is_last:
-            pp_group.send([x.int() for x in drafts], pp_group.rank + 1)
+        if not pp_group.is_last:
+            pp_group.send(drafts, pp_group.rank + 1)
         return drafts
+
+    def _upload_drafts(self, step: SchedulerOutput) -> DraftTokens:
+        """Take from the host what a pipeline's last stage has drafted."""
+        token_ids = np.zeros((len(step.decode_rows), step.query_len), np.int32)
+        for row, (_, last), drafts in zip(
+            token_ids, step.last_tokens, step.draft_token_ids, strict=True
+        ):
+            row[: 1 + len(drafts)] = last, *drafts
+        counts = list(map(len, step.draft_token_ids))
+        return DraftTokens(*(upload(each, self.device, np.int32) for each in (token_ids, counts)))
 
     def _update_page_tables(self, scheduler_output: SchedulerOutput) -> None:
         """Write the pages that the scheduler has just assigned into the tables on the device."""

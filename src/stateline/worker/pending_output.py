@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from stateline.kernels.interface.drafts import DraftTokens
 from stateline.kernels.sampler_noise import NO_TOKEN
 from stateline.protocol.worker_messages import ModelRunnerOutput, TokenLogprobs
-from stateline.worker.input_batch import DraftTokens
 from stateline.worker.sampling.top_logprobs import LogprobsTensors
 
 
@@ -23,6 +23,7 @@ class PendingOutput:
         self._device = device
         self._began = _StreamEvent(device, timed) if timed else None
         self._drafts: _HostCopy | None = None
+        self._next_drafts: _HostCopy | None = None
         self._sampled: list[_HostCopy] = []
         self._verified: list[_HostCopy] = []
         self._logprobs: list[_HostCopy] = []
@@ -31,6 +32,9 @@ class PendingOutput:
     def add_drafts(self, rows: list[int], drafts: DraftTokens) -> None:
         self._drafts = _HostCopy(rows, drafts)
         self._drafted = _StreamEvent(self._device)
+
+    def add_next_drafts(self, rows: list[int], drafts: DraftTokens) -> None:
+        self._next_drafts = _HostCopy(rows, drafts)
 
     def add_sampled(self, rows: list[int], token_ids: Tensor) -> None:
         self._sampled.append(_HostCopy(rows, [token_ids[:, None]]))
@@ -51,7 +55,7 @@ class PendingOutput:
     def draft_token_ids(self) -> dict[int, list[int]]:
         assert self._drafts
         self._drafted.wait()
-        return {row: token_ids[1 : 1 + count] for row, token_ids, count in self._drafts.read()}
+        return _drafts_by_row(self._drafts)
 
     def result(self) -> ModelRunnerOutput:
         self._ended.wait()
@@ -63,6 +67,8 @@ class PendingOutput:
         output.failed = _failed_rows(output)
         if self._drafts:
             output.num_drafts = {row: count for row, _, count in self._drafts.read()}
+        if self._next_drafts:
+            output.next_drafts = _drafts_by_row(self._next_drafts)
         if self._began:
             output.seconds = self._began.seconds_until(self._ended)
         return output
@@ -104,6 +110,10 @@ def _by_row(copies: list[_HostCopy]) -> dict[int, list[TokenLogprobs]]:
         for row, *fields in copy.read():
             logprobs.setdefault(row, []).append(TokenLogprobs(*fields))
     return logprobs
+
+
+def _drafts_by_row(copy: _HostCopy) -> dict[int, list[int]]:
+    return {row: token_ids[1 : 1 + count] for row, token_ids, count in copy.read()}
 
 
 def _failed_rows(output: ModelRunnerOutput) -> set[int]:

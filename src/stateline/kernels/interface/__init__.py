@@ -8,11 +8,14 @@ from typing import Protocol
 
 from stateline.kernels.interface.attention import AttentionKernels
 from stateline.kernels.interface.basic import BasicKernels
+from stateline.kernels.interface.drafts import DraftKernels
 from stateline.kernels.interface.experts import ExpertKernels
 from stateline.kernels.interface.recurrent import RecurrentKernels
 
 
-class Kernels(BasicKernels, AttentionKernels, RecurrentKernels, ExpertKernels, Protocol):
+class Kernels(
+    BasicKernels, AttentionKernels, RecurrentKernels, ExpertKernels, DraftKernels, Protocol
+):
     """A kernel backend: every operation that a layer or the worker may call.
 
     A backend subclasses this, so that mypy checks its signatures. One that changes only a few

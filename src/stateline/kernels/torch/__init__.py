@@ -6,6 +6,7 @@ from stateline.kernels.torch import (
     conv,
     delta_net,
     dense,
+    drafts,
     experts,
     gemm,
     mamba1,
@@ -28,6 +29,11 @@ class TorchKernels(Kernels):
     adapted_gate = staticmethod(dense.adapted_gate)
     add_norm = staticmethod(dense.add_norm)
     gated_rms_norm = staticmethod(dense.gated_rms_norm)
+    accept_drafts = staticmethod(drafts.accept_drafts)
+    expand_rows = staticmethod(drafts.expand_rows)
+    lookup_ngrams = staticmethod(drafts.lookup_ngrams)
+    shift_tokens = staticmethod(drafts.shift_tokens)
+    trim_drafts = staticmethod(drafts.trim_drafts)
     run_experts = staticmethod(experts.run_experts)
     linear = staticmethod(gemm.linear)
     linear_add = staticmethod(gemm.linear_add)

@@ -8,12 +8,14 @@ import torch
 
 from stateline.cache.specs import MemorySpec
 from stateline.layers.decoder import Decoder
+from stateline.layers.draft_head import DraftHead
 from stateline.layers.matrix import matrices_of
 from stateline.layers.weight import Weight
 from stateline.quantization.quant_config import QuantConfig
 from stateline.quantization.quant_method import QuantMethod
 
 HEAD = "lm_head.weight"
+DRAFT_HEAD = "mtp."  # begins the declared name of each of its tensors
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Blueprint:
     stacked: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # The recurrent state's dtype where the config states none. None leaves it to the engine.
     state_dtype: torch.dtype | None = None
+    # Builds the draft head, if the config has one. It is called only if speculation asks for it.
+    build_draft_head: Callable[[], DraftHead] | None = None
 
     def ignores(self, stored_name: str) -> bool:
         return any(fnmatchcase(stored_name, pattern) for pattern in self.ignored)
@@ -52,10 +56,18 @@ class Model(Blueprint):
     architecture: str
     dtype: torch.dtype | None  # None: the config states none
     quant_config: QuantConfig | None = None  # None: the checkpoint is not quantized
+    uses_draft_head: bool = False  # on this stage or another
     # Under pipeline parallelism, the weights that only other stages hold.
     elsewhere: Sequence[Weight] = ()
     # Under pipeline parallelism, a sequence's memory on each stage, this one included.
     stage_memory: Sequence[Sequence[MemorySpec]] = ()
+
+    def ignores(self, stored_name: str) -> bool:
+        needed = self.uses_draft_head and self.is_of_draft_head(stored_name)
+        return not needed and super().ignores(stored_name)
+
+    def is_of_draft_head(self, stored_name: str) -> bool:
+        return self.declared_name(stored_name).startswith(DRAFT_HEAD)
 
     def memory_by_stage(self) -> list[list[MemorySpec]]:
         return [list(specs) for specs in self.stage_memory] or [self.decoder.memory_specs()]

@@ -11,7 +11,7 @@ import torch
 from stateline.config import plugins
 from stateline.config.hf_config import Config
 from stateline.distributed import ALONE, Ranks
-from stateline.errors import ModelLoadError, StatelineError
+from stateline.errors import InvalidArgumentError, ModelLoadError, StatelineError
 from stateline.layers.optimizations import disabled_optimizations
 from stateline.models import mamba, mamba2
 from stateline.models.base.model import Blueprint, Model
@@ -53,7 +53,11 @@ STATE_DTYPE_KEYS = ("mamba_ssm_cache_dtype", "mamba_ssm_dtype", "text_config.mam
 
 
 def build_model(
-    config: Mapping[str, Any], overrides: Mapping[str, Any], ranks: Ranks = ALONE
+    config: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    ranks: Ranks = ALONE,
+    *,
+    with_draft_head: bool = False,
 ) -> Model:
     """Build a rank's part of the model in config.json, without allocating any weight."""
     disabled_optimizations()  # a misspelt name fails here, and not in the first step
@@ -61,6 +65,8 @@ def build_model(
     architecture, build = _identify(reader)
     quant_config = read_quant_config(reader)
     blueprint = build(reader)
+    if with_draft_head:
+        _add_draft_head(blueprint, architecture)
     if state_dtype := DTYPES[reader.choice(STATE_DTYPE_KEYS, DTYPES, "auto")]:
         blueprint = replace(blueprint, state_dtype=state_dtype)
     model = Model(
@@ -68,6 +74,7 @@ def build_model(
         architecture=architecture,
         dtype=DTYPES[reader.choice(DTYPE_KEYS, DTYPES, "auto")],
         quant_config=quant_config,
+        uses_draft_head=with_draft_head,
     )
     if unknown := reader.unknown_overrides():
         raise ModelLoadError(
@@ -77,6 +84,15 @@ def build_model(
     if quant_config:
         model.set_methods(quant_config.method_for)
     return shard_model(model, ranks)
+
+
+def _add_draft_head(blueprint: Blueprint, architecture: str) -> None:
+    if not blueprint.build_draft_head:
+        raise InvalidArgumentError(
+            f"speculative_config's method is 'mtp', but the config of this {architecture} has no "
+            "draft head. Use the method 'ngram' or 'draft_model'."
+        )
+    blueprint.decoder.draft_head = blueprint.build_draft_head()
 
 
 def _identify(config: Config) -> tuple[str, Callable[[Config], Blueprint]]:

@@ -103,6 +103,8 @@ def _keep_stage(model: Model, stage: Group) -> Model:
     needs[-1] |= {decoder.head, *weights_of(decoder.final_norm)}
     if decoder.logit_bias:
         needs[-1].add(decoder.logit_bias)
+    if draft_head := decoder.draft_head:
+        needs[-1] |= {decoder.embedding, *weights_of(draft_head)}
     stages = [slice(*ends) for ends in pairwise(_balanced_cuts(needs, stage.size))]
     own = stages[stage.rank]
 
@@ -112,6 +114,8 @@ def _keep_stage(model: Model, stage: Group) -> Model:
         weight.drop()
     decoder.keep_stage(stage, own, passes_embedded=any(map(_reads_embedded, decoder.modules())))
     stage_memory = [memory_of(nn.ModuleList(blocks[part])) for part in stages]
+    if draft_head:
+        stage_memory[-1] += memory_of(draft_head)
     return replace(model, elsewhere=elsewhere, stage_memory=stage_memory)
 
 

@@ -72,7 +72,7 @@ class Budget:
 
 
 def whole_model(config: EngineConfig, files: ModelFiles) -> Model:
-    model = build_model(files.config, config.hf_overrides)
+    model = build_model(files.config, config.hf_overrides, with_draft_head=config.uses_draft_head)
     placement.choose_format(model, config)
     return model
 

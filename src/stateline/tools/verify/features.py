@@ -3,15 +3,20 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from torch import Tensor
+
 from stateline.config.engine import EngineConfig, SpeculativeConfig
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError
+from stateline.executor.uniproc import UniProcExecutor
 from stateline.protocol.worker_messages import ModelFacts
+from stateline.tools.verify.head_check import draft_errors, record_drafts
 from stateline.tools.verify.probe import Case, Probe
 from stateline.tools.verify.trace import Trace
 
 BATCH = 4  # fewer than there are cases, so that one starts while others decode
 CHUNK_TOKENS = 13  # shares no factor with the ring, a page or the scan's chunk
+_DRAFTING_TOKENS = 77  # chunks the longer prompts, and leaves a batch room for 8 drafts
 NGRAMS = SpeculativeConfig(drafts=4, shortest_ngram=1, longest_ngram=3, adaptive=False)
 
 _OFF = "the flags switch it off"
@@ -25,6 +30,7 @@ class Variant:
     note: str
     traces: list[Trace] = field(default_factory=list)  # none if it couldn't be run
     precision: str = "float32"
+    draft_errors: Tensor | None = None  # a draft head's, which has no traces
 
 
 def plainest(config: EngineConfig) -> EngineConfig:
@@ -74,6 +80,9 @@ def on_other_engines(
         yield Variant("cached", _OFF)
     speculation = config.speculative_config or NGRAMS
     yield _speculative(replace(usual, speculative_config=speculation), cases)
+    if speculation.draft_head:
+        always = replace(speculation, adaptive=False)
+        yield _draft_head(replace(config, speculative_config=always), cases)
 
 
 def against(others: Mapping[str, EngineConfig], cases: Sequence[Case]) -> Iterator[Variant]:
@@ -115,6 +124,23 @@ def _speculative(config: EngineConfig, cases: Sequence[Case]) -> Variant:
     if not drafted:
         return Variant("speculative", "no token was drafted")
     return Variant("speculative", f"{accepted:,} of {drafted:,} drafts accepted", traces)
+
+
+def _draft_head(config: EngineConfig, cases: Sequence[Case]) -> Variant:
+    """Record drafts in a batch of chunked prompts, cold and then from the prefix cache."""
+    config = replace(config, max_num_seqs=BATCH, max_num_batched_tokens=_DRAFTING_TOKENS)
+    with _start("the draft head", config) as probe:
+        if not isinstance(executor := probe.client.core.executor, UniProcExecutor):
+            return Variant("draft head", "it runs in other processes")
+        recorded = record_drafts(probe.client.core)
+        for _ in range(2):
+            probe.together(cases, score_prompts=False)
+        errors = draft_errors(executor.worker.runner.forward, recorded)
+    if not len(errors):
+        return Variant("draft head", "no token was drafted")
+    return Variant(
+        "draft head", f"{len(errors):,} drafts, against the plain head", draft_errors=errors
+    )
 
 
 def _start(what: str, config: EngineConfig) -> Probe:

@@ -58,6 +58,10 @@ class Judge:
 
     def against_itself(self, variant: Variant, comparison: Comparison) -> Check:
         """Compare with a variant up to their first different token, after which inputs differ."""
+        noise = comparison.noise[self.precision_for(variant)].logprobs
+        if variant.draft_errors is not None:
+            found = measure(variant.draft_errors, noise, spare_outliers=self.has_experts)
+            return Check(variant.name, found, variant.note)
         if not variant.traces:
             return Check(variant.name, note=variant.note)
         errors, decoded, places = [], [], []
@@ -69,7 +73,6 @@ class Judge:
             errors += [in_prompt, in_output]
             decoded.append(other.decoded[: len(in_prompt) + len(in_output)])
             places += [(prompt, position) for position in parted]
-        noise = comparison.noise[self.precision_for(variant)].logprobs
         return self._check(variant, torch.cat(errors), torch.cat(decoded), noise, places)
 
     def _decoded(self) -> Tensor:

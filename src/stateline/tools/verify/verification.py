@@ -49,6 +49,8 @@ def verify(
     config = settings.engine
     files = ModelFiles.open(config.model, config.revision, config.download_dir)
     model = build_model(files.config, config.hf_overrides)  # its shapes alone
+    if config.uses_draft_head:  # refuse a config without one before any engine starts
+        build_model(files.config, config.hf_overrides, with_draft_head=True)
     tokenizer = _find_tokenizer(settings, files)
     own = tokenize_prompts(prompts, tokenizer)
     longest = max([*LENGTHS, *(len(prompt.token_ids) for prompt in own)]) + len(images) + 2

@@ -1,5 +1,6 @@
 """Finds the draft model, and checks that it can serve its target."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from stateline.config.engine import EngineConfig
@@ -20,7 +21,7 @@ def open_draft(config: EngineConfig, target: Model) -> DraftModel | None:
     if not (speculation and speculation.model):
         return None
     files = ModelFiles.open(speculation.model, speculation.revision, config.download_dir)
-    model = build_model(files.config, {})
+    model = replace(build_model(files.config, {}), build_draft_head=None)  # never offered
     sizes = model.decoder.vocab_size, target.decoder.vocab_size
     if sizes[0] != sizes[1]:
         raise InvalidArgumentError(

@@ -7,15 +7,15 @@ from itertools import islice
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from stateline.config.engine import SpeculativeConfig
 from stateline.kernels import Context
 from stateline.kernels.interface.basic import SamplingRows
+from stateline.kernels.interface.drafts import DraftLimits, DraftTokens, NgramTable
 from stateline.kernels.transfer import upload
 from stateline.protocol.worker_messages import NewSequence, PrefillChunk, SchedulerOutput
 from stateline.worker.forward_pass import ForwardPass
-from stateline.worker.input_batch import DraftTokens, InputBatch
+from stateline.worker.input_batch import InputBatch
 from stateline.worker.sampling.sampler import row_parts
 
 LOOKUP_WINDOW = 16384  # the most recent tokens, in which n-grams are sought
@@ -23,127 +23,64 @@ _STOP_TOKENS = 8  # known to the device; the host ends a sequence at any number
 
 
 class Proposer(ABC):
-    """Makes the decoding rows' drafts before each forward pass.
-
-    It is called in steps without drafts too, so that it can keep up with every sequence.
-    """
-
-    # Whether to call `observe`. The target then computes every token's final hidden state.
-    needs_hidden_states = False
+    """Makes the decoding rows' drafts before each forward pass."""
 
     def __init__(self, target: ForwardPass) -> None:
-        self.progress, self.device = target.progress, target.device
+        self.kernels, self.progress, self.device = target.kernels, target.progress, target.device
         self.vocab_size = target.decoder.vocab_size
-        rows = len(self.progress.lengths)
-        self.max_lengths = torch.zeros(rows, dtype=torch.int32, device=self.device)
-        self.stop_token_ids = self.max_lengths.new_zeros(rows, _STOP_TOKENS)
+        like = self.progress.lengths
+        self.limits = DraftLimits(torch.zeros_like(like), like.new_zeros(len(like), _STOP_TOKENS))
 
-    def propose(self, scheduler_output: SchedulerOutput) -> DraftTokens | None:
-        """Return the step's drafts, or None if the scheduler has left no room for any."""
-        if scheduler_output.new_sequences:
-            self._add_sequences(scheduler_output.new_sequences)
-        rows = upload(scheduler_output.decode_rows, self.device)
-        starts, last = self.progress.lengths[rows], self.progress.last_token_ids[rows]
-        if scheduler_output.query_len == 1:
-            self._follow(scheduler_output, rows, starts, last)
-            return None
-        room = (self.max_lengths[rows] - starts - 2).clamp_(0, scheduler_output.query_len - 1)
-        token_ids, counts = self._draft(scheduler_output, rows, starts, last, room)
-        # Drafts end before a stop token, so the state never gets past the end of an answer.
-        stops = (token_ids[:, 1:, None] == self.stop_token_ids[rows, None]).any(2)
-        before_stop = (stops.cumsum(1) == 0).sum(1, dtype=torch.int32)
-        return DraftTokens(token_ids, counts.minimum(before_stop))
-
-    def observe(self, batch: InputBatch, hidden: Tensor) -> None:
-        """Take in the target's final hidden state for each of the batch's tokens.
-
-        The last stage calls this after sampling. `hidden` may be a CUDA graph's output, which the
-        next step overwrites.
-        """
-        raise NotImplementedError
-
-    def _add_sequences(self, new_sequences: list[NewSequence]) -> None:
+    def add_sequences(self, new_sequences: list[NewSequence]) -> None:
         rows = upload([new.row for new in new_sequences], self.device)
         limits = np.full((len(new_sequences), 1 + _STOP_TOKENS), -1, np.int32)
         for entry, new in zip(limits, new_sequences, strict=True):
             known = [new.max_length, *islice(new.stop_token_ids, _STOP_TOKENS)]
             entry[: len(known)] = known
         on_device = upload(limits, self.device, np.int32)
-        self.max_lengths[rows], self.stop_token_ids[rows] = on_device[:, 0], on_device[:, 1:]
+        self.limits.max_lengths[rows] = on_device[:, 0]
+        self.limits.stop_token_ids[rows] = on_device[:, 1:]
 
     @abstractmethod
-    def _follow(
-        self, scheduler_output: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor
-    ) -> None:
-        """Take in a step without drafts. Each row's `last` token is at its position in `starts`."""
+    def propose(self, scheduler_output: SchedulerOutput) -> DraftTokens:
+        """Return the drafts of a step whose query length has room for them."""
 
     @abstractmethod
-    def _draft(
-        self,
-        scheduler_output: SchedulerOutput,
-        rows: Tensor,
-        starts: Tensor,
-        last: Tensor,
-        room: Tensor,
-    ) -> DraftTokens:
-        """Take in the step, and give each row up to its `room` of drafts."""
+    def follow(self, scheduler_output: SchedulerOutput) -> None:
+        """Take in a step without drafts, to keep up with its sequences."""
+
+    def _trimmed(self, drafts: DraftTokens, rows: Tensor) -> DraftTokens:
+        counts = self.kernels.trim_drafts(drafts, rows, self.limits, self.progress)
+        return DraftTokens(drafts.token_ids, counts)
 
 
 class NgramProposer(Proposer):
-    """Prompt lookup: finds the longest earlier match of a sequence's end, and proposes what
-    followed it. Among equally long matches it takes the latest."""
+    """Prompt lookup: proposes what followed an earlier match of a sequence's end."""
 
     def __init__(self, target: ForwardPass, config: SpeculativeConfig) -> None:
         super().__init__(target)
-        self.shortest, self.longest = config.shortest_ngram, config.longest_ngram
-        rows, self.entries = len(self.max_lengths), LOOKUP_WINDOW + config.drafts
-        self.history = self.max_lengths.new_empty(rows, self.entries)  # position p at p % entries
-        self.length_bounds = np.zeros(rows, np.int64)  # keep a search as short as the host can tell
+        like, self.entries = self.progress.lengths, LOOKUP_WINDOW + config.drafts
+        history = like.new_zeros(len(like), self.entries)
+        self.table = NgramTable(history, LOOKUP_WINDOW, config.shortest_ngram, config.longest_ngram)
 
-    def _add_sequences(self, new_sequences: list[NewSequence]) -> None:
-        super()._add_sequences(new_sequences)
+    def add_sequences(self, new_sequences: list[NewSequence]) -> None:
+        super().add_sequences(new_sequences)
         for new in new_sequences:
             length, recent = len(new.token_ids), new.token_ids[-self.entries :]
             # An image's placeholder has no logit, so another token stands in for it.
             entries = np.roll(np.minimum(recent, self.vocab_size - 1), length - len(recent))
-            self.history[new.row, : len(recent)] = upload(entries, self.device, np.int32)
-            self.length_bounds[new.row] = length
+            self.table.history[new.row, : len(recent)] = upload(entries, self.device, np.int32)
 
-    def _follow(
-        self, scheduler_output: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor
-    ) -> None:
-        self.history[rows, starts % self.entries] = last
-        self.length_bounds[scheduler_output.decode_rows] += scheduler_output.query_len
+    def propose(self, scheduler_output: SchedulerOutput) -> DraftTokens:
+        rows = upload(scheduler_output.decode_rows, self.device)
+        query_len = scheduler_output.query_len
+        drafts = self.kernels.lookup_ngrams(self.table, rows, self.progress, query_len)
+        return self._trimmed(drafts, rows)
 
-    def _draft(
-        self,
-        scheduler_output: SchedulerOutput,
-        rows: Tensor,
-        starts: Tensor,
-        last: Tensor,
-        room: Tensor,
-    ) -> DraftTokens:
-        self._follow(scheduler_output, rows, starts, last)
-        reach = min(int(self.length_bounds[scheduler_output.decode_rows].max()), LOOKUP_WINDOW)
-        positions = starts[:, None] - torch.arange(reach, device=self.device)
-        by_age = self.history[rows[:, None], positions % self.entries].where(positions >= 0, -1)
-        by_age = F.pad(by_age, (0, self.longest), value=-1)
-        ending = by_age[:, : self.longest].clamp(min=0)
-
-        matching = by_age[:, 1:reach] == ending[:, :1]
-        matched = matching.to(torch.uint8)  # how many tokens, for each distance from 1 on
-        for age in range(1, self.longest):
-            matching &= by_age[:, age + 1 : age + reach] == ending[:, age : age + 1]
-            matched += matching
-        length, nearest = matched.max(1, keepdim=True)
-
-        # What follows a near match runs into the drafts themselves, and so repeats.
-        ahead = torch.arange(1, scheduler_output.query_len, device=self.device)
-        drafts = by_age.gather(1, -ahead % (nearest + 1)).clamp_(min=0)
-        self.history[rows[:, None], (starts[:, None] + ahead) % self.entries] = drafts
-        return DraftTokens(
-            torch.cat((last[:, None], drafts), 1), room * (length[:, 0] >= self.shortest)
-        )
+    def follow(self, scheduler_output: SchedulerOutput) -> None:
+        rows, progress = upload(scheduler_output.decode_rows, self.device), self.progress
+        entries = progress.lengths[rows] % self.entries
+        self.table.history[rows, entries] = progress.last_token_ids[rows]
 
 
 class DraftModelProposer(Proposer):
@@ -158,28 +95,25 @@ class DraftModelProposer(Proposer):
         self.sampling = sampling
         self.lacks_placeholders = bool(target.encoder_runner and not draft.encoder_runner)
 
-    def _follow(
-        self, scheduler_output: SchedulerOutput, rows: Tensor, starts: Tensor, last: Tensor
-    ) -> None:
-        self._run(self._with_chunks(scheduler_output), rows, starts, last, after_drafts=False)
-
-    def _draft(
-        self,
-        scheduler_output: SchedulerOutput,
-        rows: Tensor,
-        starts: Tensor,
-        last: Tensor,
-        room: Tensor,
-    ) -> DraftTokens:
+    def propose(self, scheduler_output: SchedulerOutput) -> DraftTokens:
+        rows = upload(scheduler_output.decode_rows, self.device)
+        starts, last = self.progress.lengths[rows], self.progress.last_token_ids[rows]
+        most = scheduler_output.query_len - 1
+        room = (self.limits.max_lengths[rows] - starts - 2).clamp_(0, most)
         decoding, token_ids = SchedulerOutput(decode_rows=scheduler_output.decode_rows), [last]
-        for made in range(scheduler_output.query_len - 1):
+        for made in range(most):
             hidden = self._run(decoding, rows, starts + room.clamp(max=made), last, made > 0)
             # A row that has no more room computes its last token again.
             last = self._draw(hidden, rows).where(room > made, last)
             token_ids.append(last)
         # Should every draft be accepted, the last one has to be in this model's memory too.
         self._run(self._with_chunks(scheduler_output), rows, starts + room, last, after_drafts=True)
-        return DraftTokens(torch.stack(token_ids, 1), room)
+        return self._trimmed(DraftTokens(torch.stack(token_ids, 1), room), rows)
+
+    def follow(self, scheduler_output: SchedulerOutput) -> None:
+        rows = upload(scheduler_output.decode_rows, self.device)
+        starts, last = self.progress.lengths[rows], self.progress.last_token_ids[rows]
+        self._run(self._with_chunks(scheduler_output), rows, starts, last, after_drafts=False)
 
     def _run(
         self,

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from stateline.kernels.interface.basic import SamplingRows
+from stateline.kernels import Progress
+from stateline.kernels.interface.drafts import DraftTokens
 from stateline.kernels.transfer import upload
 from stateline.protocol.worker_messages import GrammarBitmask
-from stateline.worker.input_batch import DraftTokens
 from stateline.worker.pending_output import PendingOutput
 from stateline.worker.sampling.logits_processors import SamplingMetadata
-from stateline.worker.sampling.sampler import Sampler, row_parts
+from stateline.worker.sampling.sampler import ROWS_AT_ONCE, Sampler, row_parts
 
 
 class RejectionSampler:
@@ -21,6 +21,7 @@ class RejectionSampler:
 
     def __init__(self, sampler: Sampler) -> None:
         self.sampler = sampler
+        self.indices = torch.arange(ROWS_AT_ONCE, device=sampler.device)
 
     def verify(
         self,
@@ -45,28 +46,20 @@ class RejectionSampler:
         bitmask: GrammarBitmask | None,
         output: PendingOutput,
     ) -> None:
-        sampler, progress, device = self.sampler, self.sampler.progress, hidden.device
-        (fed, counts), device_rows = drafts, upload(rows, device)
-        query_len = fed.shape[1]
-        offsets = torch.arange(query_len, dtype=torch.int32, device=device)
-        real = offsets <= counts[:, None]
-        positions = (progress.lengths[device_rows] - counts)[:, None] + offsets
-        # The sampling kernel takes each position as a row of its own, in temporary tables.
-        owners = device_rows[:, None].expand(-1, query_len).flatten()
+        sampler, kernels, progress = self.sampler, self.sampler.kernels, self.sampler.progress
+        device_rows, query_len = upload(rows, hidden.device), drafts.token_ids.shape[1]
+        sampling, lengths, real = kernels.expand_rows(
+            drafts, device_rows, sampler.sampling, progress
+        )
         metadata = SamplingMetadata(
             [row for row in rows for _ in range(query_len)],
-            torch.arange(len(owners), device=device),
-            SamplingRows(*(table[owners] for table in sampler.sampling)),
-            progress._replace(lengths=positions.flatten(), last_token_ids=fed.flatten().clone()),
-            fed[:, 1:],
+            self.indices[: len(lengths)],
+            sampling,
+            Progress(lengths, torch.empty_like(lengths)),
+            drafts.token_ids[:, 1:],
         )
-        hidden = hidden.where(real[..., None], 0).flatten(0, 1)  # padding may hold anything
+        hidden = hidden.flatten(0, 1).where(real[:, None], 0)  # padding may hold anything
         sampled = sampler.draw(hidden, metadata, bitmask, output).view(-1, query_len)
-
-        rejected = (sampled[:, :-1] != fed[:, 1:]) | ~real[:, 1:]
-        accepted = (rejected.cumsum(1) == 0).sum(1, keepdim=True)
-        # Shortening a row is the whole rollback: later tokens overwrite its KV and its ring.
-        progress.lengths[device_rows] = positions.gather(1, accepted)[:, 0]
-        progress.last_token_ids[device_rows] = sampled.gather(1, accepted)[:, 0].clamp_(min=0)
-        sampler.penalties.count(sampled, rows, accepted)
-        output.add_verified(rows, sampled, accepted[:, 0])
+        accepted = kernels.accept_drafts(drafts, sampled, device_rows, progress)
+        sampler.penalties.count(sampled, rows, accepted[:, None])
+        output.add_verified(rows, sampled, accepted)

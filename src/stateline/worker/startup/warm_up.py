@@ -39,7 +39,7 @@ def warm_up(runner: ModelRunner, limits: Limits) -> None:
     if 1 < (query_len := layout.drafts + 1) <= budget:
         for size in _powers_of_two(min(rows, budget // query_len)):
             steps.append(_prefill([1] * size, layout.state_pages, longest))
-            steps.append(SchedulerOutput(decode_rows=list(range(size)), query_len=query_len))
+            steps.append(_verify(size, query_len, runner.drafts_ahead))
     for forward in runner.forwards:
         forward.prunes = False  # so that the last block, too, runs at every size
     for step in steps:
@@ -62,6 +62,17 @@ def _load_head_kernels(forward: ForwardPass, most_rows: int) -> None:
 def _powers_of_two(largest: int) -> list[int]:
     """Largest first, so that the allocator's first blocks serve all the rest."""
     return [largest, *(1 << power for power in reversed(range((largest - 1).bit_length())))]
+
+
+def _verify(rows: int, query_len: int, drafts_ahead: bool) -> SchedulerOutput:
+    step = SchedulerOutput(decode_rows=list(range(rows)), query_len=query_len)
+    if drafts_ahead:
+        step.last_tokens, step.draft_token_ids, step.drafts_next = (
+            [(1, 0)] * rows,
+            [[]] * rows,
+            True,
+        )
+    return step
 
 
 def _prefill(

@@ -32,7 +32,9 @@ class WorkerSetup:
     def __init__(self, config: EngineConfig, files: ModelFiles, ranks: Ranks) -> None:
         self.config, self.files, self.ranks = config, files, ranks
         self.device = devices.choose_device(config)
-        whole = build_model(files.config, config.hf_overrides)
+        whole = build_model(
+            files.config, config.hf_overrides, with_draft_head=config.uses_draft_head
+        )
         placement.choose_format(whole, config)
         draft = open_draft(config, whole)
         draft_model = draft.model if draft else None

@@ -55,6 +55,10 @@ class PrometheusMetrics:
         self._queued = histogram("request_queue_time", "From arrival to the first step.")
 
         self._counted = engine.client.stats()
+        name, text = "vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted drafts, by position."
+        accepted = Counter(name, text, [*labels, "position"], registry=registry)
+        positions = range(len(self._counted.spec_decode_num_accepted_tokens_per_pos))
+        self._accepted = [accepted.labels(*labels.values(), position) for position in positions]
         self._recent_prompt = self._recent_generated = 0
         self._recent_since = time.monotonic()
 
@@ -84,6 +88,9 @@ class PrometheusMetrics:
         self._usage.set(stats.arena_usage)
         for name, counter in self._from_engine.items():
             counter.inc(getattr(stats, name) - getattr(self._counted, name))
+        now, before = (it.spec_decode_num_accepted_tokens_per_pos for it in (stats, self._counted))
+        for position, counter in enumerate(self._accepted):
+            counter.inc(now[position] - before[position])
         self._counted = stats
         return generate_latest(self._registry)
 

@@ -1,0 +1,83 @@
+"""Checks a draft head's drafts. A wrong head only lowers acceptance, so no output shows it."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stateline.engine.core import EngineCore
+from stateline.kernels import Context
+from stateline.kernels.transfer import upload
+from stateline.protocol.engine_messages import EngineOutput
+from stateline.protocol.worker_messages import ModelRunnerOutput, PrefillChunk, SchedulerOutput
+from stateline.worker.forward_pass import ForwardPass
+from stateline.worker.input_batch import InputBatch
+
+
+class RecordedDrafts(NamedTuple):
+    """A sequence's tokens before a step, and the drafts that the step verified."""
+
+    token_ids: list[int]
+    drafts: list[int]
+
+
+def record_drafts(core: EngineCore) -> list[RecordedDrafts]:
+    """Return a list that gains each sequence's drafts, as their step ends."""
+    executor, scheduler = core.executor, core.scheduler
+    execute_model, update_from_output = executor.execute_model, scheduler.update_from_output
+    in_flight: list[dict[int, list[int]]] = []
+    recorded: list[RecordedDrafts] = []
+
+    def execute_and_read(step: SchedulerOutput) -> None:
+        execute_model(step)
+        in_flight.append(executor.draft_token_ids() if step.query_len > 1 else {})
+
+    def record_and_update(result: ModelRunnerOutput) -> list[EngineOutput]:
+        by_row = in_flight.pop(0)
+        for sequence in scheduler.in_flight[0]:
+            if drafts := by_row.get(sequence.row):
+                recorded.append(RecordedDrafts(list(sequence.token_ids), drafts))
+        return update_from_output(result)
+
+    vars(executor)["execute_model"] = execute_and_read
+    vars(scheduler)["update_from_output"] = record_and_update
+    return recorded
+
+
+@torch.inference_mode()
+def draft_errors(forward: ForwardPass, recorded: list[RecordedDrafts]) -> Tensor:
+    """How far each greedy draft's logit is below the best, when the head runs as in training.
+
+    That is over the whole sequence at once, with no cache and no shift of its KV. This overwrites
+    the arena, so the engine can't be used afterwards.
+    """
+    arena, layout, errors = forward.arena, forward.arena.layout, []
+    arena.state_table[0] = torch.arange(layout.state_pages)
+    arena.kv_table[0] = torch.arange(arena.kv_table.shape[1]) + layout.state_pages
+    known: list[int] = []  # the tokens whose `hidden` states are at hand
+    for token_ids, drafts in sorted(recorded, reverse=True):  # a prefix follows its longer forms
+        if len(token_ids) < 3:  # the head's input would be a single-token span
+            continue
+        if token_ids != known[: len(token_ids)]:
+            hidden, known = forward.run(_from_the_start(forward, token_ids)).clone(), token_ids
+        previous = hidden[: len(token_ids) - 1]
+        for made, draft in enumerate(drafts):
+            predicted = _run_head(forward, previous, token_ids[1:] + drafts[:made])[-1:]
+            (logits,) = forward.decoder.logits(predicted, Context(forward.kernels))
+            errors.append(float(logits.max() - logits[draft]))
+            previous = torch.cat((previous, predicted))
+    return torch.tensor(errors)
+
+
+def _run_head(forward: ForwardPass, previous: Tensor, token_ids: list[int]) -> Tensor:
+    packed = _from_the_start(forward, token_ids).pack()
+    on_device = upload(packed.array, forward.device, np.int32)
+    step = packed.step(on_device, forward.kernels, forward.arena)
+    forward.kernels.prepare_inputs(step, forward.progress)
+    return forward.decoder.draft(previous, step)
+
+
+def _from_the_start(forward: ForwardPass, token_ids: list[int]) -> InputBatch:
+    forward.progress.lengths[0] = 0
+    return InputBatch(SchedulerOutput(chunks=[PrefillChunk(0, 0, token_ids, False, [], 0)]))

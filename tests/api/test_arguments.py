@@ -15,7 +15,7 @@ from tests.api.text_model import SMALL
     ("name", "harmless", "refused"),
     [
         ("enable_chunked_prefill", True, False),
-        ("speculative_config", None, {"method": "mtp"}),
+        ("speculative_config", None, {"method": "eagle"}),
         ("data_parallel_size", 1, 2),
         ("limit_mm_per_prompt", {"video": 0}, {"video": 1}),
         ("mm_processor_kwargs", None, {"do_resize": False}),

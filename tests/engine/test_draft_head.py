@@ -40,7 +40,7 @@ from tests.engine.parity import (
 from tests.families.delta_net import write_qwen
 from tests.internals import engine_of, preempt_at, record_steps
 from tests.parallel.threads import split_llm
-from tests.quantization.checkpoints import write_fp8
+from tests.quantization.checkpoints import compressed_tensors, is_matrix, write_fp8
 
 slow = pytest.mark.slow
 on_both_paths = pytest.mark.parametrize("path", FAST_PATHS[:2])
@@ -76,7 +76,6 @@ def check_every_way_to_resume(llm, head, stem, tails, tokens=7):
     assert not first.num_cached_tokens and any(
         step.chunks and step.chunks[0].start for step in steps
     )
-    assert any(step.chunks and step.query_len > 1 for step in steps)
     # The same prompt, its next turn, and prompts that leave it at the end of a cached page.
     turn = first.prompt_token_ids + first.outputs[0].token_ids + tails[1]
     again, continued, _, branched = check(stem + tails[0], turn, stem + tails[1], stem + tails[2])
@@ -86,6 +85,10 @@ def check_every_way_to_resume(llm, head, stem, tails, tokens=7):
     preempt_at(llm, [len(stem) + 3])
     check(stem[::-1])
     assert counters(llm)["num_preemptions"] == 1
+    # A pipeline's short answers may all be over before a step has both.
+    assert engine_of(llm).scheduler.stages > 1 or any(
+        it.chunks and it.query_len > 1 for it in steps
+    )
 
 
 def check_random_head(llm, folder):
@@ -199,7 +202,12 @@ def test_triton_with_a_graphs_padding(with_head, monkeypatch):
 
 @pytest.mark.parametrize("stored", [False, pytest.param(True, marks=slow)])
 def test_a_quantized_head(with_head, tmp_path, stored):
-    quantized, dequantized = write_fp8(with_head("qwen3_next"), tmp_path)
+    def chosen(name, tensor):
+        return is_matrix(name, tensor) or name == "mtp.fc.weight"
+
+    quantized, dequantized = write_fp8(
+        with_head("qwen3_next"), tmp_path, compressed_tensors(), chosen=chosen
+    )
     engines = [
         make_llm(
             quantized if stored else with_head("qwen3_next"),
@@ -267,7 +275,7 @@ def test_a_model_without_a_head_is_refused(checkpoint, kind, error, cause):
         (None, {}, r"1 missing: mtp\.layers\.0\.eh_proj\.weight"),
         (torch.ones(64, 64), {}, r"eh_proj\.weight is \[64, 64\] instead of \[64, 128\]"),
         (None, {"num_nextn_predict_layers": 2}, "num_nextn_predict_layers to 2"),
-        (None, {"mtp_hybrid_override_pattern": "ME"}, 'mtp_hybrid_override_pattern to "ME"'),
+        (None, {"mtp_layers_block_type": ["mamba", "moe"]}, "a draft head other than attention"),
     ],
 )
 def test_a_broken_head_is_refused_only_if_it_is_used(with_head, tmp_path, tensor, config, cause):

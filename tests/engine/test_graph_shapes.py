@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.worker.cuda_graphs import decode_shapes, mixed_shapes
 from stateline.worker.input_batch import BatchShape, InputBatch
-from stateline.worker.spec_decode.proposers import NgramProposer
 from tests.checkpoints import random_prompts
-from tests.engine.parity import ON_GPU, TRITON, assert_matches_oracle, make_llm, ngrams, scored
+from tests.engine.parity import ON_GPU, TRITON, assert_matches_oracle, make_llm, scored
 from tests.internals import engine_of
 
 
@@ -56,14 +55,4 @@ def test_the_last_mlp_sees_the_sampled_tokens_and_up_to_a_power_of_two(checkpoin
     prompts = random_prompts(*lengths)
     results = llm.generate(prompts, scored(1, prompt_logprobs=None), use_tqdm=False)
     assert seen == [tokens]
-    assert_matches_oracle(checkpoint("llama"), results)
-
-
-def test_a_proposer_that_asks_gets_every_tokens_hidden_state(checkpoint, monkeypatch):
-    seen = []
-    monkeypatch.setattr(NgramProposer, "needs_hidden_states", True)
-    monkeypatch.setattr(NgramProposer, "observe", lambda _, batch, hidden: seen.append(len(hidden)))
-    llm = make_llm(checkpoint("llama"), speculative_config=ngrams())
-    results = llm.generate(random_prompts(30, 9), scored(1, prompt_logprobs=None), use_tqdm=False)
-    assert seen == [39]
     assert_matches_oracle(checkpoint("llama"), results)

@@ -173,7 +173,7 @@ def test_only_adaptive_speculation_backs_off(checkpoint):
 @pytest.mark.parametrize(
     ("config", "error", "cause"),
     [
-        ({"method": "mtp", "num_speculative_tokens": 1}, UnsupportedArgumentError, "'mtp'"),
+        ({"method": "eagle", "num_speculative_tokens": 1}, UnsupportedArgumentError, "'eagle'"),
         (ngrams(9), InvalidArgumentError, "more than the 8 drafts"),
         ({"method": "ngram"}, InvalidArgumentError, "num_speculative_tokens"),
         (ngrams(prompt_lookup_min=4), InvalidArgumentError, "prompt_lookup_min"),

@@ -56,6 +56,15 @@ class Kernels(TritonKernels):
         """No kernel runs, so the ids would be whatever the memory held."""
         return super().sample(*args).zero_()
 
+    def lookup_ngrams(self, *args):
+        return DraftTokens(*(x.zero_() for x in super().lookup_ngrams(*args)))
+
+    def trim_drafts(self, *args):
+        return super().trim_drafts(*args).zero_()
+
+    def accept_drafts(self, *args):
+        return super().accept_drafts(*args).zero_()
+
 
 def pretend_gpu(capability):
     driver = SimpleNamespace(
@@ -81,7 +90,8 @@ def compile_instead_of_launching(capability):
 
 
 def make_runner(config, dtype, pages, drafts=0):
-    model = build_model(config, {})
+    draft_head = bool(drafts) and config["model_type"] == "qwen3_next"
+    model = build_model(config, {}, with_draft_head=draft_head)
     load_weights(model, None, "dummy", torch.device("cpu"), dtype)
     decoder = model.decoder
     dtypes = arena_dtypes(dtype, torch.float16 if dtype == torch.bfloat16 else dtype)
@@ -90,10 +100,13 @@ def make_runner(config, dtype, pages, drafts=0):
     arena = Arena(
         layout, pages, LIMITS.max_num_seqs, LIMITS.max_model_len, dtypes, torch.device("cpu")
     )
-    speculation = SpeculativeConfig(drafts, shortest_ngram=1, longest_ngram=2)
+    speculation = SpeculativeConfig(
+        drafts, shortest_ngram=1, longest_ngram=2, draft_head=draft_head
+    )
     return ModelRunner(decoder, Kernels(), arena, speculation if drafts else None)
 
 
+@torch.inference_mode()
 def main(capability, dtype="bfloat16", model="bamba", drafts=0):
     options = {"dtype": getattr(torch, dtype), "drafts": int(drafts)}
     compiled = compile_instead_of_launching(int(capability))
@@ -108,9 +121,8 @@ def main(capability, dtype="bfloat16", model="bamba", drafts=0):
     for rows in (1, 3, 17, 48) if width > 1 else ():
         chunks = [PrefillChunk(rows, 0, [0] * rng.randint(1, 99), True, [], 0)] * (rows % 2)
         step = SchedulerOutput(decode_rows=list(range(rows)), query_len=width, chunks=chunks)
-        batch, zeros = InputBatch(step), torch.zeros(rows, width, dtype=torch.int32)
-        batch.drafts = DraftTokens(zeros, zeros[:, 0])
-        runner.forward.run(batch)
+        runner.execute_model(step)
+        runner.sample_tokens(None)
     report = [
         {"name": kernel.name, "shared": kernel.metadata.shared, "late": index >= at_start_up}
         for index, kernel in enumerate(compiled)

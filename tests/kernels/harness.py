@@ -6,10 +6,11 @@ import torch
 from stateline.cache.layout import lay_out
 from stateline.kernels import Arena, Progress
 from stateline.kernels.attention_backends import VarlenAttention
+from stateline.kernels.interface.drafts import DraftTokens
 from stateline.kernels.state_format import arena_dtypes
 from stateline.kernels.step import FOLD
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
-from stateline.worker.input_batch import BatchShape, DraftTokens, InputBatch
+from stateline.worker.input_batch import BatchShape, InputBatch
 from stateline.worker.startup.device import make_kernels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

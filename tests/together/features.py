@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from stateline import StructuredOutputsParams
 from tests.checkpoints import edit_config, with_every_expert
+from tests.draft_heads import KINDS_WITH_A_HEAD, mtp, with_draft_head
 from tests.engine.parity import draft_model, ngrams
 from tests.frontend.tiny_tokenizers import EOS
 from tests.internals import arena_bytes, preempt_at, workers_of
@@ -27,6 +28,7 @@ class Feature(NamedTuple):
     # Features of one group exclude each other: in an engine, or else in a request.
     group: str | None = None
     possible: Callable[[str, bool], bool] = lambda kind, on_gpu: True
+    rare: bool = False  # few architectures have it, so it goes before the rest of its group
 
 
 # What features do to the engine
@@ -60,6 +62,13 @@ def speculate_with_a_model(scenario, rng, adaptive):
     """It drafts for itself, and is right except where a bias or a penalty decides."""
     config = draft_model(scenario.oracle_folder, rng.randint(1, 3), adaptive=adaptive)
     scenario.arguments["speculative_config"] = config
+
+
+def speculate_with_a_head(scenario, rng):
+    """A random head is seldom right, so this one expects a letter to be repeated."""
+    scenario.folder = with_draft_head(scenario.folder, scenario.scratch / "head", repeats=LETTERS)
+    adaptive = rng.choice([False, False, None])
+    scenario.arguments["speculative_config"] = mtp(rng.randint(1, 3), adaptive=adaptive)
 
 
 def poison_an_embedding(scenario, rng):
@@ -204,6 +213,13 @@ FEATURES = {
     ),
     "adaptive draft model": Feature(
         accepted, partial(speculate_with_a_model, adaptive=None), group="drafts"
+    ),
+    "draft head": Feature(
+        accepted,
+        speculate_with_a_head,
+        group="drafts",
+        possible=lambda kind, on_gpu: kind in KINDS_WITH_A_HEAD,
+        rare=True,
     ),
     "token budget": Feature(a_prompt_was_chunked, arguments(max_num_batched_tokens=[13, 23, 40])),
     # These ranks are threads, which can't capture graphs side by side.

@@ -44,6 +44,7 @@ def choose_features(seed, on_gpu=False):
         dealt = max(len(names), round(share * len(KINDS)))
         card = Random(f"{round_}/{group}").sample(range(len(KINDS)), len(KINDS))[place]
         possible = [name for name in names if FEATURES[name].possible(kind_of(seed), on_gpu)]
+        possible = [name for name in possible if FEATURES[name].rare] or possible
         if possible and card < dealt:
             chosen.add(possible[card % len(possible)])
     return {name: feature for name, feature in FEATURES.items() if name in chosen}
@@ -168,5 +169,7 @@ def test_features_together(checkpoint, tokenizer, tmp_path, seed, path):
 def test_the_quick_run_has_every_feature_and_the_slow_run_every_pair():
     assert {name for seed in QUICK for name in choose_features(seed)} == set(FEATURES)
     pairs = {pair for seed in SLOW for pair in combinations(choose_features(seed), 2)}
-    for one, other in set(combinations(FEATURES, 2)) - pairs:
-        assert FEATURES[one].group and FEATURES[one].group == FEATURES[other].group, (one, other)
+    for pair in set(combinations(FEATURES, 2)) - pairs:
+        one, other = map(FEATURES.get, pair)
+        can_meet = any(one.possible(kind, False) and other.possible(kind, False) for kind in KINDS)
+        assert not can_meet or (one.group and one.group == other.group), pair

@@ -75,6 +75,7 @@ inline void run_block(int count, void (*kernel)()) {
   } while (self->pause == FOR_BLOCK);
 }
 
+inline unsigned warp_index() { return threadIdx.x / 32; }
 inline void let_next_start() {}
 inline void wait_for_inputs() {}
 

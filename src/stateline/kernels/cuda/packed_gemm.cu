@@ -15,7 +15,7 @@ constexpr int BLOCK_OUTPUTS = BLOCK_ROWS / PARTS;
 constexpr int OCTETS = (TOKENS + 7) / 8;  // of tokens
 constexpr int STAGE_FRAGMENTS = DEPTH_WARPS * FRAGMENTS, STAGE_COLUMNS = 64 * STAGE_FRAGMENTS;
 constexpr int STAGE_GROUPS = (STAGE_COLUMNS + GROUP_SIZE - 1) / GROUP_SIZE;
-constexpr int AHEAD = STAGES - 1 - WGMMA;  // a wgmma may still be reading the stage before
+constexpr int AHEAD = STAGES - 1 - !!WGMMA;  // a wgmma may still be reading the stage before
 
 struct Arguments {
   const unsigned char *x, *codes, *scales, *zeros;
@@ -93,32 +93,35 @@ template <int BYTES> struct StripCopier {
 // Copies the tile's tokens. Those that it lacks stay garbage, which reaches only their own sums.
 struct TokenCopier {
   static constexpr int WIDE = STAGE_COLUMNS / 8, TURNS = (TOKENS * WIDE - 1) / THREADS + 1;
+  static_assert(THREADS % WIDE == 0, "a thread copies the same piece of every token");
   const unsigned char* sources[TURNS];
-  int size, width;
+  int size, width, piece = threadIdx.x % WIDE;
+
+  DEVICE static int token(int turn) { return threadIdx.x / WIDE + turn * (THREADS / WIDE); }
 
   DEVICE TokenCopier(const Arguments& a, const Tile& tile) : size(tile.size), width(a.width) {
     UNROLL for (int turn = 0; turn < TURNS; turn++) {
-      int piece = turn * THREADS + threadIdx.x, row = tile.output_row(min(piece / WIDE, size - 1));
-      if (GROUPED) row /= a.choices_to_a_row;
-      sources[turn] = a.x + 2ll * row * a.x_stride + 16 * (piece % WIDE);
+      int row = tile.output_row(min(token(turn), size - 1)) / (GROUPED ? a.choices_to_a_row : 1);
+      sources[turn] = a.x + 2ll * row * a.x_stride + 16 * piece;
     }
   }
 
-  DEVICE void copy(Stage& stage, int column) const {
+  DEVICE void copy(Stage& stage, unsigned column) const {
     UNROLL for (int turn = 0; turn < TURNS; turn++) {
-      int token = (turn * THREADS + threadIdx.x) / WIDE, piece = (turn * THREADS + threadIdx.x) % WIDE;
-      void* target = &stage.x[piece / 8][token][16 * ((piece ^ token) % 8)];
-      if (token < size) copy_async(target, sources[turn] + 2 * column, column + 8 * piece < width);
+      int swizzled = (piece ^ token(THREADS / WIDE % 8 ? turn : 0)) & 7;
+      if (token(turn) < size)
+        copy_async(&stage.x[piece / 8][token(turn)][16 * swizzled], sources[turn] + 2 * column,
+                   column + 8 * piece < width);
     }
   }
 };
 
-DEVICE int row_warp() { return threadIdx.x / 32 % ROW_WARPS; }
-DEVICE int depth_warp() { return DEPTH_WARPS > 1 ? threadIdx.x / 32 / ROW_WARPS : 0; }
+DEVICE int row_warp() { return warp_index() % ROW_WARPS; }
+DEVICE int depth_warp() { return DEPTH_WARPS > 1 ? warp_index() / ROW_WARPS : 0; }
 
-DEVICE void multiply(Sums& sums, const Stage& stage) {
+DEVICE void multiply(Sums& sums, const Stage& stage, int first_strip, int first_fragment) {
   UNROLL for (int turn = 0; turn < FRAGMENTS; turn++) {
-    int fragment = depth_warp() * FRAGMENTS + turn;
+    int fragment = first_fragment + turn;
 #if !WGMMA
     unsigned inputs[OCTETS][8];
     UNROLL for (int half = 0; half < 2 * OCTETS; half++) {
@@ -127,7 +130,7 @@ DEVICE void multiply(Sums& sums, const Stage& stage) {
     }
 #endif
     UNROLL for (int own = 0; own < STRIPS; own++) {
-      int strip = row_warp() * STRIPS + own;
+      int strip = first_strip + own;
       unsigned weights[4][4];
       unpack(weights, stage.codes[strip] + fragment * FRAGMENT_BYTES, stage.scales[strip],
              stage.zeros[strip], 64 * fragment);
@@ -145,6 +148,15 @@ DEVICE void multiply(Sums& sums, const Stage& stage) {
 #endif
     }
   }
+}
+
+// Wait for the wgmmas, which write the sums without the compiler's knowing.
+DEVICE void settle(Sums& sums) {
+#if WGMMA
+  wait_for_wgmmas<0>();
+  UNROLL for (int own = 0; own < STRIPS; own++)
+    UNROLL for (int index = 0; index < 4 * OCTETS; index++) pin(sums[own][index]);
+#endif
 }
 
 DEVICE float identity(float x) { return x; }
@@ -168,12 +180,13 @@ DEVICE void store(void* out, long long at, const float (&y)[4], int count, bool 
 // Scale the sums, add the bias, apply the activation and store. A thread takes 4 outputs.
 DEVICE void finish(const Arguments& a, const Tile& tile, const Sums& sums) {
   Partials& partials = *(Partials*)shared;
+  int first_strip = row_warp() * STRIPS, own_part = depth_warp();
   __syncthreads();
   UNROLL for (int own = 0; own < STRIPS; own++) {
     UNROLL for (int index = 0; index < 4 * OCTETS; index++) {
-      int row = 16 * (row_warp() * STRIPS + own) + index / 2 % 2 * 8 + threadIdx.x % 32 / 4;
+      int row = 16 * (first_strip + own) + index / 2 % 2 * 8 + threadIdx.x % 32 / 4;
       int token = index / 4 * 8 + threadIdx.x % 4 * 2 + index % 2;
-      if (token < TOKENS) partials[depth_warp()][token][row] = sums[own][index];
+      if (token < TOKENS) partials[own_part][token][row] = sums[own][index];
     }
   }
   constexpr int WIDE = BLOCK_OUTPUTS / 4, AT_ONCE = THREADS / WIDE;
@@ -228,10 +241,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_TO_AN_SM) packed_ge
   }
 
   Sums sums = {};
-  int ready = 0, vacant = AHEAD;
-  _Pragma("unroll 1") for (int column = 0; column < a.width; column += STAGE_COLUMNS) {
+  int first_strip = row_warp() * STRIPS, first_fragment = depth_warp() * FRAGMENTS;
+  int column = 0, ready = 0, vacant = AHEAD;
+  _Pragma("unroll 1") do {
     wait_for_copies<AHEAD - 1>();
-#if WGMMA
+#if WGMMA == 1
     show_copies_to_wgmma();
 #endif
     __syncthreads();
@@ -240,14 +254,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_TO_AN_SM) packed_ge
       tokens.copy(stages[vacant], later);
     }
     commit_copies();
-    multiply(sums, stages[ready]);
+    multiply(sums, stages[ready], first_strip, first_fragment);
     ready = ready == STAGES - 1 ? 0 : ready + 1;
     vacant = vacant == STAGES - 1 ? 0 : vacant + 1;
-  }
+  } while ((column += STAGE_COLUMNS) < a.width);
   wait_for_copies<0>();
-#if WGMMA
-  wait_for_wgmmas<0>();
-  UNROLL for (int index = 0; index < STRIPS * 4 * OCTETS; index++) pin(sums[index % STRIPS][index / STRIPS]);
-#endif
+  settle(sums);
   finish(a, tile, sums);
 }

@@ -9,6 +9,9 @@ extern __shared__ __align__(1024) unsigned char shared[];
 
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// The shuffle tells the compiler that all lanes agree, so it does their arithmetic only once.
+DEVICE unsigned warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
 // PDL: see kernels/triton/pdl.py for the rule.
 DEVICE void let_next_start() {
 #if __CUDA_ARCH__ >= 900

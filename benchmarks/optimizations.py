@@ -1,10 +1,9 @@
 """What each of layers/optimizations.py's optimizations gains, on the workloads that it serves.
 
-    python benchmarks/optimizations.py FOLDER [fusion] [overlap] [pruning]
+    python benchmarks/optimizations.py FOLDER [fusion] [pruning]
 
 FOLDER holds a config.json, and the weights are random. A gain is the time without an optimization
-over the time with it, less one. Only a model with Mamba-2 layers has overlap, and only one that
-ends in a feed-forward block has pruning.
+over the time with it, less one. Only a model that ends in a feed-forward block has pruning.
 """
 
 import gc
@@ -27,7 +26,7 @@ ENGINE = {
     "max_num_seqs": 256,
 }
 # Decoding replays CUDA graphs, which keep the setting of their capture. So each needs an engine.
-DECODE_BATCHES = {"fusion": [16, 64, 256], "overlap": [256]}
+DECODE_BATCHES = {"fusion": [16, 64, 256]}
 DECODE_LENGTHS = Lengths(prompt=16, output=65)  # shorter than `stateline bench`'s, to save time
 # Long prompts run eagerly, so one engine serves every setting.
 SERVE_PREFILL = ["fusion", "pruning"]

@@ -1,6 +1,5 @@
 """A plug-in may change our layers, and no optimization may bypass the change."""
 
-from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -109,25 +108,6 @@ def test_the_change_takes_effect(checkpoint, doubled, monkeypatch, change):
     assert found == pytest.approx(doubled, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda mixer: mixer.in_proj.register_forward_hook(double),
-        lambda mixer: mixer.in_proj.register_forward_pre_hook(double_input),
-        lambda mixer: setattr(mixer, "in_proj", Doubling(mixer.in_proj)),
-    ],
-    ids=["hooked", "pre-hooked", "wrapped"],
-)
-def test_a_changed_projection_is_not_overlapped(checkpoint, monkeypatch, change):
-    def change_all(blocks):
-        for block in blocks:
-            change(block.layer)
-
-    expected = prompt_logprobs(checkpoint("mamba2"), change_all)
-    monkeypatch.setattr(optimizations, "_overlap_pays", lambda step: True)
-    assert prompt_logprobs(checkpoint("mamba2"), change_all) == expected
-
-
 @pytest.fixture(scope="module")
 def llama(checkpoint):
     return make_llm(checkpoint("llama"), enable_prefix_caching=False)
@@ -161,27 +141,23 @@ def bamba(checkpoint):
 @pytest.mark.parametrize(
     ("setting", "expected"),
     [
-        ("", {"fusion", "overlap", "pruning"}),
-        ("fusion", {"overlap", "pruning"}),
-        ("overlap, pruning", {"fusion"}),
+        ("", {"fusion", "pruning"}),
+        ("fusion", {"pruning"}),
+        ("pruning", {"fusion"}),
+        ("fusion, pruning", set()),
         ("all", set()),
     ],
 )
 def test_the_switch_leaves_the_other_optimizations_on(bamba, monkeypatch, setting, expected):
-    def on_one_stream(x, weight, late):
-        return nullcontext(TorchKernels.linear(x, weight, None))
-
     last = blocks_of(bamba)[-1].layer
     monkeypatch.setenv(optimizations.SWITCH, setting)
-    monkeypatch.setattr(optimizations, "_overlap_pays", lambda step: True)
     with (
         mock.patch.object(TorchKernels, "linear_add", wraps=TorchKernels.linear_add) as fused,
-        mock.patch.object(optimizations, "multi_stream_linear", wraps=on_one_stream) as overlapped,
         mock.patch.object(last, "before_projection", wraps=last.before_projection) as last_mlp,
     ):
         sample_from_39_tokens(bamba)
     pruned = len(last_mlp.call_args.args[0]) < 39
-    used = {"fusion": fused.called, "overlap": overlapped.called, "pruning": pruned}
+    used = {"fusion": fused.called, "pruning": pruned}
     assert {name for name in used if used[name]} == expected
 
 

@@ -13,7 +13,6 @@ from stateline.kernels.interface.recurrent import Mamba2Memory, Mamba2Weights
 from stateline.layers.block import ProjectedLayer
 from stateline.layers.linear import Linear
 from stateline.layers.norm import GatedRMSNorm
-from stateline.layers.optimizations import overlapped_projection
 from stateline.layers.recurrent import CausalConv, ring_tiles
 from stateline.layers.weight import Weight, uniform
 
@@ -88,16 +87,10 @@ class Mamba2Mixer(ProjectedLayer):
         )
 
     def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
-        gate_width = self.projected_widths[0]  # the gate isn't read until the scan is done
-        with overlapped_projection(self.in_proj, hidden, gate_width, step) as projected:
-            gate, xbc, dt = projected.split(self.projected_widths, dim=1)
-            y = self._scan(xbc, dt, step)
-        return self.norm(y.flatten(1), gate, step)
-
-    def _scan(self, xbc: Tensor, dt: Tensor, step: Step) -> Tensor:
         config, tiles = self.config, step.arena.tiles
+        gate, xbc, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
         x, b, c = self.conv(xbc, step).split(self.convolved_widths, dim=1)
-        return step.kernels.mamba2_scan(
+        y = step.kernels.mamba2_scan(
             x.unflatten(1, (config.heads, -1)),
             b.unflatten(1, (config.groups, -1)),
             c.unflatten(1, (config.groups, -1)),
@@ -106,3 +99,4 @@ class Mamba2Mixer(ProjectedLayer):
             Mamba2Memory(*(tiles[spec] for spec in self.memory)),
             step,
         )
+        return self.norm(y.flatten(1), gate, step)

@@ -1,23 +1,20 @@
 """Decides where a forward pass departs from calling each layer in turn, to save time.
 
-There are three such optimizations: fusion, multi-stream overlap and last-block pruning. Each
-applies only to layers that pass `is_builtin`. That is asked in every eager step, so a hook that is
-added after loading is honoured. A CUDA graph keeps what was decided at its capture.
+There are two such optimizations: fusion and last-block pruning. Each applies only to layers that
+pass `is_builtin`. That is asked in every eager step, so a hook that is added after loading is
+honoured. A CUDA graph keeps what was decided at its capture.
 
-`STATELINE_DISABLE_OPTIMIZATIONS` switches off `all`, or a list such as `fusion,pruning`.
-benchmarks/optimizations.py measures each.
+`STATELINE_DISABLE_OPTIMIZATIONS` switches off `all`, or those that it lists.
+benchmarks/optimizations.py measures each, and one that gains under 2% isn't worth its code.
+Computing Mamba-2's gate on a second stream is such a one: on an H100 it gains 1.2% at best.
 """
 
 import os
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
-import torch
 from torch import Tensor, nn
 
 from stateline.errors import InvalidArgumentError
-from stateline.kernels import Step
-from stateline.kernels.streams import multi_stream_linear
 from stateline.layers.block import Block, ProjectedLayer, unwrapped
 from stateline.layers.builtin import is_builtin
 from stateline.layers.experts import Experts
@@ -26,9 +23,7 @@ from stateline.layers.mlp import MLP, GatedMLP
 from stateline.layers.norm import RMSNorm
 
 SWITCH = "STATELINE_DISABLE_OPTIMIZATIONS"
-OPTIMIZATIONS = ("fusion", "overlap", "pruning")
-
-_OVERLAPPED_ROWS = range(192, 513)
+OPTIMIZATIONS = ("fusion", "pruning")
 
 
 def disabled_optimizations() -> frozenset[str]:
@@ -50,23 +45,9 @@ def weight_to_fuse(block: nn.Module, following: nn.Module | None) -> Tensor | No
     layer, norm = block.layer, following.norm
     if not (isinstance(layer, ProjectedLayer) and isinstance(norm, RMSNorm)):
         return None
-    fusible = is_builtin(block, layer, following, norm) and norm.input_scale == 1
-    return _dense_weight(layer.output_projection) if fusible else None
-
-
-def overlapped_projection(
-    linear: Linear, x: Tensor, late: int, step: Step
-) -> AbstractContextManager[Tensor]:
-    """Multi-stream overlap: `linear(x)`, whose first `late` outputs are ready after the `with`.
-
-    In a large decoding batch, a GEMM leaves the memory partly idle, and a recurrent layer's other
-    kernels leave the tensor cores idle. So they gain from running side by side. On an H100
-    at batch 256, Codestral-7B gains 1.2%, Bamba-9B nothing, and Zamba2-2.7B loses 1.6%.
-    """
-    wanted = _overlap_pays(step) and "overlap" not in disabled_optimizations()
-    if wanted and (weight := _dense_weight(linear)) is not None:
-        return multi_stream_linear(x, weight, late)
-    return nullcontext(linear(x, step))
+    projection = layer.output_projection
+    unchanged = is_builtin(block, layer, projection, following, norm) and norm.input_scale == 1
+    return projection.dense_weight if unchanged and isinstance(projection, Linear) else None
 
 
 def should_prune(last_block: nn.Module) -> bool:
@@ -82,18 +63,6 @@ def should_prune(last_block: nn.Module) -> bool:
         and all(is_builtin(layer) and "memory" not in vars(layer) for layer in block.modules())
         and "pruning" not in disabled_optimizations()
     )
-
-
-def _overlap_pays(step: Step) -> bool:
-    """Only in a CUDA graph, where a second stream costs the host nothing."""
-    rows = step.single_token_spans
-    decoding = rows in _OVERLAPPED_ROWS and step.query_len == 1 and not step.multi_token_spans
-    return decoding and step.spans.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def _dense_weight(layer: nn.Module) -> Tensor | None:
-    """The matrix, if multiplying by it is all that a call to the layer would do."""
-    return layer.dense_weight if isinstance(layer, Linear) and is_builtin(layer) else None
 
 
 @cache

@@ -1,13 +1,13 @@
 """CUDA graphs of the forward pass: for steps that decode or verify, and small mixed ones."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stateline.kernels.step import SCAN_CHUNK
-from stateline.kernels.streams import stream_for
 from stateline.kernels.transfer import staged, upload
 from stateline.layers.decoder import IntermediateTensors
 from stateline.protocol.worker_messages import SchedulerOutput
@@ -74,7 +74,7 @@ class CudaGraphs:
         for shape in reversed(self.shapes):
             packed = InputBatch(SchedulerOutput(query_len=query_len)).pack(shape)
             graph, inputs = torch.cuda.CUDAGraph(), upload(packed.array, device, np.int32)
-            with torch.cuda.stream(stream_for("capture", device)):
+            with torch.cuda.stream(_capture_stream(device)):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     outputs = run(packed, inputs, [x[: shape.tokens] for x in intermediates])
@@ -106,3 +106,9 @@ class CudaGraphs:
 def _copy_to_start(targets: IntermediateTensors, sources: IntermediateTensors) -> None:
     for target, source in zip(targets, sources, strict=True):
         target[: len(source)] = source
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One serves the whole process, since cuBLAS keeps a workspace for each stream that it sees."""
+    return torch.cuda.Stream(device)

@@ -138,7 +138,7 @@ def _launch(
 
 @cache
 def _kernel(variant: GemmVariant, device: torch.device) -> "CudaKernel":
-    from stateline.kernels.cuda.nvrtc import CudaKernel  # only a CUDA build of torch brings it
+    from stateline.kernels.cuda.nvrtc import CudaKernel  # its bindings are slow to import
 
     threads = 32 * variant.tiling.row_warps * variant.tiling.depth_warps
     return CudaKernel("packed_gemm", variant.macros(), threads, variant.pipeline()[1])

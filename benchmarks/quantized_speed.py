@@ -36,6 +36,7 @@ FORMATS = {
 }
 
 
+@torch.inference_mode()
 def start(folder: str, weights: str) -> LLM:
     llm = LLM(
         folder,
@@ -45,7 +46,7 @@ def start(folder: str, weights: str) -> LLM:
         skip_tokenizer_init=True,
         max_model_len=4096,
         max_num_seqs=64,
-        kv_cache_memory_bytes=8 * 2**30,
+        kv_cache_memory_bytes=5 * 2**30,
     )
     # Otherwise random layers swamp the embedding, and all tokens choose the same experts.
     llm._engine.client.core.executor.worker.model.decoder.embedding.data.mul_(300)

@@ -41,7 +41,7 @@ def seeded():
 
 @cache
 def emulated(variant, device):
-    return EmulatedKernel("packed_gemm", variant.macros())
+    return EmulatedKernel("packed_gemm", variant.fitted().macros())
 
 
 @pytest.fixture
@@ -148,6 +148,16 @@ def test_float32_experts_are_dequantized():
 def test_gemms_of_awkward_sizes(card, scheme, tokens, dtype):
     """The pipeline goes round, and no side is a whole number of blocks."""
     check_linear(scheme, tokens, 44, 1000 if tokens > 16 else 5000, dtype)
+
+
+@pytest.mark.parametrize(
+    ("card", "tiling"),
+    [slow("hopper", each) for each in packed_tilings._WGMMA_TILINGS],
+    indirect=["card"],
+)
+def test_every_tiling_for_many_tokens(card, tiling, monkeypatch):
+    monkeypatch.setattr(packed, "dense_tiling", lambda tokens, rows: tiling)
+    check_linear("int4-zeros", 130, 270, 1100, BF16)
 
 
 @pytest.mark.parametrize("card", [slow("other")], indirect=True)

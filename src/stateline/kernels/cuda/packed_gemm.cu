@@ -15,7 +15,7 @@ constexpr int BLOCK_OUTPUTS = BLOCK_ROWS / PARTS;
 constexpr int OCTETS = (TOKENS + 7) / 8;  // of tokens
 constexpr int STAGE_FRAGMENTS = DEPTH_WARPS * FRAGMENTS, STAGE_COLUMNS = 64 * STAGE_FRAGMENTS;
 constexpr int STAGE_GROUPS = (STAGE_COLUMNS + GROUP_SIZE - 1) / GROUP_SIZE;
-constexpr int AHEAD = STAGES - 1 - !!WGMMA;  // a wgmma may still be reading the stage before
+constexpr int AHEAD = STAGES - 1 - WGMMA;  // a wgmma may still be reading the stage before
 
 struct Arguments {
   const unsigned char *x, *codes, *scales, *zeros;
@@ -217,7 +217,7 @@ DEVICE void finish(const Arguments& a, const Tile& tile, const Sums& sums) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_TO_AN_SM) packed_gemm(Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) packed_gemm(Arguments a) {
   let_next_start();
   if (GROUPED) wait_for_inputs();  // routing says which weights to read
   Tile tile(a);
@@ -245,7 +245,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_TO_AN_SM) packed_ge
   int column = 0, ready = 0, vacant = AHEAD;
   _Pragma("unroll 1") do {
     wait_for_copies<AHEAD - 1>();
-#if WGMMA == 1
+#if WGMMA
     show_copies_to_wgmma();
 #endif
     __syncthreads();

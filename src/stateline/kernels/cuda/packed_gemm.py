@@ -43,14 +43,12 @@ class GemmVariant(NamedTuple):
 
     def macros(self) -> dict[str, object]:
         tiling, bfloat16 = self.tiling, self.dtype == torch.bfloat16
-        stages, shared_bytes = self.pipeline()
         sums = range(tiling.tokens // 2)
         registers = [f"%{index}" for index in range(len(sums) + 5)]
         operands = f"{{{', '.join(registers[:-5])}}}, {{{', '.join(registers[-5:-1])}}}"
         return {
             **{name.upper(): int(value) for name, value in tiling._asdict().items()},
-            "STAGES": stages,
-            "SHARED_BYTES": shared_bytes,
+            "SHARED_BYTES": self.shared_bytes,
             "BITS": CODE_BITS[self.encoding],
             "FP4": int(self.encoding == "fp4"),
             "GROUP_SIZE": self.group_size,
@@ -67,24 +65,37 @@ class GemmVariant(NamedTuple):
             "WGMMA_SUMS(mode, sums)": ", ".join(f"mode(sums[{index}])" for index in sums),
         }
 
-    def pipeline(self) -> tuple[int, int]:
-        """Return as many of the tiling's stages as fit in shared memory, and the bytes needed."""
+    def fitted(self) -> "GemmVariant":
+        """Cut the pipeline to the card's shared memory: its stages, and then their depth."""
+        tiling = self.tiling
+        stages = min(tiling.stages, shared_memory() // self._stage_bytes)
+        if stages >= 2 + tiling.wgmma:
+            return self._replace(tiling=tiling._replace(stages=stages))
+        return self._replace(tiling=tiling._replace(depth_warps=tiling.depth_warps // 2)).fitted()
+
+    @property
+    def shared_bytes(self) -> int:
+        tiling = self.tiling
+        partials = tiling.depth_warps * tiling.tokens * (tiling.rows + 4) * 4
+        return max(tiling.stages * self._stage_bytes, partials)
+
+    @property
+    def _stage_bytes(self) -> int:
+        """The size of the kernel's `Stage`, which checks this."""
         tiling = self.tiling
         columns = tiling.depth_warps * tiling.fragments * FRAGMENT_COLUMNS
         groups = ceil_div(columns, self.group_size)
         row_bytes = columns * CODE_BITS[self.encoding] // 8 + (groups if self.has_zeros else 1)
         row_bytes += groups * (1 if self.encoding == "fp4" else 2)
-        stage = tiling.rows * row_bytes + tiling.tokens * columns * 2
-        stage += -stage % (1024 if tiling.wgmma else 128)
-        stages = min(tiling.stages, shared_memory() // stage)
-        partials = tiling.depth_warps * tiling.tokens * (tiling.rows + 4) * 4
-        return stages, max(stages * stage, partials)
+        size = tiling.rows * row_bytes + tiling.tokens * columns * 2
+        return size + -size % (1024 if tiling.wgmma else 128)
 
 
 def packed_gemm(
     x: Tensor, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype, tiling: WarpTiling
 ) -> Tensor:
-    out, tiles = x.new_empty(len(x), len(matrix.row_scales), dtype=dtype), tiling.tiles(len(x))
+    out = x.new_empty(len(x), len(matrix.row_scales), dtype=dtype)
+    tiles = ceil_div(len(x), tiling.tokens)
     variant = GemmVariant(tiling, *_format(matrix), x.dtype, dtype)
     _launch(variant, x, matrix, out, tiles, min(tiles, TILE_GROUP), len(x), bias)
     return out
@@ -140,5 +151,6 @@ def _launch(
 def _kernel(variant: GemmVariant, device: torch.device) -> "CudaKernel":
     from stateline.kernels.cuda.nvrtc import CudaKernel  # its bindings are slow to import
 
+    variant = variant.fitted()
     threads = 32 * variant.tiling.row_warps * variant.tiling.depth_warps
-    return CudaKernel("packed_gemm", variant.macros(), threads, variant.pipeline()[1])
+    return CudaKernel("packed_gemm", variant.macros(), threads, variant.shared_bytes)

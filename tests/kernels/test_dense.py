@@ -87,3 +87,14 @@ def test_gemms(form, dtype, tokens):
     logits = kernels_of(form).logits(x, weight)
     assert logits.dtype == torch.float32
     assert_close(logits, product, dtype)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 17])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("form", FORMS)
+def test_a_few_rows_are_added_to_their_columns(form, dtype, tokens):
+    x, weight = randn(tokens, 600, dtype=dtype)[:, 300:], randn(4, 300, dtype=dtype) / 17
+    y, columns = randn(tokens, 40, dtype=dtype), torch.tensor([2, 3, 30, 39], device=x.device)
+    expected = y.double().index_add(1, columns, x.double() @ weight.double().T)
+    kernels_of(form).linear_into(y, columns, x, weight)
+    assert_close(y, expected, dtype)

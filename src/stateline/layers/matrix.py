@@ -165,7 +165,7 @@ class Matrix(Weight):
             return y if bias is None else y.add_(bias)
         y = self.method.apply(self.tensors, x, bias, context)
         for method, rows, tensors in self._parts.values():
-            y.index_add_(1, rows, method.apply(tensors, x, None, context))
+            method.apply_into(tensors, x, y, rows, context)
         return y
 
     @property

@@ -103,6 +103,12 @@ class QuantMethod(ABC):
         """Return x @ matrix.T in float32."""
         return self.apply(tensors, x, None, context).float()
 
+    def apply_into(
+        self, tensors: Tensors, x: Tensor, y: Tensor, columns: Tensor, context: Context
+    ) -> None:
+        """Add x @ matrix.T to these `columns` of `y`."""
+        y.index_add_(1, columns, self.apply(tensors, x, None, context))
+
     def apply_grouped(self, tensors: Tensors, x: Tensor, gemm: "GroupedGemm") -> Tensor:
         """Run the Triton backend's grouped GEMM over a stack of experts."""
         raise InvalidArgumentError(
@@ -147,6 +153,11 @@ class UnquantizedMethod(QuantMethod):
 
     def apply_head(self, tensors: Tensors, x: Tensor, context: Context) -> Tensor:
         return context.kernels.logits(x, tensors["weight"])
+
+    def apply_into(
+        self, tensors: Tensors, x: Tensor, y: Tensor, columns: Tensor, context: Context
+    ) -> None:
+        context.kernels.linear_into(y, columns, x, tensors["weight"])
 
     def as_experts(self, tensors: Tensors, shape: tuple[int, ...], context: Context) -> Tensor:
         return tensors["weight"]

@@ -66,6 +66,9 @@ class BasicKernels(Protocol):
     def linear_add(self, residual: Tensor, x: Tensor, weight: Tensor) -> SplitKPartials:
         """Start adding x @ weight.T to `residual`, and return what is left for `add_norm`."""
 
+    def linear_into(self, y: Tensor, columns: Tensor, x: Tensor, weight: Tensor) -> None:
+        """Add x @ weight.T to these `columns` of `y`. The weight has only a few rows."""
+
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
         """The LM head's GEMM, with a float32 result."""
 

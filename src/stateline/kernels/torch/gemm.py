@@ -25,6 +25,10 @@ def linear_add(residual: Tensor, x: Tensor, weight: Tensor) -> SplitKPartials:
     return SplitKPartials(linear(x, weight, None)[None])
 
 
+def linear_into(y: Tensor, columns: Tensor, x: Tensor, weight: Tensor) -> None:
+    y.index_add_(1, columns, linear(x, weight, None))
+
+
 def logits(x: Tensor, weight: Tensor) -> Tensor:
     return linear(x, weight, None).float()
 

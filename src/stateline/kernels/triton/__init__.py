@@ -41,6 +41,7 @@ class TritonKernels(Kernels):
     run_experts = staticmethod(experts.run_experts)
     linear = staticmethod(gemm.linear)
     linear_add = staticmethod(gemm.linear_add)
+    linear_into = staticmethod(gemm.linear_into)
     logits = staticmethod(gemm.logits)
     pack = staticmethod(gemm.pack)
     prepare_inputs = staticmethod(spans.prepare_inputs)

@@ -9,9 +9,10 @@ from torch.nn import functional as F
 
 from stateline.kernels.interface.basic import SplitKPartials
 from stateline.kernels.triton.common import is_hopper
-from stateline.kernels.triton.skinny_gemm import gemv, skinny_gemm, skinny_tiling
+from stateline.kernels.triton.skinny_gemm import gemv, gemv_into, skinny_gemm, skinny_tiling
 
 _WIDEST_VECTOR = 32768  # a program holds whole rows in its registers
+_MOST_GEMV_TOKENS = 16  # for a few rows, which can be read again for each token
 # Split-K: few outputs make too few tiles to fill the card, so each half of K gets tiles of its own.
 _MOST_SPLIT_K_TOKENS = 480
 _MOST_SPLIT_K_OUTPUTS = 384 * 4096
@@ -42,6 +43,13 @@ def linear_add(residual: Tensor, x: Tensor, weight: Tensor) -> SplitKPartials:
     else:
         parts = gemm_add_residual(residual, x, weight)
     return SplitKPartials(parts)
+
+
+def linear_into(y: Tensor, columns: Tensor, x: Tensor, weight: Tensor) -> None:
+    if len(x) <= _MOST_GEMV_TOKENS and x.shape[1] <= _WIDEST_VECTOR:
+        gemv_into(y, columns, x, weight)
+    else:
+        y.index_add_(1, columns, F.linear(x, weight))
 
 
 def split_k_gemm(x: Tensor, weight: Tensor) -> Tensor:

@@ -36,6 +36,14 @@ def gemv(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> 
     return out
 
 
+def gemv_into(y: Tensor, columns: Tensor, x: Tensor, weight: Tensor) -> None:
+    """Add a GEMV for each token to some columns of `y`. A program takes one row and one token."""
+    rows, width = weight.shape
+    _gemv_into[(rows, len(x))](
+        y, columns, x, weight, y.stride(0), x.stride(0), width, power_of_two(width), **with_pdl()
+    )
+
+
 def skinny_tiling(tokens: int, rows: int, may_split: bool = False) -> Tiling | None:
     """Choose a tiling for 16-bit operands on an H100, or None where cuBLAS is faster."""
     if tokens > 64:
@@ -80,6 +88,20 @@ def _gemv(
     if bias is not None:
         y += tl.load(bias + row, row < ROWS)
     tl.store(out + row, y, row < ROWS)
+
+
+@triton.jit
+def _gemv_into(
+    y: tensor, columns: tensor, x: tensor, weight: tensor,
+    Y_STRIDE: constexpr, X_STRIDE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    let_next_start()
+    row, token, depth = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    weights = tl.load(weight + row * WIDTH + depth, depth < WIDTH, 0.0)
+    at = y + token * Y_STRIDE + tl.load(columns + row)
+    wait_for_inputs()
+    inputs, before = tl.load(x + token * X_STRIDE + depth, depth < WIDTH, 0.0), tl.load(at)
+    tl.store(at, before + tl.sum(weights.to(tl.float32) * inputs))
 
 
 @triton.jit(do_not_specialize=["tokens"])

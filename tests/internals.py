@@ -85,6 +85,16 @@ def poison(llm):
         worker.runner.forward.arena.bytes.fill_(0xFF)
 
 
+def evict_to_host(llm):
+    """Leave an idle engine's cache only in its host tier, and its arena full of NaN."""
+    engine = engine_of(llm)
+    engine.scheduler.prefix_caching.evict_from_arena()
+    for worker in workers_of(llm):
+        with torch.inference_mode():
+            worker.host_pages.wait_for(engine.scheduler.transfers.settled)
+    poison(llm)
+
+
 def preempt_at(llm, lengths):
     """The arena seems full when the youngest has reached each length, even if it has no KV."""
     scheduler, lengths = engine_of(llm).scheduler, list(lengths)
@@ -95,7 +105,7 @@ def preempt_at(llm, lengths):
         reached = last and (len(last.token_ids) if last.decoding else last.num_prefilled_tokens)
         if not (lengths and reached and reached >= lengths[0]):
             return grow(decoding)
-        if not scheduler.in_flight:
+        if not (scheduler.in_flight or scheduler.transfers.unsettled):
             lengths.pop(0)
         return False
 

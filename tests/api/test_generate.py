@@ -207,6 +207,8 @@ def test_metrics_count_tokens_and_time_requests(llm):
         "num_preemptions": 0,
         "prefix_cache_queries": 9,
         "prefix_cache_hits": 0,
+        "external_prefix_cache_queries": 0,
+        "external_prefix_cache_hits": 0,
         "spec_decode_num_drafts": 0,
         "spec_decode_num_draft_tokens": 0,
         "spec_decode_num_accepted_tokens": 0,

@@ -1,5 +1,7 @@
 """A worker that only keeps books. Its pages hold histories, so a wrong one changes the output."""
 
+from collections import deque
+
 from stateline.protocol.worker_messages import ModelRunnerOutput, TokenLogprobs
 
 VOCABULARY = 13
@@ -20,12 +22,17 @@ def seen_by(request_or_admission, tokens):
 
 
 class FakeWorker:
-    def __init__(self, layout, rng):
-        self.layout, self.rng = layout, rng
+    """Its transfers end as soon as they may start or, if `late`, only when a step awaits them."""
+
+    def __init__(self, layout, rng, late=True):
+        self.layout, self.rng, self.late = layout, rng, late
+        self.host_pages, self.transfers, self.started = {}, deque(), []
         self.pages, self.new_sequences, self.kv_pages, self.tokens, self.last = {}, {}, {}, {}, {}
         self.spoilt_pages, self.spoilt_rows = set(), set()
 
     def run(self, plan):
+        self.start_transfers(plan.transfers)
+        self.end_transfers(plan.awaited_transfer)
         self.copy(plan.restores)
         for new in plan.new_sequences:
             self.admit(new)
@@ -51,7 +58,31 @@ class FakeWorker:
         )
         self.last.update({row: tokens[-1] for row, tokens in result.token_ids.items()})
         self.copy(plan.saves)
+        if self.started and self.rng.random() < 0.7:  # the rank that reports may be a faster one
+            result.ended_transfer = self.rng.choice(self.started[-3:])
         return result
+
+    def start_transfers(self, transfers):
+        for transfer in transfers:
+            assert len(set(transfer.arena_pages)) == len(set(transfer.host_pages)) > 0
+            self.transfers.append(transfer)
+            self.started.append(transfer.ticket)
+            if not self.late:
+                self.end_transfers(transfer.ticket)
+            elif not transfer.to_host:  # it follows the stores, which may yet read its pages
+                stores = [each.arena_pages for each in self.transfers if each.to_host]
+                begun = set(transfer.arena_pages).difference(*stores)
+                self.pages.update(dict.fromkeys(begun, "on its way"))
+
+    def end_transfers(self, ticket):
+        while self.transfers and self.transfers[0].ticket <= ticket:
+            _, to_host, *pages = self.transfers.popleft()
+            for page, host_page in zip(*pages, strict=True):
+                if to_host:
+                    self.host_pages[host_page] = self.pages[page], page in self.spoilt_pages
+                else:
+                    self.pages[page], spoilt = self.host_pages[host_page]
+                    self.spoilt_pages = self.spoilt_pages - {page} | ({page} if spoilt else set())
 
     def copy(self, moves):
         """The real copies run side by side."""

@@ -3,6 +3,7 @@
 import random
 import sys
 from collections import Counter, deque
+from dataclasses import replace
 
 import pytest
 from hypothesis import settings
@@ -39,6 +40,21 @@ def nodes_under(parent):
         yield from nodes_under(child)
 
 
+def assert_the_books_balance(cache, private_pages, users):
+    pool, roots = cache.pool, (cache.tree.root, cache.encoder_outputs)
+    nodes = [node for root in roots for node in nodes_under(root)]
+    cached = [page for node in nodes for page in node.pages]
+    assert sorted(cached + private_pages + pool.free_pages) == list(range(pool.size))
+    assert all(node.refcount == users[node] for node in nodes)
+    for run in (node for node in nodes if node.keys):
+        withdrawn = not isinstance(run.key, tuple)
+        assert withdrawn or run.key == tuple(run.keys[: cache.block_tokens])
+        assert run.end == run.parent.end + len(run.keys)
+        assert len(run.pages) == pool.layout.kv_pages(len(run.keys))
+    evictable = sum(len(node.pages) for node in nodes if not node.refcount)
+    assert evictable == pool.evictable <= pool.max_evictable
+
+
 class CountingPool(PagePool):
     def _evict(self, wanted):
         Serving.seen["evictions"] += 1
@@ -57,17 +73,44 @@ class Serving(RuleBasedStateMachine):
         drafts=st.sampled_from([0, 2, 3]),
         reuses=st.sampled_from([True, True, True, False]),
         stages=st.sampled_from([1, 1, 2]),
+        host_pages=st.sampled_from([200, 0, 30, 8, 0]),
+        late=st.sampled_from([True, True, False]),
     )
-    def start(self, kinds, spare_pages, max_evictable, rows, budget, drafts, reuses, stages):
+    def start(
+        self,
+        kinds,
+        spare_pages,
+        max_evictable,
+        rows,
+        budget,
+        drafts,
+        reuses,
+        stages,
+        host_pages,
+        late,
+    ):
         layout = Layout(16, *kinds, kv_offsets={}, tiles={}, cross_page_tokens=2, drafts=drafts)
         pages = layout.sequence_pages(MAX_LENGTH) + 2 + spare_pages
-        self.pool = CountingPool(layout, pages, max_evictable)
-        self.scheduler = Scheduler(
-            self.pool, rows, budget, enable_prefix_caching=reuses, stages=stages
+        options = {
+            "enable_prefix_caching": reuses,
+            "stages": stages,
+            "host_pages": host_pages * reuses,
+        }
+        self.new_scheduler = lambda: Scheduler(
+            CountingPool(layout, pages, max_evictable), rows, budget, **options
         )
-        self.worker = FakeWorker(layout, random.Random(0))
+        self.scheduler = self.new_scheduler()
+        self.worker = FakeWorker(layout, random.Random(0), late)
         self.rows, self.budget, self.plans = rows, budget, deque()
         self.requests, self.outputs, self.scores, self.open = [], [], [], set()
+
+    @property
+    def pool(self):
+        return self.scheduler.pool
+
+    @property
+    def host(self):
+        return self.scheduler.prefix_caching.host
 
     @rule(
         tails=st.lists(st.lists(st.integers(1, 3), max_size=6), min_size=1, max_size=3),
@@ -102,12 +145,15 @@ class Serving(RuleBasedStateMachine):
                 len(self.requests), prompt, params, frozenset([EOS]),
                 inputs, salt, (boundary,), first_scored or 1, interval, call_id,
             )  # fmt: skip
-            for choice, sequence_id in enumerate(request.sequence_ids):
-                self.scheduler.add(Sequence(request, choice, 0, MAX_LENGTH))
-                self.requests.append(request)
-                self.outputs.append([])
-                self.scores.append([])
-                self.open.add(sequence_id)
+            self.submit(request)
+
+    def submit(self, request):
+        for choice, sequence_id in enumerate(request.sequence_ids):
+            self.scheduler.add(Sequence(request, choice, 0, MAX_LENGTH))
+            self.requests.append(request)
+            self.outputs.append([])
+            self.scores.append([])
+            self.open.add(sequence_id)
 
     @precondition(lambda self: self.requests)
     @rule(data=st.data())
@@ -120,6 +166,32 @@ class Serving(RuleBasedStateMachine):
     def clear_the_cache(self):
         self.scheduler.prefix_caching.clear()
         assert self.pool.evictable == 0
+        assert not self.host or len(self.host.cache.pool.free_pages) == self.host.cache.pool.size
+
+    @precondition(lambda self: self.host and self.requests)
+    @rule(which=st.integers(0, 99), n=st.sampled_from([1, 2]), aborts=st.booleans())
+    def come_back_after_an_eviction(self, which, n, aborts):
+        """A new prompt comes with it, whose steps go on beside its load."""
+        self.step(6)
+        self.scheduler.prefix_caching.evict_from_arena()
+        earlier = self.requests[which % len(self.requests)]
+        params = SamplingParams(n, max_tokens=3)
+        self.submit(replace(earlier, id=len(self.requests), params=params, call_id=-which))
+        self.submit(EngineRequest(len(self.requests), [4, which + 5], params, frozenset([EOS])))
+        self.step(1)
+        for sequence in self.loads() if aborts else ():
+            self.seen["aborted loads"] += 1
+            self.scheduler.abort(sequence.id)
+            self.open.remove(sequence.id)
+
+    @precondition(lambda self: self.worker.transfers and self.scheduler.transfers.unsettled)
+    @rule()
+    def interrupt(self):
+        """Ctrl-C replaces the scheduler, and the device goes on with what it was sent."""
+        while self.plans:
+            self.run_oldest_plan()
+        self.seen.update(["interrupts"], **vars(self.scheduler.counters))
+        self.scheduler, self.open = self.new_scheduler(), set()
 
     @rule(count=st.integers(1, 12))
     def step(self, count):
@@ -128,7 +200,7 @@ class Serving(RuleBasedStateMachine):
             while len(self.plans) <= self.scheduler.stages and (plan := self.scheduler.schedule()):
                 sizes = [len(chunk.token_ids) for chunk in plan.chunks]
                 assert 0 < len(plan.decode_rows) * plan.query_len + sum(sizes) <= self.budget
-                self.plans.append(plan)
+                self.plans.append((plan, []))
                 self.every_page_and_row_has_one_owner()
                 self.seen["restores"] += bool(plan.restores)
                 self.seen["waits"] += any(
@@ -136,7 +208,19 @@ class Serving(RuleBasedStateMachine):
                 )
             assert self.plans or not self.open, "requests are waiting, and nothing runs"
             if self.plans:
-                self.take(self.scheduler.update_from_output(self.worker.run(self.plans.popleft())))
+                self.take(self.scheduler.update_from_output(self.run_oldest_plan()))
+            send = self.plans[-1][1].extend if self.plans else self.worker.start_transfers
+            send(self.scheduler.transfers.take_unsent())
+
+    def run_oldest_plan(self):
+        plan, later_transfers = self.plans.popleft()
+        result = self.worker.run(plan)
+        self.worker.start_transfers(later_transfers)
+        return result
+
+    def loads(self):
+        loader = self.scheduler.prefix_caching.loader
+        return {sequence: each.load for sequence, each in loader.loading.items()} if loader else {}
 
     def take(self, updates):
         for update in updates:
@@ -162,26 +246,24 @@ class Serving(RuleBasedStateMachine):
 
     @invariant()
     def every_page_and_row_has_one_owner(self):
-        scheduler, pool = self.scheduler, self.pool
+        scheduler = self.scheduler
         holders = set(scheduler.running.values()).union(*scheduler.in_flight)
-        roots = scheduler.cache.tree.root, scheduler.cache.encoder_outputs
-        nodes = [node for root in roots for node in nodes_under(root)]
-        pages, users = [page for node in nodes for page in node.pages], Counter()
+        pages = [
+            page
+            for load in self.loads().values()
+            for room in load.encoder_outputs.values()
+            for page in room
+        ]
+        users = Counter(node for _, held in scheduler.transfers.unsettled for node in held.path())
         for held in (holder.pages for holder in holders):
             runs = held.prefix.path()
             shared = [page for run in reversed(runs) for page in run.pages]
             assert held.kv[: len(shared)] == shared
             pages += held.state + held.kv[len(shared) :] + held.cross
             users.update([*runs, held.snapshot])
-        assert sorted(pages + pool.free_pages) == list(range(pool.size))
-        assert all(node.refcount == users[node] for node in nodes)
-        for run in (node for node in nodes if node.keys):
-            withdrawn = not isinstance(run.key, tuple)
-            assert withdrawn or run.key == tuple(run.keys[: scheduler.cache.block_tokens])
-            assert run.end == run.parent.end + len(run.keys)
-            assert len(run.pages) == pool.layout.kv_pages(len(run.keys))
-        evictable = sum(len(node.pages) for node in nodes if not node.refcount)
-        assert evictable == pool.evictable <= pool.max_evictable
+        assert_the_books_balance(scheduler.cache, pages, users)
+        if self.host:
+            assert_the_books_balance(self.host.cache, [], Counter())
         rows = [holder.row for holder in holders] + scheduler.free_rows
         assert sorted(rows) == list(range(self.rows))
 
@@ -195,8 +277,8 @@ class Serving(RuleBasedStateMachine):
         # Some request gains a token at least every other step.
         self.step(2 * MAX_LENGTH * len(self.open) + 2)
         assert not self.open and not self.scheduler.has_work
-        assert self.pool.usage == 0
-        self.scheduler.prefix_caching.clear()
+        assert self.scheduler.arena_usage == 0
+        self.clear_the_cache()
         cache = self.scheduler.cache
         assert not (cache.tree.root.children or cache.encoder_outputs.children)
         assert len(self.pool.free_pages) == self.pool.size
@@ -208,23 +290,24 @@ def test_arrivals_aborts_preemptions_hits_evictions_and_drafts(monkeypatch):
     monkeypatch.setattr(snapshot_policy, "MIN_GAIN", 2)
     monkeypatch.setattr(snapshot_policy, "STRIDE", 3)
     monkeypatch.setattr(manager, "_BLOCK_TOKENS_WITHOUT_KV", 3)
-    Serving.TestCase.settings = settings(max_examples=200, stateful_step_count=25)
+    Serving.TestCase.settings = settings(max_examples=150, stateful_step_count=25)
     Serving.TestCase().runTest()
 
     seen = Serving.seen
     events = "preemptions", "evictions", "restores", "waits", "failures"
     assert min(seen[event] for event in events) > 20
-    assert seen["prefix_cache_hits"] > 200
+    assert min(seen["prefix_cache_hits"], seen["external_prefix_cache_hits"]) > 200
+    assert min(seen["aborted loads"], seen["interrupts"]) > 5
     assert 20 < seen["spec_decode_num_accepted_tokens"] < seen["spec_decode_num_draft_tokens"] - 20
 
 
 class Rig:
     """Serves requests of real lengths, and notes how many tokens each step prefills."""
 
-    def __init__(self, kinds, pages, rows=64, budget=4096, drafts=0):
+    def __init__(self, kinds, pages, rows=64, budget=4096, drafts=0, host_pages=0):
         layout = Layout(16, *kinds, kv_offsets={}, tiles={}, drafts=drafts)
         self.scheduler = Scheduler(
-            PagePool(layout, pages), rows, budget, enable_prefix_caching=True
+            PagePool(layout, pages), rows, budget, enable_prefix_caching=True, host_pages=host_pages
         )
         self.worker, self.rng = FakeWorker(layout, random.Random(0)), random.Random(0)
         self.sequences = []
@@ -240,7 +323,7 @@ class Rig:
             self.scheduler.add(self.sequences[-1])
 
     def step(self):
-        plan = self.scheduler.schedule()
+        plan = self.plan = self.scheduler.schedule()
         self.updates = self.scheduler.update_from_output(self.worker.run(plan))
         return sum(len(chunk.token_ids) for chunk in plan.chunks)
 
@@ -405,3 +488,49 @@ def test_a_chunk_is_one_entry_of_the_index():
     rig.serve(rig.tokens(320), max_tokens=1)
     runs = [node for node in nodes_under(rig.scheduler.cache.tree.root) if node.keys]
     assert [len(run.keys) for run in runs] == [160, 144, 16]  # the last is parted by a snapshot
+
+
+def rig_with_a_prompt_on_the_host(kinds):
+    rig = Rig(kinds, 400, host_pages=400)
+    prompt = rig.tokens(200)
+    rig.serve(prompt, max_tokens=1)
+    rig.scheduler.prefix_caching.evict_from_arena()
+    return rig, prompt
+
+
+@pytest.mark.parametrize("kinds", [ATTENTION, RECURRENT, HYBRID])
+def test_choices_load_their_prompt_once_and_leave_it_in_the_arena(kinds):
+    rig, prompt = rig_with_a_prompt_on_the_host(kinds)
+    assert [rig.serve(prompt, n=3), rig.serve(prompt)] == [3, 1]
+    counters = rig.scheduler.counters
+    assert (counters.external_prefix_cache_hits, counters.prefix_cache_hits) == (199, 3 * 199)
+
+
+def test_no_step_waits_for_a_transfer_while_it_has_other_work():
+    rig, prompt = rig_with_a_prompt_on_the_host(HYBRID)
+    rig.worker.rng.random = lambda: 1  # no transfer is reported to have ended
+    rig.add(rig.tokens(50), max_tokens=9)
+    rig.step()
+    awaited = rig.plan.awaited_transfer
+    rig.add(prompt)
+    for _ in range(8):
+        assert rig.step() == 0 and rig.plan.decode_rows and rig.plan.awaited_transfer == awaited
+    assert [transfer.to_host for transfer in rig.worker.transfers] == [True, False]
+    assert rig.serve() == 1
+
+
+@pytest.mark.parametrize("kinds", [ATTENTION, RECURRENT, HYBRID])
+def test_a_failure_leaves_nothing_on_the_host(kinds):
+    rig = Rig(kinds, 400, host_pages=400)
+    rig.serve([POISON, *rig.tokens(100)])
+    assert rig.updates[0].finish_reason == "error" and rig.worker.started
+    assert len(rig.scheduler.prefix_caching.host.cache.pool.free_pages) == 400
+
+
+def test_a_full_host_tier_keeps_what_the_arena_goes_on_using():
+    rig = Rig(RECURRENT, 400, host_pages=3 * 8)
+    favourite = rig.tokens(100)
+    for _ in range(6):
+        rig.serve(favourite, rig.tokens(100), max_tokens=1)
+    rig.scheduler.prefix_caching.evict_from_arena()
+    assert rig.serve(favourite) == 1

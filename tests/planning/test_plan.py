@@ -121,6 +121,15 @@ def test_speculation_is_counted(plan, checkpoint):
     assert both["max_num_seqs"] == llm.facts.max_num_seqs < plain["max_num_seqs"]
 
 
+def test_the_host_tier_is_counted(plan, stateline, checkpoint):
+    folder, size = checkpoint("bamba"), {"kv_offloading_size": 8 / 1024}
+    report, llm = plan(folder, dtype="float32", **size), make_llm(folder, **size)
+    assert report["host_tier_gib_per_gpu"] == pytest.approx(8 / 1024, rel=0.01)
+    pages = engine_of(llm).executor.layout.sequence_pages(256)
+    assert report["sequences"][0]["on_host"] == llm.facts.host_pages // pages > 0
+    assert "Prefixes on the host" in stateline("plan", folder, "--kv-offloading-size", 1)[1]
+
+
 def test_a_published_fp8_config_is_enough(plan, folder_of):
     quantized = plan(folder_of("minitron-4b"), quantization="fp8")["weights_gib_per_gpu"]
     published = folder_of("minitron-4b", quantization_config=compressed_tensors())

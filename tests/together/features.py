@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from itertools import count
 from math import nan
 from random import Random
 from typing import NamedTuple
@@ -14,9 +15,10 @@ from safetensors.torch import load_file, save_file
 from stateline import StructuredOutputsParams
 from tests.checkpoints import edit_config, with_every_expert
 from tests.draft_heads import KINDS_WITH_A_HEAD, mtp, with_draft_head
+from tests.engine.late_link import copying_late
 from tests.engine.parity import draft_model, ngrams
 from tests.frontend.tiny_tokenizers import EOS
-from tests.internals import arena_bytes, preempt_at, workers_of
+from tests.internals import arena_bytes, evict_to_host, preempt_at, workers_of
 from tests.quantization.checkpoints import write_fp8
 from tests.together.scenario import LETTERS, NEVER_SAMPLED, POISON, Outcome, Request, Scenario
 
@@ -89,6 +91,23 @@ def shrink_the_arena(scenario, rng):
     """The opening's two long prompts fit, but only one of them can grow past 64 tokens."""
     llm = scenario.start(device="cpu", kernels="torch")
     scenario.arguments["kv_cache_memory_bytes"] = arena_bytes(llm, sequences=2, tokens=64)
+
+
+def keep_on_the_host(scenario, rng):
+    """Copies are late, and the arena loses its cache before the second call and every other."""
+
+    def evict_between_calls(llm):
+        generate, calls = llm.generate, count()
+
+        def evict_and_generate(*arguments, **options):
+            if next(calls) % 2:
+                evict_to_host(llm)
+            return generate(*arguments, **options)
+
+        llm.generate = evict_and_generate
+
+    scenario.arguments |= {"enable_prefix_caching": True, "kv_offloading_size": 8 / 1024}
+    scenario.on_start += [copying_late, evict_between_calls]
 
 
 def preempt_by_hand(scenario, rng):
@@ -203,7 +222,10 @@ FEATURES = {
     "bfloat16": Feature(lambda it: it.llm.facts.dtype == "bfloat16", bfloat16, group="precision"),
     # Only FP8 weights match this oracle. A GPU would also round the inputs of their GEMMs.
     "fp8": Feature(lambda it: it.answers, fp8, group="precision", possible=on_the_cpu),
-    "reuse": Feature(counted("prefix_cache_hits"), arguments(enable_prefix_caching=[True])),
+    "reuse": Feature(
+        counted("prefix_cache_hits"), arguments(enable_prefix_caching=[True]), group="reuse"
+    ),
+    "host tier": Feature(counted("external_prefix_cache_hits"), keep_on_the_host, group="reuse"),
     "ngrams": Feature(accepted, partial(speculate_with_ngrams, adaptive=False), group="drafts"),
     "adaptive ngrams": Feature(
         accepted, partial(speculate_with_ngrams, adaptive=None), group="drafts"

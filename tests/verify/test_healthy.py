@@ -105,6 +105,13 @@ def test_qwens_other_forms(tmp_path, model_type):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_the_host_tier_gets_a_check(checkpoint):
+    report = run_verify(checkpoint("bamba"), "float32", kv_offloading_size=1 / 64)
+    assert_passes(report)
+    assert [check.verdict for check in report.checks if check.name == "host tier"] == ["match"]
+
+
 def test_each_correction_to_a_config_is_named(tmp_path):
     zamba2 = dense.write("zamba2", tmp_path / "zamba2", use_long_context=True)
     nemotron = dense.write("nemotron", tmp_path / "nemotron")

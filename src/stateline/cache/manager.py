@@ -23,8 +23,12 @@ class CacheHit(NamedTuple):
     snapshot: RadixNode | None = None
 
     @property
+    def node(self) -> RadixNode:
+        return self.snapshot or self.prefix
+
+    @property
     def nodes(self) -> list[RadixNode]:
-        return (self.snapshot or self.prefix).path()
+        return self.node.path()
 
 
 @dataclass(slots=True)
@@ -49,6 +53,10 @@ class CacheManager:
         self.encoder_outputs = RadixNode()  # its children are the entries
         self.miss = CacheHit(0, self.tree.root)
         self._being_copied: list[RadixNode] = []  # by the step that is being scheduled
+
+    def lookup(self, keys: Keys, limit: int, known: RadixNode | None = None) -> CacheHit:
+        """Return the deepest hit up to `limit`, searching from a node that is `known` to match."""
+        return self.find_hit(keys, limit, self.tree.longest_prefix(keys, limit, known))
 
     def find_hit(self, keys: Keys, limit: int, longest: RadixNode) -> CacheHit:
         """Return the deepest hit up to `limit`, on the path to the `longest` matching prefix."""
@@ -156,6 +164,40 @@ class CacheManager:
             if len(own) > len(pages.state):
                 del pages.kv[position // self.block_tokens]
             pages.state = []
+
+    def cache_loaded(self, pages: SequencePages, keys: Keys, position: int, spare: int) -> None:
+        """Cache a prefix that was loaded into the pages of a sequence that has yet to start.
+
+        If there is room, its state becomes a snapshot, and it starts from that like any other hit.
+        """
+        self.cache_blocks(pages, keys, position)
+        parent, key = self.tree.snapshot_slot(pages.prefix, keys, position)
+        own = self._snapshot_pages(pages, position)
+        if not own or key in parent.children or len(own) + spare > self.pool.available:
+            return
+        value = self._snapshot_value(position, position)
+        if fresh := self.pool.allocate_for_cache(len(own), value):
+            pages.snapshot = parent.add_child(key, own, value)
+            if len(own) > len(pages.state):
+                pages.kv[position // self.block_tokens] = fresh.pop()
+            pages.state = fresh
+
+    def own_pages(self, pages: SequencePages, position: int) -> list[int]:
+        """Return a sequence's unshared pages up to `position`, in the order of `pages_after`."""
+        blocks = slice(pages.prefix.end // self.block_tokens, position // self.block_tokens)
+        return pages.kv[blocks] + self._snapshot_pages(pages, position)
+
+    def pages_after(self, hit: CacheHit, prefix: RadixNode) -> list[int]:
+        """Return a hit's pages, without the blocks of a `prefix` that another tier has."""
+        return _pages_along(hit.nodes)[self.layout.kv_pages(prefix.end) :]
+
+    def add_encoder_output(self, key: Hashable, pages: list[int]) -> None:
+        """Cache an encoder's output that is already in these pages."""
+        if key in self.encoder_outputs.children:
+            self.pool.free(pages)
+        else:
+            value = self.layout.cross_page_tokens
+            self._being_copied.append(self.encoder_outputs.add_child(key, pages, value))
 
     def cache_encoder_output(self, key: Hashable, length: int) -> CachedEncoderOutput:
         """Find an encoder's output, or else allocate pages for it if there is room."""

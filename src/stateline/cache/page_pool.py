@@ -39,10 +39,6 @@ class PagePool:
     def available(self) -> int:
         return len(self.free_pages) + self.evictable
 
-    @property
-    def usage(self) -> float:
-        return 1 - self.available / self.size
-
     def allocate(self, count: int) -> list[int]:
         """Take pages, evicting as needed. The caller has checked that they are `available`."""
         while len(self.free_pages) < count:

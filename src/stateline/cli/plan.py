@@ -17,6 +17,7 @@ _FIGURES = [
     ("Room to fetch those into", "staging_gib_per_gpu", "GiB"),
     ("Working memory (estimated)", "working_gib_per_gpu", "GiB"),
     ("Arena, for state and KV", "arena_gib_per_gpu", "GiB"),
+    ("Prefix cache on the host", "host_tier_gib_per_gpu", "GiB"),
     ("State for each sequence", "state_mib_per_sequence", "MiB"),
     ("KV for each token", "kv_kib_per_token", "KiB"),
     ("KV for each image or encoder input", "cross_mib_per_input", "MiB"),
@@ -66,9 +67,13 @@ def _print_memory(report: dict[str, Any]) -> None:
 
 
 def _print_sequences(report: dict[str, Any]) -> None:
-    table = Table(*(Column(name, justify="right") for name in ("Tokens", "Sequences that fit")))
+    columns = {"count": "Sequences that fit"}
+    if report["host_tier_gib_per_gpu"]:
+        columns["on_host"] = "Prefixes on the host"
+    table = Table(*(Column(name, justify="right") for name in ("Tokens", *columns.values())))
     for row in report["sequences"]:
-        table.add_row(f"{row['length']:,}" if row["length"] else "any", f"{row['count']:,}")
+        length = f"{row['length']:,}" if row["length"] else "any"
+        table.add_row(length, *(f"{row[key]:,}" for key in columns))
     stdout.print(table)
     stdout.print(f"It fits, and up to {report['max_num_seqs']:,} sequences run at once.")
     if report["max_model_len"] != report["max_model_len_wanted"]:

@@ -163,6 +163,9 @@ ARGUMENTS = {
     "cpu_offload_gb": Argument(
         partial(checks.number, low=0), float, "The GiB of each GPU's weights kept on the host."
     ),
+    "kv_offloading_size": Argument(
+        partial(checks.number, low=0), float, "The GiB of host memory that keep evicted prefixes."
+    ),
 }
 
 FIXED = {
@@ -173,6 +176,7 @@ FIXED = {
     "enable_lora": Fixed((False,), "adapters can't be loaded"),
     "generation_config": Fixed(("auto",), "defaults come from the model's generation_config.json"),
     "kv_cache_dtype": Fixed(("auto",), "keys and values have the model's dtype"),
+    "kv_offloading_backend": Fixed(("native",), "prefixes are kept only in the host's memory"),
     "mamba_cache_dtype": Fixed(("auto",), "mamba_ssm_cache_dtype sets the state's dtype"),
     "mm_processor_kwargs": Fixed((None, {}), "images are prepared as the model's files say"),
     "swap_space": Fixed((0,), "preempted sequences are recomputed, not swapped"),
@@ -197,5 +201,10 @@ def check_arguments(model: object, arguments: Mapping[str, object]) -> Settings:
     if settings.skip_tokenizer_init and settings.tokenizer is not None:
         raise InvalidArgumentError(
             "tokenizer names one to load, and skip_tokenizer_init=True loads none. Leave one out."
+        )
+    if settings.engine.kv_offloading_size and not settings.engine.enable_prefix_caching:
+        raise InvalidArgumentError(
+            "kv_offloading_size extends the prefix cache, and enable_prefix_caching=False switches "
+            "that off. Leave one out."
         )
     return settings

@@ -69,6 +69,7 @@ class EngineConfig:
     distributed_executor_backend: Literal["auto", "uni", "mp", "ray"] = "auto"
     quantization: str | None = None  # one of QUANT_FORMATS
     cpu_offload_gb: float = 0.0  # GiB of each GPU's weights
+    kv_offloading_size: float = 0.0  # GiB of host memory for the prefix cache, over all ranks
 
     @property
     def drafts(self) -> int:

@@ -8,7 +8,6 @@ from typing import cast
 
 from stateline.cache.radix_tree import Keys
 from stateline.protocol.engine_messages import EngineRequest
-from stateline.protocol.worker_messages import EncoderInput
 
 
 def prompt_keys(request: EngineRequest) -> Keys:
@@ -21,8 +20,8 @@ def prompt_keys(request: EngineRequest) -> Keys:
     return keys
 
 
-def encoder_key(request: EngineRequest, given: EncoderInput) -> Hashable:
-    return _scope(request), given.digest
+def encoder_keys(request: EngineRequest) -> list[Hashable]:
+    return [(_scope(request), given.digest) for given in request.encoder_inputs]
 
 
 def _scope(request: EngineRequest) -> Hashable:

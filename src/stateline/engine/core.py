@@ -72,12 +72,14 @@ class EngineCore:
                 break
             self._sample(batch, step.query_len)
 
-        if not self._in_flight:
-            return failures
-        outputs = self.scheduler.update_from_output(self._in_flight.popleft().result())
-        self.abort(self.grammars.advance(outputs))
+        outputs = []
+        if self._in_flight:
+            outputs = self.scheduler.update_from_output(self._in_flight.popleft().result())
+            self.abort(self.grammars.advance(outputs))
         if deferred:
             self._sample(*deferred)
+        if self.scheduler.transfers.unsent:  # no later step may come to carry them
+            self.executor.start_transfers(self.scheduler.transfers.take_unsent())
         return failures + outputs
 
     def queue_compiled(self, *, block: bool) -> list[EngineOutput]:
@@ -105,7 +107,7 @@ class EngineCore:
         return EngineStats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + self.grammars.num_waiting,
-            arena_usage=scheduler.pool.usage,
+            arena_usage=scheduler.arena_usage,
             **asdict(scheduler.counters),
         )
 
@@ -130,4 +132,5 @@ class EngineCore:
             speculation=AdaptiveSpeculation(config.drafts + 1) if adaptive else None,
             stages=config.pipeline_parallel_size,
             drafts_ahead=config.uses_draft_head and config.pipeline_parallel_size > 1,
+            host_pages=facts.host_pages,
         )

@@ -1,9 +1,12 @@
 """Connects sequences to the prefix cache: where each starts, and what it leaves behind."""
 
+from stateline.cache.host_tier import HostTier
 from stateline.cache.manager import CacheHit, CacheManager
 from stateline.cache.page_pool import CachedEncoderOutput, PageCopies
 from stateline.cache.snapshot_policy import MIN_GAIN, SnapshotPoint, SnapshotPolicy
-from stateline.engine.cache_keys import encoder_key
+from stateline.cache.transfers import TransferQueue
+from stateline.engine.cache_keys import encoder_keys
+from stateline.engine.prefix_loading import PrefixLoader
 from stateline.engine.sequence import Sequence
 from stateline.protocol.worker_messages import SchedulerOutput
 
@@ -15,9 +18,13 @@ class PrefixCaching:
     stem, or the prompt of `n` choices, is computed once.
     """
 
-    def __init__(self, cache: CacheManager, enabled: bool) -> None:
+    def __init__(self, cache: CacheManager, enabled: bool, host_pages: int = 0) -> None:
         self.cache = cache
         self.enabled = enabled
+        self.transfers = TransferQueue(cache.pool)
+        self.host = HostTier(cache, self.transfers, host_pages) if host_pages else None
+        self.loader = PrefixLoader(self.host) if self.host else None
+        self._tiers = [cache, self.host.cache] if self.host else [cache]
         self.policy = SnapshotPolicy()
         self._in_progress: dict[SnapshotPoint, Sequence] = {}  # with the sequence that will save it
         self._awaited: set[SnapshotPoint] = set()  # those of them that another sequence waits for
@@ -44,9 +51,10 @@ class PrefixCaching:
         if sequence.awaited_snapshot:
             if sequence.awaited_snapshot in self._in_progress:
                 return False
-            hit = self.lookup(sequence)
-            self.cache.move_to_hit(sequence.pages, hit)
-            sequence.num_prefilled_tokens = hit.position
+            sequence.move_to_deepest_hit(self.cache)
+        loader = self.loader if self._applies_to(sequence) else None
+        if loader and not loader.is_ready(sequence, self.reserved_pages):
+            return False
         points = self._snapshot_points(sequence) if self._applies_to(sequence) else []
         usable = (point for point in points if point.position <= sequence.max_cached_tokens)
         sequence.awaited_snapshot = max(self._in_progress.keys() & set(usable), default=None)
@@ -57,15 +65,16 @@ class PrefixCaching:
         for point in points:
             self._in_progress.setdefault(point, sequence)
         step.restores += self.cache.restore_snapshot(sequence.pages, sequence.num_prefilled_tokens)
+        self._write_through(sequence, sequence.num_prefilled_tokens)  # the host counts the use
         return True
 
     def encoder_outputs(self, sequence: Sequence) -> list[CachedEncoderOutput]:
         request = sequence.request
         return [
-            self.cache.cache_encoder_output(encoder_key(request, given), given.length)
+            self.cache.cache_encoder_output(key, given.length)
             if self._applies_to(sequence)
             else CachedEncoderOutput([], filled=False)
-            for given in request.encoder_inputs
+            for key, given in zip(encoder_keys(request), request.encoder_inputs, strict=True)
         ]
 
     def cache_prefills(self, prefilled: list[Sequence], step: SchedulerOutput) -> None:
@@ -76,35 +85,51 @@ class PrefixCaching:
             sequence.kv_pages_sent = min(sequence.kv_pages_sent, unchanged)
             while sequence.snapshot_points and sequence.snapshot_points[0].position < computed:
                 step.saves += self._save_snapshot(sequence)
+            if self.host:
+                for key in encoder_keys(sequence.request):
+                    self.host.store_encoder_output(key)
         self.cache.end_step()
 
     def cache_and_free(self, sequence: Sequence) -> None:
         """Cache a finished or preempted sequence, for its next turn or for its resumption."""
         while sequence.snapshot_points:
             self._pop_snapshot_point(sequence)
+        if self.loader:
+            self.loader.cancel(sequence)
         if self._applies_to(sequence) and sequence.started:
             keys, position = sequence.keys, sequence.final_position
             self.cache.cache_blocks(sequence.pages, keys, position)
             if (gain := position - sequence.last_snapshot) >= MIN_GAIN:
                 self.cache.cache_finished(sequence.pages, keys, position, gain)
+            self._write_through(sequence, position)
         self.cache.free(sequence.pages)
 
     def invalidate_written(self, sequence: Sequence) -> None:
         """Drop what a sequence with a NaN has cached, and cache nothing more of it."""
-        if self._applies_to(sequence):
-            self.cache.invalidate(sequence.keys, sequence.num_cached_tokens)
-            for given in sequence.request.encoder_inputs:
-                self.cache.invalidate_encoder_output(encoder_key(sequence.request, given))
+        # What it loaded counts too, since that may have been dropped while it was on its way.
+        written_from = max(sequence.num_cached_tokens - sequence.num_loaded_tokens, 0)
+        for tier in self._tiers if self._applies_to(sequence) else ():
+            tier.invalidate(sequence.keys, written_from)
+            for key in encoder_keys(sequence.request):
+                tier.invalidate_encoder_output(key)
         sequence.failed = True
 
     def invalidate_read(self, sequence: Sequence) -> None:
         """Drop the whole prefix of a sequence that passed its retry: its NaN came from there."""
-        self.cache.invalidate(sequence.keys, 0)
+        for tier in self._tiers:
+            tier.invalidate(sequence.keys, 0)
         sequence.retrying = False
 
     def clear(self) -> None:
-        """Evict all that no sequence uses."""
+        """Evict all that no sequence uses, and empty the host tier."""
         self.policy = SnapshotPolicy()
+        self.evict_from_arena()
+        if self.host:
+            self.host.cache.pool.trim(0)
+
+    def evict_from_arena(self) -> None:
+        """Evict all that no sequence uses, as if the arena had filled."""
+        self.transfers.settle_all()
         self.cache.pool.trim(0)
 
     def _applies_to(self, sequence: Sequence) -> bool:
@@ -121,7 +146,13 @@ class PrefixCaching:
         position = self._pop_snapshot_point(sequence)
         gain, sequence.last_snapshot = position - sequence.last_snapshot, position
         pages, keys, spare = sequence.pages, sequence.keys, self.reserved_pages
-        return self.cache.save_snapshot(pages, keys, position, gain, awaited=awaited, spare=spare)
+        copies = self.cache.save_snapshot(pages, keys, position, gain, awaited=awaited, spare=spare)
+        self._write_through(sequence, position)
+        return copies
+
+    def _write_through(self, sequence: Sequence, position: int) -> None:
+        if self.host and position:
+            self.host.store_prefix(sequence.keys, position)
 
     def _pop_snapshot_point(self, sequence: Sequence) -> int:
         point = sequence.snapshot_points.pop(0)

@@ -41,10 +41,12 @@ class Scheduler:
         speculation: AdaptiveSpeculation | None = None,
         stages: int = 1,
         drafts_ahead: bool = False,
+        host_pages: int = 0,
     ) -> None:
         self.pool = pool
         self.cache = CacheManager(pool)
-        self.prefix_caching = PrefixCaching(self.cache, enable_prefix_caching)
+        self.prefix_caching = PrefixCaching(self.cache, enable_prefix_caching, host_pages)
+        self.transfers = self.prefix_caching.transfers  # to and from the host tier
         self.token_budget = token_budget
         self.speculation = speculation
         self.stages = stages  # of the pipeline
@@ -61,6 +63,11 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self.running or self.waiting or self.in_flight)
+
+    @property
+    def arena_usage(self) -> float:
+        """The share of the arena that sequences hold."""
+        return 1 - (self.pool.available + self.transfers.held_pages) / self.pool.size
 
     def add(self, sequence: Sequence) -> None:
         self.prefix_caching.observe(sequence)
@@ -81,7 +88,8 @@ class Scheduler:
         while not self._extend_kv(decoding := self._decoding()) or self._is_unfair():
             if self.in_flight:
                 return None  # those steps may free pages, and may still write to a victim's pages
-            self._preempt(self.queue.victim())
+            if not self.transfers.settle_all():  # stores give up their pages first
+                self._preempt(self.queue.victim())
 
         step = self._schedule_decodes(decoding)
         prefilled = self._schedule_prefills(step)
@@ -92,9 +100,13 @@ class Scheduler:
             if sent < len(pages):
                 step.kv_pages.append(PageAssignment(sequence.row, sent, pages[sent:]))
                 sequence.kv_pages_sent = len(pages)
+        if batch and self.prefix_caching.host:  # the stores of this step's own pages follow it
+            step.transfers = self.transfers.take_unsent()
+            step.awaited_transfer = self.transfers.settled
         self.prefix_caching.cache_prefills(prefilled, step)
         if not batch:
-            return None
+            # With nothing else to run, a step may as well wait for the transfers on the device.
+            return self.schedule() if not self.in_flight and self.transfers.settle_all() else None
         self.in_flight.append(batch)
         return step
 
@@ -102,6 +114,8 @@ class Scheduler:
         """Take in the result of the oldest step in flight, and return the outputs that are due."""
         if self.speculation:
             self.speculation.observe(result)
+        if result.ended_transfer:
+            self.transfers.settle(result.ended_transfer)
         outputs = []
         for sequence in self.in_flight.popleft():
             sequence.steps_in_flight -= 1
@@ -228,7 +242,7 @@ class Scheduler:
             return sequence
         # Sizing leaves room for one sequence, but not for its snapshot too. Retry as a cache miss,
         # to avoid deadlock.
-        alone = not (self.running or self.in_flight)
+        alone = not (self.running or self.in_flight or self.transfers.unsettled)
         return sequence if alone and self._admit(sequence, self.cache.miss) else None
 
     def _admit(self, sequence: Sequence, hit: CacheHit) -> bool:
@@ -250,12 +264,19 @@ class Scheduler:
     def _start(self, sequence: Sequence, step: SchedulerOutput) -> int:
         """Introduce a sequence to the worker. Return how many tokens its encoder must compute."""
         if self.prefix_caching.enabled and not sequence.first_scheduled_time:
-            self.counters.prefix_cache_queries += len(sequence.token_ids)
-            self.counters.prefix_cache_hits += sequence.num_prefilled_tokens
+            self._count_hits(sequence)
         cached = self.prefix_caching.encoder_outputs(sequence)
         step.new_sequences.append(sequence.start(cached, time.time()))
         inputs = zip(sequence.request.encoder_inputs, cached, strict=True)
         return sum(given.length for given, output in inputs if not output.filled)
+
+    def _count_hits(self, sequence: Sequence) -> None:
+        in_arena = sequence.num_prefilled_tokens - sequence.num_loaded_tokens
+        self.counters.prefix_cache_queries += len(sequence.token_ids)
+        self.counters.prefix_cache_hits += in_arena
+        if self.prefix_caching.host:
+            self.counters.external_prefix_cache_queries += len(sequence.token_ids) - in_arena
+            self.counters.external_prefix_cache_hits += sequence.num_loaded_tokens
 
     # Preempting and finishing
 

@@ -3,7 +3,8 @@
 from copy import copy
 from functools import cached_property
 
-from stateline.cache.manager import SequencePages
+from stateline.cache.host_tier import HostLoad
+from stateline.cache.manager import CacheManager, SequencePages
 from stateline.cache.page_pool import CachedEncoderOutput
 from stateline.cache.radix_tree import Keys, RadixNode
 from stateline.cache.snapshot_policy import PrefixHashes, SnapshotPoint
@@ -62,11 +63,13 @@ class Sequence:
         """Take a row and pages, and forget all that held for an earlier admission."""
         self.row, self.pages = row, pages
         self.num_prefilled_tokens = position  # by prefill chunks, counting those in flight
+        self.num_loaded_tokens = 0  # those of them that came from the host tier
         self.kv_pages_sent = 0  # to the worker's page table
         self.started = False
         self.decoding = False  # whether the worker's row holds the next token to compute
         self.draft_token_ids: list[int] = []  # from a pipeline's last stage, for its next step
         self.awaited_snapshot: SnapshotPoint | None = None  # another sequence's, to start from
+        self.awaited_load: HostLoad | None = None  # another sequence's, from the host tier
         self.snapshot_points: list[SnapshotPoint] = []  # those that it has yet to reach
         self.last_snapshot = 0
         self._last_step_start = 0
@@ -104,6 +107,13 @@ class Sequence:
             return self.num_prefilled_tokens
         end = (self.final_length or len(self.token_ids)) - 1
         return max(end, self._last_step_start, self.num_prefilled_tokens)
+
+    def move_to_deepest_hit(self, cache: CacheManager) -> None:
+        """Before it starts, take up what has been cached since its admission."""
+        hit = cache.lookup(self.keys, self.max_cached_tokens, self.pages.prefix)
+        if hit.position > self.num_prefilled_tokens:
+            cache.move_to_hit(self.pages, hit)
+            self.num_prefilled_tokens = hit.position
 
     def start(self, encoder_outputs: list[CachedEncoderOutput], now: float) -> NewSequence:
         """Return what the worker must know before the first chunk."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from stateline.cache.layout import Layout
+from stateline.cache.transfers import PageTransfer
 from stateline.protocol.worker_messages import (
     GrammarBitmask,
     ModelFacts,
@@ -42,6 +43,10 @@ class Executor(ABC):
 
         Arguments and results are plain data. With a `reply_rank`, only that one is waited for.
         """
+
+    def start_transfers(self, transfers: list[PageTransfer]) -> None:
+        """Launch copies to or from the host tier, between steps."""
+        self.collective_rpc("start_transfers", [transfers])
 
     def draft_token_ids(self) -> dict[int, list[int]]:
         """Wait for the last forward pass's drafts, by row. A grammar needs them for its masks."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from stateline import errors
+from stateline.cache.transfers import PageTransfer
 from stateline.config import checks, plugins
 from stateline.config.engine import EngineConfig
 from stateline.console import logger
@@ -84,6 +85,9 @@ class MultiprocExecutor(Executor):
 
     def sample_tokens(self, bitmask: GrammarBitmask | None) -> Replies:
         return self._call(messages.SampleTokens(next(self._call_ids), bitmask), replies=1)
+
+    def start_transfers(self, transfers: list[PageTransfer]) -> None:
+        self._send(messages.StartTransfers(transfers))  # a reply would wait for the steps in flight
 
     def collective_rpc(
         self, method: str, args: Sequence[object] = (), reply_rank: int | None = None

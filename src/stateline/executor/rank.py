@@ -154,6 +154,8 @@ def _serve_calls(rank: int, worker: Worker, calls: zmq.Socket, sender: ReportSen
                 future = worker.sample_tokens(bitmask)
                 if reports_tokens:
                     sender.put((call_id, future))
+            case messages.StartTransfers(transfers):
+                worker.start_transfers(transfers)
             case messages.Rpc(call_id, method, args, reply_rank):
                 value = getattr(worker, method)(*args)
                 if reply_rank in (None, rank):

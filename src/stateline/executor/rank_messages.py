@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from stateline.cache.layout import Layout
+from stateline.cache.transfers import PageTransfer
 from stateline.config.engine import EngineConfig
 from stateline.loading.files import ModelFiles
 from stateline.protocol.serialization import unpacker
@@ -47,6 +48,10 @@ class ExecuteModel(Struct, tag=True):
 class SampleTokens(Struct, tag=True):
     id: int
     bitmask: GrammarBitmask | None
+
+
+class StartTransfers(Struct, tag=True):
+    transfers: list[PageTransfer]
 
 
 class Rpc(Struct, tag=True):
@@ -96,7 +101,7 @@ class Failed(Struct, tag=True):
     traceback: str | None  # None for one of stateline.errors, whose message says it all
 
 
-Call = Start | ExecuteModel | SampleTokens | Rpc
+Call = Start | ExecuteModel | SampleTokens | StartTransfers | Rpc
 Report = Logged | Joined | Started | Sampled | RpcReply | Failed
 
 unpack_call = unpacker(Call)

@@ -88,6 +88,8 @@ class OutputProcessor:
             (Counter, "num_preemptions", stats.preemptions),
             (Counter, "prefix_cache_queries", stats.prefix_cache_queries),
             (Counter, "prefix_cache_hits", stats.prefix_cache_hits),
+            (Counter, "external_prefix_cache_queries", stats.external_prefix_cache_queries),
+            (Counter, "external_prefix_cache_hits", stats.external_prefix_cache_hits),
             (Counter, "spec_decode_num_drafts", stats.spec_decode_num_drafts),
             (Counter, "spec_decode_num_draft_tokens", stats.spec_decode_num_draft_tokens),
             (Counter, "spec_decode_num_accepted_tokens", stats.spec_decode_num_accepted_tokens),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stateline.cache.page_pool import CachedEncoderOutput, PageCopies
+from stateline.cache.transfers import PageTransfer
 from stateline.sampling_params import SamplingParams
 
 MAX_LENGTH = 2**31 - 1  # positions are 32-bit
@@ -102,6 +103,8 @@ class SchedulerOutput:
     chunks: list[PrefillChunk] = field(default_factory=list)
     restores: PageCopies = field(default_factory=list)  # of snapshots, before the forward pass
     saves: PageCopies = field(default_factory=list)  # of snapshots, after it
+    transfers: list[PageTransfer] = field(default_factory=list)  # to start beside the step
+    awaited_transfer: int = 0  # the ticket of the last that must end before it
 
 
 class GrammarBitmask(NamedTuple):
@@ -122,6 +125,7 @@ class ModelRunnerOutput:
     next_drafts: dict[int, list[int]] = field(default_factory=dict)  # if `drafts_next` asked
     failed: set[int] = field(default_factory=set)  # their logits had a NaN or an infinity
     seconds: float | None = None  # the step's time, if adaptive speculation needs it
+    ended_transfer: int = 0  # the ticket of the latest that has ended on this rank
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,3 +150,4 @@ class ModelFacts:
     attention_width: int  # query heads times head size, summed over the layers
     max_encoder_inputs: int = 0  # images or source texts in one request
     uses_graphs: bool = False
+    host_pages: int = 0  # in the prefix cache's host tier

@@ -10,6 +10,7 @@ from torch import Tensor
 from stateline.kernels.interface.drafts import DraftTokens
 from stateline.kernels.sampler_noise import NO_TOKEN
 from stateline.protocol.worker_messages import ModelRunnerOutput, TokenLogprobs
+from stateline.worker.offload.page_link import CopyEvent
 from stateline.worker.sampling.top_logprobs import LogprobsTensors
 
 
@@ -28,6 +29,7 @@ class PendingOutput:
         self._verified: list[_HostCopy] = []
         self._logprobs: list[_HostCopy] = []
         self._prompt_logprobs: list[_HostCopy] = []
+        self.transfers: Sequence[tuple[int, CopyEvent]] = ()  # the host tier's, with their tickets
 
     def add_drafts(self, rows: list[int], drafts: DraftTokens) -> None:
         self._drafts = _HostCopy(rows, drafts)
@@ -71,6 +73,10 @@ class PendingOutput:
             output.next_drafts = _drafts_by_row(self._next_drafts)
         if self._began:
             output.seconds = self._began.seconds_until(self._ended)
+        for ticket, event in self.transfers:
+            if not event.query():
+                break
+            output.ended_transfer = ticket
         return output
 
 

@@ -6,11 +6,13 @@ from contextlib import contextmanager
 
 import torch
 
+from stateline.cache.transfers import PageTransfer
 from stateline.config.engine import EngineConfig
 from stateline.console import logger
 from stateline.distributed import ALONE, Ranks
 from stateline.loading.files import ModelFiles
 from stateline.protocol.worker_messages import GrammarBitmask, ModelFacts, SchedulerOutput
+from stateline.worker.offload.host_pages import HostPages
 from stateline.worker.pending_output import PendingOutput
 from stateline.worker.startup.profiling import explaining_out_of_memory, load_and_size_arena
 from stateline.worker.startup.sizing import readable
@@ -29,6 +31,9 @@ class Worker:
         self.ranks, self.device = ranks, setup.device
         self.model, self.layout = setup.model, setup.layout
         with self._on_device(), explaining_out_of_memory(setup):
+            self.host_pages: HostPages | None = None
+            if setup.host_pages:  # before the arena is sized: pinning takes some device memory
+                self.host_pages = HostPages(setup.host_pages, self.layout.page_bytes, self.device)
             self.pages, limits = load_and_size_arena(setup)
             self.runner = setup.make_runner(self.pages, limits)
             if setup.uses_graphs:
@@ -45,7 +50,15 @@ class Worker:
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> None:
         with self._on_device():
+            if self.host_pages:
+                self.host_pages.start(scheduler_output.transfers, self.runner.arena.bytes)
+                self.host_pages.wait_for(scheduler_output.awaited_transfer)
             self.runner.execute_model(scheduler_output)
+
+    def start_transfers(self, transfers: list[PageTransfer]) -> None:
+        assert self.host_pages
+        with self._on_device():
+            self.host_pages.start(transfers, self.runner.arena.bytes)
 
     def draft_token_ids(self) -> dict[int, list[int]]:
         with self._on_device():
@@ -53,7 +66,10 @@ class Worker:
 
     def sample_tokens(self, bitmask: GrammarBitmask | None) -> PendingOutput:
         with self._on_device():
-            return self.runner.sample_tokens(bitmask)
+            output = self.runner.sample_tokens(bitmask)
+        if self.host_pages:
+            output.transfers = list(self.host_pages.events)
+        return output
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -77,6 +93,8 @@ def _log_startup(setup: WorkerSetup, facts: ModelFacts, pages: int) -> None:
     arena = readable(pages * layout.page_bytes)
     lazily = ", taken as it is used" if setup.device.type == "cpu" else ""
     logger.info(f"Memory: weights {readable(setup.weight_bytes)}, arena {arena}{lazily}")
+    if setup.host_pages:
+        logger.info(f"Prefix cache on the host: {readable(setup.host_pages * layout.page_bytes)}")
     if setup.ranks.size > 1:
         each = ", ".join(map(readable, setup.weight_bytes_by_rank))
         logger.info(f"That is the first rank's. Weights by rank: {each}")

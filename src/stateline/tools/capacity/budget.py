@@ -67,8 +67,15 @@ class Budget:
     pages: int = 0
     problem: str | None = None  # why the engine would not start
 
+    @property
+    def host_pages(self) -> int:
+        return sizing.host_pages(self.config, [stage.layout for stage in self.stages])
+
     def sequences(self, length: int) -> int:
         return self.pages // self.stages[0].layout.sequence_pages(length)
+
+    def prefixes_on_host(self, length: int) -> int:
+        return self.host_pages // self.stages[0].layout.sequence_pages(length)
 
 
 def whole_model(config: EngineConfig, files: ModelFiles) -> Model:

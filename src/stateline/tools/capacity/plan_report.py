@@ -46,10 +46,7 @@ def make_plan(config: EngineConfig, gpu_memory_gib: float | None) -> dict[str, A
         "max_model_len_wanted": budget.wanted_length,
         "max_num_batched_tokens": limits.max_num_batched_tokens,
         "max_num_seqs": 0 if budget.problem else limits.max_num_seqs,
-        "sequences": [
-            {"length": length, "count": budget.sequences(length or 0)}
-            for length in _lengths(budget)
-        ],
+        "sequences": [_counts(budget, length) for length in _lengths(budget)],
         "alternatives": [_alternative(other) for other in others],
     }
 
@@ -69,6 +66,7 @@ def _figures(stage: StageBudget, budget: Budget) -> dict[str, float]:
         "staging_gib_per_gpu": stage.staging / _GIB,
         "working_gib_per_gpu": stage.working / _GIB,
         "arena_gib_per_gpu": budget.pages * layout.page_bytes / _GIB,
+        "host_tier_gib_per_gpu": budget.host_pages * layout.page_bytes / _GIB,
         "state_mib_per_sequence": stage.state / _MIB,
         "kv_kib_per_token": stage.kv_per_token / _KIB,
         "cross_mib_per_input": encoded / _MIB,
@@ -81,6 +79,13 @@ def _lengths(budget: Budget) -> list[int | None]:
     if not (budget.stages[0].layout.page_tokens and longest):
         return [None]
     return [*(length for length in _LENGTHS if length < longest), longest]
+
+
+def _counts(budget: Budget, length: int | None) -> dict[str, int | None]:
+    counts = {"length": length, "count": budget.sequences(length or 0)}
+    if budget.host_pages:
+        counts["on_host"] = budget.prefixes_on_host(length or 0)
+    return counts
 
 
 def _alternative(budget: Budget) -> dict[str, Any]:

@@ -39,6 +39,7 @@ def plainest(config: EngineConfig) -> EngineConfig:
         config,
         enforce_eager=True,
         enable_prefix_caching=False,
+        kv_offloading_size=0.0,
         speculative_config=None,
         max_num_seqs=config.max_num_seqs or BATCH,
     )
@@ -56,7 +57,7 @@ def on_the_same_engine(plain: Probe, cases: Sequence[Case]) -> Iterator[Variant]
 def on_other_engines(
     config: EngineConfig, plain: EngineConfig, facts: ModelFacts, cases: Sequence[Case]
 ) -> Iterator[Variant]:
-    """Yield the variants that each start an engine: chunked, graphs, cached and speculative.
+    """Yield the variants that each start an engine: chunked, graphs, cached, host, speculative.
 
     `config` is the user's, and `facts` are those of the `plain` engine.
     """
@@ -75,7 +76,10 @@ def on_other_engines(
 
     if config.enable_prefix_caching:
         # With the user's drafts, since faults hide where features meet.
-        yield _cached(replace(usual, speculative_config=config.speculative_config), cases)
+        drafting = replace(usual, speculative_config=config.speculative_config)
+        yield _cached(drafting, cases)
+        if config.kv_offloading_size:
+            yield _from_host(replace(drafting, kv_offloading_size=config.kv_offloading_size), cases)
     else:
         yield Variant("cached", _OFF)
     speculation = config.speculative_config or NGRAMS
@@ -114,6 +118,17 @@ def _cached(config: EngineConfig, cases: Sequence[Case]) -> Variant:
     if not hits:
         return Variant("cached", "no prefix was reused")
     return Variant("cached", f"{hits:,} tokens reused", traces)
+
+
+def _from_host(config: EngineConfig, cases: Sequence[Case]) -> Variant:
+    with _start("the host tier", replace(config, enable_prefix_caching=True)) as probe:
+        probe.together(cases, score_prompts=False)
+        probe.client.core.scheduler.prefix_caching.evict_from_arena()
+        traces = probe.together(cases, score_prompts=False)
+        hits = probe.count("external_prefix_cache_hits")
+    if not hits:
+        return Variant("host tier", "no prefix came back")
+    return Variant("host tier", f"{hits:,} tokens loaded", traces)
 
 
 def _speculative(config: EngineConfig, cases: Sequence[Case]) -> Variant:

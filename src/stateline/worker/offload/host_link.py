@@ -12,7 +12,7 @@ from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 class HostLink:
     """Asynchronous copies from the host to the device. Tests have a stand-in that needs no GPU."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, argument: str = "cpu_offload_gb") -> None:
         if device.type != "cuda":
             raise InvalidArgumentError(
                 "cpu_offload_gb moves weights from a GPU to the host, but this engine runs on the "
@@ -20,6 +20,7 @@ class HostLink:
                 "smaller."
             )
         self.device = device
+        self.argument = argument  # the user's, which asked for the memory
         self.stream = torch.cuda.Stream(device)
         self.fence = torch.zeros(1, dtype=torch.int32, device=device)
         self.held: list[Tensor] = []
@@ -31,7 +32,7 @@ class HostLink:
         memory = torch.frombuffer(pages, dtype=torch.uint8).zero_()
         if status := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, 0)):
             raise NotEnoughMemoryError(
-                f"The host can't pin the memory for cpu_offload_gb (CUDA error {status}). "
+                f"The host can't pin the memory for {self.argument} (CUDA error {status}). "
                 "Lower it, or free some of the host's memory."
             )
         self.held.append(memory)

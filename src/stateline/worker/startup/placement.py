@@ -45,15 +45,21 @@ def choose_homes(model: Model, config: EngineConfig, dtype: torch.dtype) -> None
 
 
 def require_host_memory(
-    model: Model, config: EngineConfig, dtype: torch.dtype, ranks: Ranks
+    model: Model, config: EngineConfig, dtype: torch.dtype, host_tier: int, ranks: Ranks
 ) -> None:
-    """Check, on all ranks together, that the offloaded weights fit. Only Ray's span machines."""
-    own = offload.offloaded_bytes(model.decoder, dtype)
+    """Check, on all ranks together, that the offloaded weights and the `host_tier`'s bytes fit.
+
+    Only Ray's ranks span machines.
+    """
+    own = offload.offloaded_bytes(model.decoder, dtype) + host_tier
     free = free_bytes(torch.device("cpu"))
     needed = own if config.distributed_executor_backend == "ray" else sum(ranks.gather(own))
     if needed > free:
+        causes = [
+            name for name in ("cpu_offload_gb", "kv_offloading_size") if getattr(config, name)
+        ]
         raise NotEnoughMemoryError(
-            f"cpu_offload_gb puts {readable(needed)} on the host, which has only "
+            f"{' with '.join(causes)} puts {readable(needed)} on the host, which has only "
             f"{readable(free)} free. Lower it, or free some of the host's memory."
         )
 

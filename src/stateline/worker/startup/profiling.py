@@ -53,7 +53,8 @@ def _load_and_profile(setup: WorkerSetup) -> int:
     for model, files in filter(None, [(setup.model, setup.files), setup.draft]):
         place_weights(model, files, config, device, setup.dtypes["model"], setup.kernels)
     if not on_gpu:  # half of what is left, shared out, since all ranks may be on this machine
-        return config.kv_cache_memory_bytes or (free - setup.weight_bytes) // 2 // setup.ranks.size
+        left = free - setup.weight_bytes - int(config.kv_offloading_size * 2**30)
+        return config.kv_cache_memory_bytes or left // 2 // setup.ranks.size
 
     torch.cuda.empty_cache()
     warm_up(setup.make_runner(1, setup.requested), setup.requested)

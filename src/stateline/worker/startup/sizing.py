@@ -82,6 +82,20 @@ def stage_layouts(
     return lay_out_stages(stages, itemsizes, config.drafts)
 
 
+def host_pages(config: EngineConfig, layouts: list[Layout]) -> int:
+    """The host tier's pages. Every rank has as many, of its own size, and they share the GiB."""
+    if not config.kv_offloading_size:
+        return 0
+    page_bytes = config.tensor_parallel_size * sum(layout.page_bytes for layout in layouts)
+    pages = int(min(config.kv_offloading_size, 2**30) * 2**30) // page_bytes
+    if pages < (least := layouts[0].sequence_pages(1)):
+        raise InvalidArgumentError(
+            f"kv_offloading_size={config.kv_offloading_size:g} GiB can't hold the shortest prefix, "
+            f"which takes {readable(least * page_bytes)}. Raise it, or leave it out."
+        )
+    return pages
+
+
 def fit(config: EngineConfig, limits: Limits, layout: Layout, room: int) -> tuple[int, Limits]:
     """The arena's pages, given `room` bytes, and the limits cut to what those pages hold."""
     length, pages = limits.max_model_len, max(room, 0) // layout.page_bytes

@@ -20,7 +20,7 @@ from stateline.worker.model_runner import ModelRunner
 from stateline.worker.spec_decode.draft_model import DraftModel, open_draft
 from stateline.worker.startup import device as devices
 from stateline.worker.startup import placement
-from stateline.worker.startup.sizing import Limits, requested_limits, stage_layouts
+from stateline.worker.startup.sizing import Limits, host_pages, requested_limits, stage_layouts
 
 
 class WorkerSetup:
@@ -45,10 +45,12 @@ class WorkerSetup:
 
         self.model = shard_model(whole, ranks)
         placement.choose_homes(self.model, config, self.dtypes["model"])
-        placement.require_host_memory(self.model, config, self.dtypes["model"], ranks)
         self.draft = draft if ranks.pipeline.is_first else None
         layouts = stage_layouts(config, self.model, draft_model, self.dtypes)
         self.layout = layouts[ranks.pipeline.rank]
+        self.host_pages = host_pages(config, layouts)
+        on_host = self.host_pages * self.layout.page_bytes
+        placement.require_host_memory(self.model, config, self.dtypes["model"], on_host, ranks)
         self.weight_bytes = self._weight_bytes(self.model, self.draft)
         self.weight_bytes_by_rank = ranks.gather(self.weight_bytes)
 
@@ -73,6 +75,7 @@ class WorkerSetup:
             max_num_batched_tokens=limits.max_num_batched_tokens,
             max_encoder_inputs=limits.max_encoder_inputs,
             uses_graphs=self.uses_graphs,
+            host_pages=self.host_pages,
         )
 
     def _choose_dtypes(self, model: Model) -> dict[Precision, torch.dtype]:

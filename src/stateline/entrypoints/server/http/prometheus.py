@@ -16,6 +16,8 @@ _ENGINE_COUNTERS = {
     "spec_decode_num_accepted_tokens": "Drafted tokens that were accepted.",
     "prefix_cache_queries": "Prompt tokens that were looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens that were found there.",
+    "external_prefix_cache_queries": "Prompt tokens that were then looked up in the host tier.",
+    "external_prefix_cache_hits": "Prompt tokens that were loaded from the host tier.",
 }
 
 

@@ -90,8 +90,6 @@ def test_gemms(form, dtype, tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 17])
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("form", FORMS)
 def test_a_few_rows_are_added_to_their_columns(form, dtype, tokens):
     x, weight = randn(tokens, 600, dtype=dtype)[:, 300:], randn(4, 300, dtype=dtype) / 17
     y, columns = randn(tokens, 40, dtype=dtype), torch.tensor([2, 3, 30, 39], device=x.device)

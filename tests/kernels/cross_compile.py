@@ -23,6 +23,7 @@ from stateline.kernels.triton import TritonKernels
 from stateline.loading.loader import load_weights
 from stateline.models import build_model
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
+from stateline.sampling_params import SamplingParams
 from stateline.worker.input_batch import InputBatch
 from stateline.worker.model_runner import ModelRunner
 from stateline.worker.startup.sizing import Limits
@@ -55,6 +56,10 @@ class Kernels(TritonKernels):
     def sample(self, *args):
         """No kernel runs, so the ids would be whatever the memory held."""
         return super().sample(*args).zero_()
+
+    def prepare_inputs(self, step, progress):
+        super().prepare_inputs(step, progress)
+        step.token_ids.zero_()
 
     def lookup_ngrams(self, *args):
         return DraftTokens(*(x.zero_() for x in super().lookup_ngrams(*args)))
@@ -121,6 +126,7 @@ def main(capability, dtype="bfloat16", model="bamba", drafts=0):
     for rows in (1, 3, 17, 48) if width > 1 else ():
         chunks = [PrefillChunk(rows, 0, [0] * rng.randint(1, 99), True, [], 0)] * (rows % 2)
         step = SchedulerOutput(decode_rows=list(range(rows)), query_len=width, chunks=chunks)
+        runner.sampler.params = dict.fromkeys(range(rows + 1), SamplingParams())
         runner.execute_model(step)
         runner.sample_tokens(None)
     report = [

@@ -11,6 +11,7 @@ from stateline.config.engine import EngineConfig
 from stateline.loading.files import ModelFiles
 from stateline.tools.capacity import alternatives, budget
 from stateline.worker.worker import Worker
+from tests.draft_heads import mtp, with_draft_head
 from tests.engine.parity import make_llm
 from tests.families import families
 from tests.internals import engine_of
@@ -128,6 +129,15 @@ def test_the_host_tier_is_counted(plan, stateline, checkpoint):
     pages = engine_of(llm).executor.layout.sequence_pages(256)
     assert report["sequences"][0]["on_host"] == llm.facts.host_pages // pages > 0
     assert "Prefixes on the host" in stateline("plan", folder, "--kv-offloading-size", 1)[1]
+
+
+def test_a_draft_head_is_counted(plan, checkpoint, tmp_path):
+    folder = with_draft_head(checkpoint("qwen3_next"), tmp_path)
+    plain = plan(folder, dtype="float32")
+    figures = plan(folder, dtype="float32", speculative_config=json.dumps(mtp()))
+    weight_bytes = make_llm(folder, speculative_config=mtp()).facts.weight_bytes
+    assert plain["weights_gib_per_gpu"] < figures["weights_gib_per_gpu"] == weight_bytes / 2**30
+    assert figures["kv_kib_per_token"] == 2 * plain["kv_kib_per_token"]
 
 
 def test_a_published_fp8_config_is_enough(plan, folder_of):

@@ -74,7 +74,8 @@ def test_a_speculating_stream_equals_the_plain_reply(server, folder, tmp_path):
         tmp_path / "log", folder, "--speculative-config", json.dumps(ngrams())
     ) as other:
         chunks = [it.choices[0] for it in other.client.completions.create(**request, stream=True)]
-        assert other.metric("spec_decode_num_accepted_tokens_total") > 0
+        accepted = other.metric("spec_decode_num_accepted_tokens_total")
+        assert other.metric("spec_decode_num_accepted_tokens_per_pos_total") == accepted > 0
     assert "".join(chunk.text for chunk in chunks) == plain.text
     scores = [it for chunk in chunks if chunk.logprobs for it in chunk.logprobs.token_logprobs]
     assert scores == pytest.approx(plain.logprobs.token_logprobs, abs=1e-3)

@@ -1,6 +1,8 @@
 """Prometheus metrics under vLLM's names, and the status line."""
 
 import time
+from functools import partial
+from itertools import zip_longest
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -59,8 +61,7 @@ class PrometheusMetrics:
         self._counted = engine.client.stats()
         name, text = "vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted drafts, by position."
         accepted = Counter(name, text, [*labels, "position"], registry=registry)
-        positions = range(len(self._counted.spec_decode_num_accepted_tokens_per_pos))
-        self._accepted = [accepted.labels(*labels.values(), position) for position in positions]
+        self._accepted_at = partial(accepted.labels, *labels.values())
         self._recent_prompt = self._recent_generated = 0
         self._recent_since = time.monotonic()
 
@@ -91,8 +92,8 @@ class PrometheusMetrics:
         for name, counter in self._from_engine.items():
             counter.inc(getattr(stats, name) - getattr(self._counted, name))
         now, before = (it.spec_decode_num_accepted_tokens_per_pos for it in (stats, self._counted))
-        for position, counter in enumerate(self._accepted):
-            counter.inc(now[position] - before[position])
+        for position, (total, counted) in enumerate(zip_longest(now, before, fillvalue=0)):
+            self._accepted_at(position).inc(total - counted)
         self._counted = stats
         return generate_latest(self._registry)
 

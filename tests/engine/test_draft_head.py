@@ -40,7 +40,8 @@ from tests.engine.parity import (
 from tests.families.delta_net import write_qwen
 from tests.internals import engine_of, preempt_at, record_steps
 from tests.parallel.threads import split_llm
-from tests.quantization.checkpoints import compressed_tensors, is_matrix, write_fp8
+from tests.quantization import packing
+from tests.quantization.checkpoints import is_matrix, write_fp8
 
 slow = pytest.mark.slow
 on_both_paths = pytest.mark.parametrize("path", FAST_PATHS[:2])
@@ -97,7 +98,13 @@ def check_random_head(llm, folder):
 
 
 @on_both_paths
-@pytest.mark.parametrize("kind", [*KINDS_WITH_A_HEAD, pytest.param("qwen3_5_moe", marks=slow)])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "qwen3_5",
+        *(pytest.param(it, marks=slow) for it in ("qwen3_next", "qwen3_5_moe", "nemotron_h")),
+    ],
+)
 def test_drafts_are_the_plain_heads(with_head, kind, path):
     llm = make_llm(with_head(kind), path, speculative_config=mtp(), max_num_batched_tokens=24)
     check_random_head(llm, with_head(kind))
@@ -106,8 +113,9 @@ def test_drafts_are_the_plain_heads(with_head, kind, path):
 @pytest.mark.parametrize(
     ("kind", "tensor", "stages"),
     [
-        ("qwen3_5", 1, 2),
-        ("nemotron_h", 2, 1),
+        ("nemotron_h", 1, 2),
+        pytest.param("qwen3_5", 1, 2, marks=slow),
+        pytest.param("nemotron_h", 2, 1, marks=slow),
         *(pytest.param(kind, 2, 2, marks=slow) for kind in KINDS_WITH_A_HEAD),
         pytest.param("nemotron_h", 1, 3, marks=slow),
     ],
@@ -200,28 +208,37 @@ def test_triton_with_a_graphs_padding(with_head, monkeypatch):
     assert_drafts_match(PlainHead(with_head("qwen3_5")), recorded)
 
 
-@pytest.mark.parametrize("stored", [False, pytest.param(True, marks=slow)])
-def test_a_quantized_head(with_head, tmp_path, stored):
-    def chosen(name, tensor):
-        return is_matrix(name, tensor) or name == "mtp.fc.weight"
-
-    quantized, dequantized = write_fp8(
-        with_head("qwen3_next"), tmp_path, compressed_tensors(), chosen=chosen
-    )
+def assert_same_drafts(quantized, twin, **arguments):
     engines = [
-        make_llm(
-            quantized if stored else with_head("qwen3_next"),
-            speculative_config=mtp(),
-            quantization="fp8",
-        ),
-        make_llm(dequantized, speculative_config=mtp()),
+        make_llm(quantized, speculative_config=mtp(), **arguments),
+        make_llm(twin, speculative_config=mtp()),
     ]
     ours, expected = (record_drafts(engine_of(llm)) for llm in engines)
     for llm in engines:
-        generate(llm, random_prompts(9, 20))
+        generate(llm, random_prompts(9, 20), 5)
     assert ours == expected and ours
-    head = engine_of(engines[0]).executor.worker.model.decoder.draft_head
+    return engine_of(engines[0]).executor.worker.model.decoder.draft_head
+
+
+def test_a_head_is_quantized_as_it_loads(with_head, tmp_path):
+    def chosen(name, tensor):
+        return is_matrix(name, tensor) or name == "mtp.fc.weight"
+
+    _, twin = write_fp8(with_head("qwen3_next"), tmp_path, chosen=chosen)
+    head = assert_same_drafts(with_head("qwen3_next"), twin, quantization="fp8")
     assert head.project.weight.quantized and head.blocks[1].layer.up.quantized
+
+
+@slow
+@pytest.mark.parametrize(
+    "name", ["modelopt fp8", "modelopt nvfp4", "compressed int4", "gptq", "compressed mxfp4"]
+)
+@pytest.mark.parametrize("kind", ["qwen3_next", "nemotron_h"])
+def test_a_quantized_head(with_head, tmp_path, kind, name):
+    """The stored tensors decide: some of these configs exclude the head, and none `mtp.fc`."""
+    head = assert_same_drafts(*packing.write(with_head(kind), tmp_path, *packing.FORMATS[name]))
+    assert head.blocks[0].layer.qkv.weight.quantized and head.blocks[1].layer.up.quantized
+    assert bool(head.project.weight.quantized) == (kind == "nemotron_h")
 
 
 @pytest.mark.parametrize("method", ["qwen3_next_mtp", "qwen3_5_mtp", "nemotron_h_mtp"])

@@ -69,8 +69,10 @@ inline void run_block(int count, void (*kernel)()) {
   }
   do {
     for (int warp = 0; warp < count; warp += 32) do {
-      for (threadIdx.x = warp; threadIdx.x < warp + 32u; threadIdx.x++)
-        self = &threads[threadIdx.x], self->pause = FOR_GOOD, swapcontext(&scheduler, &self->context);
+      for (threadIdx.x = warp; threadIdx.x < warp + 32u; threadIdx.x++) {
+        self = &threads[threadIdx.x], self->pause = FOR_GOOD;
+        swapcontext(&scheduler, &self->context);
+      }
     } while (self->pause == FOR_WARP);
   } while (self->pause == FOR_BLOCK);
 }
@@ -82,7 +84,8 @@ inline void wait_for_inputs() {}
 inline void copy_async(void* target, const void* source, bool inside) {
   if ((size_t(target) | size_t(source)) % 16) abort();
   memset(target, 0xFF, 16);
-  self->copies.groups.back().push_back([=] { inside ? memcpy(target, source, 16) : memset(target, 0, 16); });
+  auto copy = [=] { inside ? memcpy(target, source, 16) : memset(target, 0, 16); };
+  self->copies.groups.back().push_back(copy);
 }
 inline void commit_copies() { self->copies.groups.emplace_back(); }
 template <int PENDING> void wait_for_copies() { self->copies.finish(PENDING); }
@@ -94,7 +97,8 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
 }
 
 inline float to_float(unsigned short half) {
-  return BFLOAT16 ? std::bit_cast<float>(unsigned(half) << 16) : float(std::bit_cast<_Float16>(half));
+  if (BFLOAT16) return std::bit_cast<float>(unsigned(half) << 16);
+  return std::bit_cast<_Float16>(half);
 }
 
 inline unsigned to_half(float value) {
@@ -105,10 +109,10 @@ inline unsigned to_half(float value) {
 
 inline unsigned to_pair(float low, float high) { return to_half(low) | to_half(high) << 16; }
 inline unsigned repeated(unsigned pair, int half) { return (pair >> 16 * half & 0xFFFF) * 0x10001; }
-inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned set) { return bits & mask | set; }
+inline unsigned mask_and_set(unsigned x, unsigned mask, unsigned set) { return x & mask | set; }
 
 inline unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
-  auto half = [&](int at) { return std::fma(to_float(a >> at), to_float(b >> at), to_float(c >> at)); };
+  auto half = [&](int at) { return to_float(a >> at) * to_float(b >> at) + to_float(c >> at); };
   return to_pair(half(0), half(16));
 }
 

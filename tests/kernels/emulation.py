@@ -30,7 +30,15 @@ class EmulatedKernel:
             shutil.copytree(SOURCES, folder, dirs_exist_ok=True)
             shutil.copy(Path(__file__).with_name("emulated_ptx.h"), Path(folder, "ptx.cuh"))
             Path(folder, "main.cpp").write_text(f'#include "{name}.cu"\n{LAUNCHER}')
-            options = ["-std=c++20", "-shared", "-fPIC", "-fno-gnu-unique", "-w", *definitions]
+            options = [
+                "-std=c++20",
+                "-shared",
+                "-fPIC",
+                "-fno-gnu-unique",
+                "-w",
+                "-Og",
+                *definitions,
+            ]
             subprocess.run(["g++", *options, "main.cpp", "-o", "kernel.so"], cwd=folder, check=True)
             self.library = ctypes.CDLL(f"{folder}/kernel.so")
 

@@ -125,8 +125,9 @@ DEVICE void multiply(Sums& sums, const Stage& stage, int first_strip, int first_
 #if !WGMMA
     unsigned inputs[OCTETS][8];
     UNROLL for (int half = 0; half < 2 * OCTETS; half++) {
-      int token = (half / 2 * 8 + threadIdx.x % 8) % TOKENS, piece = half % 2 * 4 + threadIdx.x / 8 % 4;
-      load_matrices(&inputs[half / 2][half % 2 * 4], &stage.x[fragment][token][16 * (piece ^ token % 8)]);
+      int token = (half / 2 * 8 + threadIdx.x % 8) % TOKENS;
+      int swizzled = (half % 2 * 4 + threadIdx.x / 8 % 4) ^ token % 8;
+      load_matrices(&inputs[half / 2][half % 2 * 4], &stage.x[fragment][token][16 * swizzled]);
     }
 #endif
     UNROLL for (int own = 0; own < STRIPS; own++) {
@@ -191,12 +192,13 @@ DEVICE void finish(const Arguments& a, const Tile& tile, const Sums& sums) {
   }
   constexpr int WIDE = BLOCK_OUTPUTS / 4, AT_ONCE = THREADS / WIDE;
   int row = threadIdx.x % WIDE * 4, output = blockIdx.y * BLOCK_OUTPUTS + row;
+  const float* row_scales = a.row_scales + tile.expert * PARTS * a.outputs;
   float scales[PARTS][4], bias[4];
   UNROLL for (int index = 0; index < 4; index++) {
     int at = min(output + index, a.outputs - 1);
     bias[index] = a.bias ? to_float(a.bias[at]) : 0;
     UNROLL for (int part = 0; part < PARTS; part++)
-      scales[part][index] = a.row_scales[(tile.expert * PARTS + part) * a.outputs + at] * UNPACKED_SCALE;
+      scales[part][index] = row_scales[part * a.outputs + at] * UNPACKED_SCALE;
   }
   __syncthreads();
   if (threadIdx.x >= AT_ONCE * WIDE || output >= a.outputs) return;

@@ -13,6 +13,8 @@ DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PIP_INSTALL := $(VENV)/bin/python -m pip install --constraint constraints.txt
 # A file's tests stay together, since they share servers and engines. conftest.py orders the files.
 IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+# pytest would recompile every package that has a plug-in, in each of its processes.
+PLUGINS := --disable-plugin-autoload -p xdist -p hypothesispytest
 GENERATE := $(PYTHON) -m stateline generate $(DEMO_MODEL) --temperature 0
 
 .PHONY: install demo test test-gpu test-slow test-accuracy lint
@@ -26,7 +28,7 @@ demo: install
 # Tests start many processes, and with PYTHONDONTWRITEBYTECODE each would compile the package.
 test: install
 	$(PYTHON) -m compileall -q src
-	$(PYTHON) -m pytest -m "not slow and not gpu" $(IN_PARALLEL) $(PYTEST_ARGS)
+	$(PYTHON) -m pytest -m "not slow and not gpu" $(PLUGINS) $(IN_PARALLEL) $(PYTEST_ARGS)
 
 test-gpu: install
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA GPU found.')"

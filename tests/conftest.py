@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import sys
@@ -7,21 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
-
-# Triton reads this when a kernel is defined, so it must be set before any test module is imported.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-    if find_spec("triton"):
-        from tests import interpreter
-
-        interpreter.speed_up()
-
-# Parallel workers, and the processes that they start, would each have a thread for every core.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
 
 LONGEST_FIRST = ["kernels", "server", "verify", "models", "together", "quantization", "engine"]
 
@@ -29,22 +16,44 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 
 
-def pytest_configure() -> None:
-    """If their GPU kernels could be imported, transformers would call them for the CPU's oracle."""
+@cache
+def prepare_to_run_tests() -> None:
+    gc.disable()  # until the tests have been collected
+    # Parallel workers, and the processes that they start, would each have a thread for every core.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ["OMP_NUM_THREADS"] = "1"
+    import torch
+
+    # Triton reads this when a kernel is defined, so it must be set before any is imported.
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+        if find_spec("triton"):
+            from tests import interpreter
+
+            interpreter.speed_up()
+
+    # If their GPU kernels could be imported, transformers would call them for the CPU's oracle.
     from stateline.tools.verify.transformers_reference import KERNEL_PACKAGES
 
     sys.modules.update(dict.fromkeys(KERNEL_PACKAGES))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_collection():
+# This comes before a folder's conftest.py. xdist's controller runs no test, and is spared it.
+if "PYTEST_XDIST_WORKER" in os.environ or "--numprocesses" not in sys.argv:
+    prepare_to_run_tests()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not config.getoption("numprocesses", None):
+        prepare_to_run_tests()
+
+
+def pytest_collection_finish() -> None:
     """Keep the garbage collector off all that is imported. A pass over that takes 0.3 seconds."""
-    gc.disable()
-    try:
-        return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton's bindings report leaks
+    gc.set_threshold(20_000)  # building a model makes thousands of objects, and no garbage
+    gc.enable()
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
@@ -56,11 +65,9 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
 
 
-def pytest_unconfigure():
-    gc.unfreeze()  # or Triton's bindings report leaks
-
-
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
 

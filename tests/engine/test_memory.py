@@ -147,8 +147,12 @@ def test_no_step_compiles_or_waits_for_the_device(checkpoint, kind, monkeypatch)
 
 
 def test_as_many_run_at_once_as_the_log_says(checkpoint):
-    llm = make_llm(
-        checkpoint("llama"), kv_cache_memory_bytes=None, max_num_seqs=4, max_model_len=32
+    llm = LLM(
+        checkpoint("llama"),
+        device="cpu",
+        skip_tokenizer_init=True,
+        max_num_seqs=4,
+        max_model_len=32,
     )
     engine = engine_of(llm)
     submit(llm, random_prompts(20, 20, 20, 20), scored(12))

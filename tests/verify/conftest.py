@@ -5,9 +5,8 @@ import pytest
 from tests.cli.conftest import stateline  # noqa: F401
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def _collect_only_new_objects():
-    """`verify` collects garbage after each model, and would walk all of transformers each time."""
+    """`verify` collects garbage after each model, and would walk all that tests imported."""
+    gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()

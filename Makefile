@@ -11,8 +11,8 @@ PYTEST_ARGS ?=
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 PIP_INSTALL := $(VENV)/bin/python -m pip install --constraint constraints.txt
-# A file's tests stay together, since they share servers and engines. conftest.py orders the files.
-IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+# conftest.py groups the tests that share servers and engines, and orders the groups.
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 # pytest would recompile every package that has a plug-in, in each of its processes.
 PLUGINS := --disable-plugin-autoload -p xdist -p hypothesispytest
 GENERATE := $(PYTHON) -m stateline generate $(DEMO_MODEL) --temperature 0

@@ -10,7 +10,18 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-LONGEST_FIRST = ["kernels", "server", "verify", "models", "together", "quantization", "engine"]
+LONGEST_FIRST = [
+    "server",
+    "kernels",
+    "engine",
+    "executor",
+    "parallel",
+    "verify",
+    "together",
+    "models",
+    "formats",
+    "quantization",
+]
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -56,13 +67,18 @@ def pytest_collection_finish() -> None:
     gc.enable()
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """Start with the longest folders, so that parallel workers end together.
 
-    A folder's files stay side by side, or its servers would have to start again for each.
+    One worker runs all of a file's tests, since they share engines, and all of the server's.
     """
     places = {folder: place for place, folder in enumerate(LONGEST_FIRST)}
     items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
+    for item in items if "PYTEST_XDIST_WORKER" in os.environ else ():
+        folder = item.path.parent.name
+        group = folder if folder == "server" else f"{folder}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

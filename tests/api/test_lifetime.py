@@ -143,7 +143,7 @@ def test_a_dropped_llm_frees_its_tensors_with_no_collection(text_model):
 
 
 def modules_after(code):
-    out, _ = run_python("-c", f"{code}\nimport sys; print(*sys.modules)")
+    out, _ = run_python("-c", f"import gc, sys; gc.disable()\n{code}\nprint(*sys.modules)")
     return out.splitlines()[-1].split()
 
 

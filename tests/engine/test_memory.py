@@ -92,11 +92,13 @@ def test_on_the_cpu_the_arena_takes_only_what_it_uses(checkpoint):
 def test_scoring_a_long_prompt_never_holds_all_its_logits(checkpoint):
     """They would take 2 GiB. Peak memory only ever rises, so this needs a process of its own."""
     program = f"""
-import resource
+import gc, resource
+gc.disable()  # a third of the time of importing torch
 from stateline import LLM, SamplingParams
 llm = LLM({str(checkpoint("mamba2"))!r}, device="cpu", load_format="dummy",
           hf_overrides={{"vocab_size": 65536}}, skip_tokenizer_init=True,
           max_num_batched_tokens=8192)
+gc.enable()
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 (result,) = llm.generate({{"prompt_token_ids": [*range(8192)]}}, SamplingParams(prompt_logprobs=1))
 print(len(result.prompt_logprobs), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)

@@ -7,10 +7,15 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 from torch import Tensor
 
 from tests.checkpoints import random_prompts
 from tests.oracle import oracle_logprobs
+
+# These have every kind of layer and of memory between them. Where a test multiplies architectures
+# by options, the quick suite gives all the options only to these.
+COVERING = ("bamba", "bart", "jamba", "mllama", "nemotron_h", "qwen3_next", "zamba2")
 
 
 class Family(NamedTuple):
@@ -29,3 +34,7 @@ def families() -> dict[str, Family]:
     return {
         family.kind: family for name in modules for family in importlib.import_module(name).FAMILIES
     }
+
+
+def slow_unless(is_quick: bool) -> list[pytest.MarkDecorator]:
+    return [] if is_quick else [pytest.mark.slow]

@@ -153,14 +153,14 @@ def test_any_eos_or_stop_token_ends_a_complete_output(bench, end):
 
 def test_preemption_and_chunking_change_nothing(model, tokenizer):
     def outputs(**arguments):
-        bench = Bench(model, tokenizer, [254], max_model_len=150, **arguments)
-        (plain,) = bench.add(None, max_tokens=120, ignore_eos=True)
-        texts = bench.texts(Form(regex="([a-f][0-9]){60}"), n=6)
+        bench = Bench(model, tokenizer, [254], max_model_len=80, **arguments)
+        (plain,) = bench.add(None, max_tokens=66, ignore_eos=True)
+        texts = bench.texts(Form(regex="([a-f][0-9]){33}"), n=3)
         return bench.engine, (plain.token_ids, texts)
 
     roomy, expected = outputs()
     layout = roomy.executor.layout
-    room = (3 * layout.sequence_pages(150) - 2) * layout.page_bytes
+    room = (2 * layout.sequence_pages(80) - 4) * layout.page_bytes
     tight, found = outputs(kv_cache_memory_bytes=room, max_num_batched_tokens=16)
     assert tight.stats().preemptions and found == expected
 

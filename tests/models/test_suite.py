@@ -17,10 +17,26 @@ from tests.engine.parity import (
     make_llm,
     scored,
 )
-from tests.families import families
+from tests.families import COVERING, families, slow_unless
 from tests.internals import preempt_at
 
-pytestmark = pytest.mark.parametrize("kind", families())
+# Chunking is written once for each kind of memory: three recurrences, KV, and two kinds of encoder.
+BY_MEMORY = ("bamba", "bart", "jamba", "mllama", "qwen3_next")
+every_kind = pytest.mark.parametrize("kind", families())
+
+
+def kinds_on(paths, quick):
+    """Every architecture on every path. On the CPU, only the `quick` ones aren't slow."""
+    return [
+        pytest.param(
+            kind,
+            *path.values,
+            id=f"{path.id}-{kind}",
+            marks=path.marks or slow_unless(kind in quick),
+        )
+        for path in paths
+        for kind in families()
+    ]
 
 
 @pytest.fixture
@@ -38,29 +54,37 @@ def run(checkpoint, kind):
     return generate_and_check
 
 
-@pytest.mark.parametrize("path", FAST_PATHS)
+@pytest.mark.parametrize(("kind", "path"), kinds_on(FAST_PATHS, quick=COVERING))
 def test_alone(checkpoint, kind, path, run):
     run(make_llm(checkpoint(kind), path), [70], scored(20))
 
 
+def check_batched(llm_with, budget, long, run):
+    params = [scored(length) for length in (20, 11, 1, 18, 2, 9, 12)]
+    run(
+        llm_with(max_num_batched_tokens=budget, max_num_seqs=5),
+        [1, long[0], 2, long[1], 9, 17, 8],
+        params,
+    )
+
+
+@every_kind
+@pytest.mark.parametrize("path", FAST_PATHS)
+def test_batched(checkpoint, kind, path, run):
+    check_batched(partial(make_llm, checkpoint(kind), path), 100, [131, 64], run)
+
+
 @pytest.mark.parametrize(
     ("budget", "long"),
-    [
-        (2, [33, 4]),
-        (7, [131, 64]),
-        (100, [131, 64]),
-        pytest.param(2, [131, 64], marks=pytest.mark.slow),
-    ],
-    ids=["2", "7", "100", "2-long"],
+    [(2, [33, 4]), (7, [131, 64]), pytest.param(2, [131, 64], marks=pytest.mark.slow)],
+    ids=["2", "7", "2-long"],
 )
-@pytest.mark.parametrize("path", FAST_PATHS)
-def test_batched(checkpoint, kind, path, budget, long, run):
-    llm = make_llm(checkpoint(kind), path, max_num_batched_tokens=budget, max_num_seqs=5)
-    params = [scored(length) for length in (20, 11, 1, 18, 2, 9, 12)]
-    run(llm, [1, long[0], 2, long[1], 9, 17, 8], params)
+@pytest.mark.parametrize(("kind", "path"), kinds_on(FAST_PATHS, quick=BY_MEMORY))
+def test_batched_at_a_small_budget(checkpoint, kind, path, budget, long, run):
+    check_batched(partial(make_llm, checkpoint(kind), path), budget, long, run)
 
 
-@pytest.mark.parametrize("path", FAST_PATHS)
+@pytest.mark.parametrize(("kind", "path"), kinds_on(FAST_PATHS, quick=COVERING))
 def test_preempted(checkpoint, kind, path, run):
     llm = make_llm(checkpoint(kind), path, max_num_batched_tokens=16, enable_prefix_caching=False)
     preempt_at(llm, [5, 12])
@@ -68,6 +92,7 @@ def test_preempted(checkpoint, kind, path, run):
     assert counters(llm)["num_preemptions"] == 2 and counters(llm)["kv_cache_usage_perc"] == 0
 
 
+@every_kind
 @pytest.mark.parametrize("parts", [0, 2])
 def test_blocks_that_pass_on_split_k_partials(checkpoint, kind, parts, run, monkeypatch):
     """As they do on Hopper."""
@@ -83,6 +108,7 @@ def test_blocks_that_pass_on_split_k_partials(checkpoint, kind, parts, run, monk
     run(make_llm(checkpoint(kind)), [9, 3], scored(3, prompt_logprobs=None))
 
 
+@every_kind
 @pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="the other tests run these kernels on the GPU")
 def test_triton(checkpoint, kind, run):
@@ -91,6 +117,7 @@ def test_triton(checkpoint, kind, run):
     run(llm, [6, 9], [scored(4), scored(2)])
 
 
+@every_kind
 @pytest.mark.parametrize("path", FAST_PATHS[:2])
 def test_bfloat16_is_right_to_rounding(checkpoint, kind, path, run, tmp_path):
     """Routing sends up to 1 token in 100 past the bound, so models with experts run twice."""
@@ -102,6 +129,7 @@ def test_bfloat16_is_right_to_rounding(checkpoint, kind, path, run, tmp_path):
         run(llm, [70, 3], scored(20), torch.bfloat16, folder, rerouted)
 
 
+@every_kind
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("backend", "dtype", "tolerance"),

@@ -7,9 +7,10 @@ from tests.engine.parity import make_llm, scored
 
 PROMPTS = random_prompts(1, 21, 6)
 BUDGET = {"max_num_batched_tokens": 16}  # so that a prompt takes two steps
+TOKENS = 5  # so that a state is folded while decoding, and read again
 
 
-def scores(llm, prompts, tokens=10):
+def scores(llm, prompts, tokens=TOKENS):
     """The tokens, and every log-probability by prompt, position and token."""
     results = llm.generate(prompts, scored(tokens), use_tqdm=False)
     logprobs = {
@@ -21,7 +22,7 @@ def scores(llm, prompts, tokens=10):
     return [result.outputs[0].token_ids for result in results], logprobs
 
 
-def assert_same_as_whole(llm, folder, prompts=PROMPTS, tokens=10, **arguments):
+def assert_same_as_whole(llm, folder, prompts=PROMPTS, tokens=TOKENS, **arguments):
     token_ids, logprobs = scores(llm, prompts, tokens)
     whole = make_llm(folder, **BUDGET | arguments)
     expected_ids, expected_logprobs = scores(whole, prompts, tokens)

@@ -26,7 +26,7 @@ SETTINGS = BUDGET | {
     "max_num_seqs": 4,
     "kv_cache_memory_bytes": 4 * 2**20,
 }
-IN_CI = {("zamba2", "tensor"), ("mllama", "pipeline")}
+IN_CI = {("mllama", "pipeline")}  # tests/executor splits a Bamba the other way
 NORMS = {
     "whole groups": {"mamba_n_groups": 2},
     "one group": {"mamba_n_groups": 1},

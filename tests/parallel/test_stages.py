@@ -22,7 +22,7 @@ from stateline.loading.files import ModelFiles
 from stateline.loading.tensor_files import list_tensors
 from stateline.models import build_model, most_stages
 from stateline.worker.worker import Worker
-from tests.families import families
+from tests.families import COVERING, families, slow_unless
 from tests.parallel.comparison import BUDGET, assert_same_as_whole
 from tests.parallel.threads import on_ranks
 
@@ -46,7 +46,9 @@ def start(folder, tensor, stages, **settings):
     return on_ranks(lambda ranks: Worker(config, files_of(folder), ranks), tensor, stages)
 
 
-@pytest.mark.parametrize("kind", families())
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=slow_unless(kind in COVERING)) for kind in families()]
+)
 def test_every_architecture_with_a_cut_after_every_block(checkpoint, split_llm, kind):
     folder, prompts = checkpoint(kind), families()[kind].prompts(1, 21, 6)
     count = most_stages(build_model(files_of(folder).config, {}))

@@ -27,7 +27,7 @@ from tests.server.running import (
 def bare(folder, tmp_path):
     """A server of a folder that has only a config."""
     shutil.copy(folder / "config.json", tmp_path)
-    flags = ["--load-format", "dummy", "--skip-tokenizer-init", "--shutdown-timeout", 4, *LONG]
+    flags = ["--load-format", "dummy", "--skip-tokenizer-init", "--shutdown-timeout", 2, *LONG]
     with ForkedServer(tmp_path / "log", "--model", tmp_path, *flags) as server:
         yield server
 
@@ -35,7 +35,7 @@ def bare(folder, tmp_path):
 def test_sigterm_drains_until_the_timeout(bare):
     endless = bare.begin(ENDLESS)
     bare.wait_for(running=1)
-    short = bare.begin(ENDLESS | {"max_tokens": 40, "stream": True})
+    short = bare.begin(ENDLESS | {"max_tokens": 20, "stream": True})
     short.recv(1)
     bare.engine.terminate()  # a service manager signals both
     bare.process.terminate()

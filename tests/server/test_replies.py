@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from stateline import LLM, SamplingParams
 from tests.api.text_model import SMALL
 from tests.frontend.tiny_tokenizers import BOS, END_OF_TURN, EOS
-from tests.server.running import ForkedServer, Server
+from tests.server.running import ForkedServer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls completions
 
@@ -282,7 +282,7 @@ def test_metrics_count_a_request(server):
 
 @pytest.mark.hub
 def test_smollm2_answers(tmp_path):
-    with Server(tmp_path / "log", "HuggingFaceTB/SmolLM2-135M-Instruct") as server:
+    with ForkedServer(tmp_path / "log", "HuggingFaceTB/SmolLM2-135M-Instruct") as server:
         parts = [{"type": "text", "text": "What is the capital of France?"}]
         request = {"messages": [{"role": "user", "content": parts}], "temperature": 0, "stop": None}
         (choice,) = both_ways(server.client.chat.completions.create, **request)

@@ -12,7 +12,7 @@ from random import Random
 import pytest
 
 from tests.engine.parity import TORCH, TRITON, counters, make_llm
-from tests.families import families
+from tests.families import COVERING, families
 from tests.frontend.tiny_tokenizers import write_byte_tokenizer
 from tests.internals import aborting
 from tests.together.checks import check_answer, check_samples
@@ -20,11 +20,11 @@ from tests.together.features import FEATURES
 from tests.together.scenario import Outcome, Scenario, new_request
 
 KINDS = list(families())
-QUICK, SLOW = range(len(KINDS)), range(len(KINDS), 16 * len(KINDS))
+FIRST_ROUND, LATER_ROUNDS = range(len(KINDS)), range(len(KINDS), 16 * len(KINDS))
 # Each round of seeds has every architecture once. A group of features is on in half of a round,
 # unless it is listed here. Half precision and ranks are slow on a CPU.
 SHARES = {"precision": 0.25, "ranks": 0.25}
-QUICK_SHARES = SHARES | dict.fromkeys(["reuse", "drafts", "preemption", "aborts"], 1)
+FIRST_SHARES = SHARES | dict.fromkeys(["reuse", "drafts", "preemption", "aborts"], 1)
 REQUESTS, MOST_TURNS, LONGEST_PROMPT = 4, 16, 90
 EDGES = [1, 2, 15, 16, 17, 63, 64, 65]  # of pages, rings and the scans' chunks
 
@@ -40,7 +40,7 @@ def choose_features(seed, on_gpu=False):
         groups[name if feature.request else feature.group or name].append(name)
     round_, place = divmod(seed, len(KINDS))
     for group, names in groups.items():
-        share = (SHARES if round_ else QUICK_SHARES).get(group, 0.5)
+        share = (SHARES if round_ else FIRST_SHARES).get(group, 0.5)
         dealt = max(len(names), round(share * len(KINDS)))
         card = Random(f"{round_}/{group}").sample(range(len(KINDS)), len(KINDS))[place]
         possible = [name for name in names if FEATURES[name].possible(kind_of(seed), on_gpu)]
@@ -48,6 +48,21 @@ def choose_features(seed, on_gpu=False):
         if possible and card < dealt:
             chosen.add(possible[card % len(possible)])
     return {name: feature for name, feature in FEATURES.items() if name in chosen}
+
+
+def quick_seeds():
+    """The first round's seeds for the covering architectures, and for any feature they lack."""
+    seeds = [seed for seed in FIRST_ROUND if kind_of(seed) in COVERING]
+    while missing := set(FEATURES).difference(*map(choose_features, seeds)):
+        best = max(FIRST_ROUND, key=lambda seed: len(missing & choose_features(seed).keys()))
+        if best in seeds:  # no seed has them, which a test below reports
+            break
+        seeds.append(best)
+    return seeds
+
+
+QUICK = quick_seeds()
+SLOW = [seed for seed in [*FIRST_ROUND, *LATER_ROUNDS] if seed not in QUICK]
 
 
 def open_with_set_turns(outcome, rng):
@@ -138,7 +153,7 @@ def cases(seeds, path, name, *marks):
     [
         *cases(QUICK, TORCH, "torch"),
         *cases(SLOW, TORCH, "torch", pytest.mark.slow),
-        *cases(QUICK, TRITON, "triton-graphs", pytest.mark.gpu),
+        *cases(FIRST_ROUND, TRITON, "triton-graphs", pytest.mark.gpu),
     ],
 )
 def test_features_together(checkpoint, tokenizer, tmp_path, seed, path):

@@ -36,7 +36,9 @@ def test_the_reference_ignores_gpu_kernels_that_are_installed(checkpoint, tmp_pa
     """In a process of its own, since transformers looks for them only once."""
     (tmp_path / "causal_conv1d.py").write_text("raise SystemExit('It was imported.')")
     paths = os.pathsep.join([str(tmp_path), *sys.path])
-    command = [sys.executable, "-m", "stateline", "verify", checkpoint("mamba2"), *map(str, QUICK)]
+    # Without the garbage collector, transformers imports in two thirds of the time.
+    program = "import gc, runpy; gc.disable(); runpy.run_module('stateline', run_name='__main__')"
+    command = [sys.executable, "-c", program, "verify", checkpoint("mamba2"), *map(str, QUICK)]
     env = {**os.environ, "PYTHONPATH": paths}
     run = subprocess.run([*command, "--json"], env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

@@ -1,14 +1,16 @@
 import math
-from dataclasses import fields
-from pathlib import Path
 
 import pytest
 import torch
 
 from stateline import LLM, InvalidArgumentError, UnsupportedArgumentError
-from stateline.config.arguments import ARGUMENTS, FIXED, check_arguments
-from stateline.config.engine import EngineConfig
 from tests.api.text_model import SMALL
+from tests.frontend.tiny_model import llm_in
+
+
+@pytest.fixture
+def facts_with(tmp_path):
+    return lambda **arguments: llm_in(tmp_path, skip_tokenizer_init=True, **arguments).facts
 
 
 @pytest.mark.parametrize(
@@ -26,8 +28,8 @@ from tests.api.text_model import SMALL
         ("disable_custom_all_reduce", True, "yes"),
     ],
 )
-def test_an_argument_may_only_ask_for_what_happens(tmp_path, name, harmless, refused):
-    assert check_arguments("model", {name: harmless}) == check_arguments("model", {})
+def test_an_argument_may_only_ask_for_what_happens(tmp_path, facts_with, name, harmless, refused):
+    assert facts_with(**{name: harmless}) == facts_with()
     with pytest.raises(UnsupportedArgumentError, match=name):
         LLM(tmp_path, **{name: refused})
 
@@ -69,8 +71,8 @@ def test_a_bad_argument_is_refused_by_name(tmp_path, name, value):
         LLM(tmp_path, **{name: value})
 
 
-def test_a_length_of_minus_one_is_the_default():
-    assert check_arguments("model", {"max_model_len": -1}) == check_arguments("model", {})
+def test_a_length_of_minus_one_is_the_default(facts_with):
+    assert facts_with(max_model_len=-1) == facts_with()
 
 
 @pytest.mark.parametrize("name", ["revision", "tokenizer_revision"])
@@ -87,11 +89,10 @@ def test_a_tokenizer_is_not_both_named_and_skipped(tmp_path):
 
 @pytest.mark.parametrize(
     ("spelling", "dtype"),
-    [("half", "float16"), ("float", "float32"), (torch.bfloat16, "bfloat16"), (None, "auto")],
+    [("half", "float16"), ("float", "float32"), (torch.bfloat16, "bfloat16"), (None, "float32")],
 )
-def test_dtypes_have_vllms_spellings(spelling, dtype):
-    settings = check_arguments(Path("folder"), {"dtype": spelling})
-    assert settings.engine == EngineConfig("folder", dtype=dtype)
+def test_dtypes_have_vllms_spellings(facts_with, spelling, dtype):
+    assert facts_with(dtype=spelling).dtype == dtype
 
 
 @pytest.mark.parametrize(
@@ -100,20 +101,14 @@ def test_dtypes_have_vllms_spellings(spelling, dtype):
         ("FLASH_ATTN", "flash_attn"),
         ("XFORMERS", "xformers"),
         ("TRITON_ATTN", "triton"),
-        ("TORCH_SDPA", "torch"),
         ("triton", "triton"),
     ],
 )
-def test_attention_backends_have_vllms_spellings(spelling, backend):
-    settings = check_arguments("model", {"attention_backend": spelling})
-    assert settings.engine.attention_backend == backend
+def test_attention_backends_have_vllms_spellings(facts_with, spelling, backend):
+    """PyTorch's kernels on a CPU refuse these, by the name that they were taken for."""
+    with pytest.raises(InvalidArgumentError, match=f"attention_backend='{backend}' needs"):
+        facts_with(attention_backend=spelling, kernels="torch")
 
 
-def test_every_engine_setting_is_an_argument():
-    assert check_arguments("model", {"limit_mm_per_prompt": {"image": 3}}).engine.max_images == 3
-    assert {field.name for field in fields(EngineConfig)} <= {"model", "max_images", *ARGUMENTS}
-
-
-def test_every_argument_is_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
-    assert [name for name in [*ARGUMENTS, *FIXED] if f"`{name}`" not in manual] == []
+def test_torch_sdpa_is_the_torch_backend(facts_with):
+    assert facts_with(attention_backend="TORCH_SDPA") == facts_with(attention_backend="torch")

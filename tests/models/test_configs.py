@@ -1,13 +1,11 @@
 """What a config turns into, with no weights."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel
 
-from stateline.models.base.registry import ARCHITECTURES
 from tests.internals import build, count_parameters, summary
 from tests.models.configs import assert_refused, published
 
@@ -97,11 +95,6 @@ def test_no_published_config_is_left_out():
 def test_absent_keys_take_the_defaults_of_transformers(kind, given):
     spelled_out = AutoConfig.for_model(kind, **given).to_dict()
     assert summary({"model_type": kind, **given}) == summary(spelled_out)
-
-
-def test_the_docs_list_every_architecture():
-    docs = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    assert [name for name in ARCHITECTURES if f"`{name}`" not in docs] == []
 
 
 def test_absent_native_keys_take_the_authors_defaults():

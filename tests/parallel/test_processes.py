@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import psutil
 import pytest
 import torch
 
@@ -16,8 +17,8 @@ from tests.engine.parity import (
     ngrams,
     scored,
 )
+from tests.executor.ranks import ranks_under
 from tests.families import families
-from tests.internals import engine_of
 from tests.parallel.comparison import BUDGET, PROMPTS, assert_same_as_whole
 
 SETTINGS = BUDGET | {
@@ -38,8 +39,9 @@ def check(folder, prompts=PROMPTS, path=TORCH, tensor=2, tokens=10, stages=1, **
     for package in ("msgspec", "zmq"):
         pytest.importorskip(package)
     sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
+    before = set(ranks_under(psutil.Process()))
     llm = LLM(folder, **sizes, **SETTINGS, **path, **more)
-    assert len(engine_of(llm).executor.ranks) == tensor * stages
+    assert len(set(ranks_under(psutil.Process())) - before) == tensor * stages
     assert_same_as_whole(llm, folder, prompts, tokens)
     return llm
 

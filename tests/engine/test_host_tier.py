@@ -13,7 +13,7 @@ from stateline.worker.offload import page_link
 from stateline.worker.offload.host_pages import HostPages
 from tests.checkpoints import random_prompts
 from tests.draft_heads import mtp, with_draft_head
-from tests.engine.late_link import copying_late
+from tests.engine.late_link import LateLink, copying_late
 from tests.engine.parity import (
     FAST_PATHS,
     assert_matches_oracle,
@@ -62,7 +62,8 @@ def assert_the_same_bits_come_back(llm, prompt):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_restored_prefix_gives_the_same_bits(checkpoint, kind, path):
     llm = with_host_tier(checkpoint(kind), path)
-    assert_the_same_bits_come_back(llm, *families()[kind].prompts(45))
+    _, prompt = families()[kind].prompts(45, 45)  # a second one has a decoder's prompt too
+    assert_the_same_bits_come_back(llm, prompt)
 
 
 @on_each_path
@@ -152,7 +153,9 @@ def test_ctrl_c_during_a_load_spoils_no_later_request(checkpoint, path):
     after_the_copy_starts = patch.object(link, "record", side_effect=KeyboardInterrupt)
     with after_the_copy_starts, pytest.raises(KeyboardInterrupt):
         llm.generate(one, PARAMS, use_tqdm=False)
-    results = [llm.generate(other, PARAMS, use_tqdm=False)[0] for _ in range(2)]
+    llm.generate(random_prompts(3), PARAMS, use_tqdm=False)  # too short for a transfer of its own
+    assert not isinstance(link, LateLink) or link.ended == len(link.queued), "no step waited"
+    results = llm.generate(other, PARAMS, use_tqdm=False)
     evict_to_host(llm)
     assert_matches_oracle(checkpoint("bamba"), results + llm.generate(other, PARAMS, False))
     assert counters(llm)["kv_cache_usage_perc"] == 0

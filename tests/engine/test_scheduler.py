@@ -168,23 +168,33 @@ class Serving(RuleBasedStateMachine):
         assert self.pool.evictable == 0
         assert not self.host or len(self.host.cache.pool.free_pages) == self.host.cache.pool.size
 
-    @precondition(lambda self: self.host and self.requests)
-    @rule(which=st.integers(0, 99), n=st.sampled_from([1, 2]), aborts=st.booleans())
-    def come_back_after_an_eviction(self, which, n, aborts):
+    @precondition(lambda self: self.host)
+    @rule(
+        which=st.integers(0, 99),
+        n=st.sampled_from([1, 2]),
+        then=st.sampled_from(["go on", "abort", "interrupt"]),
+    )
+    def come_back_after_an_eviction(self, which, n, then):
         """A new prompt comes with it, whose steps go on beside its load."""
-        self.step(6)
+        params, stops = SamplingParams(n, max_tokens=3), frozenset([EOS])
+        self.submit(EngineRequest(len(self.requests), [1] * 9 + [which + 5], params, stops))
+        self.step(12)
         self.scheduler.prefix_caching.evict_from_arena()
-        earlier = self.requests[which % len(self.requests)]
-        params = SamplingParams(n, max_tokens=3)
-        self.submit(replace(earlier, id=len(self.requests), params=params, call_id=-which))
-        self.submit(EngineRequest(len(self.requests), [4, which + 5], params, frozenset([EOS])))
+        for earlier in self.requests[-1], self.requests[which % len(self.requests)]:
+            self.submit(replace(earlier, id=len(self.requests), params=params, call_id=-which))
+        self.submit(EngineRequest(len(self.requests), [4, which + 5], params, stops))
         self.step(1)
-        for sequence in self.loads() if aborts else ():
+        for sequence in self.loads() if then == "abort" else ():
             self.seen["aborted loads"] += 1
             self.scheduler.abort(sequence.id)
             self.open.remove(sequence.id)
+        if then == "interrupt" and self.is_copying():
+            self.interrupt()
 
-    @precondition(lambda self: self.worker.transfers and self.scheduler.transfers.unsettled)
+    def is_copying(self):
+        return self.worker.transfers and self.scheduler.transfers.unsettled
+
+    @precondition(is_copying)
     @rule()
     def interrupt(self):
         """Ctrl-C replaces the scheduler, and the device goes on with what it was sent."""
@@ -534,3 +544,12 @@ def test_a_full_host_tier_keeps_what_the_arena_goes_on_using():
         rig.serve(favourite, rig.tokens(100), max_tokens=1)
     rig.scheduler.prefix_caching.evict_from_arena()
     assert rig.serve(favourite) == 1
+
+
+def test_an_idle_engines_old_stores_keep_no_prompt_waiting():
+    rig = Rig(ATTENTION, 20, host_pages=400)
+    rig.serve(rig.tokens(160), max_tokens=1)
+    rig.worker.start_transfers(rig.scheduler.transfers.take_unsent())
+    rig.add(rig.tokens(100))
+    rig.add(rig.tokens(100))
+    assert rig.step() == 200

@@ -88,3 +88,15 @@ def test_a_choice_with_a_hit_waits_for_the_prompts_scores(server):
     request = {"prompt": prompt, "max_tokens": 1, "n": 2, "echo": True, "logprobs": 0}
     chunks = server.client.completions.create(model="", **request, stream=True)
     assert [len(chunk.choices[0].logprobs.tokens) for chunk in chunks] == [101, 101]
+
+
+@pytest.mark.slow
+def test_the_host_tier_keeps_what_a_small_arena_evicts(folder, tmp_path):
+    flags = "--kv-offloading-size", "0.01", "--kv-cache-memory-bytes", str(2**18)
+    first, *others = [list(range(start, start + 100)) for start in range(8)]
+    with ForkedServer(tmp_path / "log", folder, *flags, "--max-model-len", "128") as small:
+        assert not any(cached(small, prompt=prompt) for prompt in [first, *others])
+        assert [cached(small, key=key, prompt=first) for key in ("other", KEY)] == [0, 99]
+        assert small.metric("external_prefix_cache_hits_total") == 99
+        assert small.send("/reset_prefix_cache", b"")[0] == 200
+        assert cached(small, prompt=others[0]) == 0

@@ -91,6 +91,7 @@ class Scheduler:
             if not self.transfers.settle_all():  # stores give up their pages first
                 self._preempt(self.queue.victim())
 
+        settled = self.transfers.settled
         step = self._schedule_decodes(decoding)
         prefilled = self._schedule_prefills(step)
         batch = decoding + prefilled
@@ -105,8 +106,8 @@ class Scheduler:
             step.awaited_transfer = self.transfers.settled
         self.prefix_caching.cache_prefills(prefilled, step)
         if not batch:
-            # With nothing else to run, a step may as well wait for the transfers on the device.
-            return self.schedule() if not self.in_flight and self.transfers.settle_all() else None
+            self._settle_if_idle()
+            return self.schedule() if self.transfers.settled > settled else None
         self.in_flight.append(batch)
         return step
 
@@ -240,10 +241,17 @@ class Scheduler:
             return None
         if self._admit(sequence, self.prefix_caching.lookup(sequence)):
             return sequence
+        if self._settle_if_idle():
+            return self._admit_next()
         # Sizing leaves room for one sequence, but not for its snapshot too. Retry as a cache miss,
         # to avoid deadlock.
-        alone = not (self.running or self.in_flight or self.transfers.unsettled)
+        alone = not (self.running or self.in_flight)
         return sequence if alone and self._admit(sequence, self.cache.miss) else None
+
+    def _settle_if_idle(self) -> bool:
+        """Stop waiting for reports of transfers if no step will bring one. Return whether that
+        settled any, which frees their pages and lets loading sequences start."""
+        return not self.in_flight and self.transfers.settle_all()
 
     def _admit(self, sequence: Sequence, hit: CacheHit) -> bool:
         """Give a sequence a row and the pages of its whole prompt, or nothing."""

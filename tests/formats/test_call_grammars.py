@@ -10,14 +10,14 @@ import pytest
 from stateline import InvalidArgumentError
 from stateline import StructuredOutputsParams as Form
 from stateline.parsers import ReplyParser
-from tests.formats.test_parsers import gather, xml
+from tests.formats.test_parsers import gather, kimi, xml
 
 pytest.importorskip("llguidance")
 pydantic = pytest.importorskip("pydantic")
 
 from tests.formats.following import Follower  # noqa: E402
 
-PARSERS = ["hermes", "qwen3_coder", "llama3_json", "mistral"]
+PARSERS = ["hermes", "qwen3_coder", "llama3_json", "mistral", "kimi_k2"]
 CITY = {"properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 ANSWER = {"properties": {"name": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"type": "string"}}}
 ANSWER |= {"type": "object", "required": ["name"], "additionalProperties": False}
@@ -35,6 +35,7 @@ def written(parser, name, **arguments):
         "qwen3_coder": xml(name, **arguments),
         "llama3_json": text.replace('"arguments"', '"parameters"'),
         "mistral": f"[TOOL_CALLS][{text}]",
+        "kimi_k2": kimi((f"functions.{name}:0", json.dumps(arguments))),
     }[parser]
 
 
@@ -138,6 +139,18 @@ def test_allowed_tools(name, mode):
     assert not request.accepts(other) or request.read(other) == ("", other, [])
 
 
+@each_kind_of_tag
+def test_kimis_section_holds_several_calls_and_may_lack_its_opening_tag(special):
+    request = Request("kimi_k2", TOOLS, special=special)
+    two = kimi(*[(f"functions.weather:{index}", '{"city": "Oslo"}') for index in (9, 10)])
+    for text in (two, two.removeprefix("<|tool_calls_section_begin|>")):
+        assert request.read(text) == ("", "", [OSLO, OSLO])
+        assert not request.accepts(text.replace("Oslo", "Rome"))
+    assert not Request("kimi_k2", TOOLS, special=special, parallel_tool_calls=False).accepts(two)
+    with pytest.raises(InvalidArgumentError, match="'a b'"):
+        Request("kimi_k2", [tool("a b", {})], tool_choice="required")
+
+
 def test_newer_mistral_models_write_the_name_first():
     request = Request("mistral", TOOLS, special=True)
     assert request.read('[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{"city": "Oslo"}')[2] == [OSLO]
@@ -223,6 +236,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(name, special):
     tools = [tool(key, model.json_schema(), strict=True) for key, model in models.items()]
     phrases = ["\n</parameter>", "</parameter>", "</think>", "null", "<function=", "<tool_call>"]
     phrases += ["<|python_tag|>", "[TOOL_CALLS]", '\n{"name": "pet", "arguments":', "2024"]
+    phrases += ["<|tool_calls_section_begin|>", "<|tool_call_begin|>"] * (name == "kimi_k2")
     called = set()
     for choice in ["required", "auto"] if name else ["required"]:
         request = Request(name, tools, "<think>", special=special, tool_choice=choice)

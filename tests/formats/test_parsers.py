@@ -36,7 +36,16 @@ def xml(name, **values):
     return f"<tool_call>\n<function={name}>\n{inner}</function>\n</tool_call>"
 
 
+def kimi(*calls):
+    """A section of calls, each an id and its arguments."""
+    call = "<|tool_call_begin|>{}<|tool_call_argument_begin|>{}<|tool_call_end|>"
+    inner = "".join(call.format(*each) for each in calls)
+    return f"<|tool_calls_section_begin|>{inner}<|tool_calls_section_end|>"
+
+
 TWO_CALLS = [
+    ("kimi_k2", kimi(("functions.f:0", ARGUMENTS), ("functions.g:1", "{}"))),
+    ("kimi_k2", kimi((" f:10\n", f" {ARGUMENTS} "), ("g", "")).replace("|><|", "|>\n<|")),
     ("hermes", f"<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>\n"),
     ("hermes", f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "f"}}</tool_call><tool_call>{G}'),
     ("hermes", f'<tool_call>{{"name": "f", "arguments": {json.dumps(ARGUMENTS)}}}<tool_call>{G}'),
@@ -79,6 +88,14 @@ def test_calls_after_thinking(name, text):
 @pytest.mark.parametrize(("name", "text"), TWO_CALLS)
 def test_without_parallel_calls_only_the_first_is_kept(name, text):
     assert parse(list(text), name, parallel_tool_calls=False) == ("", "", [["f", ARGUMENTS]])
+
+
+def test_kimis_calls_without_their_section_are_to_offered_tools():
+    known, unknown = (kimi((f"functions.{name}:0", "{}")) for name in ("g", "a.b:c"))
+    assert parse([unknown], "kimi_k2") == ("", "", [["a.b:c", "{}"]])
+    known, unknown = (it.removeprefix("<|tool_calls_section_begin|>") for it in (known, unknown))
+    assert parse(list(f"So. {known}"), "kimi_k2") == ("", "So.", [["g", "{}"]])
+    assert parse(list(unknown), "kimi_k2") == ("", unknown, [])
 
 
 def test_text_around_calls_is_content():

@@ -54,6 +54,17 @@ def test_opening_instructions_share_the_system_turn(text_of, name, second):
     assert text.startswith("<|im_start|>system\nOne.\n\nTwo.<|im_end|>\n<|im_start|>user\nHi")
 
 
+def test_a_template_that_shows_only_ids_gets_the_names_in_them(text_of):
+    template = (
+        "{% for m in messages %}{{ m.tool_call_id }} {{ m.content }}"
+        "{% for call in m.tool_calls %}[{{ call.id }}]{% endfor %}{% endfor %}"
+    )
+    messages = chat_of(["user", "calls", "call"])
+    name = messages[1]["tool_calls"][0]["function"]["name"]
+    ids = re.findall(rf"functions\.{name}:(\d)", text_of(messages, template))
+    assert ids == list("010122")
+
+
 def test_a_later_instruction_leaves_the_history_as_it_was(text_of):
     history = [say("system", "One."), say("user", "Hi"), say("assistant", "Yes?")]
     before = text_of(history, STRICT, add_generation_prompt=False)

@@ -12,7 +12,7 @@ from stateline.config.structured_outputs import (
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.flatten_schema import Definitions, Flattener, Schema
 from stateline.grammar.lark import LarkRules, either, embedded, embedded_schema, literal, schema_of
-from stateline.parsers import tool_formats
+from stateline.parsers import kimi_calls, tool_formats
 from stateline.parsers.tool_formats import ToolFormat
 from stateline.parsers.tools import Tools
 from stateline.parsers.xml_grammar import parameters_rule
@@ -100,6 +100,8 @@ class _CallGrammar:
         rules, tool_format = self._rules, self._format
         if tool_format is tool_formats.XML:
             self._define_xml_calls()
+        elif tool_format is tool_formats.KIMI:
+            self._define_kimi_calls()
         else:
             self._define_json_calls()
         rules.define("opening", self._text_until(tool_format.tag))
@@ -170,6 +172,23 @@ class _CallGrammar:
         rules.define("function", either(functions))
         rules.define("body", f'"<function=" function "\\n" {_tag("</tool_call>")}')
         rules.define("untagged", rules.lazy('ANY "<function="') + " function")
+
+    def _define_kimi_calls(self) -> None:
+        rules, functions = self._rules, []
+        for name, schema in _parameters(self._tools).items():
+            if not kimi_calls.ID.fullmatch(name):
+                raise InvalidArgumentError(
+                    f"The name {name[:200]!r} can't be written in this model's tool calls. "
+                    "Use one with no <, { or space."
+                )
+            call_id = f"{literal(f'functions.{name}:')} /[0-9]{{1,6}}/"
+            functions.append(f"{call_id} {_tag(kimi_calls.ARGUMENTS)} {rules.json(schema, schema)}")
+        start, end = _tag(kimi_calls.CALL_START), _tag(kimi_calls.SECTION_END)
+        rules.define("function", f"({either(functions)}) {_tag(kimi_calls.CALL_END)}")
+        more = f"({start} function)*" if self._tools.parallel else ""
+        rules.define("calls", f"function {more} {end}")
+        rules.define("body", f"{start} calls")
+        rules.define("untagged", f"{self._text_until(kimi_calls.CALL_START)} calls")
 
     def _define_json_calls(self) -> None:
         rules, tool_format = self._rules, self._format

@@ -20,6 +20,7 @@ TOOL_PARSERS = {
     "granite4": tool_formats.HERMES,
     "qwen3_coder": tool_formats.XML,
     "qwen3_xml": tool_formats.XML,
+    "kimi_k2": tool_formats.KIMI,
     "llama3_json": tool_formats.LLAMA,
     "mistral": tool_formats.MISTRAL,
 }

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from stateline.config.structured_outputs import THINK_END, THINK_START
+from stateline.parsers import kimi_calls
 from stateline.parsers.deltas import DeltaWriter
 from stateline.parsers.json_calls import read_arguments, read_call, read_list, read_untagged_call
 from stateline.parsers.scanner import Scan, Scanner
@@ -18,7 +19,11 @@ ReadCalls = Callable[[Scanner, DeltaWriter, Tools], Scan[None]]
 
 _MISTRAL_TAGS = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 # What a tokenizer may count as special.
-TAGS = (THINK_START, THINK_END, "<tool_call>", "</tool_call>", "<|python_tag|>", *_MISTRAL_TAGS)
+TAGS = (
+    *(THINK_START, THINK_END, "<tool_call>", "</tool_call>", "<|python_tag|>"),
+    *_MISTRAL_TAGS,
+    *kimi_calls.TAGS,
+)
 MISTRAL_NAME = re.compile(r"[\w.-]*")
 
 _FENCE = "```"
@@ -109,3 +114,9 @@ HERMES = ToolFormat("<tool_call>", _hermes, "\n{", _hermes_untagged, after_tag="
 XML = ToolFormat("<tool_call>", _xml, "<function=", _xml_untagged, after_tag="\n")
 LLAMA = ToolFormat("<|python_tag|>", _llama, "\n{", _llama)
 MISTRAL = ToolFormat("[TOOL_CALLS]", _mistral, "\n[", _mistral_untagged)
+KIMI = ToolFormat(
+    kimi_calls.SECTION_START,
+    kimi_calls.read_section,
+    kimi_calls.CALL_START,
+    kimi_calls.read_untagged_section,
+)

@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Callable
 from functools import lru_cache, partial
-from itertools import groupby, takewhile
+from itertools import count, groupby, takewhile
 from typing import Any
 
 from stateline.config import checks
@@ -37,6 +37,22 @@ def _wrap_unparsed_arguments(messages: list[Message]) -> list[Message]:
         if not isinstance(function["arguments"], dict):
             function["arguments"] = {"unparsed_arguments": function["arguments"]}
     return messages
+
+
+def _put_names_into_ids(messages: list[Message]) -> list[Message]:
+    """Give calls Kimi's ids, functions.name:index, for a template that shows only a call's id."""
+    renamed, new_ids, indices = [], {}, count()
+    for message in messages:
+        calls = []
+        for call in message.get("tool_calls", ()):
+            new_id = f"functions.{call['function']['name']}:{next(indices)}"
+            new_ids[str(call.get("id"))] = new_id
+            calls.append(call | {"id": new_id})
+        changes: Message = {"tool_calls": calls} if calls else {}
+        if answered := new_ids.get(str(message.get("tool_call_id", ""))):
+            changes["tool_call_id"] = answered
+        renamed.append(message | changes)
+    return renamed
 
 
 def _rename(role: str, new_role: str) -> Adapter:
@@ -168,6 +184,7 @@ _ADAPTERS: list[tuple[Adapter, list[Message]]] = [
     (_rename("tool", "user"), _sample("user", [{}], "tool")),
     (_rename("system", "user"), _sample("system", "user")),
     (_merge_neighbours, _sample("user", "user")),
+    (_put_names_into_ids, _sample("user", [{}], "tool")),
 ]
 _SAMPLE_TOOL = {
     "type": "function",

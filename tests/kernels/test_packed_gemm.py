@@ -11,7 +11,7 @@ import torch
 
 from stateline.kernels.cuda import packed_gemm, packed_tilings
 from stateline.kernels.interface.experts import QuantizedExperts, Routing
-from stateline.kernels.interface.packed import CODE_BITS, FP4_VALUES, PackedMatrix
+from stateline.kernels.interface.packed import CODE_BITS, FP4_VALUES, PackedMatrix, scratch_bytes
 from stateline.kernels.triton import packed
 from tests.kernels.emulation import EmulatedKernel
 from tests.kernels.harness import DEVICE, assert_close, kernels_of, randn
@@ -119,10 +119,10 @@ def test_dequantizing_undoes_the_repacking(scheme):
 
 
 def test_a_large_matrix_is_dequantized_in_parts(monkeypatch):
-    monkeypatch.setattr(packed, "_DEQUANTIZED_AT_ONCE", 20000)
+    monkeypatch.setattr("stateline.kernels.interface.packed._DEQUANTIZED_AT_ONCE", 20000)
     monkeypatch.setattr(packed, "_REPACKED_AT_ONCE", 5000)
     check_linear("int4-zeros", 3, 290, 72, torch.float32)
-    assert packed.scratch_bytes(290, 72, 4) == 256 * 72 * 4
+    assert scratch_bytes(290, 72, 4) == 256 * 72 * 4
 
 
 def test_float32_experts_are_dequantized():

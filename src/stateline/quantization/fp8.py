@@ -16,7 +16,13 @@ from stateline.kernels import Context
 from stateline.kernels.interface.fp8 import FP8, Fp8Kernels, Fp8Matrix
 from stateline.kernels.torch import fp8 as torch_fp8
 from stateline.quantization.quant_config import HEAD_LAYER, LayerList, QuantConfig, require
-from stateline.quantization.quant_method import UNQUANTIZED, QuantMethod, Tensors, TensorSpec
+from stateline.quantization.quant_method import (
+    UNQUANTIZED,
+    QuantMethod,
+    Scratch,
+    Tensors,
+    TensorSpec,
+)
 from stateline.quantization.stored import StoredTensor
 from stateline.quantization.stored_parts import E4M3, E8M0, StoredParts
 
@@ -37,7 +43,6 @@ class Fp8Method(QuantMethod):
     quantize_inputs: bool = True  # W8A8 where the device has FP8 GEMMs, and otherwise W8A16
 
     name = "FP8"
-    input_scratch_bytes = 1
 
     def declare(self, shape: tuple[int, ...], dtype: torch.dtype) -> Mapping[str, TensorSpec]:
         scales = (*shape[:-1], self._groups(shape[-1]))
@@ -73,6 +78,9 @@ class Fp8Method(QuantMethod):
         from stateline.kernels.triton.fp8 import grouped_gemm
 
         return grouped_gemm(x, self._matrix(tensors), gemm)
+
+    def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> Scratch:
+        return Scratch(per_token=shape[-1] if len(shape) == 2 else 0)
 
     def describe_gemm(self, backend: str, device: torch.device, dtype: torch.dtype) -> str:
         if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):

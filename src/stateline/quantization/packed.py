@@ -28,6 +28,7 @@ from stateline.kernels.interface.packed import (
     Encoding,
     PackedKernels,
     PackedMatrix,
+    scratch_bytes,
 )
 from stateline.kernels.torch import packed as torch_packed
 from stateline.quantization import codes
@@ -35,6 +36,7 @@ from stateline.quantization.quant_method import (
     CutGroupError,
     QuantMethod,
     Rows,
+    Scratch,
     Tensors,
     TensorSpec,
 )
@@ -177,6 +179,13 @@ class PackedMethod(QuantMethod):
             x = x[:, None].expand(-1, gemm.choices_to_a_row, -1).gather(2, orders).flatten(0, 1)
             gemm = gemm._replace(choices_to_a_row=1)
         return grouped_gemm(x, self._matrix(tensors), gemm)
+
+    def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> Scratch:
+        gathered = 0 if self.order_hash is None else self._held_width
+        if len(shape) > 2:
+            return Scratch(gathered * (dtype.itemsize + torch.int64.itemsize))
+        rows = scratch_bytes(shape[0], self._held_width, dtype.itemsize) if shape[0] else 0
+        return Scratch(gathered * dtype.itemsize, rows)
 
     def describe_gemm(self, backend: str, device: torch.device, dtype: torch.dtype) -> str:
         if backend == "torch":

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial
 from math import prod
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,13 @@ class TensorSpec(NamedTuple):
         return prod(self.shape) * self.dtype.itemsize
 
 
+class Scratch(NamedTuple):
+    """The bytes that a GEMM allocates beside its input and its output."""
+
+    per_token: int = 0  # among experts, for each of a token's choices
+    fixed: int = 0
+
+
 class CutGroupError(Exception):
     """A shard would cut the columns that share a scale. The text says how."""
 
@@ -42,8 +49,6 @@ class QuantMethod(ABC):
     A method is an immutable value, such as a frozen dataclass, and the tensors are passed to it.
     Fused projections share their tensors and their GEMM if their methods are equal.
     """
-
-    input_scratch_bytes: ClassVar[int] = 0  # what `apply` allocates for each element of its input
 
     @property
     @abstractmethod
@@ -125,6 +130,10 @@ class QuantMethod(ABC):
             return self.apply(own, x, None, context)
 
         return QuantizedExperts(shape, apply_one, partial(self.apply_grouped, tensors))
+
+    def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> Scratch:
+        """Say what multiplying by a matrix of this shape allocates on a GPU, for `plan`."""
+        return Scratch()
 
     def describe_gemm(self, backend: str, device: torch.device, dtype: torch.dtype) -> str:
         """Say how `apply` will multiply, for the log."""

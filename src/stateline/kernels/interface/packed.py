@@ -18,6 +18,7 @@ FP4_SCALE_SHIFT = 7
 # A matrix is padded to whole fragments, the piece that a warp unpacks at once.
 FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 64
 SMALLEST_GROUP = 16  # the depth of one tensor-core instruction
+_DEQUANTIZED_AT_ONCE = 1 << 26  # elements, on a GPU
 
 
 class PackedMatrix(NamedTuple):
@@ -33,6 +34,17 @@ class PackedMatrix(NamedTuple):
     scales: Tensor  # [..., padded row, group]: in the model's dtype, or uint8 for FP4
     zeros: Tensor | None  # uint8, like `scales`
     row_scales: Tensor  # float32 [..., row], which gives the number of rows before padding
+
+
+def rows_at_once(rows: int, columns: int) -> int:
+    """The rows that a GPU dequantizes for one plain GEMM: equal parts, of whole cuBLAS tiles."""
+    parts = -(-rows * columns // _DEQUANTIZED_AT_ONCE)
+    return -(-rows // (parts * 256)) * 256
+
+
+def scratch_bytes(rows: int, columns: int, itemsize: int) -> int:
+    """The bytes of those rows. `plan` counts them, and runs where Triton isn't installed."""
+    return min(rows_at_once(rows, columns), rows) * columns * itemsize
 
 
 class PackedKernels(Protocol):

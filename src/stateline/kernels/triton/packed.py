@@ -20,7 +20,6 @@ from stateline.kernels.triton.experts import GroupedGemm
 
 _FP4_SCALE_SHIFT = constexpr(packed.FP4_SCALE_SHIFT)
 _REPACKED_AT_ONCE = 1 << 24  # bytes
-_DEQUANTIZED_AT_ONCE = 1 << 26  # elements
 _COLUMNS_TO_A_PROGRAM = 256
 
 
@@ -49,7 +48,7 @@ def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dt
     rows, width = len(matrix.row_scales), x.shape[1]
     if _unpacks_in_registers(x.device, x.dtype) and (tiling := dense_tiling(len(x), rows)):
         return packed_gemm(x, matrix, bias, dtype, tiling)
-    out, at_once = x.new_empty(len(x), rows, dtype=dtype), _rows_at_once(rows, width)
+    out, at_once = x.new_empty(len(x), rows, dtype=dtype), packed.rows_at_once(rows, width)
     for first in range(0, rows, at_once):
         own = range(first, min(first + at_once, rows))
         _plain_gemm(x, dequantize(matrix, own, width, x.dtype), out[:, first : own.stop])
@@ -75,11 +74,6 @@ def describe(device: torch.device, dtype: torch.dtype) -> str:
     return "dequantized for use, since the fast kernels need a GPU and a 16-bit dtype"
 
 
-def scratch_bytes(rows: int, columns: int, itemsize: int) -> int:
-    """The bytes of the rows that `linear` dequantizes at once."""
-    return min(_rows_at_once(rows, columns), rows) * columns * itemsize
-
-
 def dequantize(matrix: PackedMatrix, rows: range, width: int, dtype: torch.dtype) -> Tensor:
     """Return some rows of a repacked matrix, or of each of a stack. They start with a strip."""
     *stack, all_rows = matrix.row_scales.shape
@@ -95,12 +89,6 @@ def dequantize(matrix: PackedMatrix, rows: range, width: int, dtype: torch.dtype
 
 def _unpacks_in_registers(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype != torch.float32
-
-
-def _rows_at_once(rows: int, columns: int) -> int:
-    """Equal parts, of whole tiles of cuBLAS's."""
-    parts = ceil_div(rows * columns, _DEQUANTIZED_AT_ONCE)
-    return ceil_div(rows, parts * 256) * 256
 
 
 def _plain_gemm(x: Tensor, weight: Tensor, out: Tensor) -> None:

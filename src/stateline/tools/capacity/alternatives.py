@@ -5,8 +5,10 @@ from dataclasses import replace
 from math import ceil
 
 from stateline.config.engine import EngineConfig
+from stateline.distributed import Group, Ranks
+from stateline.errors import InvalidArgumentError
 from stateline.loading.files import ModelFiles
-from stateline.models import most_stages, tensor_sizes
+from stateline.models import most_stages, shard_model, tensor_sizes
 from stateline.quantization.quant_config import online_formats
 from stateline.tools.capacity.budget import Budget, make_budget, whole_model
 from stateline.worker.startup.placement import weight_bytes
@@ -59,6 +61,8 @@ class _Search:
         self.length = useful_length(failed)
         whole = whole_model(failed.config, files)
         self.tensor_sizes = tensor_sizes(whole, _GPUS_TO_A_MACHINE)
+        if whole.quant_config:
+            self.tensor_sizes = [*filter(self._keeps_groups, self.tensor_sizes)]
         self.most_stages = most_stages(whole)
 
     def shorter(self) -> list[Budget]:
@@ -110,6 +114,14 @@ class _Search:
                 return []
             amount += max(ceil(lacking / 2**30), 1)
         return [budget]
+
+    def _keeps_groups(self, tensor_size: int) -> bool:
+        """Whether a split leaves large enough groups of a quantized checkpoint's columns."""
+        try:
+            shard_model(whole_model(self.failed.config, self.files), Ranks(Group(0, tensor_size)))
+        except InvalidArgumentError:
+            return False
+        return True
 
     def _budget(self, config: EngineConfig) -> Budget:
         return make_budget(config, self.files, self.gpu_bytes)

@@ -13,8 +13,10 @@ from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 from stateline.layers.decoder import Decoder
 from stateline.layers.experts import Experts
 from stateline.layers.linear import Linear
+from stateline.layers.matrix import Matrix, matrices_of
 from stateline.loading.files import ModelFiles
 from stateline.models import Model, build_model, shard_model
+from stateline.quantization.quant_method import Scratch
 from stateline.worker.offload import prefetch as offload
 from stateline.worker.sampling.sampler import ROWS_AT_ONCE
 from stateline.worker.spec_decode.draft_model import open_draft
@@ -151,7 +153,8 @@ def _working_bytes(decoder: Decoder, limits: Limits, dtype: torch.dtype) -> int:
     logit_row = decoder.vocab_size * torch.float32.itemsize
     sampling = _LOGIT_COPIES * min(limits.max_num_seqs, ROWS_AT_ONCE) * logit_row
     penalty_counts = limits.max_num_seqs * logit_row
-    return _LIBRARIES + max(forward, sampling) + penalty_counts
+    scratch = max((_scratch(matrix, dtype).fixed for matrix in matrices_of(decoder)), default=0)
+    return _LIBRARIES + max(forward, sampling) + scratch + penalty_counts
 
 
 def _token_bytes(block: nn.Module, dtype: torch.dtype) -> int:
@@ -161,9 +164,16 @@ def _token_bytes(block: nn.Module, dtype: torch.dtype) -> int:
         if isinstance(layer, Linear):
             outputs, inputs = layer.weight.shape
             total += (outputs + inputs) * dtype.itemsize
-            total += inputs * layer.weight.method.input_scratch_bytes
+            total += _scratch(layer.weight, dtype).per_token
         elif isinstance(layer, Experts):
             chosen_experts, hidden_size = layer.config.routing.chosen, layer.config.width
             values = chosen_experts * (layer.down.shape[-1] + hidden_size) + hidden_size
             total += values * dtype.itemsize
+            total += chosen_experts * sum(
+                _scratch(m, dtype).per_token for m in (layer.up, layer.down)
+            )
     return total
+
+
+def _scratch(matrix: Matrix, dtype: torch.dtype) -> Scratch:
+    return matrix.method.scratch(matrix.data_shape, dtype)

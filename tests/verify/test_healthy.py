@@ -95,7 +95,7 @@ def test_a_quantised_checkpoint(checkpoint, tmp_path, key):
     report = run_verify(folder, "bfloat16")
     assert_passes(report)
     assert "in fp8" in report.engine
-    assert "the checkpoint is quantised" in report.reference
+    assert report.reference.startswith("transformers")
 
 
 @pytest.mark.slow

@@ -45,6 +45,7 @@ class TransformersReference(Reference):
     name = f"transformers {transformers.__version__}"
 
     def load(self, precision: str) -> nn.Module:
+        dtype = getattr(torch, rounding.working_dtype(precision))
         with _guarded("load"), _without_kernel_packages():
             config_class = transformers.CONFIG_MAPPING[self.config["model_type"]]
             config = config_class.from_dict(copy.deepcopy(self.config))
@@ -52,8 +53,8 @@ class TransformersReference(Reference):
             model, report = _model_class(config).from_pretrained(
                 None,
                 config=config,
-                state_dict=self._read_weights(),
-                dtype=getattr(torch, rounding.working_dtype(precision)),
+                state_dict=self._read_weights(dtype),
+                dtype=dtype,
                 output_loading_info=True,
             )
             if missing := sorted(set(report["missing_keys"]) - {"final_logits_bias"}):
@@ -103,10 +104,16 @@ class TransformersReference(Reference):
             _without_padding(encoded[0], prompt) if encoded else None,
         )
 
-    def _read_weights(self) -> dict[str, Tensor]:
-        """Read the engine's own weight files, which transformers might not choose or find."""
+    def _read_weights(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Read the engine's own weight files, which transformers might not choose or find.
+
+        Quantized matrices are unpacked, so that it runs a plain model with the same numbers.
+        """
         rename = translate_mamba_name if self.config["model_type"] in _MAMBAS else str
-        return {rename(each.name): each.read() for each in self.list_tensors()}
+        return {
+            rename(each.name): each.method.dequantize(each.read_all(), dtype)
+            for each in self.list_tensors()
+        }
 
     def _inputs(self, prompt: Prompt, token_ids: list[int]) -> dict[str, Tensor]:
         tokens = torch.tensor([token_ids])

@@ -30,6 +30,7 @@ _MAMBA2_OPTIONS = {
 def translate_config(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Return the config as transformers takes it. It lacks a model_type if there is no match."""
     config = apply_hf_overrides(stored, overrides)
+    config = _without_quantization(config)
     if "model_type" not in config and "n_layer" in config:
         return _from_native(config)
     is_flat = "hidden_size" in config and not config.get("text_config")
@@ -39,7 +40,7 @@ def translate_config(stored: Mapping[str, Any], overrides: Mapping[str, Any]) ->
     if config.get("text_config"):  # an override may leave the section's name out
         outer = {key: value for key, value in overrides.items() if not key.endswith("_config")}
         overrides = outer | overrides.get("text_config", {})
-        text = config["text_config"] = config["text_config"] | overrides
+        text = config["text_config"] = _without_quantization(config["text_config"] | overrides)
     if "rope_theta" in overrides and text.get("rope_parameters"):
         text["rope_parameters"] = text["rope_parameters"] | {"rope_theta": overrides["rope_theta"]}
     if count := overrides.get("num_hidden_layers"):
@@ -50,6 +51,15 @@ def translate_config(stored: Mapping[str, Any], overrides: Mapping[str, Any]) ->
 def translate_mamba_name(stored: str) -> str:
     """Rename a tensor of the original Mamba checkpoints, or of Mistral's consolidated file."""
     return stored.removeprefix("model.").replace("backbone.embedding.", "backbone.embeddings.")
+
+
+def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The reference is given unpacked weights."""
+    return {
+        key: _without_quantization(value) if key == "text_config" and value else value
+        for key, value in config.items()
+        if key not in ("quantization_config", "compression_config")
+    }
 
 
 def _from_native(native: Mapping[str, Any]) -> dict[str, Any]:

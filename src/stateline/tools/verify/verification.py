@@ -6,6 +6,7 @@ Each is gone from memory before the next one loads.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from math import prod
 
 import torch
 
@@ -22,6 +23,7 @@ from stateline.loading.checkpoint import read_checkpoint
 from stateline.loading.files import ModelFiles
 from stateline.models import Model, build_model
 from stateline.protocol.worker_messages import ModelFacts
+from stateline.quantization.stored import StoredTensor
 from stateline.tools.verify import features, transformers_reference
 from stateline.tools.verify.cases import LENGTHS, make_cases
 from stateline.tools.verify.findings import Report
@@ -101,23 +103,35 @@ def _choose_reference(
     config: EngineConfig, files: ModelFiles, model: Model, facts: ModelFacts, cases: Sequence[Case]
 ) -> Reference:
     translated = translate_config(files.config, config.hf_overrides)
+    weights = weights_of(model.decoder)
     devices = [facts.device.partition(":")[0], "cpu"]
     if config.load_format == "dummy":
         why, devices = "the weights are random", devices[:1]  # another device would draw others
-    elif model.quant_config:
-        why = "the checkpoint is quantised"
     elif not transformers_reference.knows(translated.get("model_type")):
         why = "transformers has no such model"
     else:
-        device = _first_with_room(devices, model)
-        tensors = partial(read_checkpoint, model, files, config.load_format)
-        return transformers_reference.TransformersReference(files, translated, tensors, device)
+        unpacked = sum(prod(weight.shape) for weight in weights) * torch.float32.itemsize
+        try:
+            device = _first_with_room(devices, unpacked)
+        except IncomparableError:
+            if not model.quant_config:
+                raise
+            why = "the unpacked weights fit in no device's memory"
+        else:
+            tensors = partial(_list_tensors, model, files, config.load_format)
+            return transformers_reference.TransformersReference(files, translated, tensors, device)
     longest = max(len(prompt.token_ids) + length for prompt, length in cases)
-    return OwnReference(config, _first_with_room(devices, model), longest, why)
+    device = _first_with_room(devices, sum(weight.nbytes(torch.float32) for weight in weights))
+    return OwnReference(config, device, longest, why)
 
 
-def _first_with_room(devices: Sequence[str], model: Model) -> str:
-    needed = _HEADROOM * sum(weight.nbytes(torch.float32) for weight in weights_of(model.decoder))
+def _list_tensors(model: Model, files: ModelFiles, load_format: str) -> list[StoredTensor]:
+    stored = read_checkpoint(model, files, load_format)
+    return model.quant_config.group_tensors(stored, files.name) if model.quant_config else stored
+
+
+def _first_with_room(devices: Sequence[str], weight_bytes: int) -> str:
+    needed = _HEADROOM * weight_bytes
     release_memory()
     for device in devices:
         if needed < free_bytes(torch.device(device)):

@@ -4,6 +4,7 @@ Nothing here uses the engine's code. test_publishers.py holds the readers to the
 """
 
 import json
+import re
 import shutil
 from typing import NamedTuple
 from zlib import crc32
@@ -170,6 +171,16 @@ def compressed_config(layout, weights, *others, ignore=("lm_head",)):
 def modelopt_config(algorithm, **more):
     """The content of hf_quant_config.json."""
     return {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": algorithm, **more}}
+
+
+def by_pattern(default, patterns):
+    """Pack each matrix in the way of the first pattern that is found in its name. None: plain."""
+
+    def pack(name, tensor):
+        found = next((of for pattern, of in patterns.items() if re.search(pattern, name)), default)
+        return found and found(name, tensor)
+
+    return pack
 
 
 def with_head(name, tensor):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Self
 
-from stateline.config.hf_config import Config
+from stateline.config.hf_config import Config, config_error
 from stateline.quantization.fp8 import Fp8Method, join_fp8
 from stateline.quantization.packed import NVFP4
 from stateline.quantization.quant_config import (
@@ -44,6 +44,11 @@ class ModelOptConfig(QuantConfig):
         layers = defaultdict(list)
         self.default: QuantMethod = UNQUANTIZED  # with no `quant_algo`, only the KV was quantized
         if section.get("quant_algo") == "MIXED_PRECISION":
+            if not section.get("quantized_layers"):
+                raise config_error(
+                    "quant_algo is MIXED_PRECISION, but there are no quantized_layers, which "
+                    "ModelOpt writes to hf_quant_config.json"
+                )
             for name, layer in entries(section, "quantized_layers").items():
                 layers[_read_method(layer)].append(name)
         elif section.has("quant_algo"):

@@ -125,9 +125,9 @@ class StoredParts:
         self, name: str, of: StoredTensor, shape: Shape, method: PackedMethod
     ) -> tuple[PackedMethod, dict[str, Reader]]:
         """Read a g_idx, each column's group, if there is one. Return the method and its extras."""
-        method, width = replace(method, order_hash=None), shape[-1]
-        if name not in self.tensors:
+        if method.order_hash is None and name not in self.tensors:
             return method, {}
+        method, width = replace(method, order_hash=None), shape[-1]
         groups = self.take(name, of, INT32 + INT64, (width,)).read().long()
         in_order = torch.arange(width) // (method.group_size or width)
         if groups.equal(in_order) or (groups == -1).all():  # -1: it was never set

@@ -1,6 +1,6 @@
 """Compiles a hybrid model's kernels for a GPU that need not be present, and prints them as JSON.
 
-    python -m tests.kernels.cross_compile CAPABILITY [DTYPE] [MODEL] [DRAFTS]
+    python -m tests.kernels.cross_compile CAPABILITY [DTYPE] [MODEL] [DRAFTS] [8-bit]
 
 The interpreter must be off, so this is a process of its own. Launches compile and do nothing else.
 """
@@ -94,12 +94,13 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def make_runner(config, dtype, pages, drafts=0):
+def make_runner(config, dtype, pages, drafts=0, narrow=False):
     draft_head = bool(drafts) and config["model_type"] == "qwen3_next"
     model = build_model(config, {}, with_draft_head=draft_head)
     load_weights(model, None, "dummy", torch.device("cpu"), dtype)
     decoder = model.decoder
-    dtypes = arena_dtypes(dtype, torch.float16 if dtype == torch.bfloat16 else dtype)
+    state = torch.float16 if dtype == torch.bfloat16 else dtype
+    dtypes = arena_dtypes(dtype, torch.int8 if narrow else state, fp8_kv=narrow)
     itemsizes = {name: of.itemsize for name, of in dtypes.items()}
     layout = lay_out(decoder.memory_specs(), itemsizes, drafts)
     arena = Arena(
@@ -112,8 +113,8 @@ def make_runner(config, dtype, pages, drafts=0):
 
 
 @torch.inference_mode()
-def main(capability, dtype="bfloat16", model="bamba", drafts=0):
-    options = {"dtype": getattr(torch, dtype), "drafts": int(drafts)}
+def main(capability, dtype="bfloat16", model="bamba", drafts=0, memory=""):
+    options = {"dtype": getattr(torch, dtype), "drafts": int(drafts), "narrow": memory == "8-bit"}
     compiled = compile_instead_of_launching(int(capability))
     warm_up(make_runner(CONFIGS[model], pages=1, **options), LIMITS)
     runner = make_runner(CONFIGS[model], pages=8, **options)
@@ -122,6 +123,9 @@ def main(capability, dtype="bfloat16", model="bamba", drafts=0):
         sizes = [1] * singles + [rng.randint(2, 99) for _ in range(rng.randint(not singles, 2))]
         chunks = [PrefillChunk(row, 0, [0] * size, True, [], 0) for row, size in enumerate(sizes)]
         runner.forward.run(InputBatch(SchedulerOutput(chunks=chunks)))
+    runner.forward.run(
+        InputBatch(SchedulerOutput(chunks=[PrefillChunk(0, 0, [0] * 333, True, [], 0)]))
+    )
     width = int(drafts) + 1
     for rows in (1, 3, 17, 48) if width > 1 else ():
         chunks = [PrefillChunk(rows, 0, [0] * rng.randint(1, 99), True, [], 0)] * (rows % 2)

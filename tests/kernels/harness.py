@@ -70,20 +70,33 @@ def magnitudes(*shape, spread):
     return 2.0 ** torch.randint(-spread, spread + 1, shape, device=DEVICE)
 
 
+def epsilon(dtype):
+    """An int8 row's step is 1/127 of its largest value, which is about twice a usual one."""
+    return 2**-6 if dtype == torch.int8 else torch.finfo(dtype).eps
+
+
 def assert_close(actual, expected, dtype):
     """Within a few roundings of `dtype`, relative to each row's size. A NaN fails."""
     error = (actual.double() - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
-    assert error.max() < max(2 * torch.finfo(dtype).eps, 1e-5)
+    assert error.max() < max(2 * epsilon(dtype), 1e-5)
 
 
 class Harness:
     def __init__(
-        self, form, specs, dtype, state_dtype=None, schedule=SCHEDULE, first_page=0, encoded=0
+        self,
+        form,
+        specs,
+        dtype,
+        state_dtype=None,
+        schedule=SCHEDULE,
+        first_page=0,
+        encoded=0,
+        fp8_kv=False,
     ):
         self.kernels, self.schedule = kernels_of(form), schedule
         self.lengths = [sum(sizes) for sizes in zip(*schedule, strict=True)]
-        dtypes = arena_dtypes(dtype, state_dtype or dtype)
-        self.coarsest = max(dtype, dtypes["state"], key=lambda of: torch.finfo(of).eps)
+        dtypes = arena_dtypes(dtype, state_dtype or dtype, fp8_kv)
+        self.coarsest = max(dtype, dtypes["state"], key=epsilon)
         drafts = DRAFTS * any(isinstance(sizes, Drafted) for sizes in schedule)
         layout = lay_out(specs, {name: of.itemsize for name, of in dtypes.items()}, drafts)
         rows, longest = len(self.lengths), max(self.lengths) + drafts
@@ -144,8 +157,8 @@ class Harness:
         values = tiles.slots[tiles.index(pages)].double()
         if tiles.scales is None:
             return values
-        exponents = tiles.scales.slots[tiles.scales.index(pages)][:, 0, :, :, None]
-        return values * 2 ** (exponents.double() - 127)
+        scales = tiles.scales.slots[tiles.scales.index(pages)][:, 0, :, :, None].double()
+        return values * (scales if tiles.slots.dtype == torch.int8 else 2 ** (scales - 127))
 
     def folded(self):
         """Each row, and the position that its state is folded to."""

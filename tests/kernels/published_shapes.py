@@ -2,8 +2,9 @@
 
     python -m tests.kernels.published_shapes CAPABILITY DTYPE PATTERN CONFIG_FILE...
 
-Each model runs at its full width on the meta device, in every state dtype, and its launches are
-recorded. Launches that differ only in how many tiles there are, or where, are compiled once.
+Each model runs at its full width on the meta device, in every dtype of state and KV,
+and its launches are recorded. Launches that differ only in how many tiles there are, or where, are
+compiled once.
 PATTERN chooses the kernels, by a name such as "mamba2_decode.decode float32".
 """
 
@@ -117,7 +118,7 @@ def steps(drafts):
             for n in (512, 1)
         ]
     return [SchedulerOutput(decode_rows=[0] * n) for n in ROWS] + [
-        SchedulerOutput(chunks=prompt(8192))
+        SchedulerOutput(chunks=prompt(tokens)) for tokens in (8192, 64)
     ]
 
 
@@ -131,8 +132,10 @@ def run_model(config, dtype):
         data = {name: torch.from_numpy(array).to(META) for name, array in given.data.items()}
         encoder(data, given.length, Context(kernels))
     recurrent = any(getattr(spec, "precision", None) == "state" for spec in specs)
-    for state_dtype in STATE_DTYPES if recurrent else [dtype]:
-        dtypes = arena_dtypes(dtype, state_dtype)
+    eight_bits = torch.int8 if any(getattr(spec, "allows_int8", 0) for spec in specs) else dtype
+    formats = [(state_dtype, False) for state_dtype in (STATE_DTYPES if recurrent else [dtype])]
+    for state_dtype, fp8_kv in (*formats, (eight_bits, True)):
+        dtypes = arena_dtypes(dtype, state_dtype, fp8_kv)
         for drafts in (0, MOST_DRAFTS):
             layout = lay_out(specs, {name: of.itemsize for name, of in dtypes.items()}, drafts)
             arena = Arena(

@@ -142,17 +142,20 @@ def test_encoder_attention(form, backend):
     assert_close(attended, unmasked(query[:133], keys, values), torch.float16)
 
 
+@pytest.mark.parametrize("fp8_kv", [False, True], ids=["16 bits", "fp8"])
 @pytest.mark.parametrize(("form", "backend"), BACKENDS)
-def test_each_token_sees_its_own_range_of_the_encoders_keys(form, backend, few_splits):
+def test_each_token_sees_its_own_range_of_the_encoders_keys(form, backend, fp8_kv, few_splits):
     torch.manual_seed(0)
     spec, dtype = CrossSpec(2, 16), torch.float16
-    harness = Harness(form, [KVSpec(3, 16), spec], dtype, schedule=[(1, 1, 70)], encoded=150)
+    specs = [KVSpec(3, 16), spec]
+    harness = Harness(form, specs, dtype, schedule=[(1, 1, 70)], encoded=150, fp8_kv=fp8_kv)
     harness.kernels = kernels_of(form, backend)
     stored, page_tokens = harness.arena.cross[spec], harness.arena.layout.cross_page_tokens
     keys, values = randn(2, 3, 150, 2, 16, dtype=dtype)
     key = torch.arange(150, device=DEVICE)
     slots = harness.arena.cross_table[:, key // page_tokens], key % page_tokens
-    stored.keys[slots], stored.values[slots] = keys, values
+    stored.store(slots, keys, values)
+    keys, values = stored.gather(slots, torch.float32) if fp8_kv else (keys, values)
     ranges = [(0, 0), (20, 150), *[(0, 0)] * 3, (0, 33), *[(0, 90)] * 40, *[(90, 150)] * 26]
     step, (rows, _) = harness.step((1, 1, 70))
     step.cross_ranges_cpu[:] = ranges

@@ -12,20 +12,22 @@ SHARED_MEMORY = {90: 227 * 1024, 80: 163 * 1024, 89: 99 * 1024}  # the most that
 
 
 QUICK, *SLOW = [
-    *product(SHARED_MEMORY, ["bfloat16"], ["bamba", "jamba", "qwen3_next", "zamba2"], [0, 4]),
-    (90, "float32", "bamba", 0),
-    (90, "bfloat16", "bamba", 8),
+    *product(SHARED_MEMORY, ["bfloat16"], ["bamba", "jamba", "qwen3_next", "zamba2"], [0, 4], [""]),
+    *product(SHARED_MEMORY, ["bfloat16"], ["bamba", "qwen3_next", "zamba2"], [4], ["8-bit"]),
+    (90, "float32", "bamba", 0, ""),
+    (90, "float32", "bamba", 0, "8-bit"),
+    (90, "bfloat16", "bamba", 8, ""),
 ]
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "model", "drafts"),
+    ("capability", "dtype", "model", "drafts", "memory"),
     [QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW)],
 )
 def test_every_kernel_compiles_at_start_up_and_fits_in_shared_memory(
-    capability, dtype, model, drafts
+    capability, dtype, model, drafts, memory
 ):
-    arguments = map(str, [capability, dtype, model, drafts])
+    arguments = map(str, [capability, dtype, model, drafts, memory])
     command = [sys.executable, "-m", "tests.kernels.cross_compile", *arguments]
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -124,6 +124,13 @@ def test_a_float16_state_holds_rows_far_outside_float16s_range(form, dtype):
     check_scan(form, SMALL, dtype, torch.float16, spread=40, schedule=EVERY_FOLD)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("form", FORMS)
+def test_an_int8_state_holds_rows_of_any_size(form, dtype):
+    spread = 4 if dtype == torch.float16 else 40
+    check_scan(form, SMALL, dtype, torch.int8, spread=spread, schedule=EVERY_FOLD)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_pages_past_two_to_the_31_elements(form):
     """On the CPU the pages below are never touched, so they cost no memory."""
@@ -133,7 +140,7 @@ def test_pages_past_two_to_the_31_elements(form):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("state_dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("state_dtype", [torch.float16, torch.bfloat16, torch.float32, torch.int8])
 @pytest.mark.parametrize("schedule", [SCHEDULE, MANY_ROWS, DRAFTED], ids=["few", "many", "drafts"])
 @pytest.mark.parametrize("shape", [QWEN, MINIMIND], ids=["qwen", "minimind"])
 def test_scan_at_published_shapes(shape, schedule, state_dtype):

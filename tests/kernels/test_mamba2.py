@@ -21,6 +21,7 @@ from tests.kernels.harness import (
     WIDE_DTYPES,
     Harness,
     assert_close,
+    kernels_of,
     magnitudes,
     randn,
 )
@@ -106,6 +107,29 @@ def test_a_float16_state_holds_rows_far_outside_float16s_range(form, dtype):
     check_scan(form, SMALL, dtype, torch.float16, spread=40, schedule=EVERY_FOLD)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("form", FORMS)
+def test_an_int8_state_holds_rows_of_any_size(form, dtype):
+    spread = 4 if dtype == torch.float16 else 40
+    check_scan(form, SMALL, dtype, torch.int8, spread=spread, schedule=EVERY_FOLD)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_decoding_reads_an_int8_state_to_16_bits(dtype):
+    """The query is cut into int8 parts. PyTorch, on the same stored state, reads it in float32."""
+    torch.manual_seed(0)
+    specs = mixer_of((2, 16, 64, 1)).memory
+    harness = Harness("torch", specs, dtype, torch.int8, schedule=[(9,), (1,)])
+    memory = Mamba2Memory(*(harness.arena.tiles[spec] for spec in specs))
+    weights = Mamba2Weights(randn(2) - 4, randn(2), randn(2) * 0, (0.0, math.inf))
+    inputs = [harness.inputs(*shape, dtype=dtype) for shape in ((2, 16), (1, 64), (1, 64), (2,))]
+    for sizes in harness.schedule:
+        step, at = harness.step(sizes)
+        arguments = (*(each[at] for each in inputs), weights, memory, step)
+        expected = harness.kernels.mamba2_scan(*arguments)
+    assert_close(kernels_of("triton").mamba2_scan(*arguments), expected.double(), dtype)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_pages_past_two_to_the_31_elements(form):
     """On the CPU the pages below are never touched, so they cost no memory."""
@@ -117,7 +141,7 @@ def test_pages_past_two_to_the_31_elements(form):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("state_dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("state_dtype", [torch.float16, torch.bfloat16, torch.float32, torch.int8])
 @pytest.mark.parametrize("schedule", [SCHEDULE, MANY_ROWS, DRAFTED], ids=["few", "many", "drafts"])
 @pytest.mark.parametrize("shape", PUBLISHED.values(), ids=PUBLISHED)
 def test_scan_at_published_shapes(shape, schedule, state_dtype):

@@ -80,6 +80,7 @@ def test_every_published_shape_fits_in_every_state_dtype(capability, largest_hea
     ]
     states = ("float32", "float16", "bfloat16")
     assert {f"{kernel} {state}" for kernel in recurrent for state in states} <= names
+    assert {f"{kernel} int8" for kernel in recurrent[1:]} <= names
 
 
 @pytest.mark.slow

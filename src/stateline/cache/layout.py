@@ -59,8 +59,8 @@ class Layout:
 def lay_out(
     specs: Sequence[MemorySpec], itemsizes: Mapping[Precision, int], drafts: int = 0
 ) -> Layout:
-    token_bytes = _token_bytes(specs, KVSpec, itemsizes["model"])
-    cross_bytes = _token_bytes(specs, CrossSpec, itemsizes["model"])
+    token_bytes = _token_bytes(specs, KVSpec, itemsizes)
+    cross_bytes = _token_bytes(specs, CrossSpec, itemsizes)
     tile_bytes = _tile_bytes(specs, itemsizes, drafts)
     cross_unit = _PAGE_TOKEN_CHOICES[0] * sum(cross_bytes.values())
     page_bytes, page_tokens = _choose_page(sum(token_bytes.values()), tile_bytes, cross_unit)
@@ -94,8 +94,8 @@ def _stage_layout(
     whole: Layout, specs: Sequence[MemorySpec], itemsizes: Mapping[Precision, int]
 ) -> Layout:
     """Return one stage's smallest pages for which a sequence needs no more than in `whole`."""
-    token_bytes = _token_bytes(specs, KVSpec, itemsizes["model"])
-    cross_bytes = _token_bytes(specs, CrossSpec, itemsizes["model"])
+    token_bytes = _token_bytes(specs, KVSpec, itemsizes)
+    cross_bytes = _token_bytes(specs, CrossSpec, itemsizes)
     tile_bytes = _tile_bytes(specs, itemsizes, whole.drafts)
     least = max(
         ALIGNMENT,
@@ -131,10 +131,16 @@ def _tile_bytes(
     return {spec: _ceil_div(size, ALIGNMENT) * ALIGNMENT for spec, size in sizes.items()}
 
 
+def kv_token_bytes(specs: Sequence[MemorySpec], itemsizes: Mapping[Precision, int]) -> int:
+    """One token's keys and values in all of these layers, with any scales."""
+    return sum(_token_bytes(specs, KVSpec, itemsizes).values())
+
+
 def _token_bytes(
-    specs: Sequence[MemorySpec], kind: type[PagedSpec], itemsize: int
+    specs: Sequence[MemorySpec], kind: type[PagedSpec], itemsizes: Mapping[Precision, int]
 ) -> dict[PagedSpec, int]:
-    return {s: 2 * s.heads * s.head_size * itemsize for s in specs if isinstance(s, kind)}
+    item, scale = itemsizes.get("kv", itemsizes["model"]), itemsizes.get("kv_scale", 0)
+    return {s: 2 * s.heads * (s.head_size * item + scale) for s in specs if isinstance(s, kind)}
 
 
 def _offsets(token_bytes: Mapping[PagedSpec, int], page_tokens: int) -> dict[PagedSpec, int]:

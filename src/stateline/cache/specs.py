@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Literal
 
 # "scale" is the dtype of a state's row scales. A state without scales leaves it out.
-Precision = Literal["model", "state", "scale", "float32", "int32"]
+# "kv" and "kv_scale" are those of quantized keys and values. KV in the model's dtype has neither.
+Precision = Literal["model", "state", "scale", "kv", "kv_scale", "float32", "int32"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class TileSpec:
     shape: tuple[int, ...]
     precision: Precision
     rows_per_draft: int = 0  # added to the first dimension, so that drafts can be rolled back
+    allows_int8: bool = False  # of a state: whether its layer supports that dtype
 
     def shape_with(self, drafts: int) -> tuple[int, ...]:
         return self.shape[0] + drafts * self.rows_per_draft, *self.shape[1:]

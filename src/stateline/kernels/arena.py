@@ -10,6 +10,9 @@ from torch import Tensor
 
 from stateline.cache.layout import Layout
 from stateline.cache.specs import FOLDED, CrossSpec, KVSpec, Precision, TileSpec
+from stateline.kernels.kv_format import dequantize_kv, quantize_kv
+
+Slots = tuple[Tensor, Tensor]  # some tokens' pages, and their places in those
 
 
 class PagedKV(NamedTuple):
@@ -17,8 +20,32 @@ class PagedKV(NamedTuple):
 
     keys: Tensor  # [page, token, head, channel]
     values: Tensor
+    scales: Tensor | None = None  # of FP8 KV: [page, token, head, key or value]
 
-    def gather(self, page: Tensor, place: Tensor) -> tuple[Tensor, Tensor]:
+    def gather(self, slots: Slots, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Read the keys and values at `slots`, in the model's `dtype`."""
+        keys, values = self._select(*slots)
+        if self.scales is None:
+            return keys, values
+        key_scales, value_scales = self.scales[slots].unbind(-1)
+        return dequantize_kv(keys, key_scales, dtype), dequantize_kv(values, value_scales, dtype)
+
+    def store(
+        self, slots: Slots, keys: Tensor, values: Tensor, fixed_scales: Tensor | None = None
+    ) -> None:
+        """Write keys and values. `fixed_scales` are the checkpoint's `k_scale` and `v_scale`."""
+        if self.scales is None:
+            self.keys[slots], self.values[slots] = keys, values
+            return
+        stored, self.scales[slots] = quantize_kv(torch.stack((keys, values), -2), fixed_scales)
+        self.keys[slots], self.values[slots] = stored.unbind(-2)
+
+    def copy(self, source: Slots, target: Slots) -> None:
+        self.keys[target], self.values[target] = self._select(*source)
+        if self.scales is not None:
+            self.scales[target] = self.scales[source]
+
+    def _select(self, page: Tensor, place: Tensor) -> tuple[Tensor, Tensor]:
         """`keys[page, place]` and the values likewise, by `index_select`, which is far faster."""
         pages, tokens, *token_shape = self.keys.shape
         page_stride, token_stride = self.keys.stride()[:2]
@@ -30,7 +57,7 @@ class PagedKV(NamedTuple):
             stored.as_strided((count, row), (row, 1))
             .index_select(0, index)
             .view(*page.shape, *token_shape)
-            for stored in self
+            for stored in (self.keys, self.values)
         )
         return keys, values
 
@@ -86,23 +113,33 @@ class Arena:
             torch.zeros(rows, width, dtype=torch.int32, device=device) for width in widths
         )
         self.kv = {
-            spec: self._kv_view(spec, offset, layout.page_tokens, dtypes["model"])
+            spec: self._kv_view(spec, offset, layout.page_tokens, dtypes)
             for spec, offset in layout.kv_offsets.items()
         }
         self.cross = {
-            spec: self._kv_view(spec, offset, layout.cross_page_tokens, dtypes["model"])
+            spec: self._kv_view(spec, offset, layout.cross_page_tokens, dtypes)
             for spec, offset in layout.cross_offsets.items()
         }
         self.tiles = {spec: self._tile_view(spec, dtypes) for spec in layout.tiles}
         self.folded = self.tiles.get(FOLDED)  # None if no layer here is recurrent
 
     def _kv_view(
-        self, spec: KVSpec | CrossSpec, offset: int, page_tokens: int, dtype: torch.dtype
+        self,
+        spec: KVSpec | CrossSpec,
+        offset: int,
+        page_tokens: int,
+        dtypes: Mapping[Precision, torch.dtype],
     ) -> PagedKV:
-        shape = (2, page_tokens, spec.heads, spec.head_size)
-        return PagedKV(
-            *self._view(shape, prod(shape[1:]) * dtype.itemsize, offset, dtype).unbind(1)
-        )
+        """A page has a layer's keys, then its values, and then any scales, head by head."""
+        shape, dtype = (page_tokens, spec.heads, spec.head_size), dtypes.get("kv", dtypes["model"])
+        size = prod(shape) * dtype.itemsize
+        keys, values = self._view((2, *shape), size, offset, dtype).unbind(1)
+        if "kv_scale" not in dtypes:
+            return PagedKV(keys, values)
+        dtype = dtypes["kv_scale"]
+        head_bytes = page_tokens * 2 * dtype.itemsize
+        scales = self._view((spec.heads, page_tokens, 2), head_bytes, offset + 2 * size, dtype)
+        return PagedKV(keys, values, scales.transpose(1, 2))
 
     def _view(self, shape: tuple[int, ...], stride: int, offset: int, dtype: torch.dtype) -> Tensor:
         """[page, *shape], with `stride` bytes along the first dimension of `shape`.

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stateline.errors import InvalidArgumentError
-from stateline.kernels.arena import PagedKV
+from stateline.kernels.arena import PagedKV, Slots
 from stateline.kernels.interface.attention import AttentionBackend
 from stateline.kernels.step import Segment, Step
 from stateline.kernels.transfer import upload
@@ -31,7 +31,7 @@ class Packing(NamedTuple):
 
 class _Gather(NamedTuple):
     tokens: Tensor
-    slots: tuple[Tensor, Tensor]
+    slots: Slots
     packing: Packing
 
 
@@ -67,7 +67,8 @@ class VarlenAttention(AttentionBackend):
             out[step.single_token_spans * step.query_len :] = 0  # for tokens that see no key
         if gather:
             tokens, slots, packing = gather
-            out[tokens] = self._kernel(query[tokens], *kv.gather(*slots), packing, scale)
+            keys, values = kv.gather(slots, query.dtype)
+            out[tokens] = self._kernel(query[tokens], keys, values, packing, scale)
         return out
 
 

@@ -12,6 +12,7 @@ from stateline.kernels.interface.attention import HeadNorms
 from stateline.layers.block import ProjectedLayer, Shardable
 from stateline.layers.linear import Linear
 from stateline.layers.norm import norm_scale
+from stateline.layers.weight import KVScales
 
 
 @dataclass(frozen=True)
@@ -46,19 +47,24 @@ class AttentionConfig:
 
 
 class PagedAttention(nn.Module):
-    """Causal grouped-query attention between its projections. Each instance has its own KV."""
+    """Causal grouped-query attention between its projections. Each instance has its own KV.
 
-    def __init__(self, config: AttentionConfig) -> None:
+    Under `name`, a checkpoint may store scales for that KV.
+    """
+
+    def __init__(self, config: AttentionConfig, name: str = "") -> None:
         super().__init__()
         self.config = config
         self.scale = config.scale or config.head_size**-0.5
         self.kv = KVSpec(config.kv_heads, config.head_size)
         self.memory = (self.kv,)
+        self.kv_scales = KVScales(name)
 
     def store(self, qkv: Tensor, step: Step, norms: HeadNorms | None) -> Tensor:
         """Write the keys and values into their pages, and return the queries."""
         qkv, kv = qkv.unflatten(1, (-1, self.config.head_size)), step.arena.kv[self.kv]
-        return step.kernels.rope_and_store(qkv, norms, step.rope_angles, kv, step)
+        fixed_scales = self.kv_scales.fixed
+        return step.kernels.rope_and_store(qkv, norms, step.rope_angles, kv, step, fixed_scales)
 
     def forward(self, qkv: Tensor, step: Step, norms: HeadNorms | None = None) -> Tensor:
         query, kv = self.store(qkv, step, norms), step.arena.kv[self.kv]
@@ -83,7 +89,7 @@ class Attention(ProjectedLayer):
         if config.qk_norm_eps:
             self.q_norm = norm_scale(f"{name}.q_norm", config.head_size, config.qk_norm_offset)
             self.k_norm = norm_scale(f"{name}.k_norm", config.head_size, config.qk_norm_offset)
-        self.attend = PagedAttention(config)
+        self.attend = PagedAttention(config, name)
         self.out = Linear(query_width, {f"{name}.{config.output_name}": config.width}, config.bias)
         self.sharded_sizes = {"attention heads": config.heads}
 
@@ -93,7 +99,7 @@ class Attention(ProjectedLayer):
         self.gate_width = len(queries) * config.gated
         arrange = config.gates_first if config.gated else None
         self.qkv.make_column_parallel(queries * (1 + config.gated) + keys + keys, arrange)
-        self.attend = PagedAttention(config)
+        self.attend = PagedAttention(config, self.attend.kv_scales.name)
         self.out.make_row_parallel(queries, group)
 
     @property

@@ -15,7 +15,7 @@ class ProjectedCrossAttention(CrossAttention, Shardable):
     """Cross-attention with its projections. Without biases, a token that sees nothing gets 0."""
 
     def __init__(self, name: str, config: AttentionConfig) -> None:
-        super().__init__(config.kv_heads, config.head_size)
+        super().__init__(config.kv_heads, config.head_size, name)
         self.config = config
         self.head_size = size = config.head_size
         width, bias, eps = config.width, config.bias, config.qk_norm_eps

@@ -52,7 +52,7 @@ class DeltaRule(nn.Module):
     def _configure(self, config: DeltaNetConfig) -> None:
         self.config, heads = config, config.heads
         self.memory = (
-            TileSpec(heads, (config.value_size, config.key_size), "state"),
+            TileSpec(heads, (config.value_size, config.key_size), "state", allows_int8=True),
             ring_tiles(heads, config.value_size, "model"),
             ring_tiles(config.key_heads, config.key_size, "model"),
             ring_tiles(1, heads, "float32"),

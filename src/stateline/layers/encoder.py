@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from stateline.cache.specs import CrossSpec
 from stateline.distributed import Group
 from stateline.kernels import Context, Step
-from stateline.layers.weight import Weight
+from stateline.layers.weight import KVScales, Weight
 from stateline.protocol.worker_messages import EncoderInput
 
 
@@ -29,8 +29,9 @@ class Encoder(nn.Module, ABC):
 class CrossAttention(nn.Module, ABC):
     """A layer that reads the encoder's output, as keys and values written once into the arena."""
 
-    def __init__(self, kv_heads: int, head_size: int) -> None:
+    def __init__(self, kv_heads: int, head_size: int, name: str = "") -> None:
         super().__init__()
+        self.kv_scales = KVScales(name)
         self.declare_memory(kv_heads, head_size)
 
     def declare_memory(self, kv_heads: int, head_size: int) -> None:

@@ -80,7 +80,7 @@ class Mamba2Mixer(ProjectedLayer):
         self.convolved_widths = (inner, groups * state_size, groups * state_size)
         self.projected_widths = (inner, sum(self.convolved_widths), heads)
         self.memory = (
-            TileSpec(heads, (config.head_size, state_size), "state"),
+            TileSpec(heads, (config.head_size, state_size), "state", allows_int8=True),
             ring_tiles(heads, config.head_size, "model"),  # x
             ring_tiles(groups, state_size, "model"),  # B
             ring_tiles(1, heads, "float32"),  # dt

@@ -99,6 +99,7 @@ class SharedBlock(Shardable):
     def __init__(self, name: str, config: SharedBlockConfig, uses: Sequence[int]) -> None:
         super().__init__()
         self.config = config
+        self.attention_name = f"{name}.self_attn"
         width, attention, rank = config.width, config.attention, config.rank
         heads = {"q": attention.heads, "k": attention.kv_heads, "v": attention.kv_heads}
         outputs = {f"{name}.self_attn.{p}_proj": heads[p] * attention.head_size for p in heads}
@@ -146,12 +147,12 @@ class HybridBlock(Block, Shardable):
         super().__init__(norm, layer)
         self.shared = shared
         self.use = use
-        self.attend = PagedAttention(shared.config.attention)
+        self.attend = PagedAttention(shared.config.attention, shared.attention_name)
         self.linear = Linear(shared.config.width, {f"{name}.linear": shared.config.width})
         self.sharded_sizes = shared.sharded_sizes
 
     def shard(self, group: Group) -> None:
-        self.attend = PagedAttention(self.attend.config.on_rank(group))
+        self.attend = PagedAttention(self.attend.config.on_rank(group), self.shared.attention_name)
         self.linear.split_alone(group)
 
     def layer_input(self, x: BlockOutput, residual: Tensor, step: Step) -> Tensor:

@@ -98,6 +98,14 @@ class Weight(nn.Module):
             self.data = self.arrange(self.data).contiguous()
 
 
+class KVScales:
+    """The `k_scale` and `v_scale` that a checkpoint may store under `name`, for FP8 KV."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.fixed: Tensor | None = None  # the two, with 0 for one that is missing
+
+
 def weights_of(module: nn.Module) -> list[Weight]:
     """List every weight under `module`, and a shared one once."""
     return [child for child in module.modules() if isinstance(child, Weight)]

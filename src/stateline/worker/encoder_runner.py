@@ -57,14 +57,14 @@ class EncoderRunner:
             places.append(self._slots(upload(cached.pages, table.device), range(len(keys))))
         if cached.filled:
             for stored in (self.arena.cross[layer.kv] for layer in self.layers):
-                stored.keys[own], stored.values[own] = stored.gather(*places[1])
+                stored.copy(places[1], own)
             return
         encoded = self._encode(item)
         for layer in self.layers:
             stored = self.arena.cross[layer.kv]
             keys_and_values = layer.keys_and_values(encoded, self.context)
             for slots in places:
-                stored.keys[slots], stored.values[slots] = keys_and_values
+                stored.store(slots, *keys_and_values, layer.kv_scales.fixed)
 
     def _encode(self, item: EncoderInput) -> Tensor:
         assert self.encoder is not None

@@ -37,6 +37,15 @@ class AttentionKernels(Protocol):
     attention: AttentionBackend
 
     def rope_and_store(
-        self, qkv: Tensor, norms: HeadNorms | None, angles: Tensor | None, kv: PagedKV, step: Step
+        self,
+        qkv: Tensor,
+        norms: HeadNorms | None,
+        angles: Tensor | None,
+        kv: PagedKV,
+        step: Step,
+        fixed_scales: Tensor | None = None,
     ) -> Tensor:
-        """Normalise and rotate the queries and keys, store the KV, and return the queries."""
+        """Normalise and rotate the queries and keys, store the KV, and return the queries.
+
+        `fixed_scales` are the checkpoint's `k_scale` and `v_scale`, which only FP8 KV uses.
+        """

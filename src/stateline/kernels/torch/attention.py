@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from stateline.kernels.arena import PagedKV
+from stateline.kernels.arena import PagedKV, Slots
 from stateline.kernels.interface.attention import AttentionBackend, HeadNorms
 from stateline.kernels.interface.basic import NormWeights
 from stateline.kernels.step import Step
@@ -16,7 +16,7 @@ from stateline.kernels.torch.spans import attention_groups
 
 class _Lookup(NamedTuple):
     tokens: Tensor  # [span, token]
-    keys: tuple[Tensor, Tensor]  # the page and the place in it, each [span, key]
+    keys: Slots  # [span, key]
     visible: Tensor | None = None  # [span, 1, token, key]
     causal: bool = False
 
@@ -37,7 +37,7 @@ class TorchAttention(AttentionBackend):
 def _attend(query: Tensor, kv: PagedKV, scale: float, lookups: list[_Lookup]) -> Tensor:
     out = query.new_zeros(query.shape)
     for tokens, slots, visible, causal in lookups:
-        keys, values = (tensor.transpose(1, 2) for tensor in kv.gather(*slots))
+        keys, values = (tensor.transpose(1, 2) for tensor in kv.gather(slots, query.dtype))
         queries = given = query[tokens].transpose(1, 2)
         if tokens.shape[1] == 1:  # heads that share keys go through as if they were tokens
             queries = queries[:, :, 0].unflatten(1, (keys.shape[1], -1))
@@ -79,7 +79,12 @@ def _cross_lookups(step: Step) -> list[_Lookup]:
 
 
 def rope_and_store(
-    qkv: Tensor, norms: HeadNorms | None, angles: Tensor | None, kv: PagedKV, step: Step
+    qkv: Tensor,
+    norms: HeadNorms | None,
+    angles: Tensor | None,
+    kv: PagedKV,
+    step: Step,
+    fixed_scales: Tensor | None = None,
 ) -> Tensor:
     kv_heads = kv.keys.shape[2]
     query, keys, values = qkv.tensor_split((-2 * kv_heads, -kv_heads), dim=1)
@@ -92,11 +97,11 @@ def rope_and_store(
         first, second = qkv[:, :-kv_heads, :half], qkv[:, :-kv_heads, half : 2 * half]
         first[:], second[:] = first * cos - second * sin, second * cos + first * sin
     real, slots = step.once(_kv_slots)
-    kv.keys[slots], kv.values[slots] = keys[real], values[real]
+    kv.store(slots, keys[real], values[real], fixed_scales)
     return query
 
 
-def _kv_slots(step: Step) -> tuple[Tensor | slice, tuple[Tensor, Tensor]]:
+def _kv_slots(step: Step) -> tuple[Tensor | slice, Slots]:
     """The tokens that are no padding, and each one's page and place."""
     real = step.kv_slots >= 0 if step.query_len > 1 else slice(None)
     slots, page_tokens = step.kv_slots[real].long(), step.arena.layout.page_tokens

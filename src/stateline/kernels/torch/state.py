@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from stateline.kernels.arena import Tiles
-from stateline.kernels.state_format import MANTISSA_BITS, ROW_EXPONENT
+from stateline.kernels.state_format import INT8_MAX, LEAST_INT8_SCALE, MANTISSA_BITS, ROW_EXPONENT
 from stateline.kernels.torch.spans import SpanGroup
 
 
@@ -22,15 +22,23 @@ def read_state(tiles: Tiles, group: SpanGroup) -> Tensor:
 def write_state(tiles: Tiles, state_pages: Tensor, state: Tensor) -> None:
     """Store float32 [sequence, tile, row, column] in those sequences' pages."""
     if tiles.scales is not None:
-        largest = state.abs().amax(-1).view(torch.int32) >> MANTISSA_BITS
-        exponents = (largest - ROW_EXPONENT).clamp_(min=1).to(torch.uint8)
-        tiles.scales.slots[tiles.scales.index(state_pages)] = exponents[:, None]
-        state = state / _scale_of(exponents)[..., None]
+        is_int8, largest = tiles.slots.dtype == torch.int8, state.abs().amax(-1)
+        if is_int8:
+            scales = (largest / INT8_MAX).clamp_(min=LEAST_INT8_SCALE)
+        else:
+            exponents = largest.view(torch.int32) >> MANTISSA_BITS
+            scales = (exponents - ROW_EXPONENT).clamp_(min=1).to(torch.uint8)
+        tiles.scales.slots[tiles.scales.index(state_pages)] = scales[:, None]
+        state = state / _scale_of(scales)[..., None]
+        if is_int8:
+            state.round_()
     tiles.slots[tiles.index(state_pages)] = state.to(tiles.slots.dtype)
 
 
-def _scale_of(exponents: Tensor) -> Tensor:
-    return (exponents.int() << MANTISSA_BITS).view(torch.float32)
+def _scale_of(stored: Tensor) -> Tensor:
+    if stored.dtype == torch.float32:
+        return stored
+    return (stored.int() << MANTISSA_BITS).view(torch.float32)
 
 
 def copy_pages(pages: Tensor, moves: Tensor) -> None:

@@ -23,6 +23,7 @@ from stateline.kernels.triton.common import (
     power_of_two,
     shared_memory,
 )
+from stateline.kernels.triton.kv import as_words, dequantize_for_prefill
 from stateline.kernels.triton.pdl import with_pdl
 
 _PROGRAMS_TO_FILL_A_GPU = 512
@@ -54,8 +55,8 @@ def _paged(
     query: Tensor, kv: PagedKV, scale: float, step: Step, table: Tensor, ranges: Tensor | None
 ) -> Tensor:
     out, (_, heads, head_size) = query.new_empty(query.shape), query.shape
-    kv_heads, sizes = kv.keys.shape[2], _sizes(query, kv.keys)
-    arguments = (query, *kv, out, step.spans, ranges, table, table.shape[1], scale * LOG2_E.value)
+    kv, kv_heads = as_words(kv), kv.keys.shape[2]
+    shared = (out, step.spans, ranges, table.shape[1], scale * LOG2_E.value)
     if singles := step.single_token_spans:
         group, query_len = heads // kv_heads, step.query_len
         tokens = min(max(_QUERY_BYTES // (group * head_size * query.element_size()), 1), query_len)
@@ -67,9 +68,9 @@ def _paged(
             shape = (singles * query_len, heads, splits, head_size + PART_EXTRAS.value)
             parts = query.new_empty(shape, dtype=torch.float32)
         attend_single_token[(programs, singles, splits)](
-            *arguments, parts, QUERIES=dot_width(group * tokens), TOKENS=tokens,
-            QUERY_LEN=query_len, FIRST_KEY=step.first_key, KEYS=_keys_at_a_time(query, splits),
-            **sizes, **with_pdl(),
+            query, *kv, table, *shared, parts, QUERIES=dot_width(group * tokens), TOKENS=tokens,
+            QUERY_LEN=query_len, FIRST_KEY=step.first_key, **_sizes(query, kv.keys),
+            **_single_token_config(query, kv, splits), **with_pdl(),
         )  # fmt: skip
         if splits > 1:
             merge_splits[(heads, singles * query_len)](
@@ -77,38 +78,42 @@ def _paged(
                 _MAX_SPLITS, query_len, **with_pdl(),
             )  # fmt: skip
     if step.multi_token_spans:
+        if kv.scales is not None and ranges is None:
+            kv, table = dequantize_for_prefill(kv, query.dtype, step)
         # Two wide heads that share keys go together, as one alone would leave half the SM idle.
         wide = head_size > 192 and query.element_size() == 2
         pack = 2 if wide and heads // kv_heads % 2 == 0 and shared_memory() > 2**17 else 1
         chunks = step.scan_chunk_indices
         attend_multi_token[(heads // pack, chunks.shape[0])](
-            *arguments, chunks, PACK=pack, **sizes, **_multi_token_config(query, pack)
-        )
+            query, *kv, table, *shared, chunks, PACK=pack,
+            **_sizes(query, kv.keys), **_multi_token_config(query, pack),
+        )  # fmt: skip
     return out
 
 
 def _sizes(query: Tensor, keys: Tensor) -> dict[str, Any]:
-    _, page_tokens, kv_heads, head_size = keys.shape
+    _, page_tokens, kv_heads, _ = keys.shape
     return {
         "Q_STRIDE": query.stride(0),
         "PAGE_STRIDE": keys.stride(0),
         "PAGE_TOKENS": page_tokens,
         "HEADS": query.shape[1],
         "KV_HEADS": kv_heads,
-        "D": head_size,
+        "D": query.shape[2],
     }
 
 
-def _keys_at_a_time(query: Tensor, splits: int) -> int:
-    """The block of keys for single-token spans.
+def _single_token_config(query: Tensor, kv: PagedKV, splits: int) -> dict[str, int]:
+    """Choose the block of keys.
 
     Large blocks keep the memory busy while only the longest rows are left. Smaller ones were 3%
     faster on an H100 for rows of one length, but 5% slower for mixed lengths.
     """
     head_bytes = query.shape[2] * query.element_size()
     if splits == 1 and query.element_size() == 2 and head_bytes <= 256 and is_hopper():
-        return 128
-    return 32 if head_bytes <= 512 else 16
+        return {"KEYS": 128}
+    keys = 32 if head_bytes <= 512 else 16
+    return {"KEYS": keys if kv.scales is None else 2 * keys}  # as many bytes
 
 
 def _multi_token_config(query: Tensor, pack: int) -> dict[str, Any]:

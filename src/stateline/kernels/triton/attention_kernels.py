@@ -1,6 +1,7 @@
 """Attention by the online softmax of FlashAttention, over pages or over a dense tensor.
 
 Blocks have sides that are powers of two, so a head is a tuple of slices: 160 is 128 and 32.
+With FP8 KV it is the slices of both its halves in turn, since a stored word has a channel of each.
 """
 
 import triton
@@ -8,6 +9,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from stateline.kernels.triton.common import SCAN_CHUNK, dot
+from stateline.kernels.triton.kv import load_kv_scales, unpack_halves
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs
 from stateline.kernels.triton.spans import load_chunk, load_span
 
@@ -32,15 +34,53 @@ def _load_heads(rows: tensor, real: tensor, D: constexpr) -> tl.tuple:
     slices = _head_slices(D)
     loaded: tl.tuple = ()
     for i in tl.static_range(len(slices)):
-        loaded += (tl.load(rows[:, None] + slices[i], real[:, None] & (slices[i] < D), 0.0),)
+        loaded += (tl.load(rows[:, None] + slices[i], real[:, None] & (slices[i] < D), 0),)
     return loaded
 
 
 @triton.jit
-def _store_heads(rows: tensor, real: tensor, totals: tl.tuple, mass: tensor, D: constexpr) -> None:
-    slices, share = _head_slices(D), 1 / tl.maximum(mass, 1e-30)[:, None]
-    for i in tl.static_range(len(slices)):
-        tl.store(rows[:, None] + slices[i], totals[i] * share, real[:, None] & (slices[i] < D))
+def _load_stored(rows: tensor, real: tensor, DTYPE: constexpr, WIDTH: constexpr) -> tl.tuple:
+    """Keys or values as operands, without any scales."""
+    stored = _load_heads(rows, real, WIDTH)
+    if stored[0].dtype == tl.int16:
+        words, stored = stored, ()
+        for i in tl.static_range(len(words)):
+            first, second = unpack_halves(words[i])
+            stored += (first.to(DTYPE), second.to(DTYPE))
+    return stored
+
+
+@triton.jit
+def _load_queries(
+    rows: tensor, real: tensor, scale: tensor, D: constexpr, WIDTH: constexpr
+) -> tl.tuple:
+    """The queries, and the scale of their scores.
+
+    FP8 converts cheaply only to float16, so 16-bit queries are scaled into that, each by itself.
+    """
+    queries = _load_heads(rows, real, WIDTH)
+    if WIDTH < D:
+        firsts, seconds, queries = queries, _load_heads(rows + WIDTH, real, WIDTH), ()
+        largest = tl.full((rows.shape[0], 1), 1e-30, tl.float32)
+        for i in tl.static_range(len(firsts)):
+            sizes = tl.maximum(tl.abs(firsts[i].to(tl.float32)), tl.abs(seconds[i].to(tl.float32)))
+            largest = tl.maximum(largest, tl.max(sizes, 1, keep_dims=True))
+        DTYPE: constexpr = tl.float32 if firsts[0].dtype == tl.float32 else tl.float16
+        for i in tl.static_range(len(firsts)):
+            queries += ((firsts[i] / largest).to(DTYPE), (seconds[i] / largest).to(DTYPE))
+        scale *= largest
+    return queries, scale
+
+
+@triton.jit
+def _store_heads(
+    rows: tensor, real: tensor, totals: tl.tuple, mass: tensor, D: constexpr, WIDTH: constexpr
+) -> None:
+    PARTS: constexpr = D // WIDTH
+    slices, share = _head_slices(WIDTH), 1 / tl.maximum(mass, 1e-30)[:, None]
+    for i in tl.static_range(len(totals)):
+        at, inside = rows[:, None] + slices[i // PARTS], slices[i // PARTS] < WIDTH
+        tl.store(at + i % PARTS * WIDTH, totals[i] * share, real[:, None] & inside)
 
 
 @triton.jit
@@ -54,13 +94,19 @@ def _start_softmax(queries: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def _rough_log2(x: tensor) -> tensor:
+    """Within 0.09, from a float32's bits. `tl.log2` takes ten times the instructions."""
+    return x.to(tl.int32, bitcast=True).to(tl.float32) * 2.0**-23 - 127
+
+
+@triton.jit
 def _attend(
     running: tl.tuple, queries: tl.tuple, visible: tl.tuple, source: tl.tuple,
-    first: tensor, end: tensor, D: constexpr, KEYS: constexpr,
+    first: tensor, end: tensor, WIDTH: constexpr, KEYS: constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Take in keys `first` to `end`. Each query sees all, or only its `visible` range."""
     largest, mass, totals = running
-    keys, values, paging, scale = source
+    keys, values, kv_scales, paging, scale = source
     pages, page_tokens, page_stride, token_stride = paging
     for block in range(first, end, KEYS):
         key = block + tl.arange(0, KEYS)
@@ -68,19 +114,30 @@ def _attend(
         if pages is not None:
             page = tl.load(pages + key // page_tokens, real, 0)
         at = page.to(tl.int64) * page_stride + key % page_tokens * token_stride
-        block_keys = _load_heads(keys + at, real, D)
+        block_keys = _load_stored(keys + at, real, queries[0].dtype, WIDTH)
         scores = dot(queries[0], tl.trans(block_keys[0]))
         for i in tl.static_range(1, len(queries)):
             scores = dot(queries[i], tl.trans(block_keys[i]), scores)
+        if kv_scales is not None:
+            pairs = kv_scales + page.to(tl.int64) * (page_stride // 2) + key % page_tokens
+            key_scales, value_scales = load_kv_scales(pairs, real)
+            scores *= key_scales[None, :]
         if visible is not None:
             seen = (key[None, :] >= visible[0][:, None]) & (key[None, :] < visible[1][:, None])
             scores = tl.where(seen, scores, -float("inf"))
 
-        new_largest = tl.maximum(largest, tl.max(scores, 1) * scale)
+        if kv_scales is None:
+            peaks = tl.max(scores, 1) * scale
+        else:  # the weights will carry the values' scales, and must then still fit float16
+            peaks = tl.max(scores * scale + _rough_log2(value_scales)[None, :], 1)
+        new_largest = tl.maximum(largest, peaks)
         weights = tl.exp2(scores * scale - new_largest[:, None])
         kept = tl.exp2(largest - new_largest)
         largest, mass = new_largest, mass * kept + tl.sum(weights, 1)
-        block_values, rounded = _load_heads(values + at, real, D), weights.to(queries[0].dtype)
+        if kv_scales is not None:
+            weights *= value_scales[None, :]
+        block_values = _load_stored(values + at, real, queries[0].dtype, WIDTH)
+        rounded = weights.to(queries[0].dtype)
         sums: tl.tuple = ()
         for i in tl.static_range(len(queries)):
             sums += (dot(rounded, block_values[i], totals[i] * kept[:, None]),)
@@ -90,8 +147,8 @@ def _attend(
 
 @triton.jit(do_not_specialize=["table_width"])
 def attend_single_token(
-    query: tensor, keys: tensor, values: tensor, out: tensor, spans: tensor, ranges: tensor,
-    table: tensor, table_width: tensor, scale: tensor, parts: tensor,
+    query: tensor, keys: tensor, values: tensor, kv_scales: tensor, table: tensor, out: tensor,
+    spans: tensor, ranges: tensor, table_width: tensor, scale: tensor, parts: tensor,
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, QUERIES: constexpr,
     TOKENS: constexpr, QUERY_LEN: constexpr, FIRST_KEY: constexpr,
@@ -121,17 +178,20 @@ def attend_single_token(
         real = (member < TOKENS * GROUP) & (offset < size)
         if ranges is None:
             seen = tl.minimum(seen, start + offset + 1)
-    queries = _load_heads(query + token * Q_STRIDE + head * D, real, D)
+    WIDTH: constexpr = D if kv_scales is None else D // 2  # of a stored head
+    queries, scale = _load_queries(query + token * Q_STRIDE + head * D, real, scale, D, WIDTH)
     visible = tl.zeros_like(member), seen
-    paging = table + row * table_width, PAGE_TOKENS, PAGE_STRIDE, KV_HEADS * D
-    source = keys + kv_head * D, values + kv_head * D, paging, scale
+    paging = table + row * table_width, PAGE_TOKENS, PAGE_STRIDE, KV_HEADS * WIDTH
+    if kv_scales is not None:
+        kv_scales += kv_head * PAGE_TOKENS
+    source = keys + kv_head * WIDTH, values + kv_head * WIDTH, kv_scales, paging, scale
     running = _start_softmax(queries)
-    largest, mass, totals = _attend(running, queries, visible, source, first, end, D, KEYS)
+    largest, mass, totals = _attend(running, queries, visible, source, first, end, WIDTH, KEYS)
     if parts is None:
-        _store_heads(out + (token * HEADS + head) * D, real, totals, mass, D)
+        _store_heads(out + (token * HEADS + head) * D, real, totals, mass, D, WIDTH)
     else:
         part = parts + ((token * HEADS + head) * tl.num_programs(2) + split) * (D + PART_EXTRAS)
-        _store_heads(part, real, totals, mass, D)
+        _store_heads(part, real, totals, mass, D, WIDTH)
         tl.store(part + D, largest, real)
         tl.store(part + D + 1, mass, real)
 
@@ -160,8 +220,8 @@ def merge_splits(
 
 @triton.jit(do_not_specialize=["table_width"])
 def attend_multi_token(
-    query: tensor, keys: tensor, values: tensor, out: tensor, spans: tensor, ranges: tensor,
-    table: tensor, table_width: tensor, scale: tensor, scan_chunk_indices: tensor,
+    query: tensor, keys: tensor, values: tensor, kv_scales: tensor, table: tensor, out: tensor,
+    spans: tensor, ranges: tensor, table_width: tensor, scale: tensor, scan_chunk_indices: tensor,
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, PACK: constexpr,
 ) -> None:  # fmt: skip
@@ -173,22 +233,25 @@ def attend_multi_token(
     boundary = (start // SCAN_CHUNK + ordinal) * SCAN_CHUNK
     position = boundary + member % SCAN_CHUNK
     token, real = first_token + position - start, (position >= start) & (position < start + size)
-    queries = _load_heads(query + token * Q_STRIDE + head * D, real, D)
-    kv_offset = first_head // (HEADS // KV_HEADS) * D
-    paging = table + row * table_width, PAGE_TOKENS, PAGE_STRIDE, KV_HEADS * D
-    source = keys + kv_offset, values + kv_offset, paging, scale
+    WIDTH: constexpr = D if kv_scales is None else D // 2  # of a stored head
+    queries, scale = _load_queries(query + token * Q_STRIDE + head * D, real, scale, D, WIDTH)
+    kv_head = first_head // (HEADS // KV_HEADS)
+    paging = table + row * table_width, PAGE_TOKENS, PAGE_STRIDE, KV_HEADS * WIDTH
+    if kv_scales is not None:
+        kv_scales += kv_head * PAGE_TOKENS
+    source = keys + kv_head * WIDTH, values + kv_head * WIDTH, kv_scales, paging, scale
 
     running = _start_softmax(queries)
     if ranges is None:  # causal: only the chunk's own keys need a mask
         visible = tl.zeros_like(position), position + 1
         first, end = boundary, tl.minimum(boundary + SCAN_CHUNK, start + size)
-        running = _attend(running, queries, None, source, 0, first, D, KEYS)
+        running = _attend(running, queries, None, source, 0, first, WIDTH, KEYS)
     else:
         visible = tl.load(ranges + 2 * token, real, 0), tl.load(ranges + 2 * token + 1, real, 0)
         end = tl.max(visible[1])
         first = tl.min(tl.where(visible[1] > visible[0], visible[0], end))
-    _, mass, totals = _attend(running, queries, visible, source, first, end, D, KEYS)
-    _store_heads(out + (token * HEADS + head) * D, real, totals, mass, D)
+    _, mass, totals = _attend(running, queries, visible, source, first, end, WIDTH, KEYS)
+    _store_heads(out + (token * HEADS + head) * D, real, totals, mass, D, WIDTH)
 
 
 @triton.jit(do_not_specialize=["query_count", "key_count"])
@@ -204,7 +267,7 @@ def attend_dense(
     visible = tl.zeros((QUERIES,), tl.int32), tl.zeros((QUERIES,), tl.int32) + key_count
     kv_offset, whole = head // (HEADS // KV_HEADS) * D, key_count // KEYS * KEYS
     paging = None, PAGE_TOKENS, PAGE_STRIDE, 0
-    source = keys + kv_offset, values + kv_offset, paging, scale
+    source = keys + kv_offset, values + kv_offset, None, paging, scale
     running = _attend(_start_softmax(queries), queries, None, source, 0, whole, D, KEYS)
     _, mass, totals = _attend(running, queries, visible, source, whole, key_count, D, KEYS)
-    _store_heads(out + (token * HEADS + head) * D, token < query_count, totals, mass, D)
+    _store_heads(out + (token * HEADS + head) * D, token < query_count, totals, mass, D, D)

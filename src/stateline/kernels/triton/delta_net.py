@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stateline.kernels.interface.recurrent import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.kernels.step import SCAN_CHUNK, Step
-from stateline.kernels.triton.common import ceil_div, dot_width, power_of_two
+from stateline.kernels.triton.common import ceil_div, power_of_two
 from stateline.kernels.triton.delta_net_decode import MAX_STRIPS, decode
 from stateline.kernels.triton.delta_net_prefill import (
     MATRICES,
@@ -17,7 +17,7 @@ from stateline.kernels.triton.delta_net_prefill import (
     solve_chunks,
 )
 from stateline.kernels.triton.delta_net_verify import verify
-from stateline.kernels.triton.state import tile_arguments
+from stateline.kernels.triton.state import state_columns, tile_arguments
 
 
 class _Tuning(NamedTuple):
@@ -66,7 +66,7 @@ def delta_net_scan(
         "VH": value.shape[1],
         "K": key.shape[2],
         "V": value_size,
-        "BLOCK_K": dot_width(key.shape[2]),
+        "BLOCK_K": state_columns(memory.state),
         "RING": step.ring_entries,
     }
 

@@ -7,7 +7,13 @@ from triton.language import constexpr, tensor
 from stateline.kernels.triton.common import dot, find_tile, only_if
 from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of, read_ring
 from stateline.kernels.triton.spans import load_folds, load_span
-from stateline.kernels.triton.state import as_operand, dequantize, load_scales, store_state
+from stateline.kernels.triton.state import (
+    as_operand,
+    dequantize,
+    load_scales,
+    store_state,
+    times_operand,
+)
 
 MAX_STRIPS = constexpr(8)  # two columns each, of the narrowest `tl.dot`
 
@@ -75,9 +81,9 @@ def decode(
                 if folds:
                     old_scales = load_scales(scales, v, only_if(folded > 0, v < V))
                 cells, in_tile = tile + (v * K + k[None, :]), (v < V) & (k < K)[None, :]
-                state = tl.load(cells, only_if(folded > 0, in_tile), 0.0)
+                state = tl.load(cells, only_if(folded > 0, in_tile), 0)
                 past = tl.load(updates + (entry[None, :] * V + v), (v < V) & live[None, :], 0.0)
-                product = dot(state.to(operands.dtype), tl.trans(operands))
+                product = times_operand(state, operands)
                 from_state = tl.where(own, product, from_state)
                 from_ring = tl.where(own, dot(past, scores), from_ring)
                 if folds:

@@ -19,7 +19,7 @@ from stateline.kernels.triton.mamba2_decode import COLUMNS, decode
 from stateline.kernels.triton.mamba2_prefill import DECAY_ROWS, fill_ring, prepare_decays, scan
 from stateline.kernels.triton.mamba2_verify import verify
 from stateline.kernels.triton.pdl import with_pdl
-from stateline.kernels.triton.state import tile_arguments
+from stateline.kernels.triton.state import state_columns, tile_arguments
 
 VERIFY = {"num_warps": 4}
 _HEADS_TO_PREPARE = 32
@@ -27,6 +27,7 @@ _PROGRAMS_TO_FILL_A_GPU = 256
 _ELEMENTS_TO_FOUR_WARPS = 64 * 128  # of a state; a fold of more would spill their registers
 # The fastest stages and registers for a program with many heads, by a tile's bytes.
 _HOPPER_DECODE = {2**13: (3, 128), 2**14: (4, 255)}
+_HOPPER_INT8_DECODE = {2**13: (4, 128)}
 
 
 def mamba2_scan(
@@ -53,7 +54,7 @@ def mamba2_scan(
         "P": head_size,
         "N": state_size,
         "BLOCK_P": dot_width(head_size),
-        "BLOCK_N": dot_width(state_size),
+        "BLOCK_N": state_columns(memory.state),
         "RING": step.ring_entries,
     }
     raw_dt = (dt, weights.dt_bias, *weights.dt_limits, dt.stride(0))
@@ -93,7 +94,8 @@ def _decode_config(heads: int, memory: Mamba2Memory) -> dict[str, int]:
     if rows * columns > _ELEMENTS_TO_FOUR_WARPS:
         warps, registers = 8, 255
     elif heads == COLUMNS.value and is_hopper():
-        stages, registers = _HOPPER_DECODE.get(tile_bytes, (stages, registers))
+        tuned = _HOPPER_INT8_DECODE if states.dtype == torch.int8 else _HOPPER_DECODE
+        stages, registers = tuned.get(tile_bytes, (stages, registers))
     stage_bytes = tile_bytes + rows * RING_BLOCK.value * ring.itemsize
     stages = stages_that_fit(stages, stage_bytes)
     return {"num_warps": warps, "STAGES": stages, "maxnreg": registers}

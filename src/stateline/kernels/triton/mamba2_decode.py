@@ -15,7 +15,13 @@ from stateline.kernels.triton.common import (
 from stateline.kernels.triton.mamba2_ring import decay_rate, time_step
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs
 from stateline.kernels.triton.spans import load_folds, load_span
-from stateline.kernels.triton.state import as_operand, dequantize, load_scales, store_state
+from stateline.kernels.triton.state import (
+    as_operand,
+    dequantize,
+    load_scales,
+    store_state,
+    times_operand,
+)
 
 COLUMNS = RING_BLOCK  # the most heads to a program
 
@@ -95,9 +101,9 @@ def decode(
                 if folds:
                     own_scales = None if scales is None else scales + index * P
                     old_scales = load_scales(own_scales, p, only_if(folded > 0, p < P))
-                state = tl.load(tile + (p * N + n), only_if(folded > 0, in_tile), 0.0)
+                state = tl.load(tile + (p * N + n), only_if(folded > 0, in_tile), 0)
                 past_x = tl.load(nth_tile(xs, index) + (entry[None, :] * P + p), in_ring, 0.0)
-                product = dot(state.to(queries.dtype), tl.trans(queries))
+                product = times_operand(state, queries)
                 from_ring = tl.where(own, dot(past_x, scores), from_ring)
                 from_state = tl.where(own, product, from_state)
                 if folds:

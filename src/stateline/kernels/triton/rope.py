@@ -9,19 +9,26 @@ from stateline.kernels.arena import PagedKV
 from stateline.kernels.interface.attention import HeadNorms
 from stateline.kernels.step import Step
 from stateline.kernels.triton.common import ceil_div, power_of_two
+from stateline.kernels.triton.kv import quantize_heads
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
 
 _HEADS_TO_A_PROGRAM = 8
 
 
 def rope_and_store(
-    qkv: Tensor, norms: HeadNorms | None, angles: Tensor | None, kv: PagedKV, step: Step
+    qkv: Tensor,
+    norms: HeadNorms | None,
+    angles: Tensor | None,
+    kv: PagedKV,
+    step: Step,
+    fixed_scales: Tensor | None = None,
 ) -> Tensor:
     tokens, all_heads, head_size = qkv.shape
     _, page_tokens, kv_heads, _ = kv.keys.shape
     heads, half = all_heads - 2 * kv_heads, 0 if angles is None else angles.shape[2]
     _rope_and_store[(tokens, ceil_div(all_heads, _HEADS_TO_A_PROGRAM))](
-        qkv, *(norms or (None, None, 0.0, 0.0)), angles, step.kv_slots, *kv,
+        qkv, *(norms or (None, None, 0.0, 0.0)), angles, step.kv_slots,
+        *kv, fixed_scales,
         qkv.stride(0), kv.keys.stride(0), page_tokens,
         heads, kv_heads, head_size, half, power_of_two(head_size), _HEADS_TO_A_PROGRAM,
         **with_pdl(),
@@ -33,6 +40,7 @@ def rope_and_store(
 def _rope_and_store(
     qkv: tensor, query_norm: tensor, key_norm: tensor, eps: tensor, OFFSET: constexpr,
     angles: tensor, kv_slots: tensor, keys: tensor, values: tensor,
+    scales: tensor, fixed_scales: tensor,
     STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, HALF: constexpr,
     BLOCK_D: constexpr, BLOCK_HEADS: constexpr,
@@ -67,6 +75,14 @@ def _rope_and_store(
     if HALF or query_norm is not None:
         tl.store(at, x, real & (head < HEADS))
 
+    if scales is not None:
+        fixed = 0.0 if fixed_scales is None else tl.load(fixed_scales + is_value.to(tl.int32))
+        x, scale = quantize_heads(tl.where(is_value, given.to(tl.float32), x), fixed)
+        given, d = x, d % (D // 2) * 2 + d // (D // 2)
+        kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
+        scales = scales.to(tl.pointer_type(tl.int16)) + slot // PAGE_TOKENS * (PAGE_STRIDE // 2)
+        pair = scales + (kv_head * PAGE_TOKENS + slot % PAGE_TOKENS) * 2
+        tl.store(pair + is_value.to(tl.int32), scale, (kv_head >= 0) & (kv_head < KV_HEADS))
     place = slot // PAGE_TOKENS * PAGE_STRIDE + slot % PAGE_TOKENS * (KV_HEADS * D) + d
     tl.store(keys + place + (head - HEADS) * D, x, real & (head >= HEADS) & ~is_value)
     tl.store(values + place + (head - HEADS - KV_HEADS) * D, given, real & is_value)

@@ -14,10 +14,13 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels import state_format
 from stateline.kernels.arena import Tiles
-from stateline.kernels.triton.common import ceil_div, only_if
+from stateline.kernels.triton.common import ceil_div, dot, only_if, power_of_two
 
 _MANTISSA_BITS = constexpr(state_format.MANTISSA_BITS)
 _ROW_EXPONENT = constexpr(state_format.ROW_EXPONENT)
+_INT8_MAX = constexpr(state_format.INT8_MAX)
+_LEAST_INT8_SCALE = constexpr(state_format.LEAST_INT8_SCALE)
+_LOW_PART = constexpr(128)  # an int8 operand's second part counts in these fractions of its first
 _EXPONENT_OF_ONE = constexpr(127)
 _WORDS_TO_A_PROGRAM = 4096
 
@@ -31,6 +34,11 @@ def tile_arguments(memory: Sequence[Tiles]) -> list[Tensor | int | None]:
     return arguments
 
 
+def state_columns(state: Tiles) -> int:
+    """The side of a `tl.dot` that covers a row of the state. In int8 it is at least 32."""
+    return power_of_two(state.slots.shape[3], least=32 if state.slots.itemsize == 1 else 16)
+
+
 @triton.jit
 def load_state(
     tile: tensor, scales: tensor, row: tensor, column: tensor, written: tensor,
@@ -38,7 +46,7 @@ def load_state(
 ) -> tensor:  # fmt: skip
     """Some rows of a tile in float32, or zeros if it has not been `written`."""
     in_rows = only_if(written, row < ROWS)
-    stored = tl.load(tile + (row * COLUMNS + column), in_rows & (column < COLUMNS), 0.0)
+    stored = tl.load(tile + (row * COLUMNS + column), in_rows & (column < COLUMNS), 0)
     return dequantize(stored.to(tl.float32), load_scales(scales, row, in_rows))
 
 
@@ -49,39 +57,83 @@ def store_state(
 ) -> None:  # fmt: skip
     """Store some whole rows of a tile. `state` must be zero past COLUMNS."""
     if scales is not None:
-        state, exponents = _quantize(state)
-        tl.store(scales + row, exponents.to(tl.uint8), row < ROWS)
+        state, stored_scales = quantize_state(state, tile.dtype.element_ty)
+        tl.store(scales + row, stored_scales, row < ROWS)
     tl.store(tile + (row * COLUMNS + column), state, (row < ROWS) & (column < COLUMNS))
+
+
+@triton.jit
+def quantize_state(state: tensor, DTYPE: constexpr) -> tl.tuple:
+    """Float32 rows in int8 or float16, and each one's scale as it is stored."""
+    if DTYPE.is_int8():
+        stored_scales = _int8_scales(state)
+        values = _to_int8(state * (1 / stored_scales))
+    else:
+        values, exponents = _to_float16(state)
+        stored_scales = exponents.to(tl.uint8)
+    return values, stored_scales
 
 
 @triton.jit
 def load_scales(scales: tensor, row: tensor, mask: tensor) -> tensor:
     """Each row's scale as it is stored, or that of 1 if the state has no scales."""
-    return _EXPONENT_OF_ONE if scales is None else tl.load(scales + row, mask, 0)
+    one = tl.full((), _EXPONENT_OF_ONE, tl.int32)
+    return one if scales is None else tl.load(scales + row, mask, 0)
 
 
 @triton.jit
 def dequantize(values: tensor, stored_scales: tensor) -> tensor:
     """Apply row scales. This is apart from `load_scales` so that work can hide that load."""
-    return values * _scale_of(tl.cast(stored_scales, tl.int32))
+    if stored_scales.dtype != tl.float32:
+        stored_scales = _scale_of(stored_scales.to(tl.int32))
+    return values * stored_scales
 
 
 @triton.jit
 def as_operand(vectors: tensor, scales: tensor) -> tl.tuple:
     """Convert 16-bit rows to a scaled state's own format. Return them, and each one's scale.
 
-    The state can then go from shared memory to the tensor cores with no conversion.
+    The state can then go from shared memory to the tensor cores with no conversion. In int8 the
+    rows come in two parts, which together keep 15 bits.
     """
-    if scales is not None and vectors.dtype != tl.float32:
-        values, exponents = _quantize(vectors.to(tl.float32))
-        scale = _scale_of(exponents)
+    if scales is None or vectors.dtype == tl.float32:
+        operand, scale = vectors, tl.full((vectors.shape[0], 1), 1.0, tl.float32)
+    elif scales.dtype.element_ty == tl.float32:
+        scale = _int8_scales(vectors.to(tl.float32))
+        exact = vectors.to(tl.float32) * (1 / scale)
+        high = _to_int8(exact)
+        operand = tl.join(high, _to_int8((exact - high.to(tl.float32)) * _LOW_PART))
+        scale /= _LOW_PART
     else:
-        values, scale = vectors, tl.full((vectors.shape[0], 1), 1.0, tl.float32)
-    return values, scale
+        operand, exponents = _to_float16(vectors.to(tl.float32))
+        scale = _scale_of(exponents)
+    return operand, scale
 
 
 @triton.jit
-def _quantize(values: tensor) -> tl.tuple:
+def times_operand(state: tensor, operand: tensor) -> tensor:
+    """Each stored row of a state times each row of what `as_operand` made, in float32."""
+    if operand.dtype == tl.int8:
+        high, low = tl.split(operand)
+        product = tl.dot(state, tl.trans(high)) * _LOW_PART + tl.dot(state, tl.trans(low))
+    else:
+        product = dot(state.to(operand.dtype), tl.trans(operand))
+    return product.to(tl.float32)
+
+
+@triton.jit
+def _int8_scales(values: tensor) -> tensor:
+    return tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True) / _INT8_MAX, _LEAST_INT8_SCALE)
+
+
+@triton.jit
+def _to_int8(values: tensor) -> tensor:
+    """Round to nearest. The sum's lowest bits are the integer, and a GPU's own cast is slow."""
+    return (values + 1.5 * 2**23).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def _to_float16(values: tensor) -> tl.tuple:
     """Float16 values, and the exponent of each row's scale."""
     largest = tl.max(tl.abs(values), 1, keep_dims=True).to(tl.int32, bitcast=True)
     exponents = tl.maximum((largest >> _MANTISSA_BITS) - _ROW_EXPONENT, 1)

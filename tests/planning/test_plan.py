@@ -106,6 +106,18 @@ def test_a_worker_counts_the_planned_weights(plan, checkpoint, link, more):  # n
     assert sum(counted) < plain["weights_gib_per_gpu"] * 2**30
 
 
+def test_8_bit_memory_fits_more_sequences(plan, folder_of):
+    def gain(name, **narrow):
+        reports = (plan(folder_of(name), H100_GIB, **each) for each in (narrow, {}))
+        more, fewer = (report["sequences"][0]["count"] for report in reports)
+        return more / fewer
+
+    assert gain("codestral-7b", mamba_ssm_cache_dtype="int8") > 1.6
+    fp8 = {"kv_cache_dtype": "fp8"}
+    assert gain("minitron-4b", **fp8) > 1.9
+    assert plan(folder_of("minitron-4b"), **fp8)["kv_kib_per_token"] == 65
+
+
 def test_speculation_is_counted(plan, checkpoint):
     target, draft = checkpoint("bamba"), checkpoint("llama")
     ngram = {"method": "ngram", "num_speculative_tokens": 8}

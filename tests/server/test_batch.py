@@ -376,7 +376,7 @@ def test_every_setting_is_known_to_change_answers_or_not():
 
     counted = """model revision tokenizer tokenizer_revision skip_tokenizer_init load_format
         hf_overrides dtype mamba_ssm_cache_dtype quantization seed max_model_len chat_template
-        tool_call_parser reasoning_parser"""
+        kv_cache_dtype tool_call_parser reasoning_parser"""
     others = """engine download_dir device kernels max_num_seqs max_num_batched_tokens
         gpu_memory_utilization kv_cache_memory_bytes enforce_eager attention_backend max_images
         enable_prefix_caching speculative_config tensor_parallel_size pipeline_parallel_size

@@ -2,7 +2,8 @@
 
 import shutil
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from importlib.util import find_spec
 from itertools import count
 from math import nan
@@ -12,11 +13,11 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
-from stateline import StructuredOutputsParams
+from stateline import SamplingParams, StructuredOutputsParams
 from tests.checkpoints import edit_config, with_every_expert
 from tests.draft_heads import KINDS_WITH_A_HEAD, mtp, with_draft_head
 from tests.engine.late_link import copying_late
-from tests.engine.parity import draft_model, ngrams
+from tests.engine.parity import draft_model, make_llm, ngrams
 from tests.frontend.tiny_tokenizers import EOS
 from tests.internals import arena_bytes, evict_to_host, preempt_at, workers_of
 from tests.quantization.checkpoints import write_fp8
@@ -54,6 +55,28 @@ def bfloat16(scenario, rng):
 def fp8(scenario, rng):
     _, scenario.oracle_folder = write_fp8(scenario.folder, scenario.scratch)
     scenario.arguments["quantization"] = "fp8"
+
+
+def narrow_the_memory(scenario, rng):
+    """FP8 KV moves these tiny models far from transformers, so a plain engine with it judges."""
+    folder = with_every_expert(scenario.folder, scenario.scratch / "narrow")
+    scenario.folder = scenario.oracle_folder = folder
+    scenario.arguments["kv_cache_dtype"], scenario.tolerance = "fp8", torch.bfloat16
+    if scenario.kind not in MAMBA1:
+        scenario.arguments["mamba_ssm_cache_dtype"] = "int8"
+
+    @cache
+    def plain():
+        return make_llm(scenario.oracle_folder, kv_cache_dtype="fp8", enable_prefix_caching=False)
+
+    def oracle(request, token_ids):
+        whole = replace(request, prompt=request.prompt | {"prompt_token_ids": token_ids})
+        params = SamplingParams(max_tokens=1, prompt_logprobs=-1, logprobs=-1)
+        (result,) = plain().generate(whole.as_sent, params, use_tqdm=False)
+        rows = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+        return torch.tensor([[row[token].logprob for token in sorted(row)] for row in rows])
+
+    scenario.oracle = oracle
 
 
 def speculate_with_ngrams(scenario, rng, adaptive):
@@ -213,6 +236,7 @@ def with_llguidance(kind, on_gpu):
     return not on_gpu or bool(find_spec("llguidance"))
 
 
+MAMBA1 = {"mamba", "falcon_mamba", "jamba"}
 EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight")
 # No KV grows in the first three, and the arena of the others always has room for a whole input.
 NEVER_FULL = {"mamba", "falcon_mamba", "mamba2", "mllama", "bart"}
@@ -222,6 +246,9 @@ FEATURES = {
     "bfloat16": Feature(lambda it: it.llm.facts.dtype == "bfloat16", bfloat16, group="precision"),
     # Only FP8 weights match this oracle. A GPU would also round the inputs of their GEMMs.
     "fp8": Feature(lambda it: it.answers, fp8, group="precision", possible=on_the_cpu),
+    "8-bit memory": Feature(
+        lambda it: it.llm.facts.kv_cache_dtype == "fp8", narrow_the_memory, group="precision"
+    ),
     "reuse": Feature(
         counted("prefix_cache_hits"), arguments(enable_prefix_caching=[True]), group="reuse"
     ),

@@ -14,6 +14,7 @@ from stateline.config.engine import (
     DTypeName,
     EngineConfig,
     SpeculativeConfig,
+    StateDTypeName,
 )
 from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
 
@@ -43,10 +44,10 @@ def _name_or_path(name: str, value: object) -> str:
     return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
-def _dtype(name: str, value: object) -> DTypeName:
+def _dtype(name: str, value: object, choices: tuple[str, ...] = get_args(DTypeName)) -> str:
     spelling = str(value).removeprefix("torch.")  # reads a torch.dtype without importing torch
-    spelling = {"half": "float16", "float": "float32"}.get(spelling, spelling)
-    return checks.one_of(name, spelling, get_args(DTypeName))
+    aliases = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
+    return checks.one_of(name, aliases.get(spelling, spelling), choices)
 
 
 def _overrides(name: str, value: object) -> dict[str, Any]:
@@ -134,7 +135,14 @@ ARGUMENTS = {
     ),
     "hf_overrides": Argument(_overrides, dict, "Values that replace config.json's."),
     "dtype": Argument(_dtype, str, "auto, float32, float16 or bfloat16."),
-    "mamba_ssm_cache_dtype": Argument(_dtype, str, "The recurrent state's dtype."),
+    "mamba_ssm_cache_dtype": Argument(
+        partial(_dtype, choices=get_args(StateDTypeName)),
+        str,
+        "The recurrent state's dtype: as for dtype, or int8.",
+    ),
+    "kv_cache_dtype": Argument(
+        partial(_dtype, choices=("auto", "fp8")), str, "auto, or fp8 for keys and values in 8 bits."
+    ),
     "device": Argument(_choice("auto", "cpu", "cuda"), str, "auto, cpu or cuda."),
     "kernels": Argument(_choice("auto", "torch", "triton"), str, "auto, torch or triton."),
     "attention_backend": Argument(_backend, str, "auto, triton, flash_attn, xformers or torch."),
@@ -175,7 +183,6 @@ FIXED = {
     "enable_chunked_prefill": Fixed((None, True), "long prompts are always computed in chunks"),
     "enable_lora": Fixed((False,), "adapters can't be loaded"),
     "generation_config": Fixed(("auto",), "defaults come from the model's generation_config.json"),
-    "kv_cache_dtype": Fixed(("auto",), "keys and values have the model's dtype"),
     "kv_offloading_backend": Fixed(("native",), "prefixes are kept only in the host's memory"),
     "mamba_cache_dtype": Fixed(("auto",), "mamba_ssm_cache_dtype sets the state's dtype"),
     "mm_processor_kwargs": Fixed((None, {}), "images are prepared as the model's files say"),

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 DTypeName = Literal["auto", "float32", "float16", "bfloat16"]
+StateDTypeName = Literal[DTypeName, "int8"]
 
 CACHE_BYTES = 2 * 2**30  # an arena's room for cached prefixes: at least this, and on a CPU no more
 MOST_DRAFTS = 8  # with more, a ring's unfolded tokens would overflow the kernels' 16 entries
@@ -50,7 +51,8 @@ class EngineConfig:
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = "auto"
     dtype: DTypeName = "auto"
-    mamba_ssm_cache_dtype: DTypeName = "auto"
+    mamba_ssm_cache_dtype: StateDTypeName = "auto"
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     kernels: Literal["auto", "torch", "triton"] = "auto"
     seed: int | None = None

@@ -14,6 +14,7 @@ from stateline.layers.weight import Weight, weights_of
 from stateline.loading import zeros
 from stateline.loading.checkpoint import read_checkpoint
 from stateline.loading.files import ModelFiles
+from stateline.loading.kv_scales import load_kv_scales
 from stateline.loading.matching import match_tensors
 from stateline.models.base.model import DRAFT_HEAD, HEAD, Model
 from stateline.quantization.quant_method import UNQUANTIZED
@@ -23,10 +24,20 @@ DUMMY_CHUNK = 1 << 24  # elements drawn at once
 
 
 def load_weights(
-    model: Model, files: ModelFiles, load_format: str, device: torch.device, dtype: torch.dtype
+    model: Model,
+    files: ModelFiles,
+    load_format: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    fp8_kv: bool = False,
 ) -> None:
     """Check every name and shape first, then copy this rank's shard of each tensor in turn."""
-    sources = None if load_format == "dummy" else _find_sources(model, files, load_format)
+    sources = None
+    if load_format != "dummy":
+        stored = read_checkpoint(model, files, load_format)
+        sources = _find_sources(model, stored, files.name)
+        if fp8_kv:
+            load_kv_scales(model, stored, files.name, device)
     weights = weights_of(model.decoder)  # only now, since the checkpoint may have untied the head
     for weight in weights:
         weight.allocate(device, dtype)
@@ -39,16 +50,15 @@ def load_weights(
         weight.finish_loading()
 
 
-def _find_sources(model: Model, files: ModelFiles, load_format: str) -> dict[str, StoredTensor]:
+def _find_sources(model: Model, stored: list[StoredTensor], source: str) -> dict[str, StoredTensor]:
     """Find each declared name's stored tensor, and make the model agree with them."""
-    stored = read_checkpoint(model, files, load_format)
-    _check_draft_head(model, stored, files.name)
+    _check_draft_head(model, stored, source)
     zeros.check_ends_of_files(model, stored)
     if model.quant_config:
         used = [tensor for tensor in stored if not model.ignores(tensor.name)]
-        stored = model.quant_config.group_tensors(used, files.name)
+        stored = model.quant_config.group_tensors(used, source)
     _untie_if_stored_apart(model, stored)
-    sources = match_tensors(model, stored, files.name)
+    sources = match_tensors(model, stored, source)
     if model.quant_config:  # The tensors overrule the config's lists, which tools write loosely.
         for matrix in matrices_of(model.decoder):
             matrix.set_methods({name: sources[name].method for name in matrix.segments})

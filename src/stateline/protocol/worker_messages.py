@@ -151,3 +151,4 @@ class ModelFacts:
     max_encoder_inputs: int = 0  # images or source texts in one request
     uses_graphs: bool = False
     host_pages: int = 0  # in the prefix cache's host tier
+    kv_cache_dtype: str = "auto"  # the model's dtype, or "fp8"

@@ -82,6 +82,8 @@ def _log_startup(setup: WorkerSetup, facts: ModelFacts, pages: int) -> None:
     """Tell the user what start-up chose, and which of their limits it had to cut."""
     config, layout, requested = setup.config, setup.layout, setup.requested
     dtypes = facts.dtype + (f", {facts.state_dtype} state" if layout.state_pages else "")
+    if facts.kv_cache_dtype != "auto" and (layout.page_tokens or layout.cross_page_tokens):
+        dtypes += f", {facts.kv_cache_dtype} KV"
     kernels = f"{setup.kernels.name} kernels" + (", CUDA graphs" if setup.uses_graphs else "")
     if setup.wants_graphs and not setup.uses_graphs:
         kernels += ", eagerly (a CUDA graph can't hold gloo's collectives)"

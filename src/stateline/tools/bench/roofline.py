@@ -7,7 +7,7 @@ from typing import NamedTuple
 from stateline.protocol.worker_messages import ModelFacts
 from stateline.tools.bench.workloads import Lengths, Workload
 
-_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 
 
 class Speeds(NamedTuple):

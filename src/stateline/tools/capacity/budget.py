@@ -6,10 +6,11 @@ from math import prod
 import torch
 from torch import nn
 
-from stateline.cache.layout import Layout
+from stateline.cache.layout import Layout, kv_token_bytes
 from stateline.config.engine import EngineConfig
 from stateline.distributed import Group, Ranks
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
+from stateline.kernels.kv_format import PREFILL_SCRATCH_BYTES
 from stateline.layers.decoder import Decoder
 from stateline.layers.experts import Experts
 from stateline.layers.linear import Linear
@@ -39,15 +40,11 @@ class StageBudget:
     staging: int
     working: int
     layout: Layout
-    itemsize: int
+    kv_per_token: int
 
     @property
     def state(self) -> int:
         return self.layout.state_pages * self.layout.page_bytes if self.layout.tiles else 0
-
-    @property
-    def kv_per_token(self) -> int:
-        return self.itemsize * sum(2 * kv.heads * kv.head_size for kv in self.layout.kv_offsets)
 
     @property
     def needed(self) -> int:
@@ -102,13 +99,16 @@ def make_budget(config: EngineConfig, files: ModelFiles, gpu_bytes: int) -> Budg
         placement.choose_homes(part, config, dtype)
         models = [part, draft] if draft and index == 0 else [part]
         working = max(_working_bytes(model.decoder, limits, dtype) for model in models)
+        layout = sizing.stage_layouts(config, part, draft, dtypes)[index]
+        if config.kv_cache_dtype == "fp8" and layout.kv_offsets:
+            working += PREFILL_SCRATCH_BYTES
         stage = StageBudget(
             weights=sum(placement.weight_bytes(model, dtype) for model in models),
             offloaded=offload.offloaded_bytes(part.decoder, dtype),
             staging=prod(offload.staging_shape(part.decoder, dtype)),
             working=working + sizing.GRAPH_RESERVE,
-            layout=sizing.stage_layouts(config, part, draft, dtypes)[index],
-            itemsize=dtype.itemsize,
+            layout=layout,
+            kv_per_token=kv_token_bytes(list(layout.kv_offsets), sizing.itemsizes_of(dtypes)),
         )
         stages.append(stage)
 

@@ -65,7 +65,11 @@ class Probe(LLMEngine):
         quant_format = stored or (format_named(name) if name else None)
         if quant_format and quant_format.precision:
             return quant_format.precision
-        return coarsest(facts.dtype, facts.state_dtype) if facts.state_bytes else facts.dtype
+        state = facts.state_dtype if facts.state_bytes else facts.dtype
+        has_kv = facts.kv_bytes_per_token or facts.max_encoder_inputs
+        if state == "int8" or (has_kv and facts.kv_cache_dtype == "fp8"):
+            return "fp8"  # transformers can't round its memory, so this noise stands in
+        return coarsest(facts.dtype, state)
 
     def holds(self, case: Case) -> bool:
         """Whether a case that was made for another engine is within this one's limits."""

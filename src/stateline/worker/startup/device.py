@@ -67,7 +67,7 @@ def choose_dtypes(
     state = model.state_dtype or (torch.float16 if dtype == torch.bfloat16 else dtype)
     if config.mamba_ssm_cache_dtype != "auto":
         state = getattr(torch, config.mamba_ssm_cache_dtype)
-    return arena_dtypes(dtype, state)
+    return arena_dtypes(dtype, state, fp8_kv=config.kv_cache_dtype == "fp8")
 
 
 def _cpu_multiplies(dtype: torch.dtype) -> bool:

@@ -81,7 +81,7 @@ def place_weights(
     """Load the weights as `choose_format` and `choose_homes` decided, and start any offload."""
     link = HostLink(device) if config.cpu_offload_gb else None
     on_host = offload.offloaded_bytes(model.decoder, dtype)
-    load_weights(model, files, config.load_format, device, dtype)
+    load_weights(model, files, config.load_format, device, dtype, config.kv_cache_dtype == "fp8")
     for layer in model.decoder.to(device).modules():
         if isinstance(layer, Linear):
             layer.weight.pack(kernels)

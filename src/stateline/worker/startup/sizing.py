@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 
 from stateline.cache.layout import Layout, lay_out_stages
-from stateline.cache.specs import Precision
+from stateline.cache.specs import MemorySpec, Precision, TileSpec
 from stateline.config.engine import CACHE_BYTES, EngineConfig
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 from stateline.models import Model
@@ -78,8 +79,27 @@ def stage_layouts(
     stages = model.memory_by_stage()
     if draft:  # it keeps in step with its target, so the two share every page
         stages[0] += draft.decoder.memory_specs()
-    itemsizes = {precision: dtype.itemsize for precision, dtype in dtypes.items()}
-    return lay_out_stages(stages, itemsizes, config.drafts)
+    for spec in chain(*stages):
+        _require_usable_dtype(config, spec)
+    return lay_out_stages(stages, itemsizes_of(dtypes), config.drafts)
+
+
+def itemsizes_of(dtypes: Mapping[Precision, torch.dtype]) -> dict[Precision, int]:
+    return {precision: dtype.itemsize for precision, dtype in dtypes.items()}
+
+
+def _require_usable_dtype(config: EngineConfig, spec: MemorySpec) -> None:
+    if isinstance(spec, TileSpec):
+        refuses = spec.precision == "state" and not spec.allows_int8
+        if refuses and config.mamba_ssm_cache_dtype == "int8":
+            raise InvalidArgumentError(
+                "mamba_ssm_cache_dtype='int8' is for Mamba-2 and Gated DeltaNet, but this model or "
+                "its draft has another recurrent layer, such as Mamba-1. Use 'float16' or 'auto'."
+            )
+    elif spec.head_size % 2 and config.kv_cache_dtype == "fp8":
+        raise InvalidArgumentError(
+            f"kv_cache_dtype='fp8' needs an even head size, not {spec.head_size}. Use 'auto'."
+        )
 
 
 def host_pages(config: EngineConfig, layouts: list[Layout]) -> int:

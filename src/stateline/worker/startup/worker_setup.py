@@ -7,7 +7,8 @@ from math import prod
 
 import torch
 
-from stateline.cache.specs import KVSpec, Precision, TileSpec
+from stateline.cache.layout import kv_token_bytes
+from stateline.cache.specs import Precision, TileSpec
 from stateline.config.engine import DTypeName, EngineConfig
 from stateline.distributed import Ranks
 from stateline.kernels import Arena
@@ -20,7 +21,13 @@ from stateline.worker.model_runner import ModelRunner
 from stateline.worker.spec_decode.draft_model import DraftModel, open_draft
 from stateline.worker.startup import device as devices
 from stateline.worker.startup import placement
-from stateline.worker.startup.sizing import Limits, host_pages, requested_limits, stage_layouts
+from stateline.worker.startup.sizing import (
+    Limits,
+    host_pages,
+    itemsizes_of,
+    requested_limits,
+    stage_layouts,
+)
 
 
 class WorkerSetup:
@@ -97,7 +104,6 @@ class WorkerSetup:
         attention = [each.config for each in decoder.modules() if isinstance(each, PagedAttention)]
         specs = decoder.memory_specs()
         states = [s for s in specs if isinstance(s, TileSpec) and s.precision == "state"]
-        kv = [spec for spec in specs if isinstance(spec, KVSpec)]
         return partial(
             ModelFacts,
             architecture=model.architecture,
@@ -105,12 +111,12 @@ class WorkerSetup:
             device_name=devices.device_name(self.device),
             dtype=devices.dtype_name(dtypes["model"]),
             state_dtype=devices.dtype_name(dtypes["state"]),
+            kv_cache_dtype=self.config.kv_cache_dtype,
             vocab_size=decoder.vocab_size,
             weight_bytes=self._weight_bytes(model, draft),
             block_parameters=sum(prod(w.shape) for b in decoder.blocks for w in weights_of(b)),
             head_parameters=prod(decoder.head.shape),
             state_bytes=sum(s.count * prod(s.shape) for s in states) * dtypes["state"].itemsize,
-            kv_bytes_per_token=sum(2 * s.heads * s.head_size for s in kv)
-            * dtypes["model"].itemsize,
+            kv_bytes_per_token=kv_token_bytes(specs, itemsizes_of(dtypes)),
             attention_width=sum(config.heads * config.head_size for config in attention),
         )

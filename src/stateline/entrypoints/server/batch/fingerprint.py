@@ -62,6 +62,7 @@ class Fingerprinter:
             "hf_overrides": _digest(config.hf_overrides) if config.hf_overrides else None,
             "dtype": config.dtype,
             "mamba_ssm_cache_dtype": config.mamba_ssm_cache_dtype,
+            "kv_cache_dtype": None if config.kv_cache_dtype == "auto" else config.kv_cache_dtype,
             "quantization": config.quantization,
             "seed": config.seed,
         }

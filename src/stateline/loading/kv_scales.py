@@ -1,0 +1,49 @@
+"""Reads the `k_scale` and `v_scale` that a checkpoint stores for an FP8 KV cache."""
+
+import math
+
+import torch
+
+from stateline.console import logger
+from stateline.errors import ModelLoadError
+from stateline.layers.attention import PagedAttention
+from stateline.layers.encoder import CrossAttention
+from stateline.layers.weight import KVScales
+from stateline.loading.matching import by_declared_name
+from stateline.models import Model
+from stateline.quantization.stored import StoredTensor
+
+# Under an attention layer's name: as ModelOpt, compressed-tensors, vLLM and AutoFP8 store them.
+_NAMES = ("{0}_proj.{0}_scale", "{0}_scale", "attn.{0}_scale", "kv_scale")
+
+
+def load_kv_scales(
+    model: Model, stored: list[StoredTensor], source: str, device: torch.device
+) -> None:
+    """Give each attention layer its scales. Without one, each token gets scales of its own."""
+    tensors = by_declared_name(model, stored)
+    kinds = PagedAttention, CrossAttention
+    layers = [layer.kv_scales for layer in model.decoder.modules() if isinstance(layer, kinds)]
+
+    def read(layer: KVScales, kind: str) -> float:
+        names = (f"{layer.name}.{name.format(kind)}" for name in _NAMES)
+        name = next((name for name in names if name in tensors), None)
+        return _read_scale(tensors[name][0], source) if name else 0.0
+
+    for layer in layers:
+        if any(scales := [read(layer, kind) for kind in "kv"]):
+            layer.fixed = torch.tensor(scales, dtype=torch.float32, device=device)
+    if count := sum(layer.fixed is not None for layer in layers):
+        logger.info(f"FP8 KV has the checkpoint's scales in {count} of {len(layers)} layers")
+
+
+def _read_scale(tensor: StoredTensor, source: str) -> float:
+    """The largest, if each head has one. Some tools store 0 or -1 where there is none."""
+    is_readable = tensor.is_plain_float and 0 not in tensor.shape
+    scale = tensor.read().max().item() if is_readable else math.nan
+    if not math.isfinite(scale):
+        raise ModelLoadError(
+            f"In {source}, {tensor.name} is not a finite float. Remove it from the checkpoint, "
+            "or use kv_cache_dtype='auto'."
+        )
+    return max(scale, 0.0)

@@ -1,15 +1,16 @@
-"""What the prefix cache's host tier gains on a hit, and what it costs without any.
+"""What the prefix cache's host tier gains on a hit, and what it costs without any, as JSON.
 
-    python benchmarks/host_tier.py restore FOLDER
-    python benchmarks/host_tier.py mixed FOLDER
+    python benchmarks/host_tier.py FOLDER WORKLOAD
 
-FOLDER holds a config.json, and the weights are random.
+FOLDER holds a config.json, and the weights are random. WORKLOAD is `restore` or `mixed`.
 """
 
+import json
 import random
 import statistics
 import time
 from dataclasses import replace
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -19,9 +20,56 @@ from stateline.tools.bench.workloads import Lengths, Stopwatch, find_workload
 
 ENGINE = {"load_format": "dummy", "dtype": "bfloat16", "skip_tokenizer_init": True}
 FIRST_TOKEN = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
-NEW_TOKENS = 32  # in the turn that follows the conversation
+HISTORY, NEW_TOKENS = 32000, 32  # in a conversation, and in the turn that follows it
+SIZES = {
+    "restore": {
+        "max_model_len": HISTORY + 2 * NEW_TOKENS,
+        "max_num_seqs": 4,
+        "kv_offloading_size": 4,
+    },
+    "mixed": {"max_model_len": 2048, "kv_offloading_size": 16},
+}
 
-app = typer.Typer(add_completion=False)
+
+@torch.inference_mode()
+def start(folder: str, workload: str, **arguments: Any) -> LLM:
+    llm = LLM(folder, **ENGINE | SIZES[workload] | arguments)
+    # Otherwise random layers swamp the embedding, and all tokens choose the same experts.
+    llm._engine.client.core.executor.worker.model.decoder.embedding.data.mul_(300)
+    return llm
+
+
+def measure(llm: LLM, workload: str, repeats: int = 1, shrink: int = 1) -> dict[str, float]:
+    if workload == "restore":
+        return measure_restore(llm, HISTORY // shrink, rounds=3 * repeats)
+    return measure_mixed(llm, find_workload("mixed").requests[::shrink], repeats)
+
+
+def measure_restore(llm: LLM, tokens: int, rounds: int) -> dict[str, float]:
+    """A turn's first token: computed, from the arena, and from the host. One round warms up."""
+    caching, rng = llm._engine.client.core.scheduler.prefix_caching, random.Random(0)
+
+    def draw(count: int) -> list[int]:
+        return rng.choices(range(llm.facts.vocab_size), k=count)
+
+    samples = []
+    for _ in range(1 + rounds):
+        history = draw(tokens)
+        computed, _ = first_token(llm, history)
+        in_arena, hit = first_token(llm, history + draw(NEW_TOKENS))
+        caching.evict_from_arena()
+        from_host, loaded = first_token(llm, history + draw(NEW_TOKENS))
+        assert min(hit, loaded) >= tokens - 1, "the timing is void"
+        samples.append((computed, in_arena, from_host))
+    computed, in_arena, from_host = map(statistics.median, zip(*samples[1:], strict=True))
+    layout = caching.cache.layout
+    return {
+        "megabytes": layout.sequence_pages(tokens) * layout.page_bytes / 1e6,
+        "computed_ms": computed,
+        "from_arena_ms": in_arena,
+        "from_host_ms": from_host,
+        "ratio": computed / from_host,
+    }
 
 
 def first_token(llm: LLM, token_ids: list[int]) -> tuple[float, int]:
@@ -33,50 +81,33 @@ def first_token(llm: LLM, token_ids: list[int]) -> tuple[float, int]:
     return 1e3 * (time.perf_counter() - started), result.num_cached_tokens
 
 
-@app.command()
-def restore(folder: str, tokens: int = 32000, gib: float = 4, repeats: int = 3) -> None:
-    """A turn's first token: computed, from the arena, and from the host. One round warms up."""
-    length = tokens + 2 * NEW_TOKENS
-    llm = LLM(folder, **ENGINE, max_model_len=length, max_num_seqs=4, kv_offloading_size=gib)
-    caching, rng = llm._engine.client.core.scheduler.prefix_caching, random.Random(0)
-
-    def draw(count: int) -> list[int]:
-        return rng.choices(range(llm.facts.vocab_size), k=count)
-
-    rounds = []
-    for _ in range(1 + repeats):
-        history = draw(tokens)
-        computed, _ = first_token(llm, history)
-        in_arena, hit = first_token(llm, history + draw(NEW_TOKENS))
-        caching.evict_from_arena()
-        from_host, loaded = first_token(llm, history + draw(NEW_TOKENS))
-        assert min(hit, loaded) >= tokens - 1, "the timing is void"
-        rounds.append((computed, in_arena, from_host))
-    computed, in_arena, from_host = map(statistics.median, zip(*rounds[1:], strict=True))
-    layout = caching.cache.layout
-    pages = layout.sequence_pages(tokens)
-    print(f"{tokens:,} tokens: {pages:,} pages, {pages * layout.page_bytes / 1e6:,.0f} MB")
-    print(f"computed {computed:.1f} ms, arena {in_arena:.1f} ms, host {from_host:.1f} ms")
-    print(f"ratio {computed / from_host:.1f}")
-
-
-@app.command()
-def mixed(folder: str, gib: float = 16, requests: int = 512, repeats: int = 1) -> None:
-    """`stateline bench`'s mixed workload, with the tier off and on in turn, in one engine."""
-    llm = LLM(folder, **ENGINE, max_model_len=2048, kv_offloading_size=gib)
+def measure_mixed(llm: LLM, requests: list[Lengths], repeats: int) -> dict[str, float]:
+    """Output tokens a second, with the tier off and on in turn, in one engine."""
     core, stopwatch = llm._engine.client.core, Stopwatch(llm)
-    lengths = find_workload("mixed").requests[:requests]
-    stopwatch.time([Lengths(prompt, 8) for prompt, _ in lengths[:64]])
+    stopwatch.time([Lengths(prompt, 8) for prompt, _ in requests[:64]])
     seconds = {0: [], core.facts.host_pages: []}
     for _ in range(repeats):
         for host_pages, samples in seconds.items():
             core.facts = replace(core.facts, host_pages=host_pages)
             core.reset()  # which starts a scheduler with so many
-            samples.append(stopwatch.time(lengths))
-    tokens = sum(output for _, output in lengths)
+            samples.append(stopwatch.time(requests))
+    tokens = sum(output for _, output in requests)
     off, on = (tokens / statistics.median(samples) for samples in seconds.values())
-    print(f"off {off:,.0f} output tokens/s, on {on:,.0f}, ratio {on / off:.3f}")
+    return {"off_tok_s": off, "on_tok_s": on, "ratio": on / off}
+
+
+def main(
+    folder: str,
+    workload: Annotated[str, typer.Argument(help=", ".join(SIZES))],
+    gib: Annotated[float | None, typer.Option(help="The tier's size.")] = None,
+    repeats: int = 1,
+    shrink: Annotated[int, typer.Option(help="Divides the workload, for a trial.")] = 1,
+) -> None:
+    if workload not in SIZES:
+        raise typer.BadParameter(f"The workload must be one of {', '.join(SIZES)}.")
+    llm = start(folder, workload, **{"kv_offloading_size": gib} if gib else {})
+    print(json.dumps({"workload": workload, **measure(llm, workload, repeats, shrink)}))
 
 
 if __name__ == "__main__":
-    app()
+    typer.run(main)

@@ -1,4 +1,4 @@
-"""How far a 16-bit recurrent state drifts from a float32 one over a long generation.
+"""How far a narrow recurrent state drifts from a float32 one over a long generation.
 
 Each model is one random layer, with heads of the published sizes and an exact time constant. It
 decodes the same tokens in bfloat16 with each state, and float32 throughout then scores them.
@@ -179,17 +179,20 @@ class Errors(NamedTuple):
     default: list[float]  # the default state, against a float32 one
     bfloat16: list[float]  # a bfloat16 state, likewise
     noise: list[float]  # what bfloat16 costs anyway: a float32 state, against float32 throughout
+    int8: list[float] | None  # an int8 state against a float32 one, if that was asked for
 
 
-def measure(model: str, time_constant: int, positions: Sequence[int], seed: int = 0) -> Errors:
+def measure(
+    model: str, time_constant: int, positions: Sequence[int], seed: int = 0, int8: bool = False
+) -> Errors:
     torch.manual_seed(seed)
     length = max(positions)
     with tempfile.TemporaryDirectory() as name:
         save(MODELS[model](time_constant), folder := Path(name))
-        texts, (default, bfloat16, wide) = zip(
+        texts, (default, bfloat16, wide, *narrow) = zip(
             *(
                 decode(start(folder, "bfloat16", state, length), length)
-                for state in ("auto", "bfloat16", "float32")
+                for state in ("auto", "bfloat16", "float32", *["int8"] * int8)
             ),
             strict=True,
         )
@@ -200,7 +203,8 @@ def measure(model: str, time_constant: int, positions: Sequence[int], seed: int 
     def rms(errors: Tensor) -> list[float]:
         return [errors[:, end - WINDOW : end].square().mean().sqrt().item() for end in positions]
 
-    return Errors(rms(default - wide), rms(bfloat16 - wide), rms(wide - exact))
+    drifts = rms(default - wide), rms(bfloat16 - wide)
+    return Errors(*drifts, rms(wide - exact), rms(narrow[0] - wide) if int8 else None)
 
 
 def main(
@@ -218,10 +222,13 @@ def main(
     )
     print("|---|" + "--:|" * (len(position) + 4))
     for name, constant in product(MODELS, time_constant):
-        default, bfloat16, (*_, noise) = measure(name, constant, position, seed)
-        cells = [f"{error:.4f}" for error in (*default, noise)]
-        cells += [f"{drift[-1] / noise:.1f}" for drift in (default, bfloat16)]
-        print(f"| {name} | {constant:,} | {' | '.join(cells)} |", flush=True)
+        errors = measure(name, constant, position, seed, int8=name != "Mamba-1")
+        for label, found in ((name, errors.default), (f"{name}, int8", errors.int8)):
+            if found:
+                noise = errors.noise[-1]
+                cells = [f"{error:.4f}" for error in (*found, noise)]
+                cells += [f"{drift[-1] / noise:.1f}" for drift in (found, errors.bfloat16)]
+                print(f"| {label} | {constant:,} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

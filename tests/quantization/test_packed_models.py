@@ -1,25 +1,34 @@
 """A model of packed weights equals a float32 one that holds the same numbers."""
 
-import re
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stateline import InvalidArgumentError
-from stateline.layers.matrix import ExpertMatrices, matrices_of
+from stateline.kernels.torch import packed
+from stateline.layers.matrix import ExpertMatrices, Matrix, matrices_of
 from stateline.loading.files import ModelFiles
 from stateline.loading.loader import load_weights
 from stateline.models import build_model
 from tests.checkpoints import write_checkpoint
-from tests.engine.parity import TRITON, assert_matches_oracle, make_llm, scored
+from tests.draft_heads import mtp, with_draft_head
+from tests.engine.parity import (
+    TRITON,
+    assert_matches_oracle,
+    counters,
+    draft_model,
+    make_llm,
+    scored,
+)
 from tests.families import families
 from tests.families.delta_net import write_qwen
 from tests.internals import worker_of
 from tests.parallel.comparison import BUDGET, PROMPTS, scores
 from tests.quantization import packing
 from tests.quantization.checkpoints import held_bytes, is_matrix
-from tests.quantization.packing import FORMATS, Integers, by_layer, write
+from tests.quantization.packing import FORMATS, Integers, by_layer, by_pattern, write
+from tests.quantization.test_offload import link  # noqa: F401
+from tests.verify.faults import run_verify
 
 SLOW = pytest.mark.slow
 
@@ -68,16 +77,6 @@ def test_every_architecture(checkpoint, tmp_path, split_llm, kind, name):
     if name != "modelopt nvfp4":  # two ranks would cut some of these tiny layers' groups
         engines.append(split_llm(folder, **BUDGET))
     assert_same(twin, *engines, prompts=families()[kind].prompts(1, 21))
-
-
-def by_pattern(default, patterns):
-    """Pack each matrix in the way of the first pattern that is found in its name. None: plain."""
-
-    def pack(name, tensor):
-        found = next((of for pattern, of in patterns.items() if re.search(pattern, name)), default)
-        return found and found(name, tensor)
-
-    return pack
 
 
 def test_mixed_precision_as_nvidia_publishes_it(tmp_path, split_llm):
@@ -152,7 +151,26 @@ def test_the_tensors_win_over_the_lists(hybrid, tmp_path):
     listed, stored = Integers(), Integers(8, 16, symmetric=False, order=by_layer)
     config = listed.gptq_config(dynamic={"no layer": {"bits": 8, "group_size": 16}})
     folder, twin = write(hybrid, tmp_path, config, stored.gptq, chosen)
-    assert_same(twin, make_llm(folder, **BUDGET))
+    llm = make_llm(folder, **BUDGET)
+    assert held_bytes(worker_of(llm).model) == pytest.approx(llm.facts.weight_bytes, rel=0.002)
+    assert_same(twin, llm)
+
+
+@pytest.mark.parametrize("in_head", ["NVFP4", "the model's dtype"])
+def test_a_draft_heads_tensors_decide_its_format(checkpoint, tmp_path, in_head):
+    """The config says the opposite. mtp.fc stays in 16 bits, as in published checkpoints."""
+
+    def chosen(name, tensor):
+        return is_matrix(name, tensor) and (in_head == "NVFP4" or not name.startswith("mtp."))
+
+    excluded = ["lm_head", *["mtp*"] * (in_head == "NVFP4")]
+    config = packing.modelopt_config("NVFP4", exclude_modules=excluded)
+    source = with_draft_head(checkpoint("qwen3_next"), tmp_path / "source")
+    folder, twin = write(source, tmp_path, config, packing.modelopt_nvfp4, chosen)
+    llm = make_llm(folder, speculative_config=mtp(2, adaptive=False), **BUDGET)
+    project, *others = matrices_of(worker_of(llm).model.decoder.draft_head)
+    assert not project.quantized and {matrix.method.name for matrix in others} == {in_head}
+    assert_same(twin, llm)
 
 
 def test_a_tied_head_stays_plain_unless_it_is_stored_packed(checkpoint, tmp_path):
@@ -165,9 +183,9 @@ def test_a_tied_head_stays_plain_unless_it_is_stored_packed(checkpoint, tmp_path
     assert_same(twin, llm)
 
 
-def test_a_split_that_cuts_a_group_is_refused_before_loading(checkpoint, tmp_path, split_llm):
+def test_a_split_that_cuts_a_group_is_refused_early(checkpoint, tmp_path, split_llm, monkeypatch):
     folder, _ = write(checkpoint("qwen3_next"), tmp_path, *FORMATS["gptq"])
-    (folder / "model.safetensors").unlink()
+    monkeypatch.setattr(Matrix, "allocate", None)
     message = r"shared_expert.down_proj.weight can't be split in 2.* Lower tensor_parallel_size"
     with pytest.raises(InvalidArgumentError, match=message):
         split_llm(folder)
@@ -207,6 +225,35 @@ def test_no_matrix_is_ever_in_16_bits(checkpoint, tmp_path, name):
     with Allocations():
         load_weights(model, files, "auto", torch.device("cpu"), torch.bfloat16)
     assert [size for size in sizes if size > 2000] == [256 * 64] * 2  # the embedding and the head
+
+
+@pytest.mark.usefixtures("link")
+def test_offload_and_a_draft_model_have_every_matrix_repacked_once(hybrid, tmp_path, monkeypatch):
+    """This backend's layout inverts the codes, so it is right only after exactly one `repack`."""
+    plain_linear = packed.linear
+    monkeypatch.setattr(packed, "repack", lambda matrix: matrix.codes.bitwise_not_())
+    monkeypatch.setattr(
+        packed, "linear", lambda x, of, *rest: plain_linear(x, of._replace(codes=~of.codes), *rest)
+    )
+    scheme = Integers(order=str)
+    folder, twin = write(hybrid, tmp_path, scheme.gptq_config(), scheme.gptq, packing.with_head)
+    drafts = draft_model(folder, 2, adaptive=False)
+    llm = make_llm(folder, cpu_offload_gb=20 / 2**20, speculative_config=drafts, **BUDGET)
+    assert_same(twin, llm)
+    llm.generate(PROMPTS[2:], scored(6), use_tqdm=False)
+    counted = counters(llm)
+    assert counted["spec_decode_num_accepted_tokens"] == counted["spec_decode_num_draft_tokens"] > 0
+    assert {matrix.on_host for matrix in matrices(llm)} == {True, False}
+
+
+@SLOW
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["gptq order", "modelopt nvfp4"])
+def test_verify_holds_it_to_transformers_on_the_unpacked_weights(checkpoint, tmp_path, name, dtype):
+    folder, _ = write(checkpoint("llama"), tmp_path, *FORMATS[name])
+    report = run_verify(folder, dtype, max_tokens=2)
+    assert report.reference.startswith("transformers") and f"in {dtype}" in report.engine
+    assert report.verdict in (("match",) if dtype == "float32" else ("match", "rounding"))
 
 
 @SLOW

@@ -15,7 +15,7 @@ from stateline.loading import zeros
 from stateline.loading.checkpoint import read_checkpoint
 from stateline.loading.files import ModelFiles
 from stateline.loading.kv_scales import load_kv_scales
-from stateline.loading.matching import match_tensors
+from stateline.loading.matching import by_declared_name, match_tensors
 from stateline.models.base.model import DRAFT_HEAD, HEAD, Model
 from stateline.quantization.quant_method import UNQUANTIZED
 from stateline.quantization.stored import StoredTensor
@@ -34,7 +34,8 @@ def load_weights(
     """Check every name and shape first, then copy this rank's shard of each tensor in turn."""
     sources = None
     if load_format != "dummy":
-        stored = read_checkpoint(model, files, load_format)
+        stored = model.opened.copy() or _open(model, files, load_format)
+        model.opened.clear()  # or the files would stay mapped
         sources = _find_sources(model, stored, files.name)
         if fp8_kv:
             load_kv_scales(model, stored, files.name, device)
@@ -50,18 +51,41 @@ def load_weights(
         weight.finish_loading()
 
 
+def adopt_stored_formats(model: Model, files: ModelFiles, load_format: str) -> None:
+    """Let a quantized checkpoint's tensors overrule its config's lists, which tools write loosely.
+
+    Call it before the model is sized or sharded. The tensors are kept for `load_weights`.
+    """
+    if model.quant_config and load_format != "dummy":
+        model.opened[:] = _open(model, files, load_format)
+        copies = by_declared_name(model, model.opened)
+        _set_methods(model, {name: tensors[0] for name, tensors in copies.items()})
+
+
+def _open(model: Model, files: ModelFiles, load_format: str) -> list[StoredTensor]:
+    """List the checkpoint's tensors, with each quantized matrix as one."""
+    stored = read_checkpoint(model, files, load_format)
+    _check_draft_head(model, stored, files.name)
+    zeros.check_ends_of_files(model, stored)
+    if not model.quant_config:
+        return stored
+    used = [tensor for tensor in stored if not model.ignores(tensor.name)]
+    return model.quant_config.group_tensors(used, files.name)
+
+
+def _set_methods(model: Model, sources: dict[str, StoredTensor]) -> None:
+    """A matrix that lacks a tensor is left for `match_tensors` to refuse."""
+    for matrix in matrices_of(model.decoder):
+        if all(name in sources for name in matrix.segments):
+            matrix.set_methods({name: sources[name].method for name in matrix.segments})
+
+
 def _find_sources(model: Model, stored: list[StoredTensor], source: str) -> dict[str, StoredTensor]:
     """Find each declared name's stored tensor, and make the model agree with them."""
-    _check_draft_head(model, stored, source)
-    zeros.check_ends_of_files(model, stored)
-    if model.quant_config:
-        used = [tensor for tensor in stored if not model.ignores(tensor.name)]
-        stored = model.quant_config.group_tensors(used, source)
     _untie_if_stored_apart(model, stored)
     sources = match_tensors(model, stored, source)
-    if model.quant_config:  # The tensors overrule the config's lists, which tools write loosely.
-        for matrix in matrices_of(model.decoder):
-            matrix.set_methods({name: sources[name].method for name in matrix.segments})
+    if model.quant_config:
+        _set_methods(model, sources)
     return sources
 
 

@@ -13,6 +13,7 @@ from stateline.layers.matrix import matrices_of
 from stateline.layers.weight import Weight
 from stateline.quantization.quant_config import QuantConfig
 from stateline.quantization.quant_method import QuantMethod
+from stateline.quantization.stored import StoredTensor
 
 HEAD = "lm_head.weight"
 DRAFT_HEAD = "mtp."  # begins the declared name of each of its tensors
@@ -56,6 +57,8 @@ class Model(Blueprint):
     architecture: str
     dtype: torch.dtype | None  # None: the config states none
     quant_config: QuantConfig | None = None  # None: the checkpoint is not quantized
+    # A quantized checkpoint's tensors, from when they decide the formats until they are loaded.
+    opened: list[StoredTensor] = field(default_factory=list)
     uses_draft_head: bool = False  # on this stage or another
     # Under pipeline parallelism, the weights that only other stages hold.
     elsewhere: Sequence[Weight] = ()

@@ -15,6 +15,7 @@ from stateline.kernels import Arena
 from stateline.layers.attention import PagedAttention
 from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
+from stateline.loading.loader import adopt_stored_formats
 from stateline.models import Model, build_model, shard_model
 from stateline.protocol.worker_messages import ModelFacts
 from stateline.worker.model_runner import ModelRunner
@@ -33,7 +34,8 @@ from stateline.worker.startup.sizing import (
 class WorkerSetup:
     """A rank's device, dtypes and kernels, its shard of the model, and the layout of its pages.
 
-    It is worked out from the configs alone, so what can't work is refused before weights load.
+    It is worked out from the configs and, if the checkpoint is quantized, the list of its tensors.
+    So what can't work is refused before weights load.
     """
 
     def __init__(self, config: EngineConfig, files: ModelFiles, ranks: Ranks) -> None:
@@ -45,10 +47,12 @@ class WorkerSetup:
         placement.choose_format(whole, config)
         draft = open_draft(config, whole)
         draft_model = draft.model if draft else None
-        self.dtypes = self._choose_dtypes(whole)
         self.kernels = devices.choose_kernels(config, self.device)
-        self._whole_facts = self._describe(whole, draft)
         self.requested = requested_limits(config, whole, draft_model, self.device.type)
+        for model, own_files in filter(None, [(whole, files), draft]):
+            adopt_stored_formats(model, own_files, config.load_format)
+        self.dtypes = self._choose_dtypes(whole)
+        self._whole_facts = self._describe(whole, draft)
 
         self.model = shard_model(whole, ranks)
         placement.choose_homes(self.model, config, self.dtypes["model"])

@@ -16,6 +16,9 @@ class UnsupportedArgumentError(InvalidArgumentError, TypeError):
 class ContextLengthError(InvalidArgumentError):
     """A prompt, with the output that it asks for, is longer than the model's context."""
 
+    # If they are known: the prompt's tokens (or a lower bound), and the most that it may have.
+    tokens_and_limit: tuple[int, int] | None = None
+
 
 class GenerationError(StatelineError, RuntimeError):
     """One request failed while it ran, through no fault of its arguments. The others go on."""

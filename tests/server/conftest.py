@@ -3,6 +3,7 @@ import pytest
 from tests.api.text_model import write_text_model
 from tests.frontend.tiny_tokenizers import CHAT_TEMPLATE
 from tests.server.running import LONG, Server
+from tests.server.scripted import ScriptedServer
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -37,3 +38,17 @@ def server(folder, tmp_path_factory):
     with Server(scratch / "log", folder, *flags.split(), *LONG, "--chat-template", template) as it:
         yield it
         assert "Traceback" not in it.log.read_text()
+
+
+@pytest.fixture(scope="package")
+def _scripted(tmp_path_factory):
+    with ScriptedServer(tmp_path_factory.mktemp("scripted"), flags=["--max-model-len", 8192]) as it:
+        yield it
+        assert "Traceback" not in it.log.read_text()
+
+
+@pytest.fixture
+def scripted(_scripted):
+    """A tiny hybrid that says what it is told to, with nothing left of another test's script."""
+    _scripted.will_say()
+    return _scripted

@@ -79,6 +79,32 @@ def test_every_source_gives_the_offline_answer(seeing, root, host):
         assert total == pytest.approx(result.outputs[0].cumulative_logprob)
 
 
+def test_every_api_takes_an_image(seeing, host):
+    def prompt_of(path, body):
+        status, reply = seeing.send(path, body | {"max_tokens": 1, "max_output_tokens": 1})
+        assert status == 200, reply
+        return seeing.log.read_text().rpartition("Prompt: ")[2].partition(", with")[0]
+
+    def asking(part):
+        return [{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}]
+
+    chat, inline = {"messages": showing(data_url(CAT))}, data_url(CAT).partition(",")[2]
+    expected = prompt_of("/v1/chat/completions", chat)
+    length = seeing.send("/v1/chat/completions", chat | {"max_tokens": 1})[1]["usage"]
+    for url in (data_url(CAT), f"{host.url}/cat"):
+        body = {"input": asking({"type": "input_image", "image_url": url})}
+        assert prompt_of("/v1/responses", body) == expected
+    for source in ({"type": "base64", "data": inline}, {"type": "url", "url": f"{host.url}/cat"}):
+        body = {"messages": asking({"type": "image", "source": source})}
+        assert prompt_of("/v1/messages", body) == expected
+        counted = seeing.send("/v1/messages/count_tokens", body)[1]
+        assert counted == {"input_tokens": length["prompt_tokens"]}
+    away = {
+        "messages": asking({"type": "image", "source": {"type": "url", "url": f"{host.url}/away"}})
+    }
+    assert seeing.send("/v1/messages/count_tokens", away)[0] == 400 and "/outside" not in host.asked
+
+
 @pytest.mark.parametrize(
     ("url", "words"),
     [

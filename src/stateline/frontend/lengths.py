@@ -26,7 +26,10 @@ class Truncation(NamedTuple):
 
 
 def too_long(
-    context_length: int | None, finding: str, remedy: str = "Shorten it"
+    context_length: int | None,
+    finding: str,
+    remedy: str = "Shorten it",
+    tokens_and_limit: tuple[int, int] | None = None,
 ) -> ContextLengthError:
     """Return the error for a prompt that is too long, worded so that clients recognise it.
 
@@ -36,4 +39,6 @@ def too_long(
     opening = "The"
     if context_length is not None:
         opening = f"This model's maximum context length is {context_length} tokens, and the"
-    return ContextLengthError(f"{opening} prompt is too long. {finding}. {remedy}.")
+    error = ContextLengthError(f"{opening} prompt is too long. {finding}. {remedy}.")
+    error.tokens_and_limit = tokens_and_limit
+    return error

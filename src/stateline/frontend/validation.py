@@ -46,6 +46,7 @@ def check_prompt(
             f"{name} has {len(token_ids)} tokens, which leaves no room for output within "
             f"max_model_len ({facts.max_model_len})",
             "Shorten it, or raise max_model_len",
+            (len(token_ids), facts.max_model_len - 1),
         )
     text = token_ids if image_token_id is None else set(token_ids) - {image_token_id}
     check_in_vocabulary(name, text, facts.vocab_size)

@@ -47,7 +47,7 @@ def read_conversation(
     for function in functions_called(messages):
         if isinstance(text := function["arguments"], str):
             size.add_json(text)
-            function["arguments"] = _parse_arguments(text)
+            function["arguments"] = parse_arguments(text)
     return messages, tuple(image for _, images in read for image in images)
 
 
@@ -93,7 +93,7 @@ def functions_called(messages: list[Message]) -> Iterator[dict[str, Any]]:
     return (_function(call) for message in messages for call in message.get("tool_calls", ()))
 
 
-def _parse_arguments(text: str) -> dict[str, Any] | str:
+def parse_arguments(text: str) -> dict[str, Any] | str:
     """Return a call's arguments as a dict. Those that were cut off, or are no object, stay text."""
     try:
         arguments = json.loads(text.strip() or "{}")
@@ -120,7 +120,8 @@ def _copy_call(given: Any) -> dict[str, Any]:
         raise checks.invalid("A tool call", '{"function": {"name": ..., "arguments": ...}}', given)
     call = dict(given)
     if "function" in call:
-        call["function"] = dict(call["function"])
+        # Some templates print it whole. Models write the name first, and OpenAI's SDK puts it last.
+        call["function"] = dict(sorted(call["function"].items(), key=lambda it: it[0] != "name"))
     if _function(call).get("arguments") is None:
         _function(call)["arguments"] = {}
     return call

@@ -94,11 +94,12 @@ class Tokenizer:
 
         if min(len(token_ids), kept) > limit:
             count = len(token_ids) if is_whole else f"over {limit}"
+            finding, remedy = f"{name} has {count} tokens", "Shorten it"
             if limit == self.context_length:
-                finding = f"{name} has {count} tokens"
-                raise too_long(limit, finding, "Shorten it, or raise max_model_len if you can")
-            finding = f"{name} has {count} tokens, and a server encodes at most {limit}"
-            raise too_long(self.context_length, finding)
+                remedy += ", or raise max_model_len if you can"
+            else:
+                finding += f", and a server encodes at most {limit}"
+            raise too_long(self.context_length, finding, remedy, (len(token_ids), limit))
         return token_ids
 
     def check_characters(self, name: str, count: int) -> None:

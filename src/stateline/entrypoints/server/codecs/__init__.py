@@ -5,13 +5,17 @@ An API is served once its codec is listed here.
 
 from typing import Any
 
+from stateline.entrypoints.server.codecs.anthropic_messages import MessagesCodec
 from stateline.entrypoints.server.codecs.chat_completions import ChatCompletionsCodec
 from stateline.entrypoints.server.codecs.codec import Codec
 from stateline.entrypoints.server.codecs.completions import CompletionsCodec
+from stateline.entrypoints.server.codecs.responses import ResponsesCodec
 
 CODECS: dict[str, type[Codec[Any]]] = {
     "/v1/completions": CompletionsCodec,
     "/v1/chat/completions": ChatCompletionsCodec,
+    "/v1/responses": ResponsesCodec,
+    "/v1/messages": MessagesCodec,
 }
 
 

@@ -1,6 +1,5 @@
 """`/v1/chat/completions`."""
 
-import uuid
 from collections.abc import Sequence
 
 from stateline.entrypoints.server.codecs.openai_base import OpenAICodec, generation_request
@@ -8,9 +7,9 @@ from stateline.entrypoints.server.codecs.openai_logprobs import chat_logprobs
 from stateline.entrypoints.server.codecs.openai_protocol import (
     ChatCompletionRequest,
     ChatFields,
-    read_body,
 )
-from stateline.entrypoints.server.generation.events import ChoiceDelta, Generation
+from stateline.entrypoints.server.codecs.request_body import read_body
+from stateline.entrypoints.server.generation.events import ChoiceDelta, Generation, new_call_id
 from stateline.entrypoints.server.generation.request import ChatPrompt, GenerationRequest
 from stateline.entrypoints.server.json_input import JsonObject
 from stateline.parsers import ContentDelta, Delta, ReasoningDelta
@@ -88,8 +87,7 @@ def _merge(parsed: Sequence[Delta], message: JsonObject) -> JsonObject:
         if not calls or calls[-1]["index"] != part.index:
             calls.append({"index": part.index, "function": {"arguments": ""}})
         if part.name is not None:
-            # Mistral's templates take back only ids of nine letters or digits.
-            calls[-1].update(id=uuid.uuid4().hex[:9], type="function")
+            calls[-1].update(id=new_call_id(), type="function")
             calls[-1]["function"]["name"] = part.name
         calls[-1]["function"]["arguments"] += part.arguments
     return message

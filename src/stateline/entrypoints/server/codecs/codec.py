@@ -19,8 +19,8 @@ BodyT = TypeVar("BodyT")
 class Codec(ABC, Generic[BodyT]):
     """Translates one request from its API's JSON, and its deltas into the API's reply.
 
-    Methods are called on the event loop. The iterators that they return may be consumed in a
-    thread, so they must read only the deltas and the prompts, which no longer change.
+    While a request runs, methods are called on the event loop. The iterators that they return may
+    be consumed in a thread, so they must read only the deltas and the prompts, which don't change.
     """
 
     body_type: ClassVar[type[BaseModel]]  # for the OpenAPI document
@@ -44,6 +44,11 @@ class Codec(ABC, Generic[BodyT]):
     @staticmethod
     @abstractmethod
     def error_body(error: StatelineError) -> JsonObject: ...
+
+    @classmethod
+    def refusal_events(cls, fields: JsonObject, error: StatelineError) -> bytes | None:
+        """Return a stream that reports why `prepare` failed, if clients need that, not a status."""
+        return None
 
     @abstractmethod
     def reply(self, deltas: Iterator[ChoiceDelta]) -> JsonObject:

@@ -4,7 +4,8 @@ from typing import Any
 
 from stateline.entrypoints.server.codecs.openai_base import OpenAICodec, generation_request
 from stateline.entrypoints.server.codecs.openai_logprobs import CompletionLogprobs
-from stateline.entrypoints.server.codecs.openai_protocol import CompletionRequest, read_body
+from stateline.entrypoints.server.codecs.openai_protocol import CompletionRequest
+from stateline.entrypoints.server.codecs.request_body import read_body
 from stateline.entrypoints.server.generation.events import ChoiceDelta, Generation
 from stateline.entrypoints.server.generation.request import GenerationRequest
 from stateline.entrypoints.server.json_input import JsonObject

@@ -5,6 +5,7 @@ msgspec holds the GIL until it is done, so what may be large is encoded in piece
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import Any
 
 from msgspec.json import encode
 
@@ -23,6 +24,12 @@ def event_pieces(content: object) -> Iterator[bytes]:
     yield b"data: "
     yield from map(_on_one_line, json_pieces(content))
     yield b"\n\n"
+
+
+def typed_event(content: dict[str, Any], *, in_pieces: bool = False) -> Iterator[bytes]:
+    """Yield an event that is named after its content's `type`."""
+    yield b"event: %b\n" % content["type"].encode()
+    yield from event_pieces(content) if in_pieces else [event(content)]
 
 
 def json_pieces(value: object) -> Iterator[bytes]:

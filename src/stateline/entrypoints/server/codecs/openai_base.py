@@ -4,23 +4,20 @@ import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, ClassVar, TypeVar
 
-from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.entrypoints.server.codecs.codec import Codec
 from stateline.entrypoints.server.codecs.json_output import event, event_pieces
-from stateline.entrypoints.server.codecs.openai_protocol import GenerationFields, SamplingFields
+from stateline.entrypoints.server.codecs.openai_protocol import GenerationFields
 from stateline.entrypoints.server.generation.events import ChoiceDelta, Generation
 from stateline.entrypoints.server.generation.request import GenerationRequest
 from stateline.entrypoints.server.http_errors import FieldError, HTTPError, http_status
 from stateline.entrypoints.server.json_input import JsonObject
-from stateline.errors import ContextLengthError, InvalidArgumentError, StatelineError
+from stateline.errors import ContextLengthError, StatelineError
 from stateline.outputs import RequestOutput
 
 BodyT = TypeVar("BodyT", bound=GenerationFields)
 
-_SAMPLING_FIELDS = SamplingFields.model_fields.keys() - {"n"}
 _END_OF_STREAM = b"data: [DONE]\n\n"
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -125,35 +122,12 @@ class OpenAICodec(Codec[BodyT]):
 
 def generation_request(body: GenerationFields, **own: Any) -> GenerationRequest:
     """Translate the fields that both APIs have. `own` are those that they spell differently."""
-    return GenerationRequest(
-        model=body.model,
+    return body.generation_request(
+        {"prompt_logprobs": body.prompt_logprobs, "logprob_token_ids": body.logprob_token_ids},
         n=body.n,
-        sampling=body.model_dump(include=_SAMPLING_FIELDS, exclude_none=True),
-        structured_outputs=partial(_structured_outputs, body),
         truncate_prompt_tokens=body.truncate_prompt_tokens,
         truncation_side=body.truncation_side,
-        cache_salt=body.cache_salt,
         echo=body.echo,
         returns_prompt=body.echo or body.return_token_ids or body.prompt_logprobs is not None,
         **own,
     )
-
-
-def _structured_outputs(body: GenerationFields) -> StructuredOutputsParams | None:
-    form = body.response_format
-    if form is None or form.type == "text":
-        if body.structured_outputs is None:
-            return None
-        given = {key: value for key, value in body.structured_outputs.items() if value is not None}
-        if "self" in given:  # which Python would take for the constructor's own argument
-            raise InvalidArgumentError("structured_outputs doesn't take 'self'. Leave it out.")
-        return StructuredOutputsParams(**given)
-    if body.structured_outputs is not None:
-        raise InvalidArgumentError("Give response_format or structured_outputs, but not both.")
-    if form.type == "json_object":
-        return StructuredOutputsParams(json_object=True)
-    if form.json_schema is None:
-        raise FieldError("response_format", 'response_format needs "json_schema": {"schema": ...}.')
-    if form.json_schema.definition is None:
-        return StructuredOutputsParams(json_object=True)
-    return StructuredOutputsParams(json=form.json_schema.definition)

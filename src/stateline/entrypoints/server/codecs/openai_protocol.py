@@ -1,59 +1,25 @@
-"""The JSON bodies of OpenAI's requests, with vLLM's additions. Types and sizes are checked here.
+"""The JSON bodies of OpenAI's completions and chat completions, with vLLM's additions.
 
 Each class's title and docstring are published in /openapi.json.
 """
 
-from typing import Annotated, Literal, TypeVar
+from typing import Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError
+from pydantic import BaseModel, Field
 
-from stateline.config import checks
+from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.entrypoints.server import request_limits as limits
-from stateline.entrypoints.server.codecs.unsupported_fields import REFUSED
+from stateline.entrypoints.server.codecs.request_body import (
+    CommonFields,
+    Items,
+    ReasoningEffort,
+    RequestBody,
+    TokenId,
+    json_format,
+)
 from stateline.entrypoints.server.http_errors import FieldError
 from stateline.entrypoints.server.json_input import JsonObject
-from stateline.errors import InvalidArgumentError
 from stateline.sampling_params import MAX_LOGPROB_TOKEN_IDS
-
-_Item = TypeVar("_Item")
-Items = Annotated[list[_Item], Field(fail_fast=True)]  # or each wrong item would make an error
-TokenId = StrictInt
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-
-def _few_biases(biases: object) -> object:
-    """Refuse too many entries at once. pydantic would check each one before the length."""
-    if isinstance(biases, dict) and len(biases) > limits.LISTED_TOKEN_IDS:
-        raise ValueError(f"it may have at most {limits.LISTED_TOKEN_IDS} entries")
-    return biases
-
-
-class RequestBody(BaseModel):
-    model: str | None = None
-
-
-class SamplingFields(BaseModel):
-    """The fields that go to `SamplingParams` as they are."""
-
-    n: int = Field(1, ge=1, le=limits.CHOICES)
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    min_tokens: int | None = None
-    stop: str | Annotated[Items[str], Field(max_length=limits.STOP_STRINGS)] | None = None
-    stop_token_ids: Items[TokenId] = Field([], max_length=limits.LISTED_TOKEN_IDS)
-    ignore_eos: bool | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[int, float], BeforeValidator(_few_biases)] = {}
-    prompt_logprobs: int | None = Field(None, ge=0)
-    logprob_token_ids: Items[TokenId] = Field([], max_length=MAX_LOGPROB_TOKEN_IDS)
-    thinking_token_budget: int | None = None
-    skip_special_tokens: bool | None = None
-    include_stop_str_in_output: bool | None = None
 
 
 class StreamOptions(BaseModel):
@@ -70,19 +36,29 @@ class ResponseFormat(BaseModel):
     json_schema: JsonSchema | None = None
 
 
-class GenerationFields(RequestBody, SamplingFields):
+class GenerationFields(CommonFields):
+    n: int = Field(1, ge=1, le=limits.CHOICES)
     max_tokens: int | None = Field(None, ge=0)
-    stream: bool = False
+    prompt_logprobs: int | None = Field(None, ge=0)
+    logprob_token_ids: Items[TokenId] = Field([], max_length=MAX_LOGPROB_TOKEN_IDS)
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
-    structured_outputs: JsonObject | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Literal["left", "right"] = "left"
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    cache_salt: str | None = Field(None, max_length=1024)
-    request_id: str | None = Field(None, max_length=1024)
     echo: bool = False
+
+    def answer_format(self) -> StructuredOutputsParams | None:
+        form = self.response_format
+        if form is None or form.type == "text":
+            return None
+        if form.type == "json_object":
+            return json_format(None)
+        if form.json_schema is None:
+            message = 'response_format needs "json_schema": {"schema": ...}.'
+            raise FieldError("response_format", message)
+        return json_format(form.json_schema.definition)
 
 
 class CompletionRequest(GenerationFields, title="Completion"):
@@ -119,22 +95,3 @@ class TokenizeRequest(ChatFields, title="Tokenize"):
 
 class DetokenizeRequest(RequestBody, title="Detokenize"):
     tokens: Items[TokenId] = Field(max_length=limits.DETOKENIZED_TOKENS)
-
-
-BodyT = TypeVar("BodyT", bound=RequestBody)
-
-
-def read_body(kind: type[BodyT], fields: JsonObject) -> BodyT:
-    """Validate a body. A null counts as a field left out."""
-    given = {name: value for name, value in fields.items() if value is not None}
-    for name in sorted(REFUSED.keys() & given.keys()):
-        try:
-            checks.other_arguments("A request", {name: given[name]}, REFUSED)
-        except InvalidArgumentError as error:
-            raise FieldError(name, str(error)) from None
-    try:
-        return kind.model_validate(given)
-    except ValidationError as error:
-        problems = error.errors(include_input=False, include_url=False)[:4]
-        lines = [f"{'.'.join(map(str, each['loc']))[:100]}: {each['msg']}." for each in problems]
-        raise FieldError(str(problems[0]["loc"][0]), " ".join(lines)) from None

@@ -1,4 +1,4 @@
-"""The fields of OpenAI's and vLLM's requests that would change an answer, and aren't obeyed.
+"""The fields of the APIs' requests, and vLLM's, that would change an answer, and aren't obeyed.
 
 Each is refused by name. Labels, hints and fields that neither API has are ignored.
 """
@@ -44,4 +44,24 @@ REFUSED = {
     "vllm_xargs": Fixed(({},), "there are no sampling plug-ins"),
     "watermarking": Fixed((False,), "output has no watermark"),
     "web_search_options": Fixed((), "the server runs no tools of its own"),
+}
+
+_STATELESS = Fixed((), "nothing is stored, so send the whole history in input")
+
+REFUSED_IN_RESPONSES = REFUSED | {
+    "background": Fixed((False,), "nothing is stored, so a reply can't be fetched later"),
+    "context_management": Fixed(([],), "only the client compacts a history"),
+    "conversation": _STATELESS,
+    "previous_input_messages": _STATELESS,
+    "previous_response_id": _STATELESS,
+    "prompt": Fixed((), "no prompts are stored, so send the text in instructions"),
+    "top_logprobs": Fixed((0,), "log-probabilities come only with completions and chats"),
+    "truncation": Fixed(("disabled",), "only the client shortens a history"),
+}
+REFUSED_IN_MESSAGES = REFUSED | {
+    "compaction": Fixed((), "only the client compacts a history"),
+    "container": Fixed((), "the server runs no tools of its own"),
+    "mcp_servers": Fixed(([],), "the server runs no tools of its own"),
+    "output_format": Fixed((), "output_config.format has taken its place"),
+    "thread": Fixed((), "nothing is stored, so send the whole history in messages"),
 }

@@ -3,6 +3,7 @@
 A streamed reply takes deltas many times, and a plain reply takes them once, so the two agree.
 """
 
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -29,6 +30,11 @@ class ChoiceDelta:
     finish_reason: str | None
     stop_reason: int | str | None
     parsed: Sequence[Delta] = ()  # a chat's text, split into reasoning, content and tool calls
+
+
+def new_call_id() -> str:
+    """Return an id for a tool call. Mistral's templates take back only nine letters or digits."""
+    return uuid.uuid4().hex[:9]
 
 
 class _ChoiceReader:

@@ -21,6 +21,19 @@ class ChatPrompt:
     add_generation_prompt: bool | None = None  # by default, unless the final message is continued
     continue_final_message: bool = False
 
+    @property
+    def template_variables(self) -> JsonObject:
+        """`chat_template_kwargs`, over the switches that the reasoning effort sets."""
+        if not (effort := self.reasoning_effort):
+            return self.chat_template_kwargs
+        # Most templates know only whether to think. Nemotron's also know a low effort.
+        switches = {"enable_thinking": effort != "none", "low_effort": effort in ("minimal", "low")}
+        return {**switches, **self.chat_template_kwargs, "reasoning_effort": effort}
+
+    @property
+    def forbids_thinking(self) -> bool:
+        return self.reasoning_effort == "none" and not self.template_variables["enable_thinking"]
+
 
 @dataclass(kw_only=True)
 class GenerationRequest:
@@ -30,6 +43,7 @@ class GenerationRequest:
     model: str | None = None
     n: int = 1
     max_tokens: int | None = None  # 0 only scores an echoed prompt
+    max_tokens_must_fit: bool = True  # or else the output ends where the context does
     logprobs: bool = False
     top_logprobs: int = 0
     sampling: dict[str, Any] = field(default_factory=dict)  # other arguments of `SamplingParams`

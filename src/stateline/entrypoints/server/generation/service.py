@@ -54,19 +54,40 @@ class GenerationService:
 
     async def prepare(self, request: GenerationRequest, key_index: int | None) -> Generation:
         """Return the request, ready to be queued. `key_index` numbers the caller's API key."""
+        request = await self._resolve(request, key_index)
+        if isinstance(request.prompt, ChatPrompt):
+            return await asyncio.to_thread(self._prepare_chat, request, request.prompt)
+        return await asyncio.to_thread(self._prepare_batch, request, request.prompt)
+
+    async def count_tokens(self, request: GenerationRequest, key_index: int | None) -> int:
+        """Return the length of a chat's prompt, even if its text is too long for the model."""
+        request = await self._resolve(request, key_index)
+        assert isinstance(request.prompt, ChatPrompt)
+        return await asyncio.to_thread(self._count_tokens, request.prompt)
+
+    def check_served(self, name: str) -> None:
+        if name not in self.args.served_model_name:
+            message = f"The model {name[:200]!r} isn't served. Use {self.model_name!r}."
+            raise HTTPError(404, message, "model_not_found")
+
+    async def _resolve(
+        self, request: GenerationRequest, key_index: int | None
+    ) -> GenerationRequest:
+        """Check the model's name, choose the caller's cache, and load linked images."""
         if request.model:
             self.check_served(request.model)
         if key_index is not None:  # a cache hit would tell one key's holder what another has sent
             request = replace(request, cache_salt=f"{key_index}:{request.cache_salt or ''}")
         if isinstance(request.prompt, ChatPrompt):
             await self._media.load_into(request.prompt.messages)
-            return await asyncio.to_thread(self._prepare_chat, request, request.prompt)
-        return await asyncio.to_thread(self._prepare_batch, request, request.prompt)
+        return request
 
-    def check_served(self, name: str) -> None:
-        if name not in self.args.served_model_name:
-            message = f"The model {name[:200]!r} isn't served. Use {self.model_name!r}."
-            raise HTTPError(404, message, "model_not_found")
+    def _count_tokens(self, chat: ChatPrompt) -> int:
+        encoding = EncodeOptions(add_special_tokens=False, must_fit=False)
+        prompt = render_chat(chat, self.engine.tokenizer, self.args.chat_template, encoding)
+        if prompt.images:  # only the model's preprocessor knows how many tokens they take
+            prompt = self.engine.inputs.preprocessor.preprocess("The prompt", prompt)
+        return len(prompt.token_ids)
 
     def _prepare_batch(
         self, request: GenerationRequest, batch: list[str | list[int]]
@@ -123,6 +144,8 @@ class GenerationService:
         params = self._sampling_params(request, max_tokens, structured_outputs)
         if parser.needs_special_tokens and self._tags_are_special:
             params = replace(params, skip_special_tokens=False)
+        if parser.think_block and chat.forbids_thinking:  # the template has no switch for it
+            params = replace(params, thinking_token_budget=0)
         states = self._process(request, [prompt._replace(think_block=parser.think_block)], params)
         return Generation(request, request.model or self.model_name, states, tokenizer, parser)
 
@@ -162,7 +185,8 @@ class GenerationService:
         prompts = [prompt._replace(cache_salt=request.cache_salt) for prompt in prompts]
         states = self.engine.inputs.process(prompts, params)
         lengths = [len(state.output.prompt_token_ids) for state in states]
-        check_context_length(max(lengths), request.max_tokens, self.engine.facts.max_model_len)
+        if request.max_tokens_must_fit:
+            check_context_length(max(lengths), request.max_tokens, self.engine.facts.max_model_len)
         if params.prompt_logprobs is not None:
             logprobs = sum(lengths) * request.n * (params.prompt_logprobs + 1)
             name = "The prompts' tokens, times n, times the log-probabilities of each,"
@@ -177,13 +201,9 @@ def render_chat(
     chat: ChatPrompt, tokenizer: Tokenizer | None, template: str | None, encoding: EncodeOptions
 ) -> Prompt:
     """Apply the chat template, by the same path as `LLM.chat`."""
-    variables = chat.chat_template_kwargs
+    variables = chat.template_variables
     if reserved := _RESERVED.intersection(variables):
         raise InvalidArgumentError(f"chat_template_kwargs can't set {min(reserved)!r}.")
-    if effort := chat.reasoning_effort:
-        # Most templates know only whether to think. Nemotron's also know a low effort.
-        switches = {"enable_thinking": effort != "none", "low_effort": effort in ("minimal", "low")}
-        variables = {**switches, **variables, "reasoning_effort": effort}
     tokenizer = require_tokenizer(tokenizer, "A chat")
     if template is None and not tokenizer.has_chat_template:
         raise InvalidArgumentError(

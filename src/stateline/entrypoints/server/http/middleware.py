@@ -34,12 +34,17 @@ class AuthenticationMiddleware:
 
         app, key = self._app, self._find_key(headers)
         if self._keys and key is None and scope["path"] not in _OPEN_PATHS:
-            message = "Send the API key as 'Authorization: Bearer KEY'."
+            message = "Send the API key as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
             app = error_response(HTTPError(401, message, "invalid_api_key"), scope["path"])
         scope["state"]["client"] = ClientId(key, scope["client"] and scope["client"][0])
         await app(scope, receive, send_with_id)
 
     def _find_key(self, headers: dict[bytes, bytes]) -> int | None:
-        scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-        matches = [hmac.compare_digest(given, key) for key in self._keys]
-        return matches.index(True) if scheme.lower() == b"bearer" and any(matches) else None
+        """Return the place of the client's key. Claude Code may send a stale one beside it."""
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        bearer = token if scheme.lower() == b"bearer" else None
+        for given in (bearer, headers.get(b"x-api-key")):
+            matches = [given is not None and hmac.compare_digest(given, key) for key in self._keys]
+            if any(matches):
+                return matches.index(True)
+        return None

@@ -12,13 +12,15 @@ from starlette.exceptions import HTTPException
 
 from stateline import __version__
 from stateline.entrypoints.server.codecs import CODECS
+from stateline.entrypoints.server.codecs.anthropic_messages import MessagesCodec
+from stateline.entrypoints.server.codecs.anthropic_protocol import CountTokensRequest
 from stateline.entrypoints.server.codecs.chat_completions import chat_prompt
 from stateline.entrypoints.server.codecs.codec import Codec
 from stateline.entrypoints.server.codecs.openai_protocol import (
     DetokenizeRequest,
     TokenizeRequest,
-    read_body,
 )
+from stateline.entrypoints.server.codecs.request_body import read_body
 from stateline.entrypoints.server.generation.admission import AdmissionController
 from stateline.entrypoints.server.generation.service import (
     GenerationService,
@@ -63,7 +65,12 @@ def build_app(service: GenerationService, metrics: PrometheusMetrics) -> FastAPI
             client = request.state.client
             admission.check_room(client, 1)  # before any work is spent on the body
             async with uploads.read(request) as fields:
-                codec = await codec_type.prepare(service, fields, client.key_index)
+                try:
+                    codec = await codec_type.prepare(service, fields, client.key_index)
+                except StatelineError as error:
+                    if events := codec_type.refusal_events(fields, error):
+                        return Response(events, media_type="text/event-stream")
+                    raise
             running = admission.running(client, codec.generation.requests)
             return CancellableResponse(partial(send_generation, codec, running))
 
@@ -91,6 +98,13 @@ def build_app(service: GenerationService, metrics: PrometheusMetrics) -> FastAPI
 
     for path, codec_type in CODECS.items():
         add_api(path, codec_type)
+
+    @app.post("/v1/messages/count_tokens", openapi_extra=takes(CountTokensRequest))
+    async def count_tokens(request: Request) -> Response:
+        async with uploads.read(request) as fields:
+            asked = await asyncio.to_thread(MessagesCodec.decode_count, fields)
+            count = await service.count_tokens(asked, request.state.client.key_index)
+        return json_response({"input_tokens": count})
 
     @app.post("/tokenize", openapi_extra=takes(TokenizeRequest))
     async def tokenize(request: Request) -> Response:

@@ -65,8 +65,8 @@ async def send_generation(
         if codec.streams:
             await _send_stream(codec, stream, send)
             return
-        content = codec.reply(await codec.generation.take_all(stream))
-    await send_large_json(content, send)
+        deltas = await codec.generation.take_all(stream)
+    await send_large_json(await asyncio.to_thread(codec.reply, deltas), send)
 
 
 async def send_large_json(content: JsonObject, send: Send) -> None:

@@ -176,6 +176,15 @@ def test_a_bad_tensor_is_named_before_any_is_copied(
         load(folder)
 
 
+@pytest.mark.parametrize("config", [None, AWQ], ids=["no config", "another family's"])
+@pytest.mark.parametrize("name", ["modelopt nvfp4", "compressed int4", "gptq"])
+def test_tensors_in_an_unknown_format_are_named(checkpoint, tmp_path, monkeypatch, name, config):
+    folder, _ = write(checkpoint("llama"), tmp_path, config or {}, FORMATS[name][1])
+    monkeypatch.setattr(Matrix, "allocate", None)
+    with pytest.raises(ModelLoadError, match=r"model\.layers\.0\.(?s:.*)quantization_config"):
+        load(folder)
+
+
 @pytest.mark.parametrize(("name", "part"), [("gptq", "qweight"), ("modelopt nvfp4", "weight")])
 def test_an_interrupted_download_is_noticed(checkpoint, tmp_path, name, part):
     def cut(tensors):

@@ -43,7 +43,10 @@ def match_tensors(
     if any(".lora_A." in name for name in copies.keys() - shapes.keys()):
         raise ModelLoadError(f"{source} holds a LoRA adapter that isn't merged. {MERGE_ADAPTER}")
     copies = {name: of for name, of in copies.items() if name in shapes or not _is_harmless(of[0])}
-    _check_dtypes([tensor for name in copies if name in shapes for tensor in copies[name]], source)
+    # Packed codes may stand in for a missing `weight` under another name, such as `qweight`.
+    lacking = {name.rpartition(".")[0] for name in shapes.keys() - copies.keys()}
+    weights = [name for name in copies if name in shapes or name.rpartition(".")[0] in lacking]
+    _check_dtypes([tensor for name in weights for tensor in copies[name]], source)
     _check_names_and_shapes(shapes, copies, source)
     for weight in weights_of(model.decoder):
         for name, first_row, rows in weight.stored_rows():
@@ -118,7 +121,7 @@ def _check_dtypes(tensors: list[StoredTensor], source: str) -> None:
         raise ModelLoadError(
             f"{source} has weights that are not 16-, 32- or 64-bit floats: {_some(wrong)}. "
             "Use a checkpoint that is not quantized, or one with a scale for each such tensor, "
-            "and a quantization_config."
+            "and a quantization_config that describes them."
         )
 
 

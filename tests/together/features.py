@@ -14,13 +14,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stateline import SamplingParams, StructuredOutputsParams
+from stateline.layers.matrix import matrices_of
 from tests.checkpoints import edit_config, with_every_expert
 from tests.draft_heads import KINDS_WITH_A_HEAD, mtp, with_draft_head
 from tests.engine.late_link import copying_late
 from tests.engine.parity import draft_model, make_llm, ngrams
 from tests.frontend.tiny_tokenizers import EOS
 from tests.internals import arena_bytes, evict_to_host, preempt_at, workers_of
-from tests.quantization.checkpoints import write_fp8
+from tests.quantization import packing
+from tests.quantization.checkpoints import is_matrix, write_fp8
 from tests.together.scenario import LETTERS, NEVER_SAMPLED, POISON, Outcome, Request, Scenario
 
 
@@ -55,6 +57,19 @@ def bfloat16(scenario, rng):
 def fp8(scenario, rng):
     _, scenario.oracle_folder = write_fp8(scenario.folder, scenario.scratch)
     scenario.arguments["quantization"] = "fp8"
+
+
+def packed_weights(scenario, rng):
+    """Two ranks would cut the groups of other widths, and GPTQ's layouts have no stacks."""
+    name = rng.choice([name for name in packing.FORMATS if "fp8" not in name])
+
+    def chosen(tensor_name, tensor):
+        fits = not name.startswith(("gptq", "awq")) or (tensor.dim() == 2 and len(tensor) % 8 == 0)
+        return is_matrix(tensor_name, tensor) and tensor.shape[-1] % 32 == 0 and fits
+
+    config, pack, _ = packing.FORMATS[name]
+    folders = packing.write(scenario.folder, scenario.scratch, config, pack, chosen)
+    scenario.folder, scenario.oracle_folder = folders
 
 
 def narrow_the_memory(scenario, rng):
@@ -228,6 +243,11 @@ def ran_on_several_ranks(outcome):
     return len(workers_of(outcome.llm)) > 1
 
 
+def holds_packed_weights(outcome):
+    decoder = workers_of(outcome.llm)[0].model.decoder
+    return any(matrix.data.dtype == torch.uint8 for matrix in matrices_of(decoder))
+
+
 def on_the_cpu(kind, on_gpu):
     return not on_gpu
 
@@ -246,6 +266,7 @@ FEATURES = {
     "bfloat16": Feature(lambda it: it.llm.facts.dtype == "bfloat16", bfloat16, group="precision"),
     # Only FP8 weights match this oracle. A GPU would also round the inputs of their GEMMs.
     "fp8": Feature(lambda it: it.answers, fp8, group="precision", possible=on_the_cpu),
+    "packed weights": Feature(holds_packed_weights, packed_weights, group="precision"),
     "8-bit memory": Feature(
         lambda it: it.llm.facts.kv_cache_dtype == "fp8", narrow_the_memory, group="precision"
     ),

@@ -23,7 +23,7 @@ KINDS = list(families())
 FIRST_ROUND, LATER_ROUNDS = range(len(KINDS)), range(len(KINDS), 17 * len(KINDS))
 # Each round of seeds has every architecture once. A group of features is on in half of a round,
 # unless it is listed here. Half precision and ranks are slow on a CPU.
-SHARES = {"precision": 0.375, "ranks": 0.25}
+SHARES = {"precision": 0.5, "ranks": 0.25}
 FIRST_SHARES = SHARES | dict.fromkeys(["reuse", "drafts", "preemption", "aborts"], 1)
 REQUESTS, MOST_TURNS, LONGEST_PROMPT = 4, 16, 90
 EDGES = [1, 2, 15, 16, 17, 63, 64, 65]  # of pages, rings and the scans' chunks
@@ -61,8 +61,32 @@ def quick_seeds():
     return seeds
 
 
+def pairs_of(*seeds):
+    return {pair for seed in seeds for pair in combinations(choose_features(seed), 2)}
+
+
+def can_meet(pair):
+    one, other = map(FEATURES.get, pair)
+    are_rivals = one.group and one.group == other.group
+    return not are_rivals and any(
+        one.possible(k, False) and other.possible(k, False) for k in KINDS
+    )
+
+
+def slow_seeds():
+    """The rounds' other seeds, and later ones for any pair of features that those lack."""
+    seeds = [seed for seed in [*FIRST_ROUND, *LATER_ROUNDS] if seed not in QUICK]
+    missing = PAIRS - pairs_of(*seeds)
+    for seed in range(LATER_ROUNDS.stop, 4 * LATER_ROUNDS.stop):
+        if missing and missing & (pairs := pairs_of(seed)):
+            seeds.append(seed)
+            missing -= pairs
+    return seeds
+
+
+PAIRS = set(filter(can_meet, combinations(FEATURES, 2)))
 QUICK = quick_seeds()
-SLOW = [seed for seed in [*FIRST_ROUND, *LATER_ROUNDS] if seed not in QUICK]
+SLOW = slow_seeds()
 
 
 def open_with_set_turns(outcome, rng):
@@ -183,8 +207,4 @@ def test_features_together(checkpoint, tokenizer, tmp_path, seed, path):
 
 def test_the_quick_run_has_every_feature_and_the_slow_run_every_pair():
     assert {name for seed in QUICK for name in choose_features(seed)} == set(FEATURES)
-    pairs = {pair for seed in SLOW for pair in combinations(choose_features(seed), 2)}
-    for pair in set(combinations(FEATURES, 2)) - pairs:
-        one, other = map(FEATURES.get, pair)
-        can_meet = any(one.possible(kind, False) and other.possible(kind, False) for kind in KINDS)
-        assert not can_meet or (one.group and one.group == other.group), pair
+    assert not PAIRS - pairs_of(*SLOW)

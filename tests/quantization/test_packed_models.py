@@ -1,5 +1,7 @@
 """A model of packed weights equals a float32 one that holds the same numbers."""
 
+from itertools import product
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,6 +22,7 @@ from tests.engine.parity import (
     make_llm,
     scored,
 )
+from tests.engine.test_narrow_memory import scales_in_use, with_scales
 from tests.families import families
 from tests.families.delta_net import write_qwen
 from tests.internals import worker_of
@@ -247,13 +250,45 @@ def test_offload_and_a_draft_model_have_every_matrix_repacked_once(hybrid, tmp_p
 
 
 @SLOW
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ["gptq order", "modelopt nvfp4"])
+@pytest.mark.usefixtures("link")
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_in_a_pipeline_and_offloaded_with_drafts(hybrid, tmp_path, split_llm, name):
+    folder, twin = write(hybrid, tmp_path, *FORMATS[name])
+    drafts = draft_model(folder, 2, adaptive=False)
+    llm = make_llm(folder, cpu_offload_gb=20 / 2**20, speculative_config=drafts, **BUDGET)
+    assert any(matrix.on_host for matrix in matrices(llm))
+    assert_same(twin, llm, split_llm(folder, 1, pipeline_parallel_size=2, **BUDGET))
+
+
+def test_a_packed_checkpoints_kv_scales_are_used(checkpoint, tmp_path):
+    folder, _ = write(checkpoint("llama"), tmp_path, *FORMATS["modelopt nvfp4"])
+    scales = {"k_proj.k_scale": 0.25, "v_proj.v_scale": 0.5}
+    llm = make_llm(with_scales(folder, tmp_path / "scaled", scales), kv_cache_dtype="fp8")
+    llm.generate(PROMPTS[1:2], scored(2), use_tqdm=False)
+    assert scales_in_use(llm) == [[{0.25}, {0.5}]]
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*product(FORMATS, ["float32"]), *product(["gptq order", "modelopt nvfp4"], ["bfloat16"])],
+)
 def test_verify_holds_it_to_transformers_on_the_unpacked_weights(checkpoint, tmp_path, name, dtype):
     folder, _ = write(checkpoint("llama"), tmp_path, *FORMATS[name])
     report = run_verify(folder, dtype, max_tokens=2)
-    assert report.reference.startswith("transformers") and f"in {dtype}" in report.engine
+    assert report.reference.startswith("transformers")
+    assert f"in {'fp8' if 'fp8' in name else dtype}" in report.engine
     assert report.verdict in (("match",) if dtype == "float32" else ("match", "rounding"))
+
+
+@SLOW
+def test_verify_keeps_weights_packed_that_would_not_fit_unpacked(checkpoint, tmp_path, monkeypatch):
+    folder, twin = write(checkpoint("llama"), tmp_path, *FORMATS["gptq"])
+    room = (twin / "model.safetensors").stat().st_size * 0.9
+    monkeypatch.setattr("stateline.tools.verify.verification.free_bytes", lambda device: room)
+    report = run_verify(folder, "float32", max_tokens=2)
+    assert "the unpacked weights fit in no device" in report.reference
+    assert report.verdict == "match"
 
 
 @SLOW

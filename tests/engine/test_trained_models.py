@@ -33,14 +33,10 @@ def text():
     return git("show", *(f"{TEXT_COMMIT}:{path}" for path in paths))
 
 
-@pytest.mark.parametrize("path", FAST_PATHS[:2])
-@pytest.mark.parametrize(("name", "recorded"), [("qwen3.5", 10.148), ("nemotron-h", 10.761)])
-def test_perplexity(text, name, recorded, path):
-    folder = Path(os.environ["STATELINE_SHARED"]) / "trained" / name
-    dtype = "float32" if path["kernels"] == "torch" else "bfloat16"
-    llm = LLM(folder, **path, dtype=dtype, max_model_len=4096, kv_cache_memory_bytes=2**29)
+def perplexity(folder, text, count=PASSAGES, **arguments):
+    llm = LLM(folder, **arguments, max_model_len=4096, kv_cache_memory_bytes=2**29)
     token_ids = llm.get_tokenizer().backend_tokenizer.encode(text).ids
-    passages = [token_ids[index * LENGTH :][:LENGTH] for index in range(PASSAGES)]
+    passages = [token_ids[index * LENGTH :][:LENGTH] for index in range(count)]
     prompts = [{"prompt_token_ids": passage} for passage in passages]
     results = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
     logprobs = [
@@ -48,4 +44,12 @@ def test_perplexity(text, name, recorded, path):
         for passage, result in zip(passages, results, strict=True)
         for token, entries in zip(passage[1:], result.prompt_logprobs[1:], strict=True)
     ]
-    assert math.exp(-sum(logprobs) / len(logprobs)) == pytest.approx(recorded, abs=0.002)
+    return math.exp(-sum(logprobs) / len(logprobs))
+
+
+@pytest.mark.parametrize("path", FAST_PATHS[:2])
+@pytest.mark.parametrize(("name", "recorded"), [("qwen3.5", 10.148), ("nemotron-h", 10.761)])
+def test_perplexity(text, name, recorded, path):
+    folder = Path(os.environ["STATELINE_SHARED"]) / "trained" / name
+    dtype = "float32" if path["kernels"] == "torch" else "bfloat16"
+    assert perplexity(folder, text, **path, dtype=dtype) == pytest.approx(recorded, abs=0.002)

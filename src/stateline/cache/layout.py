@@ -4,6 +4,10 @@ A KV page holds `page_tokens` tokens of every attention layer, and a cross-atten
 A recurrent state is a fixed number of pages, packed with tiles: pieces, such as one head's
 state, that never cross a page's end.
 
+A window page holds some tokens of every windowed layer. A sequence gains such pages until they hold
+the longest window, and then overwrites them in turn. They can't be shared, so they count as the
+last pages of its state, and a snapshot copies them.
+
 Each stage of a pipeline has an arena of its own, but there is one free list. So a page holds the
 same tokens, or the same part of a state, on every stage, in as many bytes as that stage needs.
 """
@@ -12,16 +16,25 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from math import prod
+from math import inf, prod
 from typing import TypeVar
 
-from stateline.cache.specs import FOLDED, CrossSpec, KVSpec, MemorySpec, Precision, TileSpec
+from stateline.cache.specs import (
+    FOLDED,
+    CrossSpec,
+    KVSpec,
+    MemorySpec,
+    Precision,
+    TileSpec,
+    WindowSpec,
+)
 
 ALIGNMENT = 16  # bytes: the widest load
 _PAGE_TOKEN_CHOICES = (16, 32, 64)
+_WINDOW_TOKEN_MULTIPLE = 4  # keeps each layer's part of a page aligned
 _PAGES_TO_A_STATE = 256  # more would slow admission, and fewer would waste more of the last one
 
-PagedSpec = TypeVar("PagedSpec", KVSpec, CrossSpec)
+PagedSpec = TypeVar("PagedSpec", KVSpec, WindowSpec, CrossSpec)
 
 
 @dataclass(frozen=True)
@@ -39,12 +52,24 @@ class Layout:
 
     page_bytes: int
     page_tokens: int  # 0 for a model without attention; a stage may lack it, and have no offsets
-    state_pages: int  # 0 for a model without recurrent layers
+    state_pages: int  # with all the window pages; 0 for a model without recurrent layers or windows
     kv_offsets: Mapping[KVSpec, int]  # bytes into a page
     tiles: Mapping[TileSpec, TilePlacement]
     cross_page_tokens: int = 0
     cross_offsets: Mapping[CrossSpec, int] = field(default_factory=dict)
     drafts: int = 0  # the most that a step verifies for one sequence
+    window_page_tokens: int = 0
+    window_pages: int = 0
+    window_offsets: Mapping[WindowSpec, int] = field(default_factory=dict)
+
+    @property
+    def grows(self) -> bool:
+        """Whether a longer sequence may need more pages."""
+        return bool(self.page_tokens or self.window_pages)
+
+    @property
+    def tile_pages(self) -> int:
+        return self.state_pages - self.window_pages
 
     def cross_pages(self, keys: int) -> int:
         return _ceil_div(keys, self.cross_page_tokens) if keys else 0
@@ -52,8 +77,21 @@ class Layout:
     def kv_pages(self, tokens: int) -> int:
         return _ceil_div(tokens, self.page_tokens) if self.page_tokens else 0
 
+    def state_pages_at(self, tokens: int) -> int:
+        """How many of the state's first pages a sequence of this length uses."""
+        if not self.window_pages:
+            return self.state_pages
+        return min(self.tile_pages + _ceil_div(tokens, self.window_page_tokens), self.state_pages)
+
     def sequence_pages(self, tokens: int) -> int:
-        return self.state_pages + self.kv_pages(tokens)
+        return self.state_pages_at(tokens) + self.kv_pages(tokens)
+
+    def capacity(self, tokens: int) -> float:
+        """The length that a sequence of `tokens` can reach without another page."""
+        of_kv = self.kv_pages(tokens) * self.page_tokens if self.page_tokens else inf
+        if (held := self.state_pages_at(tokens)) == self.state_pages:
+            return of_kv
+        return min(of_kv, (held - self.tile_pages) * self.window_page_tokens)
 
 
 def lay_out(
@@ -62,19 +100,25 @@ def lay_out(
     token_bytes = _token_bytes(specs, KVSpec, itemsizes)
     cross_bytes = _token_bytes(specs, CrossSpec, itemsizes)
     tile_bytes = _tile_bytes(specs, itemsizes, drafts)
+    window_bytes = _token_bytes(specs, WindowSpec, itemsizes)
     cross_unit = _PAGE_TOKEN_CHOICES[0] * sum(cross_bytes.values())
-    page_bytes, page_tokens = _choose_page(sum(token_bytes.values()), tile_bytes, cross_unit)
+    least = max(cross_unit, _PAGE_TOKEN_CHOICES[0] * sum(window_bytes.values()))
+    page_bytes, page_tokens = _choose_page(sum(token_bytes.values()), tile_bytes, least)
     cross_page_tokens = page_bytes // cross_unit * _PAGE_TOKEN_CHOICES[0] if cross_unit else 0
-    tiles, state_pages = _pack_tiles(tile_bytes, page_bytes)
+    tiles, tile_pages = _pack_tiles(tile_bytes, page_bytes)
+    window_page_tokens, window_pages = _pack_windows(window_bytes, page_bytes, drafts)
     return Layout(
         page_bytes,
         page_tokens,
-        state_pages,
+        tile_pages + window_pages,
         kv_offsets=_offsets(token_bytes, page_tokens),
         tiles=tiles,
         cross_page_tokens=cross_page_tokens,
         cross_offsets=_offsets(cross_bytes, cross_page_tokens),
         drafts=drafts,
+        window_page_tokens=window_page_tokens,
+        window_pages=window_pages,
+        window_offsets=_offsets(window_bytes, window_page_tokens),
     )
 
 
@@ -96,26 +140,29 @@ def _stage_layout(
     """Return one stage's smallest pages for which a sequence needs no more than in `whole`."""
     token_bytes = _token_bytes(specs, KVSpec, itemsizes)
     cross_bytes = _token_bytes(specs, CrossSpec, itemsizes)
+    window_bytes = _token_bytes(specs, WindowSpec, itemsizes)
     tile_bytes = _tile_bytes(specs, itemsizes, whole.drafts)
     least = max(
         ALIGNMENT,
         whole.page_tokens * sum(token_bytes.values()),
         whole.cross_page_tokens * sum(cross_bytes.values()),
+        whole.window_page_tokens * sum(window_bytes.values()),
         *tile_bytes.values(),
     )
     sizes = range(least, whole.page_bytes, ALIGNMENT)
     too_small = bisect_left(
-        sizes, True, key=lambda size: _pack_tiles(tile_bytes, size)[1] <= whole.state_pages
+        sizes, True, key=lambda size: _pack_tiles(tile_bytes, size)[1] <= whole.tile_pages
     )
     page_bytes = least + too_small * ALIGNMENT
-    tiles, state_pages = _pack_tiles(tile_bytes, page_bytes)
+    tiles, tile_pages = _pack_tiles(tile_bytes, page_bytes)
     return replace(
         whole,
         page_bytes=page_bytes,
-        state_pages=state_pages,
+        state_pages=tile_pages + whole.window_pages,
         kv_offsets=_offsets(token_bytes, whole.page_tokens),
         tiles=tiles,
         cross_offsets=_offsets(cross_bytes, whole.cross_page_tokens),
+        window_offsets=_offsets(window_bytes, whole.window_page_tokens),
     )
 
 
@@ -136,6 +183,11 @@ def kv_token_bytes(specs: Sequence[MemorySpec], itemsizes: Mapping[Precision, in
     return sum(_token_bytes(specs, KVSpec, itemsizes).values())
 
 
+def window_token_bytes(specs: Sequence[MemorySpec], itemsizes: Mapping[Precision, int]) -> int:
+    """Likewise for the layers with a sliding window."""
+    return sum(_token_bytes(specs, WindowSpec, itemsizes).values())
+
+
 def _token_bytes(
     specs: Sequence[MemorySpec], kind: type[PagedSpec], itemsizes: Mapping[Precision, int]
 ) -> dict[PagedSpec, int]:
@@ -149,13 +201,13 @@ def _offsets(token_bytes: Mapping[PagedSpec, int], page_tokens: int) -> dict[Pag
 
 
 def _choose_page(
-    token_bytes: int, tile_bytes: Mapping[TileSpec, int], cross_unit: int
+    token_bytes: int, tile_bytes: Mapping[TileSpec, int], least: int
 ) -> tuple[int, int]:
-    least = max([cross_unit, *tile_bytes.values()])
+    least = max([least, *tile_bytes.values()])
     state_bytes = sum(spec.count * size for spec, size in tile_bytes.items())
     wanted = max(least, state_bytes // _PAGES_TO_A_STATE)
     if not token_bytes:
-        return 1 << (wanted - 1).bit_length(), 0
+        return least if least and not tile_bytes else 1 << (wanted - 1).bit_length(), 0
     enough = (tokens for tokens in _PAGE_TOKEN_CHOICES if tokens * token_bytes >= wanted)
     tokens = next(enough, _PAGE_TOKEN_CHOICES[-1])
     return max(tokens * token_bytes, least), tokens
@@ -173,6 +225,21 @@ def _pack_tiles(
         page, slot = divmod(first_slot + spec.count, per_page)
         used = slot * size
     return placements, page + (used > 0)
+
+
+def _pack_windows(
+    token_bytes: Mapping[WindowSpec, int], page_bytes: int, drafts: int
+) -> tuple[int, int]:
+    """Return the tokens of a window page, and how many such pages a long sequence has.
+
+    A step's drafts, and then a draft head's next ones, are written before the step is sure to
+    stand. So they get room of their own, and overwrite no key that is still in a window.
+    """
+    if not token_bytes:
+        return 0, 0
+    tokens = page_bytes // sum(token_bytes.values())
+    tokens -= tokens % _WINDOW_TOKEN_MULTIPLE
+    return tokens, _ceil_div(max(spec.window for spec in token_bytes) + 2 * drafts, tokens)
 
 
 def _ceil_div(numerator: int, denominator: int) -> int:

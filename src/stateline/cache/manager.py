@@ -40,10 +40,11 @@ class SequencePages:
     cross: list[int] = field(default_factory=list)
     prefix: RadixNode = field(default_factory=RadixNode)
     snapshot: RadixNode | None = None  # the one that it will start from
+    capacity: float = 0  # tokens that these pages are known to hold
 
 
 class CacheManager:
-    """Allocates all three kinds of memory, and keeps the prefix cache and the encoder cache."""
+    """Allocates every kind of memory, and keeps the prefix cache and the encoder cache."""
 
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool
@@ -83,12 +84,16 @@ class CacheManager:
         return SequencePages(state, shared + kv, cross, hit.prefix, hit.snapshot)
 
     def extend(self, pages: SequencePages, tokens: int) -> bool:
-        """Grow a sequence's KV to hold `tokens`. Return False if the arena is full."""
-        missing = self.layout.kv_pages(tokens) - len(pages.kv)
-        if 0 < missing <= self.pool.available:
-            pages.kv += self.pool.allocate(missing)
-            return True
-        return missing <= 0
+        """Grow a sequence's KV and windows to hold `tokens`. Return False if the arena is full."""
+        kv = max(self.layout.kv_pages(tokens) - len(pages.kv), 0)
+        window = max(self.layout.state_pages_at(tokens) - len(pages.state), 0)
+        if kv + window > self.pool.available:
+            return False
+        pages.kv += self.pool.allocate(kv)
+        if window:
+            pages.state = pages.state + self.pool.allocate(window)  # a step may hold the old list
+        pages.capacity = self.layout.capacity(tokens)
+        return True
 
     def free(self, pages: SequencePages) -> None:
         shared = self.layout.kv_pages(pages.prefix.end)
@@ -161,9 +166,9 @@ class CacheManager:
         own = self._snapshot_pages(pages, position)
         if own and key not in parent.children:
             pages.snapshot = parent.add_child(key, own, self._snapshot_value(position, gain))
-            if len(own) > len(pages.state):
+            if len(own) > (used := self.layout.state_pages_at(position)):
                 del pages.kv[position // self.block_tokens]
-            pages.state = []
+            pages.state = pages.state[used:]
 
     def cache_loaded(self, pages: SequencePages, keys: Keys, position: int, spare: int) -> None:
         """Cache a prefix that was loaded into the pages of a sequence that has yet to start.
@@ -178,9 +183,9 @@ class CacheManager:
         value = self._snapshot_value(position, position)
         if fresh := self.pool.allocate_for_cache(len(own), value):
             pages.snapshot = parent.add_child(key, own, value)
-            if len(own) > len(pages.state):
+            if len(own) > (used := self.layout.state_pages_at(position)):
                 pages.kv[position // self.block_tokens] = fresh.pop()
-            pages.state = fresh
+            pages.state = fresh + pages.state[used:]
 
     def own_pages(self, pages: SequencePages, position: int) -> list[int]:
         """Return a sequence's unshared pages up to `position`, in the order of `pages_after`."""
@@ -233,7 +238,7 @@ class CacheManager:
     def _new_pages(self, hit: CacheHit, tokens: int, encoded: int) -> tuple[int, int, int]:
         layout = self.layout
         kv = layout.kv_pages(tokens) - layout.kv_pages(hit.prefix.end)
-        return layout.state_pages, kv, layout.cross_pages(encoded)
+        return layout.state_pages_at(tokens), kv, layout.cross_pages(encoded)
 
     def _share_prefix(self, pages: SequencePages, prefix: RadixNode) -> None:
         """Replace a sequence's own KV pages with the cache's, up to a longer prefix."""
@@ -246,12 +251,13 @@ class CacheManager:
     def _snapshot_pages(self, pages: SequencePages, position: int) -> list[int]:
         """Return the pages that can't be shared: the state, and a partly filled KV page."""
         index, partial = divmod(position, self.block_tokens)
-        return pages.state + pages.kv[index : index + (partial > 0)]
+        state = pages.state[: self.layout.state_pages_at(position)]
+        return state + pages.kv[index : index + (partial > 0)]
 
     def _snapshot_value(self, position: int, gain: int) -> float:
         if not self.layout.state_pages:
             return position % self.block_tokens  # the prefix nodes have the rest of the value
-        return gain / self.layout.sequence_pages(gain)
+        return gain / (self.layout.state_pages_at(position) + self.layout.kv_pages(gain))
 
 
 def _pages_along(path: list[RadixNode]) -> list[int]:

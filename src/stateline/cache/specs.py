@@ -1,4 +1,4 @@
-"""The three kinds of memory, as layers declare them: KV, cross-attention KV and recurrent state.
+"""The kinds of memory that layers declare: KV, windowed KV, cross-attention KV, recurrent state.
 
 Every feature of the engine is written against these, and so works for every model.
 """
@@ -18,6 +18,15 @@ class KVSpec:
 
     heads: int
     head_size: int
+
+
+@dataclass(frozen=True, eq=False)
+class WindowSpec:
+    """One attention layer's keys and values, which grow until they fill a sliding window."""
+
+    heads: int
+    head_size: int
+    window: int  # the keys that a token sees, its own included
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +56,7 @@ class TileSpec:
         return TileSpec(1, (self.count, self.shape[0]), "scale")
 
 
-MemorySpec = KVSpec | CrossSpec | TileSpec
+MemorySpec = KVSpec | WindowSpec | CrossSpec | TileSpec
 
 # A stored state lags its sequence by a few tokens, which wait in a ring (see kernels/step.py).
 # This is the position that it has reached: the target model's, then a draft model's.

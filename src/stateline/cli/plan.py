@@ -19,6 +19,7 @@ _FIGURES = [
     ("Arena, for state and KV", "arena_gib_per_gpu", "GiB"),
     ("Prefix cache on the host", "host_tier_gib_per_gpu", "GiB"),
     ("State for each sequence", "state_mib_per_sequence", "MiB"),
+    ("Full sliding windows for each sequence", "window_mib_per_sequence", "MiB"),
     ("KV for each token", "kv_kib_per_token", "KiB"),
     ("KV for each image or encoder input", "cross_mib_per_input", "MiB"),
 ]

@@ -32,7 +32,8 @@ class PrefixCaching:
     @property
     def reserved_pages(self) -> int:
         """Room for the awaited snapshots, which the waiting sequences would otherwise fill."""
-        return len(self._awaited) * self.cache.layout.sequence_pages(1)
+        layout = self.cache.layout
+        return sum(layout.state_pages_at(at.position) + layout.kv_pages(1) for at in self._awaited)
 
     def observe(self, sequence: Sequence) -> None:
         """Record a prompt on arrival, so that a batch's first knows what the others share."""

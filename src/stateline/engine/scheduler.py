@@ -101,6 +101,9 @@ class Scheduler:
             if sent < len(pages):
                 step.kv_pages.append(PageAssignment(sequence.row, sent, pages[sent:]))
                 sequence.kv_pages_sent = len(pages)
+            if (sent := sequence.state_pages_sent) < len(pages := sequence.pages.state):
+                step.state_pages.append(PageAssignment(sequence.row, sent, pages[sent:]))
+                sequence.state_pages_sent = len(pages)
         if batch and self.prefix_caching.host:  # the stores of this step's own pages follow it
             step.transfers = self.transfers.take_unsent()
             step.awaited_transfer = self.transfers.settled
@@ -152,11 +155,11 @@ class Scheduler:
 
     def _extend_kv(self, decoding: list[Sequence]) -> bool:
         """Allocate KV for one more step, as if every draft were accepted. False if it runs out."""
-        page_tokens, query_len = self.pool.layout.page_tokens, self.max_query_len
+        query_len = self.max_query_len
         steps = 1 + self.drafts_ahead  # drafting writes KV in the next step's slots
-        for seq in decoding if page_tokens else ():
+        for seq in decoding if self.pool.layout.grows else ():
             reach = len(seq.token_ids) + (seq.pending_samples + steps) * query_len - 1
-            full = reach > len(seq.pages.kv) * page_tokens
+            full = reach > seq.pages.capacity
             if full and not self.cache.extend(seq.pages, min(reach, seq.max_length)):
                 return False
         return True
@@ -264,7 +267,7 @@ class Scheduler:
 
     def _fits(self, sequence: Sequence, hit: CacheHit) -> bool:
         # Leave the others a page each to grow into, or the newcomer would be preempted at once.
-        growth = len(self.running) if self.pool.layout.page_tokens else 0
+        growth = len(self.running) if self.pool.layout.grows else 0
         spare = growth + self.prefix_caching.reserved_pages
         tokens, encoded = len(sequence.token_ids), sequence.encoder_length
         return bool(self.free_rows) and self.cache.can_allocate(hit, tokens, encoded, spare)

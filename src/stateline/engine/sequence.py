@@ -65,6 +65,7 @@ class Sequence:
         self.num_prefilled_tokens = position  # by prefill chunks, counting those in flight
         self.num_loaded_tokens = 0  # those of them that came from the host tier
         self.kv_pages_sent = 0  # to the worker's page table
+        self.state_pages_sent = len(pages.state)  # as it starts; a window adds more later
         self.started = False
         self.decoding = False  # whether the worker's row holds the next token to compute
         self.draft_token_ids: list[int] = []  # from a pipeline's last stage, for its next step

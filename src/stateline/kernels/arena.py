@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stateline.cache.layout import Layout
-from stateline.cache.specs import FOLDED, CrossSpec, KVSpec, Precision, TileSpec
+from stateline.cache.layout import ALIGNMENT, Layout
+from stateline.cache.specs import FOLDED, CrossSpec, KVSpec, Precision, TileSpec, WindowSpec
 from stateline.kernels.kv_format import dequantize_kv, quantize_kv
 
 Slots = tuple[Tensor, Tensor]  # some tokens' pages, and their places in those
@@ -44,6 +44,17 @@ class PagedKV(NamedTuple):
         self.keys[target], self.values[target] = self._select(*source)
         if self.scales is not None:
             self.scales[target] = self.scales[source]
+
+    def empty_like(self, tokens: int) -> "PagedKV":
+        """Allocate KV in this format outside the arena, as a page for each of `tokens`."""
+        shape = (2, 1, *self.keys.shape[2:])
+        if self.scales is None:
+            return PagedKV(*self.keys.new_empty(tokens, *shape).unbind(1))
+        size, scale_bytes = prod(shape), 2 * shape[2] * self.scales.itemsize
+        pages = self.keys.new_empty(tokens, size + scale_bytes + -(size + scale_bytes) % ALIGNMENT)
+        keys, values = pages[:, :size].unflatten(1, shape).unbind(1)
+        scales = pages[:, size : size + scale_bytes].view(self.scales.dtype)
+        return PagedKV(keys, values, scales.unflatten(1, (1, -1, 2)))
 
     def _select(self, page: Tensor, place: Tensor) -> tuple[Tensor, Tensor]:
         """`keys[page, place]` and the values likewise, by `index_select`, which is far faster."""
@@ -116,6 +127,11 @@ class Arena:
             spec: self._kv_view(spec, offset, layout.page_tokens, dtypes)
             for spec, offset in layout.kv_offsets.items()
         }
+        self.window_table = self.state_table[:, layout.tile_pages :]
+        self.windows = {
+            spec: self._kv_view(spec, offset, layout.window_page_tokens, dtypes)
+            for spec, offset in layout.window_offsets.items()
+        }
         self.cross = {
             spec: self._kv_view(spec, offset, layout.cross_page_tokens, dtypes)
             for spec, offset in layout.cross_offsets.items()
@@ -125,7 +141,7 @@ class Arena:
 
     def _kv_view(
         self,
-        spec: KVSpec | CrossSpec,
+        spec: KVSpec | WindowSpec | CrossSpec,
         offset: int,
         page_tokens: int,
         dtypes: Mapping[Precision, torch.dtype],

@@ -1,7 +1,8 @@
 """The attention backends that ship inside torch: FlashAttention, xFormers' kernel and SDPA.
 
 None of them takes a page table, so they serve multi-token spans and encoders, with the KV gathered
-first. Single-token spans stay with the paged kernel, which a CUDA graph can hold.
+first. Single-token spans stay with the paged kernel, which a CUDA graph can hold. So do
+sliding windows.
 """
 
 from dataclasses import replace
@@ -14,7 +15,7 @@ from torch.nn import functional as F
 
 from stateline.errors import InvalidArgumentError
 from stateline.kernels.arena import PagedKV, Slots
-from stateline.kernels.interface.attention import AttentionBackend
+from stateline.kernels.interface.attention import AttentionBackend, WindowedKV
 from stateline.kernels.step import Segment, Step
 from stateline.kernels.transfer import upload
 
@@ -45,6 +46,9 @@ class VarlenAttention(AttentionBackend):
     def causal(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
         out = self._paged.causal(query, kv, scale, step.once(_single_token_step))
         return self._add_multi_token(out, query, kv, scale, step, step.once(_causal_gather))
+
+    def windowed(self, query: Tensor, kv: WindowedKV, scale: float, step: Step) -> Tensor:
+        return self._paged.windowed(query, kv, scale, step)
 
     def cross(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
         out = self._paged.cross(query, kv, scale, step.once(_single_token_step))

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from stateline.kernels.arena import Arena
@@ -46,6 +47,24 @@ class Segment(NamedTuple):
     row: int
     tokens: range
     keys: range
+
+
+class WindowSlots(NamedTuple):
+    """Where the layers with a sliding window put each token's KV."""
+
+    # As `Step.kv_slots`, in window pages. -1 too if the token's own span would overwrite it.
+    kept: Tensor
+    # A multi-token span may be longer than the window, so all of its step's KV is first staged
+    # outside the arena, in these slots. None if the step has no such span.
+    staged: Tensor | None
+
+    @classmethod
+    def unfilled(cls, step: "Step") -> "WindowSlots":
+        like = step.kv_slots
+        if not step.multi_token_spans:
+            return cls(torch.full_like(like, -1), None)
+        indices = torch.arange(len(like), dtype=like.dtype, device=like.device)
+        return cls(torch.full_like(like, -1), indices)
 
 
 class Progress(NamedTuple):
@@ -93,6 +112,7 @@ class Step(Context):
     # The tokens whose final hidden states the decoder returns, in this order. None for all.
     logits_indices: Tensor | None = None
     first_key: int = 0  # the first position that single-token spans attend to
+    window_slots: WindowSlots | None = None  # `prepare_inputs` sets them, if a layer has a window
     # The decoder sets these two for its layers.
     embedded: Tensor | None = None
     rope_angles: Tensor | None = None  # [token, cosine or sine, frequency]

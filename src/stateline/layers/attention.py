@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from stateline.cache.specs import KVSpec
+from stateline.cache.specs import KVSpec, WindowSpec
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context, Step
-from stateline.kernels.interface.attention import HeadNorms
+from stateline.kernels.arena import PagedKV
+from stateline.kernels.interface.attention import HeadNorms, WindowedKV
 from stateline.layers.block import ProjectedLayer, Shardable
 from stateline.layers.linear import Linear
 from stateline.layers.norm import norm_scale
@@ -29,6 +30,7 @@ class AttentionConfig:
     qk_norm_offset: float = 0.0
     gated: bool = False  # q_proj also gives each head a sigmoid gate for its output
     output_name: str = "o_proj"
+    window: int | None = None  # a token sees only so many keys, its own included
 
     def shards(self, group: Group) -> tuple[Shard, Shard]:
         """A rank's channels of the queries, and of the keys or values that they read."""
@@ -54,21 +56,52 @@ class PagedAttention(nn.Module):
 
     def __init__(self, config: AttentionConfig, name: str = "") -> None:
         super().__init__()
-        self.config = config
         self.scale = config.scale or config.head_size**-0.5
-        self.kv = KVSpec(config.kv_heads, config.head_size)
-        self.memory = (self.kv,)
         self.kv_scales = KVScales(name)
+        self.configure(config)
+
+    def configure(self, config: AttentionConfig) -> None:
+        self.config, sizes = config, (config.kv_heads, config.head_size)
+        self.kv = WindowSpec(*sizes, config.window) if config.window else KVSpec(*sizes)
+        self.memory = (self.kv,)
 
     def store(self, qkv: Tensor, step: Step, norms: HeadNorms | None) -> Tensor:
         """Write the keys and values into their pages, and return the queries."""
-        qkv, kv = qkv.unflatten(1, (-1, self.config.head_size)), step.arena.kv[self.kv]
-        fixed_scales = self.kv_scales.fixed
-        return step.kernels.rope_and_store(qkv, norms, step.rope_angles, kv, step, fixed_scales)
+        if isinstance(self.kv, WindowSpec):
+            assert step.window_slots
+            kv, slots = step.arena.windows[self.kv], step.window_slots.kept
+            return self._write(qkv, norms, kv, replace(step, kv_slots=slots))
+        return self._write(qkv, norms, step.arena.kv[self.kv], step)
 
     def forward(self, qkv: Tensor, step: Step, norms: HeadNorms | None = None) -> Tensor:
+        if isinstance(self.kv, WindowSpec):
+            return self._attend_in_window(qkv, step, norms, self.kv).flatten(1)
         query, kv = self.store(qkv, step, norms), step.arena.kv[self.kv]
         return step.kernels.attention.causal(query, kv, self.scale, step).flatten(1)
+
+    def _attend_in_window(
+        self, qkv: Tensor, step: Step, norms: HeadNorms | None, spec: WindowSpec
+    ) -> Tensor:
+        assert step.window_slots
+        kept, staged = step.arena.windows[spec], None
+        if (slots := step.window_slots.staged) is None:
+            query = self.store(qkv, step, norms)
+        else:
+            staged = kept.empty_like(len(qkv))
+            query = self._write(qkv, norms, staged, replace(step, kv_slots=slots))
+        kv = WindowedKV(spec.window, kept, staged)
+        return step.kernels.attention.windowed(query, kv, self.scale, step)
+
+    def _write(self, qkv: Tensor, norms: HeadNorms | None, kv: PagedKV, step: Step) -> Tensor:
+        qkv, fixed_scales = qkv.unflatten(1, (-1, self.config.head_size)), self.kv_scales.fixed
+        return step.kernels.rope_and_store(qkv, norms, step.rope_angles, kv, step, fixed_scales)
+
+
+def drop_long_windows(model: nn.Module, max_length: int) -> None:
+    """Remove the windows that no sequence can outgrow, since plain KV can share its pages."""
+    for layer in model.modules():
+        if isinstance(layer, PagedAttention) and (layer.config.window or 0) >= max_length:
+            layer.configure(replace(layer.config, window=None))
 
 
 class Attention(ProjectedLayer):
@@ -99,7 +132,7 @@ class Attention(ProjectedLayer):
         self.gate_width = len(queries) * config.gated
         arrange = config.gates_first if config.gated else None
         self.qkv.make_column_parallel(queries * (1 + config.gated) + keys + keys, arrange)
-        self.attend = PagedAttention(config, self.attend.kv_scales.name)
+        self.attend.configure(self.attend.config.on_rank(group))
         self.out.make_row_parallel(queries, group)
 
     @property

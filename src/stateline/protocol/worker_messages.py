@@ -79,7 +79,7 @@ class PrefillChunk:
 
 
 class PageAssignment(NamedTuple):
-    """New entries of a row's KV page table."""
+    """New entries of one of a row's page tables."""
 
     row: int
     first_index: int
@@ -92,6 +92,7 @@ class SchedulerOutput:
 
     new_sequences: list[NewSequence] = field(default_factory=list)
     kv_pages: list[PageAssignment] = field(default_factory=list)
+    state_pages: list[PageAssignment] = field(default_factory=list)  # as sliding windows fill
     # Rows that continue from their last sampled token, which the host may not have seen yet.
     decode_rows: list[int] = field(default_factory=list)
     # Each one's position and token. Only a pipeline needs them: its last stage alone samples.
@@ -146,9 +147,12 @@ class ModelFacts:
     block_parameters: int
     head_parameters: int
     state_bytes: int  # one sequence's recurrent state, without its ring
-    kv_bytes_per_token: int
-    attention_width: int  # query heads times head size, summed over the layers
+    kv_bytes_per_token: int  # of the layers without a sliding window
+    attention_width: int  # query heads times head size, summed over those layers
     max_encoder_inputs: int = 0  # images or source texts in one request
+    sliding_window: int = 0  # the longest, in tokens
+    window_bytes_per_token: int = 0  # as `kv_bytes_per_token`, of the layers that have a window
+    window_attention_width: int = 0
     uses_graphs: bool = False
     host_pages: int = 0  # in the prefix cache's host tier
     kv_cache_dtype: str = "auto"  # the model's dtype, or "fp8"

@@ -8,7 +8,12 @@ from stateline.kernels import Arena, Kernels
 from stateline.kernels.interface.drafts import DraftTokens
 from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
-from stateline.protocol.worker_messages import GrammarBitmask, PageCopies, SchedulerOutput
+from stateline.protocol.worker_messages import (
+    GrammarBitmask,
+    PageAssignment,
+    PageCopies,
+    SchedulerOutput,
+)
 from stateline.worker.cuda_graphs import decode_shapes, mixed_shapes
 from stateline.worker.forward_pass import ForwardPass
 from stateline.worker.input_batch import InputBatch
@@ -155,19 +160,25 @@ class ModelRunner:
         arena, device = self.arena, self.device
         if scheduler_output.new_sequences:
             rows = upload([new.row for new in scheduler_output.new_sequences], device)
-            state_pages = [new.state_pages for new in scheduler_output.new_sequences]
+            state_pages = np.zeros((len(rows), arena.layout.state_pages), np.int32)
+            for entries, new in zip(state_pages, scheduler_output.new_sequences, strict=True):
+                entries[: len(new.state_pages)] = new.state_pages
             arena.state_table[rows] = upload(state_pages, device, np.int32)
         for new in scheduler_output.new_sequences:
             if new.cross_pages:
                 arena.cross_table[new.row, : len(new.cross_pages)] = upload(new.cross_pages, device)
-        if scheduler_output.kv_pages:
+        self._assign_pages(arena.kv_table, scheduler_output.kv_pages)
+        self._assign_pages(arena.state_table, scheduler_output.state_pages)
+
+    def _assign_pages(self, table: Tensor, assignments: list[PageAssignment]) -> None:
+        if assignments:
             indices: list[int] = []
             pages: list[int] = []
-            for row, first_index, added in scheduler_output.kv_pages:
-                first = row * arena.kv_table.shape[1] + first_index
+            for row, first_index, added in assignments:
+                first = row * table.shape[1] + first_index
                 indices += range(first, first + len(added))
                 pages += added
-            arena.kv_table.view(-1)[upload(indices, device)] = upload(pages, device, np.int32)
+            table.view(-1)[upload(indices, self.device)] = upload(pages, self.device, np.int32)
 
     def _copy_pages(self, copies: PageCopies) -> None:
         if copies:

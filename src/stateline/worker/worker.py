@@ -81,7 +81,7 @@ class Worker:
 def _log_startup(setup: WorkerSetup, facts: ModelFacts, pages: int) -> None:
     """Tell the user what start-up chose, and which of their limits it had to cut."""
     config, layout, requested = setup.config, setup.layout, setup.requested
-    dtypes = facts.dtype + (f", {facts.state_dtype} state" if layout.state_pages else "")
+    dtypes = facts.dtype + (f", {facts.state_dtype} state" if facts.state_bytes else "")
     if facts.kv_cache_dtype != "auto" and (layout.page_tokens or layout.cross_page_tokens):
         dtypes += f", {facts.kv_cache_dtype} KV"
     kernels = f"{setup.kernels.name} kernels" + (", CUDA graphs" if setup.uses_graphs else "")
@@ -117,7 +117,7 @@ def _log_startup(setup: WorkerSetup, facts: ModelFacts, pages: int) -> None:
         )
 
     fitting = f"{pages // layout.sequence_pages(length or 0):,} sequences"
-    size = f"of {length:,} tokens" if layout.page_tokens else "of any length"
+    size = f"of {length:,} tokens" if layout.grows else "of any length"
     fewer = facts.max_num_seqs < requested.max_num_seqs
     cut = f" (max_num_seqs is cut from {requested.max_num_seqs:,})" if fewer else ""
     logger.info(f"{fitting} {size} fit; up to {facts.max_num_seqs:,} run at once{cut}")

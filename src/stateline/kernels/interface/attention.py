@@ -17,6 +17,14 @@ class HeadNorms(NamedTuple):
     offset: float
 
 
+class WindowedKV(NamedTuple):
+    """A layer's KV under a sliding window of `size` keys, a token's own included."""
+
+    size: int
+    kept: PagedKV  # position p is in page p // page tokens % their number, of `Arena.window_table`
+    staged: PagedKV | None  # the step's own, by token, if `kept` doesn't have it yet
+
+
 class AttentionBackend(Protocol):
     """Computes attention. `attention_backend` chooses one, apart from the other kernels.
 
@@ -25,6 +33,9 @@ class AttentionBackend(Protocol):
 
     def causal(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
         """Causal attention over the paged KV, which already includes this step's."""
+
+    def windowed(self, query: Tensor, kv: WindowedKV, scale: float, step: Step) -> Tensor:
+        """Causal attention within a sliding window. It also moves any staged KV into the arena."""
 
     def cross(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
         """Attention over each token's range of the encoder's KV. An empty range gives zeros."""

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stateline.kernels.arena import PagedKV, Slots
-from stateline.kernels.interface.attention import AttentionBackend, HeadNorms
+from stateline.kernels.interface.attention import AttentionBackend, HeadNorms, WindowedKV
 from stateline.kernels.interface.basic import NormWeights
 from stateline.kernels.step import Step
 from stateline.kernels.torch.dense import add_norm
-from stateline.kernels.torch.spans import attention_groups
+from stateline.kernels.torch.spans import SpanGroup, attention_groups
 
 
 class _Lookup(NamedTuple):
@@ -25,6 +25,15 @@ class TorchAttention(AttentionBackend):
     def causal(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
         return _attend(query, kv, scale, step.once(_causal_lookups))
 
+    def windowed(self, query: Tensor, kv: WindowedKV, scale: float, step: Step) -> Tensor:
+        out = query.new_zeros(query.shape)
+        for group in step.once(attention_groups):
+            keys, values, visible = _gather_window(kv, group, query.dtype, step)
+            out[group.tokens] = _sdpa(query[group.tokens], keys, values, visible, False, scale)
+        if kv.staged:
+            _keep_staged(kv.staged, kv.kept, step)
+        return out
+
     def cross(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
         return _attend(query, kv, scale, step.once(_cross_lookups))
 
@@ -37,15 +46,52 @@ class TorchAttention(AttentionBackend):
 def _attend(query: Tensor, kv: PagedKV, scale: float, lookups: list[_Lookup]) -> Tensor:
     out = query.new_zeros(query.shape)
     for tokens, slots, visible, causal in lookups:
-        keys, values = (tensor.transpose(1, 2) for tensor in kv.gather(slots, query.dtype))
-        queries = given = query[tokens].transpose(1, 2)
-        if tokens.shape[1] == 1:  # heads that share keys go through as if they were tokens
-            queries = queries[:, :, 0].unflatten(1, (keys.shape[1], -1))
-        attended = F.scaled_dot_product_attention(
-            queries, keys, values, visible, is_causal=causal, scale=scale, enable_gqa=True
-        )
-        out[tokens] = attended.reshape(given.shape).transpose(1, 2)
+        out[tokens] = _sdpa(query[tokens], *kv.gather(slots, query.dtype), visible, causal, scale)
     return out
+
+
+def _sdpa(
+    query: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    """Attention over [span, token, head, channel]."""
+    keys, values = keys.transpose(1, 2), values.transpose(1, 2)
+    queries = given = query.transpose(1, 2)
+    if query.shape[1] == 1:  # heads that share keys go through as if they were tokens
+        queries = queries[:, :, 0].unflatten(1, (keys.shape[1], -1))
+    attended = F.scaled_dot_product_attention(
+        queries, keys, values, visible, is_causal=causal, scale=scale, enable_gqa=True
+    )
+    return attended.reshape(given.shape).transpose(1, 2)
+
+
+def _gather_window(
+    kv: WindowedKV, group: SpanGroup, dtype: torch.dtype, step: Step
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The keys and values that a group's spans see, and which of them each token does."""
+    layout, size = step.arena.layout, group.spans[0].size
+    past = min(max(span.start for span in group.spans), kv.size - 1)
+    positions = group.positions[:, :1] + torch.arange(-past, size, device=group.tokens.device)
+    written, page_tokens = positions.clamp(min=0), layout.window_page_tokens
+    pages = layout.tile_pages + written // page_tokens % layout.window_pages
+    keys, values = kv.kept.gather(
+        (group.state_pages.gather(1, pages), written % page_tokens), dtype
+    )
+    if kv.staged:
+        own = group.tokens, torch.zeros_like(group.tokens)
+        keys[:, past:], values[:, past:] = kv.staged.gather(own, dtype)
+    exists = positions >= (step.first_key if size == 1 else 0)
+    keys, values = (each.where(exists[..., None, None], 0) for each in (keys, values))  # not NaN
+    distances = group.positions[:, :, None] - positions[:, None]
+    return keys, values, (exists[:, None] & (distances >= 0) & (distances < kv.size))[:, None]
+
+
+def _keep_staged(staged: PagedKV, kept: PagedKV, step: Step) -> None:
+    assert step.window_slots
+    real = step.window_slots.kept >= 0
+    slots, page_tokens = step.window_slots.kept[real].long(), step.arena.layout.window_page_tokens
+    for source, target in zip(staged, kept, strict=True):
+        if source is not None and target is not None:
+            target[slots // page_tokens, slots % page_tokens] = source[real, 0]
 
 
 def _causal_lookups(step: Step) -> list[_Lookup]:
@@ -96,13 +142,12 @@ def rope_and_store(
         half, (cos, sin) = angles.shape[2], angles.split(1, dim=1)
         first, second = qkv[:, :-kv_heads, :half], qkv[:, :-kv_heads, half : 2 * half]
         first[:], second[:] = first * cos - second * sin, second * cos + first * sin
-    real, slots = step.once(_kv_slots)
-    kv.store(slots, keys[real], values[real], fixed_scales)
+    (real, slots), page_tokens = step.once(_kv_slots), kv.keys.shape[1]
+    kv.store((slots // page_tokens, slots % page_tokens), keys[real], values[real], fixed_scales)
     return query
 
 
-def _kv_slots(step: Step) -> tuple[Tensor | slice, Slots]:
-    """The tokens that are no padding, and each one's page and place."""
-    real = step.kv_slots >= 0 if step.query_len > 1 else slice(None)
-    slots, page_tokens = step.kv_slots[real].long(), step.arena.layout.page_tokens
-    return real, (slots // page_tokens, slots % page_tokens)
+def _kv_slots(step: Step) -> tuple[Tensor | slice, Tensor]:
+    """The tokens that have a slot, and those slots."""
+    real = step.kv_slots >= 0 if step.query_len > 1 or step.window_slots else slice(None)
+    return real, step.kv_slots[real].long()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stateline.kernels.arena import Tiles
-from stateline.kernels.step import FOLD, SCAN_CHUNK, SPAN_OFFSET, Progress, Span, Step
+from stateline.kernels.step import FOLD, SCAN_CHUNK, SPAN_OFFSET, Progress, Span, Step, WindowSlots
 
 _MAX_GROUP = 8  # few enough that the group's states stay in the processor's cache
 _SHORT = 32  # keys; below this, padding costs less than another call
@@ -57,6 +57,13 @@ def prepare_inputs(step: Step, progress: Progress) -> None:
     if page_tokens := arena.layout.page_tokens:
         pages = arena.kv_table[token_rows, positions // page_tokens]
         step.kv_slots[tokens] = (pages * page_tokens + positions % page_tokens).int()
+    if arena.windows:
+        page_tokens, count = arena.layout.window_page_tokens, arena.layout.window_pages
+        pages = arena.window_table[token_rows, positions // page_tokens % count]
+        slots = pages * page_tokens + positions % page_tokens
+        survives = size[span] - offsets <= count * page_tokens
+        step.window_slots = WindowSlots.unfilled(step)
+        step.window_slots.kept[tokens] = slots.where(survives, -1).int()
 
 
 def recurrent_groups(step: Step) -> list[SpanGroup]:

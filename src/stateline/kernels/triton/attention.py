@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stateline.kernels.arena import PagedKV
-from stateline.kernels.interface.attention import AttentionBackend
+from stateline.kernels.interface.attention import AttentionBackend, WindowedKV
 from stateline.kernels.step import SCAN_CHUNK, Step
 from stateline.kernels.triton.attention_kernels import (
     PART_EXTRAS,
@@ -23,7 +23,7 @@ from stateline.kernels.triton.common import (
     power_of_two,
     shared_memory,
 )
-from stateline.kernels.triton.kv import as_words, dequantize_for_prefill
+from stateline.kernels.triton.kv import as_words, dequantize_for_prefill, keep_staged
 from stateline.kernels.triton.pdl import with_pdl
 
 _PROGRAMS_TO_FILL_A_GPU = 512
@@ -36,6 +36,10 @@ class TritonAttention(AttentionBackend):
 
     def causal(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
         return _paged(query, kv, scale, step, step.arena.kv_table, None)
+
+    def windowed(self, query: Tensor, kv: WindowedKV, scale: float, step: Step) -> Tensor:
+        staged = kv.staged and as_words(kv.staged)
+        return _paged(query, kv.kept, scale, step, step.arena.window_table, None, kv.size, staged)
 
     def cross(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
         return _paged(query, kv, scale, step, step.arena.cross_table, step.cross_ranges)
@@ -52,11 +56,28 @@ class TritonAttention(AttentionBackend):
 
 
 def _paged(
-    query: Tensor, kv: PagedKV, scale: float, step: Step, table: Tensor, ranges: Tensor | None
-) -> Tensor:
+    query: Tensor, kv: PagedKV, scale: float, step: Step, table: Tensor, ranges: Tensor | None,
+    window: int = 0, staged: PagedKV | None = None,
+) -> Tensor:  # fmt: skip
     out, (_, heads, head_size) = query.new_empty(query.shape), query.shape
     kv, kv_heads = as_words(kv), kv.keys.shape[2]
-    shared = (out, step.spans, ranges, table.shape[1], scale * LOG2_E.value)
+    shared = (out, step.spans, ranges, table.stride(0), scale * LOG2_E.value)
+    in_window = {"WINDOW": window, "WINDOW_PAGES": table.shape[1] if window else 0}
+    if step.multi_token_spans:
+        read, its_table = kv, table
+        if kv.scales is not None and ranges is None and not window:
+            read, its_table = dequantize_for_prefill(kv, query.dtype, step)
+        # Two wide heads that share keys go together, as one alone would leave half the SM idle.
+        wide = head_size > 192 and query.element_size() == 2
+        pack = 2 if wide and heads // kv_heads % 2 == 0 and shared_memory() > 2**17 else 1
+        chunks, own = step.scan_chunk_indices, staged or (None, None, None)
+        attend_multi_token[(heads // pack, chunks.shape[0])](
+            query, *read, its_table, *shared, chunks, *own, PACK=pack, **in_window,
+            STAGED_STRIDE=staged.keys.stride(0) if staged else 0,
+            **_sizes(query, read.keys), **_multi_token_config(query, pack),
+        )  # fmt: skip
+    if staged:  # after its spans have read the keys that it replaces, and before single tokens do
+        keep_staged(staged, kv, step)
     if singles := step.single_token_spans:
         group, query_len = heads // kv_heads, step.query_len
         tokens = min(max(_QUERY_BYTES // (group * head_size * query.element_size()), 1), query_len)
@@ -69,7 +90,7 @@ def _paged(
             parts = query.new_empty(shape, dtype=torch.float32)
         attend_single_token[(programs, singles, splits)](
             query, *kv, table, *shared, parts, QUERIES=dot_width(group * tokens), TOKENS=tokens,
-            QUERY_LEN=query_len, FIRST_KEY=step.first_key, **_sizes(query, kv.keys),
+            QUERY_LEN=query_len, FIRST_KEY=step.first_key, **in_window, **_sizes(query, kv.keys),
             **_single_token_config(query, kv, splits), **with_pdl(),
         )  # fmt: skip
         if splits > 1:
@@ -77,17 +98,6 @@ def _paged(
                 parts, out, step.spans, splits, heads, head_size, dot_width(head_size),
                 _MAX_SPLITS, query_len, **with_pdl(),
             )  # fmt: skip
-    if step.multi_token_spans:
-        if kv.scales is not None and ranges is None:
-            kv, table = dequantize_for_prefill(kv, query.dtype, step)
-        # Two wide heads that share keys go together, as one alone would leave half the SM idle.
-        wide = head_size > 192 and query.element_size() == 2
-        pack = 2 if wide and heads // kv_heads % 2 == 0 and shared_memory() > 2**17 else 1
-        chunks = step.scan_chunk_indices
-        attend_multi_token[(heads // pack, chunks.shape[0])](
-            query, *kv, table, *shared, chunks, PACK=pack,
-            **_sizes(query, kv.keys), **_multi_token_config(query, pack),
-        )  # fmt: skip
     return out
 
 

@@ -102,7 +102,7 @@ def _rough_log2(x: tensor) -> tensor:
 @triton.jit
 def _attend(
     running: tl.tuple, queries: tl.tuple, visible: tl.tuple, source: tl.tuple,
-    first: tensor, end: tensor, WIDTH: constexpr, KEYS: constexpr,
+    first: tensor, end: tensor, WIDTH: constexpr, KEYS: constexpr, WINDOW_PAGES: constexpr = 0,
 ) -> tl.tuple:  # fmt: skip
     """Take in keys `first` to `end`. Each query sees all, or only its `visible` range."""
     largest, mass, totals = running
@@ -111,7 +111,9 @@ def _attend(
     for block in range(first, end, KEYS):
         key = block + tl.arange(0, KEYS)
         real, page = key < end, key
-        if pages is not None:
+        if WINDOW_PAGES:
+            page = tl.load(pages + key // page_tokens % WINDOW_PAGES, real, 0)
+        elif pages is not None:
             page = tl.load(pages + key // page_tokens, real, 0)
         at = page.to(tl.int64) * page_stride + key % page_tokens * token_stride
         block_keys = _load_stored(keys + at, real, queries[0].dtype, WIDTH)
@@ -145,6 +147,24 @@ def _attend(
     return largest, mass, totals
 
 
+@triton.jit
+def _attend_in_window(
+    running: tl.tuple, queries: tl.tuple, kept: tl.tuple, staged: tl.tuple, position: tensor,
+    boundary: tensor, start: tensor, end: tensor,
+    WIDTH: constexpr, KEYS: constexpr, WINDOW: constexpr, WINDOW_PAGES: constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A chunk's keys up to `end`: those before the span's `start` are kept, and the rest staged."""
+    visible, own = (position + 1 - WINDOW, position + 1), tl.maximum(boundary, start)
+    oldest = tl.maximum(own + 1 - WINDOW, 0)
+    running = _attend(running, queries, visible, kept, oldest, start, WIDTH, KEYS, WINDOW_PAGES)
+    # Whole blocks that every query sees need no mask.
+    first = tl.maximum(oldest, start)
+    shared = tl.maximum(own - tl.maximum(first, boundary + SCAN_CHUNK - WINDOW), 0) // KEYS * KEYS
+    running = _attend(running, queries, visible, staged, first, own - shared, WIDTH, KEYS)
+    running = _attend(running, queries, None, staged, own - shared, own, WIDTH, KEYS)
+    return _attend(running, queries, visible, staged, own, end, WIDTH, KEYS)
+
+
 @triton.jit(do_not_specialize=["table_width"])
 def attend_single_token(
     query: tensor, keys: tensor, values: tensor, kv_scales: tensor, table: tensor, out: tensor,
@@ -152,6 +172,7 @@ def attend_single_token(
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, QUERIES: constexpr,
     TOKENS: constexpr, QUERY_LEN: constexpr, FIRST_KEY: constexpr,
+    WINDOW: constexpr, WINDOW_PAGES: constexpr,
 ) -> None:  # fmt: skip
     """A program takes one KV head's queries for TOKENS tokens, over one split of their keys."""
     let_next_start()
@@ -163,6 +184,8 @@ def attend_single_token(
     if size <= skipped:
         return
     split, first, end = tl.program_id(2), tl.full((), FIRST_KEY, tl.int32), start + size
+    if WINDOW:
+        first = tl.maximum(first, start + skipped + 1 - WINDOW)
     if ranges is not None:  # generated tokens all see the same keys
         first, end = tl.load(ranges + 2 * first_token), tl.load(ranges + 2 * first_token + 1)
     share = tl.cdiv(end - first, tl.num_programs(2) * KEYS) * KEYS
@@ -171,22 +194,25 @@ def attend_single_token(
     wait_for_inputs()
     member = tl.arange(0, QUERIES)
     head, real, token = kv_head * GROUP + member, member < GROUP, first_token
-    seen = tl.zeros_like(member) + end
+    oldest, seen = tl.zeros_like(member), tl.zeros_like(member) + end
     if QUERY_LEN > 1:
         offset = skipped + member // GROUP
         head, token = kv_head * GROUP + member % GROUP, first_token + offset
         real = (member < TOKENS * GROUP) & (offset < size)
         if ranges is None:
             seen = tl.minimum(seen, start + offset + 1)
+        if WINDOW:
+            oldest = start + offset + 1 - WINDOW
     WIDTH: constexpr = D if kv_scales is None else D // 2  # of a stored head
     queries, scale = _load_queries(query + token * Q_STRIDE + head * D, real, scale, D, WIDTH)
-    visible = tl.zeros_like(member), seen
+    visible = oldest, seen
     paging = table + row * table_width, PAGE_TOKENS, PAGE_STRIDE, KV_HEADS * WIDTH
     if kv_scales is not None:
         kv_scales += kv_head * PAGE_TOKENS
     source = keys + kv_head * WIDTH, values + kv_head * WIDTH, kv_scales, paging, scale
     running = _start_softmax(queries)
-    largest, mass, totals = _attend(running, queries, visible, source, first, end, WIDTH, KEYS)
+    running = _attend(running, queries, visible, source, first, end, WIDTH, KEYS, WINDOW_PAGES)
+    largest, mass, totals = running
     if parts is None:
         _store_heads(out + (token * HEADS + head) * D, real, totals, mass, D, WIDTH)
     else:
@@ -222,8 +248,10 @@ def merge_splits(
 def attend_multi_token(
     query: tensor, keys: tensor, values: tensor, kv_scales: tensor, table: tensor, out: tensor,
     spans: tensor, ranges: tensor, table_width: tensor, scale: tensor, scan_chunk_indices: tensor,
+    staged_keys: tensor, staged_values: tensor, staged_scales: tensor,
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, PACK: constexpr,
+    STAGED_STRIDE: constexpr, WINDOW: constexpr, WINDOW_PAGES: constexpr,
 ) -> None:  # fmt: skip
     """A program takes one chunk of PACK heads that share keys. The longest chunks go first."""
     first_head, member = tl.program_id(0) * PACK, tl.arange(0, PACK * SCAN_CHUNK)
@@ -242,15 +270,27 @@ def attend_multi_token(
     source = keys + kv_head * WIDTH, values + kv_head * WIDTH, kv_scales, paging, scale
 
     running = _start_softmax(queries)
-    if ranges is None:  # causal: only the chunk's own keys need a mask
+    first, end = boundary, tl.minimum(boundary + SCAN_CHUNK, start + size)
+    if WINDOW:
+        origin = (first_token - start) * STAGED_STRIDE  # so that a key's position is its page
+        if staged_scales is not None:
+            staged_scales += (first_token - start) * (STAGED_STRIDE // 2) + kv_head
+        at, by_token = origin + kv_head * WIDTH, (None, 1, STAGED_STRIDE, 0)
+        staged = staged_keys + at, staged_values + at, staged_scales, by_token, scale
+        running = _attend_in_window(
+            running, queries, source, staged, position, boundary, start, end,
+            WIDTH, KEYS, WINDOW, WINDOW_PAGES,
+        )  # fmt: skip
+    elif ranges is None:  # causal: only the chunk's own keys need a mask
         visible = tl.zeros_like(position), position + 1
-        first, end = boundary, tl.minimum(boundary + SCAN_CHUNK, start + size)
         running = _attend(running, queries, None, source, 0, first, WIDTH, KEYS)
+        running = _attend(running, queries, visible, source, first, end, WIDTH, KEYS)
     else:
         visible = tl.load(ranges + 2 * token, real, 0), tl.load(ranges + 2 * token + 1, real, 0)
         end = tl.max(visible[1])
         first = tl.min(tl.where(visible[1] > visible[0], visible[0], end))
-    _, mass, totals = _attend(running, queries, visible, source, first, end, WIDTH, KEYS)
+        running = _attend(running, queries, visible, source, first, end, WIDTH, KEYS)
+    _, mass, totals = running
     _store_heads(out + (token * HEADS + head) * D, real, totals, mass, D, WIDTH)
 
 

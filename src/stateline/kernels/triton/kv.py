@@ -1,4 +1,4 @@
-"""Converts keys and values to and from the FP8 of `kernels/kv_format.py`."""
+"""Moves keys and values, and converts them to and from the FP8 of `kernels/kv_format.py`."""
 
 from math import prod
 
@@ -124,3 +124,36 @@ def _dequantize_pages(
         target = pages + ((new_page * 2 + kind) * (PAGE_TOKENS * HEADS * HALF) + within) * 2 + word
         for half in tl.static_range(2):
             tl.store(target + half * HALF, halves[half] * factors[kind], real & (word < HALF))
+
+
+def keep_staged(staged: PagedKV, kept: PagedKV, step: Step) -> None:
+    """Copy a step's staged KV into its window pages. Both are as `as_words` gives them."""
+    assert step.window_slots
+    _, page_tokens, heads, width = kept.keys.shape
+    _keep_staged[(len(staged.keys),)](
+        *staged, *kept, step.window_slots.kept, staged.keys.stride(0), kept.keys.stride(0),
+        page_tokens, heads, heads * width, power_of_two(heads), power_of_two(heads * width),
+    )  # fmt: skip
+
+
+@triton.jit
+def _keep_staged(
+    staged_keys: tensor, staged_values: tensor, staged_scales: tensor,
+    keys: tensor, values: tensor, scales: tensor, slots: tensor,
+    STAGED_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
+    HEADS: constexpr, WIDTH: constexpr, BLOCK_HEADS: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token).to(tl.int64)
+    if slot < 0:
+        return
+    page, place, channel = slot // PAGE_TOKENS, slot % PAGE_TOKENS, tl.arange(0, BLOCK)
+    source, target = token * STAGED_STRIDE + channel, page * PAGE_STRIDE + place * WIDTH + channel
+    real = channel < WIDTH
+    tl.store(keys + target, tl.load(staged_keys + source, real), real)
+    tl.store(values + target, tl.load(staged_values + source, real), real)
+    if scales is not None:
+        head = tl.arange(0, BLOCK_HEADS)
+        pairs = tl.load(staged_scales + token * (STAGED_STRIDE // 2) + head, head < HEADS)
+        at = scales + page * (PAGE_STRIDE // 2) + head * PAGE_TOKENS + place
+        tl.store(at, pairs, head < HEADS)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from stateline.kernels.step import SPAN_OFFSET, Progress, Step
+from stateline.kernels.step import SPAN_OFFSET, Progress, Step, WindowSlots
 from stateline.kernels.triton.common import FOLD, find_tile
 
 SPAN_FIELDS = constexpr(len(SPAN_OFFSET))
@@ -49,20 +49,23 @@ def prepare_inputs(step: Step, progress: Progress) -> None:
     arena, layout, table = step.arena, step.arena.layout, step.arena.kv_table
     tiles = arena.folded
     folded = (tiles.slots, tiles.first_slot + progress.folded_tile) if tiles else (None, 0)
+    step.window_slots = slots = WindowSlots.unfilled(step) if arena.windows else None
     _prepare_inputs[(step.spans.shape[0],)](
-        step.spans, step.token_ids, step.positions, step.kv_slots,
+        step.spans, step.token_ids, step.positions, step.kv_slots, slots and slots.kept,
         progress.lengths, progress.last_token_ids, *folded,
         arena.state_table, table, table.shape[1],
-        layout.state_pages, layout.page_bytes, layout.page_tokens, BLOCK=512,
+        layout.state_pages, layout.page_bytes, layout.page_tokens,
+        layout.window_pages, layout.window_page_tokens, BLOCK=512,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["folded_slot", "table_width"])
 def _prepare_inputs(
-    spans: tensor, token_ids: tensor, positions: tensor, kv_slots: tensor,
+    spans: tensor, token_ids: tensor, positions: tensor, kv_slots: tensor, window_slots: tensor,
     lengths: tensor, last_token_ids: tensor, folded: tensor, folded_slot: tensor,
     state_table: tensor, kv_table: tensor, table_width: tensor,
-    STATE_PAGES: constexpr, PAGE_BYTES: constexpr, PAGE_TOKENS: constexpr, BLOCK: constexpr,
+    STATE_PAGES: constexpr, PAGE_BYTES: constexpr, PAGE_TOKENS: constexpr,
+    WINDOW_PAGES: constexpr, WINDOW_PAGE_TOKENS: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     span = spans + tl.program_id(0) * SPAN_FIELDS
     row = tl.load(span + ROW).to(tl.int64)
@@ -97,3 +100,9 @@ def _prepare_inputs(
             page = tl.load(kv_table + row * table_width + position // PAGE_TOKENS, real)
             slot = page * PAGE_TOKENS + position % PAGE_TOKENS
             tl.store(kv_slots + first_token + index, slot, real)
+        if window_slots is not None:
+            survives = real & (index >= size - WINDOW_PAGES * WINDOW_PAGE_TOKENS)
+            pages = state_table + row * STATE_PAGES + (STATE_PAGES - WINDOW_PAGES)
+            page = tl.load(pages + position // WINDOW_PAGE_TOKENS % WINDOW_PAGES, survives)
+            slot = page * WINDOW_PAGE_TOKENS + position % WINDOW_PAGE_TOKENS
+            tl.store(window_slots + first_token + index, slot, survives)

@@ -12,6 +12,7 @@ from stateline.config import plugins
 from stateline.config.hf_config import Config
 from stateline.distributed import ALONE, Ranks
 from stateline.errors import InvalidArgumentError, ModelLoadError, StatelineError
+from stateline.layers.attention import drop_long_windows
 from stateline.layers.optimizations import disabled_optimizations
 from stateline.models import mamba, mamba2
 from stateline.models.base.model import Blueprint, Model
@@ -58,6 +59,7 @@ def build_model(
     ranks: Ranks = ALONE,
     *,
     with_draft_head: bool = False,
+    max_model_len: int | None = None,
 ) -> Model:
     """Build a rank's part of the model in config.json, without allocating any weight."""
     disabled_optimizations()  # a misspelt name fails here, and not in the first step
@@ -67,6 +69,8 @@ def build_model(
     blueprint = build(reader)
     if with_draft_head:
         _add_draft_head(blueprint, architecture)
+    if longest := max_model_len or blueprint.max_length:
+        drop_long_windows(blueprint.decoder, longest)
     if state_dtype := DTYPES[reader.choice(STATE_DTYPE_KEYS, DTYPES, "auto")]:
         blueprint = replace(blueprint, state_dtype=state_dtype)
     model = Model(

@@ -41,7 +41,9 @@ def computed_limit(workload: Workload, facts: ModelFacts, speeds: Speeds) -> flo
 def _cache_bytes(facts: ModelFacts, request: Lengths) -> float:
     """Return the bytes of KV read, and of state read and written, while decoding a request."""
     mean_context = request.prompt + request.output / 2
-    return (request.output - 1) * (2 * facts.state_bytes + mean_context * facts.kv_bytes_per_token)
+    kv = mean_context * facts.kv_bytes_per_token
+    kv += min(mean_context, facts.sliding_window) * facts.window_bytes_per_token
+    return (request.output - 1) * (2 * facts.state_bytes + kv)
 
 
 def _flop(facts: ModelFacts, request: Lengths) -> float:
@@ -51,6 +53,8 @@ def _flop(facts: ModelFacts, request: Lengths) -> float:
     blocks = tokens * facts.block_parameters
     recurrence = tokens * 2 * state_size  # an update and a read
     attention = tokens * tokens * facts.attention_width  # two GEMMs, each over half the pairs
+    past_window = max(tokens - facts.sliding_window, 0)
+    attention += (tokens**2 - past_window**2) * facts.window_attention_width
     return 2 * (blocks + recurrence + attention + request.output * facts.head_parameters)
 
 

@@ -44,7 +44,13 @@ class StageBudget:
 
     @property
     def state(self) -> int:
-        return self.layout.state_pages * self.layout.page_bytes if self.layout.tiles else 0
+        return self.layout.tile_pages * self.layout.page_bytes if self.layout.tiles else 0
+
+    @property
+    def window(self) -> int:
+        """The bytes of one sequence's sliding windows, once they are full."""
+        layout = self.layout
+        return layout.window_pages * layout.page_bytes if layout.window_offsets else 0
 
     @property
     def needed(self) -> int:
@@ -78,7 +84,12 @@ class Budget:
 
 
 def whole_model(config: EngineConfig, files: ModelFiles) -> Model:
-    model = build_model(files.config, config.hf_overrides, with_draft_head=config.uses_draft_head)
+    model = build_model(
+        files.config,
+        config.hf_overrides,
+        with_draft_head=config.uses_draft_head,
+        max_model_len=config.max_model_len,
+    )
     placement.choose_format(model, config)
     return model
 

@@ -68,6 +68,7 @@ def _figures(stage: StageBudget, budget: Budget) -> dict[str, float]:
         "arena_gib_per_gpu": budget.pages * layout.page_bytes / _GIB,
         "host_tier_gib_per_gpu": budget.host_pages * layout.page_bytes / _GIB,
         "state_mib_per_sequence": stage.state / _MIB,
+        "window_mib_per_sequence": stage.window / _MIB,
         "kv_kib_per_token": stage.kv_per_token / _KIB,
         "cross_mib_per_input": encoded / _MIB,
     }
@@ -76,7 +77,7 @@ def _figures(stage: StageBudget, budget: Budget) -> dict[str, float]:
 def _lengths(budget: Budget) -> list[int | None]:
     """List the lengths to report. None is any length, for a model without attention."""
     longest = budget.limits.max_model_len
-    if not (budget.stages[0].layout.page_tokens and longest):
+    if not (budget.stages[0].layout.grows and longest):
         return [None]
     return [*(length for length in _LENGTHS if length < longest), longest]
 

@@ -66,7 +66,7 @@ class Probe(LLMEngine):
         if quant_format and quant_format.precision:
             return quant_format.precision
         state = facts.state_dtype if facts.state_bytes else facts.dtype
-        has_kv = facts.kv_bytes_per_token or facts.max_encoder_inputs
+        has_kv = facts.kv_bytes_per_token or facts.sliding_window or facts.max_encoder_inputs
         if state == "int8" or (has_kv and facts.kv_cache_dtype == "fp8"):
             return "fp8"  # transformers can't round its memory, so this noise stands in
         return coarsest(facts.dtype, state)

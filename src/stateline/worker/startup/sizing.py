@@ -1,5 +1,6 @@
 """What fits in a given amount of memory. Arithmetic only: nothing here touches a device."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -121,7 +122,7 @@ def fit(config: EngineConfig, limits: Limits, layout: Layout, room: int) -> tupl
     length, pages = limits.max_model_len, max(room, 0) // layout.page_bytes
     longest = layout.sequence_pages(length or 0)
     if config.kv_cache_memory_bytes is None:  # take no more than could ever be used
-        spare = bool(layout.page_tokens)  # admission leaves each running sequence a page to grow
+        spare = layout.grows  # admission leaves each running sequence a page to grow
         usable = limits.max_num_seqs * (longest + layout.cross_pages(limits.max_encoded) + spare)
         cached = max(usable, CACHE_BYTES // layout.page_bytes) * config.enable_prefix_caching
         pages = min(pages, usable + cached)
@@ -140,7 +141,7 @@ def fit(config: EngineConfig, limits: Limits, layout: Layout, room: int) -> tupl
             f"One sequence of {required:,} tokens needs {readable(needed)}, but the arena has "
             f"{readable(max(room, 0))}. {_remedy(config, layout, text_pages)}"
         )
-    if length and layout.page_tokens:
+    if length and layout.grows:
         length = min(length, _longest(layout, text_pages))
     sequences = min(limits.max_num_seqs, pages // layout.sequence_pages(1))
     return pages, replace(
@@ -156,7 +157,9 @@ def readable(size: float) -> str:
 
 
 def _longest(layout: Layout, pages: int) -> int:
-    return (pages - layout.state_pages) * layout.page_tokens
+    """The most tokens that one sequence can have in so many pages."""
+    lengths = range(1, _RANGES["max_model_len"][1] + 1)
+    return bisect_right(lengths, pages, key=layout.sequence_pages)
 
 
 def _remedy(config: EngineConfig, layout: Layout, pages: int) -> str:

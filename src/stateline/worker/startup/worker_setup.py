@@ -7,7 +7,7 @@ from math import prod
 
 import torch
 
-from stateline.cache.layout import kv_token_bytes
+from stateline.cache.layout import kv_token_bytes, window_token_bytes
 from stateline.cache.specs import Precision, TileSpec
 from stateline.config.engine import DTypeName, EngineConfig
 from stateline.distributed import Ranks
@@ -42,7 +42,10 @@ class WorkerSetup:
         self.config, self.files, self.ranks = config, files, ranks
         self.device = devices.choose_device(config)
         whole = build_model(
-            files.config, config.hf_overrides, with_draft_head=config.uses_draft_head
+            files.config,
+            config.hf_overrides,
+            with_draft_head=config.uses_draft_head,
+            max_model_len=config.max_model_len,
         )
         placement.choose_format(whole, config)
         draft = open_draft(config, whole)
@@ -122,5 +125,8 @@ class WorkerSetup:
             head_parameters=prod(decoder.head.shape),
             state_bytes=sum(s.count * prod(s.shape) for s in states) * dtypes["state"].itemsize,
             kv_bytes_per_token=kv_token_bytes(specs, itemsizes_of(dtypes)),
-            attention_width=sum(config.heads * config.head_size for config in attention),
+            attention_width=sum(c.heads * c.head_size for c in attention if not c.window),
+            sliding_window=max((c.window or 0 for c in attention), default=0),
+            window_bytes_per_token=window_token_bytes(specs, itemsizes_of(dtypes)),
+            window_attention_width=sum(c.heads * c.head_size for c in attention if c.window),
         )

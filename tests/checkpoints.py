@@ -97,7 +97,7 @@ def randomise(model: torch.nn.Module, seed: int = 0) -> None:
             inputs = parameter.shape[2] if parameter.dim() == 3 else parameter[0].numel()
             parameter.normal_(0, inputs**-0.5, generator=generator)
     for name, buffer in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.uniform_(-0.2, 0.2, generator=generator)
 
 

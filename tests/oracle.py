@@ -1,5 +1,6 @@
 """The reference for every model: transformers' uncached float32 forward pass, corrected."""
 
+import json
 from collections.abc import Sequence
 from functools import lru_cache
 from math import inf
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from stateline.tools.verify.corrections import apply_ignored_windows
 from tests.checkpoints import TWIN
 
 
@@ -47,6 +49,8 @@ def apply_corrections(model: nn.Module) -> nn.Module:
 
 
 def mamba2_mixers(model: nn.Module) -> list[nn.Module]:
+    if model.config.model_type == "falcon_h1":  # whose norm takes each group by itself already
+        return []
     return [module for module in model.modules() if hasattr(module, "n_groups")]
 
 
@@ -57,6 +61,8 @@ def load_oracle(folder_or_hub_name: str | Path) -> nn.Module:
         source, dtype=torch.float32, output_loading_info=True
     )
     assert not report["missing_keys"], "transformers left some of the oracle's weights random"
+    if (config := Path(source) / "config.json").is_file():
+        apply_ignored_windows(model, json.loads(config.read_text()))
     return apply_corrections(model).eval()
 
 

@@ -28,7 +28,7 @@ class FakeWorker:
         self.layout, self.rng, self.late = layout, rng, late
         self.host_pages, self.transfers, self.started = {}, deque(), []
         self.pages, self.new_sequences, self.kv_pages, self.tokens, self.last = {}, {}, {}, {}, {}
-        self.spoilt_pages, self.spoilt_rows = set(), set()
+        self.state_pages, self.spoilt_pages, self.spoilt_rows = {}, set(), set()
 
     def run(self, plan):
         self.start_transfers(plan.transfers)
@@ -39,6 +39,9 @@ class FakeWorker:
         for row, first_index, pages in plan.kv_pages:
             assert first_index <= len(self.kv_pages[row])
             self.kv_pages[row][first_index:] = pages
+        for row, first_index, pages in plan.state_pages:
+            assert first_index == len(self.state_pages[row])
+            self.state_pages[row] += pages
         result = ModelRunnerOutput({})
         for row in plan.decode_rows:
             self.decode(row, plan.query_len, result)
@@ -95,6 +98,7 @@ class FakeWorker:
     def admit(self, new):
         row = new.row
         self.new_sequences[row], self.kv_pages[row] = new, []
+        self.state_pages[row] = list(new.state_pages)
         self.tokens[row] = new.token_ids[: new.position]
         encoded = sum(given.length for given in new.encoder_inputs)
         assert len(new.cross_pages) == self.layout.cross_pages(encoded)
@@ -130,11 +134,13 @@ class FakeWorker:
         self.tokens[row] += tokens
         history = seen_by(new, self.tokens[row])
         self.spread_nan(row, start, POISON in tokens)
-        for index, page in enumerate(new.state_pages):
+        for index, page in enumerate(self.state_pages[row][: self.layout.tile_pages]):
             if start:
                 own_index, folded, stored = self.pages[page]
                 assert own_index == index and folded <= start and stored[:start] == history[:start]
             self.pages[page] = index, start + settled, history
+        if self.layout.window_pages:
+            self.slide(self.state_pages[row][self.layout.tile_pages :], history, start)
         for position in range(len(history) if size else 0):
             page, place = self.kv_pages[row][position // size], position % size
             if position < start:
@@ -143,13 +149,22 @@ class FakeWorker:
                 kept = self.pages[page][:place] if place else []
                 self.pages[page] = [*kept, history[: position + 1]]
 
+    def slide(self, pages, history, start):
+        """The window is as long as its pages allow, beside the room for drafts."""
+        size, count = self.layout.window_page_tokens, self.layout.window_pages
+        window = size * count - 2 * self.layout.drafts
+        for position in range(max(start + 1 - window, 0), len(history)):
+            page, place = pages[position // size % count], position % size
+            if position < start:
+                assert self.pages[page][place] == history[: position + 1]
+            else:
+                kept = self.pages[page] if position >= size * count or place else {}
+                self.pages[page] = {**kept, place: history[: position + 1]}
+
     def spread_nan(self, row, start, poisoned):
-        state, kv, pages = (
-            self.new_sequences[row].state_pages,
-            self.kv_pages[row],
-            self.layout.kv_pages,
-        )
-        read = state * bool(start) + kv[: pages(start)]
+        state, kv, pages = self.state_pages[row], self.kv_pages[row], self.layout.kv_pages
+        read = state[: self.layout.state_pages_at(start)] * bool(start) + kv[: pages(start)]
+        state = state[: self.layout.state_pages_at(len(self.tokens[row]))]
         written = state + kv[max(pages(start + 1) - 1, 0) : pages(len(self.tokens[row]))]
         if poisoned or not self.spoilt_pages.isdisjoint(read):
             self.spoilt_rows.add(row)

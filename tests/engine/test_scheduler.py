@@ -66,6 +66,7 @@ class Serving(RuleBasedStateMachine):
 
     @initialize(
         kinds=st.sampled_from([(2, 0), (0, 3), (2, 3), (1, 1), (4, 1), (4, 0)]),
+        window_pages=st.sampled_from([0, 0, 3, 5]),
         spare_pages=st.sampled_from([40, 0, 1, 4, 12, 80]),
         max_evictable=st.sampled_from([None, None, 5]),
         rows=st.sampled_from([5, 4, 3, 2, 1]),
@@ -79,6 +80,7 @@ class Serving(RuleBasedStateMachine):
     def start(
         self,
         kinds,
+        window_pages,
         spare_pages,
         max_evictable,
         rows,
@@ -89,7 +91,11 @@ class Serving(RuleBasedStateMachine):
         host_pages,
         late,
     ):
-        layout = Layout(16, *kinds, kv_offsets={}, tiles={}, cross_page_tokens=2, drafts=drafts)
+        page_tokens, tile_pages = kinds
+        layout = Layout(
+            16, page_tokens, tile_pages + window_pages, kv_offsets={}, tiles={},
+            cross_page_tokens=2, drafts=drafts, window_page_tokens=3, window_pages=window_pages,
+        )  # fmt: skip
         pages = layout.sequence_pages(MAX_LENGTH) + 2 + spare_pages
         options = {
             "enable_prefix_caching": reuses,

@@ -101,7 +101,7 @@ class Harness:
         layout = lay_out(specs, {name: of.itemsize for name, of in dtypes.items()}, drafts)
         rows, longest = len(self.lengths), max(self.lengths) + drafts
         self.longest, self.real = longest, slice(None)
-        pages = rows * (layout.sequence_pages(longest) + layout.cross_pages(encoded))
+        pages = rows * (layout.state_pages + layout.kv_pages(longest) + layout.cross_pages(encoded))
         self.arena = Arena(layout, first_page + pages, rows, longest, dtypes, DEVICE, encoded)
         self.arena.bytes[first_page:] = 0xFF
         shuffled = first_page + torch.randperm(pages).view(rows, -1)

@@ -27,7 +27,7 @@ def few_splits(monkeypatch):
         monkeypatch.setattr("stateline.kernels.triton.attention._MAX_SPLITS", 4)
 
 
-def dense_attention(qkv, heads, frequencies):
+def dense_attention(qkv, heads, frequencies, window=torch.inf):
     qkv, half = qkv.double(), len(frequencies)
     kv_heads, length = (qkv.shape[2] - heads) // 2, qkv.shape[1]
     positions = torch.arange(length, device=DEVICE)
@@ -39,7 +39,8 @@ def dense_attention(qkv, heads, frequencies):
         for tensor in (rotated[:, :, heads:-kv_heads], qkv[:, :, -kv_heads:])
     )
     scores = torch.einsum("sqhd,skhd->shqk", rotated[:, :, :heads], keys) * qkv.shape[3] ** -0.5
-    weights = scores.masked_fill(positions > positions[:, None], -torch.inf).softmax(-1)
+    distances = positions[:, None] - positions
+    weights = scores.masked_fill((distances < 0) | (distances >= window), -torch.inf).softmax(-1)
     return torch.einsum("shqk,skhd->sqhd", weights, values)
 
 

@@ -73,7 +73,6 @@ def test_dummy_weights_give_finite_results(checkpoint, kind):
         (NATIVE | {"d_intermediate": 64}, "d_intermediate"),
         (NATIVE | {"attn_layer_idx": [1]}, "attn_layer_idx"),
         (NATIVE | {"ssm_cfg": {"layer": "Mamba3"}}, "ssm_cfg.layer"),
-        (JAMBA | {"sliding_window": 4096}, "sliding_window"),
         (JAMBA | {"attn_layer_offset": 8}, "attn_layer_offset"),
         (JAMBA | {"num_experts_per_tok": 17}, "num_experts_per_tok"),
     ],

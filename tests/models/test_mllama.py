@@ -90,7 +90,7 @@ def test_a_mistyped_nested_override_is_refused(section):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"text_config": {"sliding_window": 128}}, "text_config.sliding_window"),
+        ({"text_config": {"sliding_window": -1}}, "text_config.sliding_window"),
         ({"text_config": {"tie_word_embeddings": True}}, "tied head"),
         ({"vision_config": {"hidden_act": "quick_gelu"}}, "vision_config.hidden_act"),
         ({"vision_config": {"supported_aspect_ratios": [[1, 1]]}}, "supported_aspect_ratios"),

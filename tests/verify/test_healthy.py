@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from stateline.tools.verify.transformers_reference import TransformersReference
 from tests.checkpoints import NATIVE, edit_config, randomise
@@ -54,7 +54,8 @@ def test_every_architecture(checkpoint, tmp_path, kind, dtype, seed, device):
     folder = reshuffled(checkpoint(kind), tmp_path / "model", seed)
     report = run_verify(folder, dtype, device=device, max_tokens=(8, 16, 32)[seed])
     assert_passes(report)
-    assert report.reference.startswith("Stateline" if kind == "minimind" else "transformers")
+    is_known = kind in CONFIG_MAPPING  # MiniMind isn't, nor LFM3 in older versions
+    assert report.reference.startswith("transformers" if is_known else "Stateline")
     assert (report.layers[0].name == "encoder") == (kind in ("mllama", "bart"))
     skipped = {check.name for check in report.checks if check.verdict == "skipped"}
     assert skipped - {"speculative"} == ({"graphs"} if device == "cpu" else set())

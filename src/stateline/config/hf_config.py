@@ -103,6 +103,18 @@ class Config:
     def has(self, key: Key) -> bool:
         return self.get(key) is not None
 
+    def numbers(self, key: Key, default: list[float]) -> list[float]:
+        """A list of positive numbers, as long as `default`."""
+        are_positive = _list_of(lambda v: _is_number(v) and 0 < v < math.inf)
+        wanted = f"a list of {len(default)} positive numbers"
+        return self._read(
+            key, default, wanted, lambda v: are_positive(v) and len(v) == len(default)
+        )
+
+    def is_null(self, key: str) -> bool:
+        """Whether a key is there but null, for the few where that isn't the same as absent."""
+        return not self.has(key) and (key in self.stored or key in self.overrides)
+
     def refuse_unless(self, key: Key, *supported: Any, feature: str) -> None:
         """Raise an error if a key turns on a `feature` that Stateline doesn't implement."""
         name, value = self._find(key)

@@ -13,6 +13,7 @@ from stateline.kernels.interface.attention import HeadNorms, WindowedKV
 from stateline.layers.block import ProjectedLayer, Shardable
 from stateline.layers.linear import Linear
 from stateline.layers.norm import norm_scale
+from stateline.layers.rope import RopeAngles
 from stateline.layers.weight import KVScales
 
 
@@ -31,6 +32,9 @@ class AttentionConfig:
     gated: bool = False  # q_proj also gives each head a sigmoid gate for its output
     output_name: str = "o_proj"
     window: int | None = None  # a token sees only so many keys, its own included
+    output_bias: bool | None = None  # None: as `bias`
+    qk_norm_names: tuple[str, str] = ("q_norm", "k_norm")
+    head_gate_name: str | None = None  # a projection that gives each head one sigmoid gate
 
     def shards(self, group: Group) -> tuple[Shard, Shard]:
         """A rank's channels of the queries, and of the keys or values that they read."""
@@ -51,11 +55,14 @@ class AttentionConfig:
 class PagedAttention(nn.Module):
     """Causal grouped-query attention between its projections. Each instance has its own KV.
 
-    Under `name`, a checkpoint may store scales for that KV.
+    Under `name`, a checkpoint may store scales for that KV. `rope` replaces the decoder's.
     """
 
-    def __init__(self, config: AttentionConfig, name: str = "") -> None:
+    def __init__(
+        self, config: AttentionConfig, name: str = "", rope: RopeAngles | None = None
+    ) -> None:
         super().__init__()
+        self.rope = rope
         self.scale = config.scale or config.head_size**-0.5
         self.kv_scales = KVScales(name)
         self.configure(config)
@@ -69,8 +76,9 @@ class PagedAttention(nn.Module):
         """Write the keys and values into their pages, and return the queries."""
         if isinstance(self.kv, WindowSpec):
             assert step.window_slots
-            kv, slots = step.arena.windows[self.kv], step.window_slots.kept
-            return self._write(qkv, norms, kv, replace(step, kv_slots=slots))
+            return self._write(
+                qkv, norms, step.arena.windows[self.kv], step, step.window_slots.kept
+            )
         return self._write(qkv, norms, step.arena.kv[self.kv], step)
 
     def forward(self, qkv: Tensor, step: Step, norms: HeadNorms | None = None) -> Tensor:
@@ -88,13 +96,23 @@ class PagedAttention(nn.Module):
             query = self.store(qkv, step, norms)
         else:
             staged = kept.empty_like(len(qkv))
-            query = self._write(qkv, norms, staged, replace(step, kv_slots=slots))
+            query = self._write(qkv, norms, staged, step, slots)
         kv = WindowedKV(spec.window, kept, staged)
         return step.kernels.attention.windowed(query, kv, self.scale, step)
 
-    def _write(self, qkv: Tensor, norms: HeadNorms | None, kv: PagedKV, step: Step) -> Tensor:
+    def _write(
+        self,
+        qkv: Tensor,
+        norms: HeadNorms | None,
+        kv: PagedKV,
+        step: Step,
+        slots: Tensor | None = None,
+    ) -> Tensor:
         qkv, fixed_scales = qkv.unflatten(1, (-1, self.config.head_size)), self.kv_scales.fixed
-        return step.kernels.rope_and_store(qkv, norms, step.rope_angles, kv, step, fixed_scales)
+        angles = step.once(self.rope.of_step) if self.rope else step.rope_angles
+        if slots is not None:
+            step = replace(step, kv_slots=slots)
+        return step.kernels.rope_and_store(qkv, norms, angles, kv, step, fixed_scales)
 
 
 def drop_long_windows(model: nn.Module, max_length: int) -> None:
@@ -105,9 +123,9 @@ def drop_long_windows(model: nn.Module, max_length: int) -> None:
 
 
 class Attention(ProjectedLayer):
-    """Self-attention with its projections. It uses RoPE if the decoder has one."""
+    """Self-attention with its projections. It uses its own `rope`, or the decoder's if any."""
 
-    def __init__(self, name: str, config: AttentionConfig) -> None:
+    def __init__(self, name: str, config: AttentionConfig, rope: RopeAngles | None = None) -> None:
         super().__init__()
         self.config = config
         query_width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
@@ -120,14 +138,21 @@ class Attention(ProjectedLayer):
         arrange = config.gates_first if config.gated else None
         self.qkv = Linear(config.width, outputs, config.bias, arrange)
         if config.qk_norm_eps:
-            self.q_norm = norm_scale(f"{name}.q_norm", config.head_size, config.qk_norm_offset)
-            self.k_norm = norm_scale(f"{name}.k_norm", config.head_size, config.qk_norm_offset)
-        self.attend = PagedAttention(config, name)
-        self.out = Linear(query_width, {f"{name}.{config.output_name}": config.width}, config.bias)
+            self.q_norm, self.k_norm = (
+                norm_scale(f"{name}.{norm}", config.head_size, config.qk_norm_offset)
+                for norm in config.qk_norm_names
+            )
+        gate = config.head_gate_name
+        self.head_gate = Linear(config.width, {f"{name}.{gate}": config.heads}) if gate else None
+        self.attend = PagedAttention(config, name, rope)
+        bias = config.bias if config.output_bias is None else config.output_bias
+        self.out = Linear(query_width, {f"{name}.{config.output_name}": config.width}, bias)
         self.sharded_sizes = {"attention heads": config.heads}
 
     def shard(self, group: Group) -> None:
         queries, keys = self.config.shards(group)
+        if self.head_gate:
+            self.head_gate.make_column_parallel(Shard.even(self.config.heads, group))
         self.config = config = self.config.on_rank(group)
         self.gate_width = len(queries) * config.gated
         arrange = config.gates_first if config.gated else None
@@ -141,9 +166,12 @@ class Attention(ProjectedLayer):
 
     def before_projection(self, x: Tensor, step: Step) -> Tensor:
         qkv, norms = self.qkv(x, step), self._head_norms()
-        if not self.config.gated:
+        if self.config.gated:
+            gate, qkv = qkv.tensor_split([self.gate_width], dim=1)
+        elif self.head_gate:
+            gate = self.head_gate(x, step)
+        else:
             return self.attend(qkv, step, norms)
-        gate, qkv = qkv.tensor_split([self.gate_width], dim=1)
         return step.kernels.activate(gate, "sigmoid", self.attend(qkv, step, norms))
 
     def store_kv(self, x: Tensor, step: Step) -> None:

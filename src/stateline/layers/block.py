@@ -50,6 +50,30 @@ class ProjectedLayer(Shardable):
         return self.output_projection(self.before_projection(x, step), step)
 
 
+class NormedOutput(nn.Module):
+    """A layer with a norm after it, before its output joins the residual stream."""
+
+    def __init__(self, layer: nn.Module, norm: RMSNorm) -> None:
+        super().__init__()
+        self.layer = layer
+        self.norm = norm
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        return self.norm(self.layer(x, step), None, step)
+
+
+class ParallelLayers(nn.Module):
+    """Two layers that read one input, and whose outputs add."""
+
+    def __init__(self, first: nn.Module, second: nn.Module) -> None:
+        super().__init__()
+        self.first = first
+        self.second = second
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        return self.first(x, step) + self.second(x, step)
+
+
 class Block(nn.Module):
     """A norm and the layer that it feeds. The next block's norm adds the output to the residual.
 

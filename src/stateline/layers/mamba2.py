@@ -33,6 +33,7 @@ class Mamba2Config:
     dt_limits: tuple[float, float] = (0.0, math.inf)
     normalise: bool = True
     norm_before_gate: bool = False
+    output_bias: bool | None = None  # None: as `proj_bias`
 
 
 class Mamba2Mixer(ProjectedLayer):
@@ -57,7 +58,8 @@ class Mamba2Mixer(ProjectedLayer):
         self.norm = GatedRMSNorm(
             norm_name, inner, config.groups, config.eps, config.norm_before_gate
         )
-        self.out_proj = Linear(inner, {f"{name}.out_proj": config.width}, config.proj_bias)
+        bias = config.proj_bias if config.output_bias is None else config.output_bias
+        self.out_proj = Linear(inner, {f"{name}.out_proj": config.width}, bias)
         self.sharded_sizes = {"Mamba heads": config.heads}
 
     def shard(self, group: Group) -> None:

@@ -5,12 +5,13 @@ from torch import Tensor, nn
 from stateline.cache.specs import Precision, TileSpec
 from stateline.distributed import Shard
 from stateline.kernels import Step
+from stateline.kernels.interface.basic import ConvGates
 from stateline.kernels.step import RING, UNDO
 from stateline.layers.weight import Weight, uniform
 
 
 class CausalConv(nn.Module):
-    """A depthwise causal convolution over time, and then SiLU. It keeps its last inputs."""
+    """A depthwise causal convolution, with SiLU or two gates. It keeps its last inputs."""
 
     def __init__(self, name: str, channels: int, size: int, bias: bool) -> None:
         super().__init__()
@@ -28,9 +29,9 @@ class CausalConv(nn.Module):
         self.window = TileSpec(1, (size - 1 + UNDO, channels), "model", rows_per_draft=1)
         self.memory = (self.window,)
 
-    def forward(self, x: Tensor, step: Step) -> Tensor:
+    def forward(self, x: Tensor, step: Step, gates: ConvGates | None = None) -> Tensor:
         bias, window = self.bias.data if self.bias else None, step.arena.tiles[self.window]
-        return step.kernels.causal_conv(x, self.taps.data, bias, window, step)
+        return step.kernels.causal_conv(x, self.taps.data, bias, window, step, gates)
 
 
 def ring_tiles(count: int, entry_size: int, precision: Precision) -> TileSpec:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from stateline.kernels import Step
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -23,6 +25,9 @@ class RopeAngles(nn.Module):
         super().__init__()
         self.register_buffer("frequencies", torch.tensor(rope.frequencies, dtype=torch.float32))
         self.magnitude = rope.magnitude
+
+    def of_step(self, step: Step) -> Tensor:
+        return self(step.positions)
 
     def forward(self, positions: Tensor) -> Tensor:
         angles = positions[:, None] * self.frequencies

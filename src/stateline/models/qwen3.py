@@ -1,35 +1,52 @@
-"""Qwen3: Llama's layout, with each query and key head normalised before RoPE."""
+"""Qwen3, dense or with experts: Llama's layout, with each query and key head normalised."""
 
 from dataclasses import replace
-from functools import partial
 
 from stateline.config.hf_config import Config
-from stateline.layers.attention import Attention
-from stateline.layers.decoder import Decoder
-from stateline.layers.norm import RMSNorm
+from stateline.layers.attention import AttentionConfig
+from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, Routing
 from stateline.models.base.model import Blueprint
-from stateline.models.base.parts import embedding_and_head, read_attention, require_silu
-from stateline.models.base.rope_config import read_rope, require_full_rope
-from stateline.models.llama import llama_blocks
+from stateline.models.base.parts import read_attention, read_top_k, stacks_of
+from stateline.models.base.window_config import read_window
+from stateline.models.llama import Transformer, build_transformer
 
 
 def build(config: Config) -> Blueprint:
-    require_silu(config)
-    config.refuse_unless("use_sliding_window", False, feature="sliding-window attention")
-    all_full = ["full_attention"] * len(config.names("layer_types"))
-    config.refuse_unless("layer_types", all_full, feature="other kinds of attention in Qwen3")
-    require_full_rope(config, "Qwen3")
-    width, eps = config.size("hidden_size", 4096), config.number("rms_norm_eps", 1e-6)
-    mlp_width = config.size("intermediate_size", 22016)
-    attention = read_attention(config, width, default_kv_heads=32, default_head_size=128)
-    attention = replace(attention, qk_norm_eps=eps)
-    rope, max_length = read_rope(
-        config, attention.head_size, config.size("max_position_embeddings", 32768)
+    return build_transformer(
+        config,
+        Transformer("Qwen3", 151936, 22016, 32768),
+        _read_attention(config, config.size("hidden_size", 4096), kv_heads=32, head_size=128),
+        read_window(config, 4096, needs_switch=True),
+        first_windowed=config.count("max_window_layers", 28),
     )
 
-    mixers = [partial(Attention, config=attention)] * config.size("num_hidden_layers", 32)
-    blocks = llama_blocks(mixers, width, eps, mlp_width)
-    vocab_size, tied = config.size("vocab_size", 151936), config.flag("tie_word_embeddings", False)
-    embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
-    decoder = Decoder(embedding, blocks, RMSNorm("model.norm", width, eps), head, rope)
-    return Blueprint(decoder, max_length)
+
+def build_moe(config: Config) -> Blueprint:
+    width = config.size("hidden_size", 2048)
+    count = config.count(("num_experts", "num_local_experts"), 128)
+    sparse_step = config.size("decoder_sparse_step", 1)
+    dense_layers, names = config.indices("mlp_only_layers"), ExpertNames()
+
+    def experts(index: int, name: str) -> Experts | None:
+        if not count or index in dense_layers or (index + 1) % sparse_step:
+            return None
+        chosen = read_top_k(config, 8, count, "num_experts")
+        routing = Routing(chosen, renormalise=config.flag("norm_topk_prob", False))
+        inner = config.size("moe_intermediate_size", 768)
+        return Experts(name, ExpertsConfig(width, inner, count, routing), names)
+
+    blueprint = build_transformer(
+        config,
+        Transformer("Qwen3", 151936, 6144, 32768, layers=24),
+        _read_attention(config, width, kv_heads=4, head_size=None),
+        read_window(config, 4096, needs_switch=True),
+        experts=experts,
+    )
+    return replace(blueprint, stacked=stacks_of(names))
+
+
+def _read_attention(
+    config: Config, width: int, kv_heads: int, head_size: int | None
+) -> AttentionConfig:
+    sizes = read_attention(config, width, kv_heads, default_head_size=head_size, with_window=False)
+    return replace(sizes, qk_norm_eps=config.number("rms_norm_eps", 1e-6))

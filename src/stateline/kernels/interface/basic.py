@@ -29,6 +29,13 @@ class WiderGroups(NamedTuple):
     total: Callable[[Tensor], Tensor]
 
 
+class ConvGates(NamedTuple):
+    """What multiplies a convolution's input, and its output. Each is laid out as the input."""
+
+    before: Tensor
+    after: Tensor
+
+
 class SamplingRows(NamedTuple):
     """Every row's sampling parameters, on the device."""
 
@@ -97,7 +104,7 @@ class BasicKernels(Protocol):
         """Each group's norm of x * silu(gate), or of x before the gate. No weight, no norm."""
 
     def activate(self, x: Tensor, activation: Activation, factor: Tensor | None) -> Tensor:
-        """activation(x) * factor."""
+        """activation(x) * factor. If x is narrower, neighbouring channels share each of its own."""
 
     def adapted_gate(
         self, x: Tensor, low_rank: Tensor, lora_b: Tensor, activation: Activation
@@ -105,10 +112,17 @@ class BasicKernels(Protocol):
         """activation(gate) * up, where gate and up are the halves of x + low_rank @ lora_b.T."""
 
     def causal_conv(
-        self, x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, step: Step
+        self,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor | None,
+        window: Tiles,
+        step: Step,
+        gates: ConvGates | None = None,
     ) -> Tensor:
         """SiLU of a depthwise convolution by `taps` [tap, channel], oldest tap first.
 
+        With `gates` there is no SiLU.
         The window's one tile holds the input of position p in entry p % its length.
         """
 

@@ -21,6 +21,7 @@ class Routing(NamedTuple):
     scale: float = 1.0
     groups: int = 1
     chosen_groups: int = 1
+    eps: float = 0.0  # added to the sum that renormalises
 
 
 class QuantizedExperts(NamedTuple):

@@ -5,11 +5,20 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stateline.kernels.arena import Tiles
+from stateline.kernels.interface.basic import ConvGates
 from stateline.kernels.step import Step
 from stateline.kernels.torch.spans import recurrent_groups
 
 
-def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, step: Step) -> Tensor:
+def causal_conv(
+    x: Tensor,
+    taps: Tensor,
+    bias: Tensor | None,
+    window: Tiles,
+    step: Step,
+    gates: ConvGates | None = None,
+) -> Tensor:
+    x = x * gates.before if gates else x
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     entries = window.slots.shape[2]
     for group in step.once(recurrent_groups):
@@ -23,5 +32,7 @@ def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, ste
         total = inputs[:, :size] * taps[0]
         for tap in range(1, len(taps)):
             total.addcmul_(inputs[:, tap : tap + size], taps[tap])
-        out[group.tokens] = F.silu(total if bias is None else total.add_(bias)).to(x.dtype)
+        total = total if bias is None else total.add_(bias)
+        total = total.mul_(gates.after[group.tokens]) if gates else F.silu(total)
+        out[group.tokens] = total.to(x.dtype)
     return out

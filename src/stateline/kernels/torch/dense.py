@@ -61,6 +61,8 @@ def gated_rms_norm(
 
 def activate(x: Tensor, activation: Activation, factor: Tensor | None) -> Tensor:
     y = _ACTIVATIONS[activation](x)
+    if factor is not None and factor.shape != y.shape:
+        y = y.repeat_interleave(factor.shape[1] // y.shape[1], dim=1)
     return y if factor is None else y.mul_(factor)
 
 

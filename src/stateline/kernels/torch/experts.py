@@ -49,5 +49,9 @@ def _route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tenso
     chosen = merit.topk(routing.chosen).indices
     shares = scores.gather(1, chosen)
     if routing.renormalise:
-        shares /= shares.sum(-1, keepdim=True).clamp_(min=torch.finfo(shares.dtype).tiny)
+        shares /= (
+            shares.sum(-1, keepdim=True)
+            .add_(routing.eps)
+            .clamp_(min=torch.finfo(shares.dtype).tiny)
+        )
     return chosen, shares * routing.scale

@@ -154,15 +154,18 @@ def _attend_in_window(
     WIDTH: constexpr, KEYS: constexpr, WINDOW: constexpr, WINDOW_PAGES: constexpr,
 ) -> tl.tuple:  # fmt: skip
     """A chunk's keys up to `end`: those before the span's `start` are kept, and the rest staged."""
-    visible, own = (position + 1 - WINDOW, position + 1), tl.maximum(boundary, start)
-    oldest = tl.maximum(own + 1 - WINDOW, 0)
-    running = _attend(running, queries, visible, kept, oldest, start, WIDTH, KEYS, WINDOW_PAGES)
-    # Whole blocks that every query sees need no mask.
-    first = tl.maximum(oldest, start)
-    shared = tl.maximum(own - tl.maximum(first, boundary + SCAN_CHUNK - WINDOW), 0) // KEYS * KEYS
-    running = _attend(running, queries, visible, staged, first, own - shared, WIDTH, KEYS)
-    running = _attend(running, queries, None, staged, own - shared, own, WIDTH, KEYS)
-    return _attend(running, queries, visible, staged, own, end, WIDTH, KEYS)
+    own, oldest, zeros = tl.maximum(boundary, start), position + 1 - WINDOW, position * 0
+    first = tl.maximum(own + 1 - WINDOW, 0)
+    visible = oldest, zeros + start
+    running = _attend(running, queries, visible, kept, first, start, WIDTH, KEYS, WINDOW_PAGES)
+    # From `shared` to the chunk's own keys, there are whole blocks that every query sees.
+    first = tl.maximum(first, start)
+    seen_by_all = tl.maximum(own - tl.maximum(first, boundary + SCAN_CHUNK - WINDOW), 0)
+    shared = own - seen_by_all // KEYS * KEYS
+    visible = oldest, zeros + shared
+    running = _attend(running, queries, visible, staged, first, shared, WIDTH, KEYS)
+    running = _attend(running, queries, None, staged, shared, own, WIDTH, KEYS)
+    return _attend(running, queries, (oldest, position + 1), staged, own, end, WIDTH, KEYS)
 
 
 @triton.jit(do_not_specialize=["table_width"])

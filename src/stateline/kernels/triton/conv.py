@@ -6,6 +6,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from stateline.kernels.arena import Tiles
+from stateline.kernels.interface.basic import ConvGates
 from stateline.kernels.step import Step
 from stateline.kernels.triton.common import SCAN_CHUNK, ceil_div, find_tile, only_if, silu
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
@@ -17,7 +18,14 @@ VERIFY = {"BLOCK": 512, "num_warps": 2}
 MULTI_TOKEN = {"BLOCK": 512, "TOKENS": 8, "num_warps": 4}
 
 
-def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, step: Step) -> Tensor:
+def causal_conv(
+    x: Tensor,
+    taps: Tensor,
+    bias: Tensor | None,
+    window: Tiles,
+    step: Step,
+    gates: ConvGates | None = None,
+) -> Tensor:
     out, channels, layout = x.new_empty(x.shape), x.shape[1], step.arena.layout
     single = SINGLE_TOKEN if step.query_len == 1 else {**VERIFY, "TOKENS": step.query_len}
     chunks = step.scan_chunk_indices
@@ -25,7 +33,8 @@ def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, ste
     for count, scan_chunk_indices, config in work:
         if count:
             _causal_conv[(ceil_div(channels, config["BLOCK"]), count)](
-                x, taps, bias, out, step.spans, scan_chunk_indices, step.arena.state_table,
+                x, *(gates or (None, None)), taps, bias, out,
+                step.spans, scan_chunk_indices, step.arena.state_table,
                 window.slots, window.first_slot, layout.state_pages, layout.page_bytes,
                 x.stride(0), channels, taps.shape[0], window.slots.shape[2], **config,
                 **with_pdl(),
@@ -33,9 +42,19 @@ def causal_conv(x: Tensor, taps: Tensor, bias: Tensor | None, window: Tiles, ste
     return out
 
 
+@triton.jit
+def _load_input(x: tensor, gate: tensor, at: tensor, real: tensor) -> tensor:
+    """A gated input is rounded as the window will hold it."""
+    value = tl.load(x + at, real, 0.0)
+    if gate is not None:
+        value = (value.to(tl.float32) * tl.load(gate + at, real, 0.0)).to(value.dtype)
+    return value
+
+
 @triton.jit(do_not_specialize=["slot"])
 def _causal_conv(
-    x: tensor, taps: tensor, bias: tensor, out: tensor, spans: tensor, scan_chunk_indices: tensor,
+    x: tensor, before: tensor, after: tensor, taps: tensor, bias: tensor, out: tensor,
+    spans: tensor, scan_chunk_indices: tensor,
     table: tensor, arena: tensor, slot: tensor, STATE_PAGES: constexpr, PAGE_BYTES: constexpr,
     X_STRIDE: constexpr, CHANNELS: constexpr, TAPS: constexpr, ENTRIES: constexpr,
     BLOCK: constexpr, TOKENS: constexpr,
@@ -67,6 +86,10 @@ def _causal_conv(
         if first > 0:
             at = x + (first_token + first - back) * X_STRIDE
         value = tl.load(at + channel, only_if(start + first >= back, real), 0.0)
+        if before is not None:
+            earlier = (first_token + first - back) * X_STRIDE + channel
+            gate = tl.load(before + earlier, only_if(first > 0, real), 1.0)
+            value = (value.to(tl.float32) * gate).to(value.dtype)
         recent += (value.to(tl.float32),)
     offset = 0.0 if bias is None else tl.load(bias + channel, real, 0.0).to(tl.float32)
     wait_for_inputs()
@@ -76,18 +99,23 @@ def _causal_conv(
         inputs, token = recent, first_token + index
         for t in tl.static_range(TOKENS):
             inside = only_if(index + t < size, real)
-            inputs += (tl.load(x + (token + t) * X_STRIDE + channel, inside, 0.0).to(tl.float32),)
+            given = _load_input(x, before, (token + t) * X_STRIDE + channel, inside)
+            inputs += (given.to(tl.float32),)
         for t in tl.static_range(TOKENS):
             total = offset
             for tap in tl.static_range(TAPS):
                 total += inputs[t + tap] * weights[tap]
             inside = only_if(index + t < size, real)
-            tl.store(out + (token + t) * CHANNELS + channel, silu(total), inside)
+            if after is None:
+                total = silu(total)
+            else:
+                total *= tl.load(after + (token + t) * X_STRIDE + channel, inside, 0.0)
+            tl.store(out + (token + t) * CHANNELS + channel, total, inside)
         recent = inputs[TOKENS:]
 
     # Only the first chunk reads the window, so it can also rewrite it.
     if first == 0:
         for age in tl.static_range(TOKENS if scan_chunk_indices is None else ENTRIES):
             last, kept = size - 1 - age, only_if(age < size, real)
-            newest = tl.load(x + (first_token + last) * X_STRIDE + channel, kept)
+            newest = _load_input(x, before, (first_token + last) * X_STRIDE + channel, kept)
             tl.store(window + (start + last) % ENTRIES * CHANNELS + channel, newest, kept)

@@ -72,10 +72,11 @@ def gated_rms_norm(
 
 
 def activate(x: Tensor, activation: Activation, factor: Tensor | None) -> Tensor:
-    out, (tokens, width) = x.new_empty(x.shape), x.shape
+    tokens, width = x.shape if factor is None else factor.shape
+    out = x.new_empty(tokens, width)
     _activate[(tokens * ceil_div(width, _ACTIVATION_BLOCK),)](
         x, factor, out, x.stride(0), 0 if factor is None else factor.stride(0),
-        width, activation, _ACTIVATION_BLOCK, **with_pdl(),
+        width, width // x.shape[1], activation, _ACTIVATION_BLOCK, **with_pdl(),
     )  # fmt: skip
     return out
 
@@ -156,7 +157,7 @@ def _gated_rms_norm(
 @triton.jit
 def _activate(
     x: tensor, factor: tensor, out: tensor, X_STRIDE: constexpr, FACTOR_STRIDE: constexpr,
-    WIDTH: constexpr, ACTIVATION: constexpr, BLOCK: constexpr,
+    WIDTH: constexpr, SHARING: constexpr, ACTIVATION: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     let_next_start()
     wait_for_inputs()
@@ -164,7 +165,8 @@ def _activate(
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     real = channel < WIDTH
-    y = activation_of(tl.load(x + token * X_STRIDE + channel, real, 0.0).to(tl.float32), ACTIVATION)
+    own = channel if SHARING == 1 else channel // SHARING
+    y = activation_of(tl.load(x + token * X_STRIDE + own, real, 0.0).to(tl.float32), ACTIVATION)
     if factor is not None:
         y *= tl.load(factor + token * FACTOR_STRIDE + channel, real, 0.0)
     tl.store(out + token * WIDTH + channel, y, real)

@@ -37,7 +37,7 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None, tile_rows: int 
     counts = experts.new_zeros(count) if tile_rows else None
     groups = routing.groups if routing.chosen_groups < routing.groups else 1
     _route[(tokens,)](
-        logits, bias, experts, shares, members, counts, float(routing.scale),
+        logits, bias, experts, shares, members, counts, float(routing.scale), routing.eps,
         routing.chosen, routing.renormalise, routing.score, groups, routing.chosen_groups,
         count // groups, power_of_two(groups), power_of_two(count // groups), num_warps=1,
     )  # fmt: skip
@@ -54,7 +54,7 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None, tile_rows: int 
 @triton.jit
 def _route(
     logits: tensor, bias: tensor, experts: tensor, shares: tensor, members: tensor, counts: tensor,
-    scale: tensor, CHOSEN: constexpr, RENORMALISE: constexpr, SCORE: constexpr,
+    scale: tensor, EPS: constexpr, CHOSEN: constexpr, RENORMALISE: constexpr, SCORE: constexpr,
     GROUPS: constexpr, CHOSEN_GROUPS: constexpr, SIZE: constexpr,
     BLOCK_GROUPS: constexpr, BLOCK_SIZE: constexpr,
 ) -> None:  # fmt: skip
@@ -82,7 +82,7 @@ def _route(
 
     chosen, choice = place >= 0, token * CHOSEN + place
     if RENORMALISE:
-        score /= tl.maximum(tl.sum(tl.where(chosen, score, 0.0)), _TINY)
+        score /= tl.maximum(tl.sum(tl.where(chosen, score, 0.0)) + EPS, _TINY)
     tl.store(experts + choice, expert, chosen)
     tl.store(shares + choice, score * scale, chosen)
     if members is not None:

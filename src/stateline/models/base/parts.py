@@ -1,14 +1,16 @@
 """The parts that several architectures describe with the same config keys."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from stateline.config.hf_config import Config, Key, config_error, divide
 from stateline.layers.attention import AttentionConfig
+from stateline.layers.experts import ExpertNames
 from stateline.layers.mamba2 import Mamba2Config
 from stateline.layers.matrix import HeadMatrix
 from stateline.layers.weight import Weight
 from stateline.models.base.model import HEAD
+from stateline.models.base.window_config import read_window_of_every_layer
 
 # transformers saves these names for the kinds of layer that published configs call otherwise.
 SAVED_KINDS = {"linear_attention": "mamba", "full_attention": "attention"}
@@ -32,15 +34,15 @@ def read_attention(
     default_heads: int = 32,
     default_head_size: int | None = None,
     head_size_key: Key = "head_dim",
+    with_window: bool = True,
 ) -> AttentionConfig:
     """Read attention's sizes under transformers' usual keys.
 
     Without `default_kv_heads`, or with a null in the config, each query head has its own KV head.
+    A model whose layers differ in their sliding windows reads those itself, and not `with_window`.
     """
     config.refuse_unless("is_causal", True, feature="bidirectional attention")
-    if config.flag("use_sliding_window", True):
-        config.refuse_unless("sliding_window", feature="sliding-window attention")
-
+    config.refuse_unless("dual_chunk_attention_config", feature="dual chunk attention")
     heads = config.size("num_attention_heads", default_heads)
     if default_kv_heads is None or "num_key_value_heads" in config.stored:
         default_kv_heads = heads
@@ -50,7 +52,9 @@ def read_attention(
         head_size = config.size(head_size_key, default_head_size)
     else:
         head_size = divide(width, heads, "hidden_size", "num_attention_heads")
-    return AttentionConfig(width, heads, kv_heads, head_size, config.flag("attention_bias", False))
+    bias = config.flag("attention_bias", False)
+    window = read_window_of_every_layer(config) if with_window else None
+    return AttentionConfig(width, heads, kv_heads, head_size, bias, window=window)
 
 
 def check_mamba_width(inner: int, heads: int, head_size: int) -> None:
@@ -61,9 +65,9 @@ def check_mamba_width(inner: int, heads: int, head_size: int) -> None:
         )
 
 
-def read_mamba2(config: Config, width: int, eps: float) -> Mamba2Config:
-    """Read Mamba-2's sizes under IBM's keys, as Bamba and Granite have them."""
-    inner = config.size("mamba_expand", 2) * width
+def read_mamba2(config: Config, width: int, eps: float, inner: int | None = None) -> Mamba2Config:
+    """Read Mamba-2's sizes under IBM's keys, as Bamba, Granite and Falcon-H1 have them."""
+    inner = inner or config.size("mamba_expand", 2) * width
     heads, groups = config.size("mamba_n_heads", 128), config.size("mamba_n_groups", 1)
     divide(heads, groups, "mamba_n_heads", "mamba_n_groups")
     head_size = divide(inner, heads, "mamba_expand * hidden_size", "mamba_n_heads")
@@ -91,6 +95,11 @@ def read_top_k(config: Config, default: int, experts: int, experts_key: str) -> 
     return chosen
 
 
+def stacks_of(names: ExpertNames) -> dict[str, Sequence[str]]:
+    """A blueprint's `stacked`, for the two tensors in which transformers holds the experts."""
+    return {"experts.gate_up_proj": names.up, "experts.down_proj": [names.down]}
+
+
 def read_layer_kinds(
     config: Config, key: Key, known: Collection[str], default: Sequence[str]
 ) -> list[str]:
@@ -100,6 +109,19 @@ def read_layer_kinds(
     if unknown := [kind for kind in kinds if kind not in known]:
         raise config_error(f'{name} holds "{unknown[0]}", but a layer is {" or ".join(known)}')
     return first_layers(config, kinds, name)
+
+
+def read_layer_types(
+    config: Config, known: Sequence[str], default_count: int, default: Callable[[int], str] | None
+) -> list[str]:
+    """Read `layer_types`. If there are none, `default` gives the type of the layer at an index."""
+    if not (kinds := config.names("layer_types")):
+        if default is None:
+            raise config_error("layer_types is missing, but must list the layers")
+        return list(map(default, range(config.size("num_hidden_layers", default_count))))
+    if unknown := [kind for kind in kinds if kind not in known]:
+        raise config_error(f'layer_types holds "{unknown[0]}", but a layer is {" or ".join(known)}')
+    return first_layers(config, kinds, "layer_types")
 
 
 def first_layers(config: Config, kinds: list[str], name: str) -> list[str]:

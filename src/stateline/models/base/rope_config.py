@@ -20,6 +20,7 @@ def read_rope(
     rotated_share: float = 1.0,
     *,
     theta_factor: float = 1.0,
+    default_theta: float = 10_000.0,
 ) -> tuple[Rope, int]:
     """Read RoPE for a head's leading channels, and the longest context that it is meant for."""
     channels = int(head_size * rotated_share)
@@ -28,7 +29,7 @@ def read_rope(
             f"RoPE would rotate {channels} of a head's {head_size} channels, but needs an even "
             "number, from 4 to the head's size"
         )
-    theta = config.number(THETA, 10_000.0) * theta_factor
+    theta = config.number(THETA, default_theta) * theta_factor
     if theta <= 1:
         raise config_error(f"rope_theta is {theta}, but must be above 1")
     frequencies = [theta ** (-channel / channels) for channel in range(0, channels, 2)]

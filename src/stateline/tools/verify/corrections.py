@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from stateline.tools.verify.reference import IncomparableError
 
 _SCAN_CHUNK = 32  # it changes no result, and transformers' scan needs memory by its square
+_OBEY_WINDOWS = ("lfm3", "ministral", "mistral", "qwen2", "qwen3", "qwen3_moe")
 _NEMO_SHARES = ("rope_percent", "rope_percentage", "rotary_percent", "rotary_percentage")
 
 
@@ -47,6 +48,8 @@ def correct_config(config: Any, stored: Mapping[str, Any]) -> list[str]:
         if shares and not spelt_out:
             config.rope_parameters["partial_rotary_factor"] = stored[shares[0]]
             made.append(f"{shares[0]} is read as the share of a head that RoPE rotates.")
+    if config.model_type == "ministral" and not config.head_dim:  # it has no default there
+        config.head_dim = config.hidden_size // config.num_attention_heads
     if config.model_type == "mllama":
         vision = config.vision_config
         if 0 in vision.intermediate_layers_indices:
@@ -56,7 +59,7 @@ def correct_config(config: Any, stored: Mapping[str, Any]) -> list[str]:
     return made
 
 
-def correct_model(model: Any) -> list[str]:
+def correct_model(model: Any, stored: Mapping[str, Any]) -> list[str]:
     made, model_type = [], model.config.model_type
     mixers = [module for module in model.modules() if hasattr(module, "n_groups")]
     for mixer in mixers:
@@ -65,7 +68,7 @@ def correct_model(model: Any) -> list[str]:
         for mixer in mixers:
             mixer.time_step_limit = getattr(model.config, "time_step_limit", None) or (0, math.inf)
         made.append("Mamba-2's dt has no floor at time_step_min, as in the authors' code.")
-    elif any(mixer.n_groups > 1 for mixer in mixers):
+    elif model_type != "falcon_h1" and any(mixer.n_groups > 1 for mixer in mixers):
         for mixer in mixers:
             mixer.norm = GroupedGatedNorm(mixer.norm, mixer.n_groups)
         made.append("Mamba-2's gated norm takes each group by itself, as in the authors' code.")
@@ -74,7 +77,33 @@ def correct_model(model: Any) -> list[str]:
             if hasattr(layer, "cross_attn"):
                 _silence_tokens_that_see_nothing(layer)
         made.append("A token that sees no image gets nothing from cross layers, as in Meta's code.")
+    if apply_ignored_windows(model, stored):
+        made.append("Attention keeps to the config's sliding_window, as in vLLM.")
     return made
+
+
+def apply_ignored_windows(model: Any, stored: Mapping[str, Any]) -> bool:
+    """Mask attention in a model whose code ignores `sliding_window`. Return whether it did."""
+    stored = stored.get("text_config") or stored
+    window, kinds = stored.get("sliding_window"), stored.get("layer_types") or []
+    switched_off = stored.get("use_sliding_window") is False
+    if not window or switched_off or model.config.model_type in _OBEY_WINDOWS:
+        return False
+
+    def mask(_: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, Any]:
+        x = given[0] if given else named["hidden_states"]
+        unseen = x.new_full((1, 1, x.shape[1], x.shape[1]), -math.inf)
+        return given, named | {"attention_mask": unseen.triu(1) + unseen.tril(-window)}
+
+    layers = [
+        layer
+        for name, layer in model.named_modules()
+        if hasattr(layer, "k_proj") and "vision" not in name and "cross" not in name
+        if "full_attention" not in kinds or kinds[layer.layer_idx] == "sliding_attention"
+    ]
+    for layer in layers:
+        layer.register_forward_pre_hook(mask, with_kwargs=True)
+    return bool(layers)
 
 
 def _silence_tokens_that_see_nothing(layer: Any) -> None:

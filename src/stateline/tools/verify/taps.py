@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from stateline.kernels.interface.basic import parts_of
-from stateline.layers.block import BlockOutput, BlockWrapper, unwrapped
+from stateline.layers.block import BlockOutput, BlockWrapper, ParallelLayers, unwrapped
 from stateline.layers.decoder import Decoder
 from stateline.layers.shared_block import HybridBlock
 from stateline.layers.weight import weights_of
@@ -104,4 +104,6 @@ def _number(block: nn.Module) -> str | None:
 def _kind(block: nn.Module) -> str:
     while hasattr(block, "layer") and not isinstance(block, HybridBlock):
         block = block.get_submodule("layer")
+    if isinstance(block, ParallelLayers):
+        return " | ".join(map(_kind, block.children()))
     return type(block).__name__

@@ -23,7 +23,7 @@ from stateline.tools.verify.reference import IncomparableError, Reference
 from stateline.tools.verify.trace import TOP, Top, Trace
 from stateline.tools.verify.translation import translate_mamba_name
 
-_FINAL_NORMS = ("norm", "norm_f", "final_layernorm")
+_FINAL_NORMS = ("norm", "norm_f", "final_layernorm", "embedding_norm")
 _MAMBAS = ("mamba", "falcon_mamba", "mamba2")
 KERNEL_PACKAGES = ("fla", "mamba_ssm", "causal_conv1d")
 
@@ -62,7 +62,7 @@ class TransformersReference(Reference):
                     f"transformers finds no weights for {missing[0]} and {len(missing) - 1} more, "
                     "and would leave them random. Save the model under its usual names."
                 )
-            self.corrections = corrected + correct_model(model)
+            self.corrections = corrected + correct_model(model, self.config)
             self._model = model.to(self.device).eval().requires_grad_(False)
             if precision == "fp8":
                 _round_to_fp8(model)

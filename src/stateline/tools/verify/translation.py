@@ -36,6 +36,8 @@ def translate_config(stored: Mapping[str, Any], overrides: Mapping[str, Any]) ->
     is_flat = "hidden_size" in config and not config.get("text_config")
     if is_flat and config.get("model_type") in _QWENS:
         config["model_type"] += "_text"  # transformers would give a flat config its default sizes
+    if config.get("model_type") == "mistral" and config.get("layer_types"):
+        config["model_type"] = "ministral"  # as its AutoConfig would
     text = config
     if config.get("text_config"):  # an override may leave the section's name out
         outer = {key: value for key, value in overrides.items() if not key.endswith("_config")}

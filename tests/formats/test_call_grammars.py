@@ -10,14 +10,14 @@ import pytest
 from stateline import InvalidArgumentError
 from stateline import StructuredOutputsParams as Form
 from stateline.parsers import ReplyParser
-from tests.formats.test_parsers import gather, kimi, xml
+from tests.formats.test_parsers import gather, kimi, lfm2, xml
 
 pytest.importorskip("llguidance")
 pydantic = pytest.importorskip("pydantic")
 
 from tests.formats.following import Follower  # noqa: E402
 
-PARSERS = ["hermes", "qwen3_coder", "llama3_json", "mistral", "kimi_k2"]
+PARSERS = ["hermes", "qwen3_coder", "llama3_json", "mistral", "kimi_k2", "lfm2"]
 CITY = {"properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 ANSWER = {"properties": {"name": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"type": "string"}}}
 ANSWER |= {"type": "object", "required": ["name"], "additionalProperties": False}
@@ -36,6 +36,7 @@ def written(parser, name, **arguments):
         "llama3_json": text.replace('"arguments"', '"parameters"'),
         "mistral": f"[TOOL_CALLS][{text}]",
         "kimi_k2": kimi((f"functions.{name}:0", json.dumps(arguments))),
+        "lfm2": lfm2(f"{name}({', '.join(f'{k}={json.dumps(v)}' for k, v in arguments.items())})"),
     }[parser]
 
 
@@ -151,6 +152,20 @@ def test_kimis_section_holds_several_calls_and_may_lack_its_opening_tag(special)
         Request("kimi_k2", [tool("a b", {})], tool_choice="required")
 
 
+@each_kind_of_tag
+def test_lfm2_may_write_pythons_spellings_and_drop_its_opening_tag(special):
+    kinds = {"a": {"type": "boolean"}, "s": {"type": ["string", "null"]}, **CITY["properties"]}
+    request = Request("lfm2", [tool("f", {"properties": kinds}, strict=True)], special=special)
+    two = lfm2("f(a=True, s='it\\'s')", "f(s=None, city='Oslo')")
+    calls = [("f", {"a": True, "s": "it's"}), ("f", {"s": None, "city": "Oslo"})]
+    for text in (two, two.removeprefix("<|tool_call_start|>")):
+        assert request.read(text) == ("", "", calls)
+        for right, wrong in ("Oslo", "Rome"), ("True", "None"), (", s", "s"), ("(s", "(, s"):
+            assert not request.accepts(text.replace(right, wrong))
+    with pytest.raises(InvalidArgumentError, match="'a b'"):
+        Request("lfm2", [tool("f", {"required": ["a b"]})], tool_choice="required")
+
+
 def test_newer_mistral_models_write_the_name_first():
     request = Request("mistral", TOOLS, special=True)
     assert request.read('[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{"city": "Oslo"}')[2] == [OSLO]
@@ -160,7 +175,7 @@ def test_newer_mistral_models_write_the_name_first():
 A, B = ({"properties": {key: {"type": "integer"}}} for key in "ab")
 
 
-@pytest.mark.parametrize("name", [None, "hermes", "qwen3_coder"])
+@pytest.mark.parametrize("name", [None, "hermes", "qwen3_coder", "lfm2"])
 @pytest.mark.parametrize(
     ("schema", "fits", "misfit"),
     [
@@ -237,6 +252,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(name, special):
     phrases = ["\n</parameter>", "</parameter>", "</think>", "null", "<function=", "<tool_call>"]
     phrases += ["<|python_tag|>", "[TOOL_CALLS]", '\n{"name": "pet", "arguments":', "2024"]
     phrases += ["<|tool_calls_section_begin|>", "<|tool_call_begin|>"] * (name == "kimi_k2")
+    phrases += ["<|tool_call_start|>", "\n[pet(", "'"] * (name == "lfm2")
     called = set()
     for choice in ["required", "auto"] if name else ["required"]:
         request = Request(name, tools, "<think>", special=special, tool_choice=choice)
@@ -263,7 +279,7 @@ def nested(depth):
     return schema
 
 
-@pytest.mark.parametrize("name", [None, "hermes", "qwen3_coder"])
+@pytest.mark.parametrize("name", [None, "hermes", "qwen3_coder", "lfm2"])
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [

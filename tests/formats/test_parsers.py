@@ -43,7 +43,13 @@ def kimi(*calls):
     return f"<|tool_calls_section_begin|>{inner}<|tool_calls_section_end|>"
 
 
+def lfm2(*calls):
+    return f"<|tool_call_start|>[{', '.join(calls)}]<|tool_call_end|>"
+
+
 TWO_CALLS = [
+    ("lfm2", lfm2('f(s="é \\"} </tool_call>", n=1)', "g()")),
+    ("lfm2", lfm2("f( s = 'é \"} </tool_call>',\n n=01, )") + "\n" + lfm2("g( ),")),
     ("kimi_k2", kimi(("functions.f:0", ARGUMENTS), ("functions.g:1", "{}"))),
     ("kimi_k2", kimi((" f:10\n", f" {ARGUMENTS} "), ("g", "")).replace("|><|", "|>\n<|")),
     ("hermes", f"<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>\n"),
@@ -138,6 +144,8 @@ def test_xml_values_take_the_schemas_types(key, written, value):
         ("llama3_json", ' {"name": "Alice"}\n'),
         ("llama3_json", '{"name": "f", "age": 3}'),
         ("llama3_json", "<|python_tag|>print(1)"),
+        ("lfm2", "<|tool_call_start|>[]<|tool_call_end|>"),
+        ("lfm2", "[h(n=1)] and\n[f] or [g()]"),
         ("mistral", "[TOOL_CALLS] I won't."),
         ("mistral", "[TOOL_CALLS][1]"),
     ],
@@ -197,6 +205,7 @@ def test_bad_arguments_are_named():
     [
         ("hermes", '<tool_call>{"name": "f", "arguments": {"s": "'),
         ("qwen3_coder", "<tool_call><function=f><parameter=s>\n"),
+        ("lfm2", "<|tool_call_start|>[f(s='a"),
         ("mistral", '[TOOL_CALLS]f[ARGS]{"s": "'),
     ],
 )

@@ -51,9 +51,9 @@ def test_ordinary_schemas(kind, fits, misfit):
 
     definitions = schema.get("$defs", {})
     tools = [tool("f", {"properties": {"v": schema}, "$defs": definitions})]
-    for name in ("hermes", "qwen3_coder"):
+    for name in ("hermes", "qwen3_coder", "lfm2"):
         request = Request(name, tools, tool_choice="required")
-        value = json.dumps(fits) if name != "hermes" and not isinstance(fits, str) else fits
+        value = json.dumps(fits) if name == "qwen3_coder" and not isinstance(fits, str) else fits
         assert json.dumps(fits).strip('"') in json.dumps(request.read(written(name, "f", v=value)))
 
 

@@ -12,7 +12,8 @@ from stateline.config.structured_outputs import (
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.flatten_schema import Definitions, Flattener, Schema
 from stateline.grammar.lark import LarkRules, either, embedded, embedded_schema, literal, schema_of
-from stateline.parsers import kimi_calls, tool_formats
+from stateline.parsers import kimi_calls, python_calls, tool_formats
+from stateline.parsers.python_grammar import arguments_rule, opening_of_call
 from stateline.parsers.tool_formats import ToolFormat
 from stateline.parsers.tools import Tools
 from stateline.parsers.xml_grammar import parameters_rule
@@ -102,6 +103,8 @@ class _CallGrammar:
             self._define_xml_calls()
         elif tool_format is tool_formats.KIMI:
             self._define_kimi_calls()
+        elif tool_format is tool_formats.LFM2:
+            self._define_python_calls()
         else:
             self._define_json_calls()
         rules.define("opening", self._text_until(tool_format.tag))
@@ -137,7 +140,8 @@ class _CallGrammar:
         """Define an answer in which free text and calls may alternate."""
         rules, call = self._rules, "(opening SPACE? body | untagged)"
         # A call that has dropped its opening tag may still have the closing one.
-        closing = f"TEXT? {_tag('</tool_call>')}"
+        tag = python_calls.END if self._format is tool_formats.LFM2 else "</tool_call>"
+        closing = f"TEXT? {_tag(tag)}"
         if self._tools.parallel:
             rules.define("answer", f"({call} | {closing})* TEXT?")
             rules.define("after_call", "answer")
@@ -189,6 +193,17 @@ class _CallGrammar:
         rules.define("calls", f"function {more} {end}")
         rules.define("body", f"{start} calls")
         rules.define("untagged", f"{self._text_until(kimi_calls.CALL_START)} calls")
+
+    def _define_python_calls(self) -> None:
+        rules, calls, untagged = self._rules, [], []
+        for name, schema in _parameters(self._tools).items():
+            opening, arguments = opening_of_call(name), arguments_rule(rules, name, schema)
+            calls.append(f"{opening} {arguments}")
+            untagged.append(rules.lazy(f'ANY "[" GAP {opening}') + f" {arguments}")
+        rules.define("call", either(calls))
+        rules.define("more_calls", '(/, ?/ call)* "]"' if self._tools.parallel else '"]"')
+        rules.define("body", f'"[" call more_calls {_tag(python_calls.END)}')
+        rules.define("untagged", f"{either(untagged)} more_calls")
 
     def _define_json_calls(self) -> None:
         rules, tool_format = self._rules, self._format

@@ -36,7 +36,7 @@ class DeltaWriter:
     """Collects what a parser finds as deltas, and drops the whitespace around tool calls."""
 
     def __init__(self, parallel_calls: bool = True) -> None:
-        self._calls = 0
+        self.calls = 0  # begun so far
         self._parallel_calls = parallel_calls
         self._pieces: list[tuple[Callable[[str], Delta], str]] = []
         self._arguments_delta: Callable[[str], Delta] | None = None  # None: the call is dropped
@@ -54,17 +54,17 @@ class DeltaWriter:
         """Write content, holding back its trailing whitespace in case a call follows."""
         if words := text.rstrip():
             spaced = "".join(self._space) + words
-            self.content(spaced.lstrip() if self._calls and not self._has_content else spaced)
+            self.content(spaced.lstrip() if self.calls and not self._has_content else spaced)
             self._space.clear()
             self._has_content, self._ends_with_call = True, False
         self._space.append(text[len(words) :])
 
     def begin_call(self, name: str) -> None:
         self._arguments_delta = None
-        if self._parallel_calls or not self._calls:
-            self._add(partial(ToolCallDelta, self._calls), name)
-            self._arguments_delta = partial(ToolCallDelta, self._calls, None)
-        self._calls += 1
+        if self._parallel_calls or not self.calls:
+            self._add(partial(ToolCallDelta, self.calls), name)
+            self._arguments_delta = partial(ToolCallDelta, self.calls, None)
+        self.calls += 1
         self._ends_with_call = True
 
     def arguments(self, text: str) -> None:

@@ -16,7 +16,7 @@ ReadCall = Callable[[Scanner, DeltaWriter, Tools], Scan[bool]]
 _IN_STRING = re.compile(r"""[^"'\\\x00-\x1f]*""")
 _PUNCTUATION = re.compile(r"""[^"'{}<,\w]*""")
 _WORD = re.compile(r"[\w']*")  # an apostrophe in a word opens no string
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _STRING_KEYS = ("name", "id", "type", *_ARGUMENT_KEYS)
 
@@ -143,7 +143,7 @@ def read_object(scanner: Scanner, sink: Sink | None) -> Scan[str | None]:
                 return "".join(pieces)
         else:
             word = yield from scanner.span(_WORD)
-            write(_PYTHON_WORDS.get(word, word))
+            write(PYTHON_WORDS.get(word, word))
 
 
 def _accept_all(scanner: Scanner, *literals: str) -> Scan[bool]:

@@ -21,6 +21,7 @@ TOOL_PARSERS = {
     "qwen3_coder": tool_formats.XML,
     "qwen3_xml": tool_formats.XML,
     "kimi_k2": tool_formats.KIMI,
+    "lfm2": tool_formats.LFM2,
     "llama3_json": tool_formats.LLAMA,
     "mistral": tool_formats.MISTRAL,
 }

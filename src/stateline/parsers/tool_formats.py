@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from stateline.config.structured_outputs import THINK_END, THINK_START
-from stateline.parsers import kimi_calls
+from stateline.parsers import kimi_calls, python_calls
 from stateline.parsers.deltas import DeltaWriter
 from stateline.parsers.json_calls import read_arguments, read_call, read_list, read_untagged_call
 from stateline.parsers.scanner import Scan, Scanner
@@ -23,6 +23,7 @@ TAGS = (
     *(THINK_START, THINK_END, "<tool_call>", "</tool_call>", "<|python_tag|>"),
     *_MISTRAL_TAGS,
     *kimi_calls.TAGS,
+    python_calls.START,  # its closing tag is one of Kimi's
 )
 MISTRAL_NAME = re.compile(r"[\w.-]*")
 
@@ -114,6 +115,12 @@ HERMES = ToolFormat("<tool_call>", _hermes, "\n{", _hermes_untagged, after_tag="
 XML = ToolFormat("<tool_call>", _xml, "<function=", _xml_untagged, after_tag="\n")
 LLAMA = ToolFormat("<|python_tag|>", _llama, "\n{", _llama)
 MISTRAL = ToolFormat("[TOOL_CALLS]", _mistral, "\n[", _mistral_untagged)
+LFM2 = ToolFormat(
+    python_calls.START,
+    python_calls.read_python_calls,
+    "\n[",
+    python_calls.read_untagged_python_calls,
+)
 KIMI = ToolFormat(
     kimi_calls.SECTION_START,
     kimi_calls.read_section,

@@ -1,11 +1,13 @@
 """Writes a tool's JSON schema as a grammar for an XML call, whose strings have no quotes."""
 
 import json
+from functools import partial
 
 from stateline.errors import InvalidArgumentError
 from stateline.grammar.flatten_schema import Schema, types_of
 from stateline.grammar.lark import LarkRules, either, literal, regex
-from stateline.grammar.rewrite_schema import as_whole_match, listed_properties
+from stateline.grammar.rewrite_schema import as_whole_match
+from stateline.parsers.signatures import Signature, rule_for_signatures
 from stateline.parsers.xml_calls import NAME
 
 _END = literal("\n</parameter>")
@@ -37,25 +39,13 @@ _FORMATS = {
 
 def parameters_rule(rules: LarkRules, name: str, schema: Schema) -> str:
     """Return the rule for all of a call from its name to </function>."""
-    variants = [
-        _variant(rules, each, schema) for each in rules.flattener.alternatives(schema, schema)
-    ]
-    if not (possible := [each for each in variants if each is not None]):
-        raise InvalidArgumentError(f"No arguments fit the schema of the tool {name[:200]!r}.")
-    return f"{_rest_of_tag(name)} {either(map(rules.add, possible))}"
+    variants = rule_for_signatures(rules, name, schema, partial(_variant, rules, schema))
+    return f"{_rest_of_tag(name)} {variants}"
 
 
-def _variant(rules: LarkRules, plain: Schema, root: Schema) -> str | None:
+def _variant(rules: LarkRules, root: Schema, signature: Signature) -> str | None:
     """Return the parameters in the schema's order, or None if no arguments fit."""
-    if "propertyNames" in plain:
-        names = rules.flattener.alternatives(plain["propertyNames"], root)
-        plain = {**plain, **listed_properties(plain, names)}
-    declared, required = dict(plain.get("properties", {})), dict.fromkeys(plain.get("required", ()))
-    patterns = plain.get("patternProperties", {})
-    others = plain.get("additionalProperties", not (declared or patterns))
-    declared |= {
-        key: plain.get("additionalProperties", True) for key in required if key not in declared
-    }
+    declared, required, others = signature
     parts = []
     for key, schema in declared.items():
         if value := _value(rules, schema, root):
@@ -65,7 +55,7 @@ def _variant(rules: LarkRules, plain: Schema, root: Schema) -> str | None:
             return None
     keys = f"{_KEY} & ~{either(map(literal, declared))}" if declared else _KEY
     more = []
-    for pattern, schema in [*patterns.items(), ("", others)]:
+    for pattern, schema in others:
         if value := _value(rules, schema, root):
             key = rules.lazy(f'({keys} & {regex(as_whole_match(pattern))}) ">\\n"')
             more.append(f'"<parameter=" {key} {value} "\\n"')

@@ -258,8 +258,9 @@ def with_llguidance(kind, on_gpu):
 
 MAMBA1 = {"mamba", "falcon_mamba", "jamba"}
 EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight")
-# No KV grows in the first three, and the arena of the others always has room for a whole input.
-NEVER_FULL = {"mamba", "falcon_mamba", "mamba2", "mllama", "bart"}
+# No KV grows in the first four once they have a prompt, and the arena of the others always has room
+# for a whole input.
+NEVER_FULL = {"mamba", "falcon_mamba", "mamba2", "mistral", "mllama", "bart"}
 accepted = counted("spec_decode_num_accepted_tokens")
 
 FEATURES = {

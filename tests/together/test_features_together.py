@@ -200,6 +200,9 @@ def test_features_together(checkpoint, tokenizer, tmp_path, seed, path):
             missing = [name for name in missing if not features[name].happened(outcome)]
             if not missing:
                 break
+            if "small arena" in missing:  # a small budget may have kept the long prompts apart
+                prompts = scenario.prompts(2, 3)
+                take_turn(outcome, [new_request(it, 72, letters=False) for it in prompts])
         assert not missing, "these features never happened"
         if scenario.tolerance == 1e-3:  # coarser rounding may tip a draw
             check_samples(partial(make_llm, scenario.oracle_folder, **plain), outcome.answers)

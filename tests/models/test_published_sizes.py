@@ -45,6 +45,14 @@ OTHERS = {
     },
     "mamba": {"num_hidden_layers": 24},
     "bart": {},
+    # The defaults of their classes. Mistral's window is cut, so that the prompt outgrows it.
+    "falcon_h1": {},
+    "lfm2": {"full_attn_idxs": [2, 5, 8]},
+    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention"] * 8},
+    "lfm3": {},
+    "mistral": {"sliding_window": 128},
+    "qwen2": {},
+    "qwen3_moe": {},
 }
 
 

@@ -278,7 +278,8 @@ def attend_multi_token(
         origin = (first_token - start) * STAGED_STRIDE  # so that a key's position is its page
         if staged_scales is not None:
             staged_scales += (first_token - start) * (STAGED_STRIDE // 2) + kv_head
-        at, by_token = origin + kv_head * WIDTH, (None, 1, STAGED_STRIDE, 0)
+        at = origin + kv_head * WIDTH
+        by_token = None, 1, STAGED_STRIDE, 0
         staged = staged_keys + at, staged_values + at, staged_scales, by_token, scale
         running = _attend_in_window(
             running, queries, source, staged, position, boundary, start, end,

@@ -5,6 +5,7 @@ module import that module themselves.
 """
 
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 from math import prod
 from unittest.mock import patch
@@ -110,6 +111,18 @@ def preempt_at(llm, lengths):
         return False
 
     scheduler._extend_kv = grow_unless_full
+
+
+def snapshot_answers(llm, interval=3):
+    """Snapshot every answer as it is written, as happens to a chat's that has stop strings."""
+    scheduler = engine_of(llm).scheduler
+    add = scheduler.add
+
+    def add_with_interval(sequence):
+        sequence.request = replace(sequence.request, snapshot_interval=interval)
+        add(sequence)
+
+    scheduler.add = add_with_interval
 
 
 def record_encodings(llm):

@@ -6,19 +6,32 @@ import pytest
 from stateline import SamplingParams
 from tests.api.text_model import write_text_model
 from tests.checkpoints import random_prompts
-from tests.engine.parity import FAST_PATHS, assert_matches_oracle, counters, make_llm, scored
+from tests.draft_heads import mtp, with_draft_head
+from tests.engine.parity import (
+    FAST_PATHS,
+    FEW_TOKENS,
+    assert_matches_oracle,
+    counters,
+    draft_model,
+    make_llm,
+    ngrams,
+    scored,
+)
 from tests.internals import (
     engine_of,
     preempt_at,
     record_encodings,
     record_steps,
+    snapshot_answers,
     submit,
 )
+from tests.parallel.threads import split_llm
 
 pytestmark = pytest.mark.parametrize("path", FAST_PATHS[:2])
 
 PARAMS = scored(6, prompt_logprobs=None)
 REACH = 64  # a hit ends at most this far before the shared part does
+DRAFTS = ["ngrams", "model", "head", "head in a pipeline"]
 FORGETS_THOUGHTS = (
     "{% for m in messages %}{{ m.role }}: {{ m.content.split('</think>')[-1] }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant: <think>{% endif %}"
@@ -94,6 +107,29 @@ def test_a_template_that_rewrites_history_keeps_the_whole_messages(folder, tmp_p
     history = [*asked, said("assistant", "<think>Hmm.</think>Light scatters."), said("user", "Oh?")]
     (hit,) = checked(folder, llm.chat(history, PARAMS, use_tqdm=False))
     assert hit >= len("user: " + asked[0]["content"])
+
+
+@pytest.mark.parametrize(
+    "drafts", ["none", *(pytest.param(it, marks=pytest.mark.slow) for it in DRAFTS)]
+)
+def test_an_answer_is_resumed_from_its_middle(checkpoint, tmp_path, path, drafts):
+    folder = source = checkpoint("qwen3_next" if "head" in drafts else "bamba")
+    config = {"none": None, "ngrams": ngrams(), "model": draft_model(source)}.get(drafts, mtp(2))
+    if "head" in drafts:
+        folder = with_draft_head(source, tmp_path, repeats=list(FEW_TOKENS["logit_bias"]))
+    if "pipeline" not in drafts:
+        llm = make_llm(folder, path, speculative_config=config)
+    elif path.get("device") == "cpu":
+        llm = split_llm(folder, 1, pipeline_parallel_size=2, speculative_config=config)
+    else:
+        pytest.skip("ranks that are threads can't capture graphs")
+    snapshot_answers(llm, interval=8)
+    params = SamplingParams(max_tokens=30, ignore_eos=True, **FEW_TOKENS)
+    (first,) = llm.generate(random_prompts(20), params, use_tqdm=False)
+    answered = first.prompt_token_ids + first.outputs[0].token_ids
+    cuts = [{"prompt_token_ids": [*answered[:length], 9]} for length in (42, 47)]
+    hits = run(llm, source, cuts, scored(2, prompt_logprobs=None))
+    assert 20 < hits[0] <= 42 and hits[0] <= hits[1] <= 47
 
 
 def test_a_prompt_aborted_in_the_middle_and_sent_again(folder, path):

@@ -150,6 +150,7 @@ class Serving(RuleBasedStateMachine):
             request = EngineRequest(
                 len(self.requests), prompt, params, frozenset([EOS]),
                 inputs, salt, (boundary,), first_scored or 1, interval, call_id,
+                snapshot_interval=boundary % 4 or None,
             )  # fmt: skip
             self.submit(request)
 
@@ -218,6 +219,7 @@ class Serving(RuleBasedStateMachine):
                 assert 0 < len(plan.decode_rows) * plan.query_len + sum(sizes) <= self.budget
                 self.plans.append((plan, []))
                 self.every_page_and_row_has_one_owner()
+                self.seen["answer snapshots"] += bool(plan.saves and not plan.chunks)
                 self.seen["restores"] += bool(plan.restores)
                 self.seen["waits"] += any(
                     seq.awaited_snapshot for seq in self.scheduler.running.values()
@@ -310,8 +312,8 @@ def test_arrivals_aborts_preemptions_hits_evictions_and_drafts(monkeypatch):
     Serving.TestCase().runTest()
 
     seen = Serving.seen
-    events = "preemptions", "evictions", "restores", "waits", "failures"
-    assert min(seen[event] for event in events) > 20
+    events = "preemptions", "evictions", "restores", "waits", "failures", "answer snapshots"
+    assert [event for event in events if seen[event] <= 20] == [], seen
     assert min(seen["prefix_cache_hits"], seen["external_prefix_cache_hits"]) > 200
     assert min(seen["aborted loads"], seen["interrupts"]) > 5
     assert 20 < seen["spec_decode_num_accepted_tokens"] < seen["spec_decode_num_draft_tokens"] - 20
@@ -559,3 +561,15 @@ def test_an_idle_engines_old_stores_keep_no_prompt_waiting():
     rig.add(rig.tokens(100))
     rig.add(rig.tokens(100))
     assert rig.step() == 200
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize("kinds", [RECURRENT, HYBRID])
+def test_an_answer_that_is_cut_is_reused_to_near_the_cut(kinds, drafts):
+    rig = Rig(kinds, 400, drafts=drafts)
+    rig.serve(rig.tokens(50), max_tokens=300, snapshot_interval=40)
+    states = [it for it in nodes_under(rig.scheduler.cache.tree.root) if not it.keys]
+    assert len(states) == 4  # at the prompt's end, the answer's end, and two before that
+    answered = rig.sequences[0].token_ids
+    for cut in range(1, 40, 6):
+        assert rig.serve([*answered[:-cut], 1000], max_tokens=1) <= 40 + 2 * drafts + 1

@@ -20,7 +20,7 @@ from tests.draft_heads import KINDS_WITH_A_HEAD, mtp, with_draft_head
 from tests.engine.late_link import copying_late
 from tests.engine.parity import draft_model, make_llm, ngrams
 from tests.frontend.tiny_tokenizers import EOS
-from tests.internals import arena_bytes, evict_to_host, preempt_at, workers_of
+from tests.internals import arena_bytes, evict_to_host, preempt_at, snapshot_answers, workers_of
 from tests.quantization import packing
 from tests.quantization.checkpoints import is_matrix, write_fp8
 from tests.together.scenario import LETTERS, NEVER_SAMPLED, POISON, Outcome, Request, Scenario
@@ -129,6 +129,12 @@ def shrink_the_arena(scenario, rng):
     """The opening's two long prompts fit, but only one of them can grow past 64 tokens."""
     llm = scenario.start(device="cpu", kernels="torch")
     scenario.arguments["kv_cache_memory_bytes"] = arena_bytes(llm, sequences=2, tokens=64)
+
+
+def reuse_prefixes(scenario, rng):
+    scenario.arguments["enable_prefix_caching"] = True
+    if rng.choice([True, False]):
+        scenario.on_start.append(snapshot_answers)
 
 
 def keep_on_the_host(scenario, rng):
@@ -271,9 +277,7 @@ FEATURES = {
     "8-bit memory": Feature(
         lambda it: it.llm.facts.kv_cache_dtype == "fp8", narrow_the_memory, group="precision"
     ),
-    "reuse": Feature(
-        counted("prefix_cache_hits"), arguments(enable_prefix_caching=[True]), group="reuse"
-    ),
+    "reuse": Feature(counted("prefix_cache_hits"), reuse_prefixes, group="reuse"),
     "host tier": Feature(counted("external_prefix_cache_hits"), keep_on_the_host, group="reuse"),
     "ngrams": Feature(accepted, partial(speculate_with_ngrams, adaptive=False), group="drafts"),
     "adaptive ngrams": Feature(

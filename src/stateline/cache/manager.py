@@ -160,6 +160,12 @@ class CacheManager:
         self._being_copied.append(parent.add_child(key, targets, value))
         return list(zip(sources, targets, strict=True))
 
+    def drop_snapshot(self, pages: SequencePages, keys: Keys, position: int) -> None:
+        """Drop a sequence's earlier snapshot, unless it has been evicted or another has used it."""
+        parent, key = self.tree.snapshot_slot(pages.prefix, keys, position)
+        if (snapshot := parent.children.get(key)) and not snapshot.has_had_hit:
+            self.pool.invalidate(snapshot)
+
     def cache_finished(self, pages: SequencePages, keys: Keys, position: int, gain: int) -> None:
         """Turn the state of a sequence that is about to be freed into a snapshot, with no copy."""
         parent, key = self.tree.snapshot_slot(pages.prefix, keys, position)

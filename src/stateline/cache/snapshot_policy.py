@@ -14,6 +14,10 @@ from stateline.cache.radix_tree import Keys
 MIN_GAIN = 16  # tokens; recomputing fewer is faster than saving and restoring a snapshot
 MAX_BRANCH_POINTS = 2  # that one prompt is snapshotted at
 STRIDE = 32  # a branch point is found to within this many tokens
+# A stop string cuts an answer at a place that the state has passed. So such an answer is
+# snapshotted every so many tokens, and the latest few snapshots are kept.
+ANSWER_INTERVAL = 40
+ANSWER_SNAPSHOTS = 2
 _HISTORY = 2**17  # the latest this many prefixes are remembered, and up to as many again
 
 

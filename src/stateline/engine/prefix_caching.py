@@ -3,7 +3,12 @@
 from stateline.cache.host_tier import HostTier
 from stateline.cache.manager import CacheHit, CacheManager
 from stateline.cache.page_pool import CachedEncoderOutput, PageCopies
-from stateline.cache.snapshot_policy import MIN_GAIN, SnapshotPoint, SnapshotPolicy
+from stateline.cache.snapshot_policy import (
+    ANSWER_SNAPSHOTS,
+    MIN_GAIN,
+    SnapshotPoint,
+    SnapshotPolicy,
+)
 from stateline.cache.transfers import TransferQueue
 from stateline.engine.cache_keys import encoder_keys
 from stateline.engine.prefix_loading import PrefixLoader
@@ -65,6 +70,7 @@ class PrefixCaching:
         sequence.snapshot_points, sequence.last_snapshot = points, sequence.num_prefilled_tokens
         for point in points:
             self._in_progress.setdefault(point, sequence)
+        self._plan_answer_snapshot(sequence)
         step.restores += self.cache.restore_snapshot(sequence.pages, sequence.num_prefilled_tokens)
         self._write_through(sequence, sequence.num_prefilled_tokens)  # the host counts the use
         return True
@@ -78,12 +84,28 @@ class PrefixCaching:
             for key, given in zip(encoder_keys(request), request.encoder_inputs, strict=True)
         ]
 
+    def cache_decodes(self, decoding: list[Sequence], step: SchedulerOutput) -> None:
+        """Snapshot the answers that are due, at the position from which the step decodes."""
+        for sequence in (seq for seq in decoding if len(seq.token_ids) >= seq.next_answer_snapshot):
+            pages, keys, kept = sequence.pages, sequence.keys, sequence.answer_snapshots
+            position = len(keys) + sequence.pending_samples - 2  # this step's sample is pending too
+            self._cache_blocks(sequence, position)
+            if len(kept) == ANSWER_SNAPSHOTS:
+                self.cache.drop_snapshot(pages, keys, kept.pop(0))
+            gain, spare = position - sequence.last_snapshot, self.reserved_pages
+            copies = self.cache.save_snapshot(
+                pages, keys, position, gain, awaited=False, spare=spare
+            )
+            if copies:
+                step.saves += copies
+                kept.append(position)
+            self._plan_answer_snapshot(sequence)
+
     def cache_prefills(self, prefilled: list[Sequence], step: SchedulerOutput) -> None:
         """Cache what the step's chunks will compute, for the steps after it."""
         for sequence in filter(self._applies_to, prefilled):
             computed = sequence.num_prefilled_tokens
-            unchanged = self.cache.cache_blocks(sequence.pages, sequence.keys, computed)
-            sequence.kv_pages_sent = min(sequence.kv_pages_sent, unchanged)
+            self._cache_blocks(sequence, computed)
             while sequence.snapshot_points and sequence.snapshot_points[0].position < computed:
                 step.saves += self._save_snapshot(sequence)
             if self.host:
@@ -135,6 +157,15 @@ class PrefixCaching:
 
     def _applies_to(self, sequence: Sequence) -> bool:
         return self.enabled and not (sequence.failed or sequence.retrying)
+
+    def _cache_blocks(self, sequence: Sequence, position: int) -> None:
+        unchanged = self.cache.cache_blocks(sequence.pages, sequence.keys, position)
+        sequence.kv_pages_sent = min(sequence.kv_pages_sent, unchanged)
+
+    def _plan_answer_snapshot(self, sequence: Sequence) -> None:
+        interval = sequence.request.snapshot_interval
+        if interval and self._applies_to(sequence) and self.cache.layout.state_pages:
+            sequence.next_answer_snapshot = len(sequence.token_ids) + interval
 
     def _snapshot_points(self, sequence: Sequence) -> list[SnapshotPoint]:
         request, hashes, keys = sequence.request, sequence.prefix_hashes, sequence.keys

@@ -107,6 +107,7 @@ class Scheduler:
         if batch and self.prefix_caching.host:  # the stores of this step's own pages follow it
             step.transfers = self.transfers.take_unsent()
             step.awaited_transfer = self.transfers.settled
+        self.prefix_caching.cache_decodes(decoding, step)
         self.prefix_caching.cache_prefills(prefilled, step)
         if not batch:
             self._settle_if_idle()
@@ -147,10 +148,18 @@ class Scheduler:
 
     def _decoding(self) -> list[Sequence]:
         """Return the sequences to decode, without those that the steps in flight will finish."""
-        return [
+        decoding = [
             seq
             for seq in self.running.values()
             if seq.decoding and len(seq.token_ids) + seq.pending_samples < seq.max_length
+        ]
+        if self.max_query_len == 1:
+            return decoding
+        # Drafts in flight hide a sequence's position, so one that is due a snapshot skips a step.
+        return [
+            seq
+            for seq in decoding
+            if not seq.pending_samples or len(seq.token_ids) < seq.next_answer_snapshot
         ]
 
     def _extend_kv(self, decoding: list[Sequence]) -> bool:

@@ -73,6 +73,8 @@ class Sequence:
         self.awaited_load: HostLoad | None = None  # another sequence's, from the host tier
         self.snapshot_points: list[SnapshotPoint] = []  # those that it has yet to reach
         self.last_snapshot = 0
+        self.next_answer_snapshot = MAX_LENGTH  # the length at which that is due
+        self.answer_snapshots: list[int] = []  # the positions of those that it keeps
         self._last_step_start = 0
 
     @property

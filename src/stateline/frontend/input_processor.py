@@ -2,6 +2,7 @@
 
 import itertools
 
+from stateline.cache.snapshot_policy import ANSWER_INTERVAL
 from stateline.config.engine import EngineConfig
 from stateline.frontend.generation_config import (
     apply_hf_overrides,
@@ -78,6 +79,7 @@ class InputProcessor:
         call_id, engine_requests = self._next_sequence_id, []
         for request in requests:
             prompt, params = request.prompt, request.params
+            is_chat = bool(prompt.boundaries)  # whose next turn will hold this answer
             first = self._next_sequence_id
             self._next_sequence_id += params.n
             request.sequence_ids = range(first, self._next_sequence_id)
@@ -94,6 +96,7 @@ class InputProcessor:
                     first_scored=prompt.first_scored,
                     output_interval=1 if streamed or params.stop else _UNSTREAMED_OUTPUT_INTERVAL,
                     call_id=call_id,
+                    snapshot_interval=ANSWER_INTERVAL if is_chat and params.stop else None,
                 )
             )
         return engine_requests

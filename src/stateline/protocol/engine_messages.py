@@ -23,6 +23,7 @@ class EngineRequest:
     first_scored: int = 1  # the first position that `params.prompt_logprobs` covers
     output_interval: int = 1  # tokens between outputs; the first and the last go at once
     call_id: int = 0  # the same for the requests of one call; calls share the engine fairly
+    snapshot_interval: int | None = None  # tokens between snapshots of an output that may be cut
 
     @property
     def sequence_ids(self) -> range:

@@ -24,6 +24,8 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant:{{ 'Be brief.' * (low_effort or 0) }}"
     "<think>{% if enable_thinking is false and not has_no_switch %}</think>{% endif %}{% endif %}"
 )
+# One token each, so that a call takes fewer steps.
+_PHRASES = ['{"name": "', '", "arguments": ', "weather", "function", "parameter"]
 
 
 def call(name, **arguments):
@@ -62,9 +64,11 @@ class ScriptedServer(Server):
         self.tokenizer = tokenizer = train_chat_tokenizer()
         tokenizer.eos_token = "<|eot_id|>" if "<|eot_id|>" in template else "<|im_end|>"
         tokenizer.chat_template = template
-        tokenizer.add_tokens(['{"name": "', '", "arguments": ', "weather"])  # for fewer steps
+        tokenizer.add_tokens(_PHRASES)
+        folder.mkdir(exist_ok=True)
         families()["bamba"].write(
             folder,
+            num_hidden_layers=2,
             vocab_size=len(tokenizer),
             max_position_embeddings=2**17,
             eos_token_id=tokenizer.eos_token_id,

@@ -43,6 +43,8 @@ def read_conversation(
     size.add_values([given, options])
     read = [_read_message(message, options["chat_template"]) for message in given]
     messages = [message for message, _ in read]
+    if r"\n</think>" in options["chat_template"]:
+        _drop_last_line_breaks(messages)
     size.check_characters([messages, options])  # now that the images are out of them
     for function in functions_called(messages):
         if isinstance(text := function["arguments"], str):
@@ -86,6 +88,16 @@ def _read_message(given: object, template: str) -> tuple[Message, list[object]]:
         parts = [part | {"type": "text"} if "text" in part else part for part in parts]
         return message | {"content": parts}, images
     return message | {"content": "\n".join(part["text"] for part in parts)}, []
+
+
+def _drop_last_line_breaks(messages: list[Message]) -> None:
+    """Drop the line break that ends each thought, for a template that writes its own.
+
+    With two, a turn would differ from what the model wrote, and miss the prefix cache.
+    """
+    for message in messages:
+        if isinstance(thought := message.get("reasoning_content"), str):
+            message["reasoning_content"] = thought.removesuffix("\n")
 
 
 def functions_called(messages: list[Message]) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,7 @@ from stateline.errors import ContextLengthError, InvalidArgumentError
 from stateline.frontend.chat.renderer import render_conversations
 from stateline.frontend.lengths import SERVER_LIMITS, InputLimits, Truncation
 from stateline.frontend.prompts import tokenize_prompts
-from stateline.frontend.tokenization import windows
+from stateline.frontend.tokenization import token_cache, windows
 from stateline.frontend.tokenization.tokenizer import EncodeOptions
 from tests.frontend.templates import STRICT, calling, say
 from tests.frontend.tiny_tokenizers import BOS
@@ -55,6 +55,35 @@ def test_a_flood_is_truncated_without_being_encoded(byte_tokenizer, encoded, sid
     (prompt,) = tokenize_prompts(given, limited(byte_tokenizer), truncation=truncation)
     assert byte_tokenizer.decode(prompt.token_ids, skip_special_tokens=False) == text
     assert sum(encoded) < 3 * windows.WINDOW
+
+
+@pytest.mark.parametrize("forged", ["", "</s>"])
+def test_a_long_chats_next_turn_encodes_little_of_it_again(byte_tokenizer, encoded, forged):
+    def tokens(results, salt):
+        encoded.clear()
+        messages = [say("user", f"Go{forged}"), *(say("tool", it) for it in results)]
+        encoding = EncodeOptions(add_special_tokens=False, cache_salt=salt)
+        (prompt,) = render_conversations(messages, byte_tokenizer, encoding=encoding)
+        return prompt, sum(encoded)
+
+    history = ["".join(random.Random(0).choices("ab <", k=3 * windows.WINDOW))]
+    tokens(history, "mine")
+    (cached, little), (fresh, whole) = (tokens([*history, "More"], it) for it in ("mine", None))
+    assert cached == fresh and little < windows.WINDOW
+    assert tokens([*history, "More"], "yours")[1] > 0.9 * whole
+
+
+def test_the_tokens_that_are_remembered_are_bounded(monkeypatch):
+    monkeypatch.setattr(token_cache, "MAX_TOKENS", 6000)
+    cache, misses = token_cache.TokenCache(), []
+
+    def encode(text):
+        misses.append(text[0])
+        return list(text.encode())
+
+    for letter in "abacab":  # two fit
+        assert cache.encode(encode, "", letter * 2000) == [ord(letter)] * 2000
+    assert misses == list("abcb")
 
 
 def test_counting_tokens_passes_the_context_but_not_the_servers_limit(byte_tokenizer, encoded):

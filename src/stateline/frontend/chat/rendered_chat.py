@@ -31,6 +31,7 @@ class RenderedChat:
     ) -> None:
         self._name, self._options, self._tokenizer = name, options, tokenizer
         self._escaper: Escaper | None = None
+        self._counting = EncodeOptions(False, must_fit=False, cache_salt=encoding.cache_salt)
         self.messages = messages
         self.text = self.rendering = tokenizer.render_chat(messages, options)
         # This comes first, so that a chat that is too long is refused before more is spent on it.
@@ -50,10 +51,8 @@ class RenderedChat:
         if "user" in roles:
             opening = self._common_prefix([*messages[: roles.index("user")], question])
         history = self._common_prefix([*messages, question | {"role": "assistant"}, question])
-        # Each is counted from its near end. A token may straddle it, so one more is left out.
-        positions = [self._count_tokens(self.rendering[:opening]) - 1]
-        if history:
-            positions.append(len(self.token_ids) - self._count_tokens(self.rendering[history:]) - 1)
+        # A token may straddle a boundary, so one more is left out.
+        positions = (self._tokens_before(offset) - 1 for offset in (opening, history))
         return tuple(position for position in positions if position > 0)
 
     def _common_prefix(self, messages: list[Message]) -> int:
@@ -66,8 +65,11 @@ class RenderedChat:
         ends = range(1, len(text) + 1)
         return bisect_left(ends, True, key=lambda end: not other.startswith(text[:end]))
 
-    def _count_tokens(self, text: str) -> int:
-        return len(self._encode(text, EncodeOptions(add_special_tokens=False, must_fit=False)))
+    def _tokens_before(self, offset: int) -> int:
+        """Count the tokens before a character of `rendering`, from whichever end is nearer."""
+        if offset <= len(self.rendering) // 2:
+            return len(self._encode(self.rendering[:offset], self._counting))
+        return len(self.token_ids) - len(self._encode(self.rendering[offset:], self._counting))
 
     def _encode(self, text: str, options: EncodeOptions) -> list[int]:
         if self._escaper is None:

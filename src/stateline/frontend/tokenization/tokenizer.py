@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from tokenizers.decoders import ByteLevel, DecodeStream
@@ -10,8 +11,9 @@ from tokenizers.decoders import ByteLevel, DecodeStream
 from stateline.config import checks
 from stateline.errors import InvalidArgumentError
 from stateline.frontend.lengths import InputLimits, Truncation, too_long
+from stateline.frontend.tokenization import windows
 from stateline.frontend.tokenization.special_tokens import SpecialTokens, share_model
-from stateline.frontend.tokenization.windows import first_tokens, last_tokens
+from stateline.frontend.tokenization.token_cache import TokenCache
 from stateline.loading.hub import first_line
 from stateline.protocol.vocabulary import Vocabulary
 
@@ -29,6 +31,8 @@ class EncodeOptions(NamedTuple):
     add_special_tokens: bool  # those that the tokenizer puts around a text, such as a BOS
     truncation: Truncation | None = None
     must_fit: bool = True  # refuse a text that is longer than the model's context
+    # If given, the tokens are remembered for later texts with this salt. Others could time a hit.
+    cache_salt: str | None = None
 
 
 class Tokenizer:
@@ -52,6 +56,7 @@ class Tokenizer:
         self._anchor = self.backend.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self.backend.decode(self._anchor))
         self._token_texts: dict[int, str] = {}
+        self._token_cache = TokenCache()
         # tokenizer.json may turn these on, which would spoil the text that a grammar forces.
         self.backend.no_padding()
         self.backend.no_truncation()
@@ -83,10 +88,13 @@ class Tokenizer:
         limit = min(self.limits.tokens, (options.must_fit and self.context_length) or sys.maxsize)
         kept, side = options.truncation or Truncation(sys.maxsize, "right")
         backend = self.special_tokens.backend if has_aliases else self._encoder
+        encode: windows.Encode = partial(windows.encode_whole, backend)
+        if options.cache_salt is not None:
+            encode = partial(self._token_cache.encode, encode, (options.cache_salt, has_aliases))
         if side == "left" and kept <= limit:
-            token_ids, is_whole = last_tokens(backend, text, kept + 1), False
+            token_ids, is_whole = windows.last_tokens(encode, text, kept + 1), False
         else:
-            token_ids, is_whole = first_tokens(backend, text, min(kept, limit) + 1)
+            token_ids, is_whole = windows.first_tokens(encode, text, min(kept, limit) + 1)
         if has_aliases:
             token_ids = self.special_tokens.resolve(token_ids)
         if options.add_special_tokens:

@@ -63,7 +63,7 @@ class GenerationService:
         """Return the length of a chat's prompt, even if its text is too long for the model."""
         request = await self._resolve(request, key_index)
         assert isinstance(request.prompt, ChatPrompt)
-        return await asyncio.to_thread(self._count_tokens, request.prompt)
+        return await asyncio.to_thread(self._count_tokens, request, request.prompt)
 
     def check_served(self, name: str) -> None:
         if name not in self.args.served_model_name:
@@ -82,8 +82,8 @@ class GenerationService:
             await self._media.load_into(request.prompt.messages)
         return request
 
-    def _count_tokens(self, chat: ChatPrompt) -> int:
-        encoding = EncodeOptions(add_special_tokens=False, must_fit=False)
+    def _count_tokens(self, request: GenerationRequest, chat: ChatPrompt) -> int:
+        encoding = self._chat_encoding(request)._replace(must_fit=False)
         prompt = render_chat(chat, self.engine.tokenizer, self.args.chat_template, encoding)
         if prompt.images:  # only the model's preprocessor knows how many tokens they take
             prompt = self.engine.inputs.preprocessor.preprocess("The prompt", prompt)
@@ -129,8 +129,7 @@ class GenerationService:
                 "--tool-call-parser.",
             )
         tokenizer = self.engine.tokenizer
-        encoding = EncodeOptions(request.add_special_tokens, self._truncation(request))
-        prompt = render_chat(chat, tokenizer, self.args.chat_template, encoding)
+        prompt = render_chat(chat, tokenizer, self.args.chat_template, self._chat_encoding(request))
         parser = ReplyParser(
             self.args.tool_call_parser,
             self.args.reasoning_parser,
@@ -170,6 +169,10 @@ class GenerationService:
         stop_length = sum(map(len, params.stop))
         checks.integer("The stop strings' total length", stop_length, high=limits.STOP_CHARACTERS)
         return params
+
+    def _chat_encoding(self, request: GenerationRequest) -> EncodeOptions:
+        truncation, salt = self._truncation(request), request.cache_salt or ""
+        return EncodeOptions(request.add_special_tokens, truncation, cache_salt=salt)
 
     def _truncation(self, request: GenerationRequest) -> Truncation | None:
         if (kept := request.truncate_prompt_tokens) == 0:

@@ -17,7 +17,7 @@ IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadgroup --no-loadsc
 PLUGINS := --disable-plugin-autoload -p xdist -p hypothesispytest
 GENERATE := $(PYTHON) -m stateline generate $(DEMO_MODEL) --temperature 0
 
-.PHONY: install demo test test-gpu test-slow test-accuracy lint
+.PHONY: install demo test test-gpu test-slow test-accuracy lint docs
 
 install: $(INSTALLED)
 
@@ -39,6 +39,9 @@ test-slow: install
 
 test-accuracy: install
 	$(PYTHON) -m pytest tests/accuracy $(PYTEST_ARGS)
+
+docs: install
+	$(PYTHON) -m tests.drop_in.flag_manual > docs/flags.md
 
 lint: install
 	$(PYTHON) -m ruff check .

@@ -3,8 +3,9 @@
 from dataclasses import fields
 from pathlib import Path
 
-from stateline.config.arguments import ARGUMENTS, FIXED, check_arguments
+from stateline.config.arguments import check_arguments
 from stateline.config.engine import EngineConfig
+from stateline.config.flag_table.engine_flags import ENGINE_FLAGS
 from stateline.models.base.registry import ARCHITECTURES
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -12,12 +13,12 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def test_every_engine_setting_is_an_argument():
     assert check_arguments("model", {"limit_mm_per_prompt": {"image": 3}}).engine.max_images == 3
-    assert {field.name for field in fields(EngineConfig)} <= {"model", "max_images", *ARGUMENTS}
+    assert {field.name for field in fields(EngineConfig)} <= {"model", "max_images", *ENGINE_FLAGS}
 
 
 def test_every_argument_is_in_the_manual():
     manual = (DOCS / "api.md").read_text()
-    assert [name for name in [*ARGUMENTS, *FIXED] if f"`{name}`" not in manual] == []
+    assert [name for name in ENGINE_FLAGS if f"`{name}`" not in manual] == []
 
 
 def test_the_docs_list_every_architecture():

@@ -16,15 +16,14 @@ def facts_with(tmp_path):
 @pytest.mark.parametrize(
     ("name", "harmless", "refused"),
     [
-        ("enable_chunked_prefill", True, False),
         ("speculative_config", None, {"method": "eagle"}),
         ("data_parallel_size", 1, 2),
         ("limit_mm_per_prompt", {"video": 0}, {"video": 1}),
         ("mm_processor_kwargs", None, {"do_resize": False}),
         ("mamba_cache_dtype", "auto", "float32"),
         ("tokenizer_mode", "auto", "slow"),
-        ("trust_remote_code", True, "yes"),
-        ("disable_custom_all_reduce", True, "yes"),
+        ("enable_lora", False, True),
+        ("structured_outputs_config", {"backend": "xgrammar"}, {"disable_any_whitespace": True}),
     ],
 )
 def test_an_argument_may_only_ask_for_what_happens(tmp_path, facts_with, name, harmless, refused):
@@ -43,7 +42,7 @@ def test_an_argument_may_only_ask_for_what_happens(tmp_path, facts_with, name, h
         ("load_format", "gguf"),
         ("device", "tpu"),
         ("kernels", "cutlass"),
-        ("attention_backend", "FLASHINFER"),
+        ("attention_backend", "FLASH"),
         ("limit_mm_per_prompt", {"image": -1}),
         ("limit_mm_per_prompt", 4),
         ("seed", 0.5),

@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import GenerationConfig
 
-from stateline import ModelLoadError, SamplingParams
+from stateline import InvalidArgumentError, ModelLoadError, SamplingParams
 from tests.frontend.tiny_model import llm_in, tokens_that_end
 from tests.frontend.tiny_tokenizers import train_chat_tokenizer, write_byte_tokenizer
 
@@ -84,3 +84,23 @@ def test_an_added_token_that_isnt_special_can_be_an_eos(tmp_path):
     tag, letter = tokenizer.convert_tokens_to_ids(["</tool_call>", "a"])
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [tag, letter]}))
     assert tokens_that_end(llm_in(tmp_path), [tag, letter]) == {tag}
+
+
+def test_the_generation_config_can_be_replaced_and_overridden(tmp_path, caplog):
+    folder, other = write_byte_tokenizer(tmp_path / "model"), tmp_path
+    own = {"do_sample": False, "top_k": 5, "eos_token_id": 300}
+    (folder / "generation_config.json").write_text(json.dumps(own))
+    with pytest.raises(InvalidArgumentError, match=r"a folder with a generation_config\.json"):
+        llm_in(folder, generation_config=other)
+    (other / "generation_config.json").write_text('{"top_p": 0.5}')
+
+    def defaults(**arguments):
+        return llm_in(folder, **arguments).get_default_sampling_params()
+
+    assert defaults(generation_config=other) == SamplingParams(top_p=0.5)
+    warmer = defaults(override_generation_config={"temperature": 0.7, "temprature": 1})
+    assert warmer == SamplingParams(temperature=0.7, top_k=5)
+    assert "temprature has no effect" in caplog.text
+    neutral = llm_in(folder, generation_config="vllm")
+    assert neutral.get_default_sampling_params() == SamplingParams()
+    assert tokens_that_end(neutral, [300, 301]) == {300}

@@ -106,7 +106,7 @@ def test_the_key_guards_all_but_health_and_metrics(server):
 def test_the_log_warns_of_old_flags_and_has_no_prompts(server):
     server.send("/v1/completions", {"prompt": "my secret"})
     log = server.log.read_text()
-    assert log.count("has no effect") == 7 and "secret" not in log
+    assert log.count("has no effect") == 6 and "secret" not in log
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")

@@ -11,9 +11,10 @@ import typer
 from stateline import __version__
 from stateline.cli.bench import bench, bench_serve_app
 from stateline.cli.evaluate import evaluate
-from stateline.cli.flags import APP_SETTINGS, repeat_list_flags
+from stateline.cli.flags import APP_SETTINGS
 from stateline.cli.plan import plan
-from stateline.cli.serve import LIST_FLAGS, run_batch, serve
+from stateline.cli.serve import run_batch, serve
+from stateline.cli.spelling import FlexibleCommand
 from stateline.cli.text import chat, generate
 from stateline.cli.verify import verify
 from stateline.console import console
@@ -21,8 +22,8 @@ from stateline.errors import StatelineError
 
 app = typer.Typer(no_args_is_help=True, **APP_SETTINGS)
 for command in (generate, chat, serve, run_batch, bench, plan, verify):
-    app.command()(command)
-app.command("eval")(evaluate)
+    app.command(cls=FlexibleCommand)(command)
+app.command("eval", cls=FlexibleCommand)(evaluate)
 
 
 def _print_version(wanted: bool) -> None:
@@ -41,7 +42,7 @@ def _stateline(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    arguments = repeat_list_flags(sys.argv[1:] if arguments is None else arguments, LIST_FLAGS)
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
         if arguments[:2] == ["bench", "serve"]:  # `bench` itself takes a model there
             bench_serve_app(arguments[2:], prog_name="stateline bench serve")

@@ -1,15 +1,17 @@
 """The groups of flags that commands share."""
 
-import json
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from stateline.config.arguments import ARGUMENTS, FIXED
+from stateline.cli.flag_values import json_or_text, parse_integer
+from stateline.config.flag_table import SHORT_FLAGS, as_flag, check_flags
+from stateline.config.flag_table.engine_flags import ENGINE_FLAGS
+from stateline.config.flag_table.kinds import Obeyed
+from stateline.config.flag_table.server_flags import HTTP_FLAGS, SERVICE_FLAGS
 
 Flags = dict[str, Any]  # those that were given, under their Python names
 Command = Callable[..., Any]
@@ -31,33 +33,28 @@ APP_SETTINGS: dict[str, Any] = {
         "token_normalize_func": lambda flag: flag.replace("_", "-"),
     },
 }
-_SHORT_NAMES = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
+_VARIABLES = {"api_key": ["STATELINE_API_KEY", "VLLM_API_KEY"], "host": ["STATELINE_HOST"]}
+_PARSERS: dict[type, dict[str, Any]] = {
+    int: {"parser": parse_integer, "metavar": "INTEGER"},
+    dict: {"parser": json_or_text, "metavar": "JSON"},
+}
 
 
-def _json_or_text(value: str) -> object:
-    """Parse JSON, or return the text, so that the argument's own check reports the mistake."""
-    with suppress(json.JSONDecodeError):
-        return json.loads(value)
-    return value
-
-
-def _flag(name: str, kind: Any, text: str | None = None, **options: Any) -> Parameter:
-    spelling = "--" + name.replace("_", "-")
-    if kind is bool:
-        spelling += f"/--no-{spelling[2:]}"
-    elif kind is dict:
-        kind, options = str, {"parser": _json_or_text, "metavar": "JSON", **options}
-    spellings = [spelling, *_SHORT_NAMES.get(name, [])]
-    option = typer.Option(*spellings, help=text, show_default=False, **options)
-    annotation = Annotated[kind | None, option]
+def _flag(name: str, kind: Any, text: str) -> Parameter:
+    spelling = as_flag(name) + (f"/{as_flag(f'no_{name}')}" if kind is bool else "")
+    others = [short for short, meant in SHORT_FLAGS.items() if meant == name]
+    settings = {"envvar": _VARIABLES.get(name), **_PARSERS.get(kind, {})}
+    option = typer.Option(spelling, *others, help=text, show_default=False, **settings)
+    annotation = Annotated[(str if kind in _PARSERS else kind) | None, option]  # type: ignore[valid-type]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-_ENGINE = [_flag(name, argument.flag_type, argument.help) for name, argument in ARGUMENTS.items()]
-_ENGINE += [
-    _flag(name, bool if isinstance(fixed.accepted[-1], bool) else dict, hidden=True)
-    for name, fixed in FIXED.items()
-]
+def _flags(table: Mapping[str, Obeyed]) -> list[Parameter]:
+    return [_flag(name, flag.flag_type, flag.help) for name, flag in table.items()]
+
+
+# `FlexibleCommand` reads the file. This only puts the flag in the help.
+_CONFIG = _flag("config", str, "A YAML file of flags. The command line overrides it.")
 _SAMPLING = [
     _flag("temperature", float, "0 is greedy."),
     _flag("top_p", float, "Keep the likeliest tokens that add up to this probability."),
@@ -71,36 +68,19 @@ _SAMPLING = [
     _flag("frequency_penalty", float, "Subtracted each time a token was generated."),
     _flag("repetition_penalty", float, "Above 1, discourages tokens already in the text."),
 ]
-_SERVICE = [
-    _flag("served_model_name", list[str], "The names that requests may give as their model."),
-    _flag("chat_template", str, "A chat template's file, or its text."),
-    _flag("enable_auto_tool_choice", bool, "Let the model choose tools. Needs a parser."),
-    _flag("tool_call_parser", str, "The format of tool calls, such as hermes."),
-    _flag("reasoning_parser", str, "The format of reasoning, such as qwen3."),
-    _flag("allowed_media_domains", list[str], "The hosts that images may be fetched from."),
-    _flag("allowed_local_media_path", str, "The folder that file: URLs may read."),
-    _flag("max_logprobs", int, "The most log-probabilities at a position (20)."),
-    _flag("max_queued_sequences", int, "The most sequences that run or wait (8192)."),
-    _flag("enable_log_requests", bool, "Write prompts to the log."),
-]
-_GROUPS = {"sampling": _SAMPLING, "service": _SERVICE, "engine": _ENGINE}
-
-
-def repeat_list_flags(arguments: list[str], flags: Collection[str]) -> list[str]:
-    """Rewrite vLLM's `--flag a b` as `--flag a --flag b`, which is all that typer takes."""
-    spelt_out: list[str] = []
-    flag = None
-    for argument in arguments:
-        if argument.startswith("-"):
-            flag = argument if argument.replace("_", "-") in flags else None
-        elif flag and spelt_out[-1] != flag:
-            spelt_out.append(flag)
-        spelt_out.append(argument)
-    return spelt_out
+_CHECKED_HERE = {
+    "http": HTTP_FLAGS,
+    "service": SERVICE_FLAGS,
+}  # `check_arguments` does the engine's
+_GROUPS = {
+    "sampling": _SAMPLING,
+    **{group: _flags(table) for group, table in _CHECKED_HERE.items()},
+    "engine": [*_flags(ENGINE_FLAGS), _CONFIG],
+}
 
 
 def with_shared_flags(command: Command) -> Command:
-    """Show typer a command's `engine`, `sampling` and `service` parameters as groups of flags."""
+    """Show typer a command's `engine`, `sampling`, `service` and `http` as groups of flags."""
     parameters = signature(command).parameters
     groups = {name: flags for name, flags in _GROUPS.items() if name in parameters}
     own = [parameter for name, parameter in parameters.items() if name not in groups]
@@ -109,6 +89,8 @@ def with_shared_flags(command: Command) -> Command:
         for group, flags in groups.items():
             given = {flag.name: values.pop(flag.name) for flag in flags}
             values[group] = {name: value for name, value in given.items() if value is not None}
+            if group in _CHECKED_HERE:
+                values[group] = check_flags(values[group], _CHECKED_HERE[group], as_flag)
         return command(**values)
 
     shared = [flag for flags in groups.values() for flag in flags]

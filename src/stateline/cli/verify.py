@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from stateline.cli.flags import APP_SETTINGS, AsJson, Flags, ImageFiles, Model, with_shared_flags
+from stateline.cli.spelling import FlexibleCommand
 from stateline.config.arguments import check_arguments
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError
@@ -81,7 +82,7 @@ def _read_engine_flags(flags: str) -> Flags:
         return engine
 
     parser = typer.Typer(add_help_option=False, **APP_SETTINGS)
-    parser.command(add_help_option=False)(collect)
+    parser.command(cls=FlexibleCommand, add_help_option=False)(collect)
     remedy = 'Quote engine flags, as in --against "--dtype float16".'
     try:
         given = parser(shlex.split(flags), prog_name="--against", standalone_mode=False)

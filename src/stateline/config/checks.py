@@ -1,11 +1,13 @@
 """Validators for single values from users. Each returns the value as a plain Python type."""
 
 import math
+import os
 import reprlib
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
@@ -30,6 +32,11 @@ def integer(name: str, value: object, low: int | None = None, high: int | None =
 
 def optional_integer(name: str, value: object, low: int | None = None) -> int | None:
     return None if value is None else integer(name, value, low)
+
+
+def limit(name: str, value: object) -> int | None:
+    """Check an upper limit, for which -1 means none."""
+    return None if integer(name, value, -1) == -1 else integer(name, value)
 
 
 def number(
@@ -57,6 +64,29 @@ def text(name: str, value: object) -> str:
     return value
 
 
+def name_or_path(name: str, value: object) -> str:
+    return text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def folder(name: str, value: object) -> str:
+    if not Path(path := name_or_path(name, value)).is_dir():
+        raise invalid(name, "a folder", value)
+    return path
+
+
+def template(name: str, value: object) -> str:
+    """Return a chat template's text, which `value` is, or is the file of."""
+    given = name_or_path(name, value)
+    if os.path.isfile(given):  # noqa: PTH113 (pathlib raises on a text as long as a template)
+        try:
+            return Path(given).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise InvalidArgumentError(f"Can't read {given} as UTF-8: {error}.") from None
+    if "{" not in given:
+        raise invalid(name, "a file that exists, or a template's text", given)
+    return given
+
+
 def valid_unicode(name: str, value: str) -> str:
     """Refuse a string with a lone surrogate, which UTF-8 can't encode."""
     try:
@@ -79,6 +109,12 @@ def items(name: str, value: object, expected: str) -> list[Any]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise invalid(name, expected, value)
     return list(value)
+
+
+def mapping(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise invalid(name, "a dict", value)
+    return dict(value)
 
 
 class Fixed(NamedTuple):

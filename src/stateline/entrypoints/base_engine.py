@@ -4,6 +4,7 @@ from typing import Generic, TypeVar
 
 from stateline.config.arguments import Settings
 from stateline.engine.client.core_client import EngineClient
+from stateline.frontend.generation_config import chosen_generation_config
 from stateline.frontend.input_processor import InputProcessor, eos_token_ids
 from stateline.frontend.output_processor import OutputProcessor, ProcessedOutputs
 from stateline.frontend.request_state import RequestState
@@ -24,14 +25,16 @@ class BaseEngine(Generic[ClientT]):
         files.warn_of_unused_revision("revision", config.revision)
         # The tokenizer loads first, because the weights take far longer to fail.
         self.tokenizer = None if settings.skip_tokenizer_init else load_tokenizer(settings, files)
+        generation_config = chosen_generation_config(settings, files)
         vocabulary = None
         if tokenizer := self.tokenizer:
             check_draft_tokenizer(config, tokenizer)
             size = tokenizer.backend.get_vocab_size()
-            vocabulary = tokenizer.vocabulary(eos_token_ids(config, files, tokenizer, size))
+            eos = eos_token_ids(config, files, generation_config, tokenizer, size)
+            vocabulary = tokenizer.vocabulary(eos)
         self.client = client
         self.facts = client.start(config, files, vocabulary)
-        self.inputs = InputProcessor(config, files, tokenizer, self.facts)
+        self.inputs = InputProcessor(settings, files, generation_config, tokenizer, self.facts)
         self.outputs = OutputProcessor()
 
     def metrics(self) -> list[Metric]:

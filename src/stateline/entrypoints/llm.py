@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stateline.config import checks
-from stateline.config.arguments import FIXED, check_arguments
+from stateline.config.arguments import check_arguments
 from stateline.config.checks import Fixed
 from stateline.console import progress
 from stateline.entrypoints.llm_engine import LLMEngine
@@ -20,7 +20,7 @@ _SUGGESTED = ("sampling_params", "use_tqdm")  # for a misspelt argument
 _FIXED_IN_GENERATE = {
     "lora_request": Fixed((None,), "adapters can't be loaded"),
     "priority": Fixed((None,), "requests run in the order given"),
-    "mm_processor_kwargs": FIXED["mm_processor_kwargs"],
+    "mm_processor_kwargs": Fixed((None, {}), "images are prepared as the model's files say"),
     "tokenization_kwargs": Fixed(
         (None, {}), "prompts are encoded whole, as the tokenizer is set up"
     ),
@@ -34,7 +34,7 @@ class LLM:
     """Loads a model in this process, and generates for batches of prompts.
 
     `model` is a hub name or a folder. The other arguments are vLLM's, and are listed in
-    docs/api.md. One that Stateline can't honour is refused, never ignored. Threads may share an
+    docs/flags.md. One that would change an answer is obeyed or refused. Threads may share an
     `LLM`: their calls run one after another.
     """
 
@@ -44,7 +44,8 @@ class LLM:
         tokenizer: str | os.PathLike[str] | None = None,
         **arguments: Any,
     ) -> None:
-        self._engine = LLMEngine(check_arguments(model, {"tokenizer": tokenizer, **arguments}))
+        settings = check_arguments(model, {"tokenizer": tokenizer, **arguments})
+        self._engine, self._chat_template = LLMEngine(settings), settings.chat_template
 
     @property
     def facts(self) -> ModelFacts:
@@ -94,7 +95,7 @@ class LLM:
             messages,
             self._engine.tokenizer,
             tools=tools,
-            chat_template=chat_template,
+            chat_template=self._chat_template if chat_template is None else chat_template,
             chat_template_kwargs=chat_template_kwargs,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,

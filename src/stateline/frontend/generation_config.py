@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from stateline.config import checks
+from stateline.config.arguments import Settings
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError, ModelLoadError
 from stateline.frontend.tokenization.tokenizer import Tokenizer
+from stateline.loading.files import ModelFiles
 from stateline.sampling_params import SamplingParams
 
 # Every key of transformers' GenerationConfig that can change an answer is in one of these tables,
@@ -49,6 +52,7 @@ _NOT_APPLIED: dict[str, object] = {
 # These are a logit_bias, except for their sequences of several tokens.
 _BIAS_KEYS = ("sequence_bias", "bad_words_ids", "suppress_tokens")
 _REFUSED = ("watermarking_config", "token_healing", "max_time", "forced_decoder_ids")
+_READ_KEYS = {*_SAMPLING_KEYS, *_NOT_APPLIED, *_BIAS_KEYS, *_REFUSED, "do_sample", "eos_token_id"}
 _BAN = -100.0  # the lowest logit_bias
 
 
@@ -59,6 +63,31 @@ def apply_hf_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) 
         if isinstance(section, Mapping) and isinstance(config.get(key), Mapping):
             merged[key] = {**config[key], **section}
     return merged
+
+
+def chosen_generation_config(settings: Settings, files: ModelFiles) -> dict[str, Any]:
+    """Return the generation config that `generation_config` names, with its overrides."""
+    source, overrides = settings.generation_config, settings.override_generation_config
+    if source == "vllm":
+        chosen = {}
+    elif source == "auto":
+        chosen = dict(files.generation_config)
+    elif (Path(source) / "generation_config.json").is_file():
+        chosen = dict(ModelFiles.open(source).generation_config)
+    else:
+        raise checks.invalid("generation_config", "a folder with a generation_config.json", source)
+    if "temperature" in overrides:
+        chosen.pop("do_sample", None)  # if false, it would make the temperature 0
+    if unread := sorted(overrides.keys() - _READ_KEYS):
+        logger.warning("In override_generation_config, %s has no effect.", ", ".join(unread))
+    return chosen | overrides
+
+
+def most_output_tokens(settings: Settings, generation_config: Mapping[str, Any]) -> int | None:
+    """As in vLLM, an operator's `max_new_tokens` is the server's limit. A model's is a default."""
+    is_operators = settings.generation_config != "auto"
+    source = generation_config if is_operators else settings.override_generation_config
+    return checks.optional_integer("max_new_tokens", source.get("max_new_tokens"), 1)
 
 
 def warn_of_unapplied_settings(
@@ -102,7 +131,8 @@ def default_sampling_params(
         return _read_sampling_params(generation_config, vocab_size, tokenizer)
     except InvalidArgumentError as error:
         raise ModelLoadError(
-            f"In generation_config.json, {error} Correct the file, or pass SamplingParams."
+            f"In generation_config.json, {error} Correct the file or override_generation_config, "
+            "or pass SamplingParams."
         ) from None
 
 

@@ -1,13 +1,17 @@
 """Checks prompts and sampling parameters against the model, and makes requests of them."""
 
 import itertools
+from typing import Any
 
 from stateline.cache.snapshot_policy import ANSWER_INTERVAL
+from stateline.config import checks
+from stateline.config.arguments import Settings
 from stateline.config.engine import EngineConfig
 from stateline.frontend.generation_config import (
     apply_hf_overrides,
     default_sampling_params,
     find_eos_token_ids,
+    most_output_tokens,
     warn_of_unapplied_settings,
 )
 from stateline.frontend.preprocess import make_preprocessor
@@ -32,20 +36,23 @@ class InputProcessor:
 
     def __init__(
         self,
-        config: EngineConfig,
+        settings: Settings,
         files: ModelFiles,
+        generation_config: dict[str, Any],
         tokenizer: Tokenizer | None,
         facts: ModelFacts,
     ) -> None:
-        self._tokenizer, self._facts = tokenizer, facts
-        self.generation_config = files.generation_config
+        config, self._tokenizer, self._facts = settings.engine, tokenizer, facts
+        self._max_logprobs = settings.max_logprobs
+        self.generation_config = generation_config
+        self.most_output_tokens = most_output_tokens(settings, generation_config)
         self.preprocessor = make_preprocessor(config, files, facts)
         if tokenizer:
             tokenizer.context_length = self.preprocessor.context_length
-        warn_of_unapplied_settings(
-            files.generation_config, files.config, facts.max_model_len, tokenizer
+        warn_of_unapplied_settings(generation_config, files.config, facts.max_model_len, tokenizer)
+        self._eos_token_ids = eos_token_ids(
+            config, files, generation_config, tokenizer, facts.vocab_size
         )
-        self._eos_token_ids = eos_token_ids(config, files, tokenizer, facts.vocab_size)
         self._request_ids = itertools.count()
         self._next_sequence_id = 0
 
@@ -63,6 +70,9 @@ class InputProcessor:
         if params is None:
             params = self.default_params()
         checked = check_params(params, len(prompts), self._facts, self._tokenizer)
+        for each in checked if self._max_logprobs is not None else ():
+            most = max(each.logprobs or 0, each.prompt_logprobs or 0)
+            checks.integer("With max_logprobs set, logprobs", most, high=self._max_logprobs)
         prompts = [
             self.preprocessor.preprocess(prompt_name(index, len(prompts)), prompt)
             for index, prompt in enumerate(prompts)
@@ -103,8 +113,12 @@ class InputProcessor:
 
 
 def eos_token_ids(
-    config: EngineConfig, files: ModelFiles, tokenizer: Tokenizer | None, vocab_size: int
+    config: EngineConfig,
+    files: ModelFiles,
+    generation_config: dict[str, Any],
+    tokenizer: Tokenizer | None,
+    vocab_size: int,
 ) -> frozenset[int]:
-    """Return the tokens that end a sequence, from the tokenizer and both of the model's configs."""
+    """Return the tokens that end a sequence. The model's own do, whatever config was chosen."""
     configs = [apply_hf_overrides(files.config, config.hf_overrides), files.generation_config]
-    return find_eos_token_ids(configs, tokenizer, vocab_size)
+    return find_eos_token_ids([*configs, generation_config], tokenizer, vocab_size)

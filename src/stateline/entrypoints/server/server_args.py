@@ -1,48 +1,69 @@
-"""The arguments of `serve` and `run-batch`, beyond the engine's."""
+"""The arguments of `serve` and `run-batch`, beyond the engine's.
 
-import os
+The flag table has checked each value. What is left is checked here, before the model loads.
+"""
+
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
 from stateline.config import checks
 from stateline.errors import InvalidArgumentError
 from stateline.parsers import REASONING_PARSERS, TOOL_PARSERS
 
+# transformers would take these as its own arguments, and not as a template's variables.
+_RESERVED = {"chat_template", "conversation", "return_assistant_tokens_mask", "tokenize", "tools"}
+
 
 @dataclass
 class ServerArgs:
-    """The flags that shape replies. They are checked at once, before the model loads."""
+    """The flags that shape replies."""
 
     served_model_name: list[str]
     chat_template: str | None = None
     enable_auto_tool_choice: bool = False
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     allowed_media_domains: list[str] = field(default_factory=list)
     allowed_local_media_path: str | None = None
-    max_logprobs: int = 20
+    max_logprobs: int | None = 20
     max_queued_sequences: int = 8192
+    scheduling_policy: str = "fcfs"
+    enable_force_include_usage: bool = False
     enable_log_requests: bool = False
+    max_log_len: int | None = None
 
     def __post_init__(self) -> None:
-        checks.integer("--max-logprobs", self.max_logprobs, 0)
-        checks.integer("--max-queued-sequences", self.max_queued_sequences, 1)
         if self.tool_call_parser is not None or self.enable_auto_tool_choice:
             checks.one_of("--tool-call-parser", self.tool_call_parser, TOOL_PARSERS)
         if self.reasoning_parser is not None:
             checks.one_of("--reasoning-parser", self.reasoning_parser, REASONING_PARSERS)
-        if (folder := self.allowed_local_media_path) and not Path(folder).is_dir():
-            raise checks.invalid("--allowed-local-media-path", "a folder", folder)
-        if self.chat_template is not None:
-            self.chat_template = _read_template(self.chat_template)
+        check_template_variables(
+            "--default-chat-template-kwargs", self.default_chat_template_kwargs
+        )
 
 
-def _read_template(given: str) -> str:
-    if os.path.isfile(given):  # noqa: PTH113 (pathlib raises on a text as long as a template)
-        try:
-            return Path(given).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise InvalidArgumentError(f"Can't read {given} as UTF-8: {error}.") from None
-    if "{" not in given:
-        raise checks.invalid("--chat-template", "a file that exists, or a template's text", given)
-    return given
+@dataclass
+class HttpArgs:
+    """The flags that say where the server listens, and whom it answers."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: list[str] = field(default_factory=list)
+    shutdown_timeout: float = 30
+    root_path: str = ""
+    disable_fastapi_docs: bool = False
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = 0
+    ssl_ciphers: str | None = None
+    allowed_origins: list[str] = field(default_factory=list)
+    allowed_methods: list[str] = field(default_factory=lambda: ["*"])
+    allowed_headers: list[str] = field(default_factory=lambda: ["*"])
+    allow_credentials: bool = False
+
+
+def check_template_variables(name: str, variables: dict[str, Any]) -> None:
+    if reserved := _RESERVED.intersection(variables):
+        raise InvalidArgumentError(f"{name} can't set {min(reserved)!r}.")

@@ -65,9 +65,12 @@ class Fingerprinter:
             "kv_cache_dtype": None if config.kv_cache_dtype == "auto" else config.kv_cache_dtype,
             "quantization": config.quantization,
             "seed": config.seed,
+            "generation_config": _generation_config_digest(settings),
         }
+        variables = args.default_chat_template_kwargs
         self._for_chats = {
             "chat_template": args.chat_template and _digest(args.chat_template),
+            "default_chat_template_kwargs": _digest(variables) if variables else None,
             "reasoning_parser": args.reasoning_parser,
         }
 
@@ -152,6 +155,14 @@ def _tokenizer_digest(settings: Settings) -> str | None:
         return None
     files = ModelFiles.open(settings.tokenizer or config.model, revision, config.download_dir)
     return _folder_digest(files.folder, _TOKENIZER_FILES, [])
+
+
+def _generation_config_digest(settings: Settings) -> str | None:
+    """Return a digest of what replaces the model's generation config, or None if nothing does."""
+    source, overrides = settings.generation_config, settings.override_generation_config
+    if source not in ("auto", "vllm"):
+        source = _folder_digest(Path(source), ("generation_config.json",), [])
+    return None if source == "auto" and not overrides else _digest([source, overrides])
 
 
 def _folder_digest(folder: Path, patterns: tuple[str, ...], weights: list[Path]) -> str:

@@ -25,6 +25,7 @@ class Codec(ABC, Generic[BodyT]):
 
     body_type: ClassVar[type[BaseModel]]  # for the OpenAPI document
     streams: bool
+    forces_usage = False  # whether a stream reports usage, even if its request didn't ask
 
     def __init__(self, body: BodyT, generation: Generation) -> None:
         self.body, self.generation = body, generation
@@ -35,7 +36,9 @@ class Codec(ABC, Generic[BodyT]):
     ) -> Self:
         """Return the codec of a request that has passed every check, and is not yet queued."""
         body, request = await asyncio.to_thread(cls.decode, fields)
-        return cls(body, await service.prepare(request, key_index))
+        codec = cls(body, await service.prepare(request, key_index))
+        codec.forces_usage = service.args.enable_force_include_usage
+        return codec
 
     @classmethod
     @abstractmethod

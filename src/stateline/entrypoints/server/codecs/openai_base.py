@@ -60,13 +60,14 @@ class OpenAICodec(Codec[BodyT]):
         return head | {"choices": map(self._whole_choice, deltas), "usage": self._usage()}
 
     def events(self, deltas: Iterator[ChoiceDelta], *, in_pieces: bool) -> Iterator[bytes]:
-        usage = {"usage": self._usage()} if self.body.stream_options.continuous_usage_stats else {}
+        has_usage = self.forces_usage or self.body.stream_options.continuous_usage_stats
+        usage = {"usage": self._usage()} if has_usage else {}
         return self._chunks(deltas, usage, in_pieces)
 
     def last_events(self, error: StatelineError | None) -> bytes:
         if error:
             return event(self.error_body(error)) + _END_OF_STREAM
-        if not self.body.stream_options.include_usage:
+        if not (self.forces_usage or self.body.stream_options.include_usage):
             return _END_OF_STREAM
         return event(self._chunk_head | {"choices": [], "usage": self._usage()}) + _END_OF_STREAM
 

@@ -14,7 +14,7 @@ from stateline.entrypoints.server.generation.media import MediaConnector
 from stateline.entrypoints.server.generation.request import ChatPrompt, GenerationRequest
 from stateline.entrypoints.server.http_errors import FieldError, HTTPError
 from stateline.entrypoints.server.json_input import JsonObject
-from stateline.entrypoints.server.server_args import ServerArgs
+from stateline.entrypoints.server.server_args import ServerArgs, check_template_variables
 from stateline.errors import InvalidArgumentError
 from stateline.frontend.chat.renderer import render_conversations
 from stateline.frontend.generation_config import over_defaults
@@ -25,9 +25,6 @@ from stateline.frontend.tokenization.tokenizer import EncodeOptions, Tokenizer, 
 from stateline.frontend.validation import check_context_length
 from stateline.parsers import TAGS, ReplyParser
 from stateline.sampling_params import SamplingParams
-
-# transformers would take these as its own arguments, and not as a template's variables.
-_RESERVED = {"chat_template", "conversation", "return_assistant_tokens_mask", "tokenize", "tools"}
 
 
 class GenerationService:
@@ -84,7 +81,7 @@ class GenerationService:
 
     def _count_tokens(self, request: GenerationRequest, chat: ChatPrompt) -> int:
         encoding = self._chat_encoding(request)._replace(must_fit=False)
-        prompt = render_chat(chat, self.engine.tokenizer, self.args.chat_template, encoding)
+        prompt = render_chat(chat, self.engine.tokenizer, self.args, encoding)
         if prompt.images:  # only the model's preprocessor knows how many tokens they take
             prompt = self.engine.inputs.preprocessor.preprocess("The prompt", prompt)
         return len(prompt.token_ids)
@@ -129,7 +126,7 @@ class GenerationService:
                 "--tool-call-parser.",
             )
         tokenizer = self.engine.tokenizer
-        prompt = render_chat(chat, tokenizer, self.args.chat_template, self._chat_encoding(request))
+        prompt = render_chat(chat, tokenizer, self.args, self._chat_encoding(request))
         parser = ReplyParser(
             self.args.tool_call_parser,
             self.args.reasoning_parser,
@@ -156,6 +153,8 @@ class GenerationService:
     ) -> SamplingParams:
         if request.sampling.get("logprob_token_ids") and not request.logprobs:
             raise FieldError("logprob_token_ids", "logprob_token_ids needs logprobs too.")
+        if most := self.engine.inputs.most_output_tokens:
+            max_tokens = most if max_tokens is None else min(max_tokens, most)
         params = over_defaults(
             self._defaults,
             **request.sampling,
@@ -196,19 +195,19 @@ class GenerationService:
             checks.integer(name, logprobs, high=limits.PROMPT_LOGPROBS)
         if self.args.enable_log_requests:
             for prompt in prompts:
-                logger.info("Prompt: %r, with %r", prompt.text or prompt.token_ids, params)
+                shown = (prompt.text or prompt.token_ids)[: self.args.max_log_len]
+                logger.info("Prompt: %r, with %r", shown, params)
         return states
 
 
 def render_chat(
-    chat: ChatPrompt, tokenizer: Tokenizer | None, template: str | None, encoding: EncodeOptions
+    chat: ChatPrompt, tokenizer: Tokenizer | None, args: ServerArgs, encoding: EncodeOptions
 ) -> Prompt:
     """Apply the chat template, by the same path as `LLM.chat`."""
-    variables = chat.template_variables
-    if reserved := _RESERVED.intersection(variables):
-        raise InvalidArgumentError(f"chat_template_kwargs can't set {min(reserved)!r}.")
+    variables = args.default_chat_template_kwargs | chat.template_variables
+    check_template_variables("chat_template_kwargs", variables)
     tokenizer = require_tokenizer(tokenizer, "A chat")
-    if template is None and not tokenizer.has_chat_template:
+    if args.chat_template is None and not tokenizer.has_chat_template:
         raise InvalidArgumentError(
             "The tokenizer has no chat template, as is usual for a base model. "
             "Use /v1/completions, or start the server with --chat-template."
@@ -218,7 +217,7 @@ def render_chat(
         chat.messages,
         tokenizer,
         tools=chat.tools,
-        chat_template=template,
+        chat_template=args.chat_template,
         chat_template_kwargs=variables,
         add_generation_prompt=not continues if opens_reply is None else opens_reply,
         continue_final_message=continues,

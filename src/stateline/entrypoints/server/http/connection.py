@@ -92,5 +92,6 @@ class LimitedHttpProtocol(HttpToolsProtocol):
             f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
         )
         self.transport.write(head.encode() + body)
-        self.transport.write_eof()
+        if self.transport.can_write_eof():  # TLS can't close one direction alone
+            self.transport.write_eof()
         self._set_timer(_LINGER_SECONDS)

@@ -13,6 +13,9 @@ from types import FrameType
 
 import uvicorn
 import uvloop
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from stateline.config.arguments import Settings
 from stateline.console import logger
@@ -20,11 +23,15 @@ from stateline.entrypoints.async_engine import AsyncEngine
 from stateline.entrypoints.server import request_limits as limits
 from stateline.entrypoints.server.generation.service import GenerationService
 from stateline.entrypoints.server.http.connection import LimitedHttpProtocol
-from stateline.entrypoints.server.http.middleware import AuthenticationMiddleware
+from stateline.entrypoints.server.http.middleware import (
+    AuthenticationMiddleware,
+    RootPathMiddleware,
+)
 from stateline.entrypoints.server.http.open_files import allow_many_connections
 from stateline.entrypoints.server.http.prometheus import PrometheusMetrics
 from stateline.entrypoints.server.http.routes import build_app
-from stateline.entrypoints.server.server_args import ServerArgs
+from stateline.entrypoints.server.http.tls import tls_context
+from stateline.entrypoints.server.server_args import HttpArgs, ServerArgs
 from stateline.errors import EngineDeadError, InvalidArgumentError
 
 _THREADS = 64  # more than there are cores, or a few long prompts would leave none for short ones
@@ -53,7 +60,8 @@ class _Server(uvicorn.Server):
         # Two servers that load at once can both have bound the port.
         with _explaining_port_errors(listener, host, port):
             listener.listen(self.config.backlog)
-        logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        scheme = "https" if self.config.ssl else "http"
+        logger.info("Serving on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
         self._engine.listen()  # an idle engine may lose a rank too
         tasks = [asyncio.create_task(self._supervise())]  # `uvloop.run` cancels them at the end
         if metrics:
@@ -80,38 +88,48 @@ class _Server(uvicorn.Server):
             connection.transport.abort()
 
 
-def serve(
-    settings: Settings,
-    args: ServerArgs,
-    *,
-    host: str,
-    port: int,
-    api_keys: list[str],
-    drain_seconds: float,
-    logs_status: bool,
-) -> None:
+def serve(settings: Settings, args: ServerArgs, http: HttpArgs) -> None:
     """Serve until a signal stops the server, or raise `EngineDeadError` if its engine dies."""
     # For start-up. uvicorn takes the signal over while it serves, and passes it on once drained.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     allow_many_connections()
-    with _bind(host, port) as listener, closing(AsyncEngine(settings)) as engine:
+    tls = tls_context(http)
+    with _bind(http.host, http.port) as listener, closing(AsyncEngine(settings)) as engine:
         service = GenerationService(engine, args, settings.engine.model)
         engine.outputs.listener = metrics = PrometheusMetrics(engine, service.model_name)
         config = uvicorn.Config(
-            AuthenticationMiddleware(build_app(service, metrics), api_keys),
+            _with_middleware(build_app(service, metrics, not http.disable_fastapi_docs), http),
             http=LimitedHttpProtocol,
             ws="none",
             lifespan="off",
             log_level="warning",
             timeout_keep_alive=limits.IDLE_SECONDS,
         )
+        config.load()
+        config.ssl = tls
         gc.freeze()  # a full collection would otherwise walk every module, and stall the streams
-        server = _Server(config, engine, drain_seconds)
+        server = _Server(config, engine, http.shutdown_timeout)
         try:
-            uvloop.run(server.serve_on(listener, metrics if logs_status else None))
+            uvloop.run(server.serve_on(listener, None if settings.disable_log_stats else metrics))
         finally:
             if not server.cut_drain_short:
                 engine.check_health()  # the engine's death outranks a SIGTERM that came first
+
+
+def _with_middleware(routes: FastAPI, http: HttpArgs) -> ASGIApp:
+    app: ASGIApp = AuthenticationMiddleware(routes, http.api_key)
+    if http.allowed_origins:  # outside authentication, since a browser's preflight has no key
+        app = CORSMiddleware(
+            app,
+            allow_origins=http.allowed_origins,
+            allow_methods=http.allowed_methods,
+            allow_headers=http.allowed_headers,
+            allow_credentials=http.allow_credentials,
+        )
+    if http.root_path:
+        routes.openapi()["servers"] = [{"url": http.root_path}]
+        app = RootPathMiddleware(app, http.root_path)
+    return app
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -14,6 +14,18 @@ _OPEN_PATHS = ("/health", "/metrics")
 _PLAIN_ID = re.compile(rb"[!-~]{1,200}")
 
 
+class RootPathMiddleware:
+    """Takes `--root-path` off the paths that have it, since not every proxy does."""
+
+    def __init__(self, app: ASGIApp, root_path: str) -> None:
+        self._app, self._root_path = app, root_path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"].startswith(f"{self._root_path}/"):
+            scope = {**scope, "path": scope["path"].removeprefix(self._root_path)}
+        await self._app(scope, receive, send)
+
+
 class AuthenticationMiddleware:
     """Checks the API key, sets `x-request-id`, and puts a `ClientId` in `request.state`."""
 

@@ -43,9 +43,17 @@ from stateline.frontend.tokenization.tokenizer import EncodeOptions, require_tok
 from stateline.frontend.validation import check_in_vocabulary
 
 
-def build_app(service: GenerationService, metrics: PrometheusMetrics) -> FastAPI:
+def build_app(
+    service: GenerationService, metrics: PrometheusMetrics, has_openapi: bool = True
+) -> FastAPI:
     # FastAPI's own pages load scripts from other hosts.
-    app = FastAPI(title="Stateline", version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="Stateline",
+        version=__version__,
+        docs_url=None,
+        redoc_url=None,
+        openapi_url="/openapi.json" if has_openapi else None,
+    )
     schemas: dict[str, Any] = {}
     uploads = Uploads()
     admission = AdmissionController(service.engine, service.args.max_queued_sequences)
@@ -180,8 +188,7 @@ def _tokenize(service: GenerationService, fields: JsonObject) -> JsonObject:
     else:
         # Clients count a chat's tokens to learn by how much it is too long.
         encoding = EncodeOptions(bool(body.add_special_tokens), must_fit=False)
-        template = service.args.chat_template
-        tokens = render_chat(chat_prompt(body), tokenizer, template, encoding).token_ids
+        tokens = render_chat(chat_prompt(body), tokenizer, service.args, encoding).token_ids
     names = list(map(tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None
     return {
         "count": len(tokens),

@@ -13,7 +13,7 @@ from stateline import LLM, SamplingParams
 from tests.api.text_model import SMALL, write_text_model
 
 CHECKOUT = Path(__file__).parents[1]
-FOLDERS = [".ci", "benchmarks", "docs", "src", "tests"]
+FOLDERS = [".ci", "benchmarks", "docs", "src", "stateline-as-vllm", "tests"]
 PIP = [sys.executable, "-m", "pip"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 # An installer's command with our name among its arguments. A path, or `name @ URL`, is no name.

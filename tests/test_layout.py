@@ -34,6 +34,11 @@ def repeated(names_and_places):
     return {name: found for name, found in places.items() if len(found) > 1}
 
 
+def only_reexports(module):
+    """Such a file has the name that vLLM gives it."""
+    return [type(node) for node in module.body] == [ast.Expr, ast.ImportFrom, ast.Assign]
+
+
 def test_no_two_classes_share_a_name(modules):
     classes = [
         (node.name.lstrip("_"), path)
@@ -47,8 +52,8 @@ def test_no_two_classes_share_a_name(modules):
 def test_no_two_unrelated_files_share_a_name(modules):
     files = {
         (path.name, "an operation" if str(path.parent) in RELATED else path.parent)
-        for path in modules
-        if path.name not in CONVENTIONAL
+        for path, module in modules.items()
+        if path.name not in CONVENTIONAL and not only_reexports(module)
     }
     assert repeated(files) == {}
 

@@ -1,7 +1,10 @@
 """What `LLM` returns. The names are vLLM's."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Literal
+
+_MONOTONIC_ZERO = time.time() - time.monotonic()
 
 
 @dataclass(slots=True)
@@ -22,7 +25,7 @@ class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, Logprob]] | None = None
     cumulative_logprob: float | None = None  # None unless `logprobs` were asked for
-    finish_reason: Literal["stop", "length", "error"] | None = None
+    finish_reason: Literal["stop", "length", "error", "abort"] | None = None
     stop_reason: int | str | None = None  # the stop token or string, or an error's cause
 
     def finished(self) -> bool:
@@ -31,7 +34,10 @@ class CompletionOutput:
 
 @dataclass
 class RequestMetrics:
-    """When a request reached each stage, in seconds since the epoch."""
+    """When a request reached each stage, in seconds since the epoch.
+
+    As in vLLM, the names that end in `_ts` are on `time.monotonic`'s clock, and 0 until then.
+    """
 
     arrival_time: float
     first_scheduled_time: float | None = None
@@ -39,6 +45,31 @@ class RequestMetrics:
     last_token_time: float | None = None
     time_in_queue: float | None = None
     finished_time: float | None = None
+    num_generation_tokens: int = 0
+
+    @property
+    def queued_ts(self) -> float:
+        return _monotonic(self.arrival_time)
+
+    @property
+    def scheduled_ts(self) -> float:
+        return _monotonic(self.first_scheduled_time)
+
+    @property
+    def first_token_ts(self) -> float:
+        return _monotonic(self.first_token_time)
+
+    @property
+    def last_token_ts(self) -> float:
+        return _monotonic(self.last_token_time)
+
+    @property
+    def first_token_latency(self) -> float:
+        return self.first_token_time - self.arrival_time if self.first_token_time else 0.0
+
+
+def _monotonic(moment: float | None) -> float:
+    return 0.0 if moment is None else moment - _MONOTONIC_ZERO
 
 
 @dataclass

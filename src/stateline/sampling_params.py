@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
+from enum import Enum
 
 from stateline.config import checks
 from stateline.config.checks import Fixed
@@ -10,21 +11,39 @@ from stateline.errors import InvalidArgumentError
 
 WHOLE_VOCABULARY = -1  # as `logprobs` or `prompt_logprobs`
 MAX_LOGPROB_TOKEN_IDS = 256
+MAX_BAD_WORDS = 128
+MAX_BAD_WORD_CHARACTERS = 256
+MAX_BAD_WORD_TOKENS = 32
 
 _LARGEST_FACTOR = 1e6  # logits are multiplied or divided by these in float32
 _GREEDY_BELOW = 1e-5
 _INT32_MAX = 2**31 - 1
 _FIXED = {
     "guided_decoding": Fixed((None,), "structured_outputs has taken its place"),
-    "allowed_token_ids": Fixed((None,), "only logit_bias steers single tokens"),
-    "bad_words": Fixed((None, []), "only logit_bias steers single tokens"),
     "best_of": Fixed((None, 1), "all n sequences are returned"),
     "extra_args": Fixed((None, {}), "there are no sampling plug-ins"),
     "flat_logprobs": Fixed((False,), "log-probabilities are a list of dicts"),
     "logits_processors": Fixed((None, []), "there are no sampling plug-ins"),
+    "prompt_logprob_start": Fixed((None,), "the whole prompt is scored"),
+    "prompt_logprob_token_ids": Fixed((None,), "logprob_token_ids scores only the output"),
+    "repetition_detection": Fixed((None,), "repetition doesn't end a sequence"),
+    "routed_experts_prompt_start": Fixed((0,), "the experts' routes aren't returned"),
+    "skip_clone": Fixed((False, True), "it takes True or False"),
+    "skip_reading_prefix_cache": Fixed((None, False), "a new cache_salt makes a prompt start cold"),
+    "stream_interval": Fixed((None, 1), "tokens are sent as they come"),
+    "trace_decode_token_ids": Fixed((None,), "output follows no trace"),
+    "watermarking": Fixed((None, False), "output has no watermark"),
     "spaces_between_special_tokens": Fixed((True,), "text is spaced as the tokenizer decodes it"),
-    "truncate_prompt_tokens": Fixed((None,), "prompts are never cut"),
+    "truncate_prompt_tokens": Fixed((None,), "it has moved to tokenization_kwargs"),
 }
+
+
+class RequestOutputKind(Enum):
+    """What each result of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # everything so far
+    DELTA = 1  # what is new since the last result
+    FINAL_ONLY = 2  # everything, in one result at the end
 
 
 @dataclass(init=False)
@@ -49,6 +68,9 @@ class SamplingParams:
     frequency_penalty: float
     repetition_penalty: float
     logit_bias: dict[int, float] | None
+    allowed_token_ids: list[int] | None
+    bad_words: list[str]
+    bad_words_token_ids: list[list[int]]  # the frontend fills these in
     logprobs: int | None
     prompt_logprobs: int | None
     logprob_token_ids: list[int] | None  # reported in place of the likeliest tokens
@@ -57,6 +79,7 @@ class SamplingParams:
     skip_special_tokens: bool
     include_stop_str_in_output: bool
     structured_outputs: StructuredOutputsParams | None
+    output_kind: RequestOutputKind
 
     def __init__(
         self,
@@ -76,6 +99,9 @@ class SamplingParams:
         frequency_penalty: float = 0.0,
         repetition_penalty: float = 1.0,
         logit_bias: Mapping[int, float] | None = None,
+        allowed_token_ids: Iterable[int] | None = None,
+        bad_words: Iterable[str] | None = None,
+        bad_words_token_ids: Iterable[list[int]] = (),
         logprobs: int | None = None,
         prompt_logprobs: int | None = None,
         logprob_token_ids: Iterable[int] | None = None,
@@ -84,6 +110,7 @@ class SamplingParams:
         skip_special_tokens: bool = True,
         include_stop_str_in_output: bool = False,
         structured_outputs: StructuredOutputsParams | None = None,
+        output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE,
         **others: object,
     ) -> None:
         checks.other_arguments("SamplingParams", others, _FIXED, [f.name for f in fields(self)])
@@ -106,6 +133,11 @@ class SamplingParams:
             "repetition_penalty", repetition_penalty, 1 / _LARGEST_FACTOR, _LARGEST_FACTOR
         )
         self.logit_bias = _logit_bias(logit_bias)
+        self.allowed_token_ids = _token_ids("allowed_token_ids", allowed_token_ids) or None
+        if allowed_token_ids is not None and not self.allowed_token_ids:
+            raise checks.invalid("allowed_token_ids", "None, or at least one token id", [])
+        self.bad_words = _bad_words(bad_words)
+        self.bad_words_token_ids = list(bad_words_token_ids)
         self.logprobs = checks.optional_integer("logprobs", logprobs, WHOLE_VOCABULARY)
         self.prompt_logprobs = checks.optional_integer(
             "prompt_logprobs", prompt_logprobs, WHOLE_VOCABULARY
@@ -127,6 +159,9 @@ class SamplingParams:
                 "structured_outputs", "a StructuredOutputsParams", structured_outputs
             )
         self.structured_outputs = structured_outputs
+        if not isinstance(output_kind, RequestOutputKind):
+            raise checks.invalid("output_kind", "a RequestOutputKind", output_kind)
+        self.output_kind = output_kind
 
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidArgumentError(
@@ -154,6 +189,15 @@ def _stop_strings(stop: object) -> list[str]:
         return []
     strings = [stop] if isinstance(stop, str) else checks.items("stop", stop, "a string or a list")
     return [checks.valid_unicode("Each of stop", checks.text("Each of stop", it)) for it in strings]
+
+
+def _bad_words(words: object) -> list[str]:
+    listed = [] if words is None else checks.items("bad_words", words, "a list of strings")
+    checks.integer("The number of bad_words", len(listed), high=MAX_BAD_WORDS)
+    for word in listed:
+        checks.valid_unicode("Each of bad_words", checks.text("Each of bad_words", word))
+        checks.integer("The length of each of bad_words", len(word), high=MAX_BAD_WORD_CHARACTERS)
+    return listed
 
 
 def _token_ids(name: str, token_ids: object) -> list[int]:

@@ -60,7 +60,7 @@ def test_an_unknown_keyword_gets_a_suggestion():
 
 @pytest.mark.parametrize(
     ("name", "harmless", "refused"),
-    [("guided_decoding", None, {"regex": "a"}), ("best_of", 1, 2), ("bad_words", [], ["a"])],
+    [("guided_decoding", None, {"regex": "a"}), ("best_of", 1, 2), ("extra_args", {}, {"a": 1})],
 )
 def test_other_vllm_fields_may_only_ask_for_what_happens(name, harmless, refused):
     assert SamplingParams(**{name: harmless}) == SamplingParams()

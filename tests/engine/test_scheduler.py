@@ -129,10 +129,12 @@ class Serving(RuleBasedStateMachine):
         n=st.sampled_from([2, 1, 1]),
         interval=st.sampled_from([1, 3, 32]),
         poisoned=st.sampled_from([False] * 5 + [True]),
+        priority=st.sampled_from([0, 0, 0, -1, 1]),
     )
     def arrive(
-        self, tails, stem, max_tokens, images, salt, first_scored, boundary, n, interval, poisoned
-    ):
+        self, tails, stem, max_tokens, images, salt, first_scored, boundary, n, interval, poisoned,
+        priority,
+    ):  # fmt: skip
         """Prompts begin as an earlier request and its answer did."""
         earlier, (which, length) = [1] * 17, stem
         if self.requests:
@@ -150,7 +152,7 @@ class Serving(RuleBasedStateMachine):
             request = EngineRequest(
                 len(self.requests), prompt, params, frozenset([EOS]),
                 inputs, salt, (boundary,), first_scored or 1, interval, call_id,
-                snapshot_interval=boundary % 4 or None,
+                snapshot_interval=boundary % 4 or None, priority=priority,
             )  # fmt: skip
             self.submit(request)
 
@@ -479,6 +481,43 @@ def test_requests_of_one_sequence_run_in_their_order_and_undisturbed():
         rig.step()
         finished += [update.sequence_id for update in rig.updates if update.finish_reason]
     assert finished == list(range(9)) and not rig.scheduler.counters.preemptions
+
+
+def test_priority_decides_the_order_and_arrival_breaks_ties():
+    rig, finished = Rig(HYBRID, 1000, rows=1), []
+    for number, priority in enumerate([2, 0, -1, 0, 2, 1]):
+        rig.add(rig.tokens(3), call_id=number // 2, priority=priority)
+    while rig.scheduler.has_work:
+        rig.step()
+        finished += [update.sequence_id for update in rig.updates if update.finish_reason]
+    assert finished == [2, 1, 3, 5, 0, 4] and not rig.scheduler.counters.preemptions
+
+
+@pytest.mark.parametrize(
+    "limit", [{"rows": 8}, {"budget": 8}, {"pages": 80}], ids=["rows", "budget", "pages"]
+)
+def test_an_urgent_request_displaces_the_least_urgent(limit):
+    rig = Rig(HYBRID, **{"pages": 10_000, **limit})
+    rig.add(rig.tokens(2), max_tokens=10_000, priority=2)
+    rig.step()
+    for call_id in range(1, 100):
+        rig.add(rig.tokens(2), max_tokens=10_000, call_id=call_id, priority=1)
+    for _ in range(12):
+        rig.step()
+    assert 0 in rig.scheduler.waiting
+    rig.add(rig.tokens(1), max_tokens=1, call_id=100)
+    rig.step()
+    assert rig.sequences[-1].final_length == 2
+
+
+@pytest.mark.parametrize("priority", [-1, 1])
+def test_only_a_prompt_that_is_as_urgent_overtakes(priority):
+    rig = Rig(RECURRENT, 1000, budget=64)
+    rig.add(rig.tokens(1000))
+    rig.step()
+    rig.add(rig.tokens(10), max_tokens=1, call_id=1, priority=priority)
+    rig.step()
+    assert bool(rig.sequences[-1].final_length) == (priority < 0)
 
 
 def test_a_short_prompt_overtakes_long_ones():

@@ -6,6 +6,7 @@ import pytest
 import stateline
 from stateline import LLM, EngineDeadError, InvalidArgumentError, SamplingParams
 from stateline import StructuredOutputsParams as Form
+from stateline.sampling_params import RequestOutputKind
 from tests.api.text_model import SMALL
 from tests.server.forking import ForkedEngine, engines_from
 
@@ -28,13 +29,23 @@ def test_streams_equal_the_offline_results_in_any_event_loop_and_can_be_ended(fo
         assert outputs[-1].outputs == expected.outputs and outputs[-1].request_id == "mine"
         assert [output.finished for output in outputs[-2:]] == [False, True]
 
+        params.output_kind, params.logprobs = RequestOutputKind.DELTA, 0
+        deltas = [it async for output in llm.generate("Hi", params) for it in output.outputs]
+        for whole in expected.outputs:
+            own = [delta for delta in deltas if delta.index == whole.index]
+            assert "".join(delta.text for delta in own) == whole.text
+            assert [token for it in own for at in it.logprobs for token in at] == whole.token_ids
+            assert [it.finish_reason for it in own] == [None] * (len(own) - 1) + ["length"]
+
+        endings = []
         async for output in llm.generate("Hi", long, "aborted"):
-            await llm.abort("aborted")
-            assert not output.finished
+            await llm.abort(["aborted", "unknown"])
+            endings.append((output.finished, output.outputs[0].finish_reason))
+        assert endings == [(False, None), (True, "abort")]
         early = asyncio.create_task(last_of(llm.generate("Hi", long, "early")))
         await asyncio.sleep(0)
         await llm.abort("early")
-        assert not (await early).finished
+        assert (await early).outputs[0].finish_reason == "abort"
         with pytest.raises(InvalidArgumentError, match="grammar"):
             await anext(llm.generate("Hi", broken))
         with pytest.raises(InvalidArgumentError, match="Unicode"):

@@ -160,3 +160,15 @@ def test_usage_is_forced_and_the_log_is_cut(secure):
     chunks = [json.loads(it) for it in re.findall(r"^data: ({.*)$", stream, re.MULTILINE)]
     assert chunks[-1]["choices"] == [] and all(chunk["usage"]["total_tokens"] for chunk in chunks)
     assert "Prompt: 'abcd'," in secure.log.read_text()
+
+
+def test_a_priority_needs_the_operators_consent(secure, server):
+    assert secure.send("/v1/completions", {"prompt": "Hi", "priority": -3}).status == 200
+    assert secure.send("/v1/completions", {"prompt": "Hi", "priority": 2**63}).status == 400
+    status, reply = server.send("/v1/completions", {"prompt": "Hi", "priority": -3})
+    assert (status, reply["error"]["param"]) == (400, "priority")
+
+
+def test_a_request_bans_words_and_allows_tokens(secure):
+    bans = {"allowed_token_ids": [97, 98], "bad_words": ["aa"], "logit_bias": {97: 100}}
+    assert secure.post("/v1/completions", prompt="Hi", **bans)["choices"][0]["text"] == "aba"

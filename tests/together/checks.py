@@ -34,7 +34,10 @@ def check_tokens(request, token_ids, rows, tolerance):
             logits[seen] -= params.presence_penalty + params.frequency_penalty * count
         if place < params.min_tokens:
             logits[params.stop_token_ids] = -inf
-        if allowed := request.allowed.get(place):
+        for *before, last in map(str.encode, params.bad_words):
+            if token_ids[:place][-len(before) :] == before:
+                logits[last] = -inf
+        if allowed := request.allowed.get(place, params.allowed_token_ids):
             logits[~torch.isin(torch.arange(len(logits)), torch.tensor(allowed))] = -inf
         candidates = params.top_k or len(logits) if params.temperature else 1
         least = max(logits.topk(candidates).values[-1], logits.max() - 30)

@@ -214,6 +214,21 @@ def think_within_a_budget(request, rng):
     request.allowed = {place: [token] for place, token in enumerate(b"</think>", budget)}
 
 
+def ban_words(request, rng):
+    """The letter "a" is never banned, so some letter is always left."""
+    words = [bytes([*rng.choices(LETTERS, k=size), rng.choice(b"bc")]) for size in (1, 1, 2, 3)]
+    request.options["bad_words"] = [word.decode() for word in words]
+    request.use_letters()
+
+
+def allow_a_few_tokens(request, rng):
+    request.options["allowed_token_ids"] = [*LETTERS[:2], *rng.sample(range(128), 5)]
+
+
+def prioritise(request, rng):
+    request.arguments["priority"] = rng.choice([-1, 1, 2])
+
+
 def meet_a_nan(request, rng):
     request.append([POISON, *LETTERS[: rng.randint(0, 3)]])
     request.fails = True
@@ -356,5 +371,16 @@ FEATURES = {
         # A plain prompt goes to BART's encoder, so it opens no think block.
         possible=lambda kind, on_gpu: kind != "bart" and with_llguidance(kind, on_gpu),
     ),
+    "bad words": Feature(
+        some_choice("bad words", lambda it: len(it.token_ids) > 4),
+        request=ban_words,
+        group="ending",
+    ),
+    "allowed tokens": Feature(
+        some_choice("allowed tokens", lambda it: it.token_ids),
+        request=allow_a_few_tokens,
+        group="ending",
+    ),
+    "priorities": Feature(some_choice("priorities", lambda it: it.token_ids), request=prioritise),
     "aborts": Feature(some_choice("aborts", lambda it: not it.finished()), request=abort),
 }

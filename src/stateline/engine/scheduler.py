@@ -239,7 +239,10 @@ class Scheduler:
             return []
         admitted, room = [], budget // 2
         for sequence in list(islice(self.queue.in_order(), _SHORT_PROMPT_LOOKAHEAD)):
-            if sequence.request.call_id != long.request.call_id:
+            own, longs = sequence.request, long.request
+            if own.priority < longs.priority or (
+                own.priority == longs.priority and own.call_id != longs.call_id
+            ):
                 hit = self.prefix_caching.lookup(sequence)
                 tokens = len(sequence.token_ids) - hit.position
                 if tokens <= room and self._admit(sequence, hit):
@@ -301,7 +304,7 @@ class Scheduler:
     # Preempting and finishing
 
     def _is_unfair(self) -> bool:
-        """Whether the next waiting sequence lacks room because a larger call has taken it."""
+        """Whether the next waiting sequence lacks room because of a larger or less urgent call."""
         sequence = next(self.queue.in_order(), None)
         if not (sequence and self.queue.is_crowded_out(sequence)):
             return False

@@ -2,23 +2,32 @@
 
 import asyncio
 import os
-import uuid
-from collections.abc import AsyncGenerator, Callable
-from copy import copy
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from stateline.config import checks
 from stateline.config.arguments import check_arguments
+from stateline.config.checks import Fixed
 from stateline.entrypoints.async_engine import AsyncEngine
 from stateline.errors import InvalidArgumentError
-from stateline.frontend.prompts import PromptArgument, tokenize_prompts
+from stateline.frontend.output_reader import OutputReader
+from stateline.frontend.prompts import PromptArgument, read_tokenization_kwargs, tokenize_prompts
 from stateline.frontend.request_state import RequestState
 from stateline.frontend.tokenization.tokenizer import require_tokenizer
 from stateline.outputs import Metric, RequestOutput
 from stateline.protocol.worker_messages import ModelFacts
 from stateline.sampling_params import SamplingParams
+from stateline.utils import random_uuid
+
+if TYPE_CHECKING:
+    from stateline.engine.arg_utils import EngineArgs
+
+_FIXED_IN_GENERATE = {
+    "data_parallel_rank": Fixed((None, 0), "an engine runs one copy of a model"),
+    "lora_request": Fixed((None,), "adapters can't be loaded"),
+    "trace_headers": Fixed((None, {}), "no traces are sent"),
+}
 
 
 class AsyncLLM:
@@ -34,7 +43,16 @@ class AsyncLLM:
         **arguments: Any,
     ) -> None:
         self._engine = AsyncEngine(check_arguments(model, {"tokenizer": tokenizer, **arguments}))
-        self._aborts: dict[str, Callable[[], None]] = {}  # of the open requests, by id
+        self._aborts: dict[str, list[Callable[[], None]]] = {}  # what ends each open request
+
+    @classmethod
+    def from_engine_args(cls, engine_args: "EngineArgs", **others: object) -> Self:
+        fixed = {
+            "start_engine_loop": Fixed((False, True), "it takes True or False"),
+            "stat_loggers": Fixed((None, []), "metrics come from get_metrics()"),
+        }
+        checks.other_arguments("from_engine_args", others, fixed, ["usage_context"])
+        return cls(**vars(engine_args))
 
     @property
     def facts(self) -> ModelFacts:
@@ -46,30 +64,43 @@ class AsyncLLM:
         prompt: PromptArgument,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **others: object,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Yield the output so far whenever it grows. Closing the generator stops the work."""
-        name = uuid.uuid4().hex if request_id is None else checks.text("request_id", request_id)
+        """Yield results as the output grows. Closing the generator stops the work.
+
+        The parameters' `output_kind` says what each result holds.
+        """
+        checks.other_arguments("generate", others, _FIXED_IN_GENERATE)
+        name = random_uuid() if request_id is None else checks.text("request_id", request_id)
         if name in self._aborts:
             raise InvalidArgumentError(f"The request {name!r} is still running. Use another id.")
-        aborted_early = asyncio.Event()  # while the prompt is being tokenised
-        self._aborts[name] = aborted_early.set
+        aborted = asyncio.Event()
+        self._aborts[name] = [aborted.set]
         try:
-            request = await asyncio.to_thread(self._prepare, prompt, sampling_params)
+            request = await asyncio.to_thread(
+                self._prepare, prompt, sampling_params, priority, tokenization_kwargs
+            )
             request.output.request_id = name
-            if aborted_early.is_set():
-                yield _copy_output(request)
+            reader = OutputReader(request)
+            if aborted.is_set():  # while the prompt was being tokenised
+                yield reader.read(is_aborted=True)
                 return
             with self._engine.running([request]) as stream:
-                self._aborts[name] = partial(self._engine.abort, stream)
+                self._aborts[name].append(partial(self._engine.abort, stream))
                 async for _ in stream:
-                    yield _copy_output(request)
+                    if aborted.is_set() or reader.is_due:
+                        yield reader.read(is_aborted=aborted.is_set())
         finally:
             del self._aborts[name]
 
-    async def abort(self, request_id: str) -> None:
-        """End a request's stream, if it is running. Its last output isn't `finished`."""
-        if abort := self._aborts.get(request_id):
-            abort()
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End a request, or several. What hadn't finished gets `finish_reason="abort"`."""
+        for name in [request_id] if isinstance(request_id, str) else request_id:
+            for step in self._aborts.get(name, ()):
+                step()
 
     async def check_health(self) -> None:
         """Raise `EngineDeadError` if the engine's process has ended, or it has lost a rank."""
@@ -98,21 +129,14 @@ class AsyncLLM:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _prepare(self, prompt: PromptArgument, params: SamplingParams | None) -> RequestState:
-        prompts = tokenize_prompts([prompt], self._engine.tokenizer)
-        return self._engine.inputs.process(prompts, params)[0]
-
-
-def _copy_output(request: RequestState) -> RequestOutput:
-    """Return a copy of the output so far, since the original goes on growing."""
-    output = request.output
-    choices = [
-        replace(
-            choice,
-            text=request.settled_text(choice.index),
-            token_ids=copy(choice.token_ids),
-            logprobs=copy(choice.logprobs),
+    def _prepare(
+        self, prompt: PromptArgument, params: object, priority: int, tokenization_kwargs: object
+    ) -> RequestState:
+        encoding = read_tokenization_kwargs(tokenization_kwargs, self.facts.max_model_len)
+        prompts = tokenize_prompts(
+            [prompt],
+            self._engine.tokenizer,
+            add_special_tokens=encoding.add_special_tokens,
+            truncation=encoding.truncation,
         )
-        for choice in output.outputs
-    ]
-    return replace(output, outputs=choices, metrics=copy(output.metrics))
+        return self._engine.inputs.process(prompts, params, priority)[0]

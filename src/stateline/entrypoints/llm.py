@@ -1,8 +1,9 @@
 """The offline interface: vLLM's `LLM`."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any, Self
 
 from stateline.config import checks
 from stateline.config.arguments import check_arguments
@@ -10,20 +11,25 @@ from stateline.config.checks import Fixed
 from stateline.console import progress
 from stateline.entrypoints.llm_engine import LLMEngine
 from stateline.frontend.chat.renderer import Conversation, render_conversations
-from stateline.frontend.prompts import Prompt, PromptArgument, tokenize_prompts
+from stateline.frontend.prompts import (
+    Prompt,
+    PromptArgument,
+    read_tokenization_kwargs,
+    tokenize_prompts,
+)
 from stateline.frontend.tokenization.tokenizer import require_tokenizer
 from stateline.outputs import Metric, RequestOutput
 from stateline.protocol.worker_messages import ModelFacts
 from stateline.sampling_params import SamplingParams
 
-_SUGGESTED = ("sampling_params", "use_tqdm")  # for a misspelt argument
+if TYPE_CHECKING:
+    from stateline.engine.arg_utils import EngineArgs
+
+# For a misspelt argument.
+_SUGGESTED = ("priority", "sampling_params", "tokenization_kwargs", "use_tqdm")
 _FIXED_IN_GENERATE = {
     "lora_request": Fixed((None,), "adapters can't be loaded"),
-    "priority": Fixed((None,), "requests run in the order given"),
     "mm_processor_kwargs": Fixed((None, {}), "images are prepared as the model's files say"),
-    "tokenization_kwargs": Fixed(
-        (None, {}), "prompts are encoded whole, as the tokenizer is set up"
-    ),
 }
 _FIXED_IN_CHAT = _FIXED_IN_GENERATE | {
     "chat_template_content_format": Fixed(("auto",), "only a message with images keeps its parts"),
@@ -47,6 +53,10 @@ class LLM:
         settings = check_arguments(model, {"tokenizer": tokenizer, **arguments})
         self._engine, self._chat_template = LLMEngine(settings), settings.chat_template
 
+    @classmethod
+    def from_engine_args(cls, engine_args: "EngineArgs") -> Self:
+        return cls(**vars(engine_args))
+
     @property
     def facts(self) -> ModelFacts:
         """What was chosen at start-up: the device, the dtypes and the limits."""
@@ -61,27 +71,39 @@ class LLM:
         self,
         prompts: PromptArgument | Sequence[PromptArgument],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
-        use_tqdm: bool = True,
+        use_tqdm: bool | Callable[..., Any] = True,
+        *,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **others: object,
     ) -> list[RequestOutput]:
         """Continue each prompt, and return the results in the prompts' order.
 
-        A prompt is a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A dict may add
-        `"multi_modal_data": {"image": images}` and a `"cache_salt"`. An encoder-decoder also takes
+        A prompt is a string, a list of token ids, `{"prompt": text}` or
+        `{"prompt_token_ids": ids}`. A dict may add `"multi_modal_data": {"image": images}` and a
+        `"cache_salt"`. An encoder-decoder also takes
         `{"encoder_prompt": prompt, "decoder_prompt": prompt}`.
 
         A request that fails while it runs has `finish_reason="error"`, and the others go on.
         """
         checks.other_arguments("generate", others, _FIXED_IN_GENERATE, _SUGGESTED)
-        tokenized = tokenize_prompts(prompts, self._engine.tokenizer)
-        return self._generate(tokenized, sampling_params, use_tqdm)
+        encoding = read_tokenization_kwargs(tokenization_kwargs, self.facts.max_model_len)
+        tokenized = tokenize_prompts(
+            prompts,
+            self._engine.tokenizer,
+            add_special_tokens=encoding.add_special_tokens,
+            truncation=encoding.truncation,
+        )
+        return self._generate(tokenized, sampling_params, priority, use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
-        use_tqdm: bool = True,
+        use_tqdm: bool | Callable[..., Any] = True,
         *,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -99,8 +121,11 @@ class LLM:
             chat_template_kwargs=chat_template_kwargs,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
+            encoding=read_tokenization_kwargs(
+                tokenization_kwargs, self.facts.max_model_len, add_special_tokens=False
+            ),
         )
-        return self._generate(prompts, sampling_params, use_tqdm)
+        return self._generate(prompts, sampling_params, priority, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """Return the model's transformers tokenizer."""
@@ -120,11 +145,22 @@ class LLM:
         return True
 
     def _generate(
-        self, prompts: list[Prompt], params: object, use_tqdm: bool
+        self, prompts: list[Prompt], params: object, priority: object, use_tqdm: object
     ) -> list[RequestOutput]:
         """Check the prompts and make requests of them, then step the engine until all finish."""
-        enabled = checks.flag("use_tqdm", use_tqdm) and bool(prompts)
-        requests = self._engine.inputs.process(prompts, params)
-        with progress("Generating", len(requests), enabled=enabled) as advance:
+        requests = self._engine.inputs.process(prompts, params, priority)
+        with _progress_bar(use_tqdm, len(requests)) as advance:
             self._engine.run(requests, on_finished=advance)
         return [request.output for request in requests]
+
+
+@contextmanager
+def _progress_bar(use_tqdm: object, total: int) -> Iterator[Callable[[int], None]]:
+    """Show our own bar, or none, or the one that a callable such as `tqdm` makes."""
+    if callable(use_tqdm):
+        with closing(use_tqdm(total=total, desc="Generating")) as bar:
+            yield bar.update
+    else:
+        enabled = checks.flag("use_tqdm", use_tqdm) and total > 0
+        with progress("Generating", total, enabled=enabled) as advance:
+            yield advance

@@ -18,7 +18,7 @@ from stateline.frontend.preprocess import make_preprocessor
 from stateline.frontend.prompts import Prompt, prompt_name
 from stateline.frontend.request_state import RequestState
 from stateline.frontend.tokenization.tokenizer import Tokenizer
-from stateline.frontend.validation import check_params
+from stateline.frontend.validation import check_params, check_priorities
 from stateline.loading.files import ModelFiles
 from stateline.protocol.engine_messages import EngineRequest
 from stateline.protocol.worker_messages import ModelFacts
@@ -62,7 +62,9 @@ class InputProcessor:
             self.generation_config, self._facts.vocab_size, self._tokenizer
         )
 
-    def process(self, prompts: list[Prompt], params: object) -> list[RequestState]:
+    def process(
+        self, prompts: list[Prompt], params: object, priority: object = None
+    ) -> list[RequestState]:
         """Validate and preprocess a whole batch. Any thread may call this.
 
         Nothing is queued yet, so an error leaves nothing behind.
@@ -70,6 +72,7 @@ class InputProcessor:
         if params is None:
             params = self.default_params()
         checked = check_params(params, len(prompts), self._facts, self._tokenizer)
+        priorities = check_priorities(priority, len(prompts))
         for each in checked if self._max_logprobs is not None else ():
             most = max(each.logprobs or 0, each.prompt_logprobs or 0)
             checks.integer("With max_logprobs set, logprobs", most, high=self._max_logprobs)
@@ -78,8 +81,8 @@ class InputProcessor:
             for index, prompt in enumerate(prompts)
         ]
         return [
-            RequestState(str(next(self._request_ids)), prompt, own_params, self._tokenizer)
-            for prompt, own_params in zip(prompts, checked, strict=True)
+            RequestState(str(next(self._request_ids)), prompt, own, self._tokenizer, urgency)
+            for prompt, own, urgency in zip(prompts, checked, priorities, strict=True)
         ]
 
     def engine_requests(
@@ -107,6 +110,7 @@ class InputProcessor:
                     output_interval=1 if streamed or params.stop else _UNSTREAMED_OUTPUT_INTERVAL,
                     call_id=call_id,
                     snapshot_interval=ANSWER_INTERVAL if is_chat and params.stop else None,
+                    priority=request.priority,
                 )
             )
         return engine_requests

@@ -1,20 +1,26 @@
 """Parses the forms that a prompt may take (text, token ids, a dict), and tokenises them."""
 
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from stateline.config import checks
+from stateline.config.checks import Fixed
 from stateline.config.structured_outputs import ThinkBlock
 from stateline.errors import InvalidArgumentError, UnsupportedArgumentError
 from stateline.frontend.lengths import Truncation
 from stateline.frontend.tokenization.tokenizer import EncodeOptions, Tokenizer, require_tokenizer
 from stateline.protocol.worker_messages import EncoderInput
 
-PromptArgument = str | Mapping[str, Any]
+PromptArgument = str | list[int] | Mapping[str, Any]
 
-_FORMS = 'a string, {"prompt": text} or {"prompt_token_ids": ids}'
+_FORMS = 'a string, a list of token ids, {"prompt": text} or {"prompt_token_ids": ids}'
 _KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "cache_salt")
 _ENCODER_DECODER_KEYS = ("encoder_prompt", "decoder_prompt", "cache_salt")
+_FIXED_KEYS = {
+    "mm_processor_kwargs": Fixed((None, {}), "images are prepared as the model's files say"),
+    "multi_modal_uuids": Fixed((None, {}), "images are told apart by their content"),
+}
 
 
 class Prompt(NamedTuple):
@@ -43,6 +49,8 @@ def tokenize_prompts(
     if isinstance(prompts, str | Mapping):
         prompts = [prompts]
     listed = checks.items("prompts", prompts, f"{_FORMS}, or a list of them")
+    if listed and isinstance(listed[0], Integral):
+        listed = [listed]
     options = EncodeOptions(add_special_tokens, truncation)
     parsed, encoded = [], 0
     for index, given in enumerate(listed):
@@ -56,6 +64,27 @@ def tokenize_prompts(
                 f"The prompts' texts have over {most:,} tokens in all. Send fewer at a time."
             )
     return parsed
+
+
+def read_tokenization_kwargs(
+    given: object, max_model_len: int | None, *, add_special_tokens: bool = True
+) -> EncodeOptions:
+    """Read vLLM's `tokenization_kwargs`. Truncating to -1 leaves room for one token of output."""
+    options = {} if given is None else checks.mapping("tokenization_kwargs", given)
+    options = {key: value for key, value in options.items() if value is not None}
+    known = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
+    checks.other_arguments("tokenization_kwargs", options, {}, known)
+    adds = checks.flag("add_special_tokens", options.get("add_special_tokens", add_special_tokens))
+    side = options.get("truncation_side", "left")
+    checks.one_of("truncation_side", side, ("left", "right"))
+    kept = checks.optional_integer(
+        "truncate_prompt_tokens", options.get("truncate_prompt_tokens"), -1
+    )
+    if kept == 0:
+        raise checks.invalid("truncate_prompt_tokens", "-1 or at least 1", kept)
+    if kept == -1:
+        kept = max_model_len and max_model_len - 1
+    return EncodeOptions(adds, Truncation(kept, side) if kept else None)
 
 
 def prompt_name(index: int, count: int) -> str:
@@ -85,7 +114,7 @@ def _parse_prompt(
     """Parse a plain prompt, or an encoder-decoder's pair of them."""
     if not isinstance(prompt, Mapping) or "encoder_prompt" not in prompt:
         return _parse_plain_prompt(name, prompt, tokenizer, options)
-    checks.other_arguments("A prompt", prompt, {}, _ENCODER_DECODER_KEYS)
+    checks.other_arguments("A prompt", prompt, _FIXED_KEYS, _ENCODER_DECODER_KEYS)
     options = options._replace(add_special_tokens=True)
     encoder = _parse_plain_prompt(name, prompt["encoder_prompt"], tokenizer, options)
     if (decoder := prompt.get("decoder_prompt")) is None:
@@ -101,9 +130,11 @@ def _parse_plain_prompt(
 ) -> Prompt:
     if isinstance(prompt, str):
         prompt = {"prompt": prompt}
+    elif isinstance(prompt, list):
+        prompt = {"prompt_token_ids": prompt}
     if not isinstance(prompt, Mapping):
         raise checks.invalid("A prompt", _FORMS, prompt)
-    checks.other_arguments("A prompt", prompt, {}, _KEYS)
+    checks.other_arguments("A prompt", prompt, _FIXED_KEYS, _KEYS)
 
     images = _parse_media(prompt.get("multi_modal_data"))
     text = prompt.get("prompt")

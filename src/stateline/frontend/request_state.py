@@ -15,9 +15,15 @@ class RequestState:
     """Accumulates the engine's outputs for one request into `output`, detokenising as it goes."""
 
     def __init__(
-        self, request_id: str, prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | None
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        priority: int = 0,
     ) -> None:
         self.params = params
+        self.priority = priority
         self.prompt = prompt
         self.sequence_ids = range(0)  # one for each choice, once it is submitted
         self._tokenizer = tokenizer = tokenizer if params.detokenize else None
@@ -57,6 +63,7 @@ class RequestState:
         completion = self.output.outputs[choice]
         kept, stop = self._detokenize(choice, new)
         completion.token_ids += new.token_ids[:kept]
+        self.output.metrics.num_generation_tokens += kept
         if completion.logprobs is not None:
             logprobs = new.logprobs[:kept]
             completion.logprobs += map(self._logprobs, logprobs)

@@ -1,6 +1,6 @@
 """Validates prompts and sampling parameters against a model's limits."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from stateline.config import checks
@@ -9,7 +9,7 @@ from stateline.frontend.lengths import too_long
 from stateline.frontend.tokenization.tokenizer import Tokenizer, require_tokenizer
 from stateline.grammar.lark import as_lark
 from stateline.protocol.worker_messages import ModelFacts
-from stateline.sampling_params import WHOLE_VOCABULARY, SamplingParams
+from stateline.sampling_params import MAX_BAD_WORD_TOKENS, WHOLE_VOCABULARY, SamplingParams
 
 
 def check_params(
@@ -25,6 +25,18 @@ def check_params(
             "Pass one SamplingParams, or one for each prompt."
         )
     return [_checked_copy(each, facts.vocab_size, tokenizer) for each in listed]
+
+
+def check_priorities(priority: object, count: int) -> list[int]:
+    """Return the priorities of `count` prompts, given none, one, or one for each."""
+    listed = list(priority) if isinstance(priority, Iterable) else [priority] * count
+    if len(listed) != count:
+        raise InvalidArgumentError(
+            f"There are {count} prompts and {len(listed)} priorities. Pass one, or one for each."
+        )
+    return [
+        0 if it is None else checks.integer("priority", it, -(2**63), 2**63 - 1) for it in listed
+    ]
 
 
 def check_not_empty(name: str, token_ids: list[int]) -> None:
@@ -75,9 +87,30 @@ def _checked_copy(given: object, vocab_size: int, tokenizer: Tokenizer | None) -
     check_in_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size)
     check_in_vocabulary("logprob_token_ids", params.logprob_token_ids or (), vocab_size)
     check_in_vocabulary("logit_bias", params.logit_bias or (), vocab_size)
+    check_in_vocabulary("allowed_token_ids", params.allowed_token_ids or (), vocab_size)
+    params.bad_words_token_ids = _encode_bad_words(params.bad_words, vocab_size, tokenizer)
+    banned = {word[0] for word in params.bad_words_token_ids if len(word) == 1}
+    if params.allowed_token_ids and banned.issuperset(params.allowed_token_ids):
+        raise InvalidArgumentError("bad_words bans all of allowed_token_ids. Allow another token.")
     params.logprobs = _logprob_count("logprobs", params.logprobs, vocab_size)
     params.prompt_logprobs = _logprob_count("prompt_logprobs", params.prompt_logprobs, vocab_size)
     return params
+
+
+def _encode_bad_words(
+    words: list[str], vocab_size: int, tokenizer: Tokenizer | None
+) -> list[list[int]]:
+    """Return each word's tokens, as it is spelt at the start of a text, and after a space."""
+    spellings = []
+    for word in words:
+        encode = require_tokenizer(tokenizer, "bad_words").encode
+        for text in (word,) if word.isspace() else (word.lstrip(), f" {word.lstrip()}"):
+            token_ids = encode(text, add_special_tokens=False)
+            name = f"The number of tokens in {text!r}, one of bad_words,"
+            checks.integer(name, len(token_ids), 1, MAX_BAD_WORD_TOKENS)
+            if max(token_ids) < vocab_size:  # or else the model can't write it
+                spellings.append(token_ids)
+    return spellings
 
 
 def check_in_vocabulary(name: str, token_ids: Collection[int], vocab_size: int) -> None:

@@ -24,6 +24,7 @@ class EngineRequest:
     output_interval: int = 1  # tokens between outputs; the first and the last go at once
     call_id: int = 0  # the same for the requests of one call; calls share the engine fairly
     snapshot_interval: int | None = None  # tokens between snapshots of an output that may be cut
+    priority: int = 0  # a lower number is admitted first, and preempted last
 
     @property
     def sequence_ids(self) -> range:

@@ -24,6 +24,7 @@ PROMPT_LOGPROBS = 2**24  # over all prompts and choices; each takes some 100 byt
 STOP_STRINGS = 256
 STOP_CHARACTERS = 8192  # of all the stop strings together
 LISTED_TOKEN_IDS = 4096  # in stop_token_ids, and in logit_bias
+ALLOWED_TOKEN_IDS = 2**16
 DETOKENIZED_TOKENS = 2**20
 MESSAGES = 16384
 TOOLS = 1024

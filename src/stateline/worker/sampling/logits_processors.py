@@ -1,7 +1,7 @@
 """Logits processors, which change logits in place: biases, `min_tokens`, penalties and grammars."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from stateline.kernels.interface.basic import SamplingRows
 from stateline.kernels.transfer import upload
 from stateline.protocol.worker_messages import MAX_LENGTH, GrammarBitmask, NewSequence
 
-_LEAST_LOGIT = -1e30
+LEAST_LOGIT = -1e30  # finite, so that a token can still be drawn if every one is banned
 
 
 class SamplingMetadata(NamedTuple):
@@ -27,6 +27,13 @@ class SamplingMetadata(NamedTuple):
     @property
     def query_len(self) -> int:
         return 1 if self.drafts is None else self.drafts.shape[1] + 1
+
+
+class LogitsProcessor(Protocol):
+    """Changes the logits of the rows whose parameters ask for it."""
+
+    def add_sequence(self, new: NewSequence) -> None: ...
+    def apply(self, logits: Tensor, metadata: SamplingMetadata) -> None: ...
 
 
 class LogitBias:
@@ -112,12 +119,18 @@ def apply_grammar_bitmask(
 ) -> None:
     """Forbid the tokens that a grammar doesn't allow. It overrides the other processors: if it
     allows only tokens that `min_tokens` has banned, one of those is chosen."""
-    rows, first_indices, device = metadata.rows, bitmask.first_indices, logits.device
+    rows, first_indices = metadata.rows, bitmask.first_indices
     if not (found := [index for index, row in enumerate(rows) if row in first_indices]):
         return
     own = [first_indices[rows[index]] + index % metadata.query_len for index in found]
-    bits = upload(bitmask.bits[own], device, np.uint8)
+    keep_only(logits, found, bitmask.bits[own])
+
+
+def keep_only(logits: Tensor, found: list[int], allowed: np.ndarray) -> None:
+    """At each position in `found`, forbid the tokens whose bit in `allowed` is 0."""
+    device = logits.device
+    bits = upload(allowed, device, np.uint8)
     places = torch.arange(8, dtype=torch.uint8, device=device)
     forbidden = (bits[:, :, None] >> places & 1).flatten(1)[:, : logits.shape[1]] == 0
     index = upload(found, device)
-    logits[index] = logits[index].clamp_(min=_LEAST_LOGIT).masked_fill_(forbidden, -math.inf)
+    logits[index] = logits[index].clamp_(min=LEAST_LOGIT).masked_fill_(forbidden, -math.inf)

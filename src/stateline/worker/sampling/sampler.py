@@ -13,10 +13,12 @@ from stateline.sampling_params import SamplingParams
 from stateline.worker.pending_output import PendingOutput
 from stateline.worker.sampling.logits_processors import (
     LogitBias,
+    LogitsProcessor,
     Penalties,
     SamplingMetadata,
     apply_grammar_bitmask,
 )
+from stateline.worker.sampling.token_bans import AllowedTokens, BadWords
 from stateline.worker.sampling.top_logprobs import TopLogprobs, gather_logprobs
 
 ROWS_AT_ONCE = 256  # bounds the memory of logits, for a long scored prompt or a large batch
@@ -38,6 +40,15 @@ class Sampler:
         )
         self.logit_bias = LogitBias()
         self.penalties = Penalties(rows, decoder.vocab_size, self.device)
+        self.bad_words = BadWords(rows, self.device)
+        self.allowed_tokens = AllowedTokens(decoder.vocab_size)
+        # In the order that they run in: a later one overrides an earlier one's bans.
+        self.processors: tuple[LogitsProcessor, ...] = (
+            self.logit_bias,
+            self.penalties,
+            self.bad_words,
+            self.allowed_tokens,
+        )
         self.params: dict[int, SamplingParams] = {}  # by row
 
     def add_sequences(self, new_sequences: list[NewSequence]) -> None:
@@ -45,8 +56,8 @@ class Sampler:
             return
         for new in new_sequences:
             self.params[new.row] = new.params
-            self.logit_bias.add_sequence(new)
-            self.penalties.add_sequence(new)
+            for processor in self.processors:
+                processor.add_sequence(new)
         rows, seeds = upload([(new.row, new.seed) for new in new_sequences], self.device).unbind(1)
         settings = [self._settings(new.params) for new in new_sequences]
         self.sampling.settings[rows] = upload(settings, self.device, np.float32)
@@ -62,7 +73,7 @@ class Sampler:
             own = rows[part]
             metadata = SamplingMetadata(own, upload(own, self.device), self.sampling, self.progress)
             token_ids = self.draw(hidden[part], metadata, bitmask, output)
-            self.penalties.count(token_ids[:, None], own)
+            self.record(token_ids[:, None], own)
             output.add_sampled(own, token_ids)
 
     def draw(
@@ -84,8 +95,8 @@ class Sampler:
             scored = upload(list(tops), self.device)
             logprobs = logits[scored].log_softmax(1)
 
-        self.logit_bias.apply(logits, metadata)
-        self.penalties.apply(logits, metadata)
+        for processor in self.processors:
+            processor.apply(logits, metadata)
         if bitmask:
             apply_grammar_bitmask(logits, metadata, bitmask)
         token_ids = self.kernels.sample(
@@ -95,6 +106,11 @@ class Sampler:
             requests = [(rows[index], top) for index, top in tops.items()]
             output.add_logprobs(gather_logprobs(logprobs, token_ids[scored], requests))
         return token_ids
+
+    def record(self, token_ids: Tensor, rows: list[int], accepted: Tensor | None = None) -> None:
+        """Tell the processors that depend on the output which tokens have joined it."""
+        self.penalties.count(token_ids, rows, accepted)
+        self.bad_words.record(token_ids, rows, accepted)
 
     def score_prompts(
         self, hidden: Tensor, chunks: list[PrefillChunk], output: PendingOutput
@@ -114,8 +130,8 @@ class Sampler:
         return self.decoder.logits(hidden, Context(self.kernels))
 
     def _copies_logits(self, rows: list[int]) -> bool:
-        penalised = self.penalties.amounts
-        return any(row in penalised or self.params[row].logprobs is not None for row in rows)
+        changed = self.penalties.amounts.keys() | self.allowed_tokens.bits.keys()
+        return any(row in changed or self.params[row].logprobs is not None for row in rows)
 
     def _settings(self, params: SamplingParams) -> tuple[float, float, int, float]:
         top_k = params.top_k if 0 < params.top_k < self.decoder.vocab_size else 0

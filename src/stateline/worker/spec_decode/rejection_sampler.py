@@ -61,5 +61,5 @@ class RejectionSampler:
         hidden = hidden.flatten(0, 1).where(real[:, None], 0)  # padding may hold anything
         sampled = sampler.draw(hidden, metadata, bitmask, output).view(-1, query_len)
         accepted = kernels.accept_drafts(drafts, sampled, device_rows, progress)
-        sampler.penalties.count(sampled, rows, accepted[:, None])
+        sampler.record(sampled, rows, accepted[:, None])
         output.add_verified(rows, sampled, accepted)

@@ -15,6 +15,7 @@ from stateline.entrypoints.server.generation.request import GenerationRequest
 from stateline.entrypoints.server.http_errors import FieldError
 from stateline.entrypoints.server.json_input import JsonObject
 from stateline.errors import InvalidArgumentError
+from stateline.sampling_params import MAX_BAD_WORDS
 
 _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # or each wrong item would make an error
@@ -61,6 +62,8 @@ class SamplingFields(BaseModel):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: Annotated[dict[int, float], BeforeValidator(_few_biases)] = {}
+    allowed_token_ids: Items[TokenId] | None = Field(None, max_length=limits.ALLOWED_TOKEN_IDS)
+    bad_words: Items[str] = Field([], max_length=MAX_BAD_WORDS)
     thinking_token_budget: int | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
@@ -72,6 +75,7 @@ class CommonFields(RequestBody, SamplingFields):
     stream: bool = False
     structured_outputs: JsonObject | None = None
     cache_salt: str | None = Field(None, max_length=1024)
+    priority: StrictInt = 0
     request_id: str | None = Field(None, max_length=1024)
 
     def answer_format(self) -> StructuredOutputsParams | None:
@@ -89,6 +93,7 @@ class CommonFields(RequestBody, SamplingFields):
             sampling=common | given,
             structured_outputs=partial(_structured_outputs, self),
             cache_salt=self.cache_salt,
+            priority=self.priority,
             **own,
         )
 

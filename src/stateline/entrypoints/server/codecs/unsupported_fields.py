@@ -12,9 +12,7 @@ _NO_DETECTION = dict.fromkeys(("max_pattern_size", "min_pattern_size", "min_coun
 
 # Refused, except with a value that asks for what already happens.
 REFUSED = {
-    "allowed_token_ids": Fixed((), "only logit_bias steers single tokens"),
     "audio": Fixed((), "a reply is text"),
-    "bad_words": Fixed(([],), "only logit_bias steers single tokens"),
     "best_of": Fixed((1,), "all n sequences are returned"),
     "chat_template": Fixed((), "only the operator's --chat-template sets the template"),
     "documents": Fixed(([],), "pass them in chat_template_kwargs"),
@@ -32,7 +30,6 @@ REFUSED = {
     "mm_processor_kwargs": _NO_IMAGE_OPTIONS,
     "modalities": Fixed(([], ["text"]), "a reply is text"),
     "moderation": Fixed((), "there is no moderation model"),
-    "priority": Fixed((0,), "requests take turns"),
     "prompt_embeds": Fixed((), "a prompt is text or token ids"),
     "repetition_detection": Fixed(({}, _NO_DETECTION), "repetition doesn't end a sequence"),
     "return_weight_versions": Fixed((False,), "the weights never change"),

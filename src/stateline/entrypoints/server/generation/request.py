@@ -53,5 +53,6 @@ class GenerationRequest:
     truncate_prompt_tokens: int | None = None  # -1 keeps as many as leave room for the output
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: str | None = None
+    priority: int = 0
     echo: bool = False  # the output follows the prompt's text, and its logprobs the prompt's
     returns_prompt: bool = False  # in any form, which makes each choice's first delta large

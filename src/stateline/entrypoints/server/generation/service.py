@@ -184,8 +184,11 @@ class GenerationService:
     def _process(
         self, request: GenerationRequest, prompts: list[Prompt], params: SamplingParams
     ) -> list[RequestState]:
+        if request.priority and self.args.scheduling_policy != "priority":
+            message = "priority needs a server started with --scheduling-policy priority."
+            raise FieldError("priority", message)
         prompts = [prompt._replace(cache_salt=request.cache_salt) for prompt in prompts]
-        states = self.engine.inputs.process(prompts, params)
+        states = self.engine.inputs.process(prompts, params, request.priority)
         lengths = [len(state.output.prompt_token_ids) for state in states]
         if request.max_tokens_must_fit:
             check_context_length(max(lengths), request.max_tokens, self.engine.facts.max_model_len)

@@ -1,0 +1,51 @@
+"""The forms of a prompt, and of an adapter's request, under vLLM's names."""
+
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from stateline.config import checks
+
+
+class _PromptOptions(TypedDict, total=False):
+    multi_modal_data: dict[str, Any] | None  # {"image": one image or a list}
+    cache_salt: str | None  # only prompts with the same salt share cached prefixes
+
+
+class TextPrompt(_PromptOptions):
+    """A prompt to be tokenised."""
+
+    prompt: str
+
+
+class TokensPrompt(_PromptOptions):
+    """A prompt that is already token ids."""
+
+    prompt_token_ids: list[int]
+
+
+SingletonPrompt = str | list[int] | TextPrompt | TokensPrompt
+
+
+class ExplicitEncoderDecoderPrompt(TypedDict):
+    """An encoder-decoder's input, and the start of its output."""
+
+    encoder_prompt: SingletonPrompt
+    decoder_prompt: SingletonPrompt | None
+
+
+PromptType = SingletonPrompt | ExplicitEncoderDecoderPrompt
+
+
+@dataclass
+class LoRARequest:
+    """Names an adapter. Programs import it whether or not they use one; `generate` refuses it."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str = ""
+    base_model_name: str | None = None
+    load_inplace: bool = False
+
+    def __post_init__(self) -> None:
+        checks.integer("lora_int_id", self.lora_int_id, 1)
+        checks.name_or_path("lora_path", self.lora_path)

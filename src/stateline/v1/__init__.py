@@ -1,0 +1,1 @@
+"""vLLM's places for `AsyncLLM` and the metrics' classes."""

@@ -163,7 +163,7 @@ def changed(**attributes):
         ({"prompt_token_ids": [-1]}, GREEDY, "id -1"),
         ({"prompt_token_ids": [1.0]}, GREEDY, "prompt_token_ids must be an integer"),
         ({"prompt_token_ids": "Hi"}, GREEDY, "list of token ids"),
-        ([1, 2], GREEDY, "prompt_token_ids"),
+        ([1, "a"], GREEDY, "prompt_token_ids"),
         ({}, GREEDY, "A prompt must be"),
         ({"prompt": 1}, GREEDY, "prompt must be a string"),
         ({"text": "Hi"}, GREEDY, "'text'"),

@@ -129,12 +129,10 @@ class Serving(RuleBasedStateMachine):
         n=st.sampled_from([2, 1, 1]),
         interval=st.sampled_from([1, 3, 32]),
         poisoned=st.sampled_from([False] * 5 + [True]),
-        priority=st.sampled_from([0, 0, 0, -1, 1]),
     )
     def arrive(
-        self, tails, stem, max_tokens, images, salt, first_scored, boundary, n, interval, poisoned,
-        priority,
-    ):  # fmt: skip
+        self, tails, stem, max_tokens, images, salt, first_scored, boundary, n, interval, poisoned
+    ):
         """Prompts begin as an earlier request and its answer did."""
         earlier, (which, length) = [1] * 17, stem
         if self.requests:
@@ -143,6 +141,7 @@ class Serving(RuleBasedStateMachine):
             earlier = [token for token in earlier if token != POISON]
         call_id, tails[0] = len(self.requests), [POISON] * poisoned + tails[0][poisoned:]
         params = SamplingParams(n, max_tokens=max_tokens, prompt_logprobs=first_scored and 0)
+        priority = (0, 0, 0, -1, 1)[max_tokens % 5]
         for tail in tails:
             prompt = earlier[:length] + tail or [1]
             inputs = tuple(

@@ -350,6 +350,8 @@ def test_a_hub_model_is_known_by_its_commit(batch, tmp_path, monkeypatch):
         ("--tokenizer", None, "text chat tools endless"),
         ("--chat-template", "{{ messages[0].content }}", "chat tools endless"),
         ("--reasoning-parser", "qwen3", "chat tools endless"),
+        ("--default-chat-template-kwargs", '{"greeting": "!"}', "chat tools endless"),
+        ("--generation-config", "vllm", "text chat tools endless"),
         ("--tool-call-parser", "hermes", "tools"),
         ("--max-model-len", 100, "endless"),
     ],

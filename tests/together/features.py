@@ -85,7 +85,9 @@ def narrow_the_memory(scenario, rng):
         return make_llm(scenario.oracle_folder, kv_cache_dtype="fp8", enable_prefix_caching=False)
 
     def oracle(request, token_ids):
-        whole = replace(request, prompt=request.prompt | {"prompt_token_ids": token_ids})
+        # BART's plain prompt is its encoder's.
+        source = {"encoder_prompt": request.prompt} if scenario.kind == "bart" else {}
+        whole = replace(request, prompt=source | request.prompt | {"prompt_token_ids": token_ids})
         params = SamplingParams(max_tokens=1, prompt_logprobs=-1, logprobs=-1)
         (result,) = plain().generate(whole.as_sent, params, use_tqdm=False)
         rows = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]

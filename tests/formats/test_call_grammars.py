@@ -17,7 +17,7 @@ pydantic = pytest.importorskip("pydantic")
 
 from tests.formats.following import Follower  # noqa: E402
 
-PARSERS = ["hermes", "qwen3_coder", "llama3_json", "mistral", "kimi_k2", "lfm2"]
+PARSERS = ["hermes", "qwen3_coder", "llama3_json", "mistral", "kimi_k2", "lfm2", "nemotron_json"]
 CITY = {"properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 ANSWER = {"properties": {"name": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"type": "string"}}}
 ANSWER |= {"type": "object", "required": ["name"], "additionalProperties": False}
@@ -35,6 +35,7 @@ def written(parser, name, **arguments):
         "qwen3_coder": xml(name, **arguments),
         "llama3_json": text.replace('"arguments"', '"parameters"'),
         "mistral": f"[TOOL_CALLS][{text}]",
+        "nemotron_json": f"<TOOLCALL>[{text}]</TOOLCALL>",
         "kimi_k2": kimi((f"functions.{name}:0", json.dumps(arguments))),
         "lfm2": lfm2(f"{name}({', '.join(f'{k}={json.dumps(v)}' for k, v in arguments.items())})"),
     }[parser]
@@ -252,6 +253,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(name, special):
     phrases = ["\n</parameter>", "</parameter>", "</think>", "null", "<function=", "<tool_call>"]
     phrases += ["<|python_tag|>", "[TOOL_CALLS]", '\n{"name": "pet", "arguments":', "2024"]
     phrases += ["<|tool_calls_section_begin|>", "<|tool_call_begin|>"] * (name == "kimi_k2")
+    phrases += ["<TOOLCALL>", "</TOOLCALL>", "\n["] * (name == "nemotron_json")
     phrases += ["<|tool_call_start|>", "\n[pet(", "'"] * (name == "lfm2")
     called = set()
     for choice in ["required", "auto"] if name else ["required"]:

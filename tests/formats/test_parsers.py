@@ -48,6 +48,8 @@ def lfm2(*calls):
 
 
 TWO_CALLS = [
+    ("nemotron_json", f"<TOOLCALL>[{F}, {G}]</TOOLCALL>\n"),
+    ("nemotron_json", f"[{F}]\n</TOOLCALL><TOOLCALL> [\n{G}"),
     ("lfm2", lfm2('f(s="é \\"} </tool_call>", n=1)', "g()")),
     ("lfm2", lfm2("f( s = 'é \"} </tool_call>',\n n=01, )") + "\n" + lfm2("g( ),")),
     ("kimi_k2", kimi(("functions.f:0", ARGUMENTS), ("functions.g:1", "{}"))),
@@ -148,6 +150,8 @@ def test_xml_values_take_the_schemas_types(key, written, value):
         ("lfm2", "[h(n=1)] and\n[f] or [g()]"),
         ("mistral", "[TOOL_CALLS] I won't."),
         ("mistral", "[TOOL_CALLS][1]"),
+        ("nemotron_json", "<TOOLCALL>[]</TOOLCALL>"),
+        ("nemotron_json", "[1] </TOOLCALL>"),
     ],
 )
 def test_what_is_no_call_stays_as_it_was(name, text):

@@ -140,8 +140,7 @@ class _CallGrammar:
         """Define an answer in which free text and calls may alternate."""
         rules, call = self._rules, "(opening SPACE? body | untagged)"
         # A call that has dropped its opening tag may still have the closing one.
-        tag = python_calls.END if self._format is tool_formats.LFM2 else "</tool_call>"
-        closing = f"TEXT? {_tag(tag)}"
+        closing = f"TEXT? {_tag(self._format.closing_tag)}"
         if self._tools.parallel:
             rules.define("answer", f"({call} | {closing})* TEXT?")
             rules.define("after_call", "answer")
@@ -218,8 +217,12 @@ class _CallGrammar:
                 named.append(f"{quoted} call_id? {_tag('[ARGS]')} {arguments}")
         rules.define("call", either(calls))
         rules.define("untagged", either(untagged))
-        if tool_format is tool_formats.MISTRAL:  # older models write a list, and newer ones a name
-            listed = '"[" call (/, ?/ call)* "]"' if self._tools.parallel else '"[" call "]"'
+        listed = '"[" call (/, ?/ call)* "]"' if self._tools.parallel else '"[" call "]"'
+        if tool_format is tool_formats.NEMOTRON:
+            rules.define("body", f"{listed} {_tag(tool_format.closing_tag)}")
+        elif (
+            tool_format is tool_formats.MISTRAL
+        ):  # older models write a list, and newer ones a name
             rules.define("call_id", f"{_tag('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/")
             rules.define("body", either([listed, *named]))
         elif tool_format is tool_formats.HERMES:

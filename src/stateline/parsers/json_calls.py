@@ -106,15 +106,16 @@ def read_arguments(name: str, scanner: Scanner, writer: DeltaWriter) -> Scan[boo
 
 def read_list(
     scanner: Scanner, writer: DeltaWriter, tools: Tools, read_item: ReadCall
-) -> Scan[None]:
-    """Read a JSON list of calls, as far as its items are whole."""
+) -> Scan[bool]:
+    """Read a JSON list of calls, as far as its items are whole. Return whether they all were."""
     if not (yield from scanner.accept_after_space("[")):
-        return
+        return False
     while (yield from read_item(scanner, writer, tools)):
         if not (yield from scanner.accept_after_space(",")):
             yield from scanner.accept("]")
             scanner.claim()
-            return
+            return True
+    return False
 
 
 def read_object(scanner: Scanner, sink: Sink | None) -> Scan[str | None]:

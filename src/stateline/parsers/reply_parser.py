@@ -24,8 +24,12 @@ TOOL_PARSERS = {
     "lfm2": tool_formats.LFM2,
     "llama3_json": tool_formats.LLAMA,
     "mistral": tool_formats.MISTRAL,
+    # These are the names of NVIDIA's plug-ins for vLLM.
+    "nemotron_json": tool_formats.NEMOTRON,
+    "llama_nemotron_json": tool_formats.NEMOTRON,
 }
-REASONING_PARSERS = ("deepseek_r1", "nemotron_v3", "qwen3")  # all write think blocks
+# All write think blocks. The last two are the names of NVIDIA's plug-ins.
+REASONING_PARSERS = ("deepseek_r1", "nemotron_v3", "qwen3", "nano_v3", "super_v3")
 
 
 class ReplyParser:

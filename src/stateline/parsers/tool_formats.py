@@ -24,6 +24,7 @@ TAGS = (
     *_MISTRAL_TAGS,
     *kimi_calls.TAGS,
     python_calls.START,  # its closing tag is one of Kimi's
+    *("<TOOLCALL>", "</TOOLCALL>"),
 )
 MISTRAL_NAME = re.compile(r"[\w.-]*")
 
@@ -39,6 +40,7 @@ class ToolFormat:
     untagged_start: str
     read_untagged: ReadCalls  # takes only calls to the offered tools
     after_tag: str = ""  # what the chat template puts there
+    closing_tag: str = "</tool_call>"
 
     def read(self, scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[None]:
         """Read an answer in which text and calls may alternate."""
@@ -104,6 +106,16 @@ def _mistral_untagged(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Sc
         yield from read_list(scanner, writer, tools, read_untagged_call)
 
 
+def _nemotron(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[None]:
+    if (yield from read_list(scanner, writer, tools, read_call)):
+        yield from _drop("</TOOLCALL>", scanner)
+
+
+def _nemotron_untagged(scanner: Scanner, writer: DeltaWriter, tools: Tools) -> Scan[None]:
+    if (yield from read_list(scanner, writer, tools, read_untagged_call)):
+        yield from _drop("</TOOLCALL>", scanner)
+
+
 def _drop(closing: str, scanner: Scanner) -> Scan[bool]:
     """Read and discard `closing` if it comes next. Return whether it did."""
     if found := (yield from scanner.accept_after_space(closing)):
@@ -115,11 +127,13 @@ HERMES = ToolFormat("<tool_call>", _hermes, "\n{", _hermes_untagged, after_tag="
 XML = ToolFormat("<tool_call>", _xml, "<function=", _xml_untagged, after_tag="\n")
 LLAMA = ToolFormat("<|python_tag|>", _llama, "\n{", _llama)
 MISTRAL = ToolFormat("[TOOL_CALLS]", _mistral, "\n[", _mistral_untagged)
+NEMOTRON = ToolFormat("<TOOLCALL>", _nemotron, "\n[", _nemotron_untagged, closing_tag="</TOOLCALL>")
 LFM2 = ToolFormat(
     python_calls.START,
     python_calls.read_python_calls,
     "\n[",
     python_calls.read_untagged_python_calls,
+    closing_tag=python_calls.END,
 )
 KIMI = ToolFormat(
     kimi_calls.SECTION_START,

@@ -64,6 +64,7 @@ class EngineConfig:
     enforce_eager: bool = False
     attention_backend: Literal["auto", "triton", "flash_attn", "xformers", "torch"] = "auto"
     max_images: int | None = None  # in one request
+    language_model_only: bool = False
     enable_prefix_caching: bool = True
     speculative_config: SpeculativeConfig | None = None
     tensor_parallel_size: int = 1

@@ -92,6 +92,7 @@ ENGINE_FLAGS = {
         _backend, str, "auto, triton, flash_attn, xformers or torch.", ignored_values=_VLLM_BACKENDS
     ),
     "limit_mm_per_prompt": Obeyed(_image_limit, dict, 'The most images, as {"image": 4}.'),
+    "language_model_only": Obeyed(checks.flag, bool, "Load no vision tower: text only."),
     "seed": Obeyed(checks.integer, int, "Makes sampling repeatable."),
     "generation_config": Obeyed(
         _generation_config,

@@ -151,9 +151,11 @@ def test_scan_at_published_shapes(shape, schedule, state_dtype):
 
 
 def test_a_program_with_many_heads_that_lie_in_two_pages(monkeypatch):
+    """Both decoding and verifying fold a state that has been folded before."""
     monkeypatch.setattr("stateline.kernels.triton.mamba2._PROGRAMS_TO_FILL_A_GPU", 1)
-    schedule, others = [(15,), (1,), (1,), (1,)], [KVSpec(heads=1, head_size=136)]
-    check_scan("triton", (32, 16, 16, 2), torch.float16, others=others, schedule=schedule)
+    schedule, others = EVERY_FOLD[:5], [KVSpec(heads=1, head_size=136)]
+    shape, dtypes = (32, 16, 16, 2), (torch.float32, torch.float16)
+    check_scan("triton", shape, *dtypes, others=others, spread=8, schedule=schedule)
 
 
 @pytest.mark.parametrize(

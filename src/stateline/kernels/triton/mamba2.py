@@ -21,13 +21,12 @@ from stateline.kernels.triton.mamba2_verify import verify
 from stateline.kernels.triton.pdl import with_pdl
 from stateline.kernels.triton.state import state_columns, tile_arguments
 
-VERIFY = {"num_warps": 4}
 _HEADS_TO_PREPARE = 32
 _PROGRAMS_TO_FILL_A_GPU = 256
 _ELEMENTS_TO_FOUR_WARPS = 64 * 128  # of a state; a fold of more would spill their registers
 # The fastest stages and registers for a program with many heads, by a tile's bytes.
 _HOPPER_DECODE = {2**13: (3, 128), 2**14: (4, 255)}
-_HOPPER_INT8_DECODE = {2**13: (4, 128)}
+_HOPPER_INT8_DECODE = {2**13: (4, 255)}
 
 
 def mamba2_scan(
@@ -59,13 +58,11 @@ def mamba2_scan(
     }
     raw_dt = (dt, weights.dt_bias, *weights.dt_limits, dt.stride(0))
 
-    singles = step.single_token_spans
-    if singles and step.query_len > 1:
-        verify[(heads, singles)](*arguments, *raw_dt, **sizes, **VERIFY, **with_pdl())
-    elif singles:
+    if singles := step.single_token_spans:
+        kernel = verify if step.query_len > 1 else decode
         block = _heads_to_a_program(singles, heads // groups, memory)
         config = _decode_config(block, memory)
-        decode[(heads // block, singles)](
+        kernel[(heads // block, singles)](
             *arguments, *raw_dt, HEADS=block, **sizes, **config, **with_pdl()
         )
     if step.multi_token_spans:

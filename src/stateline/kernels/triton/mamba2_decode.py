@@ -96,11 +96,14 @@ def decode(
     in_tile, in_ring = (p < P) & (n < N), (p < P) & live[None, :]
     for folds in tl.static_range(2):  # two loops, so that the usual one is free of the fold
         if (fold_to > folded) == folds:
+            if folds:  # Triton doesn't pipeline so small a load, so it is made a turn ahead
+                next_scales = load_scales(scales, p, only_if(folded > 0, p < P))
             for index in tl.range(HEADS, num_stages=STAGES):
                 tile, own = nth_tile(tiles, index), column == index
                 if folds:
                     own_scales = None if scales is None else scales + index * P
-                    old_scales = load_scales(own_scales, p, only_if(folded > 0, p < P))
+                    old_scales, more = next_scales, (folded > 0) & (index + 1 < HEADS)
+                    next_scales = load_scales(own_scales, p + P, only_if(more, p < P))
                 state = tl.load(tile + (p * N + n), only_if(folded > 0, in_tile), 0)
                 past_x = tl.load(nth_tile(xs, index) + (entry[None, :] * P + p), in_ring, 0.0)
                 product = times_operand(state, queries)

@@ -207,6 +207,11 @@ def measure(
     return Errors(*drifts, rms(wide - exact), rms(narrow[0] - wide) if int8 else None)
 
 
+def row(name: str, time_constant: int, drift: list[float], noise: float) -> str:
+    errors = " | ".join(f"{error:.4f}" for error in (*drift, noise))
+    return f"| {name} | {time_constant:,} | {errors} | {drift[-1] / noise:.1f} |"
+
+
 def main(
     time_constant: Annotated[list[int], typer.Option(help="In tokens.")] = (1000, 10000),
     position: Annotated[list[int], typer.Option(min=WINDOW)] = (500, 2000, 8000),
@@ -223,12 +228,10 @@ def main(
     print("|---|" + "--:|" * (len(position) + 4))
     for name, constant in product(MODELS, time_constant):
         errors = measure(name, constant, position, seed, int8=name != "Mamba-1")
-        for label, found in ((name, errors.default), (f"{name}, int8", errors.int8)):
-            if found:
-                noise = errors.noise[-1]
-                cells = [f"{error:.4f}" for error in (*found, noise)]
-                cells += [f"{drift[-1] / noise:.1f}" for drift in (found, errors.bfloat16)]
-                print(f"| {label} | {constant:,} | {' | '.join(cells)} |", flush=True)
+        noise = errors.noise[-1]
+        print(row(name, constant, errors.default, noise), f"{errors.bfloat16[-1] / noise:.1f} |")
+        if errors.int8:
+            print(row(f"{name}, int8", constant, errors.int8, noise), "|")
 
 
 if __name__ == "__main__":

@@ -67,6 +67,13 @@ def test_a_restored_prefix_gives_the_same_bits(checkpoint, kind, path):
 
 
 @on_each_path
+def test_8_bit_memory_comes_back_with_its_scales(checkpoint, path):
+    dtypes = {"kv_cache_dtype": "fp8", "mamba_ssm_cache_dtype": "int8"}
+    llm = with_host_tier(checkpoint("bamba"), path, **dtypes)
+    assert_the_same_bits_come_back(llm, random_prompts(45))
+
+
+@on_each_path
 def test_a_draft_models_memory_comes_back_too(checkpoint, path):
     folder = checkpoint("bamba")
     llm = with_host_tier(folder, path, speculative_config=draft_model(folder))

@@ -1,4 +1,4 @@
-"""Two small trained hybrids give the perplexities that their training code recorded."""
+"""Trained models' perplexities: as their training code recorded, and with 8-bit memory."""
 
 import math
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import decoded_perplexity
 from stateline import LLM, SamplingParams
 from tests.engine.parity import FAST_PATHS
 
@@ -53,3 +54,24 @@ def test_perplexity(text, name, recorded, path):
     folder = Path(os.environ["STATELINE_SHARED"]) / "trained" / name
     dtype = "float32" if path["kernels"] == "torch" else "bfloat16"
     assert perplexity(folder, text, **path, dtype=dtype) == pytest.approx(recorded, abs=0.002)
+
+
+def largest_rise_when_decoded(model, text, settings, passages):
+    found = {}
+    for setting in ("default", *settings):
+        dtypes = {"dtype": "float32", **decoded_perplexity.SETTINGS[setting]}
+        found[setting] = decoded_perplexity.perplexity(model, text, passages, LENGTH, **dtypes)
+    print(model, found)
+    return max(found[setting] for setting in settings) / found["default"] - 1
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "nemotron-h"])
+def test_8_bit_memory_costs_under_one_percent(text, name):
+    folder = Path(os.environ["STATELINE_SHARED"]) / "trained" / name
+    assert largest_rise_when_decoded(folder, text, ["fp8", "int8", "both"], passages=4) < 0.01
+
+
+@pytest.mark.hub
+def test_fp8_kv_costs_smollm2_under_two_percent(text):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert largest_rise_when_decoded(model, text, ["fp8"], passages=4) < 0.02

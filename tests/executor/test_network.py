@@ -76,6 +76,8 @@ def test_only_a_peer_with_the_secret_is_heard(sockets, holds):
     sockets.send(messages.SampleTokens(0, None))
     assert [bool(peer.poll(patience * 1000)) for peer in (calls, store)] == [admitted] * 2
     assert store_of(sockets).check(["address"]) == admitted
+    for peer in peers:  # an event for a closed monitor would block ZeroMQ's I/O thread for good
+        peer.disable_monitor()
     for socket in peers + monitors:
         socket.close(linger=0)
 

@@ -38,13 +38,13 @@ class _ScriptedCommand(ForkedCommand):
         script, record = self._log.with_name("script"), self._log.with_name("record")
         process = InputProcessor.process
 
-        def process_as_scripted(inputs, prompts, params):
+        def process_as_scripted(inputs, prompts, params, *others, **named):
             lines = json.loads(script.read_text())
             if lines:
                 grammar = "start: " + " ".join(f"<[{token_id}]>" for token_id in lines[0])
                 form = StructuredOutputsParams(grammar=grammar)
                 params = replace(params, structured_outputs=form)
-            requests = process(inputs, prompts, params)
+            requests = process(inputs, prompts, params, *others, **named)
             script.write_text(json.dumps(lines[1:]))
             with record.open("a") as file:
                 print(json.dumps(prompts[0].token_ids), file=file)

@@ -179,7 +179,11 @@ def test_ctrl_c_during_a_load_spoils_no_later_request(checkpoint, path):
         ({"kv_offloading_size": 1e-6}, InvalidArgumentError, "shortest prefix.* Raise it"),
         ({"kv_offloading_size": -1}, InvalidArgumentError, "at least 0"),
         (HOST | {"enable_prefix_caching": False}, InvalidArgumentError, "Leave one out"),
-        (HOST | {"kv_offloading_backend": "lmcache"}, UnsupportedArgumentError, "can only be 'native'"),
+        (
+            HOST | {"kv_offloading_backend": "lmcache"},
+            UnsupportedArgumentError,
+            "can only be 'native'",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused_at_the_start(checkpoint, arguments, error, message):

@@ -9,7 +9,7 @@ import typer
 
 from stateline.cli.flags import APP_SETTINGS, AsJson, Flags, ImageFiles, Model, with_shared_flags
 from stateline.cli.spelling import FlexibleCommand
-from stateline.config.arguments import check_arguments
+from stateline.config.arguments import check_arguments, require_raw_logprobs
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError
 
@@ -47,7 +47,7 @@ def verify(
 
     The status is 1 for a mismatch, and 3 if the model can't be compared.
     """
-    settings = check_arguments(model, engine)
+    settings = require_raw_logprobs(check_arguments(model, engine), "verify")
     others = {
         flags: check_arguments(model, engine | _read_engine_flags(flags)).engine
         for flags in against or ()

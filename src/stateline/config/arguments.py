@@ -54,6 +54,15 @@ def check_arguments(model: object, arguments: Mapping[str, object]) -> Settings:
     return settings
 
 
+def require_raw_logprobs(settings: Settings, user: str) -> Settings:
+    if (mode := settings.engine.logprobs_mode) != "raw_logprobs":
+        raise InvalidArgumentError(
+            f"{user} reads the model's own log-probabilities, so logprobs_mode can't be {mode!r}. "
+            "Leave it out."
+        )
+    return settings
+
+
 def _with_one_speculative_config(arguments: Mapping[str, object]) -> dict[str, object]:
     """Move `spec_method` and its kin into `speculative_config`."""
     merged = dict(arguments)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 DTypeName = Literal["auto", "float32", "float16", "bfloat16"]
 StateDTypeName = Literal[DTypeName, "int8"]
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
 CACHE_BYTES = 2 * 2**30  # an arena's room for cached prefixes: at least this, and on a CPU no more
 MOST_DRAFTS = 8  # with more, a ring's unfolded tokens would overflow the kernels' 16 entries
@@ -56,6 +57,7 @@ class EngineConfig:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     kernels: Literal["auto", "torch", "triton"] = "auto"
     seed: int | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from stateline.config import checks
-from stateline.config.arguments import check_arguments
+from stateline.config.arguments import check_arguments, require_raw_logprobs
 from stateline.console import logger, progress
 from stateline.entrypoints.llm_engine import LLMEngine
 from stateline.errors import GenerationError, InvalidArgumentError, StatelineError
@@ -74,7 +74,9 @@ class StatelineLM(TemplateLM):
 
         device = "cuda" if device == "cuda:0" else device  # lm-eval's default
         arguments = {"device": device, "max_num_seqs": max_batch_size, "seed": _SEED, **arguments}
-        self._engine = LLMEngine(check_arguments(pretrained, arguments))
+        self._engine = LLMEngine(
+            require_raw_logprobs(check_arguments(pretrained, arguments), "lm-eval")
+        )
         self._tokenizer = require_tokenizer(self._engine.tokenizer, "Evaluation")
         self.tokenizer = self._tokenizer.pretrained
         if isinstance(think_end_token, int):

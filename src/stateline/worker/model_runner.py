@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from stateline.config.engine import SpeculativeConfig
+from stateline.config.engine import LogprobsMode, SpeculativeConfig
 from stateline.kernels import Arena, Kernels
 from stateline.kernels.interface.drafts import DraftTokens
 from stateline.kernels.transfer import upload
@@ -41,11 +41,12 @@ class ModelRunner:
         arena: Arena,
         speculation: SpeculativeConfig | None = None,
         draft: Decoder | None = None,
+        logprobs_mode: LogprobsMode = "raw_logprobs",
     ) -> None:
         self.kernels, self.arena, self.device = kernels, arena, arena.bytes.device
         self.forward = forward = ForwardPass(decoder, kernels, arena)
         self.forwards = [forward]  # and then a draft model's
-        self.sampler = Sampler(decoder, kernels, forward.progress)
+        self.sampler = Sampler(decoder, kernels, forward.progress, logprobs_mode)
         self.rejection_sampler = RejectionSampler(self.sampler)
         self.proposer: Proposer | None = None
         if draft:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, get_args
 
 from stateline.config import checks
-from stateline.config.engine import QUANT_FORMATS, DTypeName, StateDTypeName
+from stateline.config.engine import QUANT_FORMATS, DTypeName, LogprobsMode, StateDTypeName
 from stateline.config.flag_table.kinds import Obeyed
 from stateline.config.speculation import check_speculation
 from stateline.errors import UnsupportedArgumentError
@@ -94,6 +94,11 @@ ENGINE_FLAGS = {
     "limit_mm_per_prompt": Obeyed(_image_limit, dict, 'The most images, as {"image": 4}.'),
     "language_model_only": Obeyed(checks.flag, bool, "Load no vision tower: text only."),
     "seed": Obeyed(checks.integer, int, "Makes sampling repeatable."),
+    "logprobs_mode": Obeyed(
+        _choice(*get_args(LogprobsMode)),
+        str,
+        "raw_logprobs, raw_logits, processed_logprobs or processed_logits.",
+    ),
     "generation_config": Obeyed(
         _generation_config,
         str,

@@ -118,7 +118,6 @@ REFUSED_FLAGS = {
         values="""media_io_kwargs mm_encoder_attn_dtype mm_encoder_fp8_scale_path
             mm_encoder_fp8_scale_save_path mm_processor_kwargs""",
     ),
-    **refused("log-probabilities are the model's own", logprobs_mode="raw_logprobs"),
     **refused(
         "tokens are banned through the generation config",
         "List them as suppress_tokens in override_generation_config",

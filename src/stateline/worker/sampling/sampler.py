@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stateline.config.engine import LogprobsMode
 from stateline.kernels import Context, Kernels, Progress
 from stateline.kernels.interface.basic import SamplingRows
 from stateline.kernels.transfer import upload
@@ -19,7 +20,7 @@ from stateline.worker.sampling.logits_processors import (
     apply_grammar_bitmask,
 )
 from stateline.worker.sampling.token_bans import AllowedTokens, BadWords
-from stateline.worker.sampling.top_logprobs import TopLogprobs, gather_logprobs
+from stateline.worker.sampling.top_logprobs import TopLogprobs, as_sampled, gather_logprobs
 
 ROWS_AT_ONCE = 256  # bounds the memory of logits, for a long scored prompt or a large batch
 MOST_ROWS_AT_ONCE = 2 * ROWS_AT_ONCE  # if their logits are never copied
@@ -28,7 +29,11 @@ MOST_ROWS_AT_ONCE = 2 * ROWS_AT_ONCE  # if their logits are never copied
 class Sampler:
     """Computes logits, runs the logits processors, and draws tokens with each row's settings."""
 
-    def __init__(self, decoder: Decoder, kernels: Kernels, progress: Progress) -> None:
+    def __init__(
+        self, decoder: Decoder, kernels: Kernels, progress: Progress, logprobs_mode: LogprobsMode
+    ) -> None:
+        self.reports_processed = logprobs_mode.startswith("processed")
+        self.reports_logits = logprobs_mode.endswith("logits")
         self.decoder = decoder
         self.kernels = kernels
         self.progress = progress
@@ -85,7 +90,6 @@ class Sampler:
     ) -> Tensor:
         """Draw a token from each hidden state, and add the requested logprobs to `output`."""
         logits, rows = self._logits(hidden), metadata.rows
-        # Log-probabilities are the model's own, so they are taken before the logits processors.
         tops = {
             index: tuple(params.logprob_token_ids or ()) or params.logprobs
             for index, row in enumerate(rows)
@@ -93,7 +97,8 @@ class Sampler:
         }
         if tops:
             scored = upload(list(tops), self.device)
-            logprobs = logits[scored].log_softmax(1)
+            if not self.reports_processed:
+                logprobs = self._reported(logits[scored])
 
         for processor in self.processors:
             processor.apply(logits, metadata)
@@ -103,6 +108,9 @@ class Sampler:
             logits, metadata.indices, metadata.sampling, metadata.progress
         )
         if tops:
+            if self.reports_processed:
+                settings = [self._filters(self.params[rows[index]]) for index in tops]
+                logprobs = self._reported(as_sampled(logits[scored], token_ids[scored], settings))
             requests = [(rows[index], top) for index, top in tops.items()]
             output.add_logprobs(gather_logprobs(logprobs, token_ids[scored], requests))
         return token_ids
@@ -123,20 +131,26 @@ class Sampler:
             requests += [(chunk.row, top)] * len(chunk.targets)
         for part in row_parts(len(targets)):
             token_ids = upload(targets[part], self.device)
-            logprobs = self._logits(hidden[part]).log_softmax(1)
+            logprobs = self._reported(self._logits(hidden[part]))
             output.add_prompt_logprobs(gather_logprobs(logprobs, token_ids, requests[part]))
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return self.decoder.logits(hidden, Context(self.kernels))
 
+    def _reported(self, logits: Tensor) -> Tensor:
+        return logits if self.reports_logits else logits.log_softmax(1)
+
     def _copies_logits(self, rows: list[int]) -> bool:
         changed = self.penalties.amounts.keys() | self.allowed_tokens.bits.keys()
         return any(row in changed or self.params[row].logprobs is not None for row in rows)
 
-    def _settings(self, params: SamplingParams) -> tuple[float, float, int, float]:
+    def _filters(self, params: SamplingParams) -> tuple[float, float, int, float]:
         top_k = params.top_k if 0 < params.top_k < self.decoder.vocab_size else 0
-        temperature = 0 if top_k == 1 else params.temperature  # so that a tie breaks as in greedy
-        return temperature, params.min_p, top_k, params.top_p
+        return params.temperature, params.min_p, top_k, params.top_p
+
+    def _settings(self, params: SamplingParams) -> tuple[float, float, int, float]:
+        temperature, min_p, top_k, top_p = self._filters(params)
+        return 0 if top_k == 1 else temperature, min_p, top_k, top_p  # a tie breaks as in greedy
 
 
 def row_parts(rows: int, query_len: int = 1, most: int = ROWS_AT_ONCE) -> list[slice]:

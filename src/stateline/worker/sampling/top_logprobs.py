@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +30,30 @@ def gather_logprobs(
         at = slice(None) if len(members) == len(requests) else upload(members, logprobs.device)
         fields = token_ids[at], chosen[at, 0], ranks[at], *_top_fields(logprobs[at], top)
         yield [requests[index][0] for index in members], fields
+
+
+def as_sampled(
+    logits: Tensor, token_ids: Tensor, settings: Sequence[tuple[float, float, int, float]]
+) -> Tensor:
+    """Apply each row's temperature, min-p, top-k and top-p in place. Greedy rows stay as they are.
+
+    The sampling kernels never hold this distribution. They round differently at a filter's edge,
+    so the token that they drew is always kept.
+    """
+    settings = [each if each[0] else (1, 0, 0, 1) for each in settings]
+    temperature, min_p, top_k, top_p = upload(settings, logits.device, np.float32).split(1, dim=1)
+    logits /= temperature
+    floor = logits.amax(1, keepdim=True) + min_p.log()
+    if any(k or p < 1 for _, _, k, p in settings):
+        ordered = logits.sort(descending=True).values
+        kth = ordered.gather(1, (top_k.long() - 1) % logits.shape[1])  # the last, if k is 0
+        floor = floor.maximum(kth)
+        shares = ordered.masked_fill_(ordered < floor, -torch.inf).softmax(1)
+        inside = (shares.cumsum(1).sub_(shares) < top_p).sum(1, keepdim=True)
+        edge = ordered.gather(1, (inside - 1).clamp_(min=0))
+        floor = floor.maximum(edge).where(top_p < 1, floor)
+    floor = floor.minimum(logits.gather(1, token_ids[:, None].long().clamp(min=0)))
+    return logits.masked_fill_(logits < floor, -torch.inf)
 
 
 def _top_fields(logprobs: Tensor, top: TopLogprobs) -> tuple[Tensor, ...]:

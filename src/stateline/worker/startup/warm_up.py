@@ -12,7 +12,7 @@ from stateline.worker.startup.sizing import Limits
 
 # Every option that costs memory.
 _DEMANDING = SamplingParams(
-    repetition_penalty=1.1, logit_bias={0: 1}, logprobs=1, prompt_logprobs=1
+    top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=1, prompt_logprobs=1
 )
 _ROWS_TO_A_KERNEL = 4
 

@@ -79,8 +79,8 @@ class WorkerSetup:
             self.layout, pages, rows, length, self.dtypes, self.device, limits.max_encoded
         )
         draft = self.draft.model.decoder if self.draft else None
-        speculation = self.config.speculative_config
-        return ModelRunner(self.model.decoder, self.kernels, arena, speculation, draft)
+        speculation, mode = self.config.speculative_config, self.config.logprobs_mode
+        return ModelRunner(self.model.decoder, self.kernels, arena, speculation, draft, mode)
 
     def facts(self, limits: Limits) -> ModelFacts:
         return self._whole_facts(

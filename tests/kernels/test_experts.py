@@ -97,6 +97,27 @@ def test_one_expert_overflows_a_tile_and_another_has_no_token(form, tokens):
     check(form, (x, logits, *rest))
 
 
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_rank_sums_only_its_own_experts(form, tokens, monkeypatch):
+    """The outputs of the others' choices are never written, and here hold NaN."""
+    x, logits, routing, weights, _ = arguments_of(SMALL["groups"], tokens, torch.float32)
+    new_empty = torch.Tensor.new_empty
+
+    def new_junk(*arguments, **options):
+        made = new_empty(*arguments, **options)
+        return made.fill_(torch.nan) if made.is_floating_point() else made
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_junk)
+    y = 0
+    for first in (0, 5, 10):
+        own = {"up": weights.up[first:][:5], "down": weights.down[first:][:5]}
+        part = weights._replace(**own, first_expert=first)
+        y += kernels_of(form).run_experts(x, logits, routing, part, None)
+    expected = [one_token(token, x, logits, routing, weights, None) for token in range(tokens)]
+    assert_close(y, torch.stack(expected), torch.float32)
+
+
 def test_a_few_tokens_among_many_experts():
     check("triton", arguments_of(Shape(32, 16, 70, Routing(2, True)), 3, torch.float32))
 
@@ -110,7 +131,7 @@ def test_padding_touches_no_other_token(shape, junk):
     check("triton", arguments, checked=[0, 2])
 
     routing, weights, _ = rest
-    for experts in route(logits, routing, weights.choice_bias, 16).experts.tolist():
+    for experts in route(logits, routing, weights.choice_bias, 16, weights.held).experts.tolist():
         assert len(set(experts) & set(range(logits.shape[1]))) == routing.chosen
 
 

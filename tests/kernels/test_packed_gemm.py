@@ -95,12 +95,14 @@ def check_linear(scheme, tokens, rows, width, dtype, out_dtype=None):
     assert_close(y, x.double() @ weights.double().T + bias, dtype)
 
 
-def check_experts(scheme, shape, tokens, dtype):
+def check_experts(scheme, shape, tokens, dtype, first=0):
+    """The experts before `first` are another rank's, and so count as zeros."""
     x, logits, routing, weights, shared = arguments_of(shape, tokens, dtype)
-    stacks, exact = {}, {}
+    stacks, exact = {"first_expert": first}, {}
     for name in ("up", "down"):
-        size = getattr(weights, name).shape
-        matrices, exact[name] = random_matrix(scheme, size, dtype)
+        size = getattr(weights, name)[first:].shape
+        matrices, held = random_matrix(scheme, size, dtype)
+        exact[name] = torch.cat([held.new_zeros(first, *size[1:]), held])
         multiply = partial(lambda of, x, gemm: packed.grouped_gemm(x, of, gemm), matrices)
         stacks[name] = QuantizedExperts(size, None, multiply)
     run = partial(kernels_of("triton").run_experts, x, logits, routing, weights._replace(**stacks))
@@ -181,6 +183,12 @@ def test_logits_of_unaligned_sizes(card, rows, width):
 )
 def test_each_token_gets_its_packed_experts(card, scheme, shape, tokens):
     check_experts(scheme, shape, tokens, FP16)
+
+
+@pytest.mark.parametrize("card", [slow("other")], indirect=True)
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_another_ranks_packed_experts_add_nothing(card, tokens):
+    check_experts("int4-zeros", Shape(32, 48, 4, Routing(3, renormalise=True)), tokens, FP16, 2)
 
 
 @pytest.mark.gpu

@@ -21,6 +21,7 @@ from tests.checkpoints import edit_config, random_prompts, write_model
 from tests.engine.parity import assert_matches_oracle, make_llm, scored
 from tests.families.delta_net import write_qwen
 from tests.oracle import load_oracle
+from tests.parallel.threads import split_llm
 
 
 def test_experts_load_from_the_stacks_that_transformers_holds_them_in(tmp_path):
@@ -72,5 +73,6 @@ def test_a_model_may_name_the_stacks_themselves(tmp_path):
     sizes = {"intermediate_size": 32, "num_local_experts": 4, "num_attention_heads": 4}
     write_model("granitemoe", tmp_path, num_hidden_layers=1, attention_multiplier=0.25, **sizes)
     register_model("WithStacks", f"{__name__}:build_with_stacks")
-    llm = make_llm(edit_config(tmp_path, architectures=["WithStacks"]))
-    assert_matches_oracle(tmp_path, llm.generate(random_prompts(20), scored(3)))
+    edit_config(tmp_path, architectures=["WithStacks"])
+    for llm in make_llm(tmp_path), split_llm(tmp_path, enable_expert_parallel=True):
+        assert_matches_oracle(tmp_path, llm.generate(random_prompts(20), scored(3)))

@@ -25,11 +25,14 @@ class Alike(Group):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("capability", "model"),
-    [*((capability, "bamba") for capability in SHARED_MEMORY), (90, "jamba"), (90, "qwen3_next")],
+    ("capability", "model", "split"),
+    [
+        *((capability, "bamba", "tp") for capability in SHARED_MEMORY),
+        *((90, "jamba", "tp"), (90, "qwen3_next", "tp"), (90, "qwen3_next", "ep")),
+    ],
 )
-def test_a_ranks_kernels_compile_at_start_up(capability, model):
-    command = [sys.executable, "-m", __name__, str(capability), "bfloat16", model]
+def test_a_ranks_kernels_compile_at_start_up(capability, model, split):
+    command = [sys.executable, "-m", __name__, split, str(capability), "bfloat16", model]
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
@@ -43,5 +46,6 @@ def test_a_ranks_kernels_compile_at_start_up(capability, model):
 if __name__ == "__main__":
     from tests.kernels import cross_compile
 
-    cross_compile.build_model = partial(cross_compile.build_model, ranks=Ranks(Alike(3, 4)))
-    cross_compile.main(*sys.argv[1:])
+    split = {"ranks": Ranks(Alike(3, 4)), "expert_parallel": sys.argv[1] == "ep"}
+    cross_compile.build_model = partial(cross_compile.build_model, **split)
+    cross_compile.main(*sys.argv[2:])

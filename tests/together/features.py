@@ -316,7 +316,10 @@ FEATURES = {
     "token budget": Feature(a_prompt_was_chunked, arguments(max_num_batched_tokens=[13, 23, 40])),
     # These ranks are threads, which can't capture graphs side by side.
     "tensor parallel": Feature(
-        ran_on_several_ranks, arguments(tensor_parallel_size=[2]), None, "ranks", on_the_cpu
+        ran_on_several_ranks,
+        arguments(tensor_parallel_size=[2], enable_expert_parallel=[True, False]),
+        group="ranks",
+        possible=on_the_cpu,
     ),
     "pipeline parallel": Feature(
         ran_on_several_ranks, arguments(pipeline_parallel_size=[2]), None, "ranks", on_the_cpu

@@ -9,6 +9,7 @@ from rich.table import Column, Table
 from stateline.cli.flags import Flags, Model, with_shared_flags
 from stateline.config import checks
 from stateline.config.arguments import check_arguments
+from stateline.config.flag_table import as_flag
 from stateline.console import stdout
 
 _FIGURES = [
@@ -56,6 +57,8 @@ def _print_memory(report: dict[str, Any]) -> None:
         f"{report['architecture']} in {report['dtype']} on {_gpus(report)} of "
         f"{report['gpu_memory_gib']:.4g} GiB, with {report['usable_gib_per_gpu']:.2f} GiB usable"
     )
+    for note in report["notes"]:
+        stdout.print(note)
     staged = len(report["stages"]) > 1
     table = Table("On each GPU", Column("at most" if staged else "size", justify="right"))
     for label, key, unit in _FIGURES:
@@ -95,7 +98,7 @@ def _print_alternatives(report: dict[str, Any]) -> None:
     stdout.print("The smallest set-ups that do:")
     for other in report["alternatives"]:
         flags = [
-            f"--{name.replace('_', '-')} {str(value).removesuffix('.0')}"
+            as_flag(name) + ("" if value is True else f" {str(value).removesuffix('.0')}")
             for name, value in other["arguments"].items()
         ]
         stdout.print(f"  {_gpus(other)}: {' '.join(flags) or 'no split, FP8 or offload'}")

@@ -71,6 +71,7 @@ class EngineConfig:
     speculative_config: SpeculativeConfig | None = None
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
+    enable_expert_parallel: bool = False
     distributed_executor_backend: Literal["auto", "uni", "mp", "ray"] = "auto"
     quantization: str | None = None  # one of QUANT_FORMATS
     cpu_offload_gb: float = 0.0  # GiB of each GPU's weights
@@ -83,3 +84,12 @@ class EngineConfig:
     @property
     def uses_draft_head(self) -> bool:
         return bool(self.speculative_config and self.speculative_config.draft_head)
+
+    def parallelism_notes(self) -> list[str]:
+        """Say how experts are split, which differs from vLLM. The log and `plan` both print it."""
+        notes, ranks = [], self.tensor_parallel_size
+        if self.enable_expert_parallel and ranks > 1:
+            notes.append(f"Each of the {ranks} tensor-parallel ranks holds whole experts.")
+        elif self.enable_expert_parallel:
+            notes.append("Experts are split only if tensor_parallel_size is above 1.")
+        return notes

@@ -3,6 +3,7 @@
 from typing import Generic, TypeVar
 
 from stateline.config.arguments import Settings
+from stateline.console import logger
 from stateline.engine.client.core_client import EngineClient
 from stateline.frontend.generation_config import chosen_generation_config
 from stateline.frontend.input_processor import InputProcessor, eos_token_ids
@@ -32,6 +33,8 @@ class BaseEngine(Generic[ClientT]):
             size = tokenizer.backend.get_vocab_size()
             eos = eos_token_ids(config, files, generation_config, tokenizer, size)
             vocabulary = tokenizer.vocabulary(eos)
+        for note in config.parallelism_notes():
+            logger.info("%s", note)
         self.client = client
         self.facts = client.start(config, files, vocabulary)
         self.inputs = InputProcessor(settings, files, generation_config, tokenizer, self.facts)

@@ -215,7 +215,13 @@ class MultiprocExecutor(Executor):
 def _check_split(config: EngineConfig, files: ModelFiles) -> None:
     """Refuse parallel sizes that don't divide the model, before any rank has started."""
     ranks = Ranks(Group(0, config.tensor_parallel_size), Group(0, config.pipeline_parallel_size))
-    build_model(files.config, config.hf_overrides, ranks, with_draft_head=config.uses_draft_head)
+    build_model(
+        files.config,
+        config.hf_overrides,
+        ranks,
+        with_draft_head=config.uses_draft_head,
+        expert_parallel=config.enable_expert_parallel,
+    )
 
 
 def _reserve(config: EngineConfig) -> Launcher:

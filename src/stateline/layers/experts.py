@@ -64,18 +64,22 @@ class Experts(Shardable):
         self.shared_gate = gate if names.shared_gate else None
         self.group = Group()
         self.adds_shared = True
+        self.is_expert_parallel = False
         self.sharded_sizes = {"channels in an expert": config.inner}
 
+    def enable_expert_parallel(self) -> None:
+        """Make `shard` give each rank whole experts."""
+        self.is_expert_parallel = True
+        self.sharded_sizes = {"experts": self.config.count}
+
     def shard(self, group: Group) -> None:
-        """Give each rank some channels of every expert, so that any routing balances the work."""
-        config, self.group = self.config, group
-        channels = Shard.even(config.inner, group)
-        rows = channels.repeated(1 + config.gated)
-        if len(self.up.shape) == 3:
-            self.up.keep(rows, dim=1)
+        """Every rank routes every token, and computes its part of their sums."""
+        self.group = group
+        if self.is_expert_parallel:
+            for matrices in (self.up, self.down):
+                matrices.keep_experts(Shard.even(self.config.count, group))
         else:
-            self.up.keep(rows.repeated(config.count))
-        self.down.keep_columns(channels, group)
+            self._shard_channels(group)
         shared = self.shared
         if isinstance(shared, MLP | GatedMLP) and is_builtin(*shared.modules()):
             shared.down.combine = None  # one all-reduce serves both
@@ -89,12 +93,23 @@ class Experts(Shardable):
         mixed = self._mix(x, logits, shared if self.adds_shared else None, context)
         return self.group.all_reduce(mixed)
 
+    def _shard_channels(self, group: Group) -> None:
+        """Give each rank some channels of every expert, so that any routing balances the work."""
+        config = self.config
+        channels = Shard.even(config.inner, group)
+        rows = channels.repeated(1 + config.gated)
+        if len(self.up.shape) == 3:
+            self.up.keep(rows, dim=1)
+        else:
+            self.up.keep(rows.repeated(config.count))
+        self.down.keep_columns(channels, group)
+
     def _mix(
         self, x: Tensor, logits: Tensor, shared: SharedExpert | None, context: Context
     ) -> Tensor:
         config, bias = self.config, self.choice_bias.data if self.choice_bias else None
         up, down = self.up.for_kernels(context), self.down.for_kernels(context)
-        weights = ExpertWeights(up, down, config.activation, bias)
+        weights = ExpertWeights(up, down, config.activation, bias, self.up.held.start)
         return context.kernels.run_experts(x, logits, config.routing, weights, shared)
 
 

@@ -218,16 +218,22 @@ class Matrix(Weight):
 
 
 class ExpertMatrices(Matrix):
-    """Every expert's matrix, as [expert, output, input], whether stored so or one by one."""
+    """The `held` experts' matrices, as [expert, output, input], whether stored so or singly."""
 
     def __init__(self, count: int, segments: Mapping[str, int], *rest: int, **options: Any) -> None:
         super().__init__(segments, *rest, **options)
         self.count = count
+        self.held = range(count)
         self.dequantized: list[str] = []  # the segments that can't stay in their stored format
 
     @property
     def data_shape(self) -> tuple[int, ...]:
-        return self.count, prod(self.shape[:-1]) // self.count, self.shape[-1]
+        return len(self.held), prod(self.shape[:-1]) // len(self.held), self.shape[-1]
+
+    def keep_experts(self, experts: Shard) -> None:
+        """Hold only these experts, each of them whole."""
+        (self.held,) = experts.ranges
+        self.keep(experts * (self.whole_shape[0] // self.count))
 
     def set_methods(self, methods: Mapping[str, QuantMethod]) -> None:
         """One grouped GEMM reads a projection of every expert, so those need one method."""

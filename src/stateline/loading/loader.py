@@ -134,8 +134,10 @@ def _copy(sources: dict[str, StoredTensor], weights: list[Weight], dtype: torch.
     targets: dict[str, list[tuple[Weight, int]]] = defaultdict(list)
     sizes: Counter[str] = Counter()
     for weight in weights:
-        row_bytes = weight.nbytes(dtype) / weight.whole_shape[0]
-        for name, first_row, rows in weight.stored_rows():
+        # With expert parallelism, most stored tensors are another rank's.
+        own = [segment for segment in weight.stored_rows() if any(weight.pieces(*segment[1:]))]
+        row_bytes = weight.nbytes(dtype) / max(sum(rows for _, _, rows in own), 1)
+        for name, first_row, rows in own:
             targets[name].append((weight, first_row))
             sizes[name] += round(rows * row_bytes)
     names = [name for name in sources if name in targets]

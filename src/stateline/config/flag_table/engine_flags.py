@@ -123,6 +123,9 @@ ENGINE_FLAGS = {
     "spec_tokens": Obeyed(_count, int, "speculative_config's num_speculative_tokens."),
     "tensor_parallel_size": Obeyed(_count, int, "The devices that share each layer."),
     "pipeline_parallel_size": Obeyed(_count, int, "The pipeline stages to split the layers into."),
+    "enable_expert_parallel": Obeyed(
+        checks.flag, bool, "Give each tensor-parallel rank whole experts, not a slice of each."
+    ),
     "distributed_executor_backend": Obeyed(
         _choice("uni", "mp", "ray"), str, "mp on one machine, or ray on several."
     ),

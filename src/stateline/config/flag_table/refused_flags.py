@@ -12,11 +12,6 @@ REFUSED_FLAGS = {
         data_parallel_backend="mp",
     ),
     **refused(
-        "each rank holds a slice of every expert",
-        "Use tensor_parallel_size alone",
-        switches="enable_expert_parallel",
-    ),
-    **refused(
         "one command starts every process",
         "To use several machines, set distributed_executor_backend to ray",
         switches="""data_parallel_external_lb data_parallel_hybrid_lb

@@ -50,7 +50,7 @@ struct Tile {
     if (!GROUPED) {
       first = index * TOKENS, size = a.tokens - first;
     } else if (TOKENS == 1) {
-      expert = a.experts[index], first = index, size = 1;
+      expert = a.experts[index], first = index, size = expert >= 0;  // or it's another rank's
     } else {
       expert = a.tiles[3 * index], first = a.tiles[3 * index + 1], size = a.tiles[3 * index + 2];
       members = a.members + (long long)expert * a.tokens;

@@ -33,10 +33,17 @@ class QuantizedExperts(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
+    """`up` and `down` hold consecutive experts. With expert parallelism, they aren't all."""
+
     up: Tensor | QuantizedExperts  # [expert, inner, width]; a gate's rows come first
     down: Tensor | QuantizedExperts  # [expert, width, inner]
     activation: Activation
     choice_bias: Tensor | None  # [expert]: added to the scores for choosing, but not for weighing
+    first_expert: int = 0
+
+    @property
+    def held(self) -> range:
+        return range(self.first_expert, self.first_expert + self.up.shape[0])
 
     @property
     def gated(self) -> bool:
@@ -59,5 +66,5 @@ class ExpertKernels(Protocol):
     ) -> Tensor:
         """The weighted sum of each token's chosen experts, plus the shared one.
 
-        `logits` is float32 [token, expert].
+        `logits` is float32 [token, expert]. A chosen expert that `weights` lacks adds nothing.
         """

@@ -20,8 +20,10 @@ def run_experts(
     experts, order = chosen.flatten().sort(stable=True)
     used, counts = (values.tolist() for values in experts.unique_consecutive(return_counts=True))
     total = torch.zeros_like(x, dtype=torch.float32)
-    for expert, choices in zip(used, order.split(counts), strict=True):
-        tokens = choices // routing.chosen
+    for number, choices in zip(used, order.split(counts), strict=True):
+        if number not in weights.held:
+            continue
+        expert, tokens = number - weights.first_expert, choices // routing.chosen
         hidden = multiply_by_expert(x[tokens], weights.up, expert)
         hidden, factor = hidden.chunk(2, dim=1) if weights.gated else (hidden, None)
         y = multiply_by_expert(activate(hidden, weights.activation, factor), weights.down, expert)

@@ -21,9 +21,16 @@ from stateline.kernels.triton.common import (
     ceil_div,
     dot,
     dot_width,
+    only_if,
     power_of_two,
 )
-from stateline.kernels.triton.experts_routing import TILE_FIELDS, TILE_GROUP, Choices, route
+from stateline.kernels.triton.experts_routing import (
+    ELSEWHERE,
+    TILE_FIELDS,
+    TILE_GROUP,
+    Choices,
+    route,
+)
 
 # While few tokens share an expert, the work is to stream its weights, in many small programs.
 UNSORTED = Tiling(16, 32, 512, 4, 4)
@@ -39,13 +46,14 @@ def run_experts(
     tokens, width = x.shape
     tiling = _choose_tiling(tokens, routing.chosen, logits.shape[1], x.itemsize)
     tile_rows = None if tiling is UNSORTED else tiling.tokens
-    choices = route(logits, routing, weights.choice_bias, tile_rows)
+    choices = route(logits, routing, weights.choice_bias, tile_rows, weights.held)
     up = GroupedGemm(choices, tiling, routing.chosen, x.dtype, weights.activation, weights.gated)
     hidden = up.multiply(x, weights.up)
     outputs = GroupedGemm(choices, tiling, 1, x.dtype).multiply(hidden, weights.down)
     out = x.new_empty(x.shape)
+    experts = choices.experts if len(weights.held) < logits.shape[1] else None
     _sum_choices[(tokens, ceil_div(width, _SUM_BLOCK))](
-        outputs, choices.shares, *(shared or (None, None)), x, out,
+        outputs, choices.shares, experts, *(shared or (None, None)), x, out,
         x.stride(0), shared.output.stride(0) if shared else 0,
         routing.chosen, width, power_of_two(width), _SUM_BLOCK,
     )  # fmt: skip
@@ -63,7 +71,10 @@ def _choose_tiling(tokens: int, chosen: int, experts: int, itemsize: int) -> Til
 
 
 class GroupedGemm(NamedTuple):
-    """Multiplies each choice's row of the input by its expert's matrix, into [choice, output]."""
+    """Multiplies each choice's row of the input by its expert's matrix, into [choice, output].
+
+    The row of a choice whose expert is on another rank is left unwritten.
+    """
 
     choices: Choices
     tiling: Tiling
@@ -121,6 +132,8 @@ def _grouped_gemm(
     tile, row = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, ROWS)
     if tiles is None:
         expert, live = tl.load(experts + tile).to(tl.int64), row == 0
+        if expert == ELSEWHERE:
+            return
         choice = tl.full((ROWS,), tile, tl.int32)
     else:
         fields = tiles + tile * TILE_FIELDS
@@ -173,16 +186,20 @@ def _gemm_tile(
 
 @triton.jit
 def _sum_choices(
-    outputs: tensor, shares: tensor, shared: tensor, gate: tensor, x: tensor, out: tensor,
-    X_STRIDE: constexpr, SHARED_STRIDE: constexpr,
+    outputs: tensor, shares: tensor, experts: tensor, shared: tensor, gate: tensor,
+    x: tensor, out: tensor, X_STRIDE: constexpr, SHARED_STRIDE: constexpr,
     CHOSEN: constexpr, WIDTH: constexpr, WHOLE: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """Sum a token's experts in a fixed order, which atomic adds from the GEMM would not keep."""
+    """Sum a token's experts in a fixed order, which atomic adds from the GEMM would not keep.
+
+    `experts` is given if some are on other ranks.
+    """
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total, real = tl.zeros((BLOCK,), tl.float32), channel < WIDTH
     for place in tl.static_range(CHOSEN):
         choice = token * CHOSEN + place
-        total += tl.load(outputs + choice * WIDTH + channel, real, 0.0) * tl.load(shares + choice)
+        held = real if experts is None else only_if(tl.load(experts + choice) != ELSEWHERE, real)
+        total += tl.load(outputs + choice * WIDTH + channel, held, 0.0) * tl.load(shares + choice)
     if shared is not None:
         common = tl.load(shared + token * SHARED_STRIDE + channel, real, 0.0).to(tl.float32)
         if gate is not None:

@@ -15,39 +15,45 @@ from stateline.kernels.interface.experts import Routing
 from stateline.kernels.triton.common import ceil_div, power_of_two
 
 TILE_FIELDS = constexpr(3)  # the expert, the first of its members, and how many it has from there
+ELSEWHERE = constexpr(-1)  # in place of an expert that another rank holds
 TILE_GROUP = 8  # the number of tiles is a multiple of this
 _WORST = constexpr(-1e30)  # below any score, and above the -inf of an expert that is ruled out
 _TINY = constexpr(torch.finfo(torch.float32).tiny)
 
 
 class Choices(NamedTuple):
-    experts: Tensor  # [token, chosen]
+    experts: Tensor  # [token, chosen]: numbered from the rank's first, or ELSEWHERE
     shares: Tensor  # [token, chosen]
     # Without these two, each choice is a tile of its own.
     members: Tensor | None  # [expert, token]: each row starts with the expert's choices
     tiles: Tensor | None  # [tile, field]; those past the last have no members
 
 
-def route(logits: Tensor, routing: Routing, bias: Tensor | None, tile_rows: int | None) -> Choices:
-    """Choose each token's experts. With `tile_rows`, also sort the choices into tiles."""
+def route(
+    logits: Tensor, routing: Routing, bias: Tensor | None, tile_rows: int | None, held: range
+) -> Choices:
+    """Choose each token's experts. With `tile_rows`, also sort the `held` ones' into tiles."""
     tokens, count = logits.shape
     shares = logits.new_empty(tokens, routing.chosen)
     experts = torch.empty_like(shares, dtype=torch.int32)
-    members = experts.new_empty(count, tokens) if tile_rows else None
-    counts = experts.new_zeros(count) if tile_rows else None
+    members = experts.new_empty(len(held), tokens) if tile_rows else None
+    counts = experts.new_zeros(len(held)) if tile_rows else None
     groups = routing.groups if routing.chosen_groups < routing.groups else 1
     _route[(tokens,)](
         logits, bias, experts, shares, members, counts, float(routing.scale), routing.eps,
         routing.chosen, routing.renormalise, routing.score, groups, routing.chosen_groups,
-        count // groups, power_of_two(groups), power_of_two(count // groups), num_warps=1,
+        count // groups, power_of_two(groups), power_of_two(count // groups),
+        held.start, len(held), num_warps=1,
     )  # fmt: skip
     if not tile_rows:
         return Choices(experts, shares, None, None)
 
-    most_tiles = min(experts.numel(), experts.numel() // tile_rows + count)
+    most_tiles = min(experts.numel(), experts.numel() // tile_rows + len(held))
     tile_groups = ceil_div(most_tiles, TILE_GROUP)
     tiles = experts.new_empty(tile_groups * TILE_GROUP, TILE_FIELDS.value)
-    _list_tiles[(tile_groups,)](counts, tiles, count, power_of_two(count), tile_rows, TILE_GROUP)
+    _list_tiles[(tile_groups,)](
+        counts, tiles, len(held), power_of_two(len(held)), tile_rows, TILE_GROUP
+    )
     return Choices(experts, shares, members, tiles)
 
 
@@ -56,7 +62,7 @@ def _route(
     logits: tensor, bias: tensor, experts: tensor, shares: tensor, members: tensor, counts: tensor,
     scale: tensor, EPS: constexpr, CHOSEN: constexpr, RENORMALISE: constexpr, SCORE: constexpr,
     GROUPS: constexpr, CHOSEN_GROUPS: constexpr, SIZE: constexpr,
-    BLOCK_GROUPS: constexpr, BLOCK_SIZE: constexpr,
+    BLOCK_GROUPS: constexpr, BLOCK_SIZE: constexpr, FIRST_HELD: constexpr, HELD: constexpr,
 ) -> None:  # fmt: skip
     """A warp takes a token, whose scores it holds as [group, expert in the group]."""
     token, COUNT = tl.program_id(0).to(tl.int64), GROUPS * SIZE
@@ -83,12 +89,14 @@ def _route(
     chosen, choice = place >= 0, token * CHOSEN + place
     if RENORMALISE:
         score /= tl.maximum(tl.sum(tl.where(chosen, score, 0.0)) + EPS, _TINY)
-    tl.store(experts + choice, expert, chosen)
+    own = expert - FIRST_HELD
+    held = chosen & (own >= 0) & (own < HELD)
+    tl.store(experts + choice, tl.where(held, own, ELSEWHERE), chosen)
     tl.store(shares + choice, score * scale, chosen)
     if members is not None:
         # The order of arrival varies, but a row's result is the same anywhere in a tile.
-        arrival = tl.atomic_add(counts + expert, 1, chosen, sem="relaxed")
-        tl.store(members + expert.to(tl.int64) * tl.num_programs(0) + arrival, choice, chosen)
+        arrival = tl.atomic_add(counts + own, 1, held, sem="relaxed")
+        tl.store(members + own.to(tl.int64) * tl.num_programs(0) + arrival, choice, held)
 
 
 @triton.jit

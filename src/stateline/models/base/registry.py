@@ -16,7 +16,7 @@ from stateline.layers.attention import drop_long_windows
 from stateline.layers.optimizations import disabled_optimizations
 from stateline.models import mamba, mamba2
 from stateline.models.base.model import Blueprint, Model
-from stateline.models.base.sharding import shard_model
+from stateline.models.base.sharding import enable_expert_parallel, shard_model
 from stateline.quantization.quant_config import read_quant_config
 
 # By a config's `architectures`: the model_type, which identifies a config that was saved without
@@ -68,6 +68,7 @@ def build_model(
     *,
     with_draft_head: bool = False,
     max_model_len: int | None = None,
+    expert_parallel: bool = False,
 ) -> Model:
     """Build a rank's part of the model in config.json, without allocating any weight."""
     disabled_optimizations()  # a misspelt name fails here, and not in the first step
@@ -95,6 +96,8 @@ def build_model(
         )
     if quant_config:
         model.set_methods(quant_config.method_for)
+    if expert_parallel:
+        enable_expert_parallel(model)
     return shard_model(model, ranks)
 
 

@@ -13,6 +13,7 @@ from stateline.errors import InvalidArgumentError
 from stateline.layers.block import Shardable
 from stateline.layers.builtin import is_out_of_tree
 from stateline.layers.decoder import Decoder, memory_of
+from stateline.layers.experts import Experts
 from stateline.layers.linear import Linear
 from stateline.layers.vocab_parallel import VocabParallelEmbedding
 from stateline.layers.weight import Weight, weights_of
@@ -26,6 +27,13 @@ def shard_model(model: Model, ranks: Ranks) -> Model:
     if ranks.pipeline.size > 1:
         model = _keep_stage(model, ranks.pipeline)
     return model
+
+
+def enable_expert_parallel(model: Model) -> None:
+    """Make `shard_model` give each tensor-parallel rank whole experts, a draft head's too."""
+    for layer in _shardable_layers(model.decoder):
+        if isinstance(layer, Experts):
+            layer.enable_expert_parallel()
 
 
 def tensor_sizes(model: Model, most: int = 64) -> list[int]:

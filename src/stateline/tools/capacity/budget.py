@@ -89,6 +89,7 @@ def whole_model(config: EngineConfig, files: ModelFiles) -> Model:
         config.hf_overrides,
         with_draft_head=config.uses_draft_head,
         max_model_len=config.max_model_len,
+        expert_parallel=config.enable_expert_parallel,
     )
     placement.choose_format(model, config)
     return model

@@ -16,6 +16,7 @@ _LENGTHS = (256, 1024, 4096, 16384, 65536, 262144)
 _SET_UP = (
     "tensor_parallel_size",
     "pipeline_parallel_size",
+    "enable_expert_parallel",
     "quantization",
     "cpu_offload_gb",
     "max_model_len",
@@ -36,6 +37,7 @@ def make_plan(config: EngineConfig, gpu_memory_gib: float | None) -> dict[str, A
         "architecture": budget.architecture,
         "dtype": dtype_name(budget.dtype),
         "gpus": gpus(config),
+        "notes": config.parallelism_notes(),
         "gpu_memory_gib": gpu_memory_gib,
         "usable_gib_per_gpu": budget.allowance / _GIB,
         **{name: max(stage[name] for stage in stages) for name in stages[0]},

@@ -46,6 +46,7 @@ class WorkerSetup:
             config.hf_overrides,
             with_draft_head=config.uses_draft_head,
             max_model_len=config.max_model_len,
+            expert_parallel=config.enable_expert_parallel,
         )
         placement.choose_format(whole, config)
         draft = open_draft(config, whole)

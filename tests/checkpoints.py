@@ -118,6 +118,7 @@ def edit_config(folder: Path, remove: tuple[str, ...] = (), **changes: Any) -> P
 
 def count_experts(folder: Path) -> int:
     config = json.loads((folder / "config.json").read_text())
+    config = config.get("text_config", config)
     keys = ("n_routed_experts", "num_local_experts", "num_experts")
     return max(config.get(key) or 0 for key in keys)
 
@@ -127,8 +128,10 @@ def with_every_expert(folder: Path, copy: Path) -> Path:
     shutil.copytree(folder, copy, dirs_exist_ok=True)
     if not (experts := count_experts(folder)):
         return copy
-    groups = json.loads((folder / "config.json").read_text()).get("n_group")
-    return edit_config(copy, num_experts_per_tok=experts, topk_group=groups)
+    config = json.loads((folder / "config.json").read_text())
+    if text := config.get("text_config"):
+        return edit_config(copy, text_config=text | {"num_experts_per_tok": experts})
+    return edit_config(copy, num_experts_per_tok=experts, topk_group=config.get("n_group"))
 
 
 def _write_native(folder: Path, config_overrides: dict[str, Any]) -> Path:

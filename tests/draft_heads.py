@@ -16,7 +16,7 @@ from tests.checkpoints import COMMON, edit_config, write_model
 from tests.families.delta_net import write_qwen
 from tests.families.dense import CONFIGS
 
-KINDS_WITH_A_HEAD = ("qwen3_5", "qwen3_next", "nemotron_h")
+KINDS_WITH_A_HEAD = ("qwen3_5", "qwen3_5_images", "qwen3_5_moe_images", "qwen3_next", "nemotron_h")
 LAYER = "layer"  # the subfolder that holds the head's layer as a model
 WIDTH = COMMON["hidden_size"]
 # The two norms, the projection and the final norm.
@@ -40,7 +40,9 @@ def with_draft_head(source, folder, repeats=()):
         write_model(kind, folder / LAYER, **CONFIGS[kind] | {"hybrid_override_pattern": "*E"})
         edit_config(folder, num_nextn_predict_layers=1, mtp_hybrid_override_pattern="*E")
     else:
-        write_qwen(kind, folder / LAYER, num_hidden_layers=1, layer_types=["full_attention"])
+        layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+        rope = config.get("text_config", config)["rope_parameters"]
+        write_qwen(kind, folder / LAYER, **layer, rope_parameters=dict(rope))
         if "text_config" in config:
             edit_config(folder, text_config=config["text_config"] | {"mtp_num_hidden_layers": 1})
 
@@ -76,18 +78,25 @@ class PlainHead:
         return self.model.base_model(token_ids, use_cache=False).last_hidden_state
 
     def draft(self, hidden, next_ids):
-        both = zip((self.model.get_input_embeddings()(next_ids), hidden), self.scales, strict=True)
+        both = zip((self.embed(next_ids), hidden), self.scales, strict=True)
         normed = [F.rms_norm(x, [WIDTH], scale, self.eps) for x, scale in both]
         joined = F.linear(torch.cat(normed, -1), self.project)
+        return self.run_layer(joined)
+
+    def embed(self, next_ids):
+        return self.model.get_input_embeddings()(next_ids)
+
+    def run_layer(self, joined):
         return self.layer.base_model(inputs_embeds=joined, use_cache=False).last_hidden_state
 
 
 @torch.no_grad()
 def assert_drafts_match(head, recorded, depth=3, tie=1e-3):
     """Each draft is the plain head's best token, ties aside."""
-    assert any(len(drafts) == depth for _, drafts in recorded)
+    assert any(len(drafts) == depth for _, drafts, *_ in recorded)
     hidden, known = None, []
-    for token_ids, drafts in sorted(recorded, reverse=True):  # a prefix follows its longer forms
+    # In this order, a prefix follows its longer forms.
+    for token_ids, drafts, *_ in sorted(recorded, key=lambda it: it[0], reverse=True):
         if token_ids != known[: len(token_ids)]:
             hidden, known = head.trunk(torch.tensor([token_ids])), token_ids
         previous = hidden[:, : len(token_ids) - 1]

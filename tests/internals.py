@@ -16,6 +16,7 @@ from stateline.frontend.prompts import tokenize_prompts
 from stateline.layers.weight import weights_of
 from stateline.loading.files import read_json
 from stateline.models import build_model
+from stateline.models.base.model import ImageOptions
 
 # A running engine
 
@@ -135,10 +136,10 @@ def record_encodings(llm):
 # A model that is built from its config, with no weights
 
 
-def build(config, overrides=None):
+def build(config, overrides=None, image_settings=None):
     """`config` is a dict, or the folder that holds it."""
     config = config if isinstance(config, dict) else read_json(config / "config.json")
-    return build_model(config, overrides or {})
+    return build_model(config, overrides or {}, images=ImageOptions(lambda: image_settings))
 
 
 def count_parameters(model):

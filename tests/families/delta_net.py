@@ -45,13 +45,13 @@ VISION = {
 }
 
 
-def write_qwen(model_type, folder, **changes):
+def write_qwen(model_type, folder, vision=VISION, **changes):
     settings, maker = COMMON | HYBRID | QWEN[model_type] | changes, AutoModelForCausalLM
     if model_type != "qwen3_next":
         settings.setdefault("rope_parameters", {"rope_theta": 1e4, "mrope_section": [2, 1, 1]})
     if f"{model_type}_text" in QWEN:
         tied, maker = settings.get("tie_word_embeddings", False), AutoModelForImageTextToText
-        settings = {"text_config": settings, "vision_config": VISION, "tie_word_embeddings": tied}
+        settings = {"text_config": settings, "vision_config": vision, "tie_word_embeddings": tied}
     with torch.random.fork_rng(devices=[]):
         model = maker.from_config(AutoConfig.for_model(model_type, **settings))
     randomise(model)

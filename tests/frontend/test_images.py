@@ -10,8 +10,9 @@ from PIL import ExifTags, Image
 from transformers import MllamaImageProcessorPil
 
 from stateline import InvalidArgumentError, ModelLoadError
+from stateline.config.image_settings import CLIP_COLOURS
 from stateline.frontend.multimodal import images
-from stateline.frontend.multimodal.tiles import PUBLISHED, Tiler
+from stateline.frontend.multimodal.tiles import Tiler
 from tests.encoders import picture
 
 PIXELS = np.asarray(picture(7, 5))
@@ -119,7 +120,7 @@ def test_too_many_bytes_are_refused(monkeypatch, form):
         read(form(bytes(2**20 + 9)))
 
 
-@pytest.mark.parametrize("settings", [PUBLISHED, {"resample": 3, "do_normalize": False}])
+@pytest.mark.parametrize("settings", [CLIP_COLOURS, {"resample": 3, "do_normalize": False}])
 def test_tiles_equal_those_of_transformers(settings):
     theirs = MllamaImageProcessorPil(size={"height": 28, "width": 28}, **settings)
     ours = Tiler({"image_size": 28}, settings)

@@ -22,6 +22,7 @@ from stateline.kernels.state_format import arena_dtypes
 from stateline.kernels.triton import TritonKernels
 from stateline.loading.loader import load_weights
 from stateline.models import build_model
+from stateline.models.base.model import ImageOptions
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.sampling_params import SamplingParams
 from stateline.worker.input_batch import InputBatch
@@ -50,7 +51,16 @@ OWN = {
     },
 }
 CONFIGS = {name: {"model_type": name, **SMALL, **own} for name, own in OWN.items()}
-LIMITS = Limits(max_num_seqs=300, max_num_batched_tokens=600, max_model_len=512)
+TOWER = {"depth": 1, "hidden_size": 288, "num_heads": 4, "out_hidden_size": 1024}
+CONFIGS["qwen3_5"] = SMALL | {
+    "model_type": "qwen3_5",
+    "full_attention_interval": 3,
+    "vision_config": TOWER,
+    "image_token_id": 1,
+}
+LIMITS = Limits(
+    max_num_seqs=300, max_num_batched_tokens=600, max_model_len=512, max_encoder_inputs=1
+)
 
 
 class Kernels(TritonKernels):
@@ -97,16 +107,17 @@ def compile_instead_of_launching(capability):
 
 def make_runner(config, dtype, pages, drafts=0, narrow=False):
     draft_head = bool(drafts) and config["model_type"] == "qwen3_next"
-    model = build_model(config, {}, with_draft_head=draft_head)
+    images = ImageOptions(lambda: {"patch_size": 16, "max_pixels": 512 * 32**2})
+    model = build_model(config, {}, with_draft_head=draft_head, images=images)
     load_weights(model, None, "dummy", torch.device("cpu"), dtype)
     decoder = model.decoder
     state = torch.float16 if dtype == torch.bfloat16 else dtype
     dtypes = arena_dtypes(dtype, torch.int8 if narrow else state, fp8_kv=narrow)
     itemsizes = {name: of.itemsize for name, of in dtypes.items()}
     layout = lay_out(decoder.memory_specs(), itemsizes, drafts)
-    arena = Arena(
-        layout, pages, LIMITS.max_num_seqs, LIMITS.max_model_len, dtypes, torch.device("cpu")
-    )
+    rows, length = LIMITS.max_num_seqs, LIMITS.max_model_len
+    encoded = length if decoder.encoder else 0
+    arena = Arena(layout, pages, rows, length, dtypes, torch.device("cpu"), encoded)
     speculation = SpeculativeConfig(
         drafts, shortest_ngram=1, longest_ngram=2, draft_head=draft_head
     )
@@ -127,6 +138,10 @@ def main(capability, dtype="bfloat16", model="bamba", drafts=0, memory=""):
     runner.forward.run(
         InputBatch(SchedulerOutput(chunks=[PrefillChunk(0, 0, [0] * 333, True, [], 0)]))
     )
+    if tower := runner.forward.decoder.encoder:
+        for tokens in (3, 17, 60, 77, 300):
+            given = tower._blank_row(tokens).data
+            tower({name: torch.from_numpy(it) for name, it in given.items()}, tokens, runner)
     width = int(drafts) + 1
     for rows in (1, 3, 17, 48) if width > 1 else ():
         chunks = [PrefillChunk(rows, 0, [0] * rng.randint(1, 99), True, [], 0)] * (rows % 2)

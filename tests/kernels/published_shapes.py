@@ -30,6 +30,7 @@ from stateline.kernels.triton import TritonKernels
 from stateline.layers.weight import weights_of
 from stateline.loading.files import read_json
 from stateline.models import build_model
+from stateline.models.base.model import ImageOptions
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.worker.forward_pass import ForwardPass
 from stateline.worker.input_batch import InputBatch
@@ -79,9 +80,11 @@ def signature(kernel, arguments):
 
 def build(config):
     """A format that can't be loaded still has its shapes checked, in 16 bits."""
+    images = ImageOptions(read_settings=dict)  # the published ones
     with suppress(ModelLoadError):
-        return build_model(config, {})
-    return build_model({k: v for k, v in config.items() if k != "quantization_config"}, {})
+        return build_model(config, {}, images=images)
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    return build_model(plain, {}, images=images)
 
 
 def allocate(decoder, dtype):

@@ -1,5 +1,7 @@
 """The norms and gates, against float64."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -42,12 +44,24 @@ def test_layer_norm_with_an_offset_and_no_residual(form, dtype):
     )
 
 
-@pytest.mark.parametrize("name", ["silu", "gelu", "relu2", "sigmoid"])
+@pytest.mark.parametrize("name", ["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"])
 def test_activations(form, dtype, name):
     x, factor = randn(5, 2 * WIDTH, dtype=dtype).chunk(2, dim=1)
-    expected = x.double().relu() ** 2 if name == "relu2" else getattr(F, name)(x.double())
+    others = {"relu2": lambda x: x.relu() ** 2, "gelu_tanh": partial(F.gelu, approximate="tanh")}
+    expected = (others.get(name) or getattr(F, name))(x.double())
     assert_close(kernels_of(form).activate(x, name, None), expected, dtype)
     assert_close(kernels_of(form).activate(x, name, factor), expected * factor, dtype)
+
+
+@pytest.mark.parametrize("half", [36, 4])
+def test_heads_are_rotated_in_place(form, dtype, half):
+    qkv, turns = randn(5, 15, 72, dtype=dtype), randn(5, half)
+    expected = qkv.double()
+    first, second = expected[:, :10, :half], expected[:, :10, half : 2 * half]
+    turned = torch.complex(first, second) * (1j * turns[:, None].double()).exp()
+    first[:], second[:] = turned.real, turned.imag
+    kernels_of(form).rotate(qkv[:, :10], torch.stack((turns.cos(), turns.sin()), dim=1))
+    assert_close(qkv, expected, dtype)
 
 
 @pytest.mark.parametrize(("tokens", "rank"), [(1, 128), (70, 8)])

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig
 
 from tests.internals import build, count_parameters, summary
 from tests.models.configs import assert_refused, published
@@ -49,19 +49,10 @@ PUBLISHED = {
 LEGACY_ZAMBA2 = "zamba2-7b-legacy"
 
 
-def skipped_parameters(folder):
-    """Stateline runs only the text of Qwen3.5, so transformers counts its vision tower."""
-    if not folder.name.startswith("qwen3.5"):
-        return 0
-    with torch.device("meta"):
-        return AutoModel.from_config(AutoConfig.from_pretrained(folder)).visual.num_parameters()
-
-
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_configs_give_the_published_sizes(name):
-    model = build(published(name))
-    counted = count_parameters(model) + skipped_parameters(published(name))
-    assert (counted, model.max_length) == PUBLISHED[name]
+    model = build(published(name), image_settings={})
+    assert (count_parameters(model), model.max_length) == PUBLISHED[name]
 
 
 def test_the_legacy_zamba2_config_is_refused():

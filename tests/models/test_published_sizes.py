@@ -31,6 +31,8 @@ LAYERS = {
     "granite-4.0-h-micro": None,
     "granite-4.0-h-small": 6,
     "qwen3.5-0.8b": None,
+    "qwen3.5-27b": 4,
+    "qwen3.5-35b-a3b": 4,
     "qwen3-next-80b": 4,
 }
 # The sizes of Qwen3-0.6B, mamba-130m and bart-large, where they differ from transformers' defaults.
@@ -75,8 +77,8 @@ def test_decoding_agrees_with_prefill(name, tmp_path):
         max_model_len=1024,
     )
     prompts = random_prompts(300, 7)
-    if "vision" in name:
-        prompts[0]["prompt_token_ids"][0] = 128256
+    if llm.image_token_id is not None:
+        prompts[0]["prompt_token_ids"][0] = llm.image_token_id
         prompts[0]["multi_modal_data"] = {"image": Image.effect_noise((900, 700), 60)}
 
     results = llm.generate(prompts, scored(24, temperature=1, seed=0), use_tqdm=False)

@@ -223,6 +223,14 @@ def test_a_cut_length_is_told(stateline, folder_of):
     assert "cut" not in stateline("plan", folder, "--max-model-len", 4096).out
 
 
+def test_language_model_only_leaves_out_the_tower_and_its_features(stateline, plan, checkpoint):
+    folder = checkpoint("qwen3_5_images")
+    arguments = ["plan", folder, "--json", "--gpu-memory-gib", 80, "--language-model-only"]
+    seeing, blind = plan(folder), json.loads(stateline(*arguments)[1])
+    assert seeing["weights_gib_per_gpu"] > blind["weights_gib_per_gpu"]
+    assert seeing["cross_mib_per_input"] > 0 == blind["cross_mib_per_input"]
+
+
 def test_a_set_up_on_offer_holds_its_text_beside_an_image(plan, folder_of):
     folder = folder_of("small-mllama")
     arguments = {"kv_cache_memory_bytes": 40 * 2**20}

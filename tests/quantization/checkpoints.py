@@ -12,7 +12,7 @@ from stateline.layers.weight import weights_of
 from tests.checkpoints import edit_config
 
 # Written from the tensors' names, so that the engine's own choice of matrices is under test too.
-_MATRIX = re.compile(r"proj|projector|fc[12]|linear\.|adapter_list\.\d+\.0")
+_MATRIX = re.compile(r"proj|qkv|projector|fc[12]|linear\.|adapter_list\.\d+\.0")
 _NEVER = re.compile(r"conv1d|embed|norm|adapter_list\.\d+\.1")
 FLOAT8 = {"type": "float", "num_bits": 8, "symmetric": True}
 

@@ -9,7 +9,10 @@ from tests.verify.faults import run_verify
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("qwen3_5", "float32"), ("nemotron_h", "bfloat16")])
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("qwen3_5", "float32"), ("qwen3_5_images", "float32"), ("nemotron_h", "bfloat16")],
+)
 def test_a_healthy_head(checkpoint, tmp_path, kind, dtype):
     folder = with_draft_head(checkpoint(kind), tmp_path)
     report = run_verify(folder, dtype, speculative_config=mtp())

@@ -54,9 +54,10 @@ def test_every_architecture(checkpoint, tmp_path, kind, dtype, seed, device):
     folder = reshuffled(checkpoint(kind), tmp_path / "model", seed)
     report = run_verify(folder, dtype, device=device, max_tokens=(8, 16, 32)[seed])
     assert_passes(report)
-    is_known = kind in CONFIG_MAPPING  # MiniMind isn't, nor LFM3 in older versions
+    is_known = kind.removesuffix("_images") in CONFIG_MAPPING  # not MiniMind, or LFM3 in 5.17
     assert report.reference.startswith("transformers" if is_known else "Stateline")
-    assert (report.layers[0].name == "encoder") == (kind in ("mllama", "bart"))
+    has_encoder = kind in ("mllama", "bart") or kind.endswith("_images")
+    assert (report.layers[0].name == "encoder") == has_encoder
     skipped = {check.name for check in report.checks if check.verdict == "skipped"}
     assert skipped - {"speculative"} == ({"graphs"} if device == "cpu" else set())
 

@@ -191,8 +191,12 @@ def window_token_bytes(specs: Sequence[MemorySpec], itemsizes: Mapping[Precision
 def _token_bytes(
     specs: Sequence[MemorySpec], kind: type[PagedSpec], itemsizes: Mapping[Precision, int]
 ) -> dict[PagedSpec, int]:
-    item, scale = itemsizes.get("kv", itemsizes["model"]), itemsizes.get("kv_scale", 0)
-    return {s: 2 * s.heads * (s.head_size * item + scale) for s in specs if isinstance(s, kind)}
+    def head_bytes(spec: PagedSpec) -> int:
+        if spec.quantizable and "kv" in itemsizes:
+            return spec.head_size * itemsizes["kv"] + itemsizes["kv_scale"]
+        return spec.head_size * itemsizes["model"]
+
+    return {spec: 2 * spec.heads * head_bytes(spec) for spec in specs if isinstance(spec, kind)}
 
 
 def _offsets(token_bytes: Mapping[PagedSpec, int], page_tokens: int) -> dict[PagedSpec, int]:

@@ -18,6 +18,7 @@ class KVSpec:
 
     heads: int
     head_size: int
+    quantizable = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,7 @@ class WindowSpec:
     heads: int
     head_size: int
     window: int  # the keys that a token sees, its own included
+    quantizable = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,7 @@ class CrossSpec:
 
     heads: int
     head_size: int
+    quantizable: bool = True  # false keeps the model's dtype, whatever `kv_cache_dtype` is
 
 
 @dataclass(frozen=True, eq=False)

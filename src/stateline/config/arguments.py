@@ -38,8 +38,6 @@ def check_arguments(model: object, arguments: Mapping[str, object]) -> Settings:
     if checked.pop("optimization_level", None) == 0:
         checked["enforce_eager"] = True
     checked["max_images"] = checked.pop("limit_mm_per_prompt", None)
-    if checked.get("language_model_only"):
-        checked["max_images"] = 0
     own = {it.name: checked.pop(it.name) for it in fields(Settings) if it.name in checked}
     settings = Settings(EngineConfig(checks.name_or_path("model", model), **checked), **own)
     if settings.skip_tokenizer_init and settings.tokenizer is not None:

@@ -20,8 +20,10 @@ def prompt_keys(request: EngineRequest) -> Keys:
     return keys
 
 
-def encoder_keys(request: EngineRequest) -> list[Hashable]:
-    return [(_scope(request), given.digest) for given in request.encoder_inputs]
+def encoder_keys(request: EngineRequest, position: int = 0) -> list[Hashable]:
+    """Return the keys of the encoder's outputs that are needed from `position` on."""
+    needed = (given for given in request.encoder_inputs if given.is_needed_from(position))
+    return [(_scope(request), given.digest) for given in needed]
 
 
 def _scope(request: EngineRequest) -> Hashable:

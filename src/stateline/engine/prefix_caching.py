@@ -76,10 +76,10 @@ class PrefixCaching:
         return True
 
     def encoder_outputs(self, sequence: Sequence) -> list[CachedEncoderOutput]:
-        request = sequence.request
+        request, position = sequence.request, sequence.num_prefilled_tokens
         return [
             self.cache.cache_encoder_output(key, given.length)
-            if self._applies_to(sequence)
+            if self._applies_to(sequence) and given.is_needed_from(position)
             else CachedEncoderOutput([], filled=False)
             for key, given in zip(encoder_keys(request), request.encoder_inputs, strict=True)
         ]

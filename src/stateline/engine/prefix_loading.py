@@ -46,7 +46,8 @@ class PrefixLoader:
         hit = tier.cache.lookup(keys, sequence.max_cached_tokens)
         if hit.position <= sequence.num_prefilled_tokens:
             hit = tier.cache.miss
-        encoder_outputs = tier.find_encoder_outputs(encoder_keys(sequence.request))
+        position = max(hit.position, sequence.num_prefilled_tokens)
+        encoder_outputs = tier.find_encoder_outputs(encoder_keys(sequence.request, position))
         entries = {*hit.nodes[:1], *encoder_outputs}
         for other in self.loading.values():
             if entries & other.entries:

@@ -291,7 +291,9 @@ class Scheduler:
         cached = self.prefix_caching.encoder_outputs(sequence)
         step.new_sequences.append(sequence.start(cached, time.time()))
         inputs = zip(sequence.request.encoder_inputs, cached, strict=True)
-        return sum(given.length for given, output in inputs if not output.filled)
+        missing = (given for given, output in inputs if not output.filled)
+        position = sequence.num_prefilled_tokens
+        return sum(given.length for given in missing if given.is_needed_from(position))
 
     def _count_hits(self, sequence: Sequence) -> None:
         in_arena = sequence.num_prefilled_tokens - sequence.num_loaded_tokens

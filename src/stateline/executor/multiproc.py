@@ -22,8 +22,8 @@ from stateline.executor.base import Executor
 from stateline.executor.rank_launcher import Launcher, LocalLauncher, sharing_gpu
 from stateline.executor.rank_sockets import RankSockets
 from stateline.executor.supervisor import Supervisor
+from stateline.loading.configured import build_configured
 from stateline.loading.files import ModelFiles
-from stateline.models import build_model
 from stateline.protocol.worker_messages import GrammarBitmask, SchedulerOutput
 
 STEP_TIMEOUT = "STATELINE_STEP_TIMEOUT"
@@ -215,13 +215,7 @@ class MultiprocExecutor(Executor):
 def _check_split(config: EngineConfig, files: ModelFiles) -> None:
     """Refuse parallel sizes that don't divide the model, before any rank has started."""
     ranks = Ranks(Group(0, config.tensor_parallel_size), Group(0, config.pipeline_parallel_size))
-    build_model(
-        files.config,
-        config.hf_overrides,
-        ranks,
-        with_draft_head=config.uses_draft_head,
-        expert_parallel=config.enable_expert_parallel,
-    )
+    build_configured(config, files, ranks)
 
 
 def _reserve(config: EngineConfig) -> Launcher:

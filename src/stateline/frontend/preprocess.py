@@ -18,11 +18,6 @@ from stateline.frontend.validation import check_in_vocabulary, check_not_empty, 
 from stateline.loading.files import ModelFiles
 from stateline.protocol.worker_messages import EncoderInput, ModelFacts
 
-# By config.json's model_type. They are imported by name, so that text models never load Pillow.
-_MULTIMODAL = {
-    "mllama": "stateline.frontend.multimodal.mllama_preprocess:MllamaPreprocessor",
-}
-
 
 class PromptPreprocessor:
     """Preprocesses prompts for a decoder-only text model, and is the base class for the others."""
@@ -43,15 +38,21 @@ class PromptPreprocessor:
 
     def with_images(self, prompt: Prompt, images: tuple[object, ...], at: int = 0) -> Prompt:
         """Attach images to a prompt. If it has no placeholder tokens, insert them at `at`."""
-        placeholder, token_ids = self.image_token_id, prompt.token_ids
-        if placeholder is not None and placeholder not in token_ids:
-            token_ids = token_ids[:at] + [placeholder] * len(images) + token_ids[at:]
+        token_ids = prompt.token_ids
+        if self.image_token_id not in token_ids:
+            token_ids = token_ids[:at] + self._placeholder() * len(images) + token_ids[at:]
         return prompt._replace(token_ids=token_ids, images=images)
+
+    def _placeholder(self) -> list[int]:
+        """The tokens that stand for one image."""
+        return [] if self.image_token_id is None else [self.image_token_id]
 
     def _refuse_images(self, name: str, prompt: Prompt) -> None:
         if prompt.images:
+            reason = self.facts.text_only_because
             raise UnsupportedArgumentError(
-                f"{name} has an image, but Stateline runs {self.facts.architecture} on text only. "
+                f"{name} has an image, but Stateline runs {self.facts.architecture} on text only"
+                f"{f', since {reason}' if reason else ''}. "
                 "Leave out multi_modal_data, or the message's image parts."
             )
 
@@ -124,16 +125,14 @@ class EncoderDecoderPreprocessor(PromptPreprocessor):
 def make_preprocessor(
     config: EngineConfig, files: ModelFiles, facts: ModelFacts
 ) -> PromptPreprocessor:
-    """Return the preprocessor that the model's config calls for."""
-    hf_config = apply_hf_overrides(files.config, config.hf_overrides)
-    model_type = str(hf_config.get("model_type"))
-    if model_type in _MULTIMODAL:
-        return resolve_name(_MULTIMODAL[model_type])(config, files, facts)
-    if hf_config.get("is_encoder_decoder", model_type == "bart"):  # its config may omit the key
+    """Return the preprocessor that the model names, or else the one that its config calls for."""
+    if facts.preprocessor:  # imported only now, so that text models never load Pillow
+        return resolve_name(facts.preprocessor)(config, files, facts)
+    if apply_hf_overrides(files.config, config.hf_overrides).get("is_encoder_decoder"):
         return EncoderDecoderPreprocessor(config, files, facts)
     if facts.max_encoder_inputs:
         raise ModelLoadError(
             f"{facts.architecture} has an encoder, but its config doesn't say what that reads. "
-            "Set model_type or is_encoder_decoder in config.json."
+            "Set is_encoder_decoder in config.json."
         )
     return PromptPreprocessor(config, files, facts)

@@ -52,16 +52,20 @@ def check_prompt(
     The image token is exempt: it has an embedding, but can't be sampled.
     """
     check_not_empty(name, token_ids)
-    if facts.max_model_len is not None and len(token_ids) >= facts.max_model_len:
-        raise too_long(
-            facts.max_model_len,
-            f"{name} has {len(token_ids)} tokens, which leaves no room for output within "
-            f"max_model_len ({facts.max_model_len})",
-            "Shorten it, or raise max_model_len",
-            (len(token_ids), facts.max_model_len - 1),
-        )
+    check_length(name, len(token_ids), facts)
     text = token_ids if image_token_id is None else set(token_ids) - {image_token_id}
     check_in_vocabulary(name, text, facts.vocab_size)
+
+
+def check_length(name: str, tokens: int, facts: ModelFacts) -> None:
+    if facts.max_model_len is not None and tokens >= facts.max_model_len:
+        raise too_long(
+            facts.max_model_len,
+            f"{name} has {tokens} tokens, which leaves no room for output within "
+            f"max_model_len ({facts.max_model_len})",
+            "Shorten it, or raise max_model_len",
+            (tokens, facts.max_model_len - 1),
+        )
 
 
 def check_context_length(

@@ -147,10 +147,12 @@ class Arena:
         dtypes: Mapping[Precision, torch.dtype],
     ) -> PagedKV:
         """A page has a layer's keys, then its values, and then any scales, head by head."""
-        shape, dtype = (page_tokens, spec.heads, spec.head_size), dtypes.get("kv", dtypes["model"])
+        quantized = spec.quantizable and "kv" in dtypes
+        shape = page_tokens, spec.heads, spec.head_size
+        dtype = dtypes["kv" if quantized else "model"]
         size = prod(shape) * dtype.itemsize
         keys, values = self._view((2, *shape), size, offset, dtype).unbind(1)
-        if "kv_scale" not in dtypes:
+        if not quantized:
             return PagedKV(keys, values)
         dtype = dtypes["kv_scale"]
         head_bytes = page_tokens * 2 * dtype.itemsize

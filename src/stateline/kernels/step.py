@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stateline.kernels.arena import Arena
+from stateline.kernels.arena import Arena, Slots
 
 if TYPE_CHECKING:
     from stateline.kernels.interface import Kernels
@@ -67,6 +67,15 @@ class WindowSlots(NamedTuple):
         return cls(torch.full_like(like, -1), indices)
 
 
+class ImageTokens(NamedTuple):
+    """A step's tokens that stand for parts of images, and all its tokens' M-RoPE positions."""
+
+    indices: Tensor  # of those tokens, in the step
+    slots: Slots  # of their features, in the encoder's memory
+    rope_offsets: Tensor  # [token, axis], in place of the step's own
+    previous_rope_offsets: Tensor  # those of the token before each, for a draft head
+
+
 class Progress(NamedTuple):
     """Where one model stands in each row. It is on the device, as the host plans a step ahead."""
 
@@ -104,6 +113,7 @@ class Step(Context):
     scan_chunk_indices: Tensor
     token_ids: Tensor  # -1 stands for the row's last sampled token, until `prepare_inputs` has run
     positions: Tensor
+    rope_offsets: Tensor  # RoPE's position less `positions`: negative after an inline image
     kv_slots: Tensor  # the slot mapping: page * page_tokens + token in the page; -1 for padding
     cross_ranges: Tensor  # [token, (first, end)]: the encoder's keys that each token sees
     # The host's copies. Here a span's start is known only if the host supplied its tokens.
@@ -111,6 +121,7 @@ class Step(Context):
     cross_ranges_cpu: np.ndarray
     # The tokens whose final hidden states the decoder returns, in this order. None for all.
     logits_indices: Tensor | None = None
+    images: ImageTokens | None = None
     first_key: int = 0  # the first position that single-token spans attend to
     window_slots: WindowSlots | None = None  # `prepare_inputs` sets them, if a layer has a window
     # The decoder sets these two for its layers.

@@ -11,7 +11,7 @@ from stateline.distributed import Group
 from stateline.errors import ModelLoadError
 from stateline.kernels import Context, Step
 from stateline.layers.draft_head import DraftHead
-from stateline.layers.encoder import Encoder, EncoderRelay
+from stateline.layers.encoder import Encoder, EncoderRelay, ImageFeatures, InlineEncoder
 from stateline.layers.matrix import HeadMatrix
 from stateline.layers.norm import RMSNorm
 from stateline.layers.optimizations import should_prune, weight_to_fuse
@@ -78,11 +78,22 @@ class Decoder(nn.Module):
             VocabParallelEmbedding(head),
         )
         self.draft_head: DraftHead | None = None  # only if speculation uses it
+        self.inlines_images = False
+        self.image_features: ImageFeatures | None = None  # only on the stages that embed tokens
         self.pp_group = Group()
         self.passes_embedded = True
 
     def memory_specs(self) -> list[MemorySpec]:
         return memory_of(self)
+
+    def set_encoder(self, encoder: Encoder) -> None:
+        """Add an encoder that is built apart from the decoder, such as an optional vision tower."""
+        self.encoder = encoder
+        if isinstance(encoder, InlineEncoder):
+            assert self.rope_angles
+            self.rope_angles.set_axes(encoder.rope_axes)
+            self.inlines_images = True
+            self.image_features = ImageFeatures(self.embedding.shape[1])
 
     def keep_stage(self, pp_group: Group, blocks: slice, passes_embedded: bool) -> None:
         """Keep only the `blocks` of one pipeline stage."""
@@ -90,6 +101,8 @@ class Decoder(nn.Module):
         self.blocks = self.blocks[blocks]
         if not pp_group.is_last:
             self.draft_head = None
+        if not (pp_group.is_first or self.draft_head):
+            self.image_features = None
         if self.encoder:
             self.encoder = EncoderRelay(self.encoder, pp_group, like=self.embedding)
 
@@ -110,7 +123,7 @@ class Decoder(nn.Module):
 
     def begin(self, step: Step) -> IntermediateTensors:
         """Embed the step's tokens, and start the residual stream at zero."""
-        x = self.embed_tokens.embed(step.token_ids)
+        x = self._embed(step)
         return x, torch.zeros_like(x, dtype=self.residual_dtype), *[x] * self.passes_embedded
 
     def empty_intermediates(self, tokens: int) -> IntermediateTensors:
@@ -123,8 +136,7 @@ class Decoder(nn.Module):
         """Run this stage's blocks."""
         x, residual, *embedded = tensors
         step.embedded = embedded[0] if embedded else None
-        if self.rope_angles:
-            step.rope_angles = self.rope_angles(step.positions)
+        self._set_rope_angles(step)
         blocks = list(self.blocks)
         if self._prunes_last_block():
             blocks.pop()  # `finish` runs it
@@ -152,15 +164,16 @@ class Decoder(nn.Module):
         hidden = self.final_norm(x, residual, step)
         if self.draft_head:
             assert step.logits_indices is None
-            self.draft_head.store_kv(self.embed_tokens.embed(step.token_ids), hidden, step)
+            if step.images:
+                self._set_rope_angles(step, for_draft_head=True)
+            self.draft_head.store_kv(self._embed(step), hidden, step)
         return hidden
 
     def draft(self, previous: Tensor | None, step: Step) -> Tensor:
         """The draft head's guess at the final hidden states of single-token spans."""
         assert self.draft_head
-        if self.rope_angles:
-            step.rope_angles = self.rope_angles(step.positions)
-        return self.draft_head(self.embed_tokens.embed(step.token_ids), previous, step)
+        self._set_rope_angles(step, for_draft_head=True)
+        return self.draft_head(self._embed(step), previous, step)
 
     def logits(self, hidden: Tensor, context: Context) -> Tensor:
         """Apply the LM head to final hidden states. The result is float32."""
@@ -168,6 +181,23 @@ class Decoder(nn.Module):
         if self.logit_scale != 1:
             logits *= self.logit_scale
         return logits.add_(self.logit_bias.data) if self.logit_bias else logits
+
+    def _embed(self, step: Step) -> Tensor:
+        embedded = self.embed_tokens.embed(step.token_ids)
+        if self.image_features:
+            self.image_features.scatter(embedded, step)
+        return embedded
+
+    def _set_rope_angles(self, step: Step, for_draft_head: bool = False) -> None:
+        """A draft head is trained at the previous token's position, and takes its offset."""
+        positions = step.positions
+        if images := step.images:
+            offsets = images.previous_rope_offsets if for_draft_head else images.rope_offsets
+            positions = positions[:, None] + offsets
+        elif self.inlines_images:
+            positions = positions + step.rope_offsets
+        if self.rope_angles:
+            step.rope_angles = self.rope_angles(positions)
 
     def _prunes_last_block(self) -> bool:
         return self.pp_group.is_last and bool(self.blocks) and should_prune(self.blocks[-1])

@@ -51,13 +51,21 @@ class MLP(ProjectedLayer):
     """down(activation(up(x))), given the two projections' whole names."""
 
     def __init__(
-        self, up: str, down: str, width: int, inner: int, activation: Activation, bias: bool = False
+        self,
+        up: str,
+        down: str,
+        width: int,
+        inner: int,
+        activation: Activation,
+        bias: bool = False,
+        *,
+        outputs: int | None = None,  # if not `width`
     ) -> None:
         super().__init__()
         self.inner = inner
         self.activation = activation
         self.up = Linear(width, {up: inner}, bias)
-        self.down = Linear(inner, {down: width}, bias)
+        self.down = Linear(inner, {down: outputs or width}, bias)
         self.sharded_sizes = {"MLP channels": inner}
 
     def shard(self, group: Group) -> None:

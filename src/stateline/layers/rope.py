@@ -20,6 +20,7 @@ class RopeAngles(nn.Module):
     """The cosines and sines of a step's positions, computed once for all its layers."""
 
     frequencies: Tensor
+    axes: Tensor
 
     def __init__(self, rope: Rope) -> None:
         super().__init__()
@@ -29,6 +30,13 @@ class RopeAngles(nn.Module):
     def of_step(self, step: Step) -> Tensor:
         return self(step.positions)
 
+    def set_axes(self, axes: tuple[int, ...]) -> None:
+        """Let positions have several axes, as in M-RoPE. Each frequency turns with one of them."""
+        self.register_buffer("axes", torch.tensor(axes))
+
     def forward(self, positions: Tensor) -> Tensor:
-        angles = positions[:, None] * self.frequencies
-        return torch.stack((angles.cos(), angles.sin()), dim=1) * self.magnitude
+        """`positions` are [token], or [token, axis]."""
+        by_frequency = positions[:, None] if positions.dim() == 1 else positions[:, self.axes]
+        angles = by_frequency * self.frequencies
+        both = torch.stack((angles.cos(), angles.sin()), dim=1)
+        return both if self.magnitude == 1 else both * self.magnitude

@@ -91,6 +91,11 @@ class ModelFiles:
         paths = self.small_files("preprocessor_config.json")
         return read_json(paths[0]) if paths else None
 
+    def image_settings(self, load_format: str) -> dict[str, Any] | None:
+        """The image processor's config. Random weights need none, and then get an empty one."""
+        settings = self.image_processor_config
+        return {} if settings is None and load_format == "dummy" else settings
+
     def has(self, pattern: str) -> bool:
         """Whether the model has such a small file, cached or not."""
         return bool(self._glob(pattern) or (self.snapshot and self.snapshot.lacks(pattern)))

@@ -19,6 +19,7 @@ from stateline.layers.weight import Weight
 from stateline.models.base.model import Blueprint
 from stateline.protocol.worker_messages import EncoderInput
 
+PREPROCESSOR = "stateline.frontend.preprocess:EncoderDecoderPreprocessor"
 EPS = 1e-5
 FIRST_POSITION = 2  # fairseq keeps the rows before it for padding
 EMBEDDING = "model.shared."
@@ -113,7 +114,9 @@ def build(config: Config) -> Blueprint:
     # The pretrained checkpoints are saved as a BartModel, whose names lack the "model.".
     renamed = {f"{part}.": f"model.{part}." for part in ("shared", *MIXERS)}
     renamed |= {f"model.{side}.embed_tokens.": EMBEDDING for side in MIXERS}
-    return Blueprint(decoder, positions.count, renamed, ignored=("*coder.version",))
+    return Blueprint(
+        decoder, positions.count, renamed, ignored=("*coder.version",), preprocessor=PREPROCESSOR
+    )
 
 
 def _stack(config: Config, side: str, width: int) -> tuple[Positions, list[nn.Module], LayerNorm]:

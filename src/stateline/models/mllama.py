@@ -16,11 +16,12 @@ from stateline.layers.mllama_vision import VisionConfig, VisionTower, tanh_gate
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.layers.weight import Weight
-from stateline.models.base.model import Blueprint
+from stateline.models.base.model import Blueprint, Vision
 from stateline.models.base.parts import read_attention, require_silu
 from stateline.models.base.rope_config import read_rope, require_full_rope
 
 TEXT = "language_model.model"
+PREPROCESSOR = "stateline.frontend.multimodal.cross_attended:TiledImagePreprocessor"
 INPUT_ONLY_TOKENS = 8  # the embedding's rows beyond the head's; the image token is one
 
 
@@ -78,21 +79,21 @@ def build(config: Config) -> Blueprint:
     if (image_token := config.size("image_token_index", 128_256)) >= rows:
         raise config_error(f"image_token_index ({image_token}) is beyond the embedding ({rows})")
     tower = _vision_tower(config.nested("vision_config"), width)
-    sees = any(isinstance(block.layer, ImageBranch) for block in blocks)  # unless it is cut short
     decoder = Decoder(
         Weight({f"{TEXT}.embed_tokens.weight": rows}, width),
         blocks,
         RMSNorm(f"{TEXT}.norm", width, eps),
         HeadMatrix({"language_model.lm_head.weight": vocab_size}, width),
         rope,
-        encoder=tower if sees else None,
     )
     module_names = {
         "model.language_model.": f"{TEXT}.",
         "model.vision_model.": "vision_model.",
         "model.multi_modal_projector.": "multi_modal_projector.",
     }
-    return Blueprint(decoder, max_length, module_names)
+    sees = any(isinstance(block.layer, ImageBranch) for block in blocks)  # unless it is cut short
+    vision = Vision(lambda *_: tower, ("vision_model.", "multi_modal_projector.")) if sees else None
+    return Blueprint(decoder, max_length, module_names, vision=vision, preprocessor=PREPROCESSOR)
 
 
 def _vision_tower(config: Config, text_width: int) -> VisionTower:

@@ -36,6 +36,8 @@ class EncoderInput:
     first_position: int = 0  # the first of the sequence's positions that sees it
     end_position: int | None = None  # the first that no longer does; None for never
     digest: bytes = b""  # of the data, which `of` works out
+    # Of an inline image, whose features replace those positions' embeddings: the tokens in a row.
+    columns: int = 0
 
     @classmethod
     def of(
@@ -46,6 +48,10 @@ class EncoderInput:
             digest.update(repr(array.shape).encode())
             digest.update(np.ascontiguousarray(array).data)
         return cls(data, length, first, end, digest.digest())
+
+    def is_needed_from(self, position: int) -> bool:
+        """False for an inline image that a cached prefix covers, since no later token reads it."""
+        return not self.columns or position < self.first_position + self.length
 
 
 @dataclass(slots=True)
@@ -156,3 +162,5 @@ class ModelFacts:
     uses_graphs: bool = False
     host_pages: int = 0  # in the prefix cache's host tier
     kv_cache_dtype: str = "auto"  # the model's dtype, or "fp8"
+    preprocessor: str | None = None  # the model's own for its prompts, as "module:class"
+    text_only_because: str | None = None  # why a model with a vision tower runs without it

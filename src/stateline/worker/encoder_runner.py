@@ -10,23 +10,26 @@ from stateline.cache.page_pool import CachedEncoderOutput
 from stateline.kernels import Arena, Context, Kernels
 from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
-from stateline.layers.encoder import CrossAttention
+from stateline.layers.encoder import EncoderReader
 from stateline.protocol.worker_messages import MAX_LENGTH, EncoderInput, NewSequence
+from stateline.worker.inline_images import InlineImages
 
 
 class EncoderRunner:
     """Fills each new sequence's cross-attention KV, from the encoder or from the cache.
 
-    A sequence's inputs lie one after another there, so a token sees one range of keys.
+    A sequence's inputs lie one after another there, so a token sees one range of keys. If its
+    images are `inline`, their features lie there in place of keys.
     """
 
     def __init__(self, decoder: Decoder, kernels: Kernels, arena: Arena) -> None:
         self.encoder = decoder.encoder
-        self.layers = [layer for layer in decoder.modules() if isinstance(layer, CrossAttention)]
+        self.layers = [layer for layer in decoder.modules() if isinstance(layer, EncoderReader)]
         self.context = Context(kernels)
         self.arena = arena
         self.visible: dict[int, list[tuple[range, range]]] = {}  # by row: positions and their keys
         self.decode_ranges = np.zeros((len(arena.cross_table), 2), np.int32)  # by row
+        self.inline = InlineImages(arena) if decoder.inlines_images else None
 
     def add_sequence(self, new: NewSequence) -> None:
         row = new.row
@@ -35,9 +38,13 @@ class EncoderRunner:
             keys = range(first_key, first_key + item.length)
             end = MAX_LENGTH if item.end_position is None else item.end_position
             self.visible[row].append((range(item.first_position, end), keys))
-            self._fill(item, cached or CachedEncoderOutput([], False), row, keys)
+            if item.is_needed_from(new.position):
+                self._fill(item, cached or CachedEncoderOutput([], False), row, keys)
             first_key = keys.stop
-        self.decode_ranges[row] = self.ranges(row, MAX_LENGTH - 1, 1)
+        if self.inline:
+            self.inline.add_sequence(new)
+        else:
+            self.decode_ranges[row] = self.ranges(row, MAX_LENGTH - 1, 1)
 
     def ranges(self, row: int, start: int, size: int) -> np.ndarray:
         """The keys that each position sees, as [position, (first, end)]. Zeros if it sees none."""

@@ -4,6 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from stateline.kernels import Arena, Kernels, Progress
+from stateline.kernels.step import ImageTokens
 from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder, IntermediateTensors
 from stateline.protocol.worker_messages import NewSequence
@@ -65,14 +66,17 @@ class ForwardPass:
         return () if self.pp_group.is_first else self.decoder.empty_intermediates(tokens)
 
     def _compute(self, batch: InputBatch, received: IntermediateTensors) -> IntermediateTensors:
-        if (graphs := self.graphs.get(batch.query_len)) and (shape := graphs.find(batch)):
+        # No graph gathers an image's features, so that text doesn't pay for that.
+        graphs = None if batch.has_image_tokens else self.graphs.get(batch.query_len)
+        if graphs and (shape := graphs.find(batch)):
             return graphs.replay(shape, batch, received)
         packed = batch.pack()
         on_device = upload(packed.array, self.device, np.int32)
         packed.add_drafts(on_device, batch.drafts)
         indices = batch.padded_logits_indices() if self.prunes else None
         logits_indices = upload(indices, self.device) if indices else None
-        return self._run_packed(packed, on_device, received, logits_indices)
+        images = batch.image_tokens(packed)
+        return self._run_packed(packed, on_device, received, logits_indices, images)
 
     def _run_packed(
         self,
@@ -80,10 +84,11 @@ class ForwardPass:
         on_device: Tensor,
         received: IntermediateTensors,
         logits_indices: Tensor | None = None,
+        images: ImageTokens | None = None,
     ) -> IntermediateTensors:
         """The work on the device, which is what a graph captures."""
         step = packed.step(on_device, self.kernels, self.arena)
-        step.logits_indices = logits_indices
+        step.logits_indices, step.images = logits_indices, images
         self.kernels.prepare_inputs(step, self.progress)
         if self.pp_group.size == 1:
             return [self.decoder(step)]

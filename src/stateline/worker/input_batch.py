@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stateline.kernels import Arena, Kernels, Step
 from stateline.kernels.interface.drafts import DraftTokens
-from stateline.kernels.step import SCAN_CHUNK, SPAN_OFFSET, Span
+from stateline.kernels.step import SCAN_CHUNK, SPAN_OFFSET, ImageTokens, Span
 from stateline.kernels.transfer import upload
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.worker.encoder_runner import EncoderRunner
@@ -55,7 +55,9 @@ class InputBatch:
         encoder_runner: EncoderRunner | None = None,
         after_drafts: bool = False,
     ) -> None:
-        self.encoder_runner = encoder_runner
+        inline = encoder_runner.inline if encoder_runner else None
+        self.cross_attention = None if inline else encoder_runner
+        self.inline = inline if inline and inline.images else None  # text alone pays nothing
         self.after_drafts = after_drafts
         self.drafts: DraftTokens | None = None
         self.drafts_next = step.drafts_next
@@ -70,6 +72,16 @@ class InputBatch:
                 scan_chunks += count
         single = len(step.decode_rows) + len(step.chunks) - multi
         self.shape = BatchShape(tokens, single, multi, scan_chunks)
+
+    @property
+    def has_image_tokens(self) -> bool:
+        inline = self.inline
+        return inline is not None and any(inline.touches_an_image(it) for it, _ in self.chunks)
+
+    def image_tokens(self, packed: "PackedBatch") -> ImageTokens | None:
+        if self.inline and self.has_image_tokens:
+            return self.inline.image_tokens(self.chunks, packed.buffers.rope_offsets)
+        return None
 
     @cached_property
     def logits_indices(self) -> list[int]:
@@ -109,24 +121,24 @@ class InputBatch:
         Padding adds empty spans after the real ones of each kind, and tokens after all.
         """
         decoding, query_len, shape = len(self.decode_rows), self.query_len, padded or self.shape
-        packed, encoder = PackedBatch(shape, query_len), self.encoder_runner
-        spans, scan_chunk_indices, cross_ranges, token_ids, _, kv_slots = packed.buffers
+        packed, encoder, inline = PackedBatch(shape, query_len), self.cross_attention, self.inline
+        spans, scan_chunk_indices, cross_ranges, token_ids, _, offsets, kv_slots = packed.buffers
 
         spans[:decoding, SPAN_OFFSET.row] = self.decode_rows
         spans[:decoding, SPAN_OFFSET.first_token] = np.arange(0, decoding * query_len, query_len)
         spans[:decoding, SPAN_OFFSET.size] = query_len
         spans[:decoding, SPAN_OFFSET.settled] = -self.after_drafts
-        token_ids[
-            : decoding * query_len
-        ] = -1  # `prepare_inputs` fills in these, and the real KV slots
+        # `prepare_inputs` fills in these tokens, and the real KV slots.
+        token_ids[: decoding * query_len] = -1
         kv_slots[:] = -1
         if encoder:
             ranges = encoder.decode_ranges[self.decode_rows]
             cross_ranges[: decoding * query_len] = ranges.repeat(query_len, axis=0)
+        if inline:
+            by_row = inline.decode_offsets[self.decode_rows]
+            offsets[: decoding * query_len] = by_row.repeat(query_len)
 
-        scan_chunk_indices[:, 0] = (
-            len(spans) - 1
-        )  # spare ones belong to the last span, which is empty
+        scan_chunk_indices[:, 0] = len(spans) - 1  # spare ones belong to the last, empty span
         empty_spans, done = shape.single_token_spans - self.shape.single_token_spans, 0
         for ordinal, (chunk, first) in enumerate(self.chunks, start=decoding):
             size, count = len(chunk.token_ids), self._count_scan_chunks(chunk)
@@ -138,6 +150,8 @@ class InputBatch:
             done += count
             if encoder:
                 cross_ranges[first : first + size] = encoder.ranges(chunk.row, chunk.start, size)
+            if inline:
+                offsets[first : first + size] = inline.text_offset(chunk.row, chunk.start)
         return packed
 
     def _count_scan_chunks(self, chunk: PrefillChunk) -> int:
@@ -155,6 +169,7 @@ class InputBuffers(NamedTuple, Generic[Array]):
     cross_ranges: Array
     token_ids: Array
     positions: Array
+    rope_offsets: Array
     kv_slots: Array
 
 
@@ -165,7 +180,7 @@ class PackedBatch:
         tokens, single, multi, scan_chunks = shape
         self.single_token_spans, self.query_len = single, query_len
         spans = single + multi, len(Span._fields)
-        self.shapes = [spans, (scan_chunks, 2), (tokens, 2), *[(tokens,)] * 3]
+        self.shapes = [spans, (scan_chunks, 2), (tokens, 2), *[(tokens,)] * 4]
         # Triton compiles anew for a pointer that is not aligned to 16 bytes.
         sizes = (prod(shape) + -prod(shape) % 4 for shape in self.shapes)
         self.offsets = list(accumulate(sizes, initial=0))

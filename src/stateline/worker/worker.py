@@ -10,6 +10,7 @@ from stateline.cache.transfers import PageTransfer
 from stateline.config.engine import EngineConfig
 from stateline.console import logger
 from stateline.distributed import ALONE, Ranks
+from stateline.loading.configured import lacks_tower
 from stateline.loading.files import ModelFiles
 from stateline.protocol.worker_messages import GrammarBitmask, ModelFacts, SchedulerOutput
 from stateline.worker.offload.host_pages import HostPages
@@ -27,8 +28,10 @@ class Worker:
     """
 
     def __init__(self, config: EngineConfig, files: ModelFiles, ranks: Ranks = ALONE) -> None:
-        self.setup = setup = WorkerSetup(config, files, ranks)
-        self.ranks, self.device = ranks, setup.device
+        setup = WorkerSetup(config, files, ranks)
+        if lacks_tower(setup.model, files, config.load_format):
+            setup = WorkerSetup(config, files, ranks, has_tower=False)
+        self.setup, self.ranks, self.device = setup, ranks, setup.device
         self.model, self.layout = setup.model, setup.layout
         with self._on_device(), explaining_out_of_memory(setup):
             self.host_pages: HostPages | None = None
@@ -91,6 +94,8 @@ def _log_startup(setup: WorkerSetup, facts: ModelFacts, pages: int) -> None:
         kernels += f", {config.attention_backend} attention"
     logger.info(f"{facts.architecture} on {facts.device} ({facts.device_name})")
     logger.info(f"Running in {dtypes}, with {kernels}")
+    if facts.text_only_because:
+        logger.info(f"It takes no images, since {facts.text_only_because}")
 
     arena = readable(pages * layout.page_bytes)
     lazily = ", taken as it is used" if setup.device.type == "cpu" else ""

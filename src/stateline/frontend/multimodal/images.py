@@ -14,6 +14,8 @@ MAX_PIXELS = 80_000_000
 MAX_BYTES = 64 * 2**20
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's others run programs
 
+Picture = Image.Image
+
 _FORMS = "a PIL image, an array, a file's bytes or a data URL"
 _CHANNELS = (1, 3, 4)
 

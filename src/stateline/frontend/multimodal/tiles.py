@@ -11,13 +11,7 @@ import numpy as np
 from PIL import Image
 
 from stateline.config import checks
-from stateline.errors import InvalidArgumentError, ModelLoadError
-
-# The published models' settings, for random weights that come with none.
-PUBLISHED = {
-    "image_mean": [0.48145466, 0.4578275, 0.40821073],
-    "image_std": [0.26862954, 0.26130258, 0.27577711],
-}
+from stateline.config.image_settings import blaming_the_file, read_normalisation, require_settings
 
 
 class Tiler:
@@ -37,16 +31,10 @@ class Tiler:
             "do_resize": True,
             "do_pad": True,
         }
-        try:
-            for key, value in required.items():
-                if settings.get(key) not in (None, value):
-                    raise checks.invalid(key, f"{value} for this model", settings[key])
+        with blaming_the_file():
+            require_settings(settings, required)
             self.resample = checks.integer("resample", settings.get("resample", 2), 0, 5)
-            self.scale, self.shift = _normalisation(settings)
-        except InvalidArgumentError as error:
-            raise ModelLoadError(
-                f"In preprocessor_config.json, {error} Correct the file, or download it again."
-            ) from None
+            self.scale, self.shift = read_normalisation(settings)
 
     def cut(self, image: Image.Image) -> tuple[dict[str, np.ndarray], int]:
         """Return what the vision tower takes, and the number of tokens that it will give."""
@@ -82,19 +70,3 @@ class Tiler:
         if across < down:
             return box_width, max(1, min(math.floor(height * across), box_height))
         return max(1, min(math.floor(width * down), box_width)), box_height
-
-
-def _normalisation(settings: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-    """Return each colour's scale and shift, which turn a byte into the model's input."""
-    factor, mean, spread = 1.0, np.zeros(3), np.ones(3)
-    if checks.flag("do_rescale", settings.get("do_rescale", True)):
-        factor = checks.number("rescale_factor", settings.get("rescale_factor", 1 / 255), 0)
-    if checks.flag("do_normalize", settings.get("do_normalize", True)):
-        mean = _colours("image_mean", settings.get("image_mean", 0.5), positive=False)
-        spread = _colours("image_std", settings.get("image_std", 0.5), positive=True)
-    return (factor / spread).astype(np.float32), (-mean / spread).astype(np.float32)
-
-
-def _colours(name: str, given: object, positive: bool) -> np.ndarray:
-    values = given if isinstance(given, list) and len(given) == 3 else [given] * 3
-    return np.array([checks.number(name, value, 0, exclude_low=positive) for value in values])

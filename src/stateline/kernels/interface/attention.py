@@ -47,6 +47,9 @@ class AttentionBackend(Protocol):
 class AttentionKernels(Protocol):
     attention: AttentionBackend
 
+    def rotate(self, heads: Tensor, angles: Tensor) -> None:
+        """Apply RoPE in place to [token, head, channel]. A token's heads are contiguous."""
+
     def rope_and_store(
         self,
         qkv: Tensor,

@@ -8,7 +8,7 @@ from torch import Tensor
 from stateline.kernels.arena import Tiles
 from stateline.kernels.step import Progress, Step
 
-Activation = Literal["silu", "gelu", "relu2", "sigmoid"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"]
 
 
 class NormWeights(NamedTuple):

@@ -15,7 +15,7 @@ from stateline.kernels.torch import (
     spans,
     state,
 )
-from stateline.kernels.torch.attention import TorchAttention, rope_and_store
+from stateline.kernels.torch.attention import TorchAttention, rope_and_store, rotate
 
 
 class TorchKernels(Kernels):
@@ -45,4 +45,5 @@ class TorchKernels(Kernels):
     mamba2_scan = staticmethod(mamba2.mamba2_scan)
     copy_pages = staticmethod(state.copy_pages)
     rope_and_store = staticmethod(rope_and_store)
+    rotate = staticmethod(rotate)
     sample = staticmethod(sampling.sample)

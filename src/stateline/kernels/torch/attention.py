@@ -124,6 +124,12 @@ def _cross_lookups(step: Step) -> list[_Lookup]:
     return lookups
 
 
+def rotate(heads: Tensor, angles: Tensor) -> None:
+    half, (cos, sin) = angles.shape[2], angles.split(1, dim=1)
+    first, second = heads[:, :, :half], heads[:, :, half : 2 * half]
+    first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+
+
 def rope_and_store(
     qkv: Tensor,
     norms: HeadNorms | None,
@@ -139,9 +145,7 @@ def rope_and_store(
             weights = NormWeights(weight, None, norms.eps, norms.offset, centred=False)
             heads[:] = add_norm(heads, 1, None, weights)
     if angles is not None:
-        half, (cos, sin) = angles.shape[2], angles.split(1, dim=1)
-        first, second = qkv[:, :-kv_heads, :half], qkv[:, :-kv_heads, half : 2 * half]
-        first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+        rotate(qkv[:, :-kv_heads], angles)
     (real, slots), page_tokens = step.once(_kv_slots), kv.keys.shape[1]
     kv.store((slots // page_tokens, slots % page_tokens), keys[real], values[real], fixed_scales)
     return query

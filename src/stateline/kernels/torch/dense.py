@@ -16,6 +16,7 @@ from stateline.kernels.interface.basic import (
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu2": lambda x: x.relu().square_(),
     "sigmoid": F.sigmoid,
 }

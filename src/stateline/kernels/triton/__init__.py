@@ -49,4 +49,5 @@ class TritonKernels(Kernels):
     mamba2_scan = staticmethod(mamba2.mamba2_scan)
     copy_pages = staticmethod(state.copy_pages)
     rope_and_store = staticmethod(rope.rope_and_store)
+    rotate = staticmethod(rope.rotate)
     sample = staticmethod(sampling.sample)

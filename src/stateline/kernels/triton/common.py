@@ -123,6 +123,8 @@ def activation_of(x: tensor, ACTIVATION: constexpr) -> tensor:
         y = silu(x)
     elif ACTIVATION == "gelu":
         y = x * (0.5 + 0.5 * tl.erf(x * 0.5**0.5))
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
+        y = x * tl.sigmoid((x + x * x * x * 0.044715) * 1.5957691216057308)
     elif ACTIVATION == "relu2":
         y = x * tl.maximum(x, 0.0)
     else:

@@ -15,6 +15,14 @@ from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_p
 _HEADS_TO_A_PROGRAM = 8
 
 
+def rotate(heads: Tensor, angles: Tensor) -> None:
+    (tokens, count, head_size), half = heads.shape, angles.shape[2]
+    _rotate[(tokens, ceil_div(count, _HEADS_TO_A_PROGRAM))](
+        heads, angles, heads.stride(0), count, head_size, half, power_of_two(half),
+        _HEADS_TO_A_PROGRAM,
+    )  # fmt: skip
+
+
 def rope_and_store(
     qkv: Tensor,
     norms: HeadNorms | None,
@@ -34,6 +42,24 @@ def rope_and_store(
         **with_pdl(),
     )  # fmt: skip
     return qkv[:, :heads]
+
+
+@triton.jit
+def _rotate(
+    heads: tensor, angles: tensor, STRIDE: constexpr, HEADS: constexpr, D: constexpr,
+    HALF: constexpr, BLOCK_HALF: constexpr, BLOCK_HEADS: constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    d = tl.arange(0, BLOCK_HALF)[None, :]
+    at, real = heads + token * STRIDE + head * D + d, (head < HEADS) & (d < HALF)
+    angle = angles + token * (2 * HALF) + d
+    cos, sin = tl.load(angle, d < HALF, 0.0), tl.load(angle + HALF, d < HALF, 0.0)
+    first = tl.load(at, real, 0.0).to(tl.float32)
+    second = tl.load(at + HALF, real, 0.0).to(tl.float32)
+    tl.debug_barrier()  # warps may hold copies of an element, and all read before one writes
+    tl.store(at, first * cos - second * sin, real)
+    tl.store(at + HALF, second * cos + first * sin, real)
 
 
 @triton.jit

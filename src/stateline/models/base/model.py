@@ -3,12 +3,14 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 import torch
 
 from stateline.cache.specs import MemorySpec
 from stateline.layers.decoder import Decoder
 from stateline.layers.draft_head import DraftHead
+from stateline.layers.encoder import Encoder
 from stateline.layers.matrix import matrices_of
 from stateline.layers.weight import Weight
 from stateline.quantization.quant_config import QuantConfig
@@ -17,6 +19,22 @@ from stateline.quantization.stored import StoredTensor
 
 HEAD = "lm_head.weight"
 DRAFT_HEAD = "mtp."  # begins the declared name of each of its tensors
+
+
+class ImageOptions(NamedTuple):
+    """What decides a vision tower, besides the model's config."""
+
+    # Returns preprocessor_config.json, or None. Only a model that needs the file reads it.
+    read_settings: Callable[[], Mapping[str, Any] | None] = lambda: None
+    text_only_because: str | None = None  # if set, no tower is built
+
+
+class Vision(NamedTuple):
+    """A model's vision tower, which is built only if the engine is to take images."""
+
+    # It also takes the longest sequence's length. It returns None if it needs the missing settings.
+    build_tower: Callable[[ImageOptions, int | None], Encoder | None]
+    prefixes: tuple[str, ...]  # of its tensors' declared names
 
 
 @dataclass(frozen=True)
@@ -36,6 +54,9 @@ class Blueprint:
     state_dtype: torch.dtype | None = None
     # Builds the draft head, if the config has one. It is called only if speculation asks for it.
     build_draft_head: Callable[[], DraftHead] | None = None
+    vision: Vision | None = None
+    # The class that prepares prompts for the encoder, as "module:class". The frontend imports it.
+    preprocessor: str | None = None
 
     def ignores(self, stored_name: str) -> bool:
         return any(fnmatchcase(stored_name, pattern) for pattern in self.ignored)
@@ -60,17 +81,24 @@ class Model(Blueprint):
     # A quantized checkpoint's tensors, from when they decide the formats until they are loaded.
     opened: list[StoredTensor] = field(default_factory=list)
     uses_draft_head: bool = False  # on this stage or another
+    text_only_because: str | None = None  # why its vision tower isn't built
     # Under pipeline parallelism, the weights that only other stages hold.
     elsewhere: Sequence[Weight] = ()
     # Under pipeline parallelism, a sequence's memory on each stage, this one included.
     stage_memory: Sequence[Sequence[MemorySpec]] = ()
 
     def ignores(self, stored_name: str) -> bool:
+        if self.is_of_tower(stored_name):
+            return self.decoder.encoder is None
         needed = self.uses_draft_head and self.is_of_draft_head(stored_name)
         return not needed and super().ignores(stored_name)
 
     def is_of_draft_head(self, stored_name: str) -> bool:
         return self.declared_name(stored_name).startswith(DRAFT_HEAD)
+
+    def is_of_tower(self, stored_name: str) -> bool:
+        vision = self.vision
+        return vision is not None and self.declared_name(stored_name).startswith(vision.prefixes)
 
     def memory_by_stage(self) -> list[list[MemorySpec]]:
         return [list(specs) for specs in self.stage_memory] or [self.decoder.memory_specs()]

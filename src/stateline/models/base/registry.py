@@ -15,7 +15,7 @@ from stateline.errors import InvalidArgumentError, ModelLoadError, StatelineErro
 from stateline.layers.attention import drop_long_windows
 from stateline.layers.optimizations import disabled_optimizations
 from stateline.models import mamba, mamba2
-from stateline.models.base.model import Blueprint, Model
+from stateline.models.base.model import Blueprint, ImageOptions, Model
 from stateline.models.base.sharding import enable_expert_parallel, shard_model
 from stateline.quantization.quant_config import read_quant_config
 
@@ -69,6 +69,7 @@ def build_model(
     with_draft_head: bool = False,
     max_model_len: int | None = None,
     expert_parallel: bool = False,
+    images: ImageOptions | None = None,
 ) -> Model:
     """Build a rank's part of the model in config.json, without allocating any weight."""
     disabled_optimizations()  # a misspelt name fails here, and not in the first step
@@ -80,6 +81,8 @@ def build_model(
         _add_draft_head(blueprint, architecture)
     if longest := max_model_len or blueprint.max_length:
         drop_long_windows(blueprint.decoder, longest)
+    if text_only_because := _add_tower(blueprint, images or ImageOptions(), longest):
+        blueprint = replace(blueprint, preprocessor=None)
     if state_dtype := DTYPES[reader.choice(STATE_DTYPE_KEYS, DTYPES, "auto")]:
         blueprint = replace(blueprint, state_dtype=state_dtype)
     model = Model(
@@ -88,6 +91,7 @@ def build_model(
         dtype=DTYPES[reader.choice(DTYPE_KEYS, DTYPES, "auto")],
         quant_config=quant_config,
         uses_draft_head=with_draft_head,
+        text_only_because=text_only_because,
     )
     if unknown := reader.unknown_overrides():
         raise ModelLoadError(
@@ -108,6 +112,18 @@ def _add_draft_head(blueprint: Blueprint, architecture: str) -> None:
             "draft head. Use the method 'ngram' or 'draft_model'."
         )
     blueprint.decoder.draft_head = blueprint.build_draft_head()
+
+
+def _add_tower(blueprint: Blueprint, images: ImageOptions, longest: int | None) -> str | None:
+    """Build the vision tower of a model that has one, or else return why it isn't built."""
+    if not blueprint.vision:
+        return None
+    if images.text_only_because:
+        return images.text_only_because
+    if not (tower := blueprint.vision.build_tower(images, longest)):
+        return "the model has no preprocessor_config.json"
+    blueprint.decoder.set_encoder(tower)
+    return None
 
 
 def _identify(config: Config) -> tuple[str, Callable[[Config], Blueprint]]:

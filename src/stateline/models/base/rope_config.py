@@ -61,6 +61,19 @@ def read_rope(
     return Rope(scaled, _yarn_magnitude(settings, factor)), length
 
 
+def read_mrope_axes(config: Config, pairs: int, default: list[int]) -> tuple[int, ...]:
+    """Read interleaved M-RoPE: pair i takes time, height or width by i mod 3, while that lasts."""
+    interleaved, section = (
+        tuple(f"{settings}.{key}" for settings in SETTINGS)
+        for key in ("mrope_interleaved", "mrope_section")
+    )
+    config.refuse_unless(interleaved, True, feature="M-RoPE that isn't interleaved")
+    counts = config.indices(section) if config.has(section) else default
+    if len(counts) != 3:
+        raise config_error(f"mrope_section is {counts}, but must count three axes")
+    return tuple(pair % 3 if pair // 3 < counts[pair % 3] else 0 for pair in range(pairs))
+
+
 def require_full_rope(config: Config, model: str) -> None:
     config.refuse_unless(PARTIAL_ROTARY_FACTOR, 1, feature=f"partial RoPE in {model}")
 

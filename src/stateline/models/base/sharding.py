@@ -120,10 +120,12 @@ def _keep_stage(model: Model, stage: Group) -> Model:
     elsewhere = [weight for weight in weights_of(decoder) if weight not in held]
     for weight in elsewhere:
         weight.drop()
+    features = memory_of(decoder.image_features) if decoder.image_features else []
     decoder.keep_stage(stage, own, passes_embedded=any(map(_reads_embedded, decoder.modules())))
     stage_memory = [memory_of(nn.ModuleList(blocks[part])) for part in stages]
-    if draft_head:
-        stage_memory[-1] += memory_of(draft_head)
+    stage_memory[0] += features
+    if draft_head:  # which embeds tokens too
+        stage_memory[-1] += memory_of(draft_head) + features
     return replace(model, elsewhere=elsewhere, stage_memory=stage_memory)
 
 

@@ -15,8 +15,9 @@ from stateline.layers.decoder import Decoder
 from stateline.layers.experts import Experts
 from stateline.layers.linear import Linear
 from stateline.layers.matrix import Matrix, matrices_of
+from stateline.loading.configured import build_configured
 from stateline.loading.files import ModelFiles
-from stateline.models import Model, build_model, shard_model
+from stateline.models import Model, shard_model
 from stateline.quantization.quant_method import Scratch
 from stateline.worker.offload import prefetch as offload
 from stateline.worker.sampling.sampler import ROWS_AT_ONCE
@@ -84,13 +85,7 @@ class Budget:
 
 
 def whole_model(config: EngineConfig, files: ModelFiles) -> Model:
-    model = build_model(
-        files.config,
-        config.hf_overrides,
-        with_draft_head=config.uses_draft_head,
-        max_model_len=config.max_model_len,
-        expert_parallel=config.enable_expert_parallel,
-    )
+    model = build_configured(config, files)
     placement.choose_format(model, config)
     return model
 

@@ -2,9 +2,11 @@
 
 import random
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
+from stateline.errors import ContextLengthError
 from stateline.frontend.preprocess import EncoderDecoderPreprocessor, PromptPreprocessor
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.tokenization.tokenizer import Tokenizer
@@ -49,8 +51,11 @@ def make_cases(
     if images:
         own = [preprocessor.with_images(prompt, tuple(images)) for prompt in own or built_in[-1:]]
     elif preprocessor.image_token_id is not None and preprocessor.facts.max_encoder_inputs:
-        built_in[2] = preprocessor.with_images(built_in[2], (_picture(300, 700),))
-        built_in[3] = preprocessor.with_images(built_in[3], (_picture(90, 60),), at=5)
+        for index, picture, at in (2, _picture(300, 700), 0), (3, _picture(90, 60), 5):
+            with_picture = preprocessor.with_images(built_in[index], (picture,), at)
+            with suppress(ContextLengthError):  # an inline image's tokens may not fit
+                preprocessor.preprocess("A built-in prompt", with_picture)
+                built_in[index] = with_picture
     elif isinstance(preprocessor, EncoderDecoderPreprocessor):
         # A decoder that starts from nothing has no prompt to chunk or to reuse.
         source = built_in[-1]

@@ -10,7 +10,14 @@ from stateline.engine.core import EngineCore
 from stateline.kernels import Context
 from stateline.kernels.transfer import upload
 from stateline.protocol.engine_messages import EngineOutput
-from stateline.protocol.worker_messages import ModelRunnerOutput, PrefillChunk, SchedulerOutput
+from stateline.protocol.worker_messages import (
+    EncoderInput,
+    ModelRunnerOutput,
+    NewSequence,
+    PrefillChunk,
+    SchedulerOutput,
+)
+from stateline.sampling_params import SamplingParams
 from stateline.worker.forward_pass import ForwardPass
 from stateline.worker.input_batch import InputBatch
 
@@ -20,6 +27,7 @@ class RecordedDrafts(NamedTuple):
 
     token_ids: list[int]
     drafts: list[int]
+    images: tuple[EncoderInput, ...] = ()
 
 
 def record_drafts(core: EngineCore) -> list[RecordedDrafts]:
@@ -37,7 +45,8 @@ def record_drafts(core: EngineCore) -> list[RecordedDrafts]:
         by_row = in_flight.pop(0)
         for sequence in scheduler.in_flight[0]:
             if drafts := by_row.get(sequence.row):
-                recorded.append(RecordedDrafts(list(sequence.token_ids), drafts))
+                images = sequence.request.encoder_inputs
+                recorded.append(RecordedDrafts(list(sequence.token_ids), drafts, images))
         return update_from_output(result)
 
     vars(executor)["execute_model"] = execute_and_read
@@ -55,12 +64,18 @@ def draft_errors(forward: ForwardPass, recorded: list[RecordedDrafts]) -> Tensor
     arena, layout, errors = forward.arena, forward.arena.layout, []
     arena.state_table[0] = torch.arange(layout.state_pages)
     arena.kv_table[0] = torch.arange(arena.kv_table.shape[1]) + layout.state_pages
-    known: list[int] = []  # the tokens whose `hidden` states are at hand
-    for token_ids, drafts in sorted(recorded, reverse=True):  # a prefix follows its longer forms
+    first_cross_page = layout.state_pages + arena.kv_table.shape[1]
+    arena.cross_table[0] = torch.arange(arena.cross_table.shape[1]) + first_cross_page
+    known = RecordedDrafts([], [])  # the sequence whose `hidden` states are at hand
+    # In this order, a prefix follows its longer forms.
+    for each in sorted(recorded, key=lambda each: each.token_ids, reverse=True):
+        token_ids, drafts, images = each
         if len(token_ids) < 3:  # the head's input would be a single-token span
             continue
-        if token_ids != known[: len(token_ids)]:
-            hidden, known = forward.run(_from_the_start(forward, token_ids)).clone(), token_ids
+        if token_ids != known.token_ids[: len(token_ids)] or images != known.images:
+            new = NewSequence(0, [], SamplingParams(), 0, [], 0, frozenset(), encoder_inputs=images)
+            forward.add_sequences([new])
+            hidden, known = forward.run(_batch(forward, token_ids)).clone(), each
         previous = hidden[: len(token_ids) - 1]
         for made, draft in enumerate(drafts):
             predicted = _run_head(forward, previous, token_ids[1:] + drafts[:made])[-1:]
@@ -71,13 +86,16 @@ def draft_errors(forward: ForwardPass, recorded: list[RecordedDrafts]) -> Tensor
 
 
 def _run_head(forward: ForwardPass, previous: Tensor, token_ids: list[int]) -> Tensor:
-    packed = _from_the_start(forward, token_ids).pack()
+    """The tokens are a sequence's from its second on, and take the positions from 0."""
+    forward.progress.lengths[0] = 0
+    packed = _batch(forward, token_ids).pack()
     on_device = upload(packed.array, forward.device, np.int32)
     step = packed.step(on_device, forward.kernels, forward.arena)
+    step.images = _batch(forward, token_ids, start=1).image_tokens(packed)
     forward.kernels.prepare_inputs(step, forward.progress)
     return forward.decoder.draft(previous, step)
 
 
-def _from_the_start(forward: ForwardPass, token_ids: list[int]) -> InputBatch:
-    forward.progress.lengths[0] = 0
-    return InputBatch(SchedulerOutput(chunks=[PrefillChunk(0, 0, token_ids, False, [], 0)]))
+def _batch(forward: ForwardPass, token_ids: list[int], start: int = 0) -> InputBatch:
+    step = SchedulerOutput(chunks=[PrefillChunk(0, start, token_ids, False, [], 0)])
+    return InputBatch(step, forward.encoder_runner)

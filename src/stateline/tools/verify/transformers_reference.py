@@ -25,6 +25,7 @@ from stateline.tools.verify.translation import translate_mamba_name
 
 _FINAL_NORMS = ("norm", "norm_f", "final_layernorm", "embedding_norm")
 _MAMBAS = ("mamba", "falcon_mamba", "mamba2")
+_HIDDEN_TOKEN = -1
 KERNEL_PACKAGES = ("fla", "mamba_ssm", "causal_conv1d")
 
 
@@ -92,6 +93,9 @@ class TransformersReference(Reference):
             if encoder := _end_of_encoder(self._model):
                 hook = encoder.register_forward_hook(lambda _, __, out: encoded.append(out))
                 hooks.enter_context(hook)
+            if prompt.images:
+                embedding = self._model.get_input_embeddings()
+                hooks.enter_context(embedding.register_forward_pre_hook(self._reveal))
             inputs = self._inputs(prompt, prompt.token_ids + output[:-1])
             on_device = {name: tensor.to(self.device) for name, tensor in inputs.items()}
             logprobs = self._model(**on_device, use_cache=False).logits[0].float().log_softmax(1)
@@ -122,18 +126,35 @@ class TransformersReference(Reference):
                 "input_ids": torch.tensor([prompt.encoder_prompt.token_ids]),
                 "decoder_input_ids": tokens,
             }
-        images = self._image_inputs(prompt, len(token_ids)) if prompt.images else {}
-        return {"input_ids": tokens, **images}
+        if not prompt.images:
+            return {"input_ids": tokens}
+        if prompt.encoder_inputs[0].columns:
+            return self._inline_image_inputs(prompt, tokens)
+        return {"input_ids": tokens, **self._tiled_image_inputs(prompt, len(token_ids))}
 
-    def _image_inputs(self, prompt: Prompt, length: int) -> dict[str, Tensor]:
-        from transformers.models.mllama.processing_mllama import get_cross_attention_token_mask
-
+    def _process_images(self, processor_class: Any, prompt: Prompt) -> dict[str, Any]:
         from stateline.frontend.multimodal.images import read_image
 
-        settings = self.files.image_processor_config or {}
-        processor: Any = transformers.MllamaImageProcessorPil.from_dict(settings)
+        settings = copy.deepcopy(self.files.image_processor_config or {})
         pictures = [read_image("An image", given) for given in prompt.images]
-        inputs = dict(processor([pictures], return_tensors="pt"))
+        return dict(processor_class.from_dict(settings)([pictures], return_tensors="pt"))
+
+    def _inline_image_inputs(self, prompt: Prompt, tokens: Tensor) -> dict[str, Tensor]:
+        """An image token that the model generated is text, so it goes in as `_HIDDEN_TOKEN`."""
+        marks = tokens == self._model.config.image_token_id
+        generated = marks & (torch.arange(tokens.shape[1]) >= len(prompt.token_ids))
+        return self._process_images(transformers.Qwen2VLImageProcessorPil, prompt) | {
+            "input_ids": tokens.masked_fill(generated, _HIDDEN_TOKEN),
+            "mm_token_type_ids": (marks & ~generated).int(),
+        }
+
+    def _reveal(self, _: nn.Module, given: tuple[Tensor]) -> Tensor:
+        return given[0].masked_fill(given[0] == _HIDDEN_TOKEN, self._model.config.image_token_id)
+
+    def _tiled_image_inputs(self, prompt: Prompt, length: int) -> dict[str, Tensor]:
+        from transformers.models.mllama.processing_mllama import get_cross_attention_token_mask
+
+        inputs = self._process_images(transformers.MllamaImageProcessorPil, prompt)
         (tile_counts,) = inputs.pop("num_tiles")
         mask = torch.zeros(1, length, *inputs["aspect_ratio_mask"].shape[1:])
         mark = self._model.config.image_token_index
@@ -166,6 +187,8 @@ def _entrances(model: Any) -> list[nn.Module]:
 def _end_of_encoder(model: Any) -> nn.Module | None:
     if model.config.is_encoder_decoder:
         return model.base_model.encoder.layers[-1].final_layer_norm
+    if tower := getattr(model.base_model, "visual", None):
+        return tower.merger
     return getattr(model.base_model, "multi_modal_projector", None)
 
 
@@ -179,6 +202,8 @@ def _with_skipped_layers(streams: dict[int, Tensor], forced: Sequence[Tensor]) -
 
 def _without_padding(encoded: Tensor, prompt: Prompt) -> Tensor:
     inputs = prompt.encoder_inputs
+    if inputs[0].columns:  # inline images have none
+        return encoded.cpu()
     padded = encoded.reshape(len(inputs), -1, encoded.shape[-1]).cpu()
     return torch.cat([rows[: given.length] for rows, given in zip(padded, inputs, strict=True)])
 

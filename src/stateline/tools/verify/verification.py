@@ -20,8 +20,9 @@ from stateline.frontend.tokenization.tokenizer_files import load_tokenizer
 from stateline.layers.experts import Experts
 from stateline.layers.weight import weights_of
 from stateline.loading.checkpoint import read_checkpoint
+from stateline.loading.configured import build_configured
 from stateline.loading.files import ModelFiles
-from stateline.models import Model, build_model
+from stateline.models import Model
 from stateline.protocol.worker_messages import ModelFacts
 from stateline.quantization.stored import StoredTensor
 from stateline.tools.verify import features, transformers_reference
@@ -50,9 +51,9 @@ def verify(
     """Compare an engine with a reference, layer by layer, and with itself under each feature."""
     config = settings.engine
     files = ModelFiles.open(config.model, config.revision, config.download_dir)
-    model = build_model(files.config, config.hf_overrides)  # its shapes alone
+    model = build_configured(replace(config, speculative_config=None), files)  # its shapes alone
     if config.uses_draft_head:  # refuse a config without one before any engine starts
-        build_model(files.config, config.hf_overrides, with_draft_head=True)
+        build_configured(config, files)
     tokenizer = _find_tokenizer(settings, files)
     own = tokenize_prompts(prompts, tokenizer)
     longest = max([*LENGTHS, *(len(prompt.token_ids) for prompt in own)]) + len(images) + 2

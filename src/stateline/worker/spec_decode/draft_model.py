@@ -7,6 +7,7 @@ from stateline.config.engine import EngineConfig
 from stateline.errors import InvalidArgumentError
 from stateline.loading.files import ModelFiles
 from stateline.models import Model, build_model
+from stateline.models.base.model import ImageOptions
 
 
 class DraftModel(NamedTuple):
@@ -21,7 +22,10 @@ def open_draft(config: EngineConfig, target: Model) -> DraftModel | None:
     if not (speculation and speculation.model):
         return None
     files = ModelFiles.open(speculation.model, speculation.revision, config.download_dir)
-    model = replace(build_model(files.config, {}), build_draft_head=None)  # never offered
+    # With no image settings, a draft gets no inline tower, and reads such images as placeholders.
+    images = ImageOptions(text_only_because=target.text_only_because)
+    model = build_model(files.config, {}, images=images)
+    model = replace(model, build_draft_head=None)  # never offered
     sizes = model.decoder.vocab_size, target.decoder.vocab_size
     if sizes[0] != sizes[1]:
         raise InvalidArgumentError(

@@ -32,6 +32,7 @@ class DraftHeadProposer(Proposer):
     def __init__(self, target: ForwardPass, sampling: SamplingRows) -> None:
         super().__init__(target)
         self.decoder, self.arena, self.sampling = target.decoder, target.arena, sampling
+        self.encoder_runner = target.encoder_runner
         self.graphs: CudaGraphs | None = None
 
     def capture_graphs(self, most_rows: int) -> None:
@@ -39,7 +40,8 @@ class DraftHeadProposer(Proposer):
         self.graphs = CudaGraphs(self._run_packed, self.device, shapes, 1, ())
 
     def propose(self, scheduler_output: SchedulerOutput) -> DraftTokens:
-        batch = InputBatch(SchedulerOutput(decode_rows=scheduler_output.decode_rows))
+        decoding = SchedulerOutput(decode_rows=scheduler_output.decode_rows)
+        batch = InputBatch(decoding, self.encoder_runner)
         if self.graphs and (shape := self.graphs.find(batch)):
             return DraftTokens(*self.graphs.replay(shape, batch, ()))
         packed = batch.pack()

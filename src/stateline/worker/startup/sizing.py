@@ -33,6 +33,7 @@ class Limits:
     max_model_len: int | None
     max_encoder_inputs: int = 0
     encoder_length: int = 0  # of the largest input
+    inline_images: bool = False  # whether inputs take the place of a prompt's tokens
 
     @property
     def most_tokens(self) -> int:
@@ -42,7 +43,8 @@ class Limits:
 
     @property
     def max_encoded(self) -> int:
-        return self.max_encoder_inputs * self.encoder_length
+        encoded = self.max_encoder_inputs * self.encoder_length
+        return min(encoded, self.max_model_len or encoded) if self.inline_images else encoded
 
 
 def requested_limits(
@@ -70,7 +72,8 @@ def requested_limits(
     inputs = config.max_images
     if inputs is None or encoder.max_inputs == 1:  # an encoder can't do without its only input
         inputs = encoder.max_inputs
-    return replace(limits, max_encoder_inputs=inputs, encoder_length=encoder.largest_input().length)
+    length, inline = encoder.largest_input().length, model.decoder.inlines_images
+    return replace(limits, max_encoder_inputs=inputs, encoder_length=length, inline_images=inline)
 
 
 def stage_layouts(
@@ -129,20 +132,25 @@ def fit(config: EngineConfig, limits: Limits, layout: Layout, room: int) -> tupl
 
     # Any one request must fit alone. If its text and its images can't both, each gets half.
     inputs, input_pages = limits.max_encoder_inputs, layout.cross_pages(limits.encoder_length)
-    if inputs:
+    if inputs and not limits.inline_images:
         share = pages - longest if config.max_model_len else max(pages - longest, pages // 2)
         inputs = min(inputs, max(share // input_pages, 1))
-    text_pages = pages - inputs * input_pages
+
+    def pages_for(tokens: int) -> int:
+        if limits.inline_images:  # any of the tokens may be an image's
+            encoded = layout.cross_pages(min(tokens, limits.max_encoded))
+            return layout.sequence_pages(tokens) + encoded
+        return layout.sequence_pages(tokens) + inputs * input_pages
 
     required = config.max_model_len or min(SHORTEST_USEFUL_LENGTH, length or SHORTEST_USEFUL_LENGTH)
-    if layout.sequence_pages(required) > text_pages:
-        needed = (layout.sequence_pages(required) + inputs * input_pages) * layout.page_bytes
+    fitting = bisect_right(range(1, (length or required) + 1), pages, key=pages_for)
+    if fitting < required:
+        needed = pages_for(required) * layout.page_bytes
         raise NotEnoughMemoryError(
             f"One sequence of {required:,} tokens needs {readable(needed)}, but the arena has "
-            f"{readable(max(room, 0))}. {_remedy(config, layout, text_pages)}"
+            f"{readable(max(room, 0))}. {_remedy(config, fitting)}"
         )
-    if length and layout.grows:
-        length = min(length, _longest(layout, text_pages))
+    length = length and fitting
     sequences = min(limits.max_num_seqs, pages // layout.sequence_pages(1))
     return pages, replace(
         limits, max_num_seqs=sequences, max_model_len=length, max_encoder_inputs=inputs
@@ -156,16 +164,10 @@ def readable(size: float) -> str:
     return f"{size / 2**10:,.2f} KiB"
 
 
-def _longest(layout: Layout, pages: int) -> int:
-    """The most tokens that one sequence can have in so many pages."""
-    lengths = range(1, _RANGES["max_model_len"][1] + 1)
-    return bisect_right(lengths, pages, key=layout.sequence_pages)
-
-
-def _remedy(config: EngineConfig, layout: Layout, pages: int) -> str:
+def _remedy(config: EngineConfig, longest: int) -> str:
     more = "free some memory or, on a GPU, raise gpu_memory_utilization"
     if config.kv_cache_memory_bytes is not None:
         more = "raise kv_cache_memory_bytes"
-    if (longest := _longest(layout, pages)) > 0:
+    if longest:
         return f"Lower max_model_len to {longest:,}, or {more}."
     return f"To make room, {more}."

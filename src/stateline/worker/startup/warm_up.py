@@ -33,6 +33,9 @@ def warm_up(runner: ModelRunner, limits: Limits) -> None:
     steps = [_prefill(sizes, layout.state_pages) for sizes in batches]
     if (encoder := runner.forward.decoder.encoder) and limits.max_encoder_inputs:
         steps[0].new_sequences[-1].encoder_inputs = (encoder.largest_input(),)
+        for given in encoder.smaller_inputs():
+            steps.append(_prefill([1], layout.state_pages))
+            steps[-1].new_sequences[0].encoder_inputs = (given,)
     steps[0].saves = [(0, 0)]
     # Plain rows are sampled in larger parts.
     steps.append(_prefill([1] * rows, layout.state_pages, params=SamplingParams()))

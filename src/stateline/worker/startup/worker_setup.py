@@ -14,9 +14,10 @@ from stateline.distributed import Ranks
 from stateline.kernels import Arena
 from stateline.layers.attention import PagedAttention
 from stateline.layers.weight import weights_of
+from stateline.loading.configured import build_configured
 from stateline.loading.files import ModelFiles
 from stateline.loading.loader import adopt_stored_formats
-from stateline.models import Model, build_model, shard_model
+from stateline.models import Model, shard_model
 from stateline.protocol.worker_messages import ModelFacts
 from stateline.worker.model_runner import ModelRunner
 from stateline.worker.spec_decode.draft_model import DraftModel, open_draft
@@ -38,16 +39,12 @@ class WorkerSetup:
     So what can't work is refused before weights load.
     """
 
-    def __init__(self, config: EngineConfig, files: ModelFiles, ranks: Ranks) -> None:
+    def __init__(
+        self, config: EngineConfig, files: ModelFiles, ranks: Ranks, has_tower: bool = True
+    ) -> None:
         self.config, self.files, self.ranks = config, files, ranks
         self.device = devices.choose_device(config)
-        whole = build_model(
-            files.config,
-            config.hf_overrides,
-            with_draft_head=config.uses_draft_head,
-            max_model_len=config.max_model_len,
-            expert_parallel=config.enable_expert_parallel,
-        )
+        whole = build_configured(config, files, has_tower=has_tower)
         placement.choose_format(whole, config)
         draft = open_draft(config, whole)
         draft_model = draft.model if draft else None
@@ -120,6 +117,8 @@ class WorkerSetup:
             dtype=devices.dtype_name(dtypes["model"]),
             state_dtype=devices.dtype_name(dtypes["state"]),
             kv_cache_dtype=self.config.kv_cache_dtype,
+            preprocessor=model.preprocessor,
+            text_only_because=model.text_only_because,
             vocab_size=decoder.vocab_size,
             weight_bytes=self._weight_bytes(model, draft),
             block_parameters=sum(prod(w.shape) for b in decoder.blocks for w in weights_of(b)),

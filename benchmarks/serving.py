@@ -36,7 +36,7 @@ def offline(model: list[str], clients: int, repeats: int) -> float:
 def wait_for_url(server: subprocess.Popen) -> str:
     for line in server.stderr:
         print(line, end="", file=sys.stderr)
-        if found := re.match(r"Serving on (\S+)", line):
+        if found := re.search(r"Serving on (\S+)", line):
             threading.Thread(target=sys.stderr.writelines, args=[server.stderr]).start()
             return found[1]
     raise SystemExit("The server didn't start.")

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from typing import Literal
 
 from rich.console import Console
@@ -34,9 +35,29 @@ class _DefaultHandler(logging.Handler):
         console.print(line, style=style, soft_wrap=True)
 
 
+class _TimedFormatter(logging.Formatter):
+    """Starts a line with its time, in ISO 8601, and its level."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.fromtimestamp(record.created).astimezone()
+        stamp = moment.isoformat(timespec="milliseconds")
+        return f"{stamp} {record.levelname} {super().format(record)}"
+
+
 logger.addHandler(_DefaultHandler())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+def log_with_times() -> None:
+    """Log as a server does: with times, and with libraries' warnings in the same form."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_TimedFormatter())
+    logging.basicConfig(handlers=[handler])
+
+
+def logs_times() -> bool:
+    return any(isinstance(it.formatter, _TimedFormatter) for it in logging.getLogger().handlers)
 
 
 @contextmanager

@@ -303,7 +303,7 @@ def test_a_killed_rank_ends_the_server(folder, tmp_path, busy):
             assert reply.startswith(b"HTTP/1.1 503") and b"Rank 1 was ended by signal 9" in reply
         assert server.process.wait(60) == 1
     log = server.log.read_text()
-    assert "Error: Rank 1 was ended by signal 9" in log and "Traceback" not in log
+    assert "ERROR Rank 1 was ended by signal 9" in log and "Traceback" not in log
     assert all(map(has_ended, [server.engine, *ranks]))
 
 

@@ -30,6 +30,7 @@ from stateline.entrypoints.async_engine import AsyncEngine  # noqa: E402
 from stateline.entrypoints.server.generation.service import GenerationService  # noqa: E402
 from stateline.entrypoints.server.http.middleware import AuthenticationMiddleware  # noqa: E402
 from stateline.entrypoints.server.http.prometheus import PrometheusMetrics  # noqa: E402
+from stateline.entrypoints.server.http.request_log import RequestLogMiddleware  # noqa: E402
 from stateline.entrypoints.server.http.routes import build_app  # noqa: E402
 from stateline.entrypoints.server.server_args import ServerArgs  # noqa: E402
 
@@ -105,7 +106,9 @@ def served(tmp_path_factory):
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         service = GenerationService(engine, ServerArgs(["tiny"]), "tiny")
-        app = AuthenticationMiddleware(build_app(service, PrometheusMetrics(engine, "tiny")), [])
+        metrics = PrometheusMetrics(engine, "tiny")
+        app = AuthenticationMiddleware(build_app(service, metrics), [])
+        app = RequestLogMiddleware(app, metrics, logs_requests=False)
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()

@@ -104,8 +104,11 @@ class Server:
         connection.sendall(head.encode() + data)
         return connection
 
-    def metric(self, name):
-        lines = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.send("/metrics")[1], re.MULTILINE)
+    def metric(self, name, **labels):
+        """Sum the series that have these labels. The name's `vllm:` may be left out."""
+        found = re.findall(rf"^(?:vllm:)?{name}{{(.*)}} (\S+)$", self.send("/metrics")[1], re.M)
+        wanted = [f'{key}="{label}"' for key, label in labels.items()]
+        lines = [value for has, value in found if all(each in has for each in wanted)]
         assert lines, name
         return sum(map(float, lines))
 

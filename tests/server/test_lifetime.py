@@ -1,6 +1,7 @@
 """Starting, draining, and the death of either process."""
 
 import json
+import re
 import shutil
 import signal
 import socket
@@ -133,4 +134,12 @@ def test_a_request_that_fails_alone_gets_500_and_the_server_goes_on(checkpoint, 
         last_event = events.split("\n\n")[-3].removeprefix("data: ")
         assert (status, json.loads(last_event)) == (200, reply)
         assert server.send("/v1/completions", {"prompt": [1], "max_tokens": 1})[0] == 200
-        assert reply["error"]["message"] in server.log.read_text()
+        assert server.metric("request_success_total", finished_reason="error") == 3
+        assert server.metric("http_requests_total", status="5xx") == 2
+        assert server.metric("e2e_request_latency_seconds_count") == 1
+    cause = re.escape(repr(reply["error"]["message"]))
+    lines = re.findall(
+        rf"ERROR Request '(\w+)': POST .* got (\d+) .*{cause}", server.log.read_text()
+    )
+    assert [status for _, status in lines] == ["500", "500", "200"]
+    assert all(f"Request {name!r} failed" in server.log.read_text() for name, _ in lines)

@@ -96,10 +96,10 @@ def test_other_errors(server):
         assert b" 413 " in connection.recv(100)
 
 
-def test_the_key_guards_all_but_health_and_metrics(server):
+def test_the_key_guards_all_but_probes_and_metrics(server):
     paths = [*server.send("/openapi.json")[1]["paths"], "/openapi.json"]
     unguarded = {path for path in paths if server.send(path, key="wrong")[0] != 401}
-    assert len(paths) == 12 and unguarded == {"/health", "/metrics"}
+    assert len(paths) > 12 and unguarded == {"/health", "/ping", "/load", "/metrics"}
     assert server.send("/version", key="other")[0] == 200
 
 
@@ -117,7 +117,8 @@ def test_only_the_engines_process_loads_torch(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_clients_that_leave_free_their_memory_and_a_full_queue_gets_429(server, stream):
-    finished = server.metric("request_success_total")
+    ended = server.metric("request_success_total")
+    aborted = server.metric("request_success_total", finished_reason="abort")
     with server.begin(ENDLESS | {"stream": stream, "n": 4}):
         server.wait_for(running=4)
         with server.begin(ENDLESS | {"stream": stream, "n": 8}):
@@ -125,7 +126,8 @@ def test_clients_that_leave_free_their_memory_and_a_full_queue_gets_429(server, 
             assert server.send("/v1/completions", GOOD | {"n": 2})[0] == 429
         server.wait_for(running=4)
     server.wait_until_empty()
-    assert server.metric("request_success_total") == finished
+    assert server.metric("request_success_total") == ended + 12
+    assert server.metric("request_success_total", finished_reason="abort") == aborted + 12
 
 
 def test_a_client_that_reads_nothing_holds_nobody_up(server):

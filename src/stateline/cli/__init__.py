@@ -17,7 +17,7 @@ from stateline.cli.serve import run_batch, serve
 from stateline.cli.spelling import FlexibleCommand
 from stateline.cli.text import chat, generate
 from stateline.cli.verify import verify
-from stateline.console import console
+from stateline.console import console, log_with_times, logger, logs_times
 from stateline.errors import StatelineError
 
 app = typer.Typer(no_args_is_help=True, **APP_SETTINGS)
@@ -43,11 +43,16 @@ def _stateline(
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["serve"]:  # now, since reading the flags logs some
+        log_with_times()
     try:
         if arguments[:2] == ["bench", "serve"]:  # `bench` itself takes a model there
             bench_serve_app(arguments[2:], prog_name="stateline bench serve")
         else:
             app(arguments, prog_name="stateline")
     except StatelineError as error:
-        console.print(f"Error: {error}", style="red", soft_wrap=True)
+        if logs_times():
+            logger.error("%s", error)
+        else:
+            console.print(f"Error: {error}", style="red", soft_wrap=True)
         sys.exit(1)

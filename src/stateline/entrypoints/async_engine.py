@@ -22,9 +22,9 @@ class OutputStream:
 
     def __init__(self, requests: list[RequestState]) -> None:
         self.requests = requests
+        self.error: StatelineError | None = None
         self._changed: set[int] = set()
         self._is_closed = False
-        self._error: StatelineError | None = None
         self._ready = asyncio.Event()
 
     def put(self, request: RequestState, choice: int) -> None:
@@ -33,7 +33,7 @@ class OutputStream:
 
     def close(self, error: StatelineError | None = None) -> None:
         """End the stream: with the error, or else after one more item."""
-        self._error, self._is_closed = self._error or error, True
+        self.error, self._is_closed = self.error or error, True
         self._changed.add(0)
         self._ready.set()
 
@@ -45,8 +45,8 @@ class OutputStream:
             raise StopAsyncIteration
         await self._ready.wait()
         self._ready.clear()
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
         changed, self._changed = self._changed, set()
         return sorted(changed)
 
@@ -90,7 +90,7 @@ class AsyncEngine(BaseEngine[MultiprocClient]):
                 del self._streams[request]
 
     def abort(self, stream: OutputStream) -> None:
-        if sequence_ids := self.outputs.remove(stream.requests):
+        if sequence_ids := self.outputs.remove(stream.requests, stream.error):
             stream.close()
             if not self.failure:
                 self.client.abort(sequence_ids)

@@ -21,7 +21,7 @@ class BaseEngine(Generic[ClientT]):
     """A request's path: from `inputs`, through the engine's `client`, to `outputs`."""
 
     def __init__(self, settings: Settings, client: ClientT) -> None:
-        config = settings.engine
+        self.config = config = settings.engine
         self.files = files = ModelFiles.open(config.model, config.revision, config.download_dir)
         files.warn_of_unused_revision("revision", config.revision)
         # The tokenizer loads first, because the weights take far longer to fail.

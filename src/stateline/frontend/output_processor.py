@@ -1,21 +1,28 @@
 """Routes the engine's outputs to their requests, and counts what has finished."""
 
 import time
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from stateline.console import logger
 from stateline.errors import GenerationError, InvalidArgumentError, StatelineError
 from stateline.frontend.request_state import RequestState
-from stateline.outputs import Counter, Gauge, Metric, RequestOutput, Vector
+from stateline.outputs import Counter, Gauge, Metric, Vector
 from stateline.protocol.engine_messages import EngineOutput, EngineStats
 
 
-class StatsListener(Protocol):
-    """Is told of each request's progress, as the server's Prometheus metrics are."""
+class RequestListener:
+    """Is told of each request's progress, as metrics and traces are."""
 
-    def on_tokens(self, count: int, seconds_since_last: float | None) -> None: ...
-    def on_first_token(self, output: RequestOutput) -> None: ...
-    def on_finished(self, output: RequestOutput) -> None: ...
+    def on_tokens(
+        self, request: RequestState, count: int, seconds_since_last: float | None
+    ) -> None:
+        """One of its choices has new tokens."""
+
+    def on_first_token(self, request: RequestState) -> None:
+        """Its prompt has been computed."""
+
+    def on_ended(self, request: RequestState) -> None:
+        """It has finished, failed or been aborted."""
 
 
 class ChoiceUpdate(NamedTuple):
@@ -37,19 +44,27 @@ class OutputProcessor:
 
     def __init__(self) -> None:
         self.open: dict[int, RequestState] = {}  # by the ids of their unfinished sequences
-        self.listener: StatsListener | None = None
-        self._last_token_times: dict[int, float] = {}  # by sequence, for the listener
+        self.listeners: list[RequestListener] = []
+        self._last_token_times: dict[int, float] = {}  # by sequence, for the listeners
         self._successes = self._prompt_tokens = self._generation_tokens = 0
 
     def add(self, requests: list[RequestState]) -> None:
         self.open |= {id_: request for request in requests for id_ in request.sequence_ids}
 
-    def remove(self, requests: list[RequestState]) -> list[int]:
+    def remove(
+        self, requests: list[RequestState], error: StatelineError | None = None
+    ) -> list[int]:
         """Forget the requests. Return their unfinished sequences, for the engine to abort."""
-        ids = [id_ for request in requests for id_ in request.sequence_ids if id_ in self.open]
-        for sequence_id in ids:
-            self._close(sequence_id)
-        return ids
+        unfinished = []
+        for request in requests:
+            if ids := [id_ for id_ in request.sequence_ids if id_ in self.open]:
+                for sequence_id in ids:
+                    self._close(sequence_id)
+                request.error = request.error or error
+                for listener in self.listeners:
+                    listener.on_ended(request)
+                unfinished += ids
+        return unfinished
 
     def process(self, outputs: list[EngineOutput]) -> ProcessedOutputs:
         """Add each output to its request's result."""
@@ -62,17 +77,13 @@ class OutputProcessor:
             if request.add_output(choice, new, now):
                 to_abort.append(new.sequence_id)
             if new.error or new.token_ids:
-                updates.append(ChoiceUpdate(request, choice, _logged_error(result, new)))
-            if self.listener and new.token_ids:
-                last = self._last_token_times.get(new.sequence_id)
-                self._last_token_times[new.sequence_id] = now
-                self.listener.on_tokens(len(new.token_ids), None if last is None else now - last)
-                if is_first:
-                    self.listener.on_first_token(result)
+                updates.append(ChoiceUpdate(request, choice, _noted_error(request, new)))
+            if self.listeners and new.token_ids:
+                self._report_tokens(request, new, is_first, now)
             if result.outputs[choice].finish_reason:
                 self._close(new.sequence_id)
             if result.finished:
-                self._count_finished(result)
+                self._count_finished(request)
                 finished += 1
         return ProcessedOutputs(updates, finished, to_abort)
 
@@ -105,18 +116,31 @@ class OutputProcessor:
         del self.open[sequence_id]
         self._last_token_times.pop(sequence_id, None)
 
-    def _count_finished(self, result: RequestOutput) -> None:
-        self._prompt_tokens += len(result.prompt_token_ids)
-        self._prompt_tokens += len(result.encoder_prompt_token_ids or ())
-        self._generation_tokens += sum(len(each.token_ids) for each in result.outputs)
-        if all(each.finish_reason != "error" for each in result.outputs):
-            self._successes += 1
-            if self.listener:
-                self.listener.on_finished(result)
+    def _report_tokens(
+        self, request: RequestState, new: EngineOutput, is_first: bool, now: float
+    ) -> None:
+        last = self._last_token_times.get(new.sequence_id)
+        self._last_token_times[new.sequence_id] = now
+        for listener in self.listeners:
+            listener.on_tokens(request, len(new.token_ids), None if last is None else now - last)
+            if is_first:
+                listener.on_first_token(request)
+
+    def _count_finished(self, request: RequestState) -> None:
+        self._prompt_tokens += request.num_prompt_tokens
+        self._generation_tokens += request.output.metrics.num_generation_tokens
+        self._successes += request.error is None
+        for listener in self.listeners:
+            listener.on_ended(request)
 
 
-def _logged_error(result: RequestOutput, new: EngineOutput) -> StatelineError | None:
+def _noted_error(request: RequestState, new: EngineOutput) -> StatelineError | None:
+    """Return the output's error, if any. A request's first one is kept, and logged."""
     if not new.error:
         return None
-    logger.error("Request %r failed: %r", result.request_id, new.error)  # both may quote a user
-    return (InvalidArgumentError if new.is_callers_fault else GenerationError)(new.error)
+    error = (InvalidArgumentError if new.is_callers_fault else GenerationError)(new.error)
+    if not request.error:
+        request.error = error
+        log = logger.warning if new.is_callers_fault else logger.error
+        log("Request %r failed: %r", request.output.request_id, new.error)  # both may quote a user
+    return error

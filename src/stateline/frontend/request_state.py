@@ -2,6 +2,7 @@
 
 import time
 
+from stateline.errors import InvalidArgumentError, StatelineError
 from stateline.frontend.detokenizer import Detokenizer, special_tokens_in_stops
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.tokenization.tokenizer import Tokenizer
@@ -26,6 +27,7 @@ class RequestState:
         self.priority = priority
         self.prompt = prompt
         self.sequence_ids = range(0)  # one for each choice, once it is submitted
+        self.error: StatelineError | None = None  # why it failed, if it did
         self._tokenizer = tokenizer = tokenizer if params.detokenize else None
         stop_tokens = special_tokens_in_stops(tokenizer, params) if tokenizer else {}
         self._detokenizers = [
@@ -48,6 +50,17 @@ class RequestState:
         if encoder := prompt.encoder_prompt:
             self.output.encoder_prompt = encoder.text
             self.output.encoder_prompt_token_ids = encoder.token_ids
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.output.prompt_token_ids) + len(self.output.encoder_prompt_token_ids or ())
+
+    def finish_reasons(self) -> list[str]:
+        """Say how each choice ended, for operators. A caller's own fault is only an abort."""
+        is_ours = self.error and not isinstance(self.error, InvalidArgumentError)
+        cut_short = "error" if is_ours else "abort"
+        reasons = (choice.finish_reason for choice in self.output.outputs)
+        return [reason if reason in ("stop", "length") else cut_short for reason in reasons]
 
     def add_output(self, choice: int, new: EngineOutput, now: float) -> bool:
         """Append new tokens to a choice. Return True if a stop string ended it.

@@ -14,6 +14,7 @@ class StartEngine(Struct, tag=True):
     vocabulary: Vocabulary | None
     registered_models: dict[str, str]
     log_level: int
+    logs_times: bool
 
 
 class AddRequests(Struct, tag=True):

@@ -160,6 +160,8 @@ class ModelFacts:
     window_bytes_per_token: int = 0  # as `kv_bytes_per_token`, of the layers that have a window
     window_attention_width: int = 0
     uses_graphs: bool = False
+    pages: int = 0  # in the arena
+    page_tokens: int = 0  # of KV in each; 0 without attention
     host_pages: int = 0  # in the prefix cache's host tier
     kv_cache_dtype: str = "auto"  # the model's dtype, or "fp8"
     preprocessor: str | None = None  # the model's own for its prompts, as "module:class"

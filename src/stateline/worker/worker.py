@@ -42,7 +42,7 @@ class Worker:
             if setup.uses_graphs:
                 # The other backends gather a prompt's KV by lists that the host makes.
                 self.runner.capture_graphs(limits, config.attention_backend in ("auto", "triton"))
-        self.facts = setup.facts(limits)
+        self.facts = setup.facts(limits, self.pages)
         _log_startup(setup, self.facts, self.pages)
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:

@@ -112,19 +112,19 @@ IGNORED_FLAGS = {
         "Stateline has one set of metrics and log lines, and no profiler",
         switches="""aggregate_engine_logging cudagraph_metrics enable_layerwise_nvtx_tracing
             enable_logging_iteration_details enable_mfu_metrics enable_mm_processor_stats
-            enable_server_load_tracking kv_cache_metrics log_error_stack ray_workers_use_nsight""",
+            kv_cache_metrics log_error_stack ray_workers_use_nsight""",
         values="""kv_cache_metrics_sample log_level logging_config profiler_config
             show_hidden_metrics_for_version""",
     ),
     **ignored(
-        "there is no access log, and uvicorn logs only warnings and errors",
+        "failures are always logged, and other requests only with enable_log_requests",
         switches="disable_uvicorn_access_log",
         values="disable_access_log_for_endpoints uvicorn_log_level",
     ),
     **ignored(
         "it is always on",
         switches="""enable_prompt_tokens_details enable_request_id_headers
-            enable_tokenizer_info_endpoint""",
+            enable_server_load_tracking enable_tokenizer_info_endpoint""",
     ),
     **ignored("naming a reasoning parser is enough", switches="enable_reasoning"),
     **ignored("the only page of documentation is /openapi.json", switches="enable_offline_docs"),

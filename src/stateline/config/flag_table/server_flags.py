@@ -40,7 +40,7 @@ SERVICE_FLAGS = {
     "enable_force_include_usage": Obeyed(
         checks.flag, bool, "Put usage in every chunk of a stream."
     ),
-    "enable_log_requests": Obeyed(checks.flag, bool, "Write prompts to the log."),
+    "enable_log_requests": Obeyed(checks.flag, bool, "Log every request, with its prompt."),
     "max_log_len": Obeyed(checks.limit, int, "The most characters or ids of a logged prompt."),
 }
 

@@ -17,7 +17,7 @@ import zmq
 
 from stateline.config import plugins
 from stateline.config.engine import EngineConfig
-from stateline.console import logger
+from stateline.console import log_with_times, logger
 from stateline.engine.client.sockets import open_receiver, open_sender
 from stateline.engine.core import EngineCore
 from stateline.errors import InvalidArgumentError, StatelineError
@@ -86,6 +86,8 @@ def _end_with_parent(at_end: ExitStack) -> None:
 
 def _start(start: messages.StartEngine) -> EngineCore:
     logger.setLevel(start.log_level)
+    if start.logs_times:
+        log_with_times()
     plugins.registered.update(start.registered_models)
     config = start.config
     if config.max_num_batched_tokens is None:

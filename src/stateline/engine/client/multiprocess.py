@@ -15,7 +15,7 @@ import zmq.asyncio
 from stateline import errors
 from stateline.config import plugins
 from stateline.config.engine import EngineConfig
-from stateline.console import logger
+from stateline.console import logger, logs_times
 from stateline.engine.client.core_client import EngineClient
 from stateline.engine.client.sockets import open_receiver, open_sender
 from stateline.errors import EngineDeadError
@@ -59,7 +59,9 @@ class MultiprocClient(EngineClient):
         self, config: EngineConfig, files: ModelFiles, vocabulary: Vocabulary | None
     ) -> ModelFacts:
         level = logger.getEffectiveLevel()
-        self._send(messages.StartEngine(config, vocabulary, plugins.registered, level))
+        self._send(
+            messages.StartEngine(config, vocabulary, plugins.registered, level, logs_times())
+        )
         while not self._reports.poll(_LIFE_CHECK_MS):
             self.check_health()
         return self._next_report().facts

@@ -80,13 +80,15 @@ class WorkerSetup:
         speculation, mode = self.config.speculative_config, self.config.logprobs_mode
         return ModelRunner(self.model.decoder, self.kernels, arena, speculation, draft, mode)
 
-    def facts(self, limits: Limits) -> ModelFacts:
+    def facts(self, limits: Limits, pages: int) -> ModelFacts:
         return self._whole_facts(
             max_model_len=limits.max_model_len,
             max_num_seqs=limits.max_num_seqs,
             max_num_batched_tokens=limits.max_num_batched_tokens,
             max_encoder_inputs=limits.max_encoder_inputs,
             uses_graphs=self.uses_graphs,
+            pages=pages,
+            page_tokens=self.layout.page_tokens,
             host_pages=self.host_pages,
         )
 

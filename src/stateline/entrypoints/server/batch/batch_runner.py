@@ -115,7 +115,7 @@ class _BatchRunner:
                 self.skipped += 1
                 return None
             fingerprint = self._fingerprinter.of_request(request)
-            response = await self._generate(request)
+            response = await self._generate(custom_id, request)
             fingerprint |= self._fingerprinter.of_context(request, response)
             return answer_row(custom_id, line.number, fingerprint, response)
         except EngineDeadError:
@@ -128,12 +128,12 @@ class _BatchRunner:
         self.failed += 1
         return error_row(custom_id, line.number, failure)
 
-    async def _generate(self, request: JsonObject) -> JsonObject:
+    async def _generate(self, custom_id: str, request: JsonObject) -> JsonObject:
         checks.one_of("method", request.get("method", "POST"), ["POST"])
         codec_type = CODECS[checks.one_of("url", request.get("url"), _URLS)]
         if not isinstance(fields := request.get("body"), dict):
             raise checks.invalid("body", "an object", fields)
-        codec = await codec_type.prepare(self._service, fields)
+        codec = await codec_type.prepare(self._service, fields, None, custom_id)
         with self._service.engine.running(codec.generation.requests) as stream:
             reply = codec.reply(await codec.generation.take_all(stream))
         return reply | {"choices": await asyncio.to_thread(list, reply["choices"])}

@@ -32,10 +32,11 @@ class Codec(ABC, Generic[BodyT]):
 
     @classmethod
     async def prepare(
-        cls, service: GenerationService, fields: JsonObject, key_index: int | None = None
+        cls, service: GenerationService, fields: JsonObject, key_index: int | None, request_id: str
     ) -> Self:
         """Return the codec of a request that has passed every check, and is not yet queued."""
         body, request = await asyncio.to_thread(cls.decode, fields)
+        request.request_id = request_id
         codec = cls(body, await service.prepare(request, key_index))
         codec.forces_usage = service.args.enable_force_include_usage
         return codec

@@ -83,10 +83,7 @@ class Generation:
         parser: ReplyParser | None = None,
     ) -> None:
         self.model, self.requests, self.tokenizer = model, requests, tokenizer
-        self.prompt_tokens = sum(
-            len(each.output.prompt_token_ids) + len(each.output.encoder_prompt_token_ids or ())
-            for each in requests
-        )
+        self.prompt_tokens = sum(request.num_prompt_tokens for request in requests)
         self._readers = [
             _ChoiceReader(request, choice, place * asked.n + choice, asked.max_tokens == 0)
             for place, request in enumerate(requests)

@@ -41,6 +41,7 @@ class GenerationRequest:
 
     prompt: ChatPrompt | list[str | list[int]]  # a chat, or a batch of texts or token ids
     model: str | None = None
+    request_id: str = ""  # its name in the log
     n: int = 1
     max_tokens: int | None = None  # 0 only scores an echoed prompt
     max_tokens_must_fit: bool = True  # or else the output ends where the context does

@@ -196,10 +196,12 @@ class GenerationService:
             logprobs = sum(lengths) * request.n * (params.prompt_logprobs + 1)
             name = "The prompts' tokens, times n, times the log-probabilities of each,"
             checks.integer(name, logprobs, high=limits.PROMPT_LOGPROBS)
-        if self.args.enable_log_requests:
-            for prompt in prompts:
+        for place, (state, prompt) in enumerate(zip(states, prompts, strict=True)):
+            name = request.request_id if len(states) == 1 else f"{request.request_id}-{place}"
+            state.output.request_id = name
+            if self.args.enable_log_requests:
                 shown = (prompt.text or prompt.token_ids)[: self.args.max_log_len]
-                logger.info("Prompt: %r, with %r", shown, params)
+                logger.info("Request %r: Prompt: %r, with %r", name, shown, params)
         return states
 
 

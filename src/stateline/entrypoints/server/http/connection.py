@@ -2,12 +2,15 @@
 
 import asyncio
 from http import HTTPStatus
+from typing import Any
 
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from stateline.entrypoints.server import request_limits as limits
 from stateline.entrypoints.server.codecs.openai_base import OpenAICodec
+from stateline.entrypoints.server.http.prometheus import PrometheusMetrics
+from stateline.entrypoints.server.http.request_log import report_unread_request
 from stateline.entrypoints.server.http_errors import HTTPError
 
 # Closing while the client still sends would reset the connection, and lose the error.
@@ -21,6 +24,10 @@ class LimitedHttpProtocol(HttpToolsProtocol):
     _in_head = False
     _refused = False
     _timer: asyncio.TimerHandle | None = None
+
+    def __init__(self, metrics: PrometheusMetrics, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._metrics = metrics
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -82,14 +89,16 @@ class LimitedHttpProtocol(HttpToolsProtocol):
             self.transport.close()
 
     def _refuse(self, status: int, message: str) -> None:
-        self._refused = True
+        self._refused, error = True, HTTPError(status, message)
+        request_id = report_unread_request(self._metrics, self.client and self.client[0], error)
         if self._is_answering:  # an error would land in the middle of that reply
             self.transport.abort()
             return
-        body = msgspec.json.encode(OpenAICodec.error_body(HTTPError(status, message)))
+        body = msgspec.json.encode(OpenAICodec.error_body(error))
         head = (
             f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
-            f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
+            f"content-length: {len(body)}\r\nx-request-id: {request_id}\r\n"
+            "connection: close\r\n\r\n"
         )
         self.transport.write(head.encode() + body)
         if self.transport.can_write_eof():  # TLS can't close one direction alone

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from types import FrameType
 
 import uvicorn
@@ -29,6 +30,7 @@ from stateline.entrypoints.server.http.middleware import (
 )
 from stateline.entrypoints.server.http.open_files import allow_many_connections
 from stateline.entrypoints.server.http.prometheus import PrometheusMetrics
+from stateline.entrypoints.server.http.request_log import RequestLogMiddleware
 from stateline.entrypoints.server.http.routes import build_app
 from stateline.entrypoints.server.http.tls import tls_context
 from stateline.entrypoints.server.server_args import HttpArgs, ServerArgs
@@ -96,13 +98,17 @@ def serve(settings: Settings, args: ServerArgs, http: HttpArgs) -> None:
     tls = tls_context(http)
     with _bind(http.host, http.port) as listener, closing(AsyncEngine(settings)) as engine:
         service = GenerationService(engine, args, settings.engine.model)
-        engine.outputs.listener = metrics = PrometheusMetrics(engine, service.model_name)
+        metrics = PrometheusMetrics(engine, service.model_name)
+        engine.outputs.listeners.append(metrics)
+        routes = build_app(service, metrics, not http.disable_fastapi_docs)
         config = uvicorn.Config(
-            _with_middleware(build_app(service, metrics, not http.disable_fastapi_docs), http),
-            http=LimitedHttpProtocol,
+            _with_middleware(routes, metrics, args, http),
+            http=partial(LimitedHttpProtocol, metrics),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
+            log_config=None,  # its lines go to our handler
             log_level="warning",
+            access_log=False,
             timeout_keep_alive=limits.IDLE_SECONDS,
         )
         config.load()
@@ -116,7 +122,9 @@ def serve(settings: Settings, args: ServerArgs, http: HttpArgs) -> None:
                 engine.check_health()  # the engine's death outranks a SIGTERM that came first
 
 
-def _with_middleware(routes: FastAPI, http: HttpArgs) -> ASGIApp:
+def _with_middleware(
+    routes: FastAPI, metrics: PrometheusMetrics, args: ServerArgs, http: HttpArgs
+) -> ASGIApp:
     app: ASGIApp = AuthenticationMiddleware(routes, http.api_key)
     if http.allowed_origins:  # outside authentication, since a browser's preflight has no key
         app = CORSMiddleware(
@@ -126,6 +134,7 @@ def _with_middleware(routes: FastAPI, http: HttpArgs) -> ASGIApp:
             allow_headers=http.allowed_headers,
             allow_credentials=http.allow_credentials,
         )
+    app = RequestLogMiddleware(app, metrics, logs_requests=args.enable_log_requests)
     if http.root_path:
         routes.openapi()["servers"] = [{"url": http.root_path}]
         app = RootPathMiddleware(app, http.root_path)

@@ -1,17 +1,14 @@
 """The middleware that every request passes through."""
 
 import hmac
-import re
-import uuid
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stateline.entrypoints.server.generation.admission import ClientId
 from stateline.entrypoints.server.http.sending import error_response
 from stateline.entrypoints.server.http_errors import HTTPError
 
-_OPEN_PATHS = ("/health", "/metrics")
-_PLAIN_ID = re.compile(rb"[!-~]{1,200}")
+_OPEN_PATHS = ("/health", "/ping", "/load", "/metrics")  # probes and scrapers have no key
 
 
 class RootPathMiddleware:
@@ -27,29 +24,19 @@ class RootPathMiddleware:
 
 
 class AuthenticationMiddleware:
-    """Checks the API key, sets `x-request-id`, and puts a `ClientId` in `request.state`."""
+    """Checks the API key, and puts a `ClientId` in `request.state`."""
 
     def __init__(self, app: ASGIApp, api_keys: list[str]) -> None:
         self._app = app
         self._keys = [key.encode() for key in api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = dict(scope["headers"])
-        request_id = headers.get(b"x-request-id", b"")
-        if not _PLAIN_ID.fullmatch(request_id):
-            request_id = uuid.uuid4().hex.encode()
-
-        async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
-            await send(message)
-
-        app, key = self._app, self._find_key(headers)
+        app, key = self._app, self._find_key(dict(scope["headers"]))
         if self._keys and key is None and scope["path"] not in _OPEN_PATHS:
             message = "Send the API key as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
             app = error_response(HTTPError(401, message, "invalid_api_key"), scope["path"])
         scope["state"]["client"] = ClientId(key, scope["client"] and scope["client"][0])
-        await app(scope, receive, send_with_id)
+        await app(scope, receive, send)
 
     def _find_key(self, headers: dict[bytes, bytes]) -> int | None:
         """Return the place of the client's key. Claude Code may send a stale one beside it."""

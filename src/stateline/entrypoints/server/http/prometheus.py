@@ -1,100 +1,72 @@
-"""Prometheus metrics under vLLM's names, and the status line."""
+"""Everything that /metrics and /load report, and the status line."""
 
 import time
-from functools import partial
-from itertools import zip_longest
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 
 from stateline.entrypoints.async_engine import AsyncEngine
-from stateline.outputs import RequestOutput
-
-_SECONDS = [0.001, 0.005, 0.01, 0.02, 0.025, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1]
-_SECONDS += [2.5, 5, 10, 20, 40, 80, 160, 640, 2560]
-# The engine keeps these totals, under the same names.
-_ENGINE_COUNTERS = {
-    "spec_decode_num_drafts": "Drafts that were checked.",
-    "spec_decode_num_draft_tokens": "Tokens that were drafted.",
-    "spec_decode_num_accepted_tokens": "Drafted tokens that were accepted.",
-    "prefix_cache_queries": "Prompt tokens that were looked up in the prefix cache.",
-    "prefix_cache_hits": "Prompt tokens that were found there.",
-    "external_prefix_cache_queries": "Prompt tokens that were then looked up in the host tier.",
-    "external_prefix_cache_hits": "Prompt tokens that were loaded from the host tier.",
-}
+from stateline.entrypoints.server.codecs import CODECS
+from stateline.entrypoints.server.http.engine_metrics import EngineMetrics, MetricFamilies
+from stateline.frontend.output_processor import RequestListener
+from stateline.frontend.request_state import RequestState
 
 
-class PrometheusMetrics:
-    """Counts the engine's requests and tokens, as its output processor's `StatsListener`."""
+class PrometheusMetrics(RequestListener):
+    """Counts HTTP requests, and the engine's requests and tokens."""
 
     def __init__(self, engine: AsyncEngine, model_name: str) -> None:
+        self.server_load = 0  # open requests to the APIs that generate
         self._engine = engine
         self._registry = registry = CollectorRegistry()
-        labels = {"model_name": model_name, "engine": "0"}
+        ProcessCollector(registry=registry)
+        families = MetricFamilies(registry)
+        self._series = EngineMetrics(families, model_name, 0, engine.config, engine.facts)
 
-        def counter(name: str, text: str) -> Counter:
-            return Counter(f"vllm:{name}", text, labels, registry=registry).labels(**labels)
+        labels = ["method", "handler"]
+        self._http_requests = Counter(
+            "http_requests", "HTTP requests.", [*labels, "status"], registry=registry
+        )
+        self._http_seconds = Histogram(
+            "http_request_duration_seconds",
+            "From the headers to the reply's end.",
+            labels,
+            buckets=(0.1, 0.5, 1),
+            registry=registry,
+        )
+        for path in CODECS:  # a rate misses the first failure unless its series starts at 0
+            for status in ("2xx", "4xx", "5xx"):
+                self._http_requests.labels("POST", path, status)
 
-        def gauge(name: str, text: str) -> Gauge:
-            return Gauge(f"vllm:{name}", text, labels, registry=registry).labels(**labels)
-
-        def histogram(name: str, text: str) -> Histogram:
-            name = f"vllm:{name}_seconds"
-            family = Histogram(name, text, labels, registry=registry, buckets=_SECONDS)
-            return family.labels(**labels)
-
-        self._running = gauge("num_requests_running", "Sequences that are running.")
-        self._waiting = gauge("num_requests_waiting", "Sequences that wait to run.")
-        self._usage = gauge("kv_cache_usage_perc", "The share of the arena in use, from 0 to 1.")
-        self._prompt = counter("prompt_tokens", "Prompt tokens.")
-        self._generated = counter("generation_tokens", "Generated tokens.")
-        self._from_engine = {name: counter(name, text) for name, text in _ENGINE_COUNTERS.items()}
-        preemptions = counter("num_preemptions", "Sequences that gave up their memory.")
-        self._from_engine["preemptions"] = preemptions
-        names = [*labels, "finished_reason"]
-        finished = Counter("vllm:request_success", "Finished sequences.", names, registry=registry)
-        self._finished = {why: finished.labels(*labels.values(), why) for why in ("stop", "length")}
-        self._first_token = histogram("time_to_first_token", "From arrival to the first token.")
-        self._between_tokens = histogram("inter_token_latency", "Between a sequence's tokens.")
-        self._whole = histogram("e2e_request_latency", "From arrival to the last token.")
-        self._queued = histogram("request_queue_time", "From arrival to the first step.")
-
-        self._counted = engine.client.stats()
-        name, text = "vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted drafts, by position."
-        accepted = Counter(name, text, [*labels, "position"], registry=registry)
-        self._accepted_at = partial(accepted.labels, *labels.values())
         self._recent_prompt = self._recent_generated = 0
         self._recent_since = time.monotonic()
 
-    def on_tokens(self, count: int, seconds_since_last: float | None) -> None:
-        self._generated.inc(count)
+    def on_tokens(
+        self, request: RequestState, count: int, seconds_since_last: float | None
+    ) -> None:
+        self._series.on_tokens(count, seconds_since_last)
         self._recent_generated += count
-        if seconds_since_last is not None:
-            self._between_tokens.observe(seconds_since_last)
 
-    def on_first_token(self, output: RequestOutput) -> None:
-        tokens = len(output.prompt_token_ids) + len(output.encoder_prompt_token_ids or ())
-        self._prompt.inc(tokens)
-        self._recent_prompt += tokens
-        self._first_token.observe(time.time() - output.metrics.arrival_time)
-        self._queued.observe(output.metrics.time_in_queue or 0)
+    def on_first_token(self, request: RequestState) -> None:
+        self._series.on_first_token(request)
+        self._recent_prompt += request.num_prompt_tokens
 
-    def on_finished(self, output: RequestOutput) -> None:
-        self._whole.observe(time.time() - output.metrics.arrival_time)
-        for choice in output.outputs:
-            self._finished[str(choice.finish_reason)].inc()
+    def on_ended(self, request: RequestState) -> None:
+        self._series.on_ended(request)
+
+    def on_http_request(self, method: str, route: str | None, status: int, seconds: float) -> None:
+        """Count a request by its route, and not its path, so that the series are few."""
+        self._http_requests.labels(method, route or "none", f"{status // 100}xx").inc()
+        self._http_seconds.labels(method, route or "none").observe(seconds)
 
     def exposition(self) -> bytes:
         """Return the text of /metrics."""
-        stats = self._engine.client.stats()
-        self._running.set(stats.running)
-        self._waiting.set(stats.waiting)
-        self._usage.set(stats.arena_usage)
-        for name, counter in self._from_engine.items():
-            counter.inc(getattr(stats, name) - getattr(self._counted, name))
-        now, before = (it.spec_decode_num_accepted_tokens_per_pos for it in (stats, self._counted))
-        for position, (total, counted) in enumerate(zip_longest(now, before, fillvalue=0)):
-            self._accepted_at(position).inc(total - counted)
-        self._counted = stats
+        self._series.update(self._engine.client.stats())
         return generate_latest(self._registry)
 
     def status_line(self) -> str | None:

@@ -70,17 +70,18 @@ def build_app(
 
         @app.post(path, name=name, openapi_extra=takes(codec_type.body_type))
         async def generate(request: Request) -> Response:
-            client = request.state.client
+            client, request_id = request.state.client, request.state.request_id
             admission.check_room(client, 1)  # before any work is spent on the body
             async with uploads.read(request) as fields:
                 try:
-                    codec = await codec_type.prepare(service, fields, client.key_index)
+                    codec = await codec_type.prepare(service, fields, client.key_index, request_id)
                 except StatelineError as error:
                     if events := codec_type.refusal_events(fields, error):
+                        request.state.error = error
                         return Response(events, media_type="text/event-stream")
                     raise
             running = admission.running(client, codec.generation.requests)
-            return CancellableResponse(partial(send_generation, codec, running))
+            return CancellableResponse(partial(send_generation, request, codec, running))
 
     async def convert(
         request: Request, work: Callable[[GenerationService, JsonObject], JsonObject]
@@ -142,9 +143,15 @@ def build_app(
         return json_response(_model_card(service, name))
 
     @app.get("/health")
+    @app.get("/ping")
+    @app.post("/ping")
     async def health() -> Response:
         service.engine.check_health()
         return Response()
+
+    @app.get("/load")
+    async def load() -> Response:
+        return json_response({"server_load": metrics.server_load})
 
     @app.get("/metrics")
     async def prometheus_metrics() -> Response:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import msgspec
-from fastapi import Response
+from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from stateline.entrypoints.async_engine import OutputStream
@@ -45,25 +45,38 @@ class CancellableResponse(Response):
             disconnect.cancel()
 
 
+class _ErrorResponse(Response):
+    """A reply that leaves its error in `request.state`, for the log."""
+
+    media_type = "application/json"
+    error: StatelineError
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        Request(scope).state.error = self.error
+        await super().__call__(scope, receive, send)
+
+
 def json_response(content: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
 def error_response(error: StatelineError, path: str) -> Response:
     """Report an error in the shape of the path's API."""
-    response = json_response(codec_for(path).error_body(error), http_status(error))
+    body = msgspec.json.encode(codec_for(path).error_body(error))
+    response = _ErrorResponse(body, http_status(error))
+    response.error = error
     if response.status_code == 408:  # the rest of the body may never come
         response.headers["connection"] = "close"
     return response
 
 
 async def send_generation(
-    codec: Codec[Any], running: AbstractContextManager[OutputStream], send: Send
+    request: Request, codec: Codec[Any], running: AbstractContextManager[OutputStream], send: Send
 ) -> None:
     """Run a request, and send its reply, streamed or whole. Cancelling this aborts the request."""
     with running as stream:
         if codec.streams:
-            await _send_stream(codec, stream, send)
+            await _send_stream(request, codec, stream, send)
             return
         deltas = await codec.generation.take_all(stream)
     await send_large_json(await asyncio.to_thread(codec.reply, deltas), send)
@@ -81,7 +94,9 @@ async def send_large_json(content: JsonObject, send: Send) -> None:
         await send({"type": "http.response.body", "body": body, "more_body": more})
 
 
-async def _send_stream(codec: Codec[Any], stream: OutputStream, send: Send) -> None:
+async def _send_stream(
+    request: Request, codec: Codec[Any], stream: OutputStream, send: Send
+) -> None:
     # The status waits for a token, so that a grammar that can't be compiled still gets its 400.
     first = await anext(stream)
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -91,6 +106,7 @@ async def _send_stream(codec: Codec[Any], stream: OutputStream, send: Send) -> N
             await _send_events(codec, changed, send)
         last = codec.last_events(None)
     except StatelineError as error:
+        request.state.error = error
         last = codec.last_events(error)
     await send({"type": "http.response.body", "body": last})
 

@@ -13,7 +13,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def test_every_engine_setting_is_an_argument():
     assert check_arguments("model", {"limit_mm_per_prompt": {"image": 3}}).engine.max_images == 3
-    assert {field.name for field in fields(EngineConfig)} <= {"model", "max_images", *ENGINE_FLAGS}
+    derived = {"model", "max_images", "data_parallel_rank"}
+    assert {field.name for field in fields(EngineConfig)} <= {*derived, *ENGINE_FLAGS}
 
 
 def test_every_argument_is_in_the_manual():

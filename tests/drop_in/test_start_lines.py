@@ -19,7 +19,6 @@ FILE = Path(os.environ.get("STATELINE_SHARED", "absent")) / "start-lines.txt"
 LINES = [line for line in FILE.read_text().splitlines() if line[0] != "#"] if FILE.exists() else []
 KINDS = {"granite": "granitemoehybrid", "qwen3.5": "qwen3_5", "qwen3.5-moe": "qwen3_5_moe"}
 TOOL = {"type": "function", "function": {"name": "now", "parameters": {"properties": {}}}}
-REFUSED = pytest.mark.xfail(reason="data and expert parallelism are refused", strict=True)
 
 
 class StartedFromALine(Server):
@@ -44,10 +43,7 @@ def tiny_model(family, flags, checkpoint, scratch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
-    [
-        pytest.param(line, id=f"{number}-{line.split()[0]}", marks=[REFUSED] * ("-dp 2" in line))
-        for number, line in enumerate(LINES, 1)
-    ],
+    [pytest.param(line, id=f"{number}-{line.split()[0]}") for number, line in enumerate(LINES, 1)],
 )
 def test_a_start_line_starts_and_answers(checkpoint, tmp_path, line):
     family, flags = line.split(maxsplit=1)

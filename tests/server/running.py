@@ -59,7 +59,8 @@ class Server:
         self.process = self._start(["serve", *map(str, arguments), *ON_CPU, "--port", "0", *keys])
         self.port = int(wait_until(self._announced_port, 600)[1])
         self.url = f"http://127.0.0.1:{self.port}"
-        (self.engine,) = psutil.Process(self.process.pid).children()
+        self.engines = sorted(psutil.Process(self.process.pid).children(), key=lambda it: it.pid)
+        self.engine = self.engines[0]
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
 
     def _start(self, arguments):

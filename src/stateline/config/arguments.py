@@ -7,6 +7,7 @@ from typing import Any
 from stateline.config import checks
 from stateline.config.engine import EngineConfig
 from stateline.config.flag_table import LLM_ARGUMENTS, check_flags
+from stateline.console import logger
 from stateline.errors import InvalidArgumentError
 
 _SPECULATION_KEYS = {
@@ -38,6 +39,7 @@ def check_arguments(model: object, arguments: Mapping[str, object]) -> Settings:
     if checked.pop("optimization_level", None) == 0:
         checked["enforce_eager"] = True
     checked["max_images"] = checked.pop("limit_mm_per_prompt", None)
+    _place_replicas(checked)
     own = {it.name: checked.pop(it.name) for it in fields(Settings) if it.name in checked}
     settings = Settings(EngineConfig(checks.name_or_path("model", model), **checked), **own)
     if settings.skip_tokenizer_init and settings.tokenizer is not None:
@@ -59,6 +61,21 @@ def require_raw_logprobs(settings: Settings, user: str) -> Settings:
             "Leave it out."
         )
     return settings
+
+
+def _place_replicas(checked: dict[str, Any]) -> None:
+    """Replace vLLM's arguments for where replicas run by the executor, which decides that here."""
+    size, backend = checked.get("data_parallel_size", 1), "distributed_executor_backend"
+    if checked.pop("data_parallel_backend", None) == "ray" and size > 1:
+        checked[backend] = "ray"
+    if checked.pop("data_parallel_size_local", size) == size:
+        return
+    if checked.get(backend) != "ray":
+        raise InvalidArgumentError(
+            "data_parallel_size_local differs from data_parallel_size, but one command starts "
+            "every replica. For several machines, set data_parallel_backend to ray."
+        )
+    logger.warning("data_parallel_size_local has no effect: Ray places the replicas.")
 
 
 def _with_one_speculative_config(arguments: Mapping[str, object]) -> dict[str, object]:

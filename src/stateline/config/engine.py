@@ -8,6 +8,7 @@ StateDTypeName = Literal[DTypeName, "int8"]
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
 CACHE_BYTES = 2 * 2**30  # an arena's room for cached prefixes: at least this, and on a CPU no more
+MOST_REPLICAS = 64  # each has a process on the frontend's machine
 MOST_DRAFTS = 8  # with more, a ring's unfolded tokens would overflow the kernels' 16 entries
 
 # Each quantized format's `QuantConfig`, imported when it is needed, by its `quantization` argument.
@@ -72,10 +73,17 @@ class EngineConfig:
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     enable_expert_parallel: bool = False
+    data_parallel_size: int = 1  # replicas
+    data_parallel_rank: int = 0  # which of them this engine is
     distributed_executor_backend: Literal["auto", "uni", "mp", "ray"] = "auto"
     quantization: str | None = None  # one of QUANT_FORMATS
     cpu_offload_gb: float = 0.0  # GiB of each GPU's weights
     kv_offloading_size: float = 0.0  # GiB of host memory for the prefix cache, over all ranks
+
+    @property
+    def num_devices(self) -> int:
+        """The ranks of all replicas together."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
 
     @property
     def drafts(self) -> int:
@@ -86,8 +94,13 @@ class EngineConfig:
         return bool(self.speculative_config and self.speculative_config.draft_head)
 
     def parallelism_notes(self) -> list[str]:
-        """Say how experts are split, which differs from vLLM. The log and `plan` both print it."""
+        """Say what replicas and ranks hold, which differs from vLLM, for the log and `plan`."""
         notes, ranks = [], self.tensor_parallel_size
+        if (replicas := self.data_parallel_size) > 1:
+            notes.append(
+                f"{replicas} replicas each hold the whole model, and share no experts. "
+                "Memory and limits are for each."
+            )
         if self.enable_expert_parallel and ranks > 1:
             notes.append(f"Each of the {ranks} tensor-parallel ranks holds whole experts.")
         elif self.enable_expert_parallel:

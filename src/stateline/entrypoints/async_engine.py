@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from stateline.config import checks
 from stateline.config.arguments import Settings
 from stateline.console import logger
-from stateline.engine.client.multiprocess import MultiprocClient
+from stateline.engine.client.data_parallel import DataParallelClient
 from stateline.entrypoints.base_engine import BaseEngine
 from stateline.errors import EngineDeadError, StatelineError
 from stateline.frontend.lengths import SERVER_LIMITS
@@ -54,11 +55,12 @@ class OutputStream:
         return self._is_closed or all(request.output.finished for request in self.requests)
 
 
-class AsyncEngine(BaseEngine[MultiprocClient]):
-    """An engine in another process, and a task that hands its outputs to the open streams."""
+class AsyncEngine(BaseEngine[DataParallelClient]):
+    """Engines in other processes, and a task that hands their outputs to the open streams."""
 
     def __init__(self, settings: Settings) -> None:
-        client = MultiprocClient()  # its process imports torch while the tokenizer loads here
+        # Its processes import torch while the tokenizer loads here.
+        client = DataParallelClient(settings.engine)
         try:
             super().__init__(settings, client)
         except BaseException:
@@ -80,6 +82,8 @@ class AsyncEngine(BaseEngine[MultiprocClient]):
         self.check_health()
         self.listen()
         self.submit(requests, streamed=True)
+        for request in requests:
+            request.replica = self.client.rank_of(request.sequence_ids.start)
         stream = OutputStream(requests)
         self._streams |= dict.fromkeys(requests, stream)
         try:
@@ -88,6 +92,13 @@ class AsyncEngine(BaseEngine[MultiprocClient]):
             self.abort(stream)
             for request in requests:
                 del self._streams[request]
+
+    def pin(self, requests: list[RequestState], name: str, rank: object) -> None:
+        """Make the requests go to one replica, unless `rank` is None."""
+        if rank is not None:
+            checked = checks.integer(name, rank, low=0, high=len(self.client.replicas) - 1)
+            for request in requests:
+                request.data_parallel_rank = checked
 
     def abort(self, stream: OutputStream) -> None:
         if sequence_ids := self.outputs.remove(stream.requests, stream.error):

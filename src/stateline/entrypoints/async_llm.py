@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from stateline.engine.arg_utils import EngineArgs
 
 _FIXED_IN_GENERATE = {
-    "data_parallel_rank": Fixed((None, 0), "an engine runs one copy of a model"),
     "lora_request": Fixed((None,), "adapters can't be loaded"),
     "trace_headers": Fixed((None, {}), "no traces are sent"),
 }
@@ -66,6 +65,7 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         priority: int = 0,
+        data_parallel_rank: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **others: object,
     ) -> AsyncGenerator[RequestOutput, None]:
@@ -84,6 +84,7 @@ class AsyncLLM:
                 self._prepare, prompt, sampling_params, priority, tokenization_kwargs
             )
             request.output.request_id = name
+            self._engine.pin([request], "data_parallel_rank", data_parallel_rank)
             reader = OutputReader(request)
             if aborted.is_set():  # while the prompt was being tokenised
                 yield reader.read(is_aborted=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from stateline.config.arguments import Settings
 from stateline.engine.client.core_client import InprocClient
 from stateline.entrypoints.base_engine import BaseEngine
+from stateline.errors import UnsupportedArgumentError
 from stateline.frontend.request_state import RequestState
 
 
@@ -14,6 +15,11 @@ class LLMEngine(BaseEngine[InprocClient]):
     """An engine in this process. It has no reference cycle, so dropping it frees the device."""
 
     def __init__(self, settings: Settings) -> None:
+        if settings.engine.data_parallel_size > 1:
+            raise UnsupportedArgumentError(
+                "data_parallel_size must be 1 for an engine in this process. For replicas, use "
+                "`stateline serve`, `stateline run-batch` or AsyncLLM."
+            )
         super().__init__(settings, InprocClient())
         self._lock = threading.Lock()
 

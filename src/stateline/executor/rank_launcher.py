@@ -36,9 +36,11 @@ def sharing_gpu() -> bool:
 
 def too_few(config: EngineConfig, what: str, found: str, remedy: str) -> InvalidArgumentError:
     tensor, stages = config.tensor_parallel_size, config.pipeline_parallel_size
+    sizes = f"tensor_parallel_size={tensor} and pipeline_parallel_size={stages}"
+    if config.data_parallel_size > 1:
+        sizes = f"data_parallel_size={config.data_parallel_size}, {sizes}"
     return InvalidArgumentError(
-        f"tensor_parallel_size={tensor} and pipeline_parallel_size={stages} need "
-        f"{tensor * stages} {what}, but {found}. Lower them, or {remedy}."
+        f"{sizes} need {config.num_devices} {what}, but {found}. Lower them, or {remedy}."
     )
 
 
@@ -48,11 +50,9 @@ class LocalLauncher:
     engine_host: str | None = None
 
     def __init__(self, config: EngineConfig) -> None:
-        ranks = config.tensor_parallel_size * config.pipeline_parallel_size
-        threads = max(1, torch.get_num_threads() // ranks)
-        self.resources = [
-            RankResources(LOOPBACK, gpu, threads) for gpu in _choose_gpus(config, ranks)
-        ]
+        gpus = choose_gpus(config)
+        threads = max(1, torch.get_num_threads() // len(gpus))
+        self.resources = [RankResources(LOOPBACK, gpu, threads) for gpu in gpus]
         self._processes: list[RankProcess] = []
 
     def start(self, rank: int, arguments: list[str], environment: dict[str, str]) -> Future[str]:
@@ -69,15 +69,20 @@ class LocalLauncher:
             self._processes.pop().end()
 
 
-def _choose_gpus(config: EngineConfig, ranks: int) -> list[int | None]:
-    """Return each rank's GPU. It opens none: a CUDA context here would take rank 0's memory."""
+def choose_gpus(config: EngineConfig) -> list[int | None]:
+    """Return the GPU of each of this replica's ranks.
+
+    It opens none: a CUDA context here would take rank 0's memory.
+    """
+    ranks = config.tensor_parallel_size * config.pipeline_parallel_size
     gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
     if not gpus:
         choose_device(config)  # refuses device="cuda"
         return [None] * ranks
     if sharing_gpu():
         return [0] * ranks
-    if gpus < ranks:
+    if gpus < config.num_devices:
         remedy = "use distributed_executor_backend='ray' with more machines"
         raise too_few(config, "GPUs", f"this machine shows {gpus}", remedy)
-    return list(range(ranks))
+    first = config.data_parallel_rank * ranks
+    return list(range(first, first + ranks))

@@ -111,6 +111,7 @@ class InputProcessor:
                     call_id=call_id,
                     snapshot_interval=ANSWER_INTERVAL if is_chat and params.stop else None,
                     priority=request.priority,
+                    data_parallel_rank=request.data_parallel_rank,
                 )
             )
         return engine_requests

@@ -25,6 +25,8 @@ class RequestState:
     ) -> None:
         self.params = params
         self.priority = priority
+        self.data_parallel_rank: int | None = None  # the replica that the caller asks for
+        self.replica = 0  # the one that it was sent to
         self.prompt = prompt
         self.sequence_ids = range(0)  # one for each choice, once it is submitted
         self.error: StatelineError | None = None  # why it failed, if it did

@@ -1,7 +1,8 @@
 """What goes into the engine, and what comes out of it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from itertools import zip_longest
+from typing import Any, Literal
 
 from stateline.protocol.worker_messages import EncoderInput, TokenLogprobs
 from stateline.sampling_params import SamplingParams
@@ -25,6 +26,7 @@ class EngineRequest:
     call_id: int = 0  # the same for the requests of one call; calls share the engine fairly
     snapshot_interval: int | None = None  # tokens between snapshots of an output that may be cut
     priority: int = 0  # a lower number is admitted first, and preempted last
+    data_parallel_rank: int | None = None  # the replica that the caller asks for
 
     @property
     def sequence_ids(self) -> range:
@@ -50,6 +52,11 @@ class EngineOutput:
     def invalid(cls, sequence_id: int, error: str) -> "EngineOutput":
         """Return the only output of a sequence whose grammar can't be compiled."""
         return cls(sequence_id, [], [], [], 0.0, "error", error=error, is_callers_fault=True)
+
+    @classmethod
+    def failed(cls, sequence_id: int, error: str) -> "EngineOutput":
+        """Return the last output of a sequence whose engine is lost."""
+        return cls(sequence_id, [], [], [], 0.0, "error", error=error)
 
 
 @dataclass(kw_only=True)
@@ -82,3 +89,15 @@ class EngineStats(EngineCounters):
     running: int
     waiting: int
     arena_usage: float  # without the cached pages that can be evicted
+
+    @classmethod
+    def total(cls, replicas: "list[EngineStats]") -> "EngineStats":
+        """Add up the replicas' stats. `arena_usage` is their mean."""
+        totals: dict[str, Any] = {}
+        for name, first in vars(replicas[0]).items():
+            values = [getattr(stats, name) for stats in replicas]
+            if isinstance(first, list):
+                totals[name] = [sum(each) for each in zip_longest(*values, fillvalue=0)]
+            else:
+                totals[name] = sum(values)
+        return cls(**totals | {"arena_usage": totals["arena_usage"] / len(replicas)})

@@ -5,7 +5,13 @@ from functools import partial
 from typing import Any, get_args
 
 from stateline.config import checks
-from stateline.config.engine import QUANT_FORMATS, DTypeName, LogprobsMode, StateDTypeName
+from stateline.config.engine import (
+    MOST_REPLICAS,
+    QUANT_FORMATS,
+    DTypeName,
+    LogprobsMode,
+    StateDTypeName,
+)
 from stateline.config.flag_table.kinds import Obeyed
 from stateline.config.speculation import check_speculation
 from stateline.errors import UnsupportedArgumentError
@@ -123,6 +129,17 @@ ENGINE_FLAGS = {
     "spec_tokens": Obeyed(_count, int, "speculative_config's num_speculative_tokens."),
     "tensor_parallel_size": Obeyed(_count, int, "The devices that share each layer."),
     "pipeline_parallel_size": Obeyed(_count, int, "The pipeline stages to split the layers into."),
+    "data_parallel_size": Obeyed(
+        partial(checks.integer, low=1, high=MOST_REPLICAS),
+        int,
+        "The replicas of the engine, for the server, run-batch and AsyncLLM.",
+    ),
+    "data_parallel_size_local": Obeyed(
+        partial(checks.integer, low=0), int, "Without Ray, it must equal data_parallel_size."
+    ),
+    "data_parallel_backend": Obeyed(
+        _choice("mp", "ray"), str, "ray is the same as distributed_executor_backend ray."
+    ),
     "enable_expert_parallel": Obeyed(
         checks.flag, bool, "Give each tensor-parallel rank whole experts, not a slice of each."
     ),

@@ -5,13 +5,6 @@ from stateline.config.flag_table.kinds import Refused, refused
 REFUSED_FLAGS = {
     # Parallelism
     **refused(
-        "an engine runs one copy of a model",
-        "Start a server for each copy",
-        values="data_parallel_size_local",
-        data_parallel_size=1,
-        data_parallel_backend="mp",
-    ),
-    **refused(
         "one command starts every process",
         "To use several machines, set distributed_executor_backend to ray",
         switches="""data_parallel_external_lb data_parallel_hybrid_lb

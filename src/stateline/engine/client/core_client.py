@@ -14,7 +14,7 @@ from stateline.protocol.worker_messages import ModelFacts
 class EngineClient(ABC):
     """Sends commands to an `EngineCore`, which obeys them in order.
 
-    Outputs come from `InprocClient.step`, or from `MultiprocClient.outputs`.
+    Outputs come from `InprocClient.step`, or from `outputs` in the other clients.
     """
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """The engine's process. It takes commands between steps, and reports after each."""
 
 import gc
+import logging
 import os
 import shutil
 import signal
@@ -17,10 +18,11 @@ import zmq
 
 from stateline.config import plugins
 from stateline.config.engine import EngineConfig
-from stateline.console import log_with_times, logger
+from stateline.console import console, log_with_times, logger
 from stateline.engine.client.sockets import open_receiver, open_sender
 from stateline.engine.core import EngineCore
 from stateline.errors import InvalidArgumentError, StatelineError
+from stateline.executor.replica_share import take_share
 from stateline.loading.files import ModelFiles
 from stateline.protocol import client_messages as messages
 from stateline.protocol.serialization import pack
@@ -90,6 +92,11 @@ def _start(start: messages.StartEngine) -> EngineCore:
         log_with_times()
     plugins.registered.update(start.registered_models)
     config = start.config
+    if config.data_parallel_rank:  # the first replica's start-up lines and bar stand for all
+        logger.setLevel(max(start.log_level, logging.WARNING))
+        console.is_interactive = False
+    if config.data_parallel_size > 1:
+        config = take_share(config)
     if config.max_num_batched_tokens is None:
         config = replace(config, max_num_batched_tokens=_streaming_token_budget(config))
     files = ModelFiles.open(config.model, config.revision, config.download_dir)

@@ -58,10 +58,16 @@ class MultiprocClient(EngineClient):
     def start(
         self, config: EngineConfig, files: ModelFiles, vocabulary: Vocabulary | None
     ) -> ModelFacts:
+        self.begin_start(config, vocabulary)
+        return self.await_ready()
+
+    def begin_start(self, config: EngineConfig, vocabulary: Vocabulary | None) -> None:
         level = logger.getEffectiveLevel()
         self._send(
             messages.StartEngine(config, vocabulary, plugins.registered, level, logs_times())
         )
+
+    def await_ready(self) -> ModelFacts:
         while not self._reports.poll(_LIFE_CHECK_MS):
             self.check_health()
         return self._next_report().facts
@@ -96,6 +102,10 @@ class MultiprocClient(EngineClient):
             how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
             raise EngineDeadError(f"The engine's process {how}. See its log, and start it again.")
 
+    def kill(self) -> None:
+        """End the process at once. Its ranks follow it."""
+        self._process.kill()
+
     def _send(self, command: messages.EngineCommand) -> None:
         self._commands.send(pack(command))
 
@@ -105,7 +115,7 @@ class MultiprocClient(EngineClient):
             if await socket.poll(_LIFE_CHECK_MS):
                 return
             self.check_health()
-        self._process.kill()
+        self.kill()
         raise EngineDeadError(
             f"The engine's process has been silent for {SILENT_SECONDS} s: it was stopped, or "
             "a step has hung. See its log, and start it again."

@@ -62,9 +62,9 @@ class RayLauncher:
         """Make the placement group and the actors, with each stage on one node if that fits."""
         has_gpus = any(node.get("GPU") for node in nodes)
         kind = "GPU" if config.device == "cuda" or (config.device == "auto" and has_gpus) else "CPU"
-        share = (100 // ranks) / 100 if kind == "GPU" and sharing_gpu() else 1
+        share = (100 // config.num_devices) / 100 if kind == "GPU" and sharing_gpu() else 1
         room = [int(node.get(kind, 0) / share) for node in nodes]
-        if sum(room) < ranks:
+        if sum(room) < config.num_devices:
             remedy = "add nodes to a cluster and name it in RAY_ADDRESS"
             raise too_few(config, f"{kind}s", f"Ray has {sum(room)}", remedy)
 

@@ -6,7 +6,7 @@ import torch
 
 from stateline.config.engine import EngineConfig
 from stateline.loading.files import ModelFiles
-from stateline.tools.capacity.alternatives import gpus, smallest_set_ups, useful_length
+from stateline.tools.capacity.alternatives import smallest_set_ups, useful_length
 from stateline.tools.capacity.budget import Budget, StageBudget, make_budget
 from stateline.worker.startup.device import dtype_name
 
@@ -16,6 +16,7 @@ _LENGTHS = (256, 1024, 4096, 16384, 65536, 262144)
 _SET_UP = (
     "tensor_parallel_size",
     "pipeline_parallel_size",
+    "data_parallel_size",
     "enable_expert_parallel",
     "quantization",
     "cpu_offload_gb",
@@ -36,7 +37,8 @@ def make_plan(config: EngineConfig, gpu_memory_gib: float | None) -> dict[str, A
         "model": config.model,
         "architecture": budget.architecture,
         "dtype": dtype_name(budget.dtype),
-        "gpus": gpus(config),
+        "gpus": config.num_devices,
+        "replicas": config.data_parallel_size,
         "notes": config.parallelism_notes(),
         "gpu_memory_gib": gpu_memory_gib,
         "usable_gib_per_gpu": budget.allowance / _GIB,
@@ -96,7 +98,7 @@ def _alternative(budget: Budget) -> dict[str, Any]:
     arguments = {name: getattr(config, name) for name in _SET_UP}
     return {
         "arguments": {name: v for name, v in arguments.items() if v != getattr(unset, name)},
-        "gpus": gpus(config),
+        "gpus": config.num_devices,
         "weights_gib_per_gpu": max(stage.weights for stage in budget.stages) / _GIB,
         "length": length,
         "count": budget.sequences(length),

@@ -62,7 +62,8 @@ def choose_dtypes(
         dtype = torch.bfloat16
     elif device.type == "cpu" and not _cpu_multiplies(dtype):
         float32_bytes = sum(weight.nbytes(torch.float32) for weight in weights_of(model.decoder))
-        dtype = torch.float32 if 2 * float32_bytes < free_bytes(device) else dtype
+        fits = 2 * config.data_parallel_size * float32_bytes < free_bytes(device)
+        dtype = torch.float32 if fits else dtype
     # A bfloat16 state would drift, and float16 with row scales is as small.
     state = model.state_dtype or (torch.float16 if dtype == torch.bfloat16 else dtype)
     if config.mamba_ssm_cache_dtype != "auto":

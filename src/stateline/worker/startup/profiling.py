@@ -54,7 +54,7 @@ def _load_and_profile(setup: WorkerSetup) -> int:
         place_weights(model, files, config, device, setup.dtypes["model"], setup.kernels)
     if not on_gpu:  # half of what is left, shared out, since all ranks may be on this machine
         left = free - setup.weight_bytes - int(config.kv_offloading_size * 2**30)
-        return config.kv_cache_memory_bytes or left // 2 // setup.ranks.size
+        return config.kv_cache_memory_bytes or left // 2 // config.num_devices
 
     torch.cuda.empty_cache()
     warm_up(setup.make_runner(1, setup.requested), setup.requested)

@@ -102,8 +102,10 @@ class _BatchRunner:
                     self._results.append(row)
                 advance(1)
 
-        # Enough to keep the engine full, with no more of the file than that in memory.
-        await asyncio.gather(*(work() for _ in range(2 * self._service.engine.facts.max_num_seqs)))
+        # Enough to keep the replicas full, with no more of the file than that in memory.
+        engine = self._service.engine
+        at_once = 2 * engine.facts.max_num_seqs * len(engine.client.replicas)
+        await asyncio.gather(*(work() for _ in range(at_once)))
 
     async def _row_for(self, line: InputLine) -> bytes | None:
         custom_id = None

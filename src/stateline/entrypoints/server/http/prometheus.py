@@ -5,6 +5,7 @@ import time
 from prometheus_client import (
     CollectorRegistry,
     Counter,
+    Gauge,
     Histogram,
     ProcessCollector,
     generate_latest,
@@ -18,7 +19,7 @@ from stateline.frontend.request_state import RequestState
 
 
 class PrometheusMetrics(RequestListener):
-    """Counts HTTP requests, and the engine's requests and tokens."""
+    """Counts HTTP requests, and each replica's requests and tokens."""
 
     def __init__(self, engine: AsyncEngine, model_name: str) -> None:
         self.server_load = 0  # open requests to the APIs that generate
@@ -26,7 +27,12 @@ class PrometheusMetrics(RequestListener):
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         families = MetricFamilies(registry)
-        self._series = EngineMetrics(families, model_name, 0, engine.config, engine.facts)
+        self._series = [
+            EngineMetrics(families, model_name, rank, engine.config, engine.facts)
+            for rank in range(engine.config.data_parallel_size)
+        ]
+        text = "1 while the replica lives, and then 0."
+        self._up = Gauge("stateline:replica_up", text, ["engine"], registry=registry)
 
         labels = ["method", "handler"]
         self._http_requests = Counter(
@@ -49,15 +55,15 @@ class PrometheusMetrics(RequestListener):
     def on_tokens(
         self, request: RequestState, count: int, seconds_since_last: float | None
     ) -> None:
-        self._series.on_tokens(count, seconds_since_last)
+        self._series[request.replica].on_tokens(count, seconds_since_last)
         self._recent_generated += count
 
     def on_first_token(self, request: RequestState) -> None:
-        self._series.on_first_token(request)
+        self._series[request.replica].on_first_token(request)
         self._recent_prompt += request.num_prompt_tokens
 
     def on_ended(self, request: RequestState) -> None:
-        self._series.on_ended(request)
+        self._series[request.replica].on_ended(request)
 
     def on_http_request(self, method: str, route: str | None, status: int, seconds: float) -> None:
         """Count a request by its route, and not its path, so that the series are few."""
@@ -66,7 +72,10 @@ class PrometheusMetrics(RequestListener):
 
     def exposition(self) -> bytes:
         """Return the text of /metrics."""
-        self._series.update(self._engine.client.stats())
+        client = self._engine.client
+        for rank, stats in enumerate(client.stats_by_replica()):
+            self._series[rank].update(stats)
+            self._up.labels(rank).set(rank in client.live)
         return generate_latest(self._registry)
 
     def status_line(self) -> str | None:

@@ -42,6 +42,8 @@ from stateline.errors import StatelineError
 from stateline.frontend.tokenization.tokenizer import EncodeOptions, require_tokenizer
 from stateline.frontend.validation import check_in_vocabulary
 
+_RANK_HEADER = "X-data-parallel-rank"  # with which a router in front chooses the replica
+
 
 def build_app(
     service: GenerationService, metrics: PrometheusMetrics, has_openapi: bool = True
@@ -80,6 +82,7 @@ def build_app(
                         request.state.error = error
                         return Response(events, media_type="text/event-stream")
                     raise
+            service.engine.pin(codec.generation.requests, _RANK_HEADER, _asked_rank(request))
             running = admission.running(client, codec.generation.requests)
             return CancellableResponse(partial(send_generation, request, codec, running))
 
@@ -168,6 +171,11 @@ def build_app(
 
     app.openapi()["components"] = {"schemas": schemas}
     return app
+
+
+def _asked_rank(request: Request) -> int | str | None:
+    given = request.headers.get(_RANK_HEADER)
+    return int(given) if given and given.isdecimal() and len(given) < 10 else given
 
 
 def _model_card(service: GenerationService, name: str) -> JsonObject:

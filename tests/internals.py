@@ -6,6 +6,7 @@ module import that module themselves.
 
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from math import prod
 from unittest.mock import patch
@@ -97,12 +98,24 @@ def evict_to_host(llm):
     poison(llm)
 
 
+def wrap_scheduler(llm, name, wrapper):
+    """Call `wrapper(scheduler, method, ...)` for a method, even once the scheduler is replaced."""
+    engine = engine_of(llm)
+    make = engine._new_scheduler
+
+    def wrapped(scheduler):
+        setattr(scheduler, name, partial(wrapper, scheduler, getattr(scheduler, name)))
+        return scheduler
+
+    wrapped(engine.scheduler)
+    engine._new_scheduler = lambda: wrapped(make())
+
+
 def preempt_at(llm, lengths):
     """The arena seems full when the youngest has reached each length, even if it has no KV."""
-    scheduler, lengths = engine_of(llm).scheduler, list(lengths)
-    grow = scheduler._extend_kv
+    lengths = list(lengths)
 
-    def grow_unless_full(decoding):
+    def grow_unless_full(scheduler, grow, decoding):
         last = next(reversed(scheduler.running.values()), None)
         reached = last and (len(last.token_ids) if last.decoding else last.num_prefilled_tokens)
         if not (lengths and reached and reached >= lengths[0]):
@@ -111,19 +124,17 @@ def preempt_at(llm, lengths):
             lengths.pop(0)
         return False
 
-    scheduler._extend_kv = grow_unless_full
+    wrap_scheduler(llm, "_extend_kv", grow_unless_full)
 
 
 def snapshot_answers(llm, interval=3):
     """Snapshot every answer as it is written, as happens to a chat's that has stop strings."""
-    scheduler = engine_of(llm).scheduler
-    add = scheduler.add
 
-    def add_with_interval(sequence):
+    def add_with_interval(scheduler, add, sequence):
         sequence.request = replace(sequence.request, snapshot_interval=interval)
         add(sequence)
 
-    scheduler.add = add_with_interval
+    wrap_scheduler(llm, "add", add_with_interval)
 
 
 def record_encodings(llm):

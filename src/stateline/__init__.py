@@ -8,12 +8,14 @@ from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.errors import (
     ContextLengthError,
     EngineDeadError,
+    EngineUnavailableError,
     GenerationError,
     InvalidArgumentError,
     ModelLoadError,
     NotEnoughMemoryError,
     StatelineError,
     UnsupportedArgumentError,
+    WorkerCallError,
 )
 from stateline.inputs import PromptType, TextPrompt, TokensPrompt
 from stateline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
@@ -29,6 +31,7 @@ __all__ = [
     "ContextLengthError",
     "EngineArgs",
     "EngineDeadError",
+    "EngineUnavailableError",
     "GenerationError",
     "InvalidArgumentError",
     "Logprob",
@@ -43,6 +46,7 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "UnsupportedArgumentError",
+    "WorkerCallError",
     "register_model",
 ]
 

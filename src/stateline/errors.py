@@ -32,5 +32,13 @@ class NotEnoughMemoryError(StatelineError, RuntimeError):
     """The model, or one request for it, doesn't fit on the device."""
 
 
+class EngineUnavailableError(StatelineError, RuntimeError):
+    """The engine is asleep, is paused, or lacks some weights. It answers again once that ends."""
+
+
+class WorkerCallError(StatelineError, RuntimeError):
+    """A method that `collective_rpc` called in another process raised. The engine goes on."""
+
+
 class EngineDeadError(StatelineError, RuntimeError):
     """The engine's process has ended, or one of its ranks has failed, so it answers no more."""

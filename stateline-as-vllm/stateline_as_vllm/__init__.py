@@ -38,7 +38,17 @@ _MIRRORED = {
     "vllm.v1.metrics",
     "vllm.v1.metrics.reader",
 }
-_SERVER_PACKAGE = "vllm.entrypoints.openai"
+# These have the names of `weight_transfer`, which TRL imports.
+_FOR_TRAINERS = {
+    "vllm.distributed.weight_transfer.base",
+    "vllm.distributed.weight_transfer.clients",
+    "vllm.distributed.weight_transfer.inproc_engine",
+    "vllm.distributed.weight_transfer.nccl_common",
+    "vllm.distributed.weight_transfer.nccl_engine",
+    "vllm.distributed.weight_transfer.packed_tensor",
+    "vllm.utils.network_utils",
+}
+_EMPTY = {"vllm.distributed", "vllm.distributed.weight_transfer", "vllm.entrypoints.openai"}
 _SERVER = "vllm.entrypoints.openai.api_server"  # which charts run with `python -m`
 
 
@@ -52,7 +62,7 @@ class Finder:
             from importlib.util import spec_from_file_location
 
             return spec_from_file_location(name, f"{__path__[0]}/api_server.py")
-        if name in _MIRRORED or name == _SERVER_PACKAGE:
+        if name in _MIRRORED | _FOR_TRAINERS | _EMPTY:
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         return None
 
@@ -63,6 +73,9 @@ class Finder:
         if module.__name__ in _MIRRORED:
             ours = import_module("stateline" + module.__name__.removeprefix("vllm"))
             vars(module).update(__getattr__=lambda name: _public(ours, name), __dir__=ours.__dir__)
+        if module.__name__ in _FOR_TRAINERS:
+            ours = import_module(f"{__name__}.weight_transfer")
+            vars(module).update(__getattr__=lambda name: _public(ours, name))
         if module.__name__ == "vllm":
             vars(module).update(__version__=VLLM_VERSION)
 

@@ -60,7 +60,7 @@ def test_an_argument_may_only_ask_for_what_happens(tmp_path, facts_with, name, h
         ("enable_prefix_caching", "yes"),
         ("tensor_parallel_size", 0),
         ("pipeline_parallel_size", 1.5),
-        ("distributed_executor_backend", "external_launcher"),
+        ("distributed_executor_backend", "torchrun"),
         ("quantization", "quark"),
         ("cpu_offload_gb", -1),
     ],

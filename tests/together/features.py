@@ -23,7 +23,16 @@ from tests.frontend.tiny_tokenizers import EOS
 from tests.internals import arena_bytes, evict_to_host, preempt_at, snapshot_answers, workers_of
 from tests.quantization import packing
 from tests.quantization.checkpoints import is_matrix, write_fp8
-from tests.together.scenario import LETTERS, NEVER_SAMPLED, POISON, Outcome, Request, Scenario
+from tests.rollouts.trainer import reload
+from tests.together.scenario import (
+    LETTERS,
+    NEVER_SAMPLED,
+    POISON,
+    Outcome,
+    Request,
+    Scenario,
+    new_request,
+)
 
 
 class Feature(NamedTuple):
@@ -158,6 +167,34 @@ def keep_on_the_host(scenario, rng):
 
 def preempt_by_hand(scenario, rng):
     scenario.on_start.append(partial(preempt_at, lengths=[rng.randint(3, 66) for _ in range(2)]))
+
+
+def train_in_the_loop(scenario, rng):
+    """The engine first answers with wrong norms. Later it sleeps before every third call."""
+    tensors = load_file(scenario.folder / "model.safetensors")
+    norms = {name: tensor for name, tensor in tensors.items() if name.endswith("norm.weight")}
+
+    def start_with_other_weights(llm):
+        reload(llm, weights_iterator={name: tensor + 1 for name, tensor in norms.items()})
+        request = new_request(*scenario.prompts(30), 1, letters=False)
+        llm.generate(request.as_sent, request.params, use_tqdm=False)
+        reload(llm, weights_iterator=norms)
+
+    def sleep_between_calls(llm):
+        generate, calls = llm.generate, count(1)
+
+        def sleep_and_generate(*arguments, **options):
+            if next(calls) % 3 == 0:
+                llm.sleep(level := rng.choice([1, 2, 2]))
+                llm.wake_up()
+                if level == 2:
+                    reload(llm, weights_iterator=rng.choice([None, tensors]))
+            return generate(*arguments, **options)
+
+        llm.generate = sleep_and_generate
+
+    scenario.arguments["enable_sleep_mode"] = True
+    scenario.on_start = [start_with_other_weights, *scenario.on_start, sleep_between_calls]
 
 
 # What features do to a request
@@ -343,6 +380,7 @@ FEATURES = {
         group="preemption",
         possible=lambda kind, on_gpu: kind in NEVER_FULL,
     ),
+    "rollouts": Feature(lambda it: workers_of(it.llm)[0].status().weights_epoch, train_in_the_loop),
     "sampling": Feature(some_choice("sampling", lambda it: it.token_ids), request=sample),
     "n": Feature(choices_differed, request=several_choices),
     "penalties": Feature(

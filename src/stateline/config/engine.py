@@ -75,10 +75,12 @@ class EngineConfig:
     enable_expert_parallel: bool = False
     data_parallel_size: int = 1  # replicas
     data_parallel_rank: int = 0  # which of them this engine is
-    distributed_executor_backend: Literal["auto", "uni", "mp", "ray"] = "auto"
+    distributed_executor_backend: Literal["auto", "uni", "mp", "ray", "external_launcher"] = "auto"
     quantization: str | None = None  # one of QUANT_FORMATS
     cpu_offload_gb: float = 0.0  # GiB of each GPU's weights
     kv_offloading_size: float = 0.0  # GiB of host memory for the prefix cache, over all ranks
+    enable_sleep_mode: bool = False
+    worker_extension_cls: str | None = None
 
     @property
     def num_devices(self) -> int:

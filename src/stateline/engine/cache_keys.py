@@ -1,6 +1,7 @@
 """The keys of the prefix cache. A key names everything that the cached pages were computed from.
 
 Whatever else comes to affect a request's results, such as an adapter, belongs in `_scope`.
+The weights aren't named: when one changes, `EngineCore` starts again with an empty cache.
 """
 
 from collections.abc import Hashable

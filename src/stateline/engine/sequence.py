@@ -77,6 +77,11 @@ class Sequence:
         self.answer_snapshots: list[int] = []  # the positions of those that it keeps
         self._last_step_start = 0
 
+    def leave_scheduler(self) -> None:
+        """Forget its pages and its place in the prefix cache, which are about to be dropped."""
+        self.matched = None
+        self.admit(-1, SequencePages(), 0)
+
     @property
     def keys(self) -> Keys:
         """The prefix cache's key for each position."""

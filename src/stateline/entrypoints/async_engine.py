@@ -3,15 +3,23 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
+from typing import Any
 
 from stateline.config import checks
 from stateline.config.arguments import Settings
 from stateline.console import logger
 from stateline.engine.client.data_parallel import DataParallelClient
 from stateline.entrypoints.base_engine import BaseEngine
-from stateline.errors import EngineDeadError, StatelineError
+from stateline.errors import (
+    EngineDeadError,
+    EngineUnavailableError,
+    InvalidArgumentError,
+    StatelineError,
+)
 from stateline.frontend.lengths import SERVER_LIMITS
 from stateline.frontend.request_state import RequestState
+from stateline.protocol.engine_messages import EngineOutput
 
 
 class OutputStream:
@@ -59,6 +67,11 @@ class AsyncEngine(BaseEngine[DataParallelClient]):
     """Engines in other processes, and a task that hands their outputs to the open streams."""
 
     def __init__(self, settings: Settings) -> None:
+        if settings.engine.distributed_executor_backend == "external_launcher":
+            raise InvalidArgumentError(
+                "distributed_executor_backend='external_launcher' is for LLM, whose processes all "
+                "make the same calls. Use 'mp' or 'ray'."
+            )
         # Its processes import torch while the tokenizer loads here.
         client = DataParallelClient(settings.engine)
         try:
@@ -69,6 +82,7 @@ class AsyncEngine(BaseEngine[DataParallelClient]):
         if self.tokenizer:
             self.tokenizer.limits = SERVER_LIMITS
         self.failure: str | None = None  # why it answers no more
+        self.refusal: str | None = None  # why it takes no requests for now
         self._streams: dict[RequestState, OutputStream] = {}
         self._output_task: asyncio.Task[None] | None = None
 
@@ -80,6 +94,8 @@ class AsyncEngine(BaseEngine[DataParallelClient]):
     def running(self, requests: list[RequestState]) -> Iterator[OutputStream]:
         """Submit the requests, and on leaving abort whatever is unfinished."""
         self.check_health()
+        if self.refusal:
+            raise EngineUnavailableError(self.refusal)
         self.listen()
         self.submit(requests, streamed=True)
         for request in requests:
@@ -106,6 +122,22 @@ class AsyncEngine(BaseEngine[DataParallelClient]):
             if not self.failure:
                 self.client.abort(sequence_ids)
 
+    def abort_all(self) -> None:
+        """End every open sequence with `finish_reason="abort"`."""
+        self.check_health()
+        self.client.abort(sequence_ids := list(self.outputs.open))
+        self._deliver([EngineOutput(id_, [], [], [], 0.0, "abort") for id_ in sequence_ids])
+
+    def end_streams(self, error: StatelineError) -> None:
+        for request in self.outputs.open.values():
+            self._streams[request].close(copy(error))
+
+    async def call(self, method: str, *args: object) -> list[Any]:
+        """Call a method of every replica, between two steps."""
+        self.check_health()
+        self.listen()
+        return await self.client.call(method, *args)
+
     def reset_prefix_cache(self) -> None:
         """Commands keep their order, so this takes effect before any later request."""
         self.check_health()
@@ -127,8 +159,9 @@ class AsyncEngine(BaseEngine[DataParallelClient]):
     def fail(self, reason: str) -> None:
         """End every open request with an error, and refuse all later ones."""
         self.failure = self.failure or reason
-        for request in self.outputs.open.values():
-            self._streams[request].close(EngineDeadError(self.failure))
+        self.end_streams(EngineDeadError(self.failure))
+        for replica in self.client.replicas:
+            replica.client.fail_calls(self.failure)
 
     def close(self) -> None:
         self.fail("The engine has been shut down.")
@@ -139,16 +172,19 @@ class AsyncEngine(BaseEngine[DataParallelClient]):
         if self._output_task and not self._output_task.get_loop().is_closed():
             self._output_task.cancel()
 
+    def _deliver(self, outputs: list[EngineOutput]) -> None:
+        for request, choice, error in self._process(outputs).updates:
+            stream = self._streams[request]
+            if error:
+                stream.close(error)
+                self.abort(stream)
+            else:
+                stream.put(request, choice)
+
     async def _receive_outputs(self) -> None:
         try:
             async for outputs in self.client.outputs():
-                for request, choice, error in self._process(outputs).updates:
-                    stream = self._streams[request]
-                    if error:
-                        stream.close(error)
-                        self.abort(stream)
-                    else:
-                        stream.put(request, choice)
+                self._deliver(outputs)
                 await asyncio.sleep(0)  # let the readers run, even if more outputs wait
         except EngineDeadError as error:
             self.fail(str(error))

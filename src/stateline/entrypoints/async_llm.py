@@ -10,6 +10,7 @@ from stateline.config import checks
 from stateline.config.arguments import check_arguments
 from stateline.config.checks import Fixed
 from stateline.entrypoints.async_engine import AsyncEngine
+from stateline.entrypoints.async_rollouts import AsyncRollouts
 from stateline.errors import InvalidArgumentError
 from stateline.frontend.output_reader import OutputReader
 from stateline.frontend.prompts import PromptArgument, read_tokenization_kwargs, tokenize_prompts
@@ -29,7 +30,7 @@ _FIXED_IN_GENERATE = {
 }
 
 
-class AsyncLLM:
+class AsyncLLM(AsyncRollouts):
     """Loads a model in a process of its own, and streams outputs to one event loop's tasks.
 
     It takes `LLM`'s arguments, and blocks until the model is ready.
@@ -41,7 +42,7 @@ class AsyncLLM:
         tokenizer: str | os.PathLike[str] | None = None,
         **arguments: Any,
     ) -> None:
-        self._engine = AsyncEngine(check_arguments(model, {"tokenizer": tokenizer, **arguments}))
+        super().__init__(AsyncEngine(check_arguments(model, {"tokenizer": tokenizer, **arguments})))
         self._aborts: dict[str, list[Callable[[], None]]] = {}  # what ends each open request
 
     @classmethod

@@ -1,11 +1,11 @@
 """The offline interface: vLLM's `LLM`."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
-from stateline.config import checks
+from stateline.config import checks, rollouts
 from stateline.config.arguments import check_arguments
 from stateline.config.checks import Fixed
 from stateline.console import progress
@@ -66,6 +66,11 @@ class LLM:
     def image_token_id(self) -> int | None:
         """The token that marks an image's place in a prompt. None if the model takes no images."""
         return self._engine.inputs.preprocessor.image_token_id
+
+    @property
+    def llm_engine(self) -> LLMEngine:
+        """For trainers, which call `load_weights` through it. See docs/training.md."""
+        return self._engine
 
     def generate(
         self,
@@ -143,6 +148,33 @@ class LLM:
         """Forget every prefix and image, so that the next request starts cold. Return True."""
         self._engine.reset_prefix_cache()
         return True
+
+    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """Give the device's memory back. Level 1 moves the weights to the host, and 2 discards
+        them. Level 0 only pauses. No request is open between calls, so `mode` changes nothing."""
+        rollouts.pause_mode(mode)
+        self._engine.call(
+            "sleep", rollouts.sleep_level(level, self._engine.config.enable_sleep_mode)
+        )
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> bool:
+        """Wake "weights", "kv_cache" and "scheduling", or some. Return whether all are awake."""
+        self._engine.call("wake_up", rollouts.wake_tags(tags))
+        return not self._engine.is_sleeping()
+
+    def collective_rpc(
+        self,
+        method: str | Callable[..., Any],
+        timeout: float | None = None,
+        args: Iterable[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> list[Any]:
+        """Call "reload_weights" or an extension's method on every worker, and list the results.
+
+        A function is given the worker, which must be in this process.
+        """
+        call = rollouts.worker_call(method, timeout, args, kwargs)
+        return [it for results in self._engine.call("collective_rpc", *call) for it in results]
 
     def _generate(
         self, prompts: list[Prompt], params: object, priority: object, use_tqdm: object

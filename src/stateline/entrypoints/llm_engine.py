@@ -3,12 +3,16 @@
 import gc
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from stateline.config.arguments import Settings
 from stateline.engine.client.core_client import InprocClient
 from stateline.entrypoints.base_engine import BaseEngine
-from stateline.errors import UnsupportedArgumentError
+from stateline.errors import EngineUnavailableError, UnsupportedArgumentError
+from stateline.executor.base import Executor
 from stateline.frontend.request_state import RequestState
+from stateline.protocol.engine_messages import EngineStatus
+from stateline.protocol.worker_messages import ModelFacts
 
 
 class LLMEngine(BaseEngine[InprocClient]):
@@ -23,6 +27,16 @@ class LLMEngine(BaseEngine[InprocClient]):
         super().__init__(settings, InprocClient())
         self._lock = threading.Lock()
 
+    @property
+    def model_executor(self) -> Executor:
+        """vLLM's name, through which trainers reach `driver_worker`."""
+        return self.client.core.executor
+
+    @property
+    def model_config(self) -> ModelFacts:
+        """vLLM's name, from which trainers read `max_model_len`."""
+        return self.facts
+
     def run(
         self,
         requests: list[RequestState],
@@ -32,8 +46,10 @@ class LLMEngine(BaseEngine[InprocClient]):
     ) -> None:
         """Fill in every request's output. `on_finished` is told how many a step completed."""
         with self._lock:
-            if self.client.has_work:  # a second Ctrl-C cut the last run's reset short
-                self._reset()
+            if not (status := self._status()).can_generate:
+                raise EngineUnavailableError(
+                    status.refusal or "The engine is paused. Call wake_up."
+                )
             try:
                 self.submit(requests, streamed=on_step is not None)
                 while self.client.has_work:
@@ -61,6 +77,25 @@ class LLMEngine(BaseEngine[InprocClient]):
     def reset_prefix_cache(self) -> None:
         with self._lock:
             self.client.reset_prefix_cache()
+
+    def reset_encoder_cache(self) -> None:
+        """Trainers call this too. An encoder's outputs are in the prefix cache."""
+        self.reset_prefix_cache()
+
+    def call(self, method: str, *args: object) -> list[Any]:
+        """Call a method of the engine, between two batches."""
+        with self._lock:
+            self._status()
+            return self.client.call(method, *args)
+
+    def is_sleeping(self) -> bool:
+        with self._lock:
+            return self._status().is_sleeping
+
+    def _status(self) -> EngineStatus:
+        if self.client.has_work:  # a second Ctrl-C cut the last run's reset short
+            self._reset()
+        return EngineStatus.worst_of(self.client.call("status"))
 
     def _reset(self) -> None:
         self.outputs.open.clear()

@@ -2,16 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from stateline.cache.layout import Layout
 from stateline.cache.transfers import PageTransfer
+from stateline.errors import InvalidArgumentError
 from stateline.protocol.worker_messages import (
     GrammarBitmask,
     ModelFacts,
     ModelRunnerOutput,
     SchedulerOutput,
 )
+
+if TYPE_CHECKING:
+    from stateline.worker.worker import Worker
 
 
 class OutputFuture(Protocol):
@@ -26,6 +30,14 @@ class Executor(ABC):
     facts: ModelFacts
     layout: Layout
     pages: int  # in the arena
+
+    @property
+    def driver_worker(self) -> "Worker":
+        """The worker in this process, as trainers reach it."""
+        raise InvalidArgumentError(
+            "This engine's workers are in other processes. Reach them through collective_rpc, or "
+            "use distributed_executor_backend='external_launcher'."
+        )
 
     @abstractmethod
     def execute_model(self, step: SchedulerOutput) -> None:
@@ -43,6 +55,14 @@ class Executor(ABC):
 
         Arguments and results are plain data. With a `reply_rank`, only that one is waited for.
         """
+
+    def try_rpc(self, method: str, args: Sequence[object], timeout: float) -> list[Any]:
+        """As `collective_rpc`, for a call that may be long, and may fail without harm."""
+        return self.collective_rpc(method, args)
+
+    def shared_seed(self, seed: int) -> int:
+        """Return the one seed of all the engines that schedule these workers."""
+        return seed
 
     def start_transfers(self, transfers: list[PageTransfer]) -> None:
         """Launch copies to or from the host tier, between steps."""

@@ -24,6 +24,7 @@ from stateline.executor.rank_sockets import RankSockets
 from stateline.executor.supervisor import Supervisor
 from stateline.loading.configured import build_configured
 from stateline.loading.files import ModelFiles
+from stateline.protocol.remote_errors import RemoteError
 from stateline.protocol.worker_messages import GrammarBitmask, SchedulerOutput
 
 STEP_TIMEOUT = "STATELINE_STEP_TIMEOUT"
@@ -45,9 +46,13 @@ class Replies:
     def __init__(self, executor: "MultiprocExecutor", expected: int) -> None:
         self._executor, self._expected = executor, expected
         self.by_rank: dict[int, Any] = {}
+        self.errors: list[RemoteError] = []
+
+    def have_come(self) -> bool:
+        return len(self.by_rank) == self._expected
 
     def results(self) -> list[Any]:
-        self._executor.listen_until(lambda: len(self.by_rank) == self._expected)
+        self._executor.listen_until(self.have_come)
         return [self.by_rank[rank] for rank in sorted(self.by_rank)]
 
     def result(self) -> Any:
@@ -94,6 +99,16 @@ class MultiprocExecutor(Executor):
     ) -> list[Any]:
         call = messages.Rpc(next(self._call_ids), method, list(args), reply_rank)
         return self._call(call, replies=len(self.ranks) if reply_rank is None else 1).results()
+
+    def try_rpc(self, method: str, args: Sequence[object], timeout: float) -> list[Any]:
+        call = messages.Rpc(next(self._call_ids), method, list(args), None, may_fail=True)
+        replies, deadline = self._call(call, len(self.ranks)), time.monotonic() + timeout
+        self.listen_until(lambda: replies.have_come() or time.monotonic() > deadline, timed=False)
+        if not replies.have_come():
+            self._fail(f"A call to the workers has outlasted its timeout of {timeout:g} seconds.")
+        if replies.errors:
+            raise replies.errors[0].rebuild()
+        return replies.results()
 
     def shutdown(self) -> None:
         self._end_processes()
@@ -186,6 +201,8 @@ class MultiprocExecutor(Executor):
             case messages.Sampled() | messages.RpcReply():
                 if replies := self._replies.get(report.call_id):
                     replies.by_rank[report.rank] = report.value
+                    if isinstance(report, messages.RpcReply) and report.error:
+                        replies.errors.append(report.error)
             case messages.Joined(rank, library):
                 self._joined.add((rank, library))
             case messages.Started():

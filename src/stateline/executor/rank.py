@@ -13,6 +13,7 @@ from threading import Thread
 
 import torch
 import zmq
+from msgspec import Raw
 
 from stateline import errors
 from stateline.config import plugins
@@ -24,6 +25,7 @@ from stateline.executor.base import OutputFuture
 from stateline.executor.secret import SECRET_VARIABLE, present_secret
 from stateline.executor.store import RemoteStore
 from stateline.loading.files import ModelFiles
+from stateline.protocol.remote_errors import RemoteError
 from stateline.protocol.serialization import pack
 from stateline.worker.worker import Worker
 
@@ -156,10 +158,20 @@ def _serve_calls(rank: int, worker: Worker, calls: zmq.Socket, sender: ReportSen
                     sender.put((call_id, future))
             case messages.StartTransfers(transfers):
                 worker.start_transfers(transfers)
+            case messages.Rpc(may_fail=True) as call:
+                sender.put(_try_call(rank, worker, call))
             case messages.Rpc(call_id, method, args, reply_rank):
                 value = getattr(worker, method)(*args)
                 if reply_rank in (None, rank):
                     sender.put(messages.RpcReply(call_id, rank, value))
+
+
+def _try_call(rank: int, worker: Worker, call: messages.Rpc) -> messages.RpcReply:
+    try:
+        value = getattr(worker, call.method)(*call.args)
+        return messages.RpcReply(call.id, rank, Raw(pack(value)))  # which may fail too
+    except Exception as error:
+        return messages.RpcReply(call.id, rank, None, RemoteError.of(error))
 
 
 def _failure(rank: int, error: Exception) -> messages.Failed:

@@ -9,6 +9,7 @@ from stateline.cache.layout import Layout
 from stateline.cache.transfers import PageTransfer
 from stateline.config.engine import EngineConfig
 from stateline.loading.files import ModelFiles
+from stateline.protocol.remote_errors import RemoteError
 from stateline.protocol.serialization import unpacker
 from stateline.protocol.worker_messages import (
     GrammarBitmask,
@@ -59,6 +60,7 @@ class Rpc(Struct, tag=True):
     method: str
     args: list[Any]
     reply_rank: int | None  # None: every rank replies
+    may_fail: bool = False  # whether the rank goes on after an error
 
 
 class Logged(Struct, tag=True):
@@ -92,6 +94,7 @@ class RpcReply(Struct, tag=True):
     call_id: int
     rank: int
     value: Any
+    error: RemoteError | None = None
 
 
 class Failed(Struct, tag=True):

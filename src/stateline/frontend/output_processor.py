@@ -76,7 +76,7 @@ class OutputProcessor:
             is_first = result.metrics.first_token_time is None
             if request.add_output(choice, new, now):
                 to_abort.append(new.sequence_id)
-            if new.error or new.token_ids:
+            if new.finish_reason or new.token_ids:
                 updates.append(ChoiceUpdate(request, choice, _noted_error(request, new)))
             if self.listeners and new.token_ids:
                 self._report_tokens(request, new, is_first, now)

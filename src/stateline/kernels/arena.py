@@ -116,9 +116,12 @@ class Arena:
         dtypes: Mapping[Precision, torch.dtype],
         device: torch.device,
         max_encoded: int = 0,
+        storage: Tensor | None = None,
     ) -> None:
         self.layout = layout
-        self.bytes = torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device)
+        if storage is None:
+            storage = torch.empty(pages * layout.page_bytes, dtype=torch.uint8, device=device)
+        self.bytes = storage.view(pages, layout.page_bytes)
         widths = layout.state_pages, layout.kv_pages(max_tokens), layout.cross_pages(max_encoded)
         self.state_table, self.kv_table, self.cross_table = (
             torch.zeros(rows, width, dtype=torch.int32, device=device) for width in widths

@@ -57,7 +57,10 @@ class Experts(Shardable):
         self.up = _stack(name, names.up, count, inner * (1 + config.gated), width)
         self.down = _stack(name, [names.down], count, width, inner)
         bias = Weight(
-            {f"{name}.{names.choice_bias}": count}, dtype=torch.float32, dummy=uniform(-0.01, 0.01)
+            {f"{name}.{names.choice_bias}": count},
+            dtype=torch.float32,
+            dummy=uniform(-0.01, 0.01),
+            is_buffer=True,
         )
         self.choice_bias = bias if names.choice_bias else None
         gate = Weight({f"{name}.{names.shared_gate}": 1}, width)

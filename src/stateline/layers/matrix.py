@@ -49,6 +49,7 @@ class Matrix(Weight):
         self.method: QuantMethod = UNQUANTIZED
         self.tensors: Tensors = {}
         self.on_host = False
+        self.pinned: Tensor | None = None  # its values, once it is offloaded and `data` is a slot
         self.group = Group()  # the ranks that hold the other columns
         self._main: QuantMethod = UNQUANTIZED  # `method` before sharding
         self._is_joined = False  # whether `tensors` hold only their own format's rows
@@ -93,6 +94,9 @@ class Matrix(Weight):
 
     def allocate(self, device: torch.device, model_dtype: torch.dtype) -> None:
         home = torch.device("cpu") if self.on_host else device
+        self._arranged = torch.arange(self.data_shape[-2])  # where `arrange` puts each row
+        if self.arrange:
+            self._arranged = self.arrange(self._arranged).argsort()
         if not self.quantized:
             super().allocate(home, model_dtype)
             return
@@ -106,9 +110,6 @@ class Matrix(Weight):
             }
 
         self._device = device
-        self._arranged = torch.arange(self.data_shape[-2])  # where `arrange` puts each row
-        if self.arrange:
-            self._arranged = self.arrange(self._arranged).argsort()
         rows_by_method = self._rows_by_method()
         self.tensors = zeros(self._main, rows_by_method.get(self._main))
         self._is_joined = self._main in rows_by_method
@@ -142,8 +143,8 @@ class Matrix(Weight):
             own.load(tensors, rows, loaded)
 
     def finish_loading(self) -> None:
-        if not self.quantized:  # quantized rows are loaded straight into their places
-            super().finish_loading()
+        if self.arrange and not self.quantized:  # quantized rows load straight into their places
+            self.data = self.arrange(self.data).contiguous()
 
     def pack(self, kernels: Kernels) -> None:
         """Lay a plain matrix out for `kernels.linear`. Nothing else can read it afterwards."""
@@ -152,10 +153,37 @@ class Matrix(Weight):
 
     def repack(self, kernels: Kernels) -> None:
         """Let each quantized format reorder its loaded tensors. Call it once."""
-        others = [part for method, part in self._parts.items() if method != self._main]
-        for method, _, tensors in [(self.method, None, self.tensors), *others]:
-            if tensors["weight"].numel():
-                method.repack(tensors, kernels)
+        for method, tensors in self._formats():
+            method.repack(tensors, kernels)
+
+    def held_tensors(self) -> list[Tensor]:
+        return [tensor for _, tensors in self._formats() for tensor in tensors.values()]
+
+    def can_update(self, name: str, method: QuantMethod) -> bool:
+        wanted = self.quantized.get(name, UNQUANTIZED)
+        if method is UNQUANTIZED:
+            return wanted.can_requantize
+        return wanted in (UNQUANTIZED, method)
+
+    def begin_update(self, kernels: Kernels) -> None:
+        """Undo offload, packing and `arrange`, so that the rows lie as `load` expects."""
+        self._in_use = self.data
+        if self.pinned is not None:
+            self.data = self.pinned
+        if self.data.is_mkldnn:
+            self.data = self.data.to_dense()
+        for method, tensors in self._formats():
+            method.undo_repack(tensors, kernels)
+        if self.arrange and not self.quantized:
+            self.data.copy_(self.data[self._arranged])
+
+    def end_update(self, kernels: Kernels) -> None:
+        if self.arrange and not self.quantized:
+            self.data.copy_(self.arrange(self.data))
+        self.repack(kernels)
+        # What a CPU packs can't be written in place, but no graph holds its address.
+        self.data = kernels.pack(self.data) if self._in_use.is_mkldnn else self._in_use
+        del self._in_use
 
     def linear(self, x: Tensor, bias: Tensor | None, context: Context) -> Tensor:
         if self._is_joined:
@@ -174,6 +202,12 @@ class Matrix(Weight):
             return range(self.shape[-1])
         (columns,) = self.shard.ranges
         return columns
+
+    def _formats(self) -> list[tuple[QuantMethod, Tensors]]:
+        """List each format that has rows here, with its tensors."""
+        others = [(it.method, it.tensors) for of, it in self._parts.items() if of != self._main]
+        every = [(self.method, self.tensors), *others]
+        return [(method, tensors) for method, tensors in every if tensors["weight"].numel()]
 
     def _sharded(self, method: QuantMethod) -> QuantMethod:
         return method.shard(self._columns, self.whole_shape[-1]) if self.quantized else method
@@ -225,6 +259,7 @@ class ExpertMatrices(Matrix):
         self.count = count
         self.held = range(count)
         self.dequantized: list[str] = []  # the segments that can't stay in their stored format
+        self._stored_methods: Mapping[str, QuantMethod] = {}
 
     @property
     def data_shape(self) -> tuple[int, ...]:
@@ -244,7 +279,11 @@ class ExpertMatrices(Matrix):
             merged |= dict.fromkeys(own, stored[0].merged(stored) or UNQUANTIZED)
         plain = [name for name in names if merged[name] is UNQUANTIZED]
         self.dequantized = [name for name in plain if methods[name] is not UNQUANTIZED]
+        self._stored_methods = methods
         super().set_methods(merged)
+
+    def can_update(self, name: str, method: QuantMethod) -> bool:
+        return method == self._stored_methods.get(name) or super().can_update(name, method)
 
     def pieces(self, first_row: int, rows: int) -> Iterator[tuple[Index, Index]]:
         for source, target in super().pieces(first_row, rows):

@@ -9,6 +9,7 @@ from stateline.kernels import Context
 from stateline.layers.linear import Linear
 from stateline.layers.matrix import Matrix
 from stateline.layers.weight import Weight
+from stateline.quantization.quant_method import QuantMethod, Tensors
 
 
 def multiply(
@@ -35,8 +36,11 @@ class _MultipliedWeight(Weight):
         super().__init__(plain.segments, *plain.shape[1:], dummy=plain.dummy)
         self.multiplied_parts = parts  # each one's rows and multiplier
 
-    def finish_loading(self) -> None:
-        self.data.movedim(0, -1).mul_(self._multipliers().to(self.data.device))
+    def load(self, name: str, first_row: int, method: QuantMethod, stored: Tensors) -> None:
+        super().load(name, first_row, method, stored)
+        multipliers = self._multipliers().to(self.data.device)
+        for _, target in self.pieces(first_row, len(stored["weight"])):
+            self.data[target].movedim(0, -1).mul_(multipliers[target[0]])
 
     def _multipliers(self) -> Tensor:
         """One for each of this rank's rows."""
@@ -49,11 +53,13 @@ class _MultipliedWeight(Weight):
 class _MultipliedMatrix(_MultipliedWeight, Matrix):
     """Quantized rows can't be multiplied without requantizing them, so their outputs are."""
 
+    def load(self, name: str, first_row: int, method: QuantMethod, stored: Tensors) -> None:
+        kind = Matrix if self.quantized else _MultipliedWeight
+        kind.load(self, name, first_row, method, stored)
+
     def finish_loading(self) -> None:
         if self.quantized:
             self.register_buffer("of_outputs", self._multipliers().to(self._device))
-        else:
-            super().finish_loading()
 
     def linear(self, x: Tensor, bias: Tensor | None, context: Context) -> Tensor:
         if not self.quantized:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stateline.distributed import Shard
+from stateline.kernels import Kernels
 from stateline.quantization.quant_method import QuantMethod, Tensors
 
 Filler = Callable[[Tensor, torch.Generator], Tensor]
@@ -39,6 +40,7 @@ class Weight(nn.Module):
         dummy: Filler | None = None,
         arrange: Callable[[Tensor], Tensor] | None = None,
         optional: bool = False,
+        is_buffer: bool = False,
     ) -> None:
         super().__init__()
         self.segments = dict(segments)
@@ -47,6 +49,8 @@ class Weight(nn.Module):
         self.dtype = dtype  # None: the model's
         self.arrange = arrange
         self.optional = optional  # zero if the checkpoint lacks it
+        self.is_buffer = is_buffer or optional  # not a parameter, so a trainer may never send it
+        self._unarranged: Tensor | None = None  # kept if an update may replace only a part
         bound = (3 / prod(rest)) ** 0.5  # a GEMM with such a matrix keeps its input's scale
         self.dummy = dummy or uniform(-bound, bound)
 
@@ -69,6 +73,9 @@ class Weight(nn.Module):
         """Yield each segment's name, its first row in the whole stack, and its number of rows."""
         first_rows = accumulate(self.segments.values(), initial=0)
         return zip(self.segments, first_rows, self.segments.values(), strict=False)
+
+    def stored_shape(self, name: str) -> tuple[int, ...]:
+        return self.segments[name], *self.whole_shape[1:]
 
     def pieces(self, first_row: int, rows: int) -> Iterator[tuple[Index, Index]]:
         """Yield each held piece of these rows: an index into them, and one into `data`."""
@@ -95,7 +102,26 @@ class Weight(nn.Module):
 
     def finish_loading(self) -> None:
         if self.arrange:
+            self._unarranged = self.data.clone() if len(self.segments) > 1 else None
             self.data = self.arrange(self.data).contiguous()
+
+    def held_tensors(self) -> list[Tensor]:
+        return [self.data]
+
+    def can_update(self, name: str, method: QuantMethod) -> bool:
+        """Whether a tensor in this format can replace the loaded segment `name`."""
+        return True
+
+    def begin_update(self, kernels: Kernels) -> None:
+        """Let `load` be called again, for any segments. No kernel may run until `end_update`."""
+        if self.arrange:
+            self._in_use, kept = self.data, self._unarranged
+            self.data = self.data.new_zeros(self.data_shape) if kept is None else kept
+
+    def end_update(self, kernels: Kernels) -> None:
+        """Put the new values at the addresses that CUDA graphs know."""
+        if self.arrange:
+            self.data = self._in_use.copy_(self.arrange(self.data))
 
 
 class KVScales:

@@ -21,20 +21,38 @@ def load_kv_scales(
     model: Model, stored: list[StoredTensor], source: str, device: torch.device
 ) -> None:
     """Give each attention layer its scales. Without one, each token gets scales of its own."""
-    tensors = by_declared_name(model, stored)
+    layers = _layers_of(model)
+    for layer, scales in _read_scales(model, stored, source, layers).items():
+        if any(scales):
+            layer.fixed = torch.tensor(scales, dtype=torch.float32, device=device)
+    if count := sum(layer.fixed is not None for layer in layers):
+        logger.info(f"FP8 KV has the checkpoint's scales in {count} of {len(layers)} layers")
+
+
+def update_kv_scales(model: Model, stored: list[StoredTensor], source: str) -> None:
+    """Replace the scales in place. A layer that had none goes on scaling each token."""
+    layers = [layer for layer in _layers_of(model) if layer.fixed is not None]
+    for layer, scales in _read_scales(model, stored, source, layers).items():
+        assert layer.fixed is not None
+        layer.fixed.copy_(torch.tensor(scales))
+
+
+def _layers_of(model: Model) -> list[KVScales]:
     kinds = PagedAttention, CrossAttention
-    layers = [layer.kv_scales for layer in model.decoder.modules() if isinstance(layer, kinds)]
+    return [layer.kv_scales for layer in model.decoder.modules() if isinstance(layer, kinds)]
+
+
+def _read_scales(
+    model: Model, stored: list[StoredTensor], source: str, layers: list[KVScales]
+) -> dict[KVScales, list[float]]:
+    tensors = by_declared_name(model, stored)
 
     def read(layer: KVScales, kind: str) -> float:
         names = (f"{layer.name}.{name.format(kind)}" for name in _NAMES)
         name = next((name for name in names if name in tensors), None)
         return _read_scale(tensors[name][0], source) if name else 0.0
 
-    for layer in layers:
-        if any(scales := [read(layer, kind) for kind in "kv"]):
-            layer.fixed = torch.tensor(scales, dtype=torch.float32, device=device)
-    if count := sum(layer.fixed is not None for layer in layers):
-        logger.info(f"FP8 KV has the checkpoint's scales in {count} of {len(layers)} layers")
+    return {layer: [read(layer, kind) for kind in "kv"] for layer in layers}
 
 
 def _read_scale(tensor: StoredTensor, source: str) -> float:

@@ -34,7 +34,7 @@ def load_weights(
     """Check every name and shape first, then copy this rank's shard of each tensor in turn."""
     sources = None
     if load_format != "dummy":
-        stored = model.opened.copy() or _open(model, files, load_format)
+        stored = model.opened.copy() or open_checkpoint(model, files, load_format)
         model.opened.clear()  # or the files would stay mapped
         sources = _find_sources(model, stored, files.name)
         if fp8_kv:
@@ -57,15 +57,18 @@ def adopt_stored_formats(model: Model, files: ModelFiles, load_format: str) -> N
     Call it before the model is sized or sharded. The tensors are kept for `load_weights`.
     """
     if model.quant_config and load_format != "dummy":
-        model.opened[:] = _open(model, files, load_format)
+        model.opened[:] = open_checkpoint(model, files, load_format)
         copies = by_declared_name(model, model.opened)
         _set_methods(model, {name: tensors[0] for name, tensors in copies.items()})
 
 
-def _open(model: Model, files: ModelFiles, load_format: str) -> list[StoredTensor]:
+def open_checkpoint(
+    model: Model, files: ModelFiles, load_format: str, needs_draft_head: bool = True
+) -> list[StoredTensor]:
     """List the checkpoint's tensors, with each quantized matrix as one."""
     stored = read_checkpoint(model, files, load_format)
-    _check_draft_head(model, stored, files.name)
+    if needs_draft_head:
+        _check_draft_head(model, stored, files.name)
     zeros.check_ends_of_files(model, stored)
     if not model.quant_config:
         return stored

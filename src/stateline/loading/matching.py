@@ -32,7 +32,7 @@ _HARMLESS = re.compile(
 
 
 def match_tensors(
-    model: Model, stored: Iterable[StoredTensor], source: str
+    model: Model, stored: Iterable[StoredTensor], source: str, needs_draft_head: bool = True
 ) -> dict[str, StoredTensor]:
     """Return the stored tensor for each declared name, in the order of the files.
 
@@ -40,13 +40,15 @@ def match_tensors(
     """
     copies = by_declared_name(model, stored)
     shapes = _declared_shapes(model, copies)
+    if not (needs_draft_head or any(map(model.is_of_draft_head, copies))):
+        shapes = {name: of for name, of in shapes.items() if not model.is_of_draft_head(name)}
     if any(".lora_A." in name for name in copies.keys() - shapes.keys()):
         raise ModelLoadError(f"{source} holds a LoRA adapter that isn't merged. {MERGE_ADAPTER}")
-    copies = {name: of for name, of in copies.items() if name in shapes or not _is_harmless(of[0])}
+    copies = {name: of for name, of in copies.items() if name in shapes or not is_harmless(of[0])}
     # Packed codes may stand in for a missing `weight` under another name, such as `qweight`.
     lacking = {name.rpartition(".")[0] for name in shapes.keys() - copies.keys()}
     weights = [name for name in copies if name in shapes or name.rpartition(".")[0] in lacking]
-    _check_dtypes([tensor for name in weights for tensor in copies[name]], source)
+    check_dtypes([tensor for name in weights for tensor in copies[name]], source)
     _check_names_and_shapes(shapes, copies, source)
     for weight in weights_of(model.decoder):
         for name, first_row, rows in weight.stored_rows():
@@ -74,9 +76,9 @@ def by_declared_name(model: Model, stored: Iterable[StoredTensor]) -> dict[str, 
 
 def _declared_shapes(model: Model, stored_names: Container[str]) -> dict[str, tuple[int, ...]]:
     return {
-        name: (rows, *weight.whole_shape[1:])
+        name: weight.stored_shape(name)
         for weight in (*weights_of(model.decoder), *model.elsewhere)
-        for name, rows in weight.segments.items()
+        for name in weight.segments
         if name in stored_names or not weight.optional
     }
 
@@ -107,7 +109,7 @@ def _unstack(model: Model, stored: Iterable[StoredTensor]) -> Iterator[StoredTen
                 )
 
 
-def _is_harmless(tensor: StoredTensor) -> bool:
+def is_harmless(tensor: StoredTensor) -> bool:
     """Whether the model computes the same without this tensor, which it doesn't declare."""
     if not tensor.in_index or _HARMLESS.fullmatch(tensor.name):
         return True
@@ -115,11 +117,11 @@ def _is_harmless(tensor: StoredTensor) -> bool:
     return tensor.name.endswith(".bias") and not bits(tensor.read()).any()
 
 
-def _check_dtypes(tensors: list[StoredTensor], source: str) -> None:
+def check_dtypes(tensors: list[StoredTensor], source: str) -> None:
     plain = [tensor for tensor in tensors if tensor.method is UNQUANTIZED]
     if wrong := [f"{t.name} is {t.dtype}" for t in plain if not t.is_plain_float]:
         raise ModelLoadError(
-            f"{source} has weights that are not 16-, 32- or 64-bit floats: {_some(wrong)}. "
+            f"{source} has weights that are not 16-, 32- or 64-bit floats: {some_of(wrong)}. "
             "Use a checkpoint that is not quantized, or one with a scale for each such tensor, "
             "and a quantization_config that describes them."
         )
@@ -139,7 +141,7 @@ def _check_names_and_shapes(
         ],
     }
     if found := [
-        f"{len(items)} {kind}: {_some(items)}" for kind, items in problems.items() if items
+        f"{len(items)} {kind}: {some_of(items)}" for kind, items in problems.items() if items
     ]:
         raise ModelLoadError(
             f"The tensors of {source} don't fit its config ({'; '.join(found)}). Check that "
@@ -158,6 +160,6 @@ def _check_equal(copies: list[StoredTensor], index: Index, source: str) -> None:
             )
 
 
-def _some(items: list[str]) -> str:
+def some_of(items: list[str]) -> str:
     hidden = len(items) - EXAMPLES_SHOWN
     return ", ".join(items[:EXAMPLES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")

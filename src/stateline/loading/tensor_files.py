@@ -54,11 +54,9 @@ def _list_pickle(path: Path) -> list[StoredTensor]:
             f"{path} is not a flat dictionary of tensors. If it is a training checkpoint, save "
             "the model's state_dict alone."
         )
-    return [
-        StoredTensor(str(name), tuple(tensor.shape), _dtype_name(tensor), tensor.detach, path)
-        for name, tensor in tensors.items()
-    ]
+    return [describe_tensor(str(name), tensor, path) for name, tensor in tensors.items()]
 
 
-def _dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def describe_tensor(name: str, tensor: Tensor, path: Path) -> StoredTensor:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return StoredTensor(name, tuple(tensor.shape), dtype, tensor.detach, path)

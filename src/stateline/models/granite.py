@@ -21,6 +21,7 @@ from stateline.models.base.parts import (
     read_mamba2,
     read_top_k,
     require_silu,
+    stacks_of,
 )
 from stateline.models.base.rope_config import read_rope, require_full_rope
 
@@ -29,6 +30,7 @@ EXPERT_NAMES = ExpertNames("router.layer.weight")
 STACKED = {
     "moe.input_linear.weight": [f"moe.{name}" for name in EXPERT_NAMES.up],
     "moe.output_linear.weight": [f"moe.{EXPERT_NAMES.down}"],
+    **stacks_of(EXPERT_NAMES),
 }
 
 
@@ -72,7 +74,9 @@ def build(config: Config) -> Blueprint:
     embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
     logit_scale = 1 / config.number("logits_scaling", 1.0)
     decoder = Decoder(embedding, blocks, norm("model.norm"), head, rope, logit_scale=logit_scale)
-    return Blueprint(decoder, max_length, stacked=STACKED)
+    routers = (f"model.layers.{index}.block_sparse_moe.router." for index in range(len(kinds)))
+    renamed = {f"{router}weight": f"{router}layer.weight" for router in routers}  # transformers'
+    return Blueprint(decoder, max_length, renamed, stacked=STACKED)
 
 
 def _read_rope(config: Config, head_size: int) -> tuple[Rope | None, int]:

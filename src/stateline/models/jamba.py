@@ -9,7 +9,13 @@ from stateline.layers.mamba1 import Mamba1Config, Mamba1Mixer
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.models.base.model import Blueprint
-from stateline.models.base.parts import embedding_and_head, read_attention, read_top_k, require_silu
+from stateline.models.base.parts import (
+    embedding_and_head,
+    read_attention,
+    read_top_k,
+    require_silu,
+    stacks_of,
+)
 from stateline.models.mamba import read_dt_rank
 
 EXPERT_NAMES = ExpertNames(router="router.weight")
@@ -46,7 +52,8 @@ def build(config: Config) -> Blueprint:
     vocab_size, tied = config.size("vocab_size", 65536), config.flag("tie_word_embeddings", False)
     embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
     decoder = Decoder(embedding, blocks, RMSNorm("model.final_layernorm", width, eps), head)
-    return Blueprint(decoder, config.size("max_position_embeddings", 262144))
+    max_length = config.size("max_position_embeddings", 262144)
+    return Blueprint(decoder, max_length, stacked=stacks_of(EXPERT_NAMES))
 
 
 def _read_mamba(config: Config, width: int, eps: float) -> Mamba1Config:

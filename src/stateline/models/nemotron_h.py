@@ -23,6 +23,7 @@ from stateline.models.base.parts import (
     first_layers,
     read_attention,
     read_layer_kinds,
+    stacks_of,
 )
 
 KINDS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
@@ -83,6 +84,7 @@ def build(config: Config) -> Blueprint:
         max_length,
         RENAMED,
         IGNORED,
+        stacks_of(EXPERT_NAMES),
         state_dtype=torch.float32,
         build_draft_head=build_head,
     )

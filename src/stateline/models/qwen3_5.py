@@ -12,14 +12,12 @@ from torch import nn
 from stateline.config.hf_config import Config, config_error, divide
 from stateline.config.image_settings import PatchSettings, read_patch_shape
 from stateline.kernels.interface.basic import Activation
-from stateline.layers.experts import ExpertNames
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.qwen_vision import PatchTower, PatchTowerConfig
 from stateline.models.base.model import Blueprint, ImageOptions, Vision
 from stateline.models.base.rope_config import THETA, read_mrope_axes
 from stateline.models.qwen3_next import IGNORED, Defaults, build_hybrid, read_experts
 
-STACKED = {"experts.gate_up_proj": ExpertNames().up, "experts.down_proj": [ExpertNames().down]}
 # The vision tower and the draft head if they aren't used, under any prefix at all.
 SKIPPED = (*IGNORED, "visual.*", "*.visual.*", "*.mtp.*")
 # Some releases of transformers save the language model's prefix three times.
@@ -57,7 +55,7 @@ def build_moe(outer: Config) -> Blueprint:
         return read_experts(config, name, width, default_count=256, default_chosen=8)
 
     blueprint = build_hybrid(config, Defaults(248320, 2048, 40, 2), experts, interleaved=False)
-    return _with_vision(replace(blueprint, stacked=STACKED), outer, config)
+    return _with_vision(blueprint, outer, config)
 
 
 def _text_config(config: Config) -> Config:

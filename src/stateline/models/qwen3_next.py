@@ -23,6 +23,7 @@ from stateline.models.base.parts import (
     read_attention,
     read_top_k,
     require_silu,
+    stacks_of,
 )
 from stateline.models.base.rope_config import PARTIAL_ROTARY_FACTOR, read_rope
 
@@ -111,7 +112,13 @@ def build_hybrid(
     embedding, head = embedding_and_head("model.embed_tokens", vocab_size, width, tied)
     decoder = Decoder(embedding, blocks, norm("model.norm"), head, rope)
     build_head = draft_head if config.count(DRAFT_LAYERS, defaults.draft_layers) else None
-    return Blueprint(decoder, max_length, ignored=IGNORED, build_draft_head=build_head)
+    return Blueprint(
+        decoder,
+        max_length,
+        ignored=IGNORED,
+        stacked=stacks_of(ExpertNames()),
+        build_draft_head=build_head,
+    )
 
 
 def read_experts(

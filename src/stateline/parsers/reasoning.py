@@ -87,7 +87,7 @@ def _read_thought_with_calls(
     is_closed = yield from _close(scanner)
     thought.ended, thought.finish_reason = True, None if is_closed else scanner.finish_reason
     feed("")
-    is_cut_off = not is_closed and scanner.finish_reason == "length"
+    is_cut_off = not is_closed and scanner.finish_reason in ("length", "abort")
     whole = _whole_calls(held)
     if whole and (all(whole) or (whole[0] and is_cut_off)):
         yield from scanner.skip_space()

@@ -1,9 +1,12 @@
 """What crosses between a frontend's process and its engine's."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from stateline.config.engine import EngineConfig
 from stateline.protocol.engine_messages import EngineOutput, EngineRequest, EngineStats
+from stateline.protocol.remote_errors import RemoteError
 from stateline.protocol.serialization import unpacker
 from stateline.protocol.vocabulary import Vocabulary
 from stateline.protocol.worker_messages import ModelFacts
@@ -29,6 +32,20 @@ class ResetPrefixCache(Struct, tag=True):
     pass
 
 
+class CallEngine(Struct, tag=True):
+    """Calls a method of `EngineCore`, between two steps."""
+
+    id: int
+    method: str
+    args: list[Any]
+
+
+class CallReturned(Struct, tag=True):
+    call_id: int
+    packed_value: bytes = b""  # apart, so that a value that can't be read fails only its call
+    error: RemoteError | None = None
+
+
 class EngineReady(Struct, tag=True):
     facts: ModelFacts
 
@@ -49,8 +66,9 @@ class Alive(Struct, tag=True):
     """A heartbeat. It stops if the process does, or if a step never ends."""
 
 
-EngineCommand = StartEngine | AddRequests | Abort | ResetPrefixCache
-EngineReport = EngineReady | EngineFailed | StepOutputs | Alive
+EngineCommand = StartEngine | AddRequests | Abort | ResetPrefixCache | CallEngine
+EngineReport = EngineReady | EngineFailed | StepOutputs | Alive | CallReturned
 
 unpack_command = unpacker(EngineCommand)
+unpack_value = unpacker(Any)
 unpack_report = unpacker(EngineReport)

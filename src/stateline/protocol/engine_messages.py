@@ -1,13 +1,14 @@
 """What goes into the engine, and what comes out of it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from stateline.protocol.worker_messages import EncoderInput, TokenLogprobs
 from stateline.sampling_params import SamplingParams
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "error", "abort"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,29 @@ class EngineOutput:
     def failed(cls, sequence_id: int, error: str) -> "EngineOutput":
         """Return the last output of a sequence whose engine is lost."""
         return cls(sequence_id, [], [], [], 0.0, "error", error=error)
+
+
+class EngineStatus(NamedTuple):
+    """Whether an engine generates. If it doesn't, the sequences that it has wait."""
+
+    is_paused: bool = False
+    is_asleep: bool = False  # some of its memory is
+    refusal: str | None = None  # why it takes no requests: it is asleep, or lacks weights
+
+    @classmethod
+    def worst_of(cls, statuses: Iterable[Iterable[Any]]) -> "EngineStatus":
+        """Join those of several engines, which may have crossed a process as lists."""
+        is_paused, is_asleep, refusals = zip(*statuses, strict=True)
+        return cls(any(is_paused), any(is_asleep), next(filter(None, refusals), None))
+
+    @property
+    def is_sleeping(self) -> bool:
+        """vLLM counts a pause as level 0 of sleep."""
+        return self.is_paused or self.is_asleep
+
+    @property
+    def can_generate(self) -> bool:
+        return not (self.is_paused or self.refusal)
 
 
 @dataclass(kw_only=True)

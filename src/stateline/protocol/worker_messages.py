@@ -4,6 +4,7 @@ A running sequence is known to a worker by its row: its index in the tables that
 """
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -133,6 +134,14 @@ class ModelRunnerOutput:
     failed: set[int] = field(default_factory=set)  # their logits had a NaN or an infinity
     seconds: float | None = None  # the step's time, if adaptive speculation needs it
     ended_transfer: int = 0  # the ticket of the latest that has ended on this rank
+
+
+class WorkerStatus(NamedTuple):
+    """What sleep and new weights have done to a worker."""
+
+    weights_epoch: int  # rises whenever a weight changes
+    sleeping_tags: Sequence[str]
+    missing_weights: str | None  # their number and some names, if it lacks any
 
 
 @dataclass(frozen=True, slots=True)

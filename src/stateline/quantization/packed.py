@@ -164,6 +164,13 @@ class PackedMethod(QuantMethod):
     def repack(self, tensors: Tensors, kernels: Kernels) -> None:
         _kernels(kernels.name).repack(self._matrix(tensors))
 
+    def undo_repack(self, tensors: Tensors, kernels: Kernels) -> None:
+        _kernels(kernels.name).undo_repack(self._matrix(tensors))
+
+    @property
+    def can_requantize(self) -> bool:
+        return self.order_hash is None  # all rows share the order of the columns
+
     def apply(self, tensors: Tensors, x: Tensor, bias: Tensor | None, context: Context) -> Tensor:
         return self._linear(tensors, x, bias, x.dtype, context)
 

@@ -100,6 +100,14 @@ class QuantMethod(ABC):
     def repack(self, tensors: Tensors, kernels: Kernels) -> None:  # noqa: B027
         """Reorder the loaded tensors, in place. Afterwards only these kernels can read them."""
 
+    def undo_repack(self, tensors: Tensors, kernels: Kernels) -> None:  # noqa: B027
+        """The inverse of `repack`, so that new weights can be loaded."""
+
+    @property
+    def can_requantize(self) -> bool:
+        """Whether `quantize` can replace some rows of a loaded matrix, and leave the rest right."""
+        return True
+
     @abstractmethod
     def apply(self, tensors: Tensors, x: Tensor, bias: Tensor | None, context: Context) -> Tensor:
         """Return x @ matrix.T + bias, in the dtype of `x`."""

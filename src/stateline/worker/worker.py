@@ -2,21 +2,36 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
 from stateline.cache.transfers import PageTransfer
+from stateline.config import checks
 from stateline.config.engine import EngineConfig
+from stateline.config.rollouts import MemoryTag
 from stateline.console import logger
 from stateline.distributed import ALONE, Ranks
+from stateline.errors import InvalidArgumentError
 from stateline.loading.configured import lacks_tower
 from stateline.loading.files import ModelFiles
-from stateline.protocol.worker_messages import GrammarBitmask, ModelFacts, SchedulerOutput
+from stateline.loading.updater import NamedTensors, WeightUpdater
+from stateline.protocol.worker_messages import (
+    GrammarBitmask,
+    ModelFacts,
+    SchedulerOutput,
+    WorkerStatus,
+)
+from stateline.worker import extension
+from stateline.worker.model_runner import ModelRunner
 from stateline.worker.offload.host_pages import HostPages
 from stateline.worker.pending_output import PendingOutput
+from stateline.worker.sleep.sleep_memory import SleepMemory
 from stateline.worker.startup.profiling import explaining_out_of_memory, load_and_size_arena
-from stateline.worker.startup.sizing import readable
+from stateline.worker.startup.sizing import Limits, readable
 from stateline.worker.startup.worker_setup import WorkerSetup
 
 
@@ -28,6 +43,8 @@ class Worker:
     """
 
     def __init__(self, config: EngineConfig, files: ModelFiles, ranks: Ranks = ALONE) -> None:
+        name = config.worker_extension_cls
+        self._extension = extension.import_extension(name) if name else None
         setup = WorkerSetup(config, files, ranks)
         if lacks_tower(setup.model, files, config.load_format):
             setup = WorkerSetup(config, files, ranks, has_tower=False)
@@ -38,11 +55,17 @@ class Worker:
             if setup.host_pages:  # before the arena is sized: pinning takes some device memory
                 self.host_pages = HostPages(setup.host_pages, self.layout.page_bytes, self.device)
             self.pages, limits = load_and_size_arena(setup)
-            self.runner = setup.make_runner(self.pages, limits)
+            self.runner = self._make_runner(limits)
             if setup.uses_graphs:
                 # The other backends gather a prompt's KV by lists that the host makes.
                 self.runner.capture_graphs(limits, config.attention_backend in ("auto", "triton"))
         self.facts = setup.facts(limits, self.pages)
+        self.updater = WeightUpdater(self.model, files, config, setup.kernels)
+        # Trainers reach `model_runner.model.load_weights`, and their extensions read `rank`.
+        self.model_runner = SimpleNamespace(model=self.updater)
+        self.rank = ranks.pipeline.rank * ranks.tensor.size + ranks.tensor.rank
+        if self._extension:
+            extension.extend(self, self._extension)
         _log_startup(setup, self.facts, self.pages)
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -53,6 +76,7 @@ class Worker:
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> None:
         with self._on_device():
+            self.updater.finish()
             if self.host_pages:
                 self.host_pages.start(scheduler_output.transfers, self.runner.arena.bytes)
                 self.host_pages.wait_for(scheduler_output.awaited_transfer)
@@ -74,11 +98,80 @@ class Worker:
             output.transfers = list(self.host_pages.events)
         return output
 
+    def status(self) -> WorkerStatus:
+        memory, updater = self.setup.sleep_memory, self.updater
+        tags = memory.sleeping_tags if memory else []
+        return WorkerStatus(updater.epoch, tags, updater.describe_missing())
+
+    def sleep(self, level: int) -> None:
+        with self._changing_sleep() as memory:
+            self.updater.finish()
+            if level == 2:
+                self.updater.discard()
+            memory.sleep(level)
+
+    def wake_up(self, tags: list[MemoryTag]) -> None:
+        with self._changing_sleep() as memory:
+            memory.wake_up(tags)
+
+    def reload_weights(
+        self,
+        weights_iterator: NamedTensors | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        """Replace the weights by these tensors, or a folder's, or else the first checkpoint's."""
+        if not is_checkpoint_format:
+            raise InvalidArgumentError(
+                "is_checkpoint_format=False isn't supported: send tensors as a checkpoint has them."
+            )
+        if weights_iterator is None:
+            self.updater.reload_folder(weights_path)
+        elif weights_path is None:
+            self.updater.reload_tensors(weights_iterator)
+        else:
+            raise InvalidArgumentError("Give weights_iterator or weights_path, but not both.")
+
+    def call_for_user(
+        self, method: str | Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Serve `LLM.collective_rpc`. A name may come over HTTP, so it must be a listed one."""
+        if callable(method):
+            function = partial(method, self)
+        else:
+            listed = ["reload_weights", *extension.public_methods(self._extension)]
+            function = getattr(self, checks.one_of("method", method, listed))
+            extension.check_signature(function, args, kwargs)
+        with self._selecting_device(), self.updater.noting_failure():
+            return function(*args, **kwargs)
+
+    def _make_runner(self, limits: Limits) -> ModelRunner:
+        if not (memory := self.setup.sleep_memory):
+            return self.setup.make_runner(self.pages, limits)
+        arena_bytes = memory.allocate(self.pages * self.layout.page_bytes, "kv_cache")
+        runner = self.setup.make_runner(self.pages, limits, arena_bytes)
+        memory.adopt([runner.sampler.penalties.seen], "kv_cache")
+        return runner
+
+    @contextmanager
+    def _changing_sleep(self) -> Iterator[SleepMemory]:
+        memory = self.setup.sleep_memory
+        assert memory
+        try:
+            with self._on_device():
+                yield memory
+        finally:
+            self.updater.is_asleep = "weights" in memory.sleeping_tags
+
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        index = self.device.index if self.device.type == "cuda" else -1  # -1 selects nothing
-        with torch.inference_mode(), torch.cuda.device(index):
+        with torch.inference_mode(), self._selecting_device():
             yield
+
+    def _selecting_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(
+            self.device.index if self.device.type == "cuda" else -1
+        )  # -1: none
 
 
 def _log_startup(setup: WorkerSetup, facts: ModelFacts, pages: int) -> None:

@@ -144,7 +144,9 @@ ENGINE_FLAGS = {
         checks.flag, bool, "Give each tensor-parallel rank whole experts, not a slice of each."
     ),
     "distributed_executor_backend": Obeyed(
-        _choice("uni", "mp", "ray"), str, "mp on one machine, or ray on several."
+        _choice("uni", "mp", "ray", "external_launcher"),
+        str,
+        "mp on one machine, ray on several, or external_launcher under torchrun.",
     ),
     "quantization": Obeyed(
         partial(checks.one_of, choices=QUANT_FORMATS),
@@ -156,6 +158,12 @@ ENGINE_FLAGS = {
     ),
     "kv_offloading_size": Obeyed(
         partial(checks.number, low=0), float, "The GiB of host memory that keep evicted prefixes."
+    ),
+    "enable_sleep_mode": Obeyed(checks.flag, bool, "Let sleep give the memory back."),
+    "worker_extension_cls": Obeyed(
+        lambda name, value: checks.text(name, value) if value != "" else None,
+        str,
+        "A class whose methods collective_rpc can call, as package.module.Class.",
     ),
     "disable_log_stats": Obeyed(checks.flag, bool, "Drop the server's periodic status line."),
 }

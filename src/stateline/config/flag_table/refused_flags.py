@@ -37,13 +37,16 @@ REFUSED_FLAGS = {
         max_loras=1,
     ),
     **refused(
-        "an engine keeps its weights and its memory until it ends",
-        "Start a new one",
-        switches="""checkpoint_prepare_on_startup enable_nccl_comm_suspend enable_sleep_mode
+        "sleep gives back the weights and the arena, and nothing else",
+        switches="""checkpoint_prepare_on_startup enable_nccl_comm_suspend
             sleep_mode_offload_cudagraph""",
-        values="weight_transfer_config worker_extension_cls",
         lists="sleep_preserve_parameter_names",
         sleep_mode_backend="cumem",
+    ),
+    **refused(
+        "vLLM's senders of weights can't connect from another process",
+        "Call reload_weights, or receive them in a worker_extension_cls",
+        weight_transfer_config={"backend": "inproc"},
     ),
     **refused(
         "the config and the weights come from the model's own folder or repository",

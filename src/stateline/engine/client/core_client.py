@@ -1,10 +1,11 @@
 """The interface between a frontend and its engine, and the client for one process."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable
+from typing import Any
 
 from stateline.config.engine import EngineConfig
 from stateline.engine.core import EngineCore
-from stateline.errors import InvalidArgumentError
 from stateline.loading.files import ModelFiles
 from stateline.protocol.engine_messages import EngineOutput, EngineRequest, EngineStats
 from stateline.protocol.vocabulary import Vocabulary
@@ -33,6 +34,10 @@ class EngineClient(ABC):
     def reset_prefix_cache(self) -> None: ...
 
     @abstractmethod
+    def call(self, method: str, *args: object) -> list[Any] | Awaitable[list[Any]]:
+        """Call a method of every `EngineCore` behind this client. The list has their results."""
+
+    @abstractmethod
     def stats(self) -> EngineStats: ...
 
 
@@ -54,9 +59,7 @@ class InprocClient(EngineClient):
     def add_requests(self, requests: list[EngineRequest]) -> None:
         """Queue the requests, and wait for their grammars: a bad one raises before any work."""
         self.core.add_requests(requests)
-        while self.core.grammars.num_waiting:
-            if failures := self.core.queue_compiled(block=True):
-                raise InvalidArgumentError(failures[0].error)
+        self.core.await_grammars()
 
     def step(self) -> list[EngineOutput]:
         return self.core.step()
@@ -66,6 +69,9 @@ class InprocClient(EngineClient):
 
     def reset_prefix_cache(self) -> None:
         self.core.reset()  # nothing is running, and unlike an eviction this is safe from Ctrl-C
+
+    def call(self, method: str, *args: object) -> list[Any]:
+        return [getattr(self.core, method)(*args)]
 
     def stats(self) -> EngineStats:
         return self.core.stats()

@@ -18,13 +18,15 @@ import zmq
 
 from stateline.config import plugins
 from stateline.config.engine import EngineConfig
+from stateline.config.rollouts import CALL_SECONDS
 from stateline.console import console, log_with_times, logger
 from stateline.engine.client.sockets import open_receiver, open_sender
 from stateline.engine.core import EngineCore
-from stateline.errors import InvalidArgumentError, StatelineError
+from stateline.errors import EngineDeadError, InvalidArgumentError, StatelineError
 from stateline.executor.replica_share import take_share
 from stateline.loading.files import ModelFiles
 from stateline.protocol import client_messages as messages
+from stateline.protocol.remote_errors import RemoteError
 from stateline.protocol.serialization import pack
 
 # Every stream, and every new request, waits for whole steps. So they are shorter than offline.
@@ -49,6 +51,10 @@ class Heartbeat:
 
     def note_progress(self) -> None:
         self._beats = 0
+
+    def allow(self, seconds: float) -> None:
+        """Let the step loop take so much longer to come round."""
+        self._beats = -round(seconds / _BEAT_SECONDS)
 
     def _beat(self, folder: Path) -> None:
         reports = open_sender(folder, "reports")
@@ -133,7 +139,20 @@ def _serve(
                     core.abort(sequence_ids)
                 case messages.ResetPrefixCache():
                     core.reset_prefix_cache()
+                case messages.CallEngine() as call:
+                    heartbeat.allow(CALL_SECONDS)
+                    reports.send(_answer(core, call))
+                    heartbeat.note_progress()
         reports.send(pack(messages.StepOutputs(core.step(), core.stats())))
+
+
+def _answer(core: EngineCore, call: messages.CallEngine) -> bytes:
+    try:
+        return pack(messages.CallReturned(call.id, pack(getattr(core, call.method)(*call.args))))
+    except EngineDeadError:
+        raise
+    except Exception as error:
+        return pack(messages.CallReturned(call.id, error=RemoteError.of(error)))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,9 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+from msgspec import Raw
 
 from stateline.config.engine import EngineConfig
 from stateline.console import logger
@@ -13,6 +16,7 @@ from stateline.engine.client.router import Router
 from stateline.errors import EngineDeadError
 from stateline.loading.files import ModelFiles
 from stateline.protocol.engine_messages import EngineOutput, EngineRequest, EngineStats
+from stateline.protocol.serialization import pack
 from stateline.protocol.vocabulary import Vocabulary
 from stateline.protocol.worker_messages import ModelFacts
 
@@ -85,6 +89,13 @@ class DataParallelClient(EngineClient):
         for replica in self.live.values():
             replica.client.reset_prefix_cache()
 
+    async def call(self, method: str, *args: object) -> list[Any]:
+        """Wait for every replica, even if one fails. Those that die meanwhile are left out."""
+        packed = [Raw(pack(each)) for each in args]  # once, since that uses up an iterator
+        calls = {rank: replica.client.call(method, *packed) for rank, replica in self.live.items()}
+        await asyncio.gather(*calls.values(), return_exceptions=True)
+        return [result for rank in self.live for result in calls[rank].result()]
+
     def stats(self) -> EngineStats:
         return EngineStats.total(self.stats_by_replica())
 
@@ -142,6 +153,7 @@ class DataParallelClient(EngineClient):
         if len(self.live) == 1:
             raise error
         del self.live[replica.rank]
+        replica.client.fail_calls(str(error))
         replica.client.kill()  # one that has lost a rank still runs
         lost = f"Replica {replica.rank} has died"
         logger.error("%s, and %d of %d go on. %s", lost, len(self.live), len(self.replicas), error)

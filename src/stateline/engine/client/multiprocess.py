@@ -1,5 +1,7 @@
 """An engine in a process of its own, so that the frontend's work never delays a step."""
 
+import asyncio
+import itertools
 import os
 import shutil
 import subprocess
@@ -18,7 +20,7 @@ from stateline.config.engine import EngineConfig
 from stateline.console import logger, logs_times
 from stateline.engine.client.core_client import EngineClient
 from stateline.engine.client.sockets import open_receiver, open_sender
-from stateline.errors import EngineDeadError
+from stateline.errors import EngineDeadError, WorkerCallError
 from stateline.loading.files import ModelFiles
 from stateline.protocol import client_messages as messages
 from stateline.protocol.engine_messages import EngineOutput, EngineRequest, EngineStats
@@ -44,6 +46,8 @@ class MultiprocClient(EngineClient):
         self._commands = open_sender(folder, "commands")
         self._reports = open_receiver(folder, "reports")
         self._stats = EngineStats(running=0, waiting=0, arena_usage=0.0)
+        self._call_ids = itertools.count()
+        self._calls: dict[int, asyncio.Future[list[Any]]] = {}  # that have yet to return
         search_path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # to find plug-ins
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "stateline.engine.client.core_process", folder],
@@ -81,6 +85,16 @@ class MultiprocClient(EngineClient):
     def reset_prefix_cache(self) -> None:
         self._send(messages.ResetPrefixCache())
 
+    def call(self, method: str, *args: object) -> asyncio.Future[list[Any]]:
+        """The result arrives only while `outputs` is being read."""
+        self._send(messages.CallEngine(call_id := next(self._call_ids), method, list(args)))
+        return self._calls.setdefault(call_id, asyncio.Future())
+
+    def fail_calls(self, cause: str) -> None:
+        while self._calls:
+            if not (call := self._calls.popitem()[1]).done():
+                call.set_exception(EngineDeadError(cause))
+
     def stats(self) -> EngineStats:
         """Return those of the last step that has been received."""
         return self._stats
@@ -95,6 +109,8 @@ class MultiprocClient(EngineClient):
                 if isinstance(report := self._next_report(), messages.StepOutputs):
                     outputs += report.outputs
                     self._stats = report.stats
+                elif isinstance(report, messages.CallReturned):
+                    self._resolve(report)
             yield outputs
 
     def check_health(self) -> None:
@@ -105,6 +121,17 @@ class MultiprocClient(EngineClient):
     def kill(self) -> None:
         """End the process at once. Its ranks follow it."""
         self._process.kill()
+
+    def _resolve(self, report: messages.CallReturned) -> None:
+        if (call := self._calls.pop(report.call_id, None)) is None or call.done():
+            return
+        if report.error:
+            call.set_exception(report.error.rebuild())
+            return
+        try:
+            call.set_result([messages.unpack_value(report.packed_value)])
+        except Exception as error:  # such as a tensor, in the server
+            call.set_exception(WorkerCallError(f"The result can't be read here: {error!r}."))
 
     def _send(self, command: messages.EngineCommand) -> None:
         self._commands.send(pack(command))

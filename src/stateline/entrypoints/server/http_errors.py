@@ -1,6 +1,14 @@
 """The server's errors, and the HTTP status of each. A codec gives an error its API's shape."""
 
-from stateline.errors import EngineDeadError, GenerationError, InvalidArgumentError, StatelineError
+from stateline.errors import (
+    EngineDeadError,
+    EngineUnavailableError,
+    GenerationError,
+    InvalidArgumentError,
+    NotEnoughMemoryError,
+    StatelineError,
+    WorkerCallError,
+)
 
 
 class HTTPError(StatelineError):
@@ -23,8 +31,8 @@ def http_status(error: StatelineError) -> int:
     match error:
         case HTTPError():
             return error.status
-        case GenerationError():
+        case GenerationError() | WorkerCallError():
             return 500
-        case EngineDeadError():
+        case EngineDeadError() | EngineUnavailableError() | NotEnoughMemoryError():
             return 503
     return 400

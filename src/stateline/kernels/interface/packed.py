@@ -51,6 +51,9 @@ class PackedKernels(Protocol):
     def repack(self, matrix: PackedMatrix) -> None:
         """Reorder a loaded matrix, in place, into the layout that `linear` reads."""
 
+    def undo_repack(self, matrix: PackedMatrix) -> None:
+        """The inverse of `repack`, in place."""
+
     def linear(
         self, x: Tensor, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:

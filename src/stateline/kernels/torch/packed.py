@@ -18,6 +18,10 @@ def repack(matrix: PackedMatrix) -> None:
     """`linear` reads a matrix as it is loaded."""
 
 
+def undo_repack(matrix: PackedMatrix) -> None:
+    """There is nothing to undo."""
+
+
 def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     per_byte, rows = 8 // CODE_BITS[matrix.encoding], len(matrix.row_scales)
     width = matrix.codes.shape[1] * per_byte

@@ -44,6 +44,21 @@ def repack(matrix: PackedMatrix) -> None:
             values.copy_(by_group.clone(memory_format=torch.contiguous_format).view(values.shape))
 
 
+def undo_repack(matrix: PackedMatrix) -> None:
+    strips = matrix.codes.view(-1, FRAGMENT_ROWS * matrix.codes.shape[-1])
+    planes = CODE_BITS[matrix.encoding] // 4
+    for part in strips.split(ceil_div(_REPACKED_AT_ONCE, strips.shape[1])):
+        codes = part.to(matrix.scales.device)
+        nibbles = torch.stack((codes & 15, codes >> 4))
+        nibbles = nibbles.view(2, len(part), -1, planes, 8, 4, 4, 2, 2)
+        pairs = nibbles.permute(1, 0, 4, 2, 6, 8, 5, 7, 3).reshape(*part.shape, 2)
+        part.copy_(pairs[..., 0] | pairs[..., 1] << 4)
+    for values in (matrix.scales, matrix.zeros):
+        if values is not None:
+            by_row = values.view(-1, values.shape[-1], 8, 2).permute(0, 3, 2, 1)
+            values.copy_(by_row.clone(memory_format=torch.contiguous_format).view(values.shape))
+
+
 def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     rows, width = len(matrix.row_scales), x.shape[1]
     if _unpacks_in_registers(x.device, x.dtype) and (tiling := dense_tiling(len(x), rows)):

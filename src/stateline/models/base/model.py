@@ -100,6 +100,10 @@ class Model(Blueprint):
         vision = self.vision
         return vision is not None and self.declared_name(stored_name).startswith(vision.prefixes)
 
+    def is_trained(self, weight: Weight) -> bool:
+        """Whether a trainer is expected to send it. transformers' models have no draft head."""
+        return not (weight.is_buffer or next(iter(weight.segments)).startswith(DRAFT_HEAD))
+
     def memory_by_stage(self) -> list[list[MemorySpec]]:
         return [list(specs) for specs in self.stage_memory] or [self.decoder.memory_specs()]
 

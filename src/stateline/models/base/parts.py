@@ -97,7 +97,8 @@ def read_top_k(config: Config, default: int, experts: int, experts_key: str) -> 
 
 def stacks_of(names: ExpertNames) -> dict[str, Sequence[str]]:
     """A blueprint's `stacked`, for the two tensors in which transformers holds the experts."""
-    return {"experts.gate_up_proj": names.up, "experts.down_proj": [names.down]}
+    up = "experts.gate_up_proj" if len(names.up) > 1 else "experts.up_proj"
+    return {up: names.up, "experts.down_proj": [names.down]}
 
 
 def read_layer_kinds(

@@ -51,12 +51,12 @@ def staging_shape(decoder: Decoder, dtype: torch.dtype) -> tuple[int, int]:
     return min(len(sizes), 1 if largest > _LARGEST_DOUBLED else 2), largest
 
 
-def start_fetching(decoder: Decoder, dtype: torch.dtype, link: HostLink) -> None:
+def start_fetching(decoder: Decoder, dtype: torch.dtype, link: HostLink, slots: Tensor) -> None:
     """Move the loaded `on_host` matrices to pinned memory, and point their `data` into the slots.
 
     A block always has the same slot, so a CUDA graph can hold the copies and the kernels alike.
     """
-    fetcher = _Fetcher(link, link.on_device(*staging_shape(decoder, dtype)))
+    fetcher = _Fetcher(link, slots)
     for index, block in enumerate(decoder.blocks):
         turn = fetcher.add(matrices, dtype) if (matrices := _on_host(block)) else None
         if turn is not None or index == 0:
@@ -77,7 +77,7 @@ class _Fetcher:
         slot, pinned = self.slots[turn % len(self.slots), : offsets[-1]], self.link.pin(offsets[-1])
         for matrix, offset in zip(matrices, offsets, strict=False):
             loaded, place = matrix.data, slice(offset, offset + matrix.data.nbytes)
-            pinned[place].view(loaded.dtype).view(loaded.shape).copy_(loaded)
+            matrix.pinned = pinned[place].view(loaded.dtype).view(loaded.shape).copy_(loaded)
             matrix.data = slot[place].view(loaded.dtype).view(loaded.shape)
         self.copies.append((slot, pinned))
         return turn

@@ -32,6 +32,13 @@ def choose_device(config: EngineConfig) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def take_launchers_gpu(config: EngineConfig) -> None:
+    """Select the GPU that torchrun's LOCAL_RANK names. Some launchers show a process no other."""
+    local_rank = os.environ.get("LOCAL_RANK", "")
+    if local_rank.isdecimal() and config.device != "cpu" and torch.cuda.is_available():
+        torch.cuda.set_device(int(local_rank) % torch.cuda.device_count())
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

@@ -19,6 +19,7 @@ from stateline.quantization.quant_config import HEAD_LAYER, LayerList, format_na
 from stateline.quantization.quant_method import UNQUANTIZED
 from stateline.worker.offload import prefetch as offload
 from stateline.worker.offload.host_link import HostLink
+from stateline.worker.sleep.sleep_memory import SleepMemory
 from stateline.worker.startup.device import free_bytes
 from stateline.worker.startup.sizing import readable
 
@@ -77,6 +78,8 @@ def place_weights(
     device: torch.device,
     dtype: torch.dtype,
     kernels: Kernels,
+    sleep_memory: SleepMemory | None = None,
+    is_draft: bool = False,
 ) -> None:
     """Load the weights as `choose_format` and `choose_homes` decided, and start any offload."""
     link = HostLink(device) if config.cpu_offload_gb else None
@@ -88,9 +91,23 @@ def place_weights(
     for matrix in matrices_of(model.decoder):
         matrix.repack(kernels)
     _report_formats(model, kernels, device, dtype)
+    if sleep_memory:
+        _let_sleep(model, sleep_memory, is_draft)
     if link and on_host:
-        offload.start_fetching(model.decoder, dtype, link)
+        slots = link.on_device(*offload.staging_shape(model.decoder, dtype))
+        if sleep_memory:
+            sleep_memory.adopt([slots], "weights")
+        offload.start_fetching(model.decoder, dtype, link, slots)
         _report_offload(model, config, dtype)
+
+
+def _let_sleep(model: Model, sleep_memory: SleepMemory, is_draft: bool) -> None:
+    """Level 2 discards only what a trainer will send again."""
+    by_level: dict[int, list[torch.Tensor]] = {1: [], 2: []}
+    for weight in weights_of(model.decoder):
+        by_level[1 if model.is_trained(weight) and not is_draft else 2] += weight.held_tensors()
+    for level, tensors in by_level.items():
+        sleep_memory.adopt(tensors, "weights", survives=level)
 
 
 def _offload_wanted(config: EngineConfig) -> int:

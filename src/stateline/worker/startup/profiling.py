@@ -51,7 +51,12 @@ def _load_and_profile(setup: WorkerSetup) -> int:
     _require_room(setup, allowance, free)
 
     for model, files in filter(None, [(setup.model, setup.files), setup.draft]):
-        place_weights(model, files, config, device, setup.dtypes["model"], setup.kernels)
+        dtype, memory, is_draft = (
+            setup.dtypes["model"],
+            setup.sleep_memory,
+            model is not setup.model,
+        )
+        place_weights(model, files, config, device, dtype, setup.kernels, memory, is_draft)
     if not on_gpu:  # half of what is left, shared out, since all ranks may be on this machine
         left = free - setup.weight_bytes - int(config.kv_offloading_size * 2**30)
         return config.kv_cache_memory_bytes or left // 2 // config.num_devices
@@ -60,7 +65,7 @@ def _load_and_profile(setup: WorkerSetup) -> int:
     warm_up(setup.make_runner(1, setup.requested), setup.requested)
     used = free - free_bytes(device)  # the allocator still holds the profile run's peak
     if not setup.ranks.capturable:  # ranks that share a card see one another's memory go
-        used = torch.cuda.memory_reserved(device)
+        used = torch.cuda.memory_reserved(device) + (memory.nbytes if memory else 0)
     torch.cuda.empty_cache()
     return config.kv_cache_memory_bytes or allowance - used - GRAPH_RESERVE
 

@@ -20,6 +20,7 @@ from stateline.loading.loader import adopt_stored_formats
 from stateline.models import Model, shard_model
 from stateline.protocol.worker_messages import ModelFacts
 from stateline.worker.model_runner import ModelRunner
+from stateline.worker.sleep.sleep_memory import SleepMemory
 from stateline.worker.spec_decode.draft_model import DraftModel, open_draft
 from stateline.worker.startup import device as devices
 from stateline.worker.startup import placement
@@ -44,6 +45,7 @@ class WorkerSetup:
     ) -> None:
         self.config, self.files, self.ranks = config, files, ranks
         self.device = devices.choose_device(config)
+        self.sleep_memory = SleepMemory(self.device) if config.enable_sleep_mode else None
         whole = build_configured(config, files, has_tower=has_tower)
         placement.choose_format(whole, config)
         draft = open_draft(config, whole)
@@ -70,11 +72,20 @@ class WorkerSetup:
         self.wants_graphs = capturable and not config.enforce_eager
         self.uses_graphs = self.wants_graphs and ranks.tensor.capturable
 
-    def make_runner(self, pages: int, limits: Limits) -> ModelRunner:
-        """Allocate an arena of so many pages, and return a runner over it."""
+    def make_runner(
+        self, pages: int, limits: Limits, arena_bytes: torch.Tensor | None = None
+    ) -> ModelRunner:
+        """Return a runner over an arena of so many pages, which is new or in `arena_bytes`."""
         rows, length = limits.max_num_seqs, limits.max_model_len or 0
         arena = Arena(
-            self.layout, pages, rows, length, self.dtypes, self.device, limits.max_encoded
+            self.layout,
+            pages,
+            rows,
+            length,
+            self.dtypes,
+            self.device,
+            limits.max_encoded,
+            arena_bytes,
         )
         draft = self.draft.model.decoder if self.draft else None
         speculation, mode = self.config.speculative_config, self.config.logprobs_mode

@@ -129,7 +129,9 @@ class MessagesCodec(BlockCodec[MessagesRequest]):
         (output,) = self.generation.requests[0].output.outputs
         if output.stop_reason in self.body.stop_sequences:
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
-        if output.finish_reason != "length":
+        if output.finish_reason == "abort":  # the engine was paused
+            reason = "pause_turn"
+        elif output.finish_reason != "length":
             reason = "tool_use" if any(it.kind == "call" for it in self.blocks) else "end_turn"
         elif len(output.token_ids) < self.body.max_tokens:
             reason = "model_context_window_exceeded"

@@ -71,7 +71,7 @@ class BlockCodec(Codec[BodyT]):
                 if self.shows_thought or not isinstance(part, ReasoningDelta):
                     yield from self._add(part)
             if delta.finish_reason and self.blocks:
-                self.blocks[-1].is_cut_off = delta.finish_reason == "length"
+                self.blocks[-1].is_cut_off = delta.finish_reason in ("length", "abort")
                 yield from self._end_block(self.blocks[-1])
 
     def _add(self, part: Delta) -> Events:

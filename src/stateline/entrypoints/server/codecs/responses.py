@@ -118,8 +118,9 @@ class ResponsesCodec(BlockCodec[ResponsesRequest]):
             "total_tokens": generation.prompt_tokens + generation.completion_tokens,
         }
         end: JsonObject = {"status": "completed"}
-        if generation.requests[0].output.outputs[0].finish_reason == "length":
-            end = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        if (ending := generation.requests[0].output.outputs[0].finish_reason) != "stop":
+            reason = "max_output_tokens" if ending == "length" else None  # none fits an abort
+            end = {"status": "incomplete", "incomplete_details": {"reason": reason}}
         return self._response | end | {"output": self._output, "usage": usage}
 
     @cached_property

@@ -31,6 +31,7 @@ from stateline.entrypoints.server.http.middleware import (
 from stateline.entrypoints.server.http.open_files import allow_many_connections
 from stateline.entrypoints.server.http.prometheus import PrometheusMetrics
 from stateline.entrypoints.server.http.request_log import RequestLogMiddleware
+from stateline.entrypoints.server.http.rollout_routes import DEV_MODE, in_dev_mode
 from stateline.entrypoints.server.http.routes import build_app
 from stateline.entrypoints.server.http.tls import tls_context
 from stateline.entrypoints.server.server_args import HttpArgs, ServerArgs
@@ -96,11 +97,13 @@ def serve(settings: Settings, args: ServerArgs, http: HttpArgs) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     allow_many_connections()
     tls = tls_context(http)
+    if (dev_mode := in_dev_mode()) and not http.api_key:
+        logger.warning(f"{DEV_MODE} lets any client replace the weights. Set --api-key.")
     with _bind(http.host, http.port) as listener, closing(AsyncEngine(settings)) as engine:
         service = GenerationService(engine, args, settings.engine.model)
         metrics = PrometheusMetrics(engine, service.model_name)
         engine.outputs.listeners.append(metrics)
-        routes = build_app(service, metrics, not http.disable_fastapi_docs)
+        routes = build_app(service, metrics, not http.disable_fastapi_docs, dev_mode)
         config = uvicorn.Config(
             _with_middleware(routes, metrics, args, http),
             http=partial(LimitedHttpProtocol, metrics),  # type: ignore[arg-type]

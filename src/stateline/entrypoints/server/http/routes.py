@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from stateline import __version__
+from stateline.entrypoints.async_rollouts import AsyncRollouts
 from stateline.entrypoints.server.codecs import CODECS
 from stateline.entrypoints.server.codecs.anthropic_messages import MessagesCodec
 from stateline.entrypoints.server.codecs.anthropic_protocol import CountTokensRequest
@@ -28,6 +29,7 @@ from stateline.entrypoints.server.generation.service import (
     render_chat,
 )
 from stateline.entrypoints.server.http.prometheus import PrometheusMetrics
+from stateline.entrypoints.server.http.rollout_routes import add_rollout_routes
 from stateline.entrypoints.server.http.sending import (
     CancellableResponse,
     error_response,
@@ -46,7 +48,10 @@ _RANK_HEADER = "X-data-parallel-rank"  # with which a router in front chooses th
 
 
 def build_app(
-    service: GenerationService, metrics: PrometheusMetrics, has_openapi: bool = True
+    service: GenerationService,
+    metrics: PrometheusMetrics,
+    has_openapi: bool = True,
+    dev_mode: bool = False,
 ) -> FastAPI:
     # FastAPI's own pages load scripts from other hosts.
     app = FastAPI(
@@ -168,6 +173,9 @@ def build_app(
     @app.get("/version")
     async def version() -> Response:
         return json_response({"version": __version__})
+
+    if dev_mode:
+        add_rollout_routes(app, AsyncRollouts(service.engine), uploads)
 
     app.openapi()["components"] = {"schemas": schemas}
     return app

@@ -2,13 +2,14 @@
 
 import shlex
 import sys
+from argparse import ArgumentParser
 from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
-from stateline import InvalidArgumentError, UnsupportedArgumentError, cli
+from stateline import EngineArgs, InvalidArgumentError, UnsupportedArgumentError, cli
 from stateline.config.arguments import Settings, check_arguments
 from stateline.config.flag_table import FLAGS, LLM_ARGUMENTS, SHORT_FLAGS, as_flag
 from stateline.config.flag_table.engine_flags import ENGINE_FLAGS
@@ -213,6 +214,21 @@ def test_a_bad_config_file_is_refused(serve, tmp_path, text, complaint):
 def test_the_host_may_come_from_the_environment(serve, monkeypatch):
     monkeypatch.setenv("STATELINE_HOST", "::1")
     assert (serve("").http.host, serve("--host localhost").http.host) == ("::1", "localhost")
+
+
+def test_a_programs_own_parser_takes_every_kind_of_flag():
+    parser = EngineArgs.add_cli_args(ArgumentParser())
+    parser.add_argument("--task", dest="own")
+
+    def settings(flags):
+        arguments = vars(EngineArgs.from_cli_args(parser.parse_args(flags.split())))
+        return check_arguments(arguments.pop("model") or "m", arguments)
+
+    theirs = "--trust-remote-code --max_model_len 2K -dcp 1 --moe-backend triton --task mine"
+    assert settings(theirs) == check_arguments("m", {"max_model_len": 2048})
+    with pytest.raises(UnsupportedArgumentError, match="decode_context_parallel_size"):
+        settings("-dcp 2")
+    assert "--max-model-len" in parser.format_help() and "moe-backend" not in parser.format_help()
 
 
 def test_speculation_is_set_once():

@@ -38,7 +38,11 @@ HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = tool("weather", CITY)
 TAG_IDS = {tag: 256 + index for index, tag in enumerate(TAGS)}
 CLOSING = {**dict.fromkeys(b" \t\r", -20), EOS: 20}
-FAMILIES = {"granite4": "hermes", "qwen3_xml": "qwen3_coder"}
+FAMILIES = {
+    "granite4": "hermes",
+    "qwen3_xml": "qwen3_coder",
+    "llama_nemotron_json": "nemotron_json",
+}
 TEMPLATES = [
     ("hermes", "qwen3"),
     ("granite4", "qwen3"),

@@ -19,8 +19,9 @@ from stateline import cli
 from tests.server.forking import ForkedCommand
 
 KEY = "open-sesame"
+_SEARCH_PATH = str(Path(stateline.__file__).parents[1]), os.environ.get("PYTHONPATH")
 ENVIRONMENT = os.environ | {
-    "PYTHONPATH": str(Path(stateline.__file__).parents[1]),
+    "PYTHONPATH": os.pathsep.join(filter(None, _SEARCH_PATH)),
     "OMP_NUM_THREADS": "1",
 }
 STATELINE = [sys.executable, "-m", "stateline"]

@@ -99,6 +99,27 @@ def test_the_engine_ends_with_a_killed_server(bare):
     assert not sockets.exists()
 
 
+@pytest.mark.slow
+def test_the_log_level_holds_for_both_processes(folder, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = ["--port", port, "--log-level", "warning", "--skip-tokenizer-init", *ON_CPU]
+    server = ForkedCommand(["serve", folder, *flags], tmp_path / "log")
+
+    def is_listening():
+        return any(it.status == "LISTEN" for it in psutil.Process(server.pid).net_connections())
+
+    try:
+        wait_until(is_listening)
+        connection = socket.create_connection(("127.0.0.1", port))
+        connection.sendall(b"GET /nowhere HTTP/1.0\r\n\r\n")
+        rest_of(connection)
+        wait_until(lambda: "got 404" in (tmp_path / "log").read_text())
+    finally:
+        server.kill()
+    assert " INFO " not in (tmp_path / "log").read_text()
+
+
 def test_a_port_in_use_is_named(folder, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         arguments = ["serve", folder, "--port", taken.getsockname()[1]]

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
-from stateline.cli.flag_values import json_or_text, parse_integer
+from stateline.cli.flag_values import parse_integer
 from stateline.config.flag_table import SHORT_FLAGS, as_flag, check_flags
 from stateline.config.flag_table.engine_flags import ENGINE_FLAGS
 from stateline.config.flag_table.kinds import Obeyed
 from stateline.config.flag_table.server_flags import HTTP_FLAGS, SERVICE_FLAGS
+from stateline.config.flag_table.spelt_values import json_or_text
 
 Flags = dict[str, Any]  # those that were given, under their Python names
 Command = Callable[..., Any]
@@ -33,7 +34,11 @@ APP_SETTINGS: dict[str, Any] = {
         "token_normalize_func": lambda flag: flag.replace("_", "-"),
     },
 }
-_VARIABLES = {"api_key": ["STATELINE_API_KEY", "VLLM_API_KEY"], "host": ["STATELINE_HOST"]}
+_VARIABLES = {
+    "api_key": ["STATELINE_API_KEY", "VLLM_API_KEY"],
+    "host": ["STATELINE_HOST"],
+    "log_level": ["VLLM_LOGGING_LEVEL"],
+}
 _PARSERS: dict[type, dict[str, Any]] = {
     int: {"parser": parse_integer, "metavar": "INTEGER"},
     dict: {"parser": json_or_text, "metavar": "JSON"},

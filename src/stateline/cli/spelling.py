@@ -12,8 +12,9 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperOption
 
-from stateline.cli.flag_values import json_or_text, read_config_file
+from stateline.cli.flag_values import read_config_file
 from stateline.config.flag_table import FLAGS, SHORT_FLAGS, UNOBEYED_FLAGS, as_flag, check_flags
+from stateline.config.flag_table.spelt_values import json_or_text
 
 _INVERSES = {"enable": "disable", "disable": "enable"}
 _MOST_DOTS = 32

@@ -29,6 +29,7 @@ class Settings:
     override_generation_config: dict[str, Any] = field(default_factory=dict)
     chat_template: str | None = None
     max_logprobs: int | None = None
+    otlp_traces_endpoint: str | None = None
     disable_log_stats: bool = False
 
 

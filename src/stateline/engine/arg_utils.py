@@ -1,12 +1,12 @@
 """`LLM`'s arguments as one object, where vLLM's programs import it from."""
 
-import json
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import fields, make_dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from stateline.config.flag_table import LLM_ARGUMENTS, SHORT_FLAGS, as_flag
 from stateline.config.flag_table.kinds import Obeyed
+from stateline.config.flag_table.spelt_values import json_or_text
 
 if TYPE_CHECKING:
     _Fields = Any
@@ -14,6 +14,15 @@ else:
     _Fields = make_dataclass(
         "Fields", [(name, Any, None) for name in ("model", *LLM_ARGUMENTS)], repr=False
     )
+
+_ARGPARSE_OPTIONS: dict[Any, dict[str, Any]] = {
+    bool: {"action": BooleanOptionalAction},
+    int: {"type": json_or_text},
+    float: {"type": float},
+    str: {},
+    dict: {"type": json_or_text},
+    list[str]: {"nargs": "+"},
+}
 
 
 class EngineArgs(_Fields):
@@ -24,14 +33,19 @@ class EngineArgs(_Fields):
 
     @staticmethod
     def add_cli_args(parser: ArgumentParser) -> ArgumentParser:
-        """Give a program's parser `--model`, and the flags that `LLM` obeys."""
+        """Give a program's parser `--model` and `LLM`'s flags. Its help shows the obeyed ones."""
         parser.add_argument("--model", help="A hub name or a folder.")
         for name, flag in LLM_ARGUMENTS.items():
+            if name == "task":  # vLLM has dropped it, so programs may have one of their own
+                continue
+            shorts = [short for short, meant in SHORT_FLAGS.items() if meant == name]
+            spellings = dict.fromkeys([as_flag(name), f"--{name}", *shorts])
+            how = _ARGPARSE_OPTIONS[flag.flag_type]
             if isinstance(flag, Obeyed):
-                others = [short for short, meant in SHORT_FLAGS.items() if meant == name]
-                parse = json.loads if flag.flag_type is dict else flag.flag_type
-                how = {"action": BooleanOptionalAction} if parse is bool else {"type": parse}
-                parser.add_argument(as_flag(name), *others, help=flag.help, **how)
+                parser.add_argument(*spellings, help=flag.help, **how)
+            else:  # a refused flag's value is compared with the harmless ones, such as 1
+                how = {"type": json_or_text} if flag.flag_type is str else how
+                parser.add_argument(*spellings, help=SUPPRESS, **how)
         return parser
 
     @classmethod

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 _FIXED_IN_GENERATE = {
     "lora_request": Fixed((None,), "adapters can't be loaded"),
-    "trace_headers": Fixed((None, {}), "no traces are sent"),
 }
 
 
@@ -68,6 +67,7 @@ class AsyncLLM(AsyncRollouts):
         priority: int = 0,
         data_parallel_rank: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        trace_headers: Mapping[str, str] | None = None,
         **others: object,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield results as the output grows. Closing the generator stops the work.
@@ -86,6 +86,7 @@ class AsyncLLM(AsyncRollouts):
             )
             request.output.request_id = name
             self._engine.pin([request], "data_parallel_rank", data_parallel_rank)
+            request.trace_headers = _texts("trace_headers", trace_headers or {})
             reader = OutputReader(request)
             if aborted.is_set():  # while the prompt was being tokenised
                 yield reader.read(is_aborted=True)
@@ -142,3 +143,7 @@ class AsyncLLM(AsyncRollouts):
             truncation=encoding.truncation,
         )
         return self._engine.inputs.process(prompts, params, priority)[0]
+
+
+def _texts(name: str, given: object) -> dict[str, str]:
+    return {key: checks.text(name, value) for key, value in checks.mapping(name, given).items()}

@@ -22,6 +22,11 @@ class BaseEngine(Generic[ClientT]):
 
     def __init__(self, settings: Settings, client: ClientT) -> None:
         self.config = config = settings.engine
+        self.outputs = OutputProcessor()
+        if settings.otlp_traces_endpoint:
+            from stateline.entrypoints.tracing import RequestTracer  # it needs an extra
+
+            self.outputs.listeners.append(RequestTracer(settings.otlp_traces_endpoint))
         self.files = files = ModelFiles.open(config.model, config.revision, config.download_dir)
         files.warn_of_unused_revision("revision", config.revision)
         # The tokenizer loads first, because the weights take far longer to fail.
@@ -38,7 +43,6 @@ class BaseEngine(Generic[ClientT]):
         self.client = client
         self.facts = client.start(config, files, vocabulary)
         self.inputs = InputProcessor(settings, files, generation_config, tokenizer, self.facts)
-        self.outputs = OutputProcessor()
 
     def metrics(self) -> list[Metric]:
         return self.outputs.metrics(self.files.name, self.client.stats())

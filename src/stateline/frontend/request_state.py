@@ -1,6 +1,7 @@
 """A request in the frontend: a prompt, its `n` choices, and their results so far."""
 
 import time
+from collections.abc import Mapping
 
 from stateline.errors import InvalidArgumentError, StatelineError
 from stateline.frontend.detokenizer import Detokenizer, special_tokens_in_stops
@@ -29,6 +30,7 @@ class RequestState:
         self.replica = 0  # the one that it was sent to
         self.prompt = prompt
         self.sequence_ids = range(0)  # one for each choice, once it is submitted
+        self.trace_headers: Mapping[str, str] = {}  # which name its span's parent
         self.error: StatelineError | None = None  # why it failed, if it did
         self._tokenizer = tokenizer = tokenizer if params.detokenize else None
         stop_tokens = special_tokens_in_stops(tokenizer, params) if tokenizer else {}

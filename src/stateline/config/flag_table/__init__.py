@@ -28,6 +28,7 @@ OFFLINE_FLAGS: dict[str, Flag] = {
         values="allowed_local_media_path shutdown_timeout",
         lists="allowed_media_domains served_model_name",
     ),
+    **ignored('a program sets the level of the logger "stateline"', values="log_level"),
     **ignored("offline, priorities are always obeyed", values="scheduling_policy"),
     **refused(
         "offline, output isn't parsed",

@@ -165,5 +165,8 @@ ENGINE_FLAGS = {
         str,
         "A class whose methods collective_rpc can call, as package.module.Class.",
     ),
+    "otlp_traces_endpoint": Obeyed(
+        checks.text, str, "The collector that gets each request's span."
+    ),
     "disable_log_stats": Obeyed(checks.flag, bool, "Drop the server's periodic status line."),
 }

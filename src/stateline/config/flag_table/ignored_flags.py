@@ -113,7 +113,7 @@ IGNORED_FLAGS = {
         switches="""aggregate_engine_logging cudagraph_metrics enable_layerwise_nvtx_tracing
             enable_logging_iteration_details enable_mfu_metrics enable_mm_processor_stats
             kv_cache_metrics log_error_stack ray_workers_use_nsight""",
-        values="""kv_cache_metrics_sample log_level logging_config profiler_config
+        values="""kv_cache_metrics_sample logging_config profiler_config
             show_hidden_metrics_for_version""",
     ),
     **ignored(
@@ -126,6 +126,8 @@ IGNORED_FLAGS = {
         switches="""enable_prompt_tokens_details enable_request_id_headers
             enable_server_load_tracking enable_tokenizer_info_endpoint""",
     ),
+    **ignored("answers are never logged", switches="enable_log_outputs"),
+    **ignored("a request has one span, which times its phases", lists="collect_detailed_traces"),
     **ignored("naming a reasoning parser is enough", switches="enable_reasoning"),
     **ignored("the only page of documentation is /openapi.json", switches="enable_offline_docs"),
 }

@@ -173,7 +173,5 @@ REFUSED_FLAGS = {
     **refused(
         "certificates are read at start-up", "Restart to renew them", switches="enable_ssl_refresh"
     ),
-    **refused("answers are never logged", switches="enable_log_outputs"),
     **refused("histograms have fixed buckets", values="custom_histogram_buckets"),
-    **refused("no traces are sent", values="otlp_traces_endpoint", lists="collect_detailed_traces"),
 }

@@ -14,6 +14,11 @@ def _root_path(name: str, value: object) -> str:
     return f"/{str(value).strip('/')}".rstrip("/")
 
 
+def _log_level(name: str, value: object) -> str:
+    levels = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+    return checks.one_of(name, str(value).upper(), levels)
+
+
 # They shape replies, so `run-batch` takes them too.
 SERVICE_FLAGS = {
     "served_model_name": Obeyed(_texts, list[str], "The names that requests may give the model."),
@@ -51,6 +56,7 @@ HTTP_FLAGS = {
     "shutdown_timeout": Obeyed(
         partial(checks.number, low=0), float, "Seconds that open requests get after SIGTERM."
     ),
+    "log_level": Obeyed(_log_level, str, "DEBUG, INFO, WARNING, ERROR or CRITICAL."),
     "root_path": Obeyed(_root_path, str, "A prefix that a proxy puts before every route."),
     "disable_fastapi_docs": Obeyed(checks.flag, bool, "Don't serve /openapi.json."),
     "ssl_certfile": Obeyed(checks.text, str, "The certificate's file, which turns on TLS."),

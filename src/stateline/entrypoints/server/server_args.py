@@ -45,12 +45,13 @@ class ServerArgs:
 
 @dataclass
 class HttpArgs:
-    """The flags that say where the server listens, and whom it answers."""
+    """The flags that say where the server listens, whom it answers, and how much it logs."""
 
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: list[str] = field(default_factory=list)
     shutdown_timeout: float = 30
+    log_level: str = "INFO"
     root_path: str = ""
     disable_fastapi_docs: bool = False
     ssl_certfile: str | None = None

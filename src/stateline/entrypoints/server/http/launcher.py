@@ -95,6 +95,7 @@ def serve(settings: Settings, args: ServerArgs, http: HttpArgs) -> None:
     """Serve until a signal stops the server, or raise `EngineDeadError` if its engine dies."""
     # For start-up. uvicorn takes the signal over while it serves, and passes it on once drained.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    logger.setLevel(http.log_level)
     allow_many_connections()
     tls = tls_context(http)
     if (dev_mode := in_dev_mode()) and not http.api_key:

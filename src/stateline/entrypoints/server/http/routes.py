@@ -88,6 +88,8 @@ def build_app(
                         return Response(events, media_type="text/event-stream")
                     raise
             service.engine.pin(codec.generation.requests, _RANK_HEADER, _asked_rank(request))
+            for state in codec.generation.requests:
+                state.trace_headers = request.headers
             running = admission.running(client, codec.generation.requests)
             return CancellableResponse(partial(send_generation, request, codec, running))
 

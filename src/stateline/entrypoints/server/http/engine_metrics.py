@@ -93,9 +93,10 @@ class EngineMetrics:
 
     def on_ended(self, request: RequestState) -> None:
         """Count how each choice ended. Only a request that finished has its lengths and times."""
-        for reason in request.finish_reasons():
+        reasons = request.finish_reasons()
+        for reason in reasons:
             self._ended[reason].inc()
-        if request.error or not request.output.finished:
+        if "abort" in reasons or "error" in reasons:
             return
         times, params = request.output.metrics, request.params
         lengths = [len(choice.token_ids) for choice in request.output.outputs]

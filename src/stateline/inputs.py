@@ -38,14 +38,16 @@ PromptType = SingletonPrompt | ExplicitEncoderDecoderPrompt
 
 @dataclass
 class LoRARequest:
-    """Names an adapter. Programs import it whether or not they use one; `generate` refuses it."""
+    """Names the folder, or the hub name, of an adapter that PEFT has saved."""
 
     lora_name: str
-    lora_int_id: int
+    lora_int_id: int  # unused, since adapters are told apart by their content
     lora_path: str = ""
     base_model_name: str | None = None
-    load_inplace: bool = False
+    load_inplace: bool = False  # read the files again, even if they seem unchanged
+    is_3d_lora_weight: bool = False  # unused, since the tensors' names tell
 
     def __post_init__(self) -> None:
+        checks.text("lora_name", self.lora_name)
         checks.integer("lora_int_id", self.lora_int_id, 1)
-        checks.name_or_path("lora_path", self.lora_path)
+        self.lora_path = checks.name_or_path("lora_path", self.lora_path)

@@ -2,6 +2,10 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stateline.inputs import LoRARequest
 from typing import Literal
 
 _MONOTONIC_ZERO = time.time() - time.monotonic()
@@ -87,6 +91,7 @@ class RequestOutput:
     # For an encoder-decoder, whose `prompt` and `prompt_token_ids` are the decoder's.
     encoder_prompt: str | None = None
     encoder_prompt_token_ids: list[int] | None = None
+    lora_request: "LoRARequest | None" = None
 
 
 @dataclass(frozen=True)

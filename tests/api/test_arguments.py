@@ -22,7 +22,7 @@ def facts_with(tmp_path):
         ("mm_processor_kwargs", None, {"do_resize": False}),
         ("mamba_cache_dtype", "auto", "float32"),
         ("tokenizer_mode", "auto", "slow"),
-        ("enable_lora", False, True),
+        ("enable_lora_embedding_modules", False, True),
         ("structured_outputs_config", {"backend": "xgrammar"}, {"disable_any_whitespace": True}),
     ],
 )

@@ -88,7 +88,7 @@ def test_vllms_flags_may_ask_for_what_happens(stateline, model):
         (["Hi", "--temperature", "nan"], "temperature"),
         (["Hi", "--dtype", "[/red]"], "'[/red]'"),
         (["Hi", "-tp", "0"], "tensor_parallel_size"),
-        (["Hi", "--enable-lora"], "--enable-lora"),
+        (["Hi", "--enable-lora-embedding-modules"], "--enable-lora-embedding-modules"),
         (["Hi", "--hf-overrides", "{oops"], "hf_overrides"),
         (["Hi", "--skip-tokenizer-init"], "needs a tokenizer"),
     ],

@@ -1,6 +1,6 @@
 """Compiles a hybrid model's kernels for a GPU that need not be present, and prints them as JSON.
 
-    python -m tests.kernels.cross_compile CAPABILITY [DTYPE] [MODEL] [DRAFTS] [8-bit]
+    python -m tests.kernels.cross_compile CAPABILITY [DTYPE] [MODEL] [DRAFTS] [8-bit] [LORA_RANK]
 
 The interpreter must be off, so this is a process of its own. Launches compile and do nothing else.
 """
@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from stateline.cache.layout import lay_out
-from stateline.config.engine import SpeculativeConfig
+from stateline.config.engine import LoRAConfig, SpeculativeConfig
 from stateline.kernels import Arena
 from stateline.kernels.interface.drafts import DraftTokens
 from stateline.kernels.state_format import arena_dtypes
@@ -26,6 +26,7 @@ from stateline.models.base.model import ImageOptions
 from stateline.protocol.worker_messages import PrefillChunk, SchedulerOutput
 from stateline.sampling_params import SamplingParams
 from stateline.worker.input_batch import InputBatch
+from stateline.worker.lora.slots import AdapterSlots
 from stateline.worker.model_runner import ModelRunner
 from stateline.worker.startup.sizing import Limits
 from stateline.worker.startup.warm_up import warm_up
@@ -105,7 +106,7 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def make_runner(config, dtype, pages, drafts=0, narrow=False):
+def make_runner(config, dtype, pages, drafts=0, narrow=False, lora_rank=0):
     draft_head = bool(drafts) and config["model_type"] == "qwen3_next"
     images = ImageOptions(lambda: {"patch_size": 16, "max_pixels": 512 * 32**2})
     model = build_model(config, {}, with_draft_head=draft_head, images=images)
@@ -121,12 +122,18 @@ def make_runner(config, dtype, pages, drafts=0, narrow=False):
     speculation = SpeculativeConfig(
         drafts, shortest_ngram=1, longest_ngram=2, draft_head=draft_head
     )
-    return ModelRunner(decoder, Kernels(), arena, speculation if drafts else None)
+    lora = LoRAConfig(slots=8, max_rank=lora_rank, max_expert_rank=lora_rank, cached=8)
+    adapters = AdapterSlots(decoder, lora, dtype, torch.device("cpu")) if lora_rank else None
+    speculation = speculation if drafts else None
+    runner = ModelRunner(decoder, Kernels(), arena, speculation, adapters=adapters)
+    runner.forward.adapter_slots[::2] = bool(adapters)
+    return runner
 
 
 @torch.inference_mode()
-def main(capability, dtype="bfloat16", model="bamba", drafts=0, memory=""):
+def main(capability, dtype="bfloat16", model="bamba", drafts=0, memory="", lora_rank=0):
     options = {"dtype": getattr(torch, dtype), "drafts": int(drafts), "narrow": memory == "8-bit"}
+    options["lora_rank"] = int(lora_rank)
     compiled = compile_instead_of_launching(int(capability))
     warm_up(make_runner(CONFIGS[model], pages=1, **options), LIMITS)
     runner = make_runner(CONFIGS[model], pages=8, **options)

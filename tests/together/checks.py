@@ -1,6 +1,6 @@
 """What must hold of every answer, whatever the features."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from math import inf
 
 import torch
@@ -66,13 +66,15 @@ def ending(params, token_ids):
     return ("length", None) if len(token_ids) == params.max_tokens else None
 
 
-def check_samples(start_plain_llm, answers):
+def check_samples(scenario, start_plain_llm, answers):
     """A seed gives the tokens that it gives with no feature of the engine's on."""
-    sampled = [(it, result) for it, result in answers if it.params.temperature and not it.fails]
-    if not sampled:
-        return
-    prompts, params = [it.as_sent for it, _ in sampled], [it.params for it, _ in sampled]
-    expected = start_plain_llm().generate(prompts, params, use_tqdm=False)
-    for (request, result), plain in zip(sampled, expected, strict=True):
-        for choice, whole in zip(result.outputs, plain.outputs, strict=True):
-            assert choice.token_ids == whole.token_ids[: len(choice.token_ids)], request
+    by_folder = defaultdict(list)
+    for request, result in answers:
+        if request.params.temperature and not request.fails:
+            by_folder[scenario.folder_for(request)].append((request, result))
+    for folder, sampled in by_folder.items():
+        prompts, params = [it.as_sent for it, _ in sampled], [it.params for it, _ in sampled]
+        expected = start_plain_llm(folder).generate(prompts, params, use_tqdm=False)
+        for (request, result), plain in zip(sampled, expected, strict=True):
+            for choice, whole in zip(result.outputs, plain.outputs, strict=True):
+                assert choice.token_ids == whole.token_ids[: len(choice.token_ids)], request

@@ -21,6 +21,7 @@ from tests.engine.late_link import copying_late
 from tests.engine.parity import draft_model, make_llm, ngrams
 from tests.frontend.tiny_tokenizers import EOS
 from tests.internals import arena_bytes, evict_to_host, preempt_at, snapshot_answers, workers_of
+from tests.lora.adapters import write_adapter
 from tests.quantization import packing
 from tests.quantization.checkpoints import is_matrix, write_fp8
 from tests.rollouts.trainer import reload
@@ -90,19 +91,30 @@ def narrow_the_memory(scenario, rng):
         scenario.arguments["mamba_ssm_cache_dtype"] = "int8"
 
     @cache
-    def plain():
-        return make_llm(scenario.oracle_folder, kv_cache_dtype="fp8", enable_prefix_caching=False)
+    def plain(folder):
+        return make_llm(folder, kv_cache_dtype="fp8", enable_prefix_caching=False)
 
     def oracle(request, token_ids):
         # BART's plain prompt is its encoder's.
         source = {"encoder_prompt": request.prompt} if scenario.kind == "bart" else {}
         whole = replace(request, prompt=source | request.prompt | {"prompt_token_ids": token_ids})
         params = SamplingParams(max_tokens=1, prompt_logprobs=-1, logprobs=-1)
-        (result,) = plain().generate(whole.as_sent, params, use_tqdm=False)
+        (result,) = plain(scenario.folder_for(request)).generate(
+            whole.as_sent, params, use_tqdm=False
+        )
         rows = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
         return torch.tensor([[row[token].logprob for token in sorted(row)] for row in rows])
 
     scenario.oracle = oracle
+
+
+def tune_adapters(scenario, rng):
+    """There may be one slot for the two, so that they take turns."""
+    scenario.arguments |= {"enable_lora": True, "max_loras": rng.choice([1, 2])}
+    scenario.tuned = [
+        write_adapter(scenario.oracle_folder, scenario.scratch / f"tuned{seed}", seed, r=rank)
+        for seed, rank in enumerate([2, 9])
+    ]
 
 
 def speculate_with_ngrams(scenario, rng, adaptive):
@@ -268,6 +280,10 @@ def prioritise(request, rng):
     request.arguments["priority"] = rng.choice([-1, 1, 2])
 
 
+def use_an_adapter(request, rng):
+    request.adapter = rng.randrange(2)
+
+
 def meet_a_nan(request, rng):
     request.append([POISON, *LETTERS[: rng.randint(0, 3)]])
     request.fails = True
@@ -290,6 +306,10 @@ def some_choice(feature, condition):
 
 def choices_differed(outcome):
     return any(len({str(it.token_ids) for it in each.outputs}) > 1 for _, each in outcome.answers)
+
+
+def both_adapters_answered(outcome):
+    return {0, 1} <= {it.adapter for it, result in outcome.answers if result.outputs[0].token_ids}
 
 
 def a_prompt_was_chunked(outcome):
@@ -316,6 +336,10 @@ def with_llguidance(kind, on_gpu):
     return not on_gpu or bool(find_spec("llguidance"))
 
 
+def with_peft(kind, on_gpu):
+    return not on_gpu or bool(find_spec("peft"))
+
+
 MAMBA1 = {"mamba", "falcon_mamba", "jamba"}
 EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight")
 # No KV grows in the first four once they have a prompt, and the arena of the others always has room
@@ -331,6 +355,7 @@ FEATURES = {
     "8-bit memory": Feature(
         lambda it: it.llm.facts.kv_cache_dtype == "fp8", narrow_the_memory, group="precision"
     ),
+    "adapters": Feature(both_adapters_answered, tune_adapters, use_an_adapter, possible=with_peft),
     "reuse": Feature(counted("prefix_cache_hits"), reuse_prefixes, group="reuse"),
     "host tier": Feature(counted("external_prefix_cache_hits"), keep_on_the_host, group="reuse"),
     "ngrams": Feature(accepted, partial(speculate_with_ngrams, adaptive=False), group="drafts"),

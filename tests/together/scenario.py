@@ -26,6 +26,7 @@ class Request:
     allowed: dict[int, list[int]] = field(default_factory=dict)  # tokens, by place in the output
     abort_after: int | None = None  # steps
     fails: bool = False
+    adapter: int | None = None  # in the scenario's `tuned`
 
     @property
     def params(self):
@@ -55,6 +56,7 @@ class Scenario:
     arguments: dict  # LLM's
     tolerance: float | torch.dtype = 1e-3
     on_start: list[Callable] = field(default_factory=list)  # each is called with the LLM
+    tuned: list = field(default_factory=list)  # adapters, each with its merged checkpoint
 
     def start(self, **changes):
         arguments = self.arguments | changes
@@ -64,7 +66,16 @@ class Scenario:
         return make_llm(self.folder, **arguments)
 
     def oracle(self, request, token_ids):
-        return families()[self.kind].oracle(self.oracle_folder, request.as_sent, token_ids)
+        return families()[self.kind].oracle(self.folder_for(request), request.as_sent, token_ids)
+
+    def folder_for(self, request):
+        """The oracle's checkpoint, with the request's adapter merged into it."""
+        return self.oracle_folder if request.adapter is None else self.tuned[request.adapter].merged
+
+    def arguments_for(self, request):
+        if request.adapter is None:
+            return request.arguments
+        return request.arguments | {"lora_request": self.tuned[request.adapter].request}
 
     def prompts(self, *lengths):
         return [_flattened(prompt) for prompt in families()[self.kind].prompts(*lengths)]

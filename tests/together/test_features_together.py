@@ -139,8 +139,8 @@ def add_features(request, features, wanted, rng):
 
 
 def take_turn(outcome, requests):
-    llm, names = outcome.llm, {name for it in requests for name in it.arguments}
-    arguments = {name: [it.arguments.get(name) for it in requests] for name in names}
+    llm, each = outcome.llm, list(map(outcome.scenario.arguments_for, requests))
+    arguments = {name: [it.get(name) for it in each] for name in set().union(*each)}
     prompts, params = [it.as_sent for it in requests], [it.params for it in requests]
     with aborting(llm, [it.abort_after for it in requests]):
         results = llm.generate(prompts, params, use_tqdm=False, **arguments)
@@ -205,7 +205,7 @@ def test_features_together(checkpoint, tokenizer, tmp_path, seed, path):
                 take_turn(outcome, [new_request(it, 72, letters=False) for it in prompts])
         assert not missing, "these features never happened"
         if scenario.tolerance == 1e-3:  # coarser rounding may tip a draw
-            check_samples(partial(make_llm, scenario.oracle_folder, **plain), outcome.answers)
+            check_samples(scenario, partial(make_llm, **plain), outcome.answers)
 
 
 def test_the_quick_run_has_every_feature_and_the_slow_run_every_pair():

@@ -16,6 +16,7 @@ _FIGURES = [
     ("Weights", "weights_gib_per_gpu", "GiB"),
     ("Weights on the host", "offloaded_gib_per_gpu", "GiB"),
     ("Room to fetch those into", "staging_gib_per_gpu", "GiB"),
+    ("Slots for LoRA adapters", "adapters_gib_per_gpu", "GiB"),
     ("Working memory (estimated)", "working_gib_per_gpu", "GiB"),
     ("Arena, for state and KV", "arena_gib_per_gpu", "GiB"),
     ("Prefix cache on the host", "host_tier_gib_per_gpu", "GiB"),

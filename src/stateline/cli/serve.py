@@ -76,6 +76,8 @@ def _read_flags(
     if (model is None) == (model_flag is None):
         raise typer.BadParameter("Name the model once, as MODEL or with --model.")
     settings = check_arguments(model or model_flag, engine)
+    if service.get("lora_modules") and not settings.engine.lora:
+        raise typer.BadParameter("--lora-modules needs --enable-lora.")
     # Only the engine's process needs torch, so transformers is stopped from importing it here.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing

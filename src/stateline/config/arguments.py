@@ -7,6 +7,7 @@ from typing import Any
 from stateline.config import checks
 from stateline.config.engine import EngineConfig
 from stateline.config.flag_table import LLM_ARGUMENTS, check_flags
+from stateline.config.lora_arguments import take_lora_config
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError
 
@@ -39,6 +40,7 @@ def check_arguments(model: object, arguments: Mapping[str, object]) -> Settings:
     checked = check_flags(_with_one_speculative_config(arguments), LLM_ARGUMENTS)
     if checked.pop("optimization_level", None) == 0:
         checked["enforce_eager"] = True
+    checked["lora"] = take_lora_config(checked)
     checked["max_images"] = checked.pop("limit_mm_per_prompt", None)
     _place_replicas(checked)
     own = {it.name: checked.pop(it.name) for it in fields(Settings) if it.name in checked}

@@ -111,6 +111,10 @@ def items(name: str, value: object, expected: str) -> list[Any]:
     return list(value)
 
 
+def texts(name: str, value: object) -> list[str]:
+    return [text(name, each) for each in items(name, value, "a list")]
+
+
 def mapping(name: str, value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise invalid(name, "a dict", value)

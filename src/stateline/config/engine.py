@@ -41,6 +41,17 @@ class SpeculativeConfig:
 
 
 @dataclass(frozen=True)
+class LoRAConfig:
+    """The room that is kept for LoRA adapters."""
+
+    slots: int  # on the device, and so the most adapters in one step
+    max_rank: int
+    max_expert_rank: int
+    cached: int  # in the frontend's memory
+    target_modules: tuple[str, ...] = ()  # none: every projection
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     """What the engine and its workers start from.
 
@@ -70,6 +81,7 @@ class EngineConfig:
     language_model_only: bool = False
     enable_prefix_caching: bool = True
     speculative_config: SpeculativeConfig | None = None
+    lora: LoRAConfig | None = None
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     enable_expert_parallel: bool = False

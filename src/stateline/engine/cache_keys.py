@@ -1,6 +1,6 @@
 """The keys of the prefix cache. A key names everything that the cached pages were computed from.
 
-Whatever else comes to affect a request's results, such as an adapter, belongs in `_scope`.
+Whatever else comes to affect a request's results belongs in `_scope`.
 The weights aren't named: when one changes, `EngineCore` starts again with an empty cache.
 """
 
@@ -29,4 +29,4 @@ def encoder_keys(request: EngineRequest, position: int = 0) -> list[Hashable]:
 
 def _scope(request: EngineRequest) -> Hashable:
     """Return what two requests must agree on to share anything."""
-    return request.cache_salt
+    return request.cache_salt, request.adapter and request.adapter.digest

@@ -231,6 +231,7 @@ class EngineCore:
             stages=config.pipeline_parallel_size,
             drafts_ahead=config.uses_draft_head and config.pipeline_parallel_size > 1,
             host_pages=facts.host_pages,
+            adapter_slots=config.lora.slots if config.lora else 0,
         )
 
 

@@ -10,8 +10,8 @@ from itertools import islice
 
 from stateline.cache.manager import CacheHit, CacheManager
 from stateline.cache.page_pool import PagePool
+from stateline.engine.adapter_queue import AdapterQueue
 from stateline.engine.adaptive_speculation import AdaptiveSpeculation
-from stateline.engine.fair_queue import FairQueue
 from stateline.engine.prefix_caching import PrefixCaching
 from stateline.engine.sequence import Sequence
 from stateline.protocol.engine_messages import EngineCounters, EngineOutput
@@ -42,6 +42,7 @@ class Scheduler:
         stages: int = 1,
         drafts_ahead: bool = False,
         host_pages: int = 0,
+        adapter_slots: int = 0,
     ) -> None:
         self.pool = pool
         self.cache = CacheManager(pool)
@@ -53,7 +54,7 @@ class Scheduler:
         self.drafts_ahead = drafts_ahead  # whether a step's drafts are made by the step before it
         self.max_query_len = pool.layout.drafts + 1
         self.free_rows = list(reversed(range(max_num_seqs)))
-        self.queue = FairQueue()
+        self.queue = AdapterQueue(adapter_slots, turn_length=max_num_seqs)
         self.running, self.waiting = self.queue.running, self.queue.waiting
         self.in_flight: deque[list[Sequence]] = deque()  # each scheduled step's batch
         self.counters = EngineCounters(
@@ -270,7 +271,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, hit: CacheHit) -> bool:
         """Give a sequence a row and the pages of its whole prompt, or nothing."""
-        if not self._fits(sequence, hit):
+        if self.queue.is_held(sequence) or not self._fits(sequence, hit):
             return False
         pages = self.cache.allocate(hit, len(sequence.token_ids), sequence.encoder_length)
         self.queue.admit(sequence)
@@ -290,6 +291,7 @@ class Scheduler:
             self._count_hits(sequence)
         cached = self.prefix_caching.encoder_outputs(sequence)
         step.new_sequences.append(sequence.start(cached, time.time()))
+        self.queue.send_adapter(sequence, step.new_sequences[-1])
         inputs = zip(sequence.request.encoder_inputs, cached, strict=True)
         missing = (given for given, output in inputs if not output.filled)
         position = sequence.num_prefilled_tokens

@@ -39,6 +39,7 @@ class Sequence:
         self.final_length: int | None = None  # set when it finishes; the device may be further
         self.steps_in_flight = 0
         self.pending_samples = 0  # how many of those steps sample a token for it
+        self.adapter_slot = 0  # while it runs with an adapter
         self.failed = False  # its memory may hold a NaN
         self.retrying = False  # after a NaN, without the prefix cache
 

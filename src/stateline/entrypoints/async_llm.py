@@ -16,6 +16,7 @@ from stateline.frontend.output_reader import OutputReader
 from stateline.frontend.prompts import PromptArgument, read_tokenization_kwargs, tokenize_prompts
 from stateline.frontend.request_state import RequestState
 from stateline.frontend.tokenization.tokenizer import require_tokenizer
+from stateline.inputs import LoRARequest
 from stateline.outputs import Metric, RequestOutput
 from stateline.protocol.worker_messages import ModelFacts
 from stateline.sampling_params import SamplingParams
@@ -23,10 +24,6 @@ from stateline.utils import random_uuid
 
 if TYPE_CHECKING:
     from stateline.engine.arg_utils import EngineArgs
-
-_FIXED_IN_GENERATE = {
-    "lora_request": Fixed((None,), "adapters can't be loaded"),
-}
 
 
 class AsyncLLM(AsyncRollouts):
@@ -64,6 +61,7 @@ class AsyncLLM(AsyncRollouts):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         data_parallel_rank: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
@@ -74,7 +72,7 @@ class AsyncLLM(AsyncRollouts):
 
         The parameters' `output_kind` says what each result holds.
         """
-        checks.other_arguments("generate", others, _FIXED_IN_GENERATE)
+        checks.other_arguments("generate", others, {})
         name = random_uuid() if request_id is None else checks.text("request_id", request_id)
         if name in self._aborts:
             raise InvalidArgumentError(f"The request {name!r} is still running. Use another id.")
@@ -84,6 +82,9 @@ class AsyncLLM(AsyncRollouts):
             request = await asyncio.to_thread(
                 self._prepare, prompt, sampling_params, priority, tokenization_kwargs
             )
+            if lora_request is not None:
+                adapters = self._engine.inputs.adapters
+                await asyncio.to_thread(adapters.assign, [request], lora_request)
             request.output.request_id = name
             self._engine.pin([request], "data_parallel_rank", data_parallel_rank)
             request.trace_headers = _texts("trace_headers", trace_headers or {})

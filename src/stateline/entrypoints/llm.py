@@ -18,6 +18,7 @@ from stateline.frontend.prompts import (
     tokenize_prompts,
 )
 from stateline.frontend.tokenization.tokenizer import require_tokenizer
+from stateline.inputs import LoRARequest
 from stateline.outputs import Metric, RequestOutput
 from stateline.protocol.worker_messages import ModelFacts
 from stateline.sampling_params import SamplingParams
@@ -26,9 +27,8 @@ if TYPE_CHECKING:
     from stateline.engine.arg_utils import EngineArgs
 
 # For a misspelt argument.
-_SUGGESTED = ("priority", "sampling_params", "tokenization_kwargs", "use_tqdm")
+_SUGGESTED = ("lora_request", "priority", "sampling_params", "tokenization_kwargs", "use_tqdm")
 _FIXED_IN_GENERATE = {
-    "lora_request": Fixed((None,), "adapters can't be loaded"),
     "mm_processor_kwargs": Fixed((None, {}), "images are prepared as the model's files say"),
 }
 _FIXED_IN_CHAT = _FIXED_IN_GENERATE | {
@@ -78,6 +78,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
         *,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **others: object,
@@ -99,7 +100,7 @@ class LLM:
             add_special_tokens=encoding.add_special_tokens,
             truncation=encoding.truncation,
         )
-        return self._generate(tokenized, sampling_params, priority, use_tqdm)
+        return self._generate(tokenized, sampling_params, lora_request, priority, use_tqdm)
 
     def chat(
         self,
@@ -107,6 +108,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
         *,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -130,7 +132,7 @@ class LLM:
                 tokenization_kwargs, self.facts.max_model_len, add_special_tokens=False
             ),
         )
-        return self._generate(prompts, sampling_params, priority, use_tqdm)
+        return self._generate(prompts, sampling_params, lora_request, priority, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """Return the model's transformers tokenizer."""
@@ -177,10 +179,16 @@ class LLM:
         return [it for results in self._engine.call("collective_rpc", *call) for it in results]
 
     def _generate(
-        self, prompts: list[Prompt], params: object, priority: object, use_tqdm: object
+        self,
+        prompts: list[Prompt],
+        params: object,
+        lora_request: object,
+        priority: object,
+        use_tqdm: object,
     ) -> list[RequestOutput]:
         """Check the prompts and make requests of them, then step the engine until all finish."""
         requests = self._engine.inputs.process(prompts, params, priority)
+        self._engine.inputs.adapters.assign(requests, lora_request)
         with _progress_bar(use_tqdm, len(requests)) as advance:
             self._engine.run(requests, on_finished=advance)
         return [request.output for request in requests]

@@ -7,6 +7,7 @@ from stateline.cache.snapshot_policy import ANSWER_INTERVAL
 from stateline.config import checks
 from stateline.config.arguments import Settings
 from stateline.config.engine import EngineConfig
+from stateline.frontend.adapters.adapter_cache import AdapterCache
 from stateline.frontend.generation_config import (
     apply_hf_overrides,
     default_sampling_params,
@@ -46,6 +47,7 @@ class InputProcessor:
         self._max_logprobs = settings.max_logprobs
         self.generation_config = generation_config
         self.most_output_tokens = most_output_tokens(settings, generation_config)
+        self.adapters = AdapterCache(config, facts.lora_targets)
         self.preprocessor = make_preprocessor(config, files, facts)
         if tokenizer:
             tokenizer.context_length = self.preprocessor.context_length
@@ -112,6 +114,7 @@ class InputProcessor:
                     snapshot_interval=ANSWER_INTERVAL if is_chat and params.stop else None,
                     priority=request.priority,
                     data_parallel_rank=request.data_parallel_rank,
+                    adapter=request.adapter,
                 )
             )
         return engine_requests

@@ -7,7 +7,9 @@ from stateline.errors import InvalidArgumentError, StatelineError
 from stateline.frontend.detokenizer import Detokenizer, special_tokens_in_stops
 from stateline.frontend.prompts import Prompt
 from stateline.frontend.tokenization.tokenizer import Tokenizer
+from stateline.inputs import LoRARequest
 from stateline.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from stateline.protocol.adapters import Adapter
 from stateline.protocol.engine_messages import EngineOutput
 from stateline.protocol.worker_messages import TokenLogprobs
 from stateline.sampling_params import SamplingParams
@@ -29,6 +31,7 @@ class RequestState:
         self.data_parallel_rank: int | None = None  # the replica that the caller asks for
         self.replica = 0  # the one that it was sent to
         self.prompt = prompt
+        self.adapter: Adapter | None = None
         self.sequence_ids = range(0)  # one for each choice, once it is submitted
         self.trace_headers: Mapping[str, str] = {}  # which name its span's parent
         self.error: StatelineError | None = None  # why it failed, if it did
@@ -65,6 +68,9 @@ class RequestState:
         cut_short = "error" if is_ours else "abort"
         reasons = (choice.finish_reason for choice in self.output.outputs)
         return [reason if reason in ("stop", "length") else cut_short for reason in reasons]
+
+    def use_adapter(self, named: LoRARequest, adapter: Adapter) -> None:
+        self.output.lora_request, self.adapter = named, adapter
 
     def add_output(self, choice: int, new: EngineOutput, now: float) -> bool:
         """Append new tokens to a choice. Return True if a stop string ended it.

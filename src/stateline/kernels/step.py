@@ -1,7 +1,7 @@
 """The forward batch: what layers and kernels know about the step that they run in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stateline.kernels.arena import Arena, Slots
+from stateline.kernels.lora_batch import LoRA, LoRABatch
 
 if TYPE_CHECKING:
     from stateline.kernels.interface import Kernels
@@ -91,9 +92,20 @@ class Progress(NamedTuple):
 
 @dataclass
 class Context:
-    """The kernel backend, which is all that a layer without memory needs, or an encoder."""
+    """The kernel backend and the adapters: all that a layer without memory needs, or an encoder."""
 
     kernels: "Kernels"
+    lora: LoRABatch | None = field(default=None, kw_only=True)
+
+    def lora_for(self, weight: object) -> LoRA | None:
+        """What the tokens' adapters add to a GEMM with `weight`, if any of them may."""
+        if (batch := self.lora) and (weights := batch.weights.get((weight, batch.use))):
+            return LoRA(weights, batch)
+        return None
+
+    def for_use(self, use: int) -> "Context":
+        """The context for one use of a shared block, since each has adapters of its own."""
+        return Context(self.kernels, lora=replace(self.lora, use=use)) if self.lora else self
 
 
 @dataclass
@@ -116,6 +128,7 @@ class Step(Context):
     rope_offsets: Tensor  # RoPE's position less `positions`: negative after an inline image
     kv_slots: Tensor  # the slot mapping: page * page_tokens + token in the page; -1 for padding
     cross_ranges: Tensor  # [token, (first, end)]: the encoder's keys that each token sees
+    adapter_slots: Tensor  # [token]; layers reach them through `lora`
     # The host's copies. Here a span's start is known only if the host supplied its tokens.
     spans_cpu: np.ndarray
     cross_ranges_cpu: np.ndarray
@@ -162,6 +175,13 @@ class Step(Context):
             for first, end in pairwise([tokens.start, *changes, tokens.stop]):
                 segments.append(Segment(row, range(first, end), range(*ranges[first])))
         return [segment for segment in segments if segment.keys]
+
+    def for_logits(self) -> "Step":
+        """The step as a layer without memory sees it that runs only on `logits_indices`."""
+        if not self.lora or self.logits_indices is None:
+            return self
+        slots = self.lora.slots[self.logits_indices]
+        return replace(self, lora=LoRABatch(slots, self.lora.weights))
 
     def once(self, derive: Callable[["Step"], T]) -> T:
         """Compute `derive(self)` once, and share it among the step's layers."""

@@ -98,7 +98,11 @@ class Block(nn.Module):
         if fused_weight is None:
             return layer(x, step)
         assert isinstance(layer, ProjectedLayer)
-        return step.kernels.linear_add(residual, layer.before_projection(x, step), fused_weight)
+        x = layer.before_projection(x, step)
+        partials = step.kernels.linear_add(residual, x, fused_weight)
+        if step.lora and (lora := step.lora_for(layer.output_projection.weight)):
+            step.kernels.add_lora(partials.parts[0] if len(partials.parts) else residual, x, lora)
+        return partials
 
 
 class BlockWrapper(nn.Module):

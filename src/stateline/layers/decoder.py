@@ -158,6 +158,7 @@ class Decoder(nn.Module):
         """The final hidden states: a row for each of `step.logits_indices`, or for every token."""
         x, residual, *_ = tensors
         if step.logits_indices is not None:
+            step = step.for_logits()
             x, residual = x[step.logits_indices], residual[step.logits_indices]
         if self._prunes_last_block():
             x = self.blocks[-1](x, residual, step)

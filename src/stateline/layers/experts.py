@@ -89,10 +89,13 @@ class Experts(Shardable):
         else:
             self.adds_shared = group.is_first  # every rank gets its whole output
 
+    @property
+    def lora_targets(self) -> list[Weight | None]:
+        return [self.router, self.up, self.down, self.shared_gate]
+
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        gate = self.shared_gate.data if self.shared_gate else None
-        shared = SharedExpert(self.shared(x, context), gate) if self.shared else None
-        logits = context.kernels.logits(x, self.router.data)
+        shared = self._shared_expert(x, context)
+        logits = _logits(x, self.router, context)
         mixed = self._mix(x, logits, shared if self.adds_shared else None, context)
         return self.group.all_reduce(mixed)
 
@@ -107,12 +110,22 @@ class Experts(Shardable):
             self.up.keep(rows.repeated(config.count))
         self.down.keep_columns(channels, group)
 
+    def _shared_expert(self, x: Tensor, context: Context) -> SharedExpert | None:
+        if not self.shared:
+            return None
+        output, gate = self.shared(x, context), self.shared_gate
+        if gate and context.lora_for(gate):  # the kernel that sums the experts can't add that
+            logit = _logits(x, gate, context).to(x.dtype)
+            return SharedExpert(context.kernels.activate(logit, "sigmoid", output), None)
+        return SharedExpert(output, gate.data if gate else None)
+
     def _mix(
         self, x: Tensor, logits: Tensor, shared: SharedExpert | None, context: Context
     ) -> Tensor:
         config, bias = self.config, self.choice_bias.data if self.choice_bias else None
         up, down = self.up.for_kernels(context), self.down.for_kernels(context)
-        weights = ExpertWeights(up, down, config.activation, bias, self.up.held.start)
+        adapters = context.lora_for(self.up), context.lora_for(self.down)
+        weights = ExpertWeights(up, down, config.activation, bias, self.up.held.start, *adapters)
         return context.kernels.run_experts(x, logits, config.routing, weights, shared)
 
 
@@ -139,11 +152,18 @@ class LatentExperts(Experts):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         assert self.shared
-        logits = context.kernels.logits(x, self.router.data)
+        logits = _logits(x, self.router, context)
         latent = self._mix(self.to_latent(x, context), logits, None, context)
         mixed = self.from_latent(latent, context)
         shared = self.shared(x, context)
         return self.group.all_reduce(mixed.add_(shared) if self.adds_shared else mixed)
+
+
+def _logits(x: Tensor, weight: Weight, context: Context) -> Tensor:
+    logits = context.kernels.logits(x, weight.data)
+    if lora := context.lora_for(weight):
+        context.kernels.add_lora(logits, x, lora)
+    return logits
 
 
 def _stack(name: str, parts: Sequence[str], count: int, rows: int, width: int) -> ExpertMatrices:

@@ -57,7 +57,8 @@ class Linear(nn.Module):
     def dense_weight(self) -> Tensor | None:
         """The matrix, if this layer is only an unquantized GEMM: no bias and no collective.
 
-        A shortcut that multiplies by it in place of calling the layer gets the same result.
+        A shortcut that multiplies by it in place of calling the layer gets the same result, once
+        it has added `context.lora_for(self.weight)`.
         """
         weight = self.weight
         is_plain = weight.method is UNQUANTIZED and not (self.bias or self.combine)
@@ -66,5 +67,10 @@ class Linear(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         bias = self.bias.data if self.bias and self.adds_bias else None
         matrix: Any = self._modules["weight"]  # `self.weight` is as slow as the rest of this call
+        lora = context.lora and context.lora_for(matrix)
+        if lora and (weight := self.dense_weight) is not None:
+            return context.kernels.lora_linear(x, weight, lora)
         y = matrix.linear(x, bias, context)
+        if lora:
+            context.kernels.add_lora(y, x, lora)
         return self.combine(y) if self.combine else y

@@ -38,13 +38,17 @@ class _MultipliedWeight(Weight):
 
     def load(self, name: str, first_row: int, method: QuantMethod, stored: Tensors) -> None:
         super().load(name, first_row, method, stored)
-        multipliers = self._multipliers().to(self.data.device)
+        multipliers = self._own_multipliers().to(self.data.device)
         for _, target in self.pieces(first_row, len(stored["weight"])):
             self.data[target].movedim(0, -1).mul_(multipliers[target[0]])
 
-    def _multipliers(self) -> Tensor:
+    def multipliers(self, first_row: int, rows: int) -> Tensor:
+        every = torch.cat([torch.full((count,), float(by)) for count, by in self.multiplied_parts])
+        return every[first_row : first_row + rows]
+
+    def _own_multipliers(self) -> Tensor:
         """One for each of this rank's rows."""
-        every = torch.cat([torch.full((rows,), float(by)) for rows, by in self.multiplied_parts])
+        every = self.multipliers(0, self.whole_shape[0])
         if self.shard_dim:
             return every
         return every[[row for held in self.shard.ranges for row in held]]
@@ -59,7 +63,7 @@ class _MultipliedMatrix(_MultipliedWeight, Matrix):
 
     def finish_loading(self) -> None:
         if self.quantized:
-            self.register_buffer("of_outputs", self._multipliers().to(self._device))
+            self.register_buffer("of_outputs", self._own_multipliers().to(self._device))
 
     def linear(self, x: Tensor, bias: Tensor | None, context: Context) -> Tensor:
         if not self.quantized:

@@ -68,6 +68,10 @@ class AdaptedLinear(nn.Module):
         if self.seconds:
             self.seconds.keep(shard.repeated(len(self.uses)))
 
+    @property
+    def lora_targets(self) -> list[Weight | None]:
+        return [self.seconds]
+
     def forward(self, x: Tensor, use: int, context: Context) -> Tensor:
         if self.seconds is None:
             return self.linear(x, context)
@@ -87,6 +91,10 @@ class AdaptedLinear(nn.Module):
         own, by_use = self.uses.index(use), (len(self.uses), self.adapter_count, -1)
         low_rank = low_rank.unflatten(1, by_use)[:, own].transpose(0, 1)  # [adapter, token, rank]
         seconds = self.seconds.data.unflatten(0, by_use)[own]  # [adapter, output, rank]
+        if lora := context.lora_for(self.seconds):  # a LoRA adapter, on top of the model's own
+            for index, outputs in enumerate(y.chunk(self.adapter_count, dim=1)):
+                weights = lora.weights.part(own * self.adapter_count + index)
+                context.kernels.add_lora(outputs, low_rank[index], lora._replace(weights=weights))
         return y, low_rank, seconds
 
     def _pad(self, bias: Tensor) -> Tensor:
@@ -98,7 +106,7 @@ class SharedBlock(Shardable):
 
     def __init__(self, name: str, config: SharedBlockConfig, uses: Sequence[int]) -> None:
         super().__init__()
-        self.config = config
+        self.name, self.config = name, config
         self.attention_name = f"{name}.self_attn"
         width, attention, rank = config.width, config.attention, config.rank
         heads = {"q": attention.heads, "k": attention.kv_heads, "v": attention.kv_heads}
@@ -131,9 +139,10 @@ class SharedBlock(Shardable):
     def forward(self, hidden: Tensor, use: int, attend: PagedAttention, step: Step) -> Tensor:
         assert step.embedded is not None
         x = self.input_norm(torch.cat((hidden, step.embedded), dim=1), None, step)
-        x = self.out(attend(self.qkv(x, use, step), step), step)
-        x = self.gate_up.gated(self.mlp_norm(x, None, step), use, self.config.activation, step)
-        return self.down(x, step)
+        context = step.for_use(use)
+        x = self.out(attend(self.qkv(x, use, context), step), context)
+        x = self.gate_up.gated(self.mlp_norm(x, None, step), use, self.config.activation, context)
+        return self.down(x, context)
 
 
 class HybridBlock(Block, Shardable):
@@ -146,6 +155,7 @@ class HybridBlock(Block, Shardable):
     ) -> None:
         super().__init__(norm, layer)
         self.shared = shared
+        self.shared_name = f"{name}.shared_transformer"  # as transformers names this use of it
         self.use = use
         self.attend = PagedAttention(shared.config.attention, shared.attention_name)
         self.linear = Linear(shared.config.width, {f"{name}.linear": shared.config.width})

@@ -87,6 +87,10 @@ class Weight(nn.Module):
         for source, target in self.shard.within(0, self.shard.whole):
             yield (slice(None), *between, source), (own_rows, *between, target)
 
+    def multipliers(self, first_row: int, rows: int) -> Tensor | None:
+        """What the model multiplies each of these stored rows by, if by anything."""
+        return None
+
     def nbytes(self, model_dtype: torch.dtype) -> int:
         return prod(self.shape) * (self.dtype or model_dtype).itemsize
 

@@ -8,8 +8,8 @@ from stateline.errors import ModelLoadError
 
 ADAPTER_CONFIG = "adapter_config.json"
 MERGE_ADAPTER = (
-    "Stateline runs whole models only: merge the adapter into its base model with PEFT's "
-    "merge_and_unload(), save the result, and give that folder."
+    "Give the base model, and the adapter as a lora_request or in --lora-modules. Or merge the "
+    "two with PEFT's merge_and_unload(), save the result, and give that folder."
 )
 _LFS_POINTER = b"version https://git-lfs"
 _IN_HUB_CACHE = re.compile(r"(.*)/models--([^/]+)/snapshots/([^/]+)/(.+)")

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from stateline.config.engine import EngineConfig
+from stateline.protocol.adapters import Adapter
 from stateline.protocol.engine_messages import EngineOutput, EngineRequest, EngineStats
 from stateline.protocol.remote_errors import RemoteError
 from stateline.protocol.serialization import unpacker
@@ -22,6 +23,13 @@ class StartEngine(Struct, tag=True):
 
 class AddRequests(Struct, tag=True):
     requests: list[EngineRequest]
+
+
+class UpdateAdapters(Struct, tag=True):
+    """Precedes the requests that need it, which then name an adapter by its digest alone."""
+
+    added: list[Adapter]
+    dropped: list[bytes]
 
 
 class Abort(Struct, tag=True):
@@ -66,7 +74,7 @@ class Alive(Struct, tag=True):
     """A heartbeat. It stops if the process does, or if a step never ends."""
 
 
-EngineCommand = StartEngine | AddRequests | Abort | ResetPrefixCache | CallEngine
+EngineCommand = StartEngine | UpdateAdapters | AddRequests | Abort | ResetPrefixCache | CallEngine
 EngineReport = EngineReady | EngineFailed | StepOutputs | Alive | CallReturned
 
 unpack_command = unpacker(EngineCommand)

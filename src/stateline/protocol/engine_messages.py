@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
+from stateline.protocol.adapters import Adapter
 from stateline.protocol.worker_messages import EncoderInput, TokenLogprobs
 from stateline.sampling_params import SamplingParams
 
@@ -28,6 +29,7 @@ class EngineRequest:
     snapshot_interval: int | None = None  # tokens between snapshots of an output that may be cut
     priority: int = 0  # a lower number is admitted first, and preempted last
     data_parallel_rank: int | None = None  # the replica that the caller asks for
+    adapter: Adapter | None = None
 
     @property
     def sequence_ids(self) -> range:

@@ -12,6 +12,7 @@ import numpy as np
 
 from stateline.cache.page_pool import CachedEncoderOutput, PageCopies
 from stateline.cache.transfers import PageTransfer
+from stateline.protocol.adapters import Adapter, LoRATargets
 from stateline.sampling_params import SamplingParams
 
 MAX_LENGTH = 2**31 - 1  # positions are 32-bit
@@ -71,6 +72,8 @@ class NewSequence:
     cached_encoder_outputs: list[CachedEncoderOutput] = field(default_factory=list)
     position: int = 0
     max_length: int = MAX_LENGTH
+    adapter_slot: int = 0  # 0 if it has no adapter
+    adapter: Adapter | None = None  # to load into that slot first, unless it is there
 
 
 @dataclass(slots=True)
@@ -175,3 +178,4 @@ class ModelFacts:
     kv_cache_dtype: str = "auto"  # the model's dtype, or "fp8"
     preprocessor: str | None = None  # the model's own for its prompts, as "module:class"
     text_only_because: str | None = None  # why a model with a vision tower runs without it
+    lora_targets: LoRATargets | None = field(default=None, repr=False)  # None: LoRA is off

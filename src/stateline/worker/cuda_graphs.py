@@ -55,7 +55,8 @@ class CudaGraphs:
 
     Every kernel must have run before, because a capture can't compile or load one. The graphs hold
     the addresses of all that `run` uses, so that must outlive them. `intermediates` are their input
-    buffers for what an earlier stage of a pipeline sends, if there is one.
+    buffers for what an earlier stage of a pipeline sends, if there is one. Graphs that share a
+    memory `pool` may overwrite one another's outputs.
     """
 
     def __init__(
@@ -65,11 +66,12 @@ class CudaGraphs:
         shapes: list[BatchShape],
         query_len: int,
         intermediates: IntermediateTensors,
+        pool: "torch.cuda._POOL_HANDLE | None" = None,
     ) -> None:
         self.intermediates = intermediates
         self.shapes = sorted(shapes)
         self.graphs: dict[BatchShape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        pool = torch.cuda.graph_pool_handle()
+        pool = pool or torch.cuda.graph_pool_handle()
         # Largest first, so that the others fit in its memory, and can write to its outputs.
         for shape in reversed(self.shapes):
             packed = InputBatch(SchedulerOutput(query_len=query_len)).pack(shape)

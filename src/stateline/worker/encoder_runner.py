@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stateline.cache.page_pool import CachedEncoderOutput
 from stateline.kernels import Arena, Context, Kernels
+from stateline.kernels.lora_batch import LoRABatch
 from stateline.kernels.transfer import upload
 from stateline.layers.decoder import Decoder
 from stateline.layers.encoder import EncoderReader
@@ -31,8 +32,8 @@ class EncoderRunner:
         self.decode_ranges = np.zeros((len(arena.cross_table), 2), np.int32)  # by row
         self.inline = InlineImages(arena) if decoder.inlines_images else None
 
-    def add_sequence(self, new: NewSequence) -> None:
-        row = new.row
+    def add_sequence(self, new: NewSequence, lora: LoRABatch | None = None) -> None:
+        row, self.context.lora = new.row, lora
         self.visible[row], first_key = [], 0
         for item, cached in zip_longest(new.encoder_inputs, new.cached_encoder_outputs):
             keys = range(first_key, first_key + item.length)

@@ -60,6 +60,7 @@ class InputBatch:
         self.inline = inline if inline and inline.images else None  # text alone pays nothing
         self.after_drafts = after_drafts
         self.drafts: DraftTokens | None = None
+        self.adapter_slots: np.ndarray | None = None  # of each token, if LoRA is on
         self.drafts_next = step.drafts_next
         self.decode_rows, self.query_len = step.decode_rows, step.query_len
         self.chunks: list[tuple[PrefillChunk, int]] = []  # each with the index of its first token
@@ -95,6 +96,12 @@ class InputBatch:
             )
         return indices
 
+    def for_each_token(self, by_row: np.ndarray) -> np.ndarray:
+        """Repeat each row's value for each of its tokens."""
+        rows = self.decode_rows + [chunk.row for chunk, _ in self.chunks]
+        sizes = [self.query_len] * len(self.decode_rows)
+        return by_row[rows].repeat(sizes + [len(chunk.token_ids) for chunk, _ in self.chunks])
+
     def padded_logits_indices(self) -> list[int] | None:
         """`logits_indices` padded to a power of two, or None if that is no fewer than all tokens.
 
@@ -122,7 +129,9 @@ class InputBatch:
         """
         decoding, query_len, shape = len(self.decode_rows), self.query_len, padded or self.shape
         packed, encoder, inline = PackedBatch(shape, query_len), self.cross_attention, self.inline
-        spans, scan_chunk_indices, cross_ranges, token_ids, _, offsets, kv_slots = packed.buffers
+        spans, scan_chunk_indices, cross_ranges, token_ids, _, offsets, kv_slots, _ = packed.buffers
+        if self.adapter_slots is not None:
+            packed.buffers.adapter_slots[: self.shape.tokens] = self.adapter_slots
 
         spans[:decoding, SPAN_OFFSET.row] = self.decode_rows
         spans[:decoding, SPAN_OFFSET.first_token] = np.arange(0, decoding * query_len, query_len)
@@ -171,6 +180,7 @@ class InputBuffers(NamedTuple, Generic[Array]):
     positions: Array
     rope_offsets: Array
     kv_slots: Array
+    adapter_slots: Array
 
 
 class PackedBatch:
@@ -180,7 +190,7 @@ class PackedBatch:
         tokens, single, multi, scan_chunks = shape
         self.single_token_spans, self.query_len = single, query_len
         spans = single + multi, len(Span._fields)
-        self.shapes = [spans, (scan_chunks, 2), (tokens, 2), *[(tokens,)] * 4]
+        self.shapes = [spans, (scan_chunks, 2), (tokens, 2), *[(tokens,)] * 5]
         # Triton compiles anew for a pointer that is not aligned to 16 bytes.
         sizes = (prod(shape) + -prod(shape) % 4 for shape in self.shapes)
         self.offsets = list(accumulate(sizes, initial=0))

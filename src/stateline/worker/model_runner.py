@@ -17,6 +17,7 @@ from stateline.protocol.worker_messages import (
 from stateline.worker.cuda_graphs import decode_shapes, mixed_shapes
 from stateline.worker.forward_pass import ForwardPass
 from stateline.worker.input_batch import InputBatch
+from stateline.worker.lora.slots import AdapterSlots
 from stateline.worker.pending_output import PendingOutput
 from stateline.worker.sampling.sampler import Sampler
 from stateline.worker.spec_decode.head_proposer import DraftHeadProposer
@@ -42,9 +43,10 @@ class ModelRunner:
         speculation: SpeculativeConfig | None = None,
         draft: Decoder | None = None,
         logprobs_mode: LogprobsMode = "raw_logprobs",
+        adapters: AdapterSlots | None = None,
     ) -> None:
         self.kernels, self.arena, self.device = kernels, arena, arena.bytes.device
-        self.forward = forward = ForwardPass(decoder, kernels, arena)
+        self.forward = forward = ForwardPass(decoder, kernels, arena, adapters=adapters)
         self.forwards = [forward]  # and then a draft model's
         self.sampler = Sampler(decoder, kernels, forward.progress, logprobs_mode)
         self.rejection_sampler = RejectionSampler(self.sampler)

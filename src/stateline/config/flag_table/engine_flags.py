@@ -13,6 +13,7 @@ from stateline.config.engine import (
     StateDTypeName,
 )
 from stateline.config.flag_table.kinds import Obeyed
+from stateline.config.lora_arguments import HIGHEST_RANK, MOST_LORAS
 from stateline.config.speculation import check_speculation
 from stateline.errors import UnsupportedArgumentError
 
@@ -68,6 +69,7 @@ def _generation_config(name: str, value: object) -> str:
 
 
 _count = partial(checks.integer, low=1)
+_rank = partial(checks.integer, low=1, high=HIGHEST_RANK)
 _fraction = partial(checks.number, low=0, high=1, exclude_low=True)
 
 ENGINE_FLAGS = {
@@ -127,6 +129,16 @@ ENGINE_FLAGS = {
     "spec_method": Obeyed(checks.text, str, "speculative_config's method."),
     "spec_model": Obeyed(checks.name_or_path, str, "speculative_config's model."),
     "spec_tokens": Obeyed(_count, int, "speculative_config's num_speculative_tokens."),
+    "enable_lora": Obeyed(checks.flag, bool, "Let requests use LoRA adapters."),
+    "max_loras": Obeyed(
+        partial(checks.integer, low=1, high=MOST_LORAS), int, "The most adapters in one step."
+    ),
+    "max_lora_rank": Obeyed(_rank, int, "The highest rank that an adapter may have."),
+    "max_expert_lora_rank": Obeyed(_rank, int, "A lower limit for the rank on experts."),
+    "max_cpu_loras": Obeyed(_count, int, "The adapters that are cached in host memory."),
+    "lora_target_modules": Obeyed(
+        checks.texts, list[str], "The projections that adapters may change. By default, all."
+    ),
     "tensor_parallel_size": Obeyed(_count, int, "The devices that share each layer."),
     "pipeline_parallel_size": Obeyed(_count, int, "The pipeline stages to split the layers into."),
     "data_parallel_size": Obeyed(

@@ -20,6 +20,12 @@ IGNORED_FLAGS = {
         lists="cudagraph_capture_sizes",
     ),
     **ignored(
+        "adapters take the model's dtype and sharding, and may change any of its projections",
+        switches="""enable_mixed_moe_lora_format enable_tower_connector_lora fully_sharded_loras
+            specialize_active_lora""",
+        values="lora_dtype lora_split_k_reduction",
+    ),
+    **ignored(
         "Stateline has one loader",
         switches="""allow_deprecated_quantization enable_ep_weight_filter release_weight_page_cache
             shuffle_safetensors_files use_tqdm_on_load""",

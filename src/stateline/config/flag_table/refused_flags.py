@@ -24,17 +24,10 @@ REFUSED_FLAGS = {
     **refused("ranks take the visible GPUs", "Set CUDA_VISIBLE_DEVICES", values="device_ids"),
     # Weights
     **refused(
-        "adapters can't be loaded",
-        "Merge the adapter into the weights",
-        switches="""enable_lora enable_lora_embedding_modules enable_mixed_moe_lora_format
-            enable_moe_shared_loras enable_tower_connector_lora fully_sharded_loras
-            specialize_active_lora""",
-        values="default_mm_loras max_cpu_loras max_expert_lora_rank max_lora_cls_labels",
-        lists="lora_modules lora_target_modules",
-        lora_dtype="auto",
-        lora_split_k_reduction="atomic",
-        max_lora_rank=16,
-        max_loras=1,
+        "an adapter can change only projections, and only for the requests that name it",
+        "Merge any other into the weights",
+        switches="enable_lora_embedding_modules enable_moe_shared_loras",
+        values="default_mm_loras max_lora_cls_labels",
     ),
     **refused(
         "sleep gives back the weights and the arena, and nothing else",

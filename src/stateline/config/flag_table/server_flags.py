@@ -4,10 +4,7 @@ from functools import partial
 
 from stateline.config import checks
 from stateline.config.flag_table.kinds import Obeyed
-
-
-def _texts(name: str, value: object) -> list[str]:
-    return [checks.text(name, each) for each in checks.items(name, value, "a list")]
+from stateline.config.lora_arguments import check_lora_modules
 
 
 def _root_path(name: str, value: object) -> str:
@@ -21,7 +18,12 @@ def _log_level(name: str, value: object) -> str:
 
 # They shape replies, so `run-batch` takes them too.
 SERVICE_FLAGS = {
-    "served_model_name": Obeyed(_texts, list[str], "The names that requests may give the model."),
+    "served_model_name": Obeyed(
+        checks.texts, list[str], "The names that requests may give the model."
+    ),
+    "lora_modules": Obeyed(
+        check_lora_modules, list[str], "Adapters that requests may name, as NAME=PATH or JSON."
+    ),
     "chat_template": Obeyed(checks.template, str, "A chat template's file, or its text."),
     "default_chat_template_kwargs": Obeyed(
         checks.mapping, dict, "The template's variables, unless a request sets them."
@@ -29,7 +31,9 @@ SERVICE_FLAGS = {
     "enable_auto_tool_choice": Obeyed(checks.flag, bool, "Let the model choose tools."),
     "tool_call_parser": Obeyed(checks.text, str, "The format of tool calls, such as hermes."),
     "reasoning_parser": Obeyed(checks.text, str, "The format of reasoning, such as qwen3."),
-    "allowed_media_domains": Obeyed(_texts, list[str], "The hosts that images may come from."),
+    "allowed_media_domains": Obeyed(
+        checks.texts, list[str], "The hosts that images may come from."
+    ),
     "allowed_local_media_path": Obeyed(checks.folder, str, "The folder that file: URLs may read."),
     "max_logprobs": Obeyed(
         checks.limit, int, "The most log-probabilities at a position, or -1 for no limit."
@@ -52,7 +56,7 @@ SERVICE_FLAGS = {
 HTTP_FLAGS = {
     "host": Obeyed(checks.text, str, "The address to listen on."),
     "port": Obeyed(partial(checks.integer, low=0, high=65535), int, "0 takes any free port."),
-    "api_key": Obeyed(_texts, list[str], "The keys to accept."),
+    "api_key": Obeyed(checks.texts, list[str], "The keys to accept."),
     "shutdown_timeout": Obeyed(
         partial(checks.number, low=0), float, "Seconds that open requests get after SIGTERM."
     ),
@@ -68,8 +72,10 @@ HTTP_FLAGS = {
         "A client's certificate is ignored (0), optional (1) or required (2).",
     ),
     "ssl_ciphers": Obeyed(checks.text, str, "OpenSSL's list of ciphers, for TLS 1.2."),
-    "allowed_origins": Obeyed(_texts, list[str], "The origins that browsers may call from (CORS)."),
-    "allowed_methods": Obeyed(_texts, list[str], "The methods that those origins may use."),
-    "allowed_headers": Obeyed(_texts, list[str], "The headers that those origins may send."),
+    "allowed_origins": Obeyed(
+        checks.texts, list[str], "The origins that browsers may call from (CORS)."
+    ),
+    "allowed_methods": Obeyed(checks.texts, list[str], "The methods that those origins may use."),
+    "allowed_headers": Obeyed(checks.texts, list[str], "The headers that those origins may send."),
     "allow_credentials": Obeyed(checks.flag, bool, "Let those origins send credentials."),
 }

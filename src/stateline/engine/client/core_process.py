@@ -20,6 +20,7 @@ from stateline.config import plugins
 from stateline.config.engine import EngineConfig
 from stateline.config.rollouts import CALL_SECONDS
 from stateline.console import console, log_with_times, logger
+from stateline.engine.client.sent_adapters import ReceivedAdapters
 from stateline.engine.client.sockets import open_receiver, open_sender
 from stateline.engine.core import EngineCore
 from stateline.errors import EngineDeadError, InvalidArgumentError, StatelineError
@@ -126,6 +127,7 @@ def _streaming_token_budget(config: EngineConfig) -> int:
 def _serve(
     core: EngineCore, commands: zmq.Socket, reports: zmq.Socket, heartbeat: Heartbeat
 ) -> NoReturn:
+    adapters = ReceivedAdapters()
     while True:
         heartbeat.note_progress()
         if not (core.has_work or commands.poll(_IDLE_POLL_MS)):
@@ -133,8 +135,10 @@ def _serve(
             continue
         while commands.poll(0):
             match messages.unpack_command(commands.recv()):
+                case messages.UpdateAdapters() as update:
+                    adapters.update(update)
                 case messages.AddRequests(requests):
-                    core.add_requests(requests)
+                    core.add_requests(map(adapters.with_factors, requests))
                 case messages.Abort(sequence_ids):
                     core.abort(sequence_ids)
                 case messages.ResetPrefixCache():

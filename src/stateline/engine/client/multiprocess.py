@@ -19,6 +19,7 @@ from stateline.config import plugins
 from stateline.config.engine import EngineConfig
 from stateline.console import logger, logs_times
 from stateline.engine.client.core_client import EngineClient
+from stateline.engine.client.sent_adapters import SentAdapters, without_factors
 from stateline.engine.client.sockets import open_receiver, open_sender
 from stateline.errors import EngineDeadError, WorkerCallError
 from stateline.loading.files import ModelFiles
@@ -48,6 +49,7 @@ class MultiprocClient(EngineClient):
         self._stats = EngineStats(running=0, waiting=0, arena_usage=0.0)
         self._call_ids = itertools.count()
         self._calls: dict[int, asyncio.Future[list[Any]]] = {}  # that have yet to return
+        self._adapters = SentAdapters()
         search_path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # to find plug-ins
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "stateline.engine.client.core_process", folder],
@@ -77,7 +79,9 @@ class MultiprocClient(EngineClient):
         return self._next_report().facts
 
     def add_requests(self, requests: list[EngineRequest]) -> None:
-        self._send(messages.AddRequests(requests))
+        if update := self._adapters.update_for(requests):
+            self._send(update)
+        self._send(messages.AddRequests(list(map(without_factors, requests))))
 
     def abort(self, sequence_ids: list[int]) -> None:
         self._send(messages.Abort(sequence_ids))

@@ -32,3 +32,7 @@ TOOLS = 1024
 IMAGE_BYTES = 32 * 2**20  # fetched or read; a data URL counts towards the body
 FETCH_SECONDS = 10  # for all of a request's images
 REDIRECTS = 5
+
+# For the routes that load adapters.
+ADAPTERS = 1024
+ADAPTER_CHARACTERS = 4096  # of a name or a path

@@ -19,6 +19,7 @@ class ServerArgs:
     """The flags that shape replies."""
 
     served_model_name: list[str]
+    lora_modules: list[dict[str, str]] = field(default_factory=list)
     chat_template: str | None = None
     enable_auto_tool_choice: bool = False
     tool_call_parser: str | None = None

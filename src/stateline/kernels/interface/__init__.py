@@ -10,11 +10,18 @@ from stateline.kernels.interface.attention import AttentionKernels
 from stateline.kernels.interface.basic import BasicKernels
 from stateline.kernels.interface.drafts import DraftKernels
 from stateline.kernels.interface.experts import ExpertKernels
+from stateline.kernels.interface.lora import LoRAKernels
 from stateline.kernels.interface.recurrent import RecurrentKernels
 
 
 class Kernels(
-    BasicKernels, AttentionKernels, RecurrentKernels, ExpertKernels, DraftKernels, Protocol
+    BasicKernels,
+    AttentionKernels,
+    RecurrentKernels,
+    ExpertKernels,
+    DraftKernels,
+    LoRAKernels,
+    Protocol,
 ):
     """A kernel backend: every operation that a layer or the worker may call.
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from torch import Tensor
 
 from stateline.kernels.interface.basic import Activation
+from stateline.kernels.lora_batch import LoRA
 
 
 class Routing(NamedTuple):
@@ -40,6 +41,8 @@ class ExpertWeights(NamedTuple):
     activation: Activation
     choice_bias: Tensor | None  # [expert]: added to the scores for choosing, but not for weighing
     first_expert: int = 0
+    up_lora: LoRA | None = None
+    down_lora: LoRA | None = None
 
     @property
     def held(self) -> range:

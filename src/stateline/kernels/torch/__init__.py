@@ -9,6 +9,7 @@ from stateline.kernels.torch import (
     drafts,
     experts,
     gemm,
+    lora,
     mamba1,
     mamba2,
     sampling,
@@ -40,6 +41,8 @@ class TorchKernels(Kernels):
     linear_into = staticmethod(gemm.linear_into)
     logits = staticmethod(gemm.logits)
     pack = staticmethod(gemm.pack)
+    add_lora = staticmethod(lora.add_lora)
+    lora_linear = staticmethod(lora.lora_linear)
     prepare_inputs = staticmethod(spans.prepare_inputs)
     mamba1_scan = staticmethod(mamba1.mamba1_scan)
     mamba2_scan = staticmethod(mamba2.mamba2_scan)

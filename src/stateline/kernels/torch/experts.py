@@ -11,6 +11,7 @@ from stateline.kernels.interface.experts import (
     SharedExpert,
 )
 from stateline.kernels.torch.dense import activate
+from stateline.kernels.torch.lora import add_expert_lora
 
 
 def run_experts(
@@ -25,8 +26,13 @@ def run_experts(
             continue
         expert, tokens = number - weights.first_expert, choices // routing.chosen
         hidden = multiply_by_expert(x[tokens], weights.up, expert)
+        if weights.up_lora:
+            add_expert_lora(hidden, x[tokens], weights.up_lora, expert, tokens)
         hidden, factor = hidden.chunk(2, dim=1) if weights.gated else (hidden, None)
-        y = multiply_by_expert(activate(hidden, weights.activation, factor), weights.down, expert)
+        hidden = activate(hidden, weights.activation, factor)
+        y = multiply_by_expert(hidden, weights.down, expert)
+        if weights.down_lora:
+            add_expert_lora(y, hidden, weights.down_lora, expert, tokens)
         total.index_add_(0, tokens, y * shares.view(-1, 1)[choices])
     if shared:
         total += shared.output * (1 if shared.gate is None else F.linear(x, shared.gate).sigmoid_())

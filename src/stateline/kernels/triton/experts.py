@@ -15,6 +15,7 @@ from stateline.kernels.interface.experts import (
     Routing,
     SharedExpert,
 )
+from stateline.kernels.lora_batch import LoRA
 from stateline.kernels.triton.common import (
     Tiling,
     activation_of,
@@ -24,6 +25,7 @@ from stateline.kernels.triton.common import (
     only_if,
     power_of_two,
 )
+from stateline.kernels.triton.dense import activate
 from stateline.kernels.triton.experts_routing import (
     ELSEWHERE,
     TILE_FIELDS,
@@ -31,6 +33,7 @@ from stateline.kernels.triton.experts_routing import (
     Choices,
     route,
 )
+from stateline.kernels.triton.lora import add_grouped_lora
 
 # While few tokens share an expert, the work is to stream its weights, in many small programs.
 UNSORTED = Tiling(16, 32, 512, 4, 4)
@@ -48,8 +51,9 @@ def run_experts(
     tile_rows = None if tiling is UNSORTED else tiling.tokens
     choices = route(logits, routing, weights.choice_bias, tile_rows, weights.held)
     up = GroupedGemm(choices, tiling, routing.chosen, x.dtype, weights.activation, weights.gated)
-    hidden = up.multiply(x, weights.up)
-    outputs = GroupedGemm(choices, tiling, 1, x.dtype).multiply(hidden, weights.down)
+    hidden = up.multiply(x, weights.up, weights.up_lora)
+    down = GroupedGemm(choices, tiling, 1, x.dtype)
+    outputs = down.multiply(hidden, weights.down, weights.down_lora)
     out = x.new_empty(x.shape)
     experts = choices.experts if len(weights.held) < logits.shape[1] else None
     _sum_choices[(tokens, ceil_div(width, _SUM_BLOCK))](
@@ -87,7 +91,14 @@ class GroupedGemm(NamedTuple):
     def is_compute_bound(self) -> bool:
         return self.tiling in (SOME, MANY)
 
-    def multiply(self, x: Tensor, matrices: Tensor | QuantizedExperts) -> Tensor:
+    def multiply(
+        self, x: Tensor, matrices: Tensor | QuantizedExperts, lora: LoRA | None = None
+    ) -> Tensor:
+        if lora:  # it must be added before the activation, which then can't be fused
+            y = self._replace(activation=None, gated=False).multiply(x, matrices)
+            add_grouped_lora(y, x, lora, self.choices, self.tiling.tokens, self.choices_to_a_row)
+            gate, up = y.chunk(2, dim=1) if self.gated else (y, None)
+            return activate(gate, self.activation, up) if self.activation else y
         if isinstance(matrices, QuantizedExperts):
             return matrices.grouped_gemm(x, self)
         step = min(self.tiling.depth_bytes // x.itemsize, dot_width(matrices.shape[2]))

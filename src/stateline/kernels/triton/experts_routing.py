@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from stateline.kernels.interface.experts import Routing
-from stateline.kernels.triton.common import ceil_div, power_of_two
+from stateline.kernels.triton.common import ceil_div, only_if, power_of_two
 
 TILE_FIELDS = constexpr(3)  # the expert, the first of its members, and how many it has from there
 ELSEWHERE = constexpr(-1)  # in place of an expert that another rank holds
@@ -47,14 +47,33 @@ def route(
     )  # fmt: skip
     if not tile_rows:
         return Choices(experts, shares, None, None)
+    assert counts is not None
+    return Choices(experts, shares, members, list_tiles(counts, experts.numel(), tile_rows))
 
-    most_tiles = min(experts.numel(), experts.numel() // tile_rows + len(held))
-    tile_groups = ceil_div(most_tiles, TILE_GROUP)
-    tiles = experts.new_empty(tile_groups * TILE_GROUP, TILE_FIELDS.value)
-    _list_tiles[(tile_groups,)](
-        counts, tiles, len(held), power_of_two(len(held)), tile_rows, TILE_GROUP
-    )
-    return Choices(experts, shares, members, tiles)
+
+def list_tiles(counts: Tensor, choices: int, tile_rows: int) -> Tensor:
+    """Cut each expert's members into tiles, given their `counts`, of `choices` in all."""
+    count = len(counts)
+    tile_groups = ceil_div(min(choices, choices // tile_rows + count), TILE_GROUP)
+    tiles = counts.new_empty(tile_groups * TILE_GROUP, TILE_FIELDS.value)
+    _list_tiles[(tile_groups,)](counts, tiles, count, power_of_two(count), tile_rows, TILE_GROUP)
+    return tiles
+
+
+@triton.jit
+def rows_of_tile(
+    tile: tensor, experts: tensor, members: tensor, tiles: tensor, tokens: tensor, ROWS: constexpr
+) -> tl.tuple:
+    """Return a tile's expert, its choices, and which of those are real."""
+    row = tl.arange(0, ROWS)
+    if tiles is None:
+        expert = tl.load(experts + tile).to(tl.int64)
+        choice, live = tl.full((ROWS,), tile, tl.int32), only_if(expert != ELSEWHERE, row == 0)
+    else:
+        fields = tiles + tile * TILE_FIELDS
+        expert, live = tl.load(fields).to(tl.int64), row < tl.load(fields + 2)
+        choice = tl.load(members + expert * tokens + tl.load(fields + 1) + row, live, 0)
+    return expert, choice, live
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -46,7 +46,7 @@ def run_suite(
         "model": model,
         "arguments": arguments,
         "versions": {"stateline": __version__, "torch": version("torch")},
-        "facts": asdict(facts),
+        "facts": asdict(replace(facts, lora_targets=None)),
         "device": speeds._asdict(),
         "startup_s": startup,
         "first_request_s": first_request,

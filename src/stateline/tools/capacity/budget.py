@@ -19,6 +19,7 @@ from stateline.loading.configured import build_configured
 from stateline.loading.files import ModelFiles
 from stateline.models import Model, shard_model
 from stateline.quantization.quant_method import Scratch
+from stateline.worker.lora.targets import slot_bytes
 from stateline.worker.offload import prefetch as offload
 from stateline.worker.sampling.sampler import ROWS_AT_ONCE
 from stateline.worker.spec_decode.draft_model import open_draft
@@ -39,6 +40,7 @@ class StageBudget:
     weights: int
     offloaded: int  # these are on the host
     staging: int
+    adapters: int
     working: int
     layout: Layout
     kv_per_token: int
@@ -56,7 +58,7 @@ class StageBudget:
     @property
     def needed(self) -> int:
         """The bytes of all but the arena."""
-        return self.weights + self.staging + self.working
+        return self.weights + self.staging + self.adapters + self.working
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ def make_budget(config: EngineConfig, files: ModelFiles, gpu_bytes: int) -> Budg
             weights=sum(placement.weight_bytes(model, dtype) for model in models),
             offloaded=offload.offloaded_bytes(part.decoder, dtype),
             staging=prod(offload.staging_shape(part.decoder, dtype)),
+            adapters=slot_bytes(part, config.lora, dtype),
             working=working + sizing.GRAPH_RESERVE,
             layout=layout,
             kv_per_token=kv_token_bytes(list(layout.kv_offsets), sizing.itemsizes_of(dtypes)),

@@ -68,6 +68,7 @@ def _figures(stage: StageBudget, budget: Budget) -> dict[str, float]:
         "weights_gib_per_gpu": stage.weights / _GIB,
         "offloaded_gib_per_gpu": stage.offloaded / _GIB,
         "staging_gib_per_gpu": stage.staging / _GIB,
+        "adapters_gib_per_gpu": stage.adapters / _GIB,
         "working_gib_per_gpu": stage.working / _GIB,
         "arena_gib_per_gpu": budget.pages * layout.page_bytes / _GIB,
         "host_tier_gib_per_gpu": budget.host_pages * layout.page_bytes / _GIB,

@@ -45,9 +45,12 @@ def warm_up(runner: ModelRunner, limits: Limits) -> None:
             steps.append(_verify(size, query_len, runner.drafts_ahead))
     for forward in runner.forwards:
         forward.prunes = False  # so that the last block, too, runs at every size
-    for step in steps:
-        runner.execute_model(step)
-        runner.sample_tokens(None).result()
+    for adapter_slot in (0, 1) if runner.forward.adapters else (0,):
+        for step in steps:
+            for new in step.new_sequences:
+                new.adapter_slot = adapter_slot
+            runner.execute_model(step)
+            runner.sample_tokens(None).result()
     for forward in runner.forwards:
         _load_head_kernels(forward, min(max(rows, ROWS_AT_ONCE), MOST_ROWS_AT_ONCE, budget))
     gc.collect()  # start-up leaves a full collection due, which would stall an early step

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 
 import torch
@@ -19,6 +19,8 @@ from stateline.loading.files import ModelFiles
 from stateline.loading.loader import adopt_stored_formats
 from stateline.models import Model, shard_model
 from stateline.protocol.worker_messages import ModelFacts
+from stateline.worker.lora.slots import AdapterSlots
+from stateline.worker.lora.targets import describe_targets, slot_bytes
 from stateline.worker.model_runner import ModelRunner
 from stateline.worker.sleep.sleep_memory import SleepMemory
 from stateline.worker.spec_decode.draft_model import DraftModel, open_draft
@@ -66,11 +68,23 @@ class WorkerSetup:
         on_host = self.host_pages * self.layout.page_bytes
         placement.require_host_memory(self.model, config, self.dtypes["model"], on_host, ranks)
         self.weight_bytes = self._weight_bytes(self.model, self.draft)
+        self.weight_bytes += slot_bytes(self.model, config.lora, self.dtypes["model"])
         self.weight_bytes_by_rank = ranks.gather(self.weight_bytes)
 
         capturable = self.device.type == "cuda" and self.kernels.name == "triton"
         self.wants_graphs = capturable and not config.enforce_eager
         self.uses_graphs = self.wants_graphs and ranks.tensor.capturable
+
+    @cached_property
+    def adapters(self) -> AdapterSlots | None:
+        """Allocated at the first use. Sleep discards them, and the next scheduler fills them."""
+        if not (lora := self.config.lora):
+            return None
+        slots = AdapterSlots(self.model.decoder, lora, self.dtypes["model"], self.device)
+        if self.sleep_memory:
+            factors = (factor for own in slots.weights.values() for factor in (own.a, own.b))
+            self.sleep_memory.adopt(factors, "weights")
+        return slots
 
     def make_runner(
         self, pages: int, limits: Limits, arena_bytes: torch.Tensor | None = None
@@ -89,7 +103,8 @@ class WorkerSetup:
         )
         draft = self.draft.model.decoder if self.draft else None
         speculation, mode = self.config.speculative_config, self.config.logprobs_mode
-        return ModelRunner(self.model.decoder, self.kernels, arena, speculation, draft, mode)
+        decoder = self.model.decoder
+        return ModelRunner(decoder, self.kernels, arena, speculation, draft, mode, self.adapters)
 
     def facts(self, limits: Limits, pages: int) -> ModelFacts:
         return self._whole_facts(
@@ -133,6 +148,7 @@ class WorkerSetup:
             preprocessor=model.preprocessor,
             text_only_because=model.text_only_because,
             vocab_size=decoder.vocab_size,
+            lora_targets=describe_targets(model, lora) if (lora := self.config.lora) else None,
             weight_bytes=self._weight_bytes(model, draft),
             block_parameters=sum(prod(w.shape) for b in decoder.blocks for w in weights_of(b)),
             head_parameters=prod(decoder.head.shape),

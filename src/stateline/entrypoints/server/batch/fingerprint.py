@@ -17,6 +17,8 @@ from stateline.console import progress
 from stateline.entrypoints.server.json_input import JsonObject
 from stateline.entrypoints.server.server_args import ServerArgs
 from stateline.errors import ModelLoadError
+from stateline.frontend.adapters.peft_folder import ADAPTER_WEIGHTS, find_adapter
+from stateline.loading.diagnosis import ADAPTER_CONFIG
 from stateline.loading.files import ModelFiles
 
 _CHAT = "/v1/chat/completions"
@@ -67,6 +69,10 @@ class Fingerprinter:
             "seed": config.seed,
             "generation_config": _generation_config_digest(settings),
         }
+        self._adapters = {
+            module["name"]: _adapter_digest(module["path"], config.download_dir)
+            for module in args.lora_modules
+        }
         variables = args.default_chat_template_kwargs
         self._for_chats = {
             "chat_template": args.chat_template and _digest(args.chat_template),
@@ -79,6 +85,7 @@ class Fingerprinter:
         body, url = request.get("body"), request.get("url")
         parts = dict(self._for_all)
         if isinstance(body, dict):
+            parts["lora_modules"] = self._adapters.get(str(body.get("model")))
             # A null is a field left out, and `model` is only a name for what is digested above.
             body = {key: it for key, it in body.items() if it is not None and key != "model"}
             if url == _CHAT:
@@ -146,6 +153,10 @@ def _model_digest(settings: Settings) -> str:
     _ = files.config  # a folder that holds no model is refused for that, and not for its weights
     weights = [] if config.load_format == "dummy" else files.weight_files(config.load_format)
     return _folder_digest(files.folder, _CONFIG_FILES + _TOKENIZER_FILES, weights)
+
+
+def _adapter_digest(path: str, download_dir: str | None) -> str:
+    return _folder_digest(find_adapter(path, download_dir), (ADAPTER_CONFIG, ADAPTER_WEIGHTS), [])
 
 
 def _tokenizer_digest(settings: Settings) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from stateline.config.structured_outputs import StructuredOutputsParams
+from stateline.entrypoints.server.generation.served_adapters import ServedAdapter
 from stateline.entrypoints.server.json_input import JsonObject
 
 
@@ -42,6 +43,7 @@ class GenerationRequest:
     prompt: ChatPrompt | list[str | list[int]]  # a chat, or a batch of texts or token ids
     model: str | None = None
     request_id: str = ""  # its name in the log
+    adapter: ServedAdapter | None = None  # the service sets it, if `model` names one
     n: int = 1
     max_tokens: int | None = None  # 0 only scores an echoed prompt
     max_tokens_must_fit: bool = True  # or else the output ends where the context does

@@ -12,6 +12,7 @@ from stateline.entrypoints.server import request_limits as limits
 from stateline.entrypoints.server.generation.events import Generation
 from stateline.entrypoints.server.generation.media import MediaConnector
 from stateline.entrypoints.server.generation.request import ChatPrompt, GenerationRequest
+from stateline.entrypoints.server.generation.served_adapters import ServedAdapters
 from stateline.entrypoints.server.http_errors import FieldError, HTTPError
 from stateline.entrypoints.server.json_input import JsonObject
 from stateline.entrypoints.server.server_args import ServerArgs, check_template_variables
@@ -36,6 +37,7 @@ class GenerationService:
     def __init__(self, engine: AsyncEngine, args: ServerArgs, model_path: str) -> None:
         self.engine, self.args, self.model_path = engine, args, model_path
         self.model_name = args.served_model_name[0]
+        self.adapters = ServedAdapters(engine.inputs.adapters, args)
         self.started = int(time.time())
         self._defaults = engine.inputs.default_params()
         has_limit = engine.inputs.generation_config.get("max_new_tokens") is not None
@@ -63,7 +65,7 @@ class GenerationService:
         return await asyncio.to_thread(self._count_tokens, request, request.prompt)
 
     def check_served(self, name: str) -> None:
-        if name not in self.args.served_model_name:
+        if name not in self.args.served_model_name and name not in self.adapters.by_name:
             message = f"The model {name[:200]!r} isn't served. Use {self.model_name!r}."
             raise HTTPError(404, message, "model_not_found")
 
@@ -73,6 +75,7 @@ class GenerationService:
         """Check the model's name, choose the caller's cache, and load linked images."""
         if request.model:
             self.check_served(request.model)
+            request = replace(request, adapter=self.adapters.by_name.get(request.model))
         if key_index is not None:  # a cache hit would tell one key's holder what another has sent
             request = replace(request, cache_salt=f"{key_index}:{request.cache_salt or ''}")
         if isinstance(request.prompt, ChatPrompt):
@@ -189,6 +192,9 @@ class GenerationService:
             raise FieldError("priority", message)
         prompts = [prompt._replace(cache_salt=request.cache_salt) for prompt in prompts]
         states = self.engine.inputs.process(prompts, params, request.priority)
+        if served := request.adapter:
+            for state in states:
+                state.use_adapter(served.request, served.adapter)
         lengths = [len(state.output.prompt_token_ids) for state in states]
         if request.max_tokens_must_fit:
             check_context_length(max(lengths), request.max_tokens, self.engine.facts.max_model_len)

@@ -28,6 +28,7 @@ from stateline.entrypoints.server.generation.service import (
     decode_prompt,
     render_chat,
 )
+from stateline.entrypoints.server.http.lora_routes import add_lora_routes
 from stateline.entrypoints.server.http.prometheus import PrometheusMetrics
 from stateline.entrypoints.server.http.rollout_routes import add_rollout_routes
 from stateline.entrypoints.server.http.sending import (
@@ -117,6 +118,7 @@ def build_app(
 
     for path, codec_type in CODECS.items():
         add_api(path, codec_type)
+    add_lora_routes(app, service.adapters, uploads)
 
     @app.post("/v1/messages/count_tokens", openapi_extra=takes(CountTokensRequest))
     async def count_tokens(request: Request) -> Response:
@@ -144,7 +146,8 @@ def build_app(
 
     @app.get("/v1/models")
     async def models() -> Response:
-        cards = [_model_card(service, name) for name in service.args.served_model_name]
+        names = *service.args.served_model_name, *service.adapters.by_name
+        cards = [_model_card(service, name) for name in names]
         return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
@@ -189,13 +192,14 @@ def _asked_rank(request: Request) -> int | str | None:
 
 
 def _model_card(service: GenerationService, name: str) -> JsonObject:
+    served = service.adapters.by_name.get(name)
     return {
         "id": name,
         "object": "model",
         "created": service.started,
         "owned_by": "stateline",
-        "root": service.model_path,
-        "parent": None,
+        "root": served.request.lora_path if served else service.model_path,
+        "parent": served.request.base_model_name if served else None,
         "max_model_len": service.engine.facts.max_model_len,
     }
 

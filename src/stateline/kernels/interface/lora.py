@@ -1,0 +1,15 @@
+"""LoRA: each token's adapter adds x @ a.T @ b.T to a GEMM's result."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from stateline.kernels.lora_batch import LoRA
+
+
+class LoRAKernels(Protocol):
+    def add_lora(self, y: Tensor, x: Tensor, lora: LoRA) -> None:
+        """Add each token's adapter to `y`, in place. A token without one keeps its bits."""
+
+    def lora_linear(self, x: Tensor, weight: Tensor, lora: LoRA) -> Tensor:
+        """x @ weight.T, with each token's adapter."""

@@ -12,10 +12,11 @@ from tests.oracle import oracle_logprobs
 
 ON_GPU = torch.cuda.is_available()
 TORCH = {"device": "cpu", "kernels": "torch"}
+CPP = {"device": "cpu", "kernels": "cpp"}  # what a CPU runs by default
 TRITON = {"kernels": "triton"}  # with graphs on a GPU, and in the interpreter without one
 # The interpreter is too slow for most tests, so it has a few of its own.
 FAST_PATHS = [
-    pytest.param(TORCH, id="torch"),
+    pytest.param(CPP, id="cpp"),
     pytest.param(TRITON, id="triton-graphs", marks=pytest.mark.gpu),
     pytest.param({**TRITON, "enforce_eager": True}, id="triton-eager", marks=pytest.mark.gpu),
 ]
@@ -24,7 +25,7 @@ FEW_TOKENS = {"temperature": 1, "seed": 0, "logit_bias": {5: 50, 6: 50, 7: 50}}
 ENOUGH_FOR_A_MEAN = 10  # tokens
 
 
-def make_llm(model, path=TORCH, **arguments):
+def make_llm(model, path=CPP, **arguments):
     """An engine whose free memory is NaN in every dtype."""
     defaults = {
         "dtype": "float32",

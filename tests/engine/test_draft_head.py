@@ -28,9 +28,9 @@ from tests.draft_heads import (
     with_draft_head,
 )
 from tests.engine.parity import (
+    CPP,
     FAST_PATHS,
     ON_GPU,
-    TORCH,
     TRITON,
     assert_matches_oracle,
     counters,
@@ -133,7 +133,7 @@ def test_drafts_on_several_ranks(with_head, kind, tensor, stages):
 def test_drafts_of_the_trained_heads(name, stages, path):
     """The oracle is the code that trained them. Here most drafts are accepted."""
     shared = Path(os.environ["STATELINE_SHARED"])
-    if stages > 1 and path is not TORCH:
+    if stages > 1 and path is not CPP:
         pytest.skip("these ranks are threads, which can't capture graphs side by side")
     training = runpy.run_path(str(shared / "experiments" / "train_small_hybrids.py"))
     folder, weights = shared / "trained" / name, training["Weights"]()

@@ -186,7 +186,7 @@ def test_a_containers_limit_counts(checkpoint, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("multiplies", "expected"), [(True, "bfloat16"), (False, "float32")])
 def test_auto_upcasts_on_a_cpu_without_16_bit_gemms(checkpoint, monkeypatch, multiplies, expected):
-    monkeypatch.setattr(device, "_cpu_multiplies", lambda dtype: multiplies)
+    monkeypatch.setattr(device, "cpu_multiplies", lambda dtype: multiplies)
     llm = make_llm(checkpoint("llama"), dtype="auto", hf_overrides={"dtype": "bfloat16"})
     assert llm.facts.dtype == expected
 

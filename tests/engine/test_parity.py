@@ -6,9 +6,9 @@ from transformers import AutoModelForCausalLM
 
 from tests.checkpoints import random_prompts
 from tests.engine.parity import (
+    CPP,
     FAST_PATHS,
     ON_GPU,
-    TORCH,
     TRITON,
     assert_matches_oracle,
     make_llm,
@@ -102,7 +102,7 @@ def test_half_precision_errs_at_most_half_again_as_much_as_transformers(checkpoi
 @pytest.mark.parametrize(
     ("path", "budget", "texts", "max_tokens"),
     [
-        pytest.param(TORCH, 33, TEXTS, 12, id="torch"),
+        pytest.param(CPP, 33, TEXTS, 12, id="cpp"),
         pytest.param(
             TRITON, 512, TEXTS[1:], 3, id="triton", marks=[] if ON_GPU else pytest.mark.slow
         ),

@@ -20,9 +20,9 @@ from stateline.protocol.worker_messages import ModelRunnerOutput
 from tests.api.text_model import write_text_model
 from tests.checkpoints import random_prompts, write_checkpoint
 from tests.engine.parity import (
+    CPP,
     FAST_PATHS,
     FEW_TOKENS,
-    TORCH,
     assert_matches_oracle,
     counters,
     draft_model,
@@ -69,7 +69,7 @@ def test_every_parameter_holds_inside_accepted_drafts(checkpoint, tmp_path, path
         {"presence_penalty": 2.0, "repetition_penalty": 1.5},
         {"stop": "ab", **letters},
     ]
-    if has_grammars := path is TORCH or find_spec("llguidance"):  # a GPU host may lack it
+    if has_grammars := path is CPP or find_spec("llguidance"):  # a GPU host may lack it
         cases.append({"structured_outputs": StructuredOutputsParams(regex=form), "max_tokens": 30})
     params = [SamplingParams(**{"temperature": 0, "max_tokens": 20, **case}) for case in cases]
     ours, expected = (answers(it, ["One two"] * len(cases), params) for it in (llm, plain))

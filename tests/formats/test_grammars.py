@@ -22,7 +22,7 @@ from stateline.frontend.validation import check_params
 from stateline.loading.files import ModelFiles
 from stateline.parsers import ReplyParser
 from stateline.protocol.engine_messages import EngineOutput, EngineRequest
-from tests.engine.parity import FAST_PATHS, TORCH, TRITON
+from tests.engine.parity import CPP, FAST_PATHS, TRITON
 from tests.families import families
 from tests.formats.test_parsers import parse
 from tests.frontend.tiny_model import llm_in
@@ -46,7 +46,7 @@ SLOW = Form(regex=r"(?i:\p{Any})" * 4000)  # it takes time, and little memory
 class Bench:
     """An engine, and all that each of its requests has produced."""
 
-    def __init__(self, model, tokenizer, eos, path=TORCH, **arguments):
+    def __init__(self, model, tokenizer, eos, path=CPP, **arguments):
         defaults = {"dtype": "float32", "max_num_seqs": 12, "kv_cache_memory_bytes": 4 * 2**20}
         config = check_arguments(model, {**defaults, **path, **arguments}).engine
         self.engine = EngineCore(config, ModelFiles.open(str(model)), tokenizer.vocabulary(eos))

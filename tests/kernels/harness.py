@@ -15,6 +15,8 @@ from stateline.worker.startup.device import make_kernels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FORMS = ("torch", "triton")
+# For the operations that the C++ backend has its own form of. It needs tensors on the CPU.
+FORMS_WITH_CPP = (*FORMS, "cpp") if DEVICE.type == "cpu" else FORMS
 # The interpreter's bfloat16 dots are wrong.
 DTYPES = (torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu))
 

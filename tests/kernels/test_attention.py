@@ -10,7 +10,7 @@ from tests.kernels.harness import (
     DEVICE,
     DRAFTED,
     DTYPES,
-    FORMS,
+    FORMS_WITH_CPP,
     Harness,
     assert_close,
     kernels_of,
@@ -73,25 +73,25 @@ def check_attention(
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_grouped_queries_with_half_of_each_head_rotated(form, dtype, few_splits):
     check_attention(form, dtype, heads=4, kv_heads=2, head_size=16, half=4, schedule=FEW_STEPS)
 
 
 @pytest.mark.parametrize(("heads", "head_size"), [(2, 16), (6, 128)], ids=["whole", "in parts"])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_each_draft_sees_only_those_before_it(form, heads, head_size, few_splits):
     schedule = [(30, 2, 15), *DRAFTED[3:5]]
     check_attention(form, torch.float16, heads, 1, head_size, 4, schedule=schedule)
 
 
 @pytest.mark.parametrize("half", [0, 12])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_odd_sizes(form, half):
     check_attention(form, torch.float32, 3, 1, 24, half, schedule=[(9, 1), (1, 20)])
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_pages_past_two_to_the_31_elements(form):
     first_page = 2**32 // (16 * 2 * (8 + 16) * 2) + 1
     check_attention(form, torch.float16, 2, 1, 16, 8, schedule=[(20,), (1,)], first_page=first_page)
@@ -108,7 +108,7 @@ def test_bambas_shape(schedule):
 
 
 @pytest.mark.parametrize("head_size", [160, 224, pytest.param(256, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_wide_heads_with_norms(form, head_size, few_splits):
     check_attention(form, torch.float16, 2, 2, head_size, 32, normed=True, schedule=[(70,), (1,)])
 

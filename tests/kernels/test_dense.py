@@ -7,9 +7,12 @@ import torch
 from torch.nn import functional as F
 
 from stateline.kernels.interface.basic import NormWeights, SplitKPartials, parts_of
-from tests.kernels.harness import DTYPES, FORMS, assert_close, kernels_of, randn
+from tests.kernels.harness import DTYPES, FORMS_WITH_CPP, assert_close, kernels_of, randn
 
-pytestmark = [pytest.mark.parametrize("dtype", DTYPES), pytest.mark.parametrize("form", FORMS)]
+pytestmark = [
+    pytest.mark.parametrize("dtype", DTYPES),
+    pytest.mark.parametrize("form", FORMS_WITH_CPP),
+]
 WIDTH, EPS = 1200, 0.05
 
 

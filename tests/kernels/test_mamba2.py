@@ -15,7 +15,7 @@ from tests.kernels.harness import (
     DRAFTED,
     DTYPES,
     EVERY_FOLD,
-    FORMS,
+    FORMS_WITH_CPP,
     PADDED,
     SCHEDULE,
     WIDE_DTYPES,
@@ -81,18 +81,18 @@ def check_scan(
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_scan_follows_the_recurrence(form, dtype):
     check_scan(form, SMALL, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_drafts_are_taken_back(form, dtype):
     check_scan(form, SMALL, dtype, schedule=DRAFTED)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_scan_with_odd_sizes_limits_and_a_wider_state(form):
     check_scan(form, (3, 24, 10, 1), torch.float16, torch.float32, limits=(0.02, 0.08))
 
@@ -102,13 +102,13 @@ def test_a_float32_scan_splits_a_head_between_programs():
 
 
 @pytest.mark.parametrize("dtype", WIDE_DTYPES)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_a_float16_state_holds_rows_far_outside_float16s_range(form, dtype):
     check_scan(form, SMALL, dtype, torch.float16, spread=40, schedule=EVERY_FOLD)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_an_int8_state_holds_rows_of_any_size(form, dtype):
     spread = 4 if dtype == torch.float16 else 40
     check_scan(form, SMALL, dtype, torch.int8, spread=spread, schedule=EVERY_FOLD)
@@ -130,7 +130,7 @@ def test_decoding_reads_an_int8_state_to_16_bits(dtype):
     assert_close(kernels_of("triton").mamba2_scan(*arguments), expected.double(), dtype)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_pages_past_two_to_the_31_elements(form):
     """On the CPU the pages below are never touched, so they cost no memory."""
     layout = lay_out(mixer_of(SMALL).memory, {"model": 2, "state": 2, "float32": 4, "int32": 4})
@@ -162,7 +162,7 @@ def test_a_program_with_many_heads_that_lie_in_two_pages(monkeypatch):
     ("taps", "biased", "schedule"), [(4, True, SCHEDULE), (2, False, SCHEDULE), (4, True, DRAFTED)]
 )
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_convolution_sees_its_history(form, dtype, taps, biased, schedule):
     torch.manual_seed(0)
     window = mixer_of((5, 120, 16, 1), taps).conv.window

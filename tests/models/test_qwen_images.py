@@ -19,8 +19,8 @@ from tests.checkpoints import edit_config, random_prompts
 from tests.draft_heads import PlainHead, assert_drafts_match, mtp, with_draft_head
 from tests.encoders import IMAGE, mllama_oracle, picture
 from tests.engine.parity import (
+    CPP,
     FAST_PATHS,
-    TORCH,
     TRITON,
     assert_matches,
     counters,
@@ -235,8 +235,8 @@ class SeeingHead(PlainHead):
 @pytest.mark.parametrize(
     ("path", "ranks"),
     [
-        (TORCH, {}),
-        pytest.param(TORCH, {"pipeline_parallel_size": 3}, marks=slow),
+        (CPP, {}),
+        pytest.param(CPP, {"pipeline_parallel_size": 3}, marks=slow),
         pytest.param(TRITON, {}, marks=pytest.mark.gpu),
     ],
 )

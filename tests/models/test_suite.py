@@ -11,6 +11,7 @@ from tests.checkpoints import count_experts, with_every_expert
 from tests.engine.parity import (
     FAST_PATHS,
     ON_GPU,
+    TORCH,
     TRITON,
     assert_matches,
     counters,
@@ -54,7 +55,9 @@ def run(checkpoint, kind):
     return generate_and_check
 
 
-@pytest.mark.parametrize(("kind", "path"), kinds_on(FAST_PATHS, quick=COVERING))
+@pytest.mark.parametrize(
+    ("kind", "path"), kinds_on([pytest.param(TORCH, id="torch"), *FAST_PATHS], quick=COVERING)
+)
 def test_alone(checkpoint, kind, path, run):
     run(make_llm(checkpoint(kind), path), [70], scored(20))
 

@@ -7,10 +7,10 @@ import torch
 
 from tests.checkpoints import with_every_expert
 from tests.engine.parity import (
+    CPP,
     FAST_PATHS,
     FEW_TOKENS,
     ON_GPU,
-    TORCH,
     TRITON,
     assert_matches,
     counters,
@@ -61,7 +61,7 @@ def converse(checkpoint, kind):
 
 
 @pytest.mark.parametrize(
-    "path", [pytest.param(TORCH, id="torch", marks=pytest.mark.slow), FAST_PATHS[1]]
+    "path", [pytest.param(CPP, id="cpp", marks=pytest.mark.slow), FAST_PATHS[1]]
 )
 def test_a_second_turn_resumes_at_the_end_of_the_first(checkpoint, kind, path, converse):
     for result in converse(make_llm(checkpoint(kind), path)):

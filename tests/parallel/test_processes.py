@@ -9,7 +9,7 @@ import torch
 from stateline import LLM, InvalidArgumentError
 from tests.checkpoints import write_checkpoint
 from tests.engine.parity import (
-    TORCH,
+    CPP,
     TRITON,
     assert_matches_oracle,
     counters,
@@ -35,7 +35,7 @@ NORMS = {
 }
 
 
-def check(folder, prompts=PROMPTS, path=TORCH, tensor=2, tokens=10, stages=1, **more):
+def check(folder, prompts=PROMPTS, path=CPP, tensor=2, tokens=10, stages=1, **more):
     for package in ("msgspec", "zmq"):
         pytest.importorskip(package)
     sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
@@ -77,7 +77,7 @@ def test_the_gated_norms(tmp_path, norm, tensor):
 
 def test_an_impossible_split_is_refused_at_start_up(checkpoint):
     with pytest.raises(InvalidArgumentError, match="The sizes that can are 1, 2, 4;"):
-        LLM(checkpoint("bamba"), tensor_parallel_size=3, **SETTINGS, **TORCH)
+        LLM(checkpoint("bamba"), tensor_parallel_size=3, **SETTINGS, **CPP)
 
 
 @pytest.mark.slow

@@ -195,7 +195,7 @@ def test_workers_agree_on_pages_and_limits(checkpoint, arena_bytes):
 
 def test_workers_agree_on_a_dtype_that_depends_on_free_memory(checkpoint, monkeypatch):
     free = iter([0, 2**30])
-    monkeypatch.setattr("stateline.worker.startup.device._cpu_multiplies", lambda dtype: False)
+    monkeypatch.setattr("stateline.worker.startup.device.cpu_multiplies", lambda dtype: False)
     monkeypatch.setattr(
         "stateline.worker.startup.device.free_bytes", lambda device: next(free, 2**30)
     )

@@ -11,7 +11,7 @@ from random import Random
 
 import pytest
 
-from tests.engine.parity import TORCH, TRITON, counters, make_llm
+from tests.engine.parity import CPP, TRITON, counters, make_llm
 from tests.families import COVERING, families
 from tests.frontend.tiny_tokenizers import write_byte_tokenizer
 from tests.internals import aborting
@@ -175,8 +175,8 @@ def cases(seeds, path, name, *marks):
 @pytest.mark.parametrize(
     ("seed", "path"),
     [
-        *cases(QUICK, TORCH, "torch"),
-        *cases(SLOW, TORCH, "torch", pytest.mark.slow),
+        *cases(QUICK, CPP, "cpp"),
+        *cases(SLOW, CPP, "cpp", pytest.mark.slow),
         *cases(FIRST_ROUND, TRITON, "triton-graphs", pytest.mark.gpu),
     ],
 )

@@ -67,7 +67,7 @@ class EngineConfig:
     mamba_ssm_cache_dtype: StateDTypeName = "auto"
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    kernels: Literal["auto", "torch", "triton"] = "auto"
+    kernels: Literal["auto", "torch", "cpp", "triton"] = "auto"
     seed: int | None = None
     logprobs_mode: LogprobsMode = "raw_logprobs"
     max_model_len: int | None = None

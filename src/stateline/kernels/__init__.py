@@ -1,6 +1,6 @@
 """The operations that layers call, and the memory and forward batch that they work on.
 
-`interface/` declares the operations. `torch/` and `triton/` are its two backends.
+`interface/` declares the operations. `torch/`, `cpp/` and `triton/` are its backends.
 """
 
 from stateline.kernels.arena import Arena

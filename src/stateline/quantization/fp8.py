@@ -99,7 +99,7 @@ class Fp8Method(QuantMethod):
 
 @cache
 def _kernels(backend: str) -> Fp8Kernels:
-    if backend == "torch":
+    if backend != "triton":
         return torch_fp8
     from stateline.kernels.triton import fp8  # Triton is not installed on every platform
 

@@ -195,7 +195,7 @@ class PackedMethod(QuantMethod):
         return Scratch(gathered * dtype.itemsize, rows)
 
     def describe_gemm(self, backend: str, device: torch.device, dtype: torch.dtype) -> str:
-        if backend == "torch":
+        if backend != "triton":
             return super().describe_gemm(backend, device, dtype)
         from stateline.kernels.triton.packed import describe
 
@@ -285,7 +285,7 @@ MXFP4 = PackedMethod("fp4", codes.MXFP4_GROUP)
 
 @cache
 def _kernels(backend: str) -> PackedKernels:
-    if backend == "torch":
+    if backend != "triton":
         return torch_packed
     from stateline.kernels.triton import packed  # Triton is not installed on every platform
 

@@ -95,7 +95,9 @@ ENGINE_FLAGS = {
         partial(_dtype, choices=("auto", "fp8")), str, "auto, or fp8 for keys and values in 8 bits."
     ),
     "device": Obeyed(_choice("auto", "cpu", "cuda"), str, "auto, cpu or cuda."),
-    "kernels": Obeyed(_choice("auto", "torch", "triton"), str, "auto, torch or triton."),
+    "kernels": Obeyed(
+        _choice("auto", "torch", "cpp", "triton"), str, "auto, torch, cpp or triton."
+    ),
     "attention_backend": Obeyed(
         _backend, str, "auto, triton, flash_attn, xformers or torch.", ignored_values=_VLLM_BACKENDS
     ),

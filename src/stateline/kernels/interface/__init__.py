@@ -29,4 +29,4 @@ class Kernels(
     operations subclasses another backend.
     """
 
-    name: str  # "torch" or "triton": a quantized format chooses its own kernels by this
+    name: str  # "torch", "cpp" or "triton": a quantized format chooses its own kernels by this

@@ -9,11 +9,15 @@ import torch
 
 from stateline.cache.specs import Precision
 from stateline.config.engine import EngineConfig
+from stateline.console import logger
 from stateline.errors import InvalidArgumentError
 from stateline.kernels import Kernels
 from stateline.kernels.attention_backends import VarlenAttention
+from stateline.kernels.cpp import CppKernels
+from stateline.kernels.cpp.library import CompilerError, load_library
 from stateline.kernels.state_format import arena_dtypes
 from stateline.kernels.torch import TorchKernels
+from stateline.kernels.torch.gemm import cpu_multiplies
 from stateline.layers.weight import weights_of
 from stateline.models import Model
 
@@ -67,7 +71,7 @@ def choose_dtypes(
         dtype = getattr(torch, config.dtype)
     elif dtype == torch.float32 and device.type == "cuda":
         dtype = torch.bfloat16
-    elif device.type == "cpu" and not _cpu_multiplies(dtype):
+    elif device.type == "cpu" and not cpu_multiplies(dtype):
         float32_bytes = sum(weight.nbytes(torch.float32) for weight in weights_of(model.decoder))
         fits = 2 * config.data_parallel_size * float32_bytes < free_bytes(device)
         dtype = torch.float32 if fits else dtype
@@ -78,21 +82,14 @@ def choose_dtypes(
     return arena_dtypes(dtype, state, fp8_kv=config.kv_cache_dtype == "fp8")
 
 
-def _cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Whether the CPU has instructions for `dtype`. If not, float32 is several times faster."""
-    if dtype == torch.float32 or not torch.backends.mkldnn.is_available():
-        return dtype == torch.float32
-    if dtype == torch.float16:
-        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
-    # oneDNN claims bfloat16 on any CPU with AVX-512, and emulates the instructions that it lacks.
-    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated
-
-
 def choose_kernels(config: EngineConfig, device: torch.device) -> Kernels:
     name, backend = config.kernels, config.attention_backend
     if name == "auto":
-        name = "triton" if device.type == "cuda" or backend == "triton" else "torch"
+        name = "triton" if device.type == "cuda" or backend == "triton" else "cpp"
+    if name == "cpp" and device.type != "cpu":
+        raise InvalidArgumentError("kernels='cpp' needs device='cpu'. On a GPU, use 'auto'.")
+    if name == "cpp" and not _builds_cpp(required=config.kernels == "cpp"):
+        name = "torch"
     if backend == "triton" and name != "triton":
         raise InvalidArgumentError("attention_backend='triton' needs kernels='triton' or 'auto'.")
     if backend in ("flash_attn", "xformers") and device.type != "cuda":
@@ -113,7 +110,9 @@ def choose_kernels(config: EngineConfig, device: torch.device) -> Kernels:
     if name == "triton" and device.type == "cuda":
         _start_triton()
     kernels = make_kernels(name)
-    if backend not in ("auto", name):
+    if backend == "torch" and name == "cpp":
+        kernels.attention = TorchKernels.attention
+    elif backend not in ("auto", name):
         kernels.attention = VarlenAttention(backend, paged=kernels.attention)
     return kernels
 
@@ -121,9 +120,27 @@ def choose_kernels(config: EngineConfig, device: torch.device) -> Kernels:
 def make_kernels(name: str) -> Kernels:
     if name == "torch":
         return TorchKernels()
+    if name == "cpp":
+        return CppKernels()
     from stateline.kernels.triton import TritonKernels  # Triton is not installed on every platform
 
     return TritonKernels()
+
+
+def _builds_cpp(required: bool) -> bool:
+    """Try the compiler now. Unless the C++ kernels were asked for, the CPU runs without them."""
+    try:
+        load_library("dense", torch.float32, torch.float32)
+    except CompilerError as error:
+        problem = (
+            "The C++ kernels can't be built. They need a compiler with OpenMP, as `c++` or in CXX "
+            f"(on Debian or Ubuntu, `apt install g++`), and a writable XDG_CACHE_HOME: {error}."
+        )
+        if required:
+            raise InvalidArgumentError(f"{problem} Or pass kernels='torch' (slower).") from error
+        logger.warning("%s Running PyTorch's, which decode more slowly.", problem)
+        return False
+    return True
 
 
 def _start_triton() -> None:

@@ -33,6 +33,7 @@ def test_any_value_in_pythons_spelling_or_jsons(value, spell):
     ("written", "value"),
     [
         ("(1, [2,], {'a': (True,),},)", [1, [2], {"a": [True]}]),
+        ("{1: 2, -3 : {True: None}}", {"1": 2, "-3": {"true": None}}),
         ("[07, .5, 1_000, +2, 5.]", [7, 0.5, 1000, 2, 5.0]),
         ('"""a "b"\n"""', 'a "b"\n'),
         ("'sed -n '1,9p' a.py'", "sed -n '1,9p' a.py"),

@@ -126,6 +126,7 @@ def test_an_empty_config_has_transformers_sizes(kind):
         ),
         ("falcon_h1", {"mamba_use_mlp": False}, "mamba_use_mlp"),
         ("falcon_h1", {"attn_layer_indices": [1]}, "attn_layer_indices"),
+        ("falcon_h1", {"attn_rotary_emb": 64}, "attn_rotary_emb"),
         ("falcon_h1", {"mamba_d_head": 64}, "128 Mamba heads of size 64"),
         ("lfm2", {"layer_types": ["sliding_attention"]}, "a layer is conv or full_attention"),
         ("lfm2", {"theta": 1e4}, "theta to 10000"),

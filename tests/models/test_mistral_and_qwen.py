@@ -91,6 +91,7 @@ def test_qwens_experts_are_counted_in_either_spelling():
         ("mistral", {"layer_types": ["chunked_attention"]}, '"chunked_attention", but a layer is'),
         ("mistral", {"layer_types": [SLIDING], "sliding_window": None}, "sliding_window is unset"),
         ("mistral", {"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
+        ("mistral", {"logit_scale": 0.5}, "logit_scale"),
         ("qwen2", {"layer_types": [SLIDING]}, "use_sliding_window is off"),
         ("qwen2", {"rope_scaling": {"type": "mrope"}}, "mrope"),
         ("qwen3_moe", {"num_experts": 4}, "above num_experts"),

@@ -93,6 +93,10 @@ def test_preempted(checkpoint, kind, path, run):
     preempt_at(llm, [5, 12])
     run(llm, [10, 3, 14], scored(20))
     assert counters(llm)["num_preemptions"] == 2 and counters(llm)["kv_cache_usage_perc"] == 0
+    if window := llm.facts.sliding_window:  # in the prompt and in the answer, both far past it
+        preempt_at(llm, [2 * window, 3 * window + 5])
+        run(llm, [3, 3 * window], scored(20))
+        assert counters(llm)["num_preemptions"] == 4
 
 
 @every_kind
@@ -118,6 +122,9 @@ def test_triton(checkpoint, kind, run):
     """The whole engine in Triton's interpreter."""
     llm = make_llm(checkpoint(kind), TRITON, max_num_batched_tokens=7)
     run(llm, [6, 9], [scored(4), scored(2)])
+    if window := llm.facts.sliding_window:  # in chunks that are longer than it
+        llm = make_llm(checkpoint(kind), TRITON, max_num_batched_tokens=window + 5)
+        run(llm, [3 * window + 1], scored(3))
 
 
 @every_kind

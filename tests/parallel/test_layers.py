@@ -63,6 +63,8 @@ def config_of(folder):
 def test_every_architecture_on_two_ranks(checkpoint, split_llm, kind):
     folder, prompts = checkpoint(kind), families()[kind].prompts(1, 21, 6)
     llm = split_llm(folder, **BUDGET)
+    if window := llm.facts.sliding_window:
+        prompts += families()[kind].prompts(3 * window + 1)
     assert_same_as_whole(llm, folder, prompts)
 
     for worker in engine_of(llm).executor.workers:

@@ -34,6 +34,9 @@ def build(config: Config) -> Blueprint:
         norm_before_gate=config.flag("mamba_norm_before_gate", True),
     )
     attention = read_attention(config, width, default_kv_heads=8)
+    config.refuse_unless(
+        "attn_rotary_emb", attention.head_size, feature="partial RoPE in Falcon-H1"
+    )
     max_positions = config.size("max_position_embeddings", 8192)
     rope, max_length = read_rope(config, attention.head_size, max_positions)
 

@@ -54,6 +54,7 @@ def build_transformer(
     """Without `layer_types`, the layers from `first_windowed` on have the sliding `window`."""
     require_silu(config)
     require_full_rope(config, model.name)
+    config.refuse_unless("logit_scale", 1, feature=f"scaled logits in {model.name}")
     width, eps = attention.width, config.number("rms_norm_eps", 1e-6)
     mlp = config.size("intermediate_size", model.mlp_width), config.flag("mlp_bias", False)
     max_positions = config.size("max_position_embeddings", model.max_positions)

@@ -90,7 +90,8 @@ def _read_value(scanner: Scanner, write: Sink) -> Scan[bool]:
             yield from scanner.skip_space()
             write("" if (yield from scanner.sees(*_CLOSING)) else f"{character} ")
         elif word := _json_word((yield from scanner.span(_WORD))):
-            write(word)
+            is_key = depth and (yield from scanner.look_ahead(scanner.accept_after_space(":")))
+            write(f'"{word}"' if is_key else word)  # JSON's keys are strings
         else:
             return False
         if not depth:

@@ -93,7 +93,7 @@ def test_a_text_model_refuses_an_image_by_name(llm):
 def test_a_limit_of_zero_leaves_text(folder, seeing):
     blind = LLM(folder, **SMALL, limit_mm_per_prompt={"image": 0})
     assert answer(blind, "Hi").token_ids == answer(seeing, "Hi").token_ids
-    with pytest.raises(InvalidArgumentError, match="limit is 0"):
+    with pytest.raises(InvalidArgumentError, match="text only, since limit_mm_per_prompt"):
         answer(blind, with_ids([MARK], CAT))
 
 

@@ -62,7 +62,7 @@ def test_pixels_equal_those_of_transformers(settings):
 @pytest.mark.parametrize(("least", "most"), [(1, 1), (1, 30), (64, 64), (64, 16_384), (500, 520)])
 def test_every_size_gets_the_grid_of_transformers_and_is_within_the_bound(least, most):
     areas = {"min_pixels": least * 32**2, "max_pixels": most * 32**2}
-    settings = PatchSettings(areas | {"patch_size": 16}, SHAPE)
+    settings = PatchSettings(areas | {"patch_size": 16}, SHAPE, {})
     sides = [*range(1, 50), *range(50, 9000, 83), 200, 9800]
     for width, height in product(sides, sides):
         if max(width, height) <= 200 * min(width, height):
@@ -97,4 +97,4 @@ def test_placeholders_expand_and_boundaries_move_with_their_tokens():
 )
 def test_settings_that_cannot_be_followed_are_refused(changes, key):
     with pytest.raises(ModelLoadError, match=f"preprocessor_config.json, {key}"):
-        PatchSettings(PUBLISHED | {"patch_size": 16} | changes, SHAPE)
+        PatchSettings(PUBLISHED | {"patch_size": 16} | changes, SHAPE, {})

@@ -42,6 +42,7 @@ from tests.qwen_images import (
     with_images,
     write_seeing_qwen,
 )
+from tests.verify.faults import run_verify
 
 CAT, DOG = picture(24, 16), picture(8, 20, seed=1)  # 24 tokens, and 10
 TEXT = random_prompts(40)[0]["prompt_token_ids"]
@@ -266,6 +267,10 @@ def test_a_dense_model_drafts_for_one_with_experts(checkpoint, folder):
 # Without the tower
 
 
+def drop_the_processor(folder):
+    (folder / "preprocessor_config.json").unlink()
+
+
 def drop_the_tower(folder):
     tensors = load_file(folder / "model.safetensors")
     kept = {name: tensor for name, tensor in tensors.items() if "visual" not in name}
@@ -276,8 +281,9 @@ def drop_the_tower(folder):
     ("change", "arguments", "reason"),
     [
         (None, {"language_model_only": True}, ", since language_model_only is set"),
+        (None, {"limit_mm_per_prompt": {"image": 0}}, ", since limit_mm_per_prompt allows no"),
         (drop_the_tower, {}, ", since the checkpoint has no vision tower"),
-        (lambda it: (it / "preprocessor_config.json").unlink(), {}, ", since .* no preprocessor"),
+        (drop_the_processor, {}, ", since .* no preprocessor"),
         (partial(edit_config, remove=["vision_config"]), {}, r"\."),
         (partial(edit_config, architectures=["Qwen3_5ForCausalLM"]), {}, r"\."),
     ],
@@ -293,6 +299,23 @@ def test_text_is_served_without_the_tower(llm, folder, copy, change, arguments, 
     checked(blind, folder, with_images([1, IMAGE, 2]))
     with pytest.raises(InvalidArgumentError, match=f"on text only{reason}"):
         blind.generate(with_images([IMAGE], CAT), PARAMS)
+
+
+@slow
+@pytest.mark.parametrize("change", [drop_the_tower, drop_the_processor])
+def test_verify_compares_the_text_of_a_model_without_its_tower(copy, change):
+    change(copy)
+    report = run_verify(copy, "float32")
+    assert report.verdict == "match" and report.reference.startswith("transformers")
+
+
+@pytest.mark.parametrize("prefix", ["visual.", "model.language_model.visual."])
+def test_the_tower_loads_under_the_prefixes_that_trainers_give_it(folder, copy, prefix):
+    tensors = load_file(copy / "model.safetensors")
+    renamed = {name.replace("model.visual.", prefix): each for name, each in tensors.items()}
+    assert renamed.keys() != tensors.keys()
+    save_file(renamed, copy / "model.safetensors", {"format": "pt"})
+    checked(make_llm(copy), folder, with_images([1, IMAGE], DOG))
 
 
 def test_a_part_of_a_tower_is_an_error(copy):
@@ -312,6 +335,39 @@ def test_language_model_only_serves_mllama_too(checkpoint):
 
 
 # Configs
+
+
+@pytest.mark.parametrize(
+    ("areas", "tokens"),
+    [({"max_pixels": 100}, 6), ({"size": {"shortest_edge": 1536, "longest_edge": 1536}}, 96)],
+)
+def test_mm_processor_kwargs_replace_the_files_areas(folder, copy, areas, tokens):
+    """The second is beyond the file's limit, so the tower and the arena must be sized by it."""
+    path = copy / "preprocessor_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | areas))
+    llm = make_llm(folder, mm_processor_kwargs=areas, limit_mm_per_prompt={"image": 1})
+    assert len(checked(llm, copy, with_images([IMAGE, 1], CAT)).prompt_token_ids) == tokens + 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "complaint"),
+    [
+        ("qwen3_5_images", {"fps": 2}, "doesn't take 'fps'"),
+        ("qwen3_5_images", {"size": {"height": 8}}, "doesn't take 'height'"),
+        ("qwen3_5_images", {"max_pixels": 0}, "max_pixels'] must be"),
+        ("qwen3_5_images", {"max_pixels": 20}, r"min_pixels \(32\) is above"),
+        ("mllama", {"max_pixels": 100}, "tiles have a fixed size"),
+    ],
+)
+def test_mm_processor_kwargs_that_cannot_be_obeyed_are_refused(checkpoint, kind, given, complaint):
+    with pytest.raises(InvalidArgumentError, match=complaint):
+        make_llm(checkpoint(kind), mm_processor_kwargs=given)
+
+
+@slow
+def test_verify_gives_transformers_the_same_areas(folder):
+    report = run_verify(folder, "float32", mm_processor_kwargs={"max_pixels": 100})
+    assert report.verdict == "match" and report.layers[0].name == "encoder"
 
 
 @pytest.mark.parametrize(

@@ -379,7 +379,7 @@ def test_every_setting_is_known_to_change_answers_or_not():
     counted = """default_chat_template_kwargs generation_config override_generation_config
         model revision tokenizer tokenizer_revision skip_tokenizer_init load_format
         hf_overrides dtype mamba_ssm_cache_dtype quantization seed max_model_len chat_template
-        kv_cache_dtype tool_call_parser reasoning_parser"""
+        mm_processor_kwargs kv_cache_dtype tool_call_parser reasoning_parser"""
     others = """disable_log_stats enable_force_include_usage max_log_len scheduling_policy
         engine download_dir device kernels max_num_seqs max_num_batched_tokens
         gpu_memory_utilization kv_cache_memory_bytes enforce_eager attention_backend max_images

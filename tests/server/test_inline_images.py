@@ -1,5 +1,10 @@
 """Qwen3.5's images in chats, over HTTP and offline."""
 
+import os
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -61,6 +66,55 @@ def test_a_chat_gets_the_offline_answer_and_its_usage_has_the_expansion(seeing, 
     assert status == 200 and reply["usage"]["prompt_tokens"] == len(result.prompt_token_ids)
     total = sum(token["logprob"] for token in reply["choices"][0]["logprobs"]["content"])
     assert total == pytest.approx(result.outputs[0].cumulative_logprob)
+
+
+def test_the_responses_and_messages_apis_show_the_model_what_a_chat_does(seeing):
+    """Cache keys cover the pixels, so a hit past an image shows that it is the same one."""
+    url, text = image(20, 12)["image_url"]["url"], "What is this?"
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    chat = {"messages": showing(image(20, 12), text), "max_tokens": 1}
+    tokens = seeing.send("/v1/chat/completions", chat)[1]["usage"]["prompt_tokens"]
+    assert tokens == 15 + 2 + len(text) + 1
+
+    parts = {"type": "input_image", "image_url": url}, {"type": "input_text", "text": text}
+    _, reply = seeing.send("/v1/responses", {"input": showing(*parts), "max_output_tokens": 1})
+    assert reply["usage"]["input_tokens"] == tokens
+    assert reply["usage"]["input_tokens_details"]["cached_tokens"] > 17
+
+    body = {
+        "messages": showing({"type": "image", "source": source}, {"type": "text", "text": text})
+    }
+    assert seeing.send("/v1/messages/count_tokens", body) == (200, {"input_tokens": tokens})
+    usage = seeing.send("/v1/messages", body | {"max_tokens": 1})[1]["usage"]
+    assert usage["input_tokens"] + usage["cache_read_input_tokens"] == tokens
+    assert usage["cache_read_input_tokens"] > 17
+
+
+@pytest.mark.parametrize(
+    ("path", "key", "kind"),
+    [("/v1/responses", "input", "input_video"), ("/v1/messages", "messages", "video")],
+)
+def test_the_other_apis_refuse_video_by_name(seeing, path, key, kind):
+    status, reply = seeing.send(path, {key: showing({"type": kind}), "max_tokens": 1})
+    assert status == 400 and kind in reply["error"]["message"]
+
+
+@pytest.mark.skipif("STATELINE_SHARED" not in os.environ, reason="needs STATELINE_SHARED")
+def test_qwens_template_takes_a_tools_image_and_the_next_turn_reuses_it(folder):
+    template = Path(os.environ["STATELINE_SHARED"], "templates", "qwen3_6.jinja").read_text()
+    call = {"function": {"name": "screenshot", "arguments": {}}}
+    messages = [
+        *showing("Compare", image(8, 20)),
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "content": [image(24, 16)]},
+    ]
+    llm = LLM(folder, **SMALL | {"max_model_len": 512})
+    ask = partial(llm.chat, sampling_params=SamplingParams(max_tokens=1), chat_template=template)
+    (first,) = ask(messages)
+    runs = [len(list(run)) for token, run in groupby(first.prompt_token_ids) if token == PAD]
+    assert runs == [10, 24]
+    (second,) = ask([*messages, {"role": "assistant", "content": "Alike."}])
+    assert second.num_cached_tokens > first.prompt_token_ids.index(CLOSING) + 24
 
 
 @pytest.mark.parametrize(

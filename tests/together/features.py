@@ -17,6 +17,7 @@ from stateline import SamplingParams, StructuredOutputsParams
 from stateline.layers.matrix import matrices_of
 from tests.checkpoints import edit_config, with_every_expert
 from tests.draft_heads import KINDS_WITH_A_HEAD, mtp, with_draft_head
+from tests.encoders import IMAGE, picture
 from tests.engine.late_link import copying_late
 from tests.engine.parity import draft_model, make_llm, ngrams
 from tests.frontend.tiny_tokenizers import EOS
@@ -24,6 +25,7 @@ from tests.internals import arena_bytes, evict_to_host, preempt_at, snapshot_ans
 from tests.lora.adapters import write_adapter
 from tests.quantization import packing
 from tests.quantization.checkpoints import is_matrix, write_fp8
+from tests.qwen_images import with_images
 from tests.rollouts.trainer import reload
 from tests.together.scenario import (
     LETTERS,
@@ -284,6 +286,13 @@ def use_an_adapter(request, rng):
     request.adapter = rng.randrange(2)
 
 
+def show_the_same_image(request, rng):
+    """The text before it differs, so its features are cached where its prefix isn't."""
+    if not request.prompt.get("multi_modal_data", {}).get("image"):
+        token_ids = [*rng.choices(range(128), k=rng.randint(0, 3)), IMAGE]
+        request.prompt |= with_images(token_ids + request.prompt["prompt_token_ids"], SAME_IMAGE)
+
+
 def meet_a_nan(request, rng):
     request.append([POISON, *LETTERS[: rng.randint(0, 3)]])
     request.fails = True
@@ -319,6 +328,11 @@ def a_prompt_was_chunked(outcome):
     )
 
 
+def an_image_was_repeated(outcome):
+    media = (it.prompt.get("multi_modal_data", {}) for it, _ in outcome.answers)
+    return sum(each.get("image") == [SAME_IMAGE] for each in media) > 1
+
+
 def ran_on_several_ranks(outcome):
     return len(workers_of(outcome.llm)) > 1
 
@@ -341,6 +355,7 @@ def with_peft(kind, on_gpu):
 
 
 MAMBA1 = {"mamba", "falcon_mamba", "jamba"}
+SAME_IMAGE = picture(12, 8, seed=99)
 EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight")
 # No KV grows in the first four once they have a prompt, and the arena of the others always has room
 # for a whole input.
@@ -450,5 +465,10 @@ FEATURES = {
         group="ending",
     ),
     "priorities": Feature(some_choice("priorities", lambda it: it.token_ids), request=prioritise),
+    "repeated image": Feature(
+        an_image_was_repeated,
+        request=show_the_same_image,
+        possible=lambda kind, on_gpu: kind == "mllama" or kind.endswith("_images"),
+    ),
     "aborts": Feature(some_choice("aborts", lambda it: not it.finished()), request=abort),
 }

@@ -24,7 +24,9 @@ FIRST_ROUND, LATER_ROUNDS = range(len(KINDS)), range(len(KINDS), 17 * len(KINDS)
 # Each round of seeds has every architecture once. A group of features is on in half of a round,
 # unless it is listed here. Half precision and ranks are slow on a CPU.
 SHARES = {"precision": 0.5, "ranks": 0.25}
-FIRST_SHARES = SHARES | dict.fromkeys(["reuse", "drafts", "preemption", "aborts"], 1)
+FIRST_SHARES = SHARES | dict.fromkeys(
+    ["reuse", "drafts", "preemption", "aborts", "repeated image"], 1
+)
 REQUESTS, MOST_TURNS, LONGEST_PROMPT = 4, 16, 90
 EDGES = [1, 2, 15, 16, 17, 63, 64, 65]  # of pages, rings and the scans' chunks
 

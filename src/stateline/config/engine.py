@@ -78,6 +78,7 @@ class EngineConfig:
     enforce_eager: bool = False
     attention_backend: Literal["auto", "triton", "flash_attn", "xformers", "torch"] = "auto"
     max_images: int | None = None  # in one request
+    mm_processor_kwargs: dict[str, int] = field(default_factory=dict)  # min_pixels and max_pixels
     language_model_only: bool = False
     enable_prefix_caching: bool = True
     speculative_config: SpeculativeConfig | None = None

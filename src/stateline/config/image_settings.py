@@ -48,10 +48,12 @@ class PatchShape(NamedTuple):
 class PatchSettings:
     """How to resize and normalise an image for a tower that takes any whole number of patches.
 
-    Empty `settings` stand for the published ones.
+    Empty `settings` stand for the published ones. `areas` are the user's `mm_processor_kwargs`.
     """
 
-    def __init__(self, settings: Mapping[str, Any], shape: PatchShape) -> None:
+    def __init__(
+        self, settings: Mapping[str, Any], shape: PatchShape, areas: Mapping[str, int]
+    ) -> None:
         self.token_side = shape.token_side
         given = {key: value for key, value in settings.items() if value is not None}
         settings = _PATCH_DEFAULTS | (given or _PUBLISHED_PATCHES | shape._asdict())
@@ -61,6 +63,13 @@ class PatchSettings:
             self.scale, self.shift = read_normalisation(settings)
             self.min_pixels = _read_area(settings, "min_pixels", "shortest_edge", 1)
             self.max_pixels = _read_area(settings, "max_pixels", "longest_edge", self.min_pixels)
+        self.min_pixels = areas.get("min_pixels", self.min_pixels)
+        self.max_pixels = areas.get("max_pixels", self.max_pixels)
+        if self.min_pixels > self.max_pixels:
+            raise InvalidArgumentError(
+                f"With mm_processor_kwargs, an image's min_pixels ({self.min_pixels:,}) is above "
+                f"its max_pixels ({self.max_pixels:,}). Set both."
+            )
 
     def grid(self, width: int, height: int) -> tuple[int, int]:
         """Return an image's rows and columns of tokens: the nearest with an area in range."""

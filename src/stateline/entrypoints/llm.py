@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 # For a misspelt argument.
 _SUGGESTED = ("lora_request", "priority", "sampling_params", "tokenization_kwargs", "use_tqdm")
 _FIXED_IN_GENERATE = {
-    "mm_processor_kwargs": Fixed((None, {}), "images are prepared as the model's files say"),
+    "mm_processor_kwargs": Fixed((None, {}), "images' sizes are set when the engine starts"),
 }
 _FIXED_IN_CHAT = _FIXED_IN_GENERATE | {
     "chat_template_content_format": Fixed(("auto",), "only a message with images keeps its parts"),

@@ -18,7 +18,7 @@ _FORMS = 'a string, a list of token ids, {"prompt": text} or {"prompt_token_ids"
 _KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "cache_salt")
 _ENCODER_DECODER_KEYS = ("encoder_prompt", "decoder_prompt", "cache_salt")
 _FIXED_KEYS = {
-    "mm_processor_kwargs": Fixed((None, {}), "images are prepared as the model's files say"),
+    "mm_processor_kwargs": Fixed((None, {}), "images' sizes are set when the engine starts"),
     "multi_modal_uuids": Fixed((None, {}), "images are told apart by their content"),
 }
 

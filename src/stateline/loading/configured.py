@@ -17,9 +17,13 @@ def build_configured(
 
     `has_tower` is false once the checkpoint is known to lack the tower.
     """
-    images = ImageOptions(partial(files.image_settings, config.load_format))
+    images = ImageOptions(
+        partial(files.image_settings, config.load_format), config.mm_processor_kwargs
+    )
     if config.language_model_only:
         images = images._replace(text_only_because="language_model_only is set")
+    elif config.max_images == 0:
+        images = images._replace(text_only_because="limit_mm_per_prompt allows no image")
     elif not has_tower:
         images = images._replace(text_only_because="the checkpoint has no vision tower")
     return build_model(

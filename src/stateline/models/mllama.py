@@ -5,6 +5,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from stateline.config.hf_config import Config, config_error, divide
+from stateline.errors import UnsupportedArgumentError
 from stateline.kernels import Step
 from stateline.layers.attention import Attention, AttentionConfig
 from stateline.layers.block import Block
@@ -16,7 +17,7 @@ from stateline.layers.mllama_vision import VisionConfig, VisionTower, tanh_gate
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.layers.weight import Weight
-from stateline.models.base.model import Blueprint, Vision
+from stateline.models.base.model import Blueprint, ImageOptions, Vision
 from stateline.models.base.parts import read_attention, require_silu
 from stateline.models.base.rope_config import read_rope, require_full_rope
 
@@ -91,8 +92,17 @@ def build(config: Config) -> Blueprint:
         "model.vision_model.": "vision_model.",
         "model.multi_modal_projector.": "multi_modal_projector.",
     }
+
+    def build_tower(options: ImageOptions, _: int | None) -> VisionTower:
+        if options.areas:
+            raise UnsupportedArgumentError(
+                "mm_processor_kwargs limits an image's pixels, but this model's tiles have a "
+                "fixed size. Leave it out."
+            )
+        return tower
+
     sees = any(isinstance(block.layer, ImageBranch) for block in blocks)  # unless it is cut short
-    vision = Vision(lambda *_: tower, ("vision_model.", "multi_modal_projector.")) if sees else None
+    vision = Vision(build_tower, ("vision_model.", "multi_modal_projector.")) if sees else None
     return Blueprint(decoder, max_length, module_names, vision=vision, preprocessor=PREPROCESSOR)
 
 

@@ -103,7 +103,7 @@ def _vision_tower(
     if isqrt(entries := config.size("num_position_embeddings", 2304)) ** 2 != entries:
         raise config_error(f"num_position_embeddings is {entries}, but must be a square")
     patch = read_patch_shape(config)
-    most_tokens = PatchSettings(settings, patch).most_tokens
+    most_tokens = PatchSettings(settings, patch, options.areas).most_tokens
     tower = PatchTowerConfig(
         width=width,
         heads=heads,

@@ -17,6 +17,7 @@ from stateline.config.lora_arguments import HIGHEST_RANK, MOST_LORAS
 from stateline.config.speculation import check_speculation
 from stateline.errors import UnsupportedArgumentError
 
+_AREAS_IN_SIZE = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 _VLLM_BACKENDS = (
     *("cpu_attn", "flash_attn_diffkv", "flex_attention", "triton_attn_diffkv", "triton_flash_attn"),
     *("flashinfer", "flashinfer_ts", "triton_flashinfer"),
@@ -52,6 +53,16 @@ def _image_limit(name: str, value: object) -> int | None:
             f"{name} allows {others[0]!r}, but only 'image' is supported. Leave it out."
         )
     return checks.optional_integer(f"{name}['image']", value.get("image"), low=0)
+
+
+def _image_areas(name: str, value: object) -> dict[str, int]:
+    """Return `min_pixels` and `max_pixels`, which win over the same limits in `size`."""
+    given = {key: it for key, it in checks.mapping(name, value).items() if it is not None}
+    checks.other_arguments(name, given, {}, [*_AREAS_IN_SIZE.values(), "size"])
+    size = checks.mapping(f"{name}['size']", given.pop("size", {}))
+    checks.other_arguments(f"{name}['size']", size, {}, _AREAS_IN_SIZE)
+    areas = {_AREAS_IN_SIZE[edge]: area for edge, area in size.items()} | given
+    return {key: checks.integer(f"{name}['{key}']", it, 1, 2**40) for key, it in areas.items()}
 
 
 def _model_length(name: str, value: object) -> int | None:
@@ -102,6 +113,7 @@ ENGINE_FLAGS = {
         _backend, str, "auto, triton, flash_attn, xformers or torch.", ignored_values=_VLLM_BACKENDS
     ),
     "limit_mm_per_prompt": Obeyed(_image_limit, dict, 'The most images, as {"image": 4}.'),
+    "mm_processor_kwargs": Obeyed(_image_areas, dict, "An image's min_pixels and max_pixels."),
     "language_model_only": Obeyed(checks.flag, bool, "Load no vision tower: text only."),
     "seed": Obeyed(checks.integer, int, "Makes sampling repeatable."),
     "logprobs_mode": Obeyed(

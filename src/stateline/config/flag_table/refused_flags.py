@@ -100,7 +100,7 @@ REFUSED_FLAGS = {
         "Resize them first, or edit preprocessor_config.json",
         switches="interleave_mm_strings trust_request_mm_kwargs",
         values="""media_io_kwargs mm_encoder_attn_dtype mm_encoder_fp8_scale_path
-            mm_encoder_fp8_scale_save_path mm_processor_kwargs""",
+            mm_encoder_fp8_scale_save_path""",
     ),
     **refused(
         "tokens are banned through the generation config",

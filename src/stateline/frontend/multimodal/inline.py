@@ -32,7 +32,8 @@ class InlineImagePreprocessor(ImagePreprocessor):
         self._opening = model.count("vision_start_token_id", 248_053)
         self._closing = model.count("vision_end_token_id", 248_054)
         shape = read_patch_shape(model.section("vision_config"))
-        self.settings = PatchSettings(files.image_settings(config.load_format) or {}, shape)
+        settings = files.image_settings(config.load_format) or {}
+        self.settings = PatchSettings(settings, shape, config.mm_processor_kwargs)
 
     def _placeholder(self) -> list[int]:
         return [self._opening, self.image_token_id, self._closing]

@@ -26,6 +26,7 @@ class ImageOptions(NamedTuple):
 
     # Returns preprocessor_config.json, or None. Only a model that needs the file reads it.
     read_settings: Callable[[], Mapping[str, Any] | None] = lambda: None
+    areas: Mapping[str, int] = {}  # the user's limits on an image's pixels
     text_only_because: str | None = None  # if set, no tower is built
 
 

@@ -36,6 +36,7 @@ class OwnReference(Reference):
             max_num_seqs=1,
             max_num_batched_tokens=longest,
             max_images=engine.max_images,
+            mm_processor_kwargs=engine.mm_processor_kwargs,
             language_model_only=engine.language_model_only,
             enable_prefix_caching=False,
         )

@@ -3,7 +3,7 @@
 import copy
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -41,6 +41,8 @@ class TransformersReference(Reference):
     config: dict[str, Any]
     list_tensors: Callable[[], list[StoredTensor]]
     device: str
+    is_unused: Callable[[str], bool]  # by a tensor's name, such as a tower's that isn't loaded
+    image_areas: Mapping[str, int]
     _model: Any = None
 
     name = f"transformers {transformers.__version__}"
@@ -58,7 +60,8 @@ class TransformersReference(Reference):
                 dtype=dtype,
                 output_loading_info=True,
             )
-            if missing := sorted(set(report["missing_keys"]) - {"final_logits_bias"}):
+            absent = set(report["missing_keys"]) - {"final_logits_bias"}
+            if missing := sorted(name for name in absent if not self.is_unused(name)):
                 raise IncomparableError(
                     f"transformers finds no weights for {missing[0]} and {len(missing) - 1} more, "
                     "and would leave them random. Save the model under its usual names."
@@ -135,7 +138,7 @@ class TransformersReference(Reference):
     def _process_images(self, processor_class: Any, prompt: Prompt) -> dict[str, Any]:
         from stateline.frontend.multimodal.images import read_image
 
-        settings = copy.deepcopy(self.files.image_processor_config or {})
+        settings = copy.deepcopy({**(self.files.image_processor_config or {}), **self.image_areas})
         pictures = [read_image("An image", given) for given in prompt.images]
         return dict(processor_class.from_dict(settings)([pictures], return_tensors="pt"))
 

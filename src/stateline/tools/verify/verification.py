@@ -69,6 +69,8 @@ def verify(
     variants += features.on_other_engines(config, plain, facts, cases)
     variants += features.against(against or {}, cases)
 
+    if facts.text_only_because:  # only the weights may have shown that there is no tower
+        model = build_configured(replace(config, speculative_config=None), files, has_tower=False)
     report = Report(config.model, f"{facts.architecture} in {precision} on {facts.device_name}")
     has_experts = any(isinstance(layer, Experts) for layer in model.decoder.modules())
     judge = Judge(traces, precision, has_experts, tokenizer)
@@ -120,7 +122,9 @@ def _choose_reference(
             why = "the unpacked weights fit in no device's memory"
         else:
             tensors = partial(_list_tensors, model, files, config.load_format)
-            return transformers_reference.TransformersReference(files, translated, tensors, device)
+            return transformers_reference.TransformersReference(
+                files, translated, tensors, device, model.ignores, config.mm_processor_kwargs
+            )
     longest = max(len(prompt.token_ids) + length for prompt, length in cases)
     device = _first_with_room(devices, sum(weight.nbytes(torch.float32) for weight in weights))
     return OwnReference(config, device, longest, why)

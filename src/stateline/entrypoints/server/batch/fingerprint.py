@@ -73,10 +73,11 @@ class Fingerprinter:
             module["name"]: _adapter_digest(module["path"], config.download_dir)
             for module in args.lora_modules
         }
-        variables = args.default_chat_template_kwargs
+        variables, areas = args.default_chat_template_kwargs, config.mm_processor_kwargs
         self._for_chats = {
             "chat_template": args.chat_template and _digest(args.chat_template),
             "default_chat_template_kwargs": _digest(variables) if variables else None,
+            "mm_processor_kwargs": _digest(areas) if areas else None,
             "reasoning_parser": args.reasoning_parser,
         }
 

@@ -7,7 +7,7 @@ from stateline.config.checks import Fixed
 
 _USE_STRUCTURED_OUTPUTS = Fixed((), "structured_outputs has taken its place")
 _NO_DISAGGREGATION = Fixed(({},), "one server runs a request from start to end")
-_NO_IMAGE_OPTIONS = Fixed(({},), "images are read as the model's own files say")
+_NO_IMAGE_OPTIONS = Fixed(({},), "how images are read is set when the server starts")
 _NO_DETECTION = dict.fromkeys(("max_pattern_size", "min_pattern_size", "min_count"), 0)
 
 # Refused, except with a value that asks for what already happens.

@@ -29,8 +29,22 @@ QUICK, *SLOW = [
 def test_every_kernel_compiles_at_start_up_and_fits_in_shared_memory(
     capability, dtype, model, drafts, memory
 ):
-    arguments = map(str, [capability, dtype, model, drafts, memory])
-    command = [sys.executable, "-m", "tests.kernels.cross_compile", *arguments]
+    compile_and_check(capability, dtype, model, drafts, memory)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "model", "rank"), [(90, "qwen3_next", 16), (80, "zamba2", 8), (89, "jamba", 512)]
+)
+def test_so_do_the_kernels_of_adapters(capability, model, rank):
+    assert {"_lora_shrink", "_lora_expand"} <= compile_and_check(
+        capability, "bfloat16", model, 0, "", rank
+    )
+
+
+def compile_and_check(capability, *more):
+    """Return the names of the kernels."""
+    command = [sys.executable, "-m", "tests.kernels.cross_compile", *map(str, [capability, *more])]
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
@@ -40,3 +54,4 @@ def test_every_kernel_compiles_at_start_up_and_fits_in_shared_memory(
     }
     assert [kernel for kernel in kernels if kernel["late"]] == []
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[capability]] == []
+    return {kernel["name"] for kernel in kernels}

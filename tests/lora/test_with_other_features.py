@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from stateline.worker.cuda_graphs import CudaGraphs, decode_shapes
 from tests.checkpoints import count_experts, random_prompts
 from tests.cli.conftest import stateline  # noqa: F401
-from tests.engine.parity import ON_GPU, TRITON, assert_matches_oracle, make_llm, scored
+from tests.engine.parity import FAST_PATHS, ON_GPU, TRITON, assert_matches_oracle, make_llm, scored
 from tests.internals import worker_of
 from tests.lora.adapters import Skeleton, Tuned, write_adapter
 from tests.lora.test_requests import change_config, change_tensors, generate
@@ -45,6 +45,19 @@ def test_only_the_listed_modules_take_room(checkpoint, tmp_path):
     llm = make_llm(base, enable_lora=True, lora_target_modules=listed)
     assert_matches_oracle(adapter.merged, [generate(llm, adapter.request.lora_path)])
     assert slot_bytes(llm) < slot_bytes(whole) / 5
+
+
+@pytest.mark.parametrize("path", FAST_PATHS)
+def test_sleep_gives_the_slots_back_and_they_are_filled_again(checkpoint, tuned, path):
+    base, adapter = checkpoint("bamba"), tuned("bamba")
+    plain = make_llm(base, path, enable_sleep_mode=True)
+    llm = make_llm(base, path, enable_sleep_mode=True, enable_lora=True)
+    held = [worker_of(each).setup.sleep_memory.nbytes for each in (plain, llm)]
+    assert held[1] - held[0] >= slot_bytes(llm)
+    for _ in range(2):
+        assert_matches_oracle(adapter.merged, [generate(llm, adapter.request.lora_path)])
+        llm.sleep(1)
+        llm.wake_up()
 
 
 def slot_bytes(llm):

@@ -12,7 +12,7 @@ from tests.engine.parity import assert_matches_oracle, scored
 from tests.lora.adapters import write_adapter
 from tests.oracle import oracle_logprobs
 from tests.server.forking import ForkedCommand
-from tests.server.running import ENVIRONMENT, ON_CPU, Server
+from tests.server.running import ENDLESS, ENVIRONMENT, LONG, ON_CPU, Server, wait_until
 from tests.server.test_batch import line, rows_of
 from tests.server.test_every_api import PATHS, body_for
 
@@ -32,7 +32,7 @@ def tuned_server(folder, adapters, tmp_path_factory):
     flags = ["--served-model-name", "tiny", "alias", "--enable-lora", "--lora-modules"]
     with patch.dict(ENVIRONMENT, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1"):
         log = tmp_path_factory.mktemp("server") / "log"
-        server = Server(log, folder, *flags, f"one={one}", described)
+        server = Server(log, folder, *LONG, *flags, f"one={one}", described)
     with server:
         yield server
         assert "Traceback" not in log.read_text()
@@ -78,6 +78,23 @@ def test_every_api_gives_each_adapters_own_answer(tuned_server):
 
     answers = [{answer(path, model) for path in PATHS} for model in ("tiny", "one", "other")]
     assert list(map(len, answers)) == [1, 1, 1] and len(set.union(*answers)) == 3
+
+
+@pytest.mark.slow
+def test_routers_see_which_adapters_run_and_which_wait(tuned_server):
+    def shows(running, waiting):
+        names = f'running_lora_adapters="{running}",waiting_lora_adapters="{waiting}"'
+        return (
+            f'vllm:lora_requests_info{{max_lora="1",{names}}}' in tuned_server.send("/metrics")[1]
+        )
+
+    with tuned_server.begin(ENDLESS | {"model": "one"}) as first:
+        wait_until(lambda: shows("one", ""))
+        with tuned_server.begin(ENDLESS | {"model": "other"}):
+            wait_until(lambda: shows("one", "other"))
+            first.close()
+            wait_until(lambda: shows("other", ""))
+    wait_until(lambda: shows("", ""))
 
 
 @pytest.mark.slow

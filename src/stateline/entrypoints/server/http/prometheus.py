@@ -34,6 +34,10 @@ class PrometheusMetrics(RequestListener):
         text = "1 while the replica lives, and then 0."
         self._up = Gauge("stateline:replica_up", text, ["engine"], registry=registry)
 
+        text = "The adapters of open requests. Its value is the time of this reading."
+        labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+        self._adapters = Gauge("vllm:lora_requests_info", text, labels, registry=registry)
+
         labels = ["method", "handler"]
         self._http_requests = Counter(
             "http_requests", "HTTP requests.", [*labels, "status"], registry=registry
@@ -76,6 +80,8 @@ class PrometheusMetrics(RequestListener):
         for rank, stats in enumerate(client.stats_by_replica()):
             self._series[rank].update(stats)
             self._up.labels(rank).set(rank in client.live)
+        if lora := self._engine.config.lora:
+            self._note_adapters(lora.slots)
         return generate_latest(self._registry)
 
     def status_line(self) -> str | None:
@@ -91,3 +97,13 @@ class PrometheusMetrics(RequestListener):
             f"tokens/s, {stats.running} running, {stats.waiting} waiting, "
             f"arena {stats.arena_usage:.1%} full"
         )
+
+    def _note_adapters(self, slots: int) -> None:
+        """A request counts as waiting until its first output."""
+        running, waiting = set[str](), set[str]()
+        for output in (request.output for request in self._engine.outputs.open.values()):
+            if named := output.lora_request:
+                (running if output.metrics.first_scheduled_time else waiting).add(named.lora_name)
+        self._adapters.clear()
+        names = (",".join(sorted(each)) for each in (running, waiting))
+        self._adapters.labels(slots, *names).set_to_current_time()

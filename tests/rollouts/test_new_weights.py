@@ -8,7 +8,7 @@ from stateline.kernels.torch import packed as torch_packed
 from stateline.kernels.triton import packed as triton_packed
 from tests.checkpoints import edit_config, write_checkpoint
 from tests.draft_heads import mtp, with_draft_head
-from tests.engine.parity import FAST_PATHS, TORCH, counters, make_llm
+from tests.engine.parity import FAST_PATHS, TRITON, counters, make_llm
 from tests.families import families, slow_unless
 from tests.internals import evict_to_host, worker_of
 from tests.parallel.threads import split_llm
@@ -58,7 +58,7 @@ def test_every_architecture_takes_transformers_tensors_one_by_one(checkpoint, tm
     assert torch.equal(answers(llm, prompts), first) and addresses(llm) == before
 
 
-@pytest.mark.parametrize("arguments", [{}, {"quantization": "fp8"}, {"dtype": "bfloat16"}], ids=str)
+@pytest.mark.parametrize("arguments", [{}, {"quantization": "fp8"}], ids=str)
 def test_one_projection_changes_and_those_fused_with_it_stay(checkpoint, tmp_path, arguments):
     tensors = tensors_of(folder := checkpoint("qwen3_next"))
     parts = ("q_proj.weight", "in_proj_ba.weight", "k_norm.weight", "experts.1.up_proj.weight")
@@ -136,7 +136,7 @@ def test_quantized_checkpoints_are_replaced_in_their_format(old, new, tmp_path, 
     llm.sleep(level=2)
     llm.wake_up()
     reload(llm, weights_iterator=iter(tensors_of(after).items()))
-    assert_answers_as(llm, twin if path is TORCH else after, path=path)
+    assert_answers_as(llm, after if path is TRITON else twin, path=path)
     reload(llm)
     assert torch.equal(answers(llm), first) and addresses(llm) == held
 

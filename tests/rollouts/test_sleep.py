@@ -4,6 +4,7 @@ import psutil
 import pytest
 import torch
 
+from benchmarks import rollouts as benchmark
 from stateline import EngineUnavailableError, InvalidArgumentError
 from stateline.layers.weight import weights_of
 from tests.engine.parity import FAST_PATHS, TRITON, counters, draft_model, make_llm
@@ -66,6 +67,7 @@ def test_level_2_keeps_what_no_trainer_sends(checkpoint, path):
     assert counted["spec_decode_num_accepted_tokens"] == counted["spec_decode_num_draft_tokens"] > 0
 
 
+@pytest.mark.slow
 def test_every_rank_sleeps(checkpoint):
     llm = split_llm(checkpoint("llama"), 2, pipeline_parallel_size=2, enable_sleep_mode=True)
     first = answers(llm)
@@ -132,3 +134,10 @@ def test_a_gpu_gets_its_memory_back_and_the_graphs_still_run(checkpoint, level):
 
     del llm, weights
     assert torch.cuda.mem_get_info()[0] - free > (1024 + 760) * MIB
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs(checkpoint):
+    llm = make_llm(checkpoint("bamba"), enable_sleep_mode=True, max_num_seqs=2)
+    report = benchmark.measure(llm, repeats=2)
+    assert len(report["level_2_to_a_token"]) == 2 and report["held_gib"]["level 2"] > 0

@@ -44,7 +44,7 @@ class FakeDriver:
         return OK, GRANULARITY
 
     def cuMemAddressReserve(self, size, alignment, address, flags):
-        assert size % GRANULARITY == alignment == address == flags == 0
+        assert size % GRANULARITY == alignment % GRANULARITY == address == flags == 0
         pages = mmap.mmap(-1, size)
         start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
         self.reserved[start] = pages

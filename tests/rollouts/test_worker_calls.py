@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -103,3 +105,19 @@ def test_a_launchers_processes_share_models_and_agree(checkpoint, tmp_path):
     finally:
         for process in processes:
             process.kill()
+
+
+def test_the_opt_in_package_sends_weights_in_this_process_only(old, new, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "stateline-as-vllm")
+    transfer = import_module("stateline_as_vllm.weight_transfer")
+    llm = make_llm(old, weight_transfer_config={"backend": "inproc"})
+    transfer.InprocTrainerWeightTransferEngine.trainer_init(
+        transfer.InprocTrainerInitInfo(rank=0),
+        client=transfer.LLMWeightSyncClient(llm),
+        source=SimpleNamespace(iter_full=tensors_of(new).items),
+    ).send_weights()
+    assert_answers_as(llm, new)
+    with pytest.raises(InvalidArgumentError, match="vllm_mode='colocate'"):
+        transfer.NCCLTrainerWeightTransferEngine.trainer_init()
+    with pytest.raises(InvalidArgumentError, match="weight_transfer_config can only be"):
+        make_llm(old, weight_transfer_config={"backend": "nccl"})

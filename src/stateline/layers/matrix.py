@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
@@ -94,9 +95,6 @@ class Matrix(Weight):
 
     def allocate(self, device: torch.device, model_dtype: torch.dtype) -> None:
         home = torch.device("cpu") if self.on_host else device
-        self._arranged = torch.arange(self.data_shape[-2])  # where `arrange` puts each row
-        if self.arrange:
-            self._arranged = self.arrange(self._arranged).argsort()
         if not self.quantized:
             super().allocate(home, model_dtype)
             return
@@ -167,11 +165,11 @@ class Matrix(Weight):
 
     def begin_update(self, kernels: Kernels) -> None:
         """Undo offload, packing and `arrange`, so that the rows lie as `load` expects."""
-        self._in_use = self.data
-        if self.pinned is not None:
-            self.data = self.pinned
-        if self.data.is_mkldnn:
+        self._is_packed = self.data.is_mkldnn  # then it gets a new address, but a CPU has no graphs
+        if self._is_packed:
             self.data = self.data.to_dense()
+        elif self.pinned is not None:
+            self._in_use, self.data = self.data, self.pinned
         for method, tensors in self._formats():
             method.undo_repack(tensors, kernels)
         if self.arrange and not self.quantized:
@@ -181,9 +179,10 @@ class Matrix(Weight):
         if self.arrange and not self.quantized:
             self.data.copy_(self.arrange(self.data))
         self.repack(kernels)
-        # What a CPU packs can't be written in place, but no graph holds its address.
-        self.data = kernels.pack(self.data) if self._in_use.is_mkldnn else self._in_use
-        del self._in_use
+        if self._is_packed:
+            self.pack(kernels)
+        elif self.pinned is not None:
+            self.data = self._in_use
 
     def linear(self, x: Tensor, bias: Tensor | None, context: Context) -> Tensor:
         if self._is_joined:
@@ -195,6 +194,12 @@ class Matrix(Weight):
         for method, rows, tensors in self._parts.values():
             method.apply_into(tensors, x, y, rows, context)
         return y
+
+    @cached_property
+    def _arranged(self) -> Tensor:
+        """Where `arrange` puts each row."""
+        rows = torch.arange(self.data_shape[-2])
+        return self.arrange(rows).argsort() if self.arrange else rows
 
     @property
     def _columns(self) -> range:

@@ -169,9 +169,8 @@ class Worker:
             yield
 
     def _selecting_device(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(
-            self.device.index if self.device.type == "cuda" else -1
-        )  # -1: none
+        index = self.device.index if self.device.type == "cuda" else -1  # -1 selects nothing
+        return torch.cuda.device(index)
 
 
 def _log_startup(setup: WorkerSetup, facts: ModelFacts, pages: int) -> None:

@@ -27,7 +27,7 @@ class CudaRegion:
         least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         granularity = _checked(driver.cuMemGetAllocationGranularity(self._kind, least))
         self.size = size + -size % granularity
-        self._address = int(_checked(driver.cuMemAddressReserve(self.size, 0, 0, 0)))
+        self._address = int(_checked(driver.cuMemAddressReserve(self.size, granularity, 0, 0)))
         self.map()
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:

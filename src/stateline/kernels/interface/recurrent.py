@@ -8,6 +8,8 @@ from stateline.kernels.arena import Tiles
 from stateline.kernels.step import Step
 
 L2_EPS = 1e-6  # added to the squared length of a DeltaNet's query or key
+# A channel's log decay is cut off here, where nothing is left, so that sums of them stay precise.
+LEAST_LOG_DECAY = -20.0
 
 
 class Mamba1Weights(NamedTuple):
@@ -48,13 +50,14 @@ class DeltaNetInputs(NamedTuple):
     query: Tensor  # [token, head, channel], as are the next two
     key: Tensor
     value: Tensor
-    beta: Tensor  # [token, head], as is the next
-    dt: Tensor
+    beta: Tensor  # [token, head]
+    dt: Tensor  # [token, head], or [token, head, key channel] if each channel has its own decay
 
 
 class DeltaNetWeights(NamedTuple):
-    a_log: Tensor | None  # [head], as is the next; None stands for zeros
+    a_log: Tensor | None  # one for each of a token's dt, flat, as is the next; None is zeros
     dt_bias: Tensor
+    max_beta: int = 1  # at 2, a token can reflect the state: its eigenvalues may be negative
 
 
 class DeltaNetMemory(NamedTuple):
@@ -67,7 +70,7 @@ class DeltaNetMemory(NamedTuple):
     state: Tiles  # a tile a head: [value channel, key channel]
     updates: Tiles  # a tile a head: [entry, value channel]
     keys: Tiles  # a tile a key head: [entry, key channel]
-    log_decays: Tiles  # one tile: [entry, head]
+    log_decays: Tiles  # one tile, [entry, head]; or a tile a head, [entry, key channel]
 
 
 class RecurrentKernels(Protocol):
@@ -108,7 +111,7 @@ class RecurrentKernels(Protocol):
     ) -> Tensor:
         """The gated delta rule. For each head, with q and k scaled to unit length:
 
-        S = S * exp(-exp(a_log) * softplus(dt + dt_bias))
-        S = S + sigmoid(beta) * (v - S k) k'
+        S = S * exp(-exp(a_log) * softplus(dt + dt_bias)), as a whole or column by column
+        S = S + max_beta * sigmoid(beta) * (v - S k) k'
         y = S q / sqrt(key channels)
         """

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from stateline.kernels.interface.recurrent import (
     L2_EPS,
+    LEAST_LOG_DECAY,
     DeltaNetInputs,
     DeltaNetMemory,
     DeltaNetWeights,
@@ -19,7 +20,7 @@ from stateline.kernels.step import Step
 from stateline.kernels.torch.spans import SpanGroup, recurrent_groups, scan_chunks
 from stateline.kernels.torch.state import read_state, write_state
 
-_LEAST_LOG_DECAY = -60  # keeps exp off the denormal numbers, which are slow
+_LEAST_EXPONENT = -30  # keeps products of two decays off the denormal numbers, which are slow
 
 
 class _Tokens(NamedTuple):
@@ -58,23 +59,25 @@ def delta_net_scan(
 
 
 def _prepare(inputs: DeltaNetInputs, weights: DeltaNetWeights) -> _Tokens:
-    query, key, value = (_for_each_head(tensor, len(weights.dt_bias)) for tensor in inputs[:3])
-    log_decay = -F.softplus(inputs.dt.float() + weights.dt_bias)
+    heads = inputs.beta.shape[1]
+    query, key, value = (_for_each_head(tensor, heads) for tensor in inputs[:3])
+    log_decay = -F.softplus(inputs.dt.flatten(1).float() + weights.dt_bias)
     if weights.a_log is not None:
         log_decay *= weights.a_log.exp()
+    log_decay = log_decay.clamp_(min=LEAST_LOG_DECAY).unflatten(1, (heads, -1))
     shrink = _inverse_length(key)
-    share = inputs.beta.float().sigmoid()[..., None] * shrink
+    share = inputs.beta.float().sigmoid().mul_(weights.max_beta)[..., None] * shrink
     query = query * (_inverse_length(query) * query.shape[-1] ** -0.5)
-    return _Tokens(query, key, value * share, share * shrink, log_decay[..., None])
+    return _Tokens(query, key, value * share, share * shrink, log_decay)
 
 
 def _decode(token: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple[Tensor, Tensor]:
     """The key and the query each read the state and the ring. A full ring is folded."""
     state, ring = read_state(memory.state, group), _read_ring(memory, group)
-    decay, weighted = _decays(ring)
-    probes = torch.cat((token.key, token.query), dim=2)
-    read = (probes @ state.mT) * decay + (probes @ ring.key.mT) @ weighted
-    recalled, out = (read * token.log_decay.exp()).chunk(2, dim=2)
+    decay, decayed_keys = _decays(ring)
+    probes = torch.cat((token.key, token.query), dim=2) * token.log_decay.exp()
+    read = (probes * decay) @ state.mT + (probes @ decayed_keys.mT) @ ring.update
+    recalled, out = read.chunk(2, dim=2)
     update = token.target - token.strength * recalled
 
     if full := [index for index, span in enumerate(group.spans) if span.fold_to > span.folded]:
@@ -103,28 +106,49 @@ def _prefill(tokens: _Tokens, memory: DeltaNetMemory, group: SpanGroup) -> tuple
 def _chunk(state: Tensor, tokens: _Tokens) -> tuple[Tensor, Tensor]:
     """Outputs and updates. Each update depends on the earlier ones: a triangular system."""
     query, key, target, strength, log_decay = tokens
-    log_decay = log_decay.cumsum(2)
-    decay = log_decay.clamp(min=_LEAST_LOG_DECAY).exp_()
-    between = (log_decay - log_decay.mT).clamp_(_LEAST_LOG_DECAY, 0).exp_().tril_()
+    probes = torch.stack((key, query))
+    overlaps, scores = _decayed_products(probes, key, log_decay)
+    recalled, out = (probes * _exp(log_decay.cumsum(2))) @ state.mT
     update = torch.linalg.solve_triangular(
-        (key @ key.mT) * between * strength,
-        target - (key @ state.mT) * (strength * decay),
-        upper=False,
-        unitriangular=True,
+        overlaps * strength, target - recalled * strength, upper=False, unitriangular=True
     )
-    return (query @ state.mT) * decay + ((query @ key.mT) * between) @ update, update
+    return out + scores @ update, update
+
+
+def _decayed_products(probes: Tensor, key: Tensor, log_decay: Tensor) -> Tensor:
+    """Each token's probes times what is left by then of each key up to its own.
+
+    Decays that differ by channel must go into the operands. The chunk is halved again and again,
+    and a pair's decay is split at the cut that parts it. So no factor exceeds 1.
+    """
+    products = probes @ key.mT
+    if log_decay.shape[3] == 1:
+        total = log_decay.cumsum(2)
+        return products * _exp((total - total.mT).clamp_(max=0)).tril_()
+    earlier = torch.arange(key.shape[2], device=key.device)
+    later = earlier[:, None]
+    for level in range((len(earlier) - 1).bit_length()):
+        cut = (later >> level | 1) << level
+        decay = _exp(((earlier <= later) != (earlier < cut)).float() @ log_decay)
+        parted = (later ^ earlier) >> level == 1
+        products = ((probes * decay) @ (key * decay).mT).where(parted, products)
+    return products.tril_()
 
 
 def _fold(state: Tensor, entries: _Entries) -> Tensor:
-    decay, weighted = _decays(entries)
-    return (weighted.mT @ entries.key).addcmul_(state, decay)
+    decay, decayed_keys = _decays(entries)
+    return (entries.update.mT @ decayed_keys).addcmul_(state, decay)
 
 
 def _decays(entries: _Entries) -> tuple[Tensor, Tensor]:
-    """What is left after `entries`: of the state before them, and of each of their updates."""
-    total = entries.log_decay.sum(2, keepdim=True)
-    left = (total - entries.log_decay.cumsum(2)).clamp_(min=_LEAST_LOG_DECAY).exp_()
-    return total.exp(), entries.update * left
+    """What is left after `entries`: of the state before them, and of each of their keys."""
+    log_decay = entries.log_decay
+    since = log_decay.flip(2).cumsum(2).flip(2) - log_decay
+    return _exp(log_decay.sum(2, keepdim=True)), entries.key * _exp(since)
+
+
+def _exp(log_decay: Tensor) -> Tensor:
+    return log_decay.clamp_(min=_LEAST_EXPONENT).exp_()
 
 
 def _read_ring(memory: DeltaNetMemory, group: SpanGroup) -> _Entries:
@@ -135,14 +159,20 @@ def _read_ring(memory: DeltaNetMemory, group: SpanGroup) -> _Entries:
     update, key, log_decay = (
         tiles.slots[group.ring_index(tiles, entries)].where(live, 0) for tiles in memory[1:]
     )
-    stored = update.float(), _for_each_head(key, update.shape[2]), log_decay.mT
+    heads = update.shape[2]
+    stored = (
+        update.float(),
+        _for_each_head(key, heads),
+        log_decay.flatten(2).unflatten(2, (heads, -1)),
+    )
     return _Entries(*(tensor.transpose(1, 2) for tensor in stored))
 
 
 def _write_ring(memory: DeltaNetMemory, group: SpanGroup, entries: _Entries) -> None:
     update, key, log_decay = (tensor[:, :, -group.ring :].transpose(1, 2) for tensor in entries)
     neighbours = key.shape[2] // len(memory.keys.page_index)
-    stored = update, key[:, :, ::neighbours], log_decay.mT
+    log_decay = log_decay.flatten(2).unflatten(2, (len(memory.log_decays.page_index), -1))
+    stored = update, key[:, :, ::neighbours], log_decay
     newest = group.positions[:, -group.ring :] % group.ring
     for tiles, values in zip(memory[1:], stored, strict=True):
         tiles.slots[group.ring_index(tiles, newest)] = values.to(tiles.slots.dtype)

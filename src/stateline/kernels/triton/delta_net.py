@@ -7,7 +7,8 @@ from torch import Tensor
 
 from stateline.kernels.interface.recurrent import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.kernels.step import SCAN_CHUNK, Step
-from stateline.kernels.triton.common import ceil_div, power_of_two
+from stateline.kernels.triton.common import ceil_div, is_hopper, power_of_two
+from stateline.kernels.triton.delta_net_channels import cut_masks
 from stateline.kernels.triton.delta_net_decode import MAX_STRIPS, decode
 from stateline.kernels.triton.delta_net_prefill import (
     MATRICES,
@@ -49,7 +50,8 @@ def delta_net_scan(
     query, key, value, beta, dt = inputs
     (tokens, heads), value_size, layout = beta.shape, value.shape[2], step.arena.layout
     y = value.new_empty(tokens, heads, value_size)
-    tuning = _FLOAT32 if y.dtype == torch.float32 else _SIXTEEN_BITS
+    gates, by_channel = (weights.a_log, weights.dt_bias), dt.dim() == 3
+    tuning = _tuning(y.dtype, by_channel)
     tables = (step.spans, step.arena.state_table)
     tiles = tile_arguments(memory)
     sizes = {
@@ -68,6 +70,8 @@ def delta_net_scan(
         "V": value_size,
         "BLOCK_K": state_columns(memory.state),
         "RING": step.ring_entries,
+        "BY_CHANNEL": by_channel,
+        "MAX_BETA": weights.max_beta,
     }
 
     def sizes_of(kernel: Any) -> dict[str, Any]:
@@ -76,31 +80,45 @@ def delta_net_scan(
     singles = step.single_token_spans
     if singles and step.query_len > 1:
         verify[(ceil_div(value_size, tuning.verify["ROWS"]), heads, singles)](
-            *inputs, y, *weights, *tables, *tiles, **sizes, **tuning.verify
+            *inputs, y, *gates, *tables, *tiles, **sizes, **tuning.verify
         )
     elif singles:
         all_strips = ceil_div(value_size, tuning.decode["ROWS"])
         strips = _strips_to_a_program(singles, heads, all_strips)
         decode[(ceil_div(all_strips, strips), heads, singles)](
-            *inputs, y, *weights, *tables, *tiles, STRIPS=strips, **sizes, **tuning.decode
+            *inputs, y, *gates, *tables, *tiles, STRIPS=strips, **sizes, **tuning.decode
         )
     if spans := step.multi_token_spans:
         chunks = step.scan_chunk_indices.shape[0] * heads
         matrices = y.new_empty(chunks, MATRICES.value, SCAN_CHUNK, SCAN_CHUNK)
-        vectors = y.new_empty(chunks, VECTORS.value, SCAN_CHUNK, dtype=torch.float32)
+        factors = key.shape[2] if by_channel else VECTORS.value * SCAN_CHUNK
+        vectors = y.new_empty(chunks, factors, dtype=torch.float32)
+        decayed = y.new_empty(tokens, heads, 3, key.shape[2]) if by_channel else None
+        masks = cut_masks(y.device, y.dtype) if by_channel else None
+        solved = matrices, vectors, decayed
         solve_chunks[(chunks,)](
-            query, key, beta, dt, *weights, step.spans, step.scan_chunk_indices, matrices, vectors,
+            query, key, beta, dt, *gates, step.spans, step.scan_chunk_indices, *solved, masks,
             **sizes_of(solve_chunks), **tuning.solve,
         )  # fmt: skip
         scan[(ceil_div(value_size, tuning.scan["ROWS"]), heads, spans)](
-            query, key, value, y, matrices, vectors, *tables, singles, *tiles,
+            query, key, value, y, *solved, *tables, singles, *tiles,
             **sizes_of(scan), **tuning.scan,
         )  # fmt: skip
         # A launch of its own, since several of the scan's programs read each of the old entries.
         fill_ring[(heads, spans)](
-            key, dt, *weights, *tables, singles, *tiles[-4:], **sizes_of(fill_ring)
+            key, dt, *gates, *tables, singles, *tiles[-4:], **sizes_of(fill_ring)
         )
     return y
+
+
+def _tuning(dtype: torch.dtype, by_channel: bool) -> _Tuning:
+    if dtype == torch.float32:
+        return _FLOAT32
+    if not by_channel:
+        return _SIXTEEN_BITS
+    # The scan's operands leave room for one program on an SM, which then takes a whole head.
+    scan = {"ROWS": 128, "STAGES": 2, "num_warps": 8} if is_hopper() else _SIXTEEN_BITS.scan
+    return _SIXTEEN_BITS._replace(solve={"num_warps": 4}, scan=scan)
 
 
 def _strips_to_a_program(sequences: int, heads: int, strips_in_head: int) -> int:

@@ -5,7 +5,14 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from stateline.kernels.triton.common import dot, find_tile, only_if
-from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of, read_ring
+from stateline.kernels.triton.delta_net_ring import (
+    find_decays,
+    inverse_length,
+    load_token_decay,
+    read_ring,
+    share_of,
+    store_token_decay,
+)
 from stateline.kernels.triton.spans import load_folds, load_span
 from stateline.kernels.triton.state import (
     as_operand,
@@ -27,7 +34,7 @@ def decode(
     ring_keys: tensor, key_slot: tensor, ring_decays: tensor, decay_slot: tensor,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr,
     Q_STRIDE: constexpr, K_STRIDE: constexpr, V_STRIDE: constexpr,
-    BETA_STRIDE: constexpr, DT_STRIDE: constexpr,
+    BETA_STRIDE: constexpr, DT_STRIDE: constexpr, BY_CHANNEL: constexpr, MAX_BETA: constexpr,
     H: constexpr, QH: constexpr, KH: constexpr, VH: constexpr, K: constexpr, V: constexpr,
     BLOCK_K: constexpr, RING: constexpr, ROWS: constexpr, STRIPS: constexpr, STAGES: constexpr,
 ) -> None:  # fmt: skip
@@ -47,7 +54,7 @@ def decode(
         scales = find_tile(scales, pages, scale_slot, H * V, PAGE_BYTES) + head * V
     updates = find_tile(ring_updates, pages, update_slot + head, RING * V, PAGE_BYTES)
     keys = find_tile(ring_keys, pages, key_slot + key_head, RING * K, PAGE_BYTES)
-    log_decays = find_tile(ring_decays, pages, decay_slot, RING * H, PAGE_BYTES) + head
+    decays = find_decays(ring_decays, pages, decay_slot, head, H, K, RING, PAGE_BYTES, BY_CHANNEL)
 
     k, strip = tl.arange(0, BLOCK_K), tl.arange(0, MAX_STRIPS)[None, :]
     first_strip = (part * (STRIPS * ROWS) + tl.arange(0, ROWS))[:, None]
@@ -64,13 +71,18 @@ def decode(
     is_key = tl.arange(0, 2 * MAX_STRIPS)[:, None] % 2 == 0
     probes = tl.load(tl.where(is_key, key, query) + k[None, :], (k < K)[None, :], 0.0)
     new_value = tl.load(value + token * V_STRIDE + head // (H // VH) * V + channel, owned, 0.0)
-    share = tl.sigmoid(tl.load(beta + token * BETA_STRIDE + head).to(tl.float32))
-    log_decay = log_decay_of(tl.load(dt + token * DT_STRIDE + head), a_log, dt_bias, head)
+    share = share_of(tl.load(beta + token * BETA_STRIDE + head), MAX_BETA)
+    log_decay = load_token_decay(dt + token * DT_STRIDE, a_log, dt_bias, head, k, K, BY_CHANNEL)
     entry, live, past_keys, left, decay = read_ring(
-        keys, log_decays, folded, position, H, K, BLOCK_K, RING
+        keys, decays, folded, position, H, K, BLOCK_K, RING, BY_CHANNEL
     )
 
-    scores = (dot(past_keys, tl.trans(probes)) * left[:, None]).to(probes.dtype)
+    if BY_CHANNEL:  # decays that differ along a dot's sum must go into its operands
+        decayed = probes * tl.exp(log_decay)[None, :]
+        scores = dot(past_keys, tl.trans(decayed.to(probes.dtype))).to(probes.dtype)
+        probes = (decayed * decay).to(probes.dtype)
+    else:
+        scores = (dot(past_keys, tl.trans(probes)) * left[:, None]).to(probes.dtype)
     operands, probe_scales = as_operand(probes, scales)
     from_state = tl.zeros((ROWS, 2 * MAX_STRIPS), tl.float32)
     from_ring = tl.zeros((ROWS, 2 * MAX_STRIPS), tl.float32)
@@ -91,8 +103,12 @@ def decode(
                     kept = state.to(tl.float32) * dequantize(decay, old_scales)
                     store_state(tile, scales, v, k[None, :], dot(weighted, past_keys, kept), V, K)
 
-    read = dequantize(from_state * (decay * tl.trans(probe_scales)), row_scales) + from_ring
-    recalled, out = tl.split(tl.reshape(read * tl.exp(log_decay), (ROWS, MAX_STRIPS, 2)))
+    if BY_CHANNEL:
+        read = dequantize(from_state * tl.trans(probe_scales), row_scales) + from_ring
+    else:
+        read = dequantize(from_state * (decay * tl.trans(probe_scales)), row_scales) + from_ring
+        read *= tl.exp(log_decay)
+    recalled, out = tl.split(tl.reshape(read, (ROWS, MAX_STRIPS, 2)))
     shrink = inverse_length(new_key)
     update = (new_value - recalled * shrink) * (share * shrink)
     out += update * tl.sum(new_query.to(tl.float32) * new_key)
@@ -103,5 +119,5 @@ def decode(
     newest = position % RING
     tl.store(updates + newest * V + channel, update, owned)
     if part == 0:
-        tl.store(log_decays + newest * H, log_decay)
+        store_token_decay(decays, newest, log_decay, k, H, K)
         tl.store(keys + newest * K + k, new_key, only_if(head % (H // KH) == 0, k < K))

@@ -10,13 +10,20 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from stateline.kernels.triton.common import FOLD, LOG2_E, SCAN_CHUNK, dot, find_tile, only_if
-from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of, read_ring
+from stateline.kernels.triton.delta_net_channels import LEVELS, weigh_by_channel
+from stateline.kernels.triton.delta_net_ring import (
+    find_decays,
+    inverse_length,
+    load_channel_decays,
+    log_decay_of,
+    read_ring,
+    share_of,
+)
 from stateline.kernels.triton.spans import load_chunk, load_first_chunk, load_folds, load_span
 from stateline.kernels.triton.state import load_state, store_state
 
 MATRICES = constexpr(2)
 VECTORS = constexpr(4)
-_LEVELS = constexpr(SCAN_CHUNK.value.bit_length() - 1)
 _SLOTS = ["state_slot", "scale_slot", "update_slot", "key_slot", "decay_slot", "first_span"]
 
 
@@ -24,14 +31,15 @@ _SLOTS = ["state_slot", "scale_slot", "update_slot", "key_slot", "decay_slot", "
 def solve_chunks(
     query: tensor, key: tensor, beta: tensor, dt: tensor, a_log: tensor, dt_bias: tensor,
     spans: tensor, scan_chunk_indices: tensor, matrices: tensor, vectors: tensor,
+    decayed: tensor, masks: tensor,
     Q_STRIDE: constexpr, K_STRIDE: constexpr, BETA_STRIDE: constexpr, DT_STRIDE: constexpr,
     H: constexpr, QH: constexpr, KH: constexpr, K: constexpr, BLOCK_K: constexpr,
+    BY_CHANNEL: constexpr, MAX_BETA: constexpr,
 ) -> None:  # fmt: skip
     """Solve one chunk and head's triangular system, with the norms and gates multiplied in.
 
     One matrix turns the errors of the state's recall into updates, and one turns updates into
-    outputs. The vectors scale each key's reading of the state, each query's reading, each update's
-    part in the state that the chunk leaves, and, repeated, the state before.
+    outputs. The scan's other factors go into `vectors` and, if they are BY_CHANNEL, `decayed`.
     """
     head = tl.program_id(0) % H
     span, ordinal = load_chunk(scan_chunk_indices, tl.program_id(0) // H)
@@ -47,35 +55,58 @@ def solve_chunks(
     queries = tl.load(query + (t[:, None] * Q_STRIDE + k), in_head, 0.0)
     keys = tl.load(key + (t[:, None] * K_STRIDE + k), in_head, 0.0)
     raw_beta = tl.load(beta + (token + t) * BETA_STRIDE + head, real, 0.0)
-    raw_dt = tl.load(dt + (token + t) * DT_STRIDE + head, real, 0.0)
-    share = tl.where(real, tl.sigmoid(raw_beta.to(tl.float32)), 0.0)
-    steps = tl.where(real, log_decay_of(raw_dt, a_log, dt_bias, head), 0.0)
-    log_decay = tl.cumsum(steps, 0) * LOG2_E
+    if not BY_CHANNEL:
+        raw_dt = tl.load(dt + (token + t) * DT_STRIDE + head, real, 0.0)
+    share = tl.where(real, share_of(raw_beta, MAX_BETA), 0.0)
+    if not BY_CHANNEL:
+        steps = tl.where(real, log_decay_of(raw_dt, a_log, dt_bias, head), 0.0)
+        log_decay = tl.cumsum(steps, 0) * LOG2_E
     key_scale, query_scale = inverse_length(keys), inverse_length(queries) * K**-0.5
 
-    final = start + first + t < fold_to
+    final, block = start + first + t < fold_to, tl.program_id(0).to(tl.int64)
+    later, earlier = t[:, None], t[None, :]
+    matrices += block * (MATRICES * SCAN_CHUNK * SCAN_CHUNK)
+    cell = later * SCAN_CHUNK + earlier
+    if BY_CHANNEL:
+        scores, overlaps = weigh_by_channel(
+            queries, keys, query_scale, key_scale, dt + token * DT_STRIDE + later * DT_STRIDE,
+            a_log, dt_bias, masks, decayed + token * (3 * H * K) + (later * H + head) * (3 * K),
+            vectors + block * K, head, real, final, K,
+        )  # fmt: skip
+        tl.store(matrices + SCAN_CHUNK * SCAN_CHUNK + cell, scores.to(keys.dtype))
+        overlaps = overlaps * share[:, None]
+    else:
+        _store_vectors(vectors, block, log_decay, key_scale, query_scale, final)
+        gap = tl.where(later >= earlier, log_decay[:, None] - log_decay[None, :], -float("inf"))
+        between = tl.exp2(gap)
+        scores = dot(queries, tl.trans(keys)) * between * query_scale[:, None]
+        tl.store(matrices + SCAN_CHUNK * SCAN_CHUNK + cell, scores.to(keys.dtype))
+        overlaps = dot(keys, tl.trans(keys)) * between * (share * key_scale)[:, None]
+        overlaps *= key_scale[None, :]
+    if keys.dtype != tl.float32:  # no entry exceeds 2, and float16 has 3 bits more than bfloat16
+        overlaps = overlaps.to(tl.float16)
+    solver = _invert_unit_lower(overlaps) * key_scale[:, None] * share[None, :]
+    tl.store(matrices + cell, solver.to(keys.dtype))
+
+
+@triton.jit
+def _store_vectors(
+    vectors: tensor, block: tensor, log_decay: tensor, key_scale: tensor, query_scale: tensor,
+    final: tensor,
+) -> None:  # fmt: skip
+    """Store the scan's factors, where a head has one decay.
+
+    They scale each key's reading of the state, each query's reading, each update's part in the
+    state that the chunk leaves, and, repeated, the state before.
+    """
     total = tl.min(tl.where(final, log_decay, 0.0), 0, keep_dims=True)
-    vectors += tl.program_id(0).to(tl.int64) * (VECTORS * SCAN_CHUNK) + t
+    vectors += block * (VECTORS * SCAN_CHUNK) + tl.arange(0, SCAN_CHUNK)
     tl.store(vectors, key_scale * tl.exp2(log_decay))
     tl.store(vectors + SCAN_CHUNK, query_scale * tl.exp2(log_decay))
     tl.store(
         vectors + 2 * SCAN_CHUNK, tl.where(final, tl.exp2(tl.minimum(total - log_decay, 0.0)), 0.0)
     )
     tl.store(vectors + 3 * SCAN_CHUNK, tl.exp2(total))
-
-    later, earlier = t[:, None], t[None, :]
-    matrices += tl.program_id(0).to(tl.int64) * (MATRICES * SCAN_CHUNK * SCAN_CHUNK)
-    cell = later * SCAN_CHUNK + earlier
-    gap = tl.where(later >= earlier, log_decay[:, None] - log_decay[None, :], -float("inf"))
-    between = tl.exp2(gap)
-    scores = dot(queries, tl.trans(keys)) * between * query_scale[:, None]
-    tl.store(matrices + SCAN_CHUNK * SCAN_CHUNK + cell, scores.to(keys.dtype))
-    overlaps = dot(keys, tl.trans(keys)) * between * (share * key_scale)[:, None]
-    overlaps *= key_scale[None, :]
-    if keys.dtype != tl.float32:  # no entry exceeds 1, and float16 has 3 bits more than bfloat16
-        overlaps = overlaps.to(tl.float16)
-    solver = _invert_unit_lower(overlaps) * key_scale[:, None] * share[None, :]
-    tl.store(matrices + cell, solver.to(keys.dtype))
 
 
 @triton.jit
@@ -89,7 +120,7 @@ def _invert_unit_lower(matrix: tensor) -> tensor:
     negated = tl.where(row > column, -matrix, 0.0).to(matrix.dtype)
     apart = row ^ column  # its highest bit is the level at which the two first share a block
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, negated, 0.0)).to(matrix.dtype)
-    for level in range(1, _LEVELS):
+    for level in range(1, LEVELS):
         corners = dot(dot(inverse, negated).to(matrix.dtype), inverse)
         inverse = tl.where(apart >> level == 1, corners.to(matrix.dtype), inverse)
     return inverse
@@ -98,14 +129,14 @@ def _invert_unit_lower(matrix: tensor) -> tensor:
 @triton.jit(do_not_specialize=_SLOTS)
 def scan(
     query: tensor, key: tensor, value: tensor, y: tensor, matrices: tensor, vectors: tensor,
-    spans: tensor, table: tensor, first_span: tensor,
+    decayed: tensor, spans: tensor, table: tensor, first_span: tensor,
     states: tensor, state_slot: tensor, scales: tensor, scale_slot: tensor,
     ring_updates: tensor, update_slot: tensor,
     ring_keys: tensor, key_slot: tensor, ring_decays: tensor, decay_slot: tensor,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr,
     Q_STRIDE: constexpr, K_STRIDE: constexpr, V_STRIDE: constexpr,
     H: constexpr, QH: constexpr, KH: constexpr, VH: constexpr, K: constexpr, V: constexpr,
-    BLOCK_K: constexpr, RING: constexpr, ROWS: constexpr, STAGES: constexpr,
+    BLOCK_K: constexpr, RING: constexpr, BY_CHANNEL: constexpr, ROWS: constexpr, STAGES: constexpr,
 ) -> None:  # fmt: skip
     """A program walks ROWS value channels of one head through one span.
 
@@ -124,8 +155,8 @@ def scan(
     ring = find_tile(ring_updates, pages, update_slot + head, RING * V, PAGE_BYTES)
     entry, live, past_keys, left, decay = read_ring(
         find_tile(ring_keys, pages, key_slot + key_head, RING * K, PAGE_BYTES),
-        find_tile(ring_decays, pages, decay_slot, RING * H, PAGE_BYTES) + head,
-        folded, start, H, K, BLOCK_K, RING,
+        find_decays(ring_decays, pages, decay_slot, head, H, K, RING, PAGE_BYTES, BY_CHANNEL),
+        folded, start, H, K, BLOCK_K, RING, BY_CHANNEL,
     )  # fmt: skip
     state = load_state(tile, scales, v, k, folded > 0, V, K)
     past = tl.load(ring + (entry[None, :] * V + v), (v < V) & live[None, :], 0.0)
@@ -135,20 +166,29 @@ def scan(
     value, y = value + head // (H // VH) * V, y + head * V
     block = load_first_chunk(spans, span) * H + head
     matrices += block * (MATRICES * SCAN_CHUNK * SCAN_CHUNK)
-    vectors += block * (VECTORS * SCAN_CHUNK)
+    FACTORS: constexpr = K if BY_CHANNEL else VECTORS * SCAN_CHUNK
+    vectors += block * FACTORS
     cell = t[:, None] * SCAN_CHUNK + t[None, :]
     updates = tl.zeros((ROWS, SCAN_CHUNK), past.dtype)
     for first in tl.range(-(start % SCAN_CHUNK), size, SCAN_CHUNK, num_stages=STAGES):
         token, real = first_token + first, (first + t >= 0) & (first + t < size)
         in_key, in_value = real[:, None] & (k < K), real[None, :] & (v < V)
-        queries = tl.load(query + token * Q_STRIDE + (t[:, None] * Q_STRIDE + k), in_key, 0.0)
-        keys = tl.load(key + token * K_STRIDE + (t[:, None] * K_STRIDE + k), in_key, 0.0)
+        if BY_CHANNEL:
+            at = decayed + (token * H + head) * (3 * K) + (t[:, None] * (3 * H * K) + k)
+            queries, keys = tl.load(at, in_key, 0.0), tl.load(at + K, in_key, 0.0)
+        else:
+            queries = tl.load(query + token * Q_STRIDE + (t[:, None] * Q_STRIDE + k), in_key, 0.0)
+            keys = tl.load(key + token * K_STRIDE + (t[:, None] * K_STRIDE + k), in_key, 0.0)
         values = tl.load(value + token * V_STRIDE + (t[None, :] * V_STRIDE + v), in_value, 0.0)
         solver = tl.load(matrices + cell)
-        key_scale, query_scale = tl.load(vectors + t), tl.load(vectors + SCAN_CHUNK + t)
-        weight = tl.load(vectors + 2 * SCAN_CHUNK + t)
-        kept = tl.load(vectors + 3 * SCAN_CHUNK + tl.arange(0, ROWS) % SCAN_CHUNK)
-        vectors += H * VECTORS * SCAN_CHUNK
+        if BY_CHANNEL:
+            key_scale = tl.full((SCAN_CHUNK,), 1.0, tl.float32)
+            query_scale, kept = key_scale, tl.load(vectors + k, k < K, 0.0)
+        else:
+            key_scale, query_scale = tl.load(vectors + t), tl.load(vectors + SCAN_CHUNK + t)
+            weight = tl.load(vectors + 2 * SCAN_CHUNK + t)
+            kept = tl.load(vectors + 3 * SCAN_CHUNK + tl.arange(0, ROWS) % SCAN_CHUNK)
+        vectors += H * FACTORS
 
         rounded = state.to(keys.dtype)
         errors = values - dot(rounded, tl.trans(keys)) * key_scale[None, :]
@@ -159,7 +199,10 @@ def scan(
         scores = tl.load(matrices + SCAN_CHUNK * SCAN_CHUNK + cell)
         matrices += H * MATRICES * SCAN_CHUNK * SCAN_CHUNK
         out = dot(updates, tl.trans(scores), out)
-        state = dot((exact * weight[None, :]).to(keys.dtype), keys, state * kept[:, None])
+        if BY_CHANNEL:
+            state = dot(updates, tl.load(at + 2 * K, in_key, 0.0), state * kept)
+        else:
+            state = dot((exact * weight[None, :]).to(keys.dtype), keys, state * kept[:, None])
         tl.store(y + token * (H * V) + (t[None, :] * (H * V) + v), out.to(keys.dtype), in_value)
     if fold_to > folded:
         store_state(tile, scales, v, k, state, V, K)
@@ -177,6 +220,7 @@ def fill_ring(
     ring_keys: tensor, key_slot: tensor, ring_decays: tensor, decay_slot: tensor,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr, K_STRIDE: constexpr, DT_STRIDE: constexpr,
     H: constexpr, KH: constexpr, K: constexpr, BLOCK_K: constexpr, RING: constexpr,
+    BY_CHANNEL: constexpr,
 ) -> None:  # fmt: skip
     """Put the keys and decays of a span's tokens from `fold_to` on into the ring."""
     head, span = tl.program_id(0), first_span + tl.program_id(1)
@@ -191,6 +235,11 @@ def fill_ring(
     in_key = only_if(head % (H // KH) == 0, new & (k < K))
     tl.store(keys + k, tl.load(key + token * K_STRIDE + key_head * K + k, in_key), in_key)
 
-    log_decays = find_tile(ring_decays, pages, decay_slot, RING * H, PAGE_BYTES) + entry * H
-    raw_dt = tl.load(dt + token * DT_STRIDE + head, new, 0.0)
-    tl.store(log_decays + head, log_decay_of(raw_dt, a_log, dt_bias, head), new)
+    decays = find_decays(ring_decays, pages, decay_slot, head, H, K, RING, PAGE_BYTES, BY_CHANNEL)
+    dt += token * DT_STRIDE
+    if BY_CHANNEL:
+        log_decay = load_channel_decays(dt, a_log, dt_bias, head, k, new & (k < K), K)
+        tl.store(decays + entry * K + k, log_decay, new & (k < K))
+    else:
+        log_decay = log_decay_of(tl.load(dt + head, new, 0.0), a_log, dt_bias, head)
+        tl.store(decays + entry * H, log_decay, new)

@@ -5,7 +5,14 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from stateline.kernels.triton.common import dot, find_tile, only_if
-from stateline.kernels.triton.delta_net_ring import inverse_length, log_decay_of, read_ring
+from stateline.kernels.triton.delta_net_ring import (
+    find_decays,
+    inverse_length,
+    load_token_decay,
+    read_ring,
+    share_of,
+    store_token_decay,
+)
 from stateline.kernels.triton.spans import load_folds, load_span
 from stateline.kernels.triton.state import load_state, store_state
 
@@ -19,7 +26,7 @@ def verify(
     ring_keys: tensor, key_slot: tensor, ring_decays: tensor, decay_slot: tensor,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr,
     Q_STRIDE: constexpr, K_STRIDE: constexpr, V_STRIDE: constexpr,
-    BETA_STRIDE: constexpr, DT_STRIDE: constexpr,
+    BETA_STRIDE: constexpr, DT_STRIDE: constexpr, BY_CHANNEL: constexpr, MAX_BETA: constexpr,
     H: constexpr, QH: constexpr, KH: constexpr, VH: constexpr, K: constexpr, V: constexpr,
     BLOCK_K: constexpr, RING: constexpr, ROWS: constexpr,
 ) -> None:  # fmt: skip
@@ -36,10 +43,10 @@ def verify(
         scales = find_tile(scales, pages, scale_slot, H * V, PAGE_BYTES) + head * V
     updates = find_tile(ring_updates, pages, update_slot + head, RING * V, PAGE_BYTES)
     keys = find_tile(ring_keys, pages, key_slot + key_head, RING * K, PAGE_BYTES)
-    log_decays = find_tile(ring_decays, pages, decay_slot, RING * H, PAGE_BYTES) + head
+    decays = find_decays(ring_decays, pages, decay_slot, head, H, K, RING, PAGE_BYTES, BY_CHANNEL)
 
     entry, live, past_keys, left, decay = read_ring(
-        keys, log_decays, folded, start, H, K, BLOCK_K, RING
+        keys, decays, folded, start, H, K, BLOCK_K, RING, BY_CHANNEL
     )
     state = load_state(tile, scales, v[:, None], k[None, :], folded > 0, V, K)
     past = tl.load(
@@ -54,8 +61,8 @@ def verify(
         new_query = tl.load(query + token * Q_STRIDE + head // (H // QH) * K + k, k < K, 0.0)
         new_key = tl.load(key + token * K_STRIDE + key_head * K + k, k < K, 0.0)
         new_value = tl.load(value + token * V_STRIDE + head // (H // VH) * V + v, v < V, 0.0)
-        share = tl.sigmoid(tl.load(beta + token * BETA_STRIDE + head).to(tl.float32))
-        log_decay = log_decay_of(tl.load(dt + token * DT_STRIDE + head), a_log, dt_bias, head)
+        share = share_of(tl.load(beta + token * BETA_STRIDE + head), MAX_BETA)
+        log_decay = load_token_decay(dt + token * DT_STRIDE, a_log, dt_bias, head, k, K, BY_CHANNEL)
 
         state *= tl.exp(log_decay)
         shrink = inverse_length(new_key)
@@ -67,5 +74,5 @@ def verify(
         # The ring has entries to spare, so no program is still reading this one.
         tl.store(updates + newest * V + v, update, v < V)
         if part == 0:
-            tl.store(log_decays + newest * H, log_decay)
+            store_token_decay(decays, newest, log_decay, k, H, K)
             tl.store(keys + newest * K + k, new_key, only_if(head % (H // KH) == 0, k < K))

@@ -93,6 +93,22 @@ def test_gated_norm(form, dtype, mode, groups):
     assert_close(y, expected, dtype)
 
 
+def test_a_norm_with_a_sigmoid_gate_or_none(form, dtype):
+    (x, gate), weight = randn(2, 5, WIDTH, dtype=dtype), randn(WIDTH, dtype=dtype)
+    norm, expected = kernels_of(form).gated_rms_norm, normalised(x.double(), 3) * weight
+    assert_close(norm(x, None, weight, 3, EPS, True), expected, dtype)
+    y = norm(x, gate, weight, 3, EPS, True, activation="sigmoid")
+    assert_close(y, expected * gate.double().sigmoid(), dtype)
+
+
+def test_without_a_weight_a_norm_only_adds(form, dtype):
+    x, residual = randn(2, 5, WIDTH, dtype=dtype)
+    expected = residual.double() + x
+    y = kernels_of(form).add_norm(x, 1, residual, NormWeights(None, None, EPS, 0.0, False))
+    assert_close(y, expected, dtype)
+    assert torch.equal(y, residual) and y.data_ptr() != residual.data_ptr()
+
+
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_gemms(form, dtype, tokens):
     x, weight = randn(tokens, WIDTH, dtype=dtype), randn(70, WIDTH, dtype=dtype)

@@ -27,6 +27,7 @@ from stateline.cache.specs import (
     Precision,
     TileSpec,
     WindowSpec,
+    head_sizes,
 )
 
 ALIGNMENT = 16  # bytes: the widest load
@@ -192,11 +193,12 @@ def _token_bytes(
     specs: Sequence[MemorySpec], kind: type[PagedSpec], itemsizes: Mapping[Precision, int]
 ) -> dict[PagedSpec, int]:
     def head_bytes(spec: PagedSpec) -> int:
+        channels = sum(head_sizes(spec))
         if spec.quantizable and "kv" in itemsizes:
-            return spec.head_size * itemsizes["kv"] + itemsizes["kv_scale"]
-        return spec.head_size * itemsizes["model"]
+            return channels * itemsizes["kv"] + 2 * itemsizes["kv_scale"]
+        return channels * itemsizes["model"]
 
-    return {spec: 2 * spec.heads * head_bytes(spec) for spec in specs if isinstance(spec, kind)}
+    return {spec: spec.heads * head_bytes(spec) for spec in specs if isinstance(spec, kind)}
 
 
 def _offsets(token_bytes: Mapping[PagedSpec, int], page_tokens: int) -> dict[PagedSpec, int]:

@@ -18,6 +18,7 @@ class KVSpec:
 
     heads: int
     head_size: int
+    value_size: int | None = None  # if it isn't the keys' `head_size`
     quantizable = True
 
 
@@ -57,6 +58,12 @@ class TileSpec:
     def scales(self) -> "TileSpec":
         """One tile that holds a scale for each row of each of these tiles."""
         return TileSpec(1, (self.count, self.shape[0]), "scale")
+
+
+def head_sizes(spec: KVSpec | WindowSpec | CrossSpec) -> tuple[int, int]:
+    """The channels of a head's key, and of its value."""
+    value_size = spec.value_size if isinstance(spec, KVSpec) else None
+    return spec.head_size, value_size or spec.head_size
 
 
 MemorySpec = KVSpec | WindowSpec | CrossSpec | TileSpec

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from stateline.cache.layout import ALIGNMENT, Layout
-from stateline.cache.specs import FOLDED, CrossSpec, KVSpec, Precision, TileSpec, WindowSpec
+from stateline.cache.specs import (
+    FOLDED,
+    CrossSpec,
+    KVSpec,
+    Precision,
+    TileSpec,
+    WindowSpec,
+    head_sizes,
+)
 from stateline.kernels.kv_format import dequantize_kv, quantize_kv
 
 Slots = tuple[Tensor, Tensor]  # some tokens' pages, and their places in those
@@ -24,7 +32,7 @@ class PagedKV(NamedTuple):
 
     def gather(self, slots: Slots, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Read the keys and values at `slots`, in the model's `dtype`."""
-        keys, values = self._select(*slots)
+        keys, values = _select(self.keys, *slots), _select(self.values, *slots)
         if self.scales is None:
             return keys, values
         key_scales, value_scales = self.scales[slots].unbind(-1)
@@ -37,11 +45,13 @@ class PagedKV(NamedTuple):
         if self.scales is None:
             self.keys[slots], self.values[slots] = keys, values
             return
-        stored, self.scales[slots] = quantize_kv(torch.stack((keys, values), -2), fixed_scales)
-        self.keys[slots], self.values[slots] = stored.unbind(-2)
+        for kind, (stored, new) in enumerate(((self.keys, keys), (self.values, values))):
+            fixed = None if fixed_scales is None else fixed_scales[kind]
+            stored[slots], self.scales[..., kind][slots] = quantize_kv(new, fixed)
 
     def copy(self, source: Slots, target: Slots) -> None:
-        self.keys[target], self.values[target] = self._select(*source)
+        for stored in (self.keys, self.values):
+            stored[target] = _select(stored, *source)
         if self.scales is not None:
             self.scales[target] = self.scales[source]
 
@@ -56,21 +66,17 @@ class PagedKV(NamedTuple):
         scales = pages[:, size : size + scale_bytes].view(self.scales.dtype)
         return PagedKV(keys, values, scales.unflatten(1, (1, -1, 2)))
 
-    def _select(self, page: Tensor, place: Tensor) -> tuple[Tensor, Tensor]:
-        """`keys[page, place]` and the values likewise, by `index_select`, which is far faster."""
-        pages, tokens, *token_shape = self.keys.shape
-        page_stride, token_stride = self.keys.stride()[:2]
-        row = gcd(page_stride, token_stride)
-        first = page * (page_stride // row) + place * (token_stride // row)
-        index = (first[..., None] + torch.arange(token_stride // row, device=page.device)).flatten()
-        count = ((pages - 1) * page_stride + tokens * token_stride) // row
-        keys, values = (
-            stored.as_strided((count, row), (row, 1))
-            .index_select(0, index)
-            .view(*page.shape, *token_shape)
-            for stored in (self.keys, self.values)
-        )
-        return keys, values
+
+def _select(stored: Tensor, page: Tensor, place: Tensor) -> Tensor:
+    """`stored[page, place]`, by `index_select`, which is far faster."""
+    pages, tokens, *token_shape = stored.shape
+    page_stride, token_stride = stored.stride()[:2]
+    row = gcd(page_stride, token_stride)
+    first = page * (page_stride // row) + place * (token_stride // row)
+    index = (first[..., None] + torch.arange(token_stride // row, device=page.device)).flatten()
+    count = ((pages - 1) * page_stride + tokens * token_stride) // row
+    rows = stored.as_strided((count, row), (row, 1))
+    return rows.index_select(0, index).view(*page.shape, *token_shape)
 
 
 @dataclass(frozen=True)
@@ -151,15 +157,17 @@ class Arena:
     ) -> PagedKV:
         """A page has a layer's keys, then its values, and then any scales, head by head."""
         quantized = spec.quantizable and "kv" in dtypes
-        shape = page_tokens, spec.heads, spec.head_size
-        dtype = dtypes["kv" if quantized else "model"]
-        size = prod(shape) * dtype.itemsize
-        keys, values = self._view((2, *shape), size, offset, dtype).unbind(1)
+        dtype, views = dtypes["kv" if quantized else "model"], []
+        for size in head_sizes(spec):
+            token_bytes = spec.heads * size * dtype.itemsize
+            views.append(self._view((page_tokens, spec.heads, size), token_bytes, offset, dtype))
+            offset += page_tokens * token_bytes
+        keys, values = views
         if not quantized:
             return PagedKV(keys, values)
         dtype = dtypes["kv_scale"]
         head_bytes = page_tokens * 2 * dtype.itemsize
-        scales = self._view((spec.heads, page_tokens, 2), head_bytes, offset + 2 * size, dtype)
+        scales = self._view((spec.heads, page_tokens, 2), head_bytes, offset, dtype)
         return PagedKV(keys, values, scales.transpose(1, 2))
 
     def _view(self, shape: tuple[int, ...], stride: int, offset: int, dtype: torch.dtype) -> Tensor:

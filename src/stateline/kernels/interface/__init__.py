@@ -10,6 +10,7 @@ from stateline.kernels.interface.attention import AttentionKernels
 from stateline.kernels.interface.basic import BasicKernels
 from stateline.kernels.interface.drafts import DraftKernels
 from stateline.kernels.interface.experts import ExpertKernels
+from stateline.kernels.interface.latent_attention import LatentAttentionKernels
 from stateline.kernels.interface.lora import LoRAKernels
 from stateline.kernels.interface.recurrent import RecurrentKernels
 
@@ -17,6 +18,7 @@ from stateline.kernels.interface.recurrent import RecurrentKernels
 class Kernels(
     BasicKernels,
     AttentionKernels,
+    LatentAttentionKernels,
     RecurrentKernels,
     ExpertKernels,
     DraftKernels,

@@ -14,7 +14,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"]
 class NormWeights(NamedTuple):
     """A norm scales by `offset` + `weight`. A centred one is a LayerNorm, and any other is RMS."""
 
-    weight: Tensor
+    weight: Tensor | None  # None: there is no norm, and only the residual add
     bias: Tensor | None
     eps: float
     offset: float
@@ -94,14 +94,18 @@ class BasicKernels(Protocol):
     def gated_rms_norm(
         self,
         x: Tensor,
-        gate: Tensor,
+        gate: Tensor | None,
         weight: Tensor | None,
         groups: int,
         eps: float,
         norm_before_gate: bool,
         wider: WiderGroups | None = None,
+        activation: Activation = "silu",
     ) -> Tensor:
-        """Each group's norm of x * silu(gate), or of x before the gate. No weight, no norm."""
+        """Each group's norm of x * activation(gate), or of x before the gate.
+
+        With no weight it only gates, and with no gate it only normalises.
+        """
 
     def activate(self, x: Tensor, activation: Activation, factor: Tensor | None) -> Tensor:
         """activation(x) * factor. If x is narrower, neighbouring channels share each of its own."""

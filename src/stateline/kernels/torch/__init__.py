@@ -9,6 +9,7 @@ from stateline.kernels.torch import (
     drafts,
     experts,
     gemm,
+    latent_attention,
     lora,
     mamba1,
     mamba2,
@@ -44,6 +45,8 @@ class TorchKernels(Kernels):
     add_lora = staticmethod(lora.add_lora)
     lora_linear = staticmethod(lora.lora_linear)
     prepare_inputs = staticmethod(spans.prepare_inputs)
+    attend_to_latents = staticmethod(latent_attention.attend_to_latents)
+    store_latents = staticmethod(latent_attention.store_latents)
     mamba1_scan = staticmethod(mamba1.mamba1_scan)
     mamba2_scan = staticmethod(mamba2.mamba2_scan)
     copy_pages = staticmethod(state.copy_pages)

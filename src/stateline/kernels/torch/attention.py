@@ -146,9 +146,15 @@ def rope_and_store(
             heads[:] = add_norm(heads, 1, None, weights)
     if angles is not None:
         rotate(qkv[:, :-kv_heads], angles)
+    store_kv(keys, values, kv, step, fixed_scales)
+    return query
+
+
+def store_kv(
+    keys: Tensor, values: Tensor, kv: PagedKV, step: Step, fixed_scales: Tensor | None = None
+) -> None:
     (real, slots), page_tokens = step.once(_kv_slots), kv.keys.shape[1]
     kv.store((slots // page_tokens, slots % page_tokens), keys[real], values[real], fixed_scales)
-    return query
 
 
 def _kv_slots(step: Step) -> tuple[Tensor | slice, Tensor]:

@@ -32,6 +32,8 @@ def add_norm(
         for part in (parts := parts_of(x)):
             residual.add_(part, alpha=x_scale)
         total, dtype = residual.float(), parts.dtype
+    if weights.weight is None:
+        return total.to(dtype, copy=True)
     if weights.centred:
         total = total - total.mean(-1, keepdim=True)
     scale = weights.weight.float() + weights.offset if weights.offset else weights.weight
@@ -41,17 +43,19 @@ def add_norm(
 
 def gated_rms_norm(
     x: Tensor,
-    gate: Tensor,
+    gate: Tensor | None,
     weight: Tensor | None,
     groups: int,
     eps: float,
     norm_before_gate: bool,
     wider: WiderGroups | None = None,
+    activation: Activation = "silu",
 ) -> Tensor:
     if weight is None:
-        return activate(gate, "silu", x)
-    opening = F.silu(gate.float())
-    y = (x.float() if norm_before_gate else x * opening).unflatten(1, (groups, -1))
+        assert gate is not None
+        return activate(gate, activation, x)
+    opening = 1 if gate is None else _ACTIVATIONS[activation](gate.float())
+    y = (x.float() if norm_before_gate else x.float() * opening).unflatten(1, (groups, -1))
     if wider:
         y = y * (wider.total(y.square().sum(2)) / wider.width + eps).rsqrt_()[..., None]
     else:

@@ -16,7 +16,6 @@ from stateline.kernels.triton.common import (
     dot,
     dot_width,
     power_of_two,
-    silu,
 )
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
 
@@ -42,24 +41,26 @@ def add_norm(
 
 def gated_rms_norm(
     x: Tensor,
-    gate: Tensor,
+    gate: Tensor | None,
     weight: Tensor | None,
     groups: int,
     eps: float,
     norm_before_gate: bool,
     wider: WiderGroups | None = None,
+    activation: Activation = "silu",
 ) -> Tensor:
     if weight is None:
-        return activate(gate, "silu", x)
+        assert gate is not None
+        return activate(gate, activation, x)
     out, (tokens, width) = x.new_empty(x.shape), x.shape
-    block = power_of_two(width // groups)
+    block, gate_stride = power_of_two(width // groups), 0 if gate is None else gate.stride(0)
     together = min(max(_NORM_BLOCK // block, 1), groups & -groups)  # narrow groups share a program
 
     def launch(result: Tensor | None, squares: Tensor | None) -> None:
         _gated_rms_norm[(tokens * groups // together,)](
-            x, gate, weight, result, squares, eps, x.stride(0), gate.stride(0), groups,
+            x, gate, weight, result, squares, eps, x.stride(0), gate_stride, groups,
             width // groups, wider.width if wider else width // groups, norm_before_gate,
-            together, block, num_warps=_warps(together * block), **with_pdl(),
+            activation, together, block, num_warps=_warps(together * block), **with_pdl(),
         )  # fmt: skip
 
     if wider:
@@ -105,7 +106,8 @@ def _add_norm(
     let_next_start()
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     at, real = token * WIDTH + channel, channel < WIDTH
-    scale = tl.load(weight + channel, real).to(tl.float32) + OFFSET
+    if weight is not None:
+        scale = tl.load(weight + channel, real).to(tl.float32) + OFFSET
     wait_for_inputs()
     total = tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(PARTS):
@@ -117,7 +119,7 @@ def _add_norm(
             tl.store(residual + at, total, real)
     if CENTRED:
         total = tl.where(real, total - tl.sum(total) / WIDTH, 0.0)
-    y = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale
+    y = total if weight is None else total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale
     if bias is not None:
         y += tl.load(bias + channel, real)
     tl.store(out + at, y, real)
@@ -128,7 +130,7 @@ def _gated_rms_norm(
     x: tensor, gate: tensor, weight: tensor, out: tensor, squares: tensor, eps: tensor,
     X_STRIDE: constexpr, GATE_STRIDE: constexpr,
     GROUPS: constexpr, WIDTH: constexpr, WHOLE_WIDTH: constexpr, NORM_BEFORE_GATE: constexpr,
-    TOGETHER: constexpr, BLOCK: constexpr,
+    ACTIVATION: constexpr, TOGETHER: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """Without `out`, it only stores each group's sum in `squares`. With both, it uses those."""
     let_next_start()
@@ -139,7 +141,10 @@ def _gated_rms_norm(
     scale = tl.load(weight + channel, real)
     wait_for_inputs()
     y = tl.load(x + token * X_STRIDE + channel, real, 0.0).to(tl.float32)
-    opening = silu(tl.load(gate + token * GATE_STRIDE + channel, real, 0.0).to(tl.float32))
+    opening = 1.0
+    if gate is not None:
+        raw_gate = tl.load(gate + token * GATE_STRIDE + channel, real, 0.0)
+        opening = activation_of(raw_gate.to(tl.float32), ACTIVATION)
     if not NORM_BEFORE_GATE:
         y *= opening
     total = tl.sum(y * y, 1, keep_dims=True)

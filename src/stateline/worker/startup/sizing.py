@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 
 from stateline.cache.layout import Layout, lay_out_stages
-from stateline.cache.specs import MemorySpec, Precision, TileSpec
+from stateline.cache.specs import MemorySpec, Precision, TileSpec, head_sizes
 from stateline.config.engine import CACHE_BYTES, EngineConfig
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 from stateline.models import Model
@@ -100,9 +100,9 @@ def _require_usable_dtype(config: EngineConfig, spec: MemorySpec) -> None:
                 "mamba_ssm_cache_dtype='int8' is for Mamba-2 and Gated DeltaNet, but this model or "
                 "its draft has another recurrent layer, such as Mamba-1. Use 'float16' or 'auto'."
             )
-    elif spec.head_size % 2 and config.kv_cache_dtype == "fp8":
+    elif config.kv_cache_dtype == "fp8" and (odd := [n for n in head_sizes(spec) if n % 2]):
         raise InvalidArgumentError(
-            f"kv_cache_dtype='fp8' needs an even head size, not {spec.head_size}. Use 'auto'."
+            f"kv_cache_dtype='fp8' needs an even head size, not {odd[0]}. Use 'auto'."
         )
 
 

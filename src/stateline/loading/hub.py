@@ -33,6 +33,7 @@ SMALL_FILES = [
     "vocab.*",
     "merges.txt",
     "spiece.model",
+    "tiktoken.model",
     "sentencepiece*.model",
     "chat_template.*",
     "additional_chat_templates/*",

@@ -20,7 +20,7 @@ from stateline.protocol.vocabulary import Vocabulary
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary writes a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 0x100)
 }
 
@@ -146,8 +146,8 @@ class Tokenizer:
             name = self.backend.id_to_token(token_id)
             if match := _BYTE_FALLBACK.fullmatch(name):
                 return bytes.fromhex(match[1])
-            if _BYTE_OF.keys() >= set(name):
-                return bytes(_BYTE_OF[character] for character in name)
+            if BYTE_OF.keys() >= set(name):
+                return bytes(BYTE_OF[character] for character in name)
         return text.encode()
 
     def escaped_token_text(self, token_id: int) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from stateline.config.arguments import Settings
 from stateline.config.engine import EngineConfig
 from stateline.errors import InvalidArgumentError, ModelLoadError
+from stateline.frontend.tokenization.tiktoken_file import TIKTOKEN_FILE, read_tiktoken_file
 from stateline.frontend.tokenization.tokenizer import Tokenizer
 from stateline.loading.diagnosis import how_to_replace, read_bytes
 from stateline.loading.files import ModelFiles, read_json, read_text
@@ -73,7 +74,7 @@ def has_jinja(template: str) -> bool:
 
 
 def _has_tokenizer(files: ModelFiles) -> bool:
-    return any(map(files.has, _VOCABULARY_FILES))
+    return any(map(files.has, (*_VOCABULARY_FILES, TIKTOKEN_FILE)))
 
 
 def _needed_files(files: ModelFiles) -> list[Path]:
@@ -89,6 +90,10 @@ def _needed_files(files: ModelFiles) -> list[Path]:
 
 def _load_pretrained(files: ModelFiles) -> Any:
     """Load from copies of the needed files, since transformers can't read a byte order mark."""
+    from transformers import PreTrainedTokenizerFast
+
+    if not any(map(files.has, _VOCABULARY_FILES)):
+        return PreTrainedTokenizerFast(**read_tiktoken_file(files))
     paths = _needed_files(files)
     with tempfile.TemporaryDirectory() as temporary:
         copies = Path(temporary)

@@ -1,13 +1,15 @@
-"""Times our Mamba-2 scan beside vLLM's, and our Gated DeltaNet beside flash-linear-attention's.
+"""Times our Mamba-2 scan beside vLLM's, and our two delta rules beside flash-linear-attention's.
 
-    python benchmarks/kernels_vs_peers.py
+    python benchmarks/kernels_vs_peers.py [CASE...]
 
-It needs a GPU, and the packages `vllm` and `fla-core`. A figure is the time of a call's kernels, so
-it leaves out the peers' Python. Both sides get the same inputs, and their outputs must agree.
+It needs a GPU, the package `fla-core` and, for Mamba-2, `vllm`. A figure is the time of a call's
+kernels, so it leaves out the peers' Python. Both sides get the same inputs, and must agree.
 """
 
 import json
+import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import version
 
 import torch
@@ -106,17 +108,21 @@ def mamba2_prefill() -> dict[str, float]:
 class DeltaNet:
     """32 heads of 128, with a float32 state. The peer is given its gates ready-made."""
 
-    def __init__(self, rows: int) -> None:
-        specs = DeltaRule(DeltaNetConfig(4096, 32, 32, 128, 128, 1e-6), "dt_bias").memory
+    def __init__(self, rows: int, by_channel: bool) -> None:
+        config = DeltaNetConfig(4096, 32, 32, 128, 128, 1e-6, decay_by_channel=by_channel)
+        specs = DeltaRule(config, "dt_bias").memory
+        self.decays = (32, 128) if by_channel else (32,)
         self.rows, self.sequences = rows, Sequences(specs, rows, torch.float32)
-        self.weights = DeltaNetWeights(None, randn(32).float() - 3)
+        self.weights = DeltaNetWeights(None, randn(*self.decays).flatten().float() - 3)
 
     def inputs(self, tokens: int) -> tuple[DeltaNetInputs, dict[str, object]]:
         """Ours, and the peer's arguments."""
         count = self.rows * tokens
-        own = DeltaNetInputs(*randn(3, count, 32, 128), *randn(2, count, 32))
+        raw_gates = randn(count, 32), randn(count, *self.decays)
+        own = DeltaNetInputs(*randn(3, count, 32, 128), *raw_gates)
         q, k, v, beta, dt = (x.unflatten(0, (self.rows, tokens)) for x in own)
-        gates = {"beta": beta.sigmoid(), "g": -F.softplus(dt + self.weights.dt_bias)}
+        log_decay = -F.softplus(dt + self.weights.dt_bias.view(self.decays))
+        gates = {"beta": beta.sigmoid(), "g": log_decay}
         options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
         return own, {"q": q, "k": k, "v": v, **gates, **options}
 
@@ -125,18 +131,22 @@ class DeltaNet:
         return kernels.delta_net_scan(inputs, self.weights, memory, step)
 
 
-def delta_net_prefill() -> dict[str, float]:
+def delta_net_prefill(by_channel: bool = False) -> dict[str, float]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.kda import chunk_kda
 
-    layer = DeltaNet(PROMPTS)
+    layer = DeltaNet(PROMPTS, by_channel)
+    chunked = chunk_kda if by_channel else chunk_gated_delta_rule
     (own, theirs), step = layer.inputs(LENGTH), layer.sequences.step(LENGTH)
-    return compare(lambda: layer.run(own, step), lambda: chunk_gated_delta_rule(**theirs)[0])
+    return compare(lambda: layer.run(own, step), lambda: chunked(**theirs)[0])
 
 
-def delta_net_decode() -> dict[str, float]:
-    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule as recurrent
+def delta_net_decode(by_channel: bool = False) -> dict[str, float]:
+    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+    from fla.ops.kda import fused_recurrent_kda
 
-    layer = DeltaNet(BATCH)
+    layer = DeltaNet(BATCH, by_channel)
+    recurrent = fused_recurrent_kda if by_channel else fused_recurrent_gated_delta_rule
     own_prompt, their_prompt = layer.inputs(2 * FOLD)
     layer.run(own_prompt, layer.sequences.step(2 * FOLD))
     state, (own, theirs) = recurrent(**their_prompt)[1], layer.inputs(1)
@@ -146,9 +156,20 @@ def delta_net_decode() -> dict[str, float]:
     )
 
 
+CASES: dict[str, Callable[[], dict[str, float]]] = {
+    "mamba2_prefill": mamba2_prefill,
+    "delta_net_prefill": delta_net_prefill,
+    "delta_net_decode": delta_net_decode,
+    "kimi_delta_prefill": partial(delta_net_prefill, by_channel=True),
+    "kimi_delta_decode": partial(delta_net_decode, by_channel=True),
+}
+
 if __name__ == "__main__":
-    versions = {name: version(name) for name in ("torch", "triton", "vllm", "fla-core")}
+    chosen = sys.argv[1:] or list(CASES)
+    if unknown := set(chosen) - set(CASES):
+        raise SystemExit(f"{', '.join(unknown)} is none of {', '.join(CASES)}.")
+    peers = ["vllm"] * ("mamba2_prefill" in chosen) + ["fla-core"]
+    versions = {name: version(name) for name in ("torch", "triton", *peers)}
     with torch.inference_mode():
-        cases = mamba2_prefill, delta_net_prefill, delta_net_decode
-        figures = {case.__name__: case() for case in cases}
+        figures = {name: CASES[name]() for name in chosen}
     print(json.dumps({"card": torch.cuda.get_device_name(), **versions, **figures}, indent=1))

@@ -1,6 +1,6 @@
 """A sliding window's cost far past its end, and how near dense 7B models decode to the bandwidth.
 
-    python benchmarks/windows.py [window] [mistral] [qwen2] [falcon_h1]
+    python benchmarks/windows.py [window] [mistral] [qwen2] [falcon_h1] [olmo_hybrid]
 
 The weights are random. `window` gives Mistral-7B an arena of exactly one window, for both lengths.
 """
@@ -41,6 +41,7 @@ SIZES = {
         "mamba_rms_norm": True,
         "mamba_norm_before_gate": False,
     },
+    "olmo_hybrid": {"rope_parameters": None},
 }
 WINDOW, FAR = 4096, 32000
 WINDOW_BYTES = WINDOW * 32 * 2 * 8 * 128 * 2  # layers, keys and values, heads, channels, bytes

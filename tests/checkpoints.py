@@ -131,7 +131,9 @@ def with_every_expert(folder: Path, copy: Path) -> Path:
     config = json.loads((folder / "config.json").read_text())
     if text := config.get("text_config"):
         return edit_config(copy, text_config=text | {"num_experts_per_tok": experts})
-    return edit_config(copy, num_experts_per_tok=experts, topk_group=config.get("n_group"))
+    chosen = "num_experts_per_token" if "num_experts_per_token" in config else "num_experts_per_tok"
+    groups = config.get("n_group") or config.get("num_expert_group")
+    return edit_config(copy, topk_group=groups, **{chosen: experts})
 
 
 def _write_native(folder: Path, config_overrides: dict[str, Any]) -> Path:

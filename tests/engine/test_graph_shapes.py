@@ -25,7 +25,14 @@ def test_every_small_step_has_a_graph(hidden_size, most, decoding, places):
 
 @pytest.mark.skipif(ON_GPU, reason="there, the suite replays real graphs")
 @pytest.mark.parametrize(
-    "kind", ["bamba", *(pytest.param(it, marks=pytest.mark.slow) for it in ("jamba", "qwen3_next"))]
+    "kind",
+    [
+        "bamba",
+        *(
+            pytest.param(it, marks=pytest.mark.slow)
+            for it in ("jamba", "kimi_linear", "qwen3_next")
+        ),
+    ],
 )
 def test_padding_beside_prompts(checkpoint, kind, monkeypatch):
     def padded(batch, pack=InputBatch.pack):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stateline.errors import InvalidArgumentError, ModelLoadError
-from tests.checkpoints import edit_config, random_prompts
+from tests.checkpoints import edit_config, random_prompts, with_every_expert
 from tests.engine.parity import (
     FAST_PATHS,
     assert_matches,
@@ -59,6 +59,16 @@ def test_8_bit_memory_stays_near_transformers(checkpoint, kind, path):
     prompts = family.prompts(140, 9)
     for prompt, result in zip(prompts, llm.generate(prompts, scored(12)), strict=True):
         assert_matches(partial(family.oracle, folder, prompt), result, ROUNDING)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", FAST_PATHS)
+@pytest.mark.parametrize("kind", ["olmo_hybrid", "kimi_linear"])
+def test_other_delta_rules_and_latents_stay_near_it_too(checkpoint, tmp_path, kind, path):
+    folder = with_every_expert(checkpoint(kind), tmp_path)
+    llm = make_llm(folder, path, **FP8, **INT8)
+    for result in llm.generate(random_prompts(140, 9), scored(12)):
+        assert_matches(partial(families()[kind].oracle, folder, {}), result, ROUNDING)
 
 
 def test_the_facts_count_the_smaller_memory(checkpoint):

@@ -44,6 +44,13 @@ OWN = {
     "bamba": {"attn_layer_indices": [0, 2], "mamba_n_heads": 32, "mamba_d_state": 128},
     "jamba": {"attn_layer_offset": 1, "num_experts": 4},
     "lfm3": {"layer_types": ["conv", "sliding_attention", "full_attention"]},
+    "kimi_linear": {
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_heads": 8,
+        "num_key_value_heads": 8,
+        "num_experts": 16,
+        "moe_intermediate_size": 64,
+    },
     "qwen3_next": {"full_attention_interval": 3, "num_experts": 32},
     "zamba2": {
         "layers_block_type": ["mamba", "hybrid", "hybrid"],

@@ -14,7 +14,7 @@ SHARED_MEMORY = {90: 227 * 1024, 80: 163 * 1024, 89: 99 * 1024}  # the most that
 QUICK, *SLOW = [
     *product(SHARED_MEMORY, ["bfloat16"], ["bamba", "jamba", "qwen3_next", "zamba2"], [0, 4], [""]),
     *product(SHARED_MEMORY, ["bfloat16"], ["bamba", "qwen3_next", "zamba2"], [4], ["8-bit"]),
-    *product(SHARED_MEMORY, ["bfloat16"], ["lfm3"], [4], ["", "8-bit"]),
+    *product(SHARED_MEMORY, ["bfloat16"], ["kimi_linear", "lfm3"], [4], ["", "8-bit"]),
     (90, "bfloat16", "qwen3_5", 0, ""),
     (90, "float32", "bamba", 0, ""),
     (90, "float32", "bamba", 0, "8-bit"),

@@ -15,6 +15,7 @@ from tests.kernels.harness import (
     PADDED,
     SCHEDULE,
     WIDE_DTYPES,
+    Drafted,
     Harness,
     assert_close,
     magnitudes,
@@ -23,26 +24,30 @@ from tests.kernels.harness import (
 
 SMALL = (2, 2, 4, 16, 16)  # query heads, key heads, value heads, key size, value size
 QWEN, MINIMIND = (16, 16, 32, 128, 128), (8, 4, 4, 96, 96)
+OLMO, KIMI = (30, 30, 30, 96, 192), (32, 32, 32, 128, 128)
+FEW_HEADS = (2, 2, 2, 16, 16)
 MANY_ROWS = [tuple(2 + row % 9 for row in range(40)), *[(1,) * 40] * 9]
 ONE_ROW = [(15,), (1,), (1,), (3,)]
 
 
-def specs_of(shape):
-    config = DeltaNetConfig(16, max(shape[:3]), shape[1], *shape[3:], eps=1e-6)
+def specs_of(shape, by_channel=False):
+    sizes = (16, max(shape[:3]), shape[1], *shape[3:])
+    config = DeltaNetConfig(*sizes, eps=1e-6, decay_by_channel=by_channel)
     return DeltaRule(config, "dt_bias").memory
 
 
 def recurrence(inputs, weights):
     """The outputs, and the state after each number of tokens that a fold may end at."""
-    heads = len(weights.dt_bias)
+    heads = inputs.beta.shape[2]
     q, k, v = (x.double().repeat_interleave(heads // x.shape[2], dim=2) for x in inputs[:3])
     q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
     rate = 1 if weights.a_log is None else weights.a_log.double().exp()
-    decay = torch.exp(-rate * F.softplus(inputs.dt.double() + weights.dt_bias))
-    beta = inputs.beta.double().sigmoid()
+    decay = torch.exp(-rate * F.softplus(inputs.dt.flatten(2).double() + weights.dt_bias))
+    decay = decay.unflatten(2, (heads, 1, -1))
+    beta = inputs.beta.double().sigmoid() * weights.max_beta
     state, outputs, states = 0, [], {}
     for t in range(q.shape[1]):
-        state = state * decay[:, t, :, None, None]
+        state = state * decay[:, t]
         error = v[:, t] - (state * k[:, t, :, None]).sum(-1)
         state = state + (beta[:, t, :, None] * error)[..., None] * k[:, t, :, None]
         outputs.append((state * q[:, t, :, None]).sum(-1) / q.shape[-1] ** 0.5)
@@ -51,17 +56,29 @@ def recurrence(inputs, weights):
     return torch.stack(outputs, dim=1), states
 
 
-def check_scan(form, shape, dtype, state_dtype=None, edit=None, spread=0, **options):
+def check_scan(
+    form,
+    shape,
+    dtype,
+    state_dtype=None,
+    edit=None,
+    spread=0,
+    by_channel=False,
+    max_beta=1,
+    **options,
+):
     torch.manual_seed(0)
     query_heads, key_heads, value_heads, key_size, value_size = shape
-    heads, specs = max(shape[:3]), specs_of(shape)
+    heads, specs = max(shape[:3]), specs_of(shape, by_channel)
     harness = Harness(form, specs, dtype, state_dtype, **options)
     memory = DeltaNetMemory(*(harness.arena.tiles[spec] for spec in specs))
     # As in the models, a layer whose values are shared has no a_log.
-    weights = DeltaNetWeights(randn(heads) - 1 if value_heads == heads else None, randn(heads) - 3)
+    decays = (heads, key_size) if by_channel else (heads,)
+    a_log = randn(*decays).flatten() - 1 if value_heads == heads else None
+    weights = DeltaNetWeights(a_log, randn(*decays).flatten() - 3, max_beta)
     shapes = (query_heads, key_size), (key_heads, key_size), (value_heads, value_size)
     inputs = DeltaNetInputs(
-        *(harness.inputs(*of, dtype=dtype) for of in (*shapes, (heads,), (heads,)))
+        *(harness.inputs(*of, dtype=dtype) for of in (*shapes, (heads,), decays))
     )
     if edit:
         edit(inputs)
@@ -118,6 +135,50 @@ def test_zero_keys_and_a_decay_that_wipes_the_state(form):
     check_scan(form, SMALL, torch.float16, edit=make_extreme, schedule=ONE_ROW)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("form", FORMS)
+def test_reflections_by_like_keys(form, dtype):
+    """Near a beta of 2 nothing damps an error, and each token flips what the last one wrote."""
+
+    def repeat_a_key(inputs):
+        inputs.key.add_(inputs.key[:, :1].clone())
+        inputs.beta.add_(2)
+
+    schedule = [(66,), Drafted((3, 2)), (1,)]
+    check_scan(form, FEW_HEADS, dtype, edit=repeat_a_key, max_beta=2, schedule=schedule)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("schedule", [SCHEDULE, DRAFTED], ids=["plain", "drafts"])
+@pytest.mark.parametrize("form", [FORMS[0], pytest.param(FORMS[1], marks=pytest.mark.slow)])
+def test_a_decay_for_each_channel(form, schedule, dtype):
+    check_scan(form, (1, 1, 2, 72, 24), dtype, by_channel=True, schedule=schedule)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype"),
+    [
+        (torch.float32, None),
+        pytest.param(torch.float16, torch.int8, marks=pytest.mark.slow),
+        pytest.param(torch.float16, None, marks=pytest.mark.slow),
+        pytest.param(torch.bfloat16, torch.float16, marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize("form", FORMS)
+def test_channels_that_decay_at_once_beside_those_that_last(form, dtype, state_dtype):
+    """Over a chunk, these decays pass float32's range many times."""
+
+    def make_extreme(inputs):
+        inputs.dt[..., 0::4] += 40
+        inputs.dt[:, 5::9, :, 1::4] = 6e4
+        inputs.dt[:, :20, :, 2::4] += 25
+
+    schedule = [(70,), (1,), (1,), (1,), Drafted((4, 3)), (5,)]
+    check_scan(
+        form, FEW_HEADS, dtype, state_dtype, make_extreme, by_channel=True, schedule=schedule
+    )
+
+
 @pytest.mark.parametrize("dtype", WIDE_DTYPES)
 @pytest.mark.parametrize("form", FORMS)
 def test_a_float16_state_holds_rows_far_outside_float16s_range(form, dtype):
@@ -142,9 +203,12 @@ def test_pages_past_two_to_the_31_elements(form):
 @pytest.mark.gpu
 @pytest.mark.parametrize("state_dtype", [torch.float16, torch.bfloat16, torch.float32, torch.int8])
 @pytest.mark.parametrize("schedule", [SCHEDULE, MANY_ROWS, DRAFTED], ids=["few", "many", "drafts"])
-@pytest.mark.parametrize("shape", [QWEN, MINIMIND], ids=["qwen", "minimind"])
+@pytest.mark.parametrize(
+    "shape", [QWEN, MINIMIND, OLMO, KIMI], ids=["qwen", "minimind", "olmo", "kimi"]
+)
 def test_scan_at_published_shapes(shape, schedule, state_dtype):
-    check_scan("triton", shape, torch.bfloat16, state_dtype, schedule=schedule)
+    options = {"by_channel": shape is KIMI, "max_beta": 2 if shape is OLMO else 1}
+    check_scan("triton", shape, torch.bfloat16, state_dtype, schedule=schedule, **options)
 
 
 @pytest.mark.parametrize(("sizes", "padded"), PADDED)

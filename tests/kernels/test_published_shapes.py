@@ -84,6 +84,16 @@ def test_every_published_shape_fits_in_every_state_dtype(capability, largest_hea
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("model_type", ["kimi_linear", "olmo_hybrid"])
+def test_models_whose_defaults_are_their_published_sizes_fit(model_type, capability, tmp_path):
+    (config := tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    names = check_fit(capability, [config])
+    assert {"delta_net_prefill.solve_chunks", "delta_net_decode.decode int8"} <= names
+    assert ("latent_attention._attend_to_latents" in names) == (model_type == "kimi_linear")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["mamba2", "qwen3_next"])
 def test_a_float32_model_fits_the_smallest_card(model_type, tmp_path):
     """These defaults are Codestral's and Qwen3-Next's sizes."""

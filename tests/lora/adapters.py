@@ -61,7 +61,7 @@ def projections(model):
             modules += [name] * (not name.endswith(("lm_head", "embed_tokens")))
         elif name.endswith(("experts", "gate", "router", "router.layer", "put_linear")):
             own = module.named_parameters(recurse=False)
-            parameters += [f"{name}.{key}" for key, tensor in own if tensor.dim() > 1]
+            parameters += [f"{name}.{key}" for key, tensor in own if tensor.dim() in (2, 3)]
     return modules, parameters
 
 

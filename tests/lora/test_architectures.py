@@ -65,7 +65,9 @@ def test_ranks_hold_their_shards_of_an_adapter(kind, split, checkpoint, adapters
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["bamba", "bart", "nemotron_h", "qwen3_next", "zamba2"])
+@pytest.mark.parametrize(
+    "kind", ["bamba", "bart", "kimi_linear", "nemotron_h", "qwen3_next", "zamba2"]
+)
 def test_the_triton_kernels_serve_a_whole_model(kind, checkpoint, adapters):
     llm = make_llm(checkpoint(kind), TRITON, **LORA, max_num_batched_tokens=32)
     prompts, params = families()[kind].prompts(5, 9, 3, 4), scored(2, prompt_logprobs=None)

@@ -49,10 +49,12 @@ OTHERS = {
     "bart": {},
     # The defaults of their classes. Mistral's window is cut, so that the prompt outgrows it.
     "falcon_h1": {},
+    "kimi_linear": {"num_hidden_layers": 14},  # half its depth
     "lfm2": {"full_attn_idxs": [2, 5, 8]},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention"] * 8},
     "lfm3": {},
     "mistral": {"sliding_window": 128},
+    "olmo_hybrid": {"rope_parameters": None},
     "qwen2": {},
     "qwen3_moe": {},
 }

@@ -12,7 +12,7 @@ from stateline.layers.weight import weights_of
 from tests.checkpoints import edit_config
 
 # Written from the tensors' names, so that the engine's own choice of matrices is under test too.
-_MATRIX = re.compile(r"proj|qkv|projector|fc[12]|linear\.|adapter_list\.\d+\.0")
+_MATRIX = re.compile(r"proj|qkv|projector|fc[12]|\.w[123]\.|linear\.|adapter_list\.\d+\.0")
 _NEVER = re.compile(r"conv1d|embed|norm|adapter_list\.\d+\.1")
 FLOAT8 = {"type": "float", "num_bits": 8, "symmetric": True}
 
@@ -55,7 +55,8 @@ def write_fp8(source, folder, config=None, block=(1, None), suffix="_scale", cho
     tensors = load_file(source / "model.safetensors")
     quantized, twin = dict(tensors), dict(tensors)
     for name, tensor in tensors.items():
-        if chosen(name, tensor):
+        # With no config, the twin is that of `quantization="fp8"`, which leaves this matrix alone.
+        if chosen(name, tensor) and (config or "kv_b_proj" not in name):
             quantized[name], scales, twin[name] = rounded(tensor, block)
             if block == (None, None):  # such checkpoints come with static scales for the inputs
                 scales = scales.squeeze((-1, -2))

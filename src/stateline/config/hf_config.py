@@ -111,9 +111,11 @@ class Config:
             key, default, wanted, lambda v: are_positive(v) and len(v) == len(default)
         )
 
-    def is_null(self, key: str) -> bool:
+    def is_null(self, key: Key) -> bool:
         """Whether a key is there but null, for the few where that isn't the same as absent."""
-        return not self.has(key) and (key in self.stored or key in self.overrides)
+        spellings, levels = (key,) if isinstance(key, str) else key, (self.overrides, self.stored)
+        found = (_look_up(values, spelling) for values in levels for spelling in spellings)
+        return not self.has(key) and None in found
 
     def refuse_unless(self, key: Key, *supported: Any, feature: str) -> None:
         """Raise an error if a key turns on a `feature` that Stateline doesn't implement."""

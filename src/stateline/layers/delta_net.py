@@ -1,21 +1,48 @@
 """Gated DeltaNet layers (Yang, Kautz and Hatamizadeh, 2024)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+from operator import add
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from stateline.cache.specs import TileSpec
 from stateline.distributed import Group, Shard
 from stateline.kernels import Step
+from stateline.kernels.interface.basic import Activation
 from stateline.kernels.interface.recurrent import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.layers.block import ProjectedLayer
 from stateline.layers.linear import Linear
-from stateline.layers.norm import RMSNorm, norm_scale
+from stateline.layers.norm import norm_scale
 from stateline.layers.recurrent import CausalConv, ring_tiles
 from stateline.layers.weight import Weight, uniform
+
+_ROW_MULTIPLE = 8  # of the projection, since cuBLAS's fast kernels need aligned rows of output
+
+
+class DeltaNetNames(NamedTuple):
+    """Stored layers, under the mixer's name. Queries, keys and values have one name or three."""
+
+    qkv: Sequence[str]
+    gates: Sequence[str]  # the output gate, beta and dt
+    conv: Sequence[str]
+    norm: str
+    output: str
+
+
+QWEN_NAMES = DeltaNetNames(
+    ["in_proj_qkv"], ["in_proj_z", "in_proj_b", "in_proj_a"], ["conv1d"], "norm", "out_proj"
+)
+SEPARATE_NAMES = DeltaNetNames(  # as flash-linear-attention's layers have them
+    ["q_proj", "k_proj", "v_proj"],
+    ["g_proj", "b_proj", "a_proj"],
+    ["q_conv1d", "k_conv1d", "v_conv1d"],
+    "o_norm",
+    "o_proj",
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +53,8 @@ class DeltaNetConfig:
     key_size: int
     value_size: int
     eps: float
+    max_beta: int = 1  # 2 allows the recurrence negative eigenvalues
+    decay_by_channel: bool = False  # each key channel has its own, and not only each head
 
     def shards(self, group: Group) -> tuple[Shard, Shard]:
         """A rank's heads, and the key heads that they read."""
@@ -38,150 +67,155 @@ class DeltaRule(nn.Module):
     def __init__(self, config: DeltaNetConfig, dt_bias: str, a_log: str | None = None) -> None:
         super().__init__()
         heads = config.heads
-        self.dt_bias = Weight({dt_bias: heads}, dtype=torch.float32, dummy=uniform(-5.0, -2.0))
-        self.a_log = (
-            Weight({a_log: heads}, dtype=torch.float32, dummy=uniform(-2.0, 1.0)) if a_log else None
+        self.decays = decays = config.key_size if config.decay_by_channel else 1  # to a head
+        self.dt_bias = Weight(
+            {dt_bias: heads * decays}, dtype=torch.float32, dummy=uniform(-5.0, -2.0)
         )
+        self.a_log = None
+        if a_log:  # one for each head, which the kernels want for each decay
+            rows, *rest = (1, 1, heads, 1) if config.decay_by_channel else (heads,)  # Kimi's shape
+            self.a_log = Weight({a_log: rows}, *rest, dtype=torch.float32, dummy=uniform(-2.0, 1.0))
+            self.a_log.arrange = lambda rates: rates.flatten().repeat_interleave(decays)
         self._configure(config)
 
     def keep(self, heads: Shard, key_heads: Shard) -> None:
-        for weight in filter(None, (self.dt_bias, self.a_log)):
-            weight.keep(heads)
+        self.dt_bias.keep(heads * self.decays)
+        if self.a_log:
+            self.a_log.keep(heads, dim=2 if self.config.decay_by_channel else 0)
         self._configure(replace(self.config, heads=len(heads), key_heads=len(key_heads)))
 
     def _configure(self, config: DeltaNetConfig) -> None:
         self.config, heads = config, config.heads
+        decay_tiles = heads if config.decay_by_channel else 1
         self.memory = (
             TileSpec(heads, (config.value_size, config.key_size), "state", allows_int8=True),
             ring_tiles(heads, config.value_size, "model"),
             ring_tiles(config.key_heads, config.key_size, "model"),
-            ring_tiles(1, heads, "float32"),
+            ring_tiles(decay_tiles, heads * self.decays // decay_tiles, "float32"),
         )
 
     def forward(self, qk: Tensor, value: Tensor, beta: Tensor, dt: Tensor, step: Step) -> Tensor:
         """Scan `qk` and `value`, each [token, channel], into [token, head, channel]."""
-        config = self.config
+        config, a_log = self.config, self.a_log.data if self.a_log else None
         query, key = qk.unflatten(1, (-1, config.key_size)).tensor_split([-config.key_heads], dim=1)
         return step.kernels.delta_net_scan(
             DeltaNetInputs(query, key, value.unflatten(1, (-1, config.value_size)), beta, dt),
-            DeltaNetWeights(self.a_log.data if self.a_log else None, self.dt_bias.data),
+            DeltaNetWeights(a_log, self.dt_bias.data, config.max_beta),
             DeltaNetMemory(*(step.arena.tiles[spec] for spec in self.memory)),
             step,
         )
 
 
 class GatedDeltaNet(ProjectedLayer):
-    """Qwen's layer: a projection, a short convolution, the delta rule, a norm and a gate.
+    """Qwen's and OLMo's layer: a projection, a short convolution, the delta rule, a norm, a gate.
 
     Neighbouring heads share a query and a key. An `interleaved` checkpoint stores two projections,
-    each ordered by key head, where others store four.
+    each ordered by key head, in place of those in `names`.
     """
 
+    gate_activation: Activation = "silu"
+
     def __init__(
-        self, name: str, config: DeltaNetConfig, conv_size: int, interleaved: bool
+        self,
+        name: str,
+        config: DeltaNetConfig,
+        conv_size: int,
+        interleaved: bool = False,
+        names: DeltaNetNames = QWEN_NAMES,
     ) -> None:
         super().__init__()
-        self._configure(config)
-        self.interleaved = interleaved
-        channels, values, heads, _ = self.projected_widths
+        self.config, self.interleaved = config, interleaved
+        heads, keys = config.heads, config.key_heads * config.key_size
+        values = heads * config.value_size
+        channels = 2 * keys + values
+
+        def qkv(parts: Sequence[str]) -> dict[str, int]:
+            sizes = (keys, keys, values) if len(parts) > 1 else (channels,)
+            return {f"{name}.{part}": size for part, size in zip(parts, sizes, strict=True)}
+
+        gates = zip(names.gates, self._gate_rows(Shard.all(heads)), strict=True)
+        outputs = qkv(names.qkv) | {f"{name}.{part}": len(rows) for part, rows in gates}
         if interleaved:
-            stored = {"qkvz": channels + values, "ba": 2 * heads}
-        else:
-            stored = {"qkv": channels, "z": values, "b": heads, "a": heads}
-        outputs = {f"{name}.in_proj_{part}": rows for part, rows in stored.items()}
-        arrange = partial(_separate, config) if interleaved else None
-        self.in_proj = Linear(config.width, outputs, arrange=arrange)
-        self.conv = CausalConv(f"{name}.conv1d", channels, conv_size, bias=False)
+            outputs = {f"{name}.in_proj_qkvz": channels + values, f"{name}.in_proj_ba": 2 * heads}
+        self.in_proj = Linear(config.width, outputs)
+        self.conv = CausalConv(
+            f"{name}.conv1d", channels, conv_size, bias=False, parts=qkv(names.conv)
+        )
         self.rule = DeltaRule(config, f"{name}.dt_bias", f"{name}.A_log")
-        self.norm = norm_scale(f"{name}.norm", config.value_size)
-        self.norm.arrange = lambda scale: scale.repeat(heads)
-        self.out_proj = Linear(values, {f"{name}.out_proj": config.width})
-        self.sharded_sizes = {"DeltaNet heads": config.heads}
+        self.norm = norm_scale(f"{name}.{names.norm}", config.value_size)
+        self.out_proj = Linear(values, {f"{name}.{names.output}": config.width})
+        self.sharded_sizes = {"DeltaNet heads": heads}
+        self._keep(*config.shards(Group()))
 
     def shard(self, group: Group) -> None:
+        heads, key_heads = self.config.shards(group)
+        self.out_proj.make_row_parallel(heads * self.config.value_size, group)
+        self._keep(heads, key_heads)
+
+    def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
+        qkv, gate, beta, dt, _ = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
+        gate, dt = self._widen(gate, dt, step)
+        qk, value = self.conv(qkv, step).split(self.convolved_widths, dim=1)
+        y, config = self.rule(qk, value, beta, dt, step).flatten(1), self.config
+        return step.kernels.gated_rms_norm(
+            y, gate, self.norm.data, config.heads, config.eps,
+            norm_before_gate=True, activation=self.gate_activation,
+        )  # fmt: skip
+
+    def _gate_rows(self, heads: Shard) -> tuple[Shard, Shard, Shard]:
+        """The projection's rows for these heads' output gate, beta and dt."""
+        return heads * self.config.value_size, heads, heads
+
+    def _widen(self, gate: Tensor, dt: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        """Finish the gates, if the projection gives only their low-rank halves."""
+        return gate, dt
+
+    def _keep(self, heads: Shard, key_heads: Shard) -> None:
         whole = self.config
-        heads, key_heads = whole.shards(group)
-        keys, values = key_heads * whole.key_size, heads * whole.value_size
         self.rule.keep(heads, key_heads)
-        self._configure(self.rule.config)
+        self.config = self.rule.config
+        keys, values = key_heads * whole.key_size, heads * whole.value_size
+        self.conv.keep(keys + keys + values)
+        self.convolved_widths = (2 * len(keys), len(values))
+        parts = (keys + keys + values, *self._gate_rows(heads))
         if self.interleaved:
             rows = _interleaved_shard(whole, heads, key_heads)
             self.in_proj.make_column_parallel(rows, partial(_separate, self.config))
         else:
-            self.in_proj.make_column_parallel(keys + keys + values + values + heads + heads)
-        self.conv.keep(keys + keys + values)
+            rows = reduce(add, parts)
+            rows = replace(rows, padding=-len(rows) % _ROW_MULTIPLE)
+            self.in_proj.make_column_parallel(rows)
+        self.projected_widths = (*map(len, parts), rows.padding)
         self.norm.arrange = lambda scale: scale.repeat(len(heads))
-        self.out_proj.make_row_parallel(values, group)
-
-    def _configure(self, config: DeltaNetConfig) -> None:
-        self.config = config
-        keys, values = config.key_heads * config.key_size, config.heads * config.value_size
-        self.projected_widths = (2 * keys + values, values, config.heads, config.heads)
-        self.convolved_widths = (2 * keys, values)
-
-    def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
-        qkv, gate, beta, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
-        qk, value = self.conv(qkv, step).split(self.convolved_widths, dim=1)
-        y = self.rule(qk, value, beta, dt, step).flatten(1)
-        return step.kernels.gated_rms_norm(
-            y, gate, self.norm.data, self.config.heads, self.config.eps, norm_before_gate=True
-        )
 
 
-class RotaryDeltaNet(ProjectedLayer):
-    """MiniMind's layer: attention's projections, norms and RoPE, around the delta rule.
+class KimiDeltaAttention(GatedDeltaNet):
+    """Kimi's layer (KDA), whose config has `decay_by_channel`.
 
-    Neighbouring heads share a key and a value. There is no convolution and no output gate.
+    The decay and the output gate, which is a sigmoid, each pass through as few channels as a head.
     """
 
-    def __init__(self, name: str, config: DeltaNetConfig) -> None:
-        super().__init__()
-        self._configure(config)
-        heads, key_heads, size = config.heads, config.key_heads, config.key_size
-        stored = {"q": heads * size, "k": key_heads * size, "v": key_heads * config.value_size}
-        stored |= {"beta": heads, "decay": heads}
-        outputs = {f"{name}.{part}_proj": rows for part, rows in stored.items()}
-        self.in_proj = Linear(config.width, outputs)
-        self.qk_norm = Weight(
-            {f"{name}.q_norm.weight": size, f"{name}.k_norm.weight": size},
-            dtype=torch.float32,
-            dummy=uniform(0.5, 1.5),
-            arrange=partial(_for_queries_and_keys, config),
-        )
-        self.rule = DeltaRule(config, f"{name}.decay_bias")
-        self.norm = RMSNorm(f"{name}.out_norm", config.value_size, config.eps)
-        self.out_proj = Linear(heads * config.value_size, {f"{name}.o_proj": config.width})
-        self.sharded_sizes = {"DeltaNet heads": config.heads}
+    gate_activation = "sigmoid"
+
+    def __init__(self, name: str, config: DeltaNetConfig, conv_size: int) -> None:
+        names = SEPARATE_NAMES._replace(gates=("g_a_proj", "b_proj", "f_a_proj"))
+        super().__init__(name, config, conv_size, names=names)
+        heads, keys, values = config.heads, config.key_size, config.value_size
+        self.gate_proj = Linear(values, {f"{name}.g_b_proj": heads * values})
+        self.dt_proj = Linear(keys, {f"{name}.f_b_proj": heads * keys})
 
     def shard(self, group: Group) -> None:
-        key_size, value_size = self.config.key_size, self.config.value_size
-        heads, key_heads = self.config.shards(group)
-        self.rule.keep(heads, key_heads)
-        self._configure(self.rule.config)
-        qk = (heads + key_heads) * key_size
-        self.in_proj.make_column_parallel(qk + key_heads * value_size + heads + heads)
-        self.qk_norm.arrange = partial(_for_queries_and_keys, self.config)
-        self.out_proj.make_row_parallel(heads * value_size, group)
+        heads, _ = self.config.shards(group)
+        self.gate_proj.make_column_parallel(heads * self.config.value_size)
+        self.dt_proj.make_column_parallel(heads * self.config.key_size)
+        super().shard(group)
 
-    def _configure(self, config: DeltaNetConfig) -> None:
-        self.config = config
-        heads, key_heads = config.heads, config.key_heads
-        qk = (heads + key_heads) * config.key_size
-        self.projected_widths = (qk, key_heads * config.value_size, heads, heads)
+    def _gate_rows(self, heads: Shard) -> tuple[Shard, Shard, Shard]:
+        return Shard.all(self.config.value_size), heads, Shard.all(self.config.key_size)
 
-    def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
-        size, eps = self.config.key_size, self.config.eps
-        qk, value, beta, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
-        normed = F.rms_norm(qk.unflatten(1, (-1, size)), (size,), eps=eps) * self.qk_norm.data
-        halves, (cos, sin) = normed.unflatten(2, (2, -1)), step.once(_rotation_of_halves)
-        rotated = (halves * cos).addcmul_(halves.flip(2), sin).flatten(1).to(qk.dtype)
-        y = self.rule(rotated, value, beta, dt, step)
-        return self.norm(y.flatten(0, 1), None, step).view(len(y), -1)
-
-
-def _for_queries_and_keys(config: DeltaNetConfig, scales: Tensor) -> Tensor:
-    query, key = scales.chunk(2)
-    return torch.stack([query] * config.heads + [key] * config.key_heads)
+    def _widen(self, gate: Tensor, dt: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        gate, dt = self.gate_proj(gate, step), self.dt_proj(dt, step)
+        return gate, dt.unflatten(1, (self.config.heads, -1))
 
 
 def _interleaved_shard(config: DeltaNetConfig, heads: Shard, key_heads: Shard) -> Shard:
@@ -209,10 +243,3 @@ def _separate(config: DeltaNetConfig, rows: Tensor) -> Tensor:
         for part in stored.unflatten(0, (config.key_heads, -1)).split(within, dim=1)
     ]
     return torch.cat(parts)
-
-
-def _rotation_of_halves(step: Step) -> tuple[Tensor, Tensor]:
-    """RoPE's factors for [token, head, half, channel]: a half's own, and its partner's."""
-    assert step.rope_angles is not None
-    cos, sin = step.rope_angles[:, None].split(1, dim=2)
-    return cos, torch.cat((-sin, sin), dim=2)

@@ -39,7 +39,7 @@ class DraftHead(nn.Module):
         self.project = project
         self.blocks = nn.ModuleList(blocks)
         self.final_norm = final_norm
-        self.window = TileSpec(1, (1 + UNDO, *final_norm.weight.shape), "model", rows_per_draft=1)
+        self.window = TileSpec(1, (1 + UNDO, final_norm.width), "model", rows_per_draft=1)
         self.memory = (self.window,)
 
     def store_kv(self, embedded: Tensor, hidden: Tensor, step: Step) -> None:

@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm with a fused residual add, and Mamba-2's gated RMSNorm."""
+"""RMSNorm and LayerNorm with a fused residual add, and the RMSNorms inside layers."""
 
 from functools import partial
 
@@ -18,18 +18,25 @@ class RMSNorm(nn.Module):
     """Adds a block's output, times `input_scale`, to the residual stream, and normalises the sum.
 
     The output may be split-K partials, which it sums. With no residual, it normalises its input
-    alone. It scales by `offset` + its weight.
+    alone. It scales by `offset` + its weight. With no `name`, it only adds.
     """
 
     centred = False
 
     def __init__(
-        self, name: str, width: int, eps: float, *, offset: float = 0.0, input_scale: float = 1.0
+        self,
+        name: str | None,
+        width: int,
+        eps: float,
+        *,
+        offset: float = 0.0,
+        input_scale: float = 1.0,
     ) -> None:
         super().__init__()
-        self.weight = norm_scale(name, width, offset)
+        self.weight = norm_scale(name, width, offset) if name else None
         bias = Weight({f"{name}.bias": width}, dummy=uniform(-0.1, 0.1))
         self.bias = bias if self.centred else None
+        self.width = width
         self.eps = eps
         self.offset = offset
         self.input_scale = input_scale
@@ -37,8 +44,9 @@ class RMSNorm(nn.Module):
     def forward(
         self, x: Tensor | SplitKPartials, residual: Tensor | None, context: Context
     ) -> Tensor:
+        weight = self.weight.data if self.weight else None
         bias = self.bias.data if self.bias else None
-        weights = NormWeights(self.weight.data, bias, self.eps, self.offset, self.centred)
+        weights = NormWeights(weight, bias, self.eps, self.offset, self.centred)
         return context.kernels.add_norm(x, self.input_scale, residual, weights)
 
 
@@ -46,6 +54,26 @@ class LayerNorm(RMSNorm):
     """As `RMSNorm`, but it also subtracts the mean and adds a bias."""
 
     centred = True
+
+
+class ShardedRMSNorm(nn.Module):
+    """An RMSNorm over all of a projection's outputs, which may be spread over ranks."""
+
+    def __init__(self, name: str, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = norm_scale(name, width)
+        self.eps = eps
+        self.wider: WiderGroups | None = None
+
+    def keep(self, channels: Shard, ranks: Group) -> None:
+        """Ranks may repeat channels. All are repeated equally often, so the mean is the same."""
+        self.weight.keep(channels)
+        self.wider = WiderGroups(len(channels) * ranks.size, ranks.all_reduce)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return context.kernels.gated_rms_norm(
+            x, None, self.weight.data, 1, self.eps, norm_before_gate=True, wider=self.wider
+        )
 
 
 class GatedRMSNorm(nn.Module):

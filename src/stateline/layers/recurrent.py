@@ -1,5 +1,7 @@
 """What the recurrent layers share: the short convolution, and their ring's place in the arena."""
 
+from collections.abc import Mapping
+
 from torch import Tensor, nn
 
 from stateline.cache.specs import Precision, TileSpec
@@ -13,9 +15,20 @@ from stateline.layers.weight import Weight, uniform
 class CausalConv(nn.Module):
     """A depthwise causal convolution, with SiLU or two gates. It keeps its last inputs."""
 
-    def __init__(self, name: str, channels: int, size: int, bias: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        channels: int,
+        size: int,
+        bias: bool,
+        parts: Mapping[str, int] | None = None,
+    ) -> None:
+        """`parts` are the names and channels of the taps, if they may be stored in several."""
         super().__init__()
-        self.taps = Weight({f"{name}.weight": channels}, 1, size, arrange=lambda w: w[:, 0].T)
+        stored = {f"{part}.weight": rows for part, rows in (parts or {name: channels}).items()}
+        self.taps = Weight(stored, 1, size, arrange=lambda w: w[:, 0].T)
+        if len(stored) > 1:
+            self.taps.joined_name = f"{name}.weight"
         self.bias = Weight({f"{name}.bias": channels}, dummy=uniform(-0.1, 0.1)) if bias else None
         self._declare_memory()
 

@@ -31,6 +31,7 @@ class Weight(nn.Module):
     """
 
     data: Tensor
+    joined_name: str | None = None  # under which all the segments may be stored as one tensor
 
     def __init__(
         self,

@@ -6,10 +6,11 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 
+import torch
 from torch import Tensor
 
 from stateline.errors import ModelLoadError
-from stateline.layers.weight import Index, weights_of
+from stateline.layers.weight import Index, Weight, weights_of
 from stateline.loading.diagnosis import MERGE_ADAPTER
 from stateline.models import Model
 from stateline.quantization.quant_method import UNQUANTIZED
@@ -71,6 +72,8 @@ def by_declared_name(model: Model, stored: Iterable[StoredTensor]) -> dict[str, 
     for tensor in _unstack(model, stored):
         if not model.ignores(tensor.name):
             copies[model.declared_name(tensor.name)].append(tensor)
+    for name, weight in model.joinable.items():
+        _cut_into_segments(copies, [name] if name in copies else list(weight.segments), weight)
     return dict(copies)
 
 
@@ -81,6 +84,30 @@ def _declared_shapes(model: Model, stored_names: Container[str]) -> dict[str, tu
         for name in weight.segments
         if name in stored_names or not weight.optional
     }
+
+
+def _cut_into_segments(
+    copies: dict[str, list[StoredTensor]], names: list[str], weight: Weight
+) -> None:
+    """Replace the tensors `names` by the weight's segments, if they hold its rows cut otherwise.
+
+    transformers joins a delta rule's three convolutions, and saves them as three equal parts.
+    """
+    parts = [copies[name][0] for name in names if name in copies]
+    rows, (whole, *rest) = [sum(part.shape[:1]) for part in parts], weight.whole_shape
+    is_whole = sum(rows) == whole and all(list(part.shape[1:]) == rest for part in parts)
+    if not is_whole or rows == list(weight.segments.values()):
+        return
+
+    def read_rows(first: int, count: int) -> Tensor:
+        return torch.cat([part.read() for part in parts])[first : first + count]
+
+    for name in names:
+        copies.pop(name, None)
+    for name, first, count in weight.stored_rows():
+        read = partial(read_rows, first, count)
+        segment = replace(parts[0], name=name, shape=(count, *rest), read=read, in_file=None)
+        copies.setdefault(name, []).append(segment)
 
 
 def _unstack(model: Model, stored: Iterable[StoredTensor]) -> Iterator[StoredTensor]:

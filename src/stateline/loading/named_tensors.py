@@ -26,11 +26,13 @@ def match_named_tensors(
 ) -> Iterator[tuple[str, StoredTensor]]:
     """Yield each tensor under its declared name. A stack of experts is yielded as its matrices.
 
-    A quantized matrix comes as several tensors, so those wait on the host until the pairs end.
+    A quantized matrix comes as several tensors, so those wait on the host until the pairs end. So
+    do the parts of a joinable weight that is cut otherwise than it is declared.
     """
     if not isinstance(pairs, Iterable):
         raise checks.invalid("The weights", _PAIRS, pairs)
-    parts = []
+    parts, cut_otherwise = [], []
+    joinable = {name for weight in model.joinable.values() for name in weight.segments}
     for pair in pairs:
         match pair:
             case str(name), Tensor() as tensor if not tensor.is_meta:
@@ -40,12 +42,19 @@ def match_named_tensors(
         found = by_declared_name(model, [given])
         is_plain = given.is_plain_float and found.keys() <= shapes.keys()
         if model.quant_config and found and not is_plain:
-            parts.append(replace(given, read=given.read().to("cpu", copy=True).detach))
+            parts.append(_copied_to_host(given))
+        elif name in joinable and given.shape != shapes[name]:
+            cut_otherwise.append(_copied_to_host(given))
         else:
             yield from _checked(shapes, found)
+    yield from _checked(shapes, by_declared_name(model, cut_otherwise))
     if model.quant_config and parts:
         joined = model.quant_config.group_tensors(parts, _SOURCE)
         yield from _checked(shapes, by_declared_name(model, joined))
+
+
+def _copied_to_host(tensor: StoredTensor) -> StoredTensor:
+    return replace(tensor, read=tensor.read().to("cpu", copy=True).detach)
 
 
 def _checked(

@@ -7,9 +7,10 @@ from functools import partial
 from stateline.config.hf_config import Config, config_error
 from stateline.layers.attention import Attention
 from stateline.layers.decoder import Decoder
-from stateline.layers.delta_net import DeltaNetConfig, RotaryDeltaNet
+from stateline.layers.delta_net import DeltaNetConfig
 from stateline.layers.norm import RMSNorm
 from stateline.layers.rope import Rope
+from stateline.layers.rotary_delta_net import RotaryDeltaNet
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import (
     embedding_and_head,

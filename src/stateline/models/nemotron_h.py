@@ -147,7 +147,7 @@ def _experts(config: Config, name: str, width: int) -> Experts:
         groups=config.size("n_group", 1),
         chosen_groups=config.size("topk_group", 1),
     )
-    _check_routing(routing, count)
+    check_routing(routing, count, "n_routed_experts", "n_group", "num_experts_per_tok")
     inner = config.size("moe_intermediate_size", 7688)
     experts = ExpertsConfig(width, inner, count, routing, "relu2", gated=False)
     shared_width = config.size("moe_shared_expert_intermediate_size", 7688)
@@ -158,16 +158,20 @@ def _experts(config: Config, name: str, width: int) -> Experts:
     return LatentExperts(name, experts, EXPERT_NAMES, shared, latent_width, bias)
 
 
-def _check_routing(routing: Routing, count: int) -> None:
-    group_size = divide(count, routing.groups, "n_routed_experts", "n_group")
+def check_routing(
+    routing: Routing, count: int, count_key: str, groups_key: str, chosen_key: str
+) -> None:
+    group_size = divide(count, routing.groups, count_key, groups_key)
     if routing.chosen_groups > routing.groups:
         raise config_error(
-            f"topk_group ({routing.chosen_groups}) is above n_group ({routing.groups})"
+            f"topk_group ({routing.chosen_groups}) is above {groups_key} ({routing.groups})"
         )
     if routing.groups > 1 and group_size < 2:
-        raise config_error(f"n_group ({routing.groups}) leaves fewer than two experts to a group")
+        raise config_error(
+            f"{groups_key} ({routing.groups}) leaves fewer than two experts to a group"
+        )
     if routing.chosen > (available := routing.chosen_groups * group_size):
         raise config_error(
-            f"num_experts_per_tok ({routing.chosen}) is above the {available} experts that a "
+            f"{chosen_key} ({routing.chosen}) is above the {available} experts that a "
             "token can choose from"
         )

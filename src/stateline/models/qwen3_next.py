@@ -105,7 +105,8 @@ def build_hybrid(
         project = Linear(2 * width, {"mtp.fc": width})
         return DraftHead(*norms, project, layer("mtp", 0, FULL), norm("mtp.norm"))
 
-    kinds = enumerate(_read_layer_kinds(config, defaults.layers))
+    interval = config.size("full_attention_interval", 4)
+    kinds = enumerate(read_layer_types(config, defaults.layers, interval))
     blocks = [block for index, kind in kinds for block in layer("model", index, kind)]
     vocab_size = config.size("vocab_size", defaults.vocab_size)
     tied = config.flag("tie_word_embeddings", False)
@@ -145,8 +146,9 @@ def _read_delta_net(config: Config, width: int, eps: float) -> DeltaNetConfig:
     return DeltaNetConfig(width, heads, key_heads, key_size, value_size, eps)
 
 
-def _read_layer_kinds(config: Config, default_count: int) -> list[str]:
-    kinds, interval = config.names("layer_types"), config.size("full_attention_interval", 4)
+def read_layer_types(config: Config, default_count: int, interval: int) -> list[str]:
+    """Each layer's kind. Without `layer_types`, one in every `interval` is full attention."""
+    kinds = config.names("layer_types")
     if unknown := [kind for kind in kinds if kind not in (LINEAR, FULL)]:
         raise config_error(f'layer_types holds "{unknown[0]}", but a layer is {LINEAR} or {FULL}')
     if kinds:

@@ -47,7 +47,9 @@ def add_norm(
 ) -> Tensor:
     if isinstance(x, SplitKPartials) and x.parts.shape[0] == 1:  # as `linear_add` leaves them
         x = x.parts[0]
-    if not (isinstance(x, Tensor) and has_rows(x, weights.weight) and _adds_to(x, residual)):
+    if weights.weight is None or isinstance(x, SplitKPartials):
+        return dense.add_norm(x, x_scale, residual, weights)
+    if not (has_rows(x, weights.weight) and _adds_to(x, residual)):
         return dense.add_norm(x, x_scale, residual, weights)
     y = torch.empty(x.shape, dtype=x.dtype)
     kernel("dense", "add_norm", x.dtype, x.dtype if residual is None else residual.dtype)(
@@ -60,15 +62,18 @@ def add_norm(
 
 def gated_rms_norm(
     x: Tensor,
-    gate: Tensor,
+    gate: Tensor | None,
     weight: Tensor | None,
     groups: int,
     eps: float,
     norm_before_gate: bool,
     wider: WiderGroups | None = None,
+    activation: Activation = "silu",
 ) -> Tensor:
-    if weight is None or wider or not (has_rows(x, weight) and _alike(gate, x)):
-        return dense.gated_rms_norm(x, gate, weight, groups, eps, norm_before_gate, wider)
+    is_usual = activation == "silu" and not wider and gate is not None and _alike(gate, x)
+    if weight is None or not (is_usual and has_rows(x, weight)):
+        options = groups, eps, norm_before_gate, wider, activation
+        return dense.gated_rms_norm(x, gate, weight, *options)
     y, (tokens, width) = torch.empty(x.shape, dtype=x.dtype), x.shape
     kernel("dense", "gated_rms_norm", x.dtype, x.dtype)(
         torch.get_num_threads(), tokens, groups, width // groups, *rows(x), *rows(gate),

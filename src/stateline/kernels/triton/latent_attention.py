@@ -189,7 +189,8 @@ def _attend_to_latents(
     DTYPE: constexpr = query.dtype.element_ty
     token = first_token + offset
     index = token * HEADS + head
-    queries, totals = _load_rows(query + index * LATENT, real, WIDTH, PARTS), ()
+    queries = _load_rows(query + index * LATENT, real, WIDTH, PARTS)
+    totals: tl.tuple = ()
     for i in tl.static_range(len(queries)):
         totals += (tl.zeros((queries[i].shape[1], QUERIES), tl.float32),)
     shared_query += token * TOKEN_STRIDE + head * HEAD_STRIDE

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from stateline.layers.decoder import Decoder
 from stateline.layers.draft_head import DraftHead
 from stateline.layers.encoder import Encoder
 from stateline.layers.matrix import matrices_of
-from stateline.layers.weight import Weight
+from stateline.layers.weight import Weight, weights_of
 from stateline.quantization.quant_config import QuantConfig
 from stateline.quantization.quant_method import QuantMethod
 from stateline.quantization.stored import StoredTensor
@@ -100,6 +101,12 @@ class Model(Blueprint):
     def is_of_tower(self, stored_name: str) -> bool:
         vision = self.vision
         return vision is not None and self.declared_name(stored_name).startswith(vision.prefixes)
+
+    @cached_property
+    def joinable(self) -> dict[str, Weight]:
+        """The weights whose segments may be stored as one tensor, by that tensor's name."""
+        weights = (*weights_of(self.decoder), *self.elsewhere)
+        return {weight.joined_name: weight for weight in weights if weight.joined_name}
 
     def is_trained(self, weight: Weight) -> bool:
         """Whether a trainer is expected to send it. transformers' models have no draft head."""

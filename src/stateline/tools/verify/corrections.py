@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from stateline.config.hf_config import Config
+from stateline.models.olmo_hybrid import has_rope
 from stateline.tools.verify.reference import IncomparableError
 
 _SCAN_CHUNK = 32  # it changes no result, and transformers' scan needs memory by its square
@@ -48,6 +50,10 @@ def correct_config(config: Any, stored: Mapping[str, Any]) -> list[str]:
         if shares and not spelt_out:
             config.rope_parameters["partial_rotary_factor"] = stored[shares[0]]
             made.append(f"{shares[0]} is read as the share of a head that RoPE rotates.")
+    if config.model_type == "olmo_hybrid" and not has_rope(Config(stored, {})):
+        if config.rope_parameters["rope_theta"]:
+            made.append("A null rope_parameters means no RoPE, as the model's authors meant it.")
+        config.rope_parameters["rope_theta"] = None
     if config.model_type == "ministral" and not config.head_dim:  # it has no default there
         config.head_dim = config.hidden_size // config.num_attention_heads
     if config.model_type == "mllama":
@@ -98,7 +104,8 @@ def apply_ignored_windows(model: Any, stored: Mapping[str, Any]) -> bool:
     layers = [
         layer
         for name, layer in model.named_modules()
-        if hasattr(layer, "k_proj") and "vision" not in name and "cross" not in name
+        if hasattr(layer, "k_proj")
+        and not any(part in name for part in ("vision", "cross", "linear"))
         if "full_attention" not in kinds or kinds[layer.layer_idx] == "sliding_attention"
     ]
     for layer in layers:

@@ -9,7 +9,7 @@ from typing import Any
 
 from stateline.frontend.generation_config import apply_hf_overrides
 
-_LAYER_LISTS = ("layer_types", "layers_block_type", "hybrid_override_pattern")
+_LAYER_LISTS = ("layer_types", "layers_block_type", "hybrid_override_pattern", "mlp_layer_types")
 _QWENS = ("qwen3_5", "qwen3_5_moe")
 # From the options of state-spaces/mamba's two layers, with their defaults.
 _SHARED_OPTIONS = {
@@ -47,6 +47,10 @@ def translate_config(stored: Mapping[str, Any], overrides: Mapping[str, Any]) ->
         text["rope_parameters"] = text["rope_parameters"] | {"rope_theta": overrides["rope_theta"]}
     if count := overrides.get("num_hidden_layers"):
         text.update({key: text[key][:count] for key in _LAYER_LISTS if text.get(key)})
+        if kimi := text.get("linear_attn_config"):  # it lists layers by number, from 1
+            lists = (key for key in kimi if key.endswith("_layers"))
+            kept = {key: [number for number in kimi[key] if number <= count] for key in lists}
+            text["linear_attn_config"] = kimi | kept
     return config
 
 

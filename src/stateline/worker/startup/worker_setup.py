@@ -13,6 +13,7 @@ from stateline.config.engine import DTypeName, EngineConfig
 from stateline.distributed import Ranks
 from stateline.kernels import Arena
 from stateline.layers.attention import PagedAttention
+from stateline.layers.latent_attention import LatentAttention
 from stateline.layers.weight import weights_of
 from stateline.loading.configured import build_configured
 from stateline.loading.files import ModelFiles
@@ -135,6 +136,7 @@ class WorkerSetup:
         """Measure the model before it is sharded. The result takes the limits, which come later."""
         decoder, dtypes = model.decoder, self.dtypes
         attention = [each.config for each in decoder.modules() if isinstance(each, PagedAttention)]
+        latent = [each.config for each in decoder.modules() if isinstance(each, LatentAttention)]
         specs = decoder.memory_specs()
         states = [s for s in specs if isinstance(s, TileSpec) and s.precision == "state"]
         return partial(
@@ -154,7 +156,8 @@ class WorkerSetup:
             head_parameters=prod(decoder.head.shape),
             state_bytes=sum(s.count * prod(s.shape) for s in states) * dtypes["state"].itemsize,
             kv_bytes_per_token=kv_token_bytes(specs, itemsizes_of(dtypes)),
-            attention_width=sum(c.heads * c.head_size for c in attention if not c.window),
+            attention_width=sum(c.heads * c.head_size for c in attention if not c.window)
+            + sum(c.heads * (c.key_size + c.shared_size + c.value_size) // 2 for c in latent),
             sliding_window=max((c.window or 0 for c in attention), default=0),
             window_bytes_per_token=window_token_bytes(specs, itemsizes_of(dtypes)),
             window_attention_width=sum(c.heads * c.head_size for c in attention if c.window),

@@ -11,6 +11,7 @@ import stateline
 ROOT = Path(stateline.__file__).parent
 # The forms of one operation have one name in all of these.
 RELATED = {
+    "kernels/cpp",
     "kernels/interface",
     "kernels/torch",
     "kernels/triton",

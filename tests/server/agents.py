@@ -22,6 +22,11 @@ class Agent:
         self.history, self.call_ids = [], []
         self.extra = {"cache_salt": str(next(_REQUESTS))}
 
+    @property
+    def header(self):
+        """Claude Code's, which a proxy passes on in the other APIs."""
+        return f"x-anthropic-billing-header: cc_version=2.1; cch={next(_REQUESTS):05x};"
+
     def tell(self, text):
         self.history.append({"role": "user", "content": text})
 
@@ -30,7 +35,10 @@ class ChatAgent(Agent):
     def ask(self, stop=None):
         reply = self.server.openai.chat.completions.create(
             model="tiny",
-            messages=[{"role": "system", "content": self.system}, *self.history],
+            messages=[
+                {"role": "system", "content": f"{self.header}\n{self.system}"},
+                *self.history,
+            ],
             tools=[{"type": "function", "function": WEATHER | {"parameters": CITY}}],
             stop=stop,
             extra_body=self.extra,
@@ -52,7 +60,7 @@ class ResponsesAgent(Agent):
     def ask(self, stop=None):
         reply = self.server.openai.responses.create(
             model="tiny",
-            instructions=self.system,
+            instructions=f"{self.header}\n\n{self.system}",
             input=self.history,
             tools=[{"type": "function", **WEATHER, "parameters": CITY, "strict": False}],
             extra_body=self.extra | {"stop": stop},
@@ -68,11 +76,10 @@ class ResponsesAgent(Agent):
 
 class MessagesAgent(Agent):
     def ask(self, stop=None):
-        header = f"x-anthropic-billing-header: cc_version=2.1; cch={next(_REQUESTS):05x};"
         reply = self.server.anthropic.messages.create(
             model="tiny",
             max_tokens=32_000,
-            system=[{"type": "text", "text": it} for it in (header, self.system)],
+            system=[{"type": "text", "text": it} for it in (self.header, self.system)],
             messages=self.history,
             tools=[WEATHER | {"input_schema": CITY}],
             stop_sequences=stop or [],

@@ -78,6 +78,16 @@ def test_one_conversation_gives_the_same_prompt_ids(scripted):
     assert prompts[0][2].count(scripted.tokenizer.eos_token_id) == 7
 
 
+@pytest.mark.parametrize("path", PATHS)
+def test_a_billing_header_is_dropped_only_where_it_opens_a_system_text(scripted, path):
+    header = "x-anthropic-billing-header: cch=1f;"
+    said = [("system", header), ("user", header), ("system", f"{header}\nSee {header}")]
+    messages = [{"role": role, "content": text} for role, text in said]
+    assert scripted.send(path, body_for(path, 1, messages))[0] == 200
+    expected = f"<|im_start|>user:{header}<|im_end|><|im_start|>system:See {header}<|im_end|>"
+    assert scripted.last_prompt.startswith(expected)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
 def test_a_client_that_leaves_frees_its_memory(scripted, path, stream):

@@ -1,7 +1,6 @@
 """Translates the conversation of a request to the Messages API."""
 
 import base64
-import re
 from collections.abc import Iterable
 from itertools import groupby
 
@@ -16,9 +15,6 @@ from stateline.entrypoints.server.generation.request import ChatPrompt
 from stateline.entrypoints.server.http_errors import FieldError
 from stateline.entrypoints.server.json_input import JsonObject
 
-# Claude Code opens its system prompt with this. It changes with each request, so nothing after it
-# could be reused.
-_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _SIGNATURE = "stateline:"
 _MODES = {"auto": "auto", "any": "required", "none": "none"}
 
@@ -96,9 +92,6 @@ def _add_block(chat: ChatBuilder, role: str, block: api.ContentBlock) -> None:
 
 
 def _add_system(chat: ChatBuilder, parts: list[JsonObject]) -> None:
-    for part in parts:
-        if "text" in part:
-            part["text"] = _BILLING_HEADER.sub("", part["text"])
     if kept := [part for part in parts if part != text_part("")]:
         chat.add_message("system", kept)
 

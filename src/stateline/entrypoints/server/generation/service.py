@@ -9,6 +9,7 @@ from stateline.config.structured_outputs import StructuredOutputsParams
 from stateline.console import logger
 from stateline.entrypoints.async_engine import AsyncEngine
 from stateline.entrypoints.server import request_limits as limits
+from stateline.entrypoints.server.generation.billing_header import without_billing_headers
 from stateline.entrypoints.server.generation.events import Generation
 from stateline.entrypoints.server.generation.media import MediaConnector
 from stateline.entrypoints.server.generation.request import ChatPrompt, GenerationRequest
@@ -225,7 +226,7 @@ def render_chat(
         )
     opens_reply, continues = chat.add_generation_prompt, chat.continue_final_message
     (prompt,) = render_conversations(
-        chat.messages,
+        list(without_billing_headers(chat.messages)),
         tokenizer,
         tools=chat.tools,
         chat_template=args.chat_template,

@@ -172,3 +172,8 @@ def test_a_priority_needs_the_operators_consent(secure, server):
 def test_a_request_bans_words_and_allows_tokens(secure):
     bans = {"allowed_token_ids": [97, 98], "bad_words": ["aa"], "logit_bias": {97: 100}}
     assert secure.post("/v1/completions", prompt="Hi", **bans)["choices"][0]["text"] == "aba"
+
+
+def test_a_message_that_the_operators_limit_ends_has_not_filled_the_context(secure):
+    reply = secure.post("/v1/messages", **CHAT, max_tokens=32_000, ignore_eos=True)
+    assert (reply["stop_reason"], reply["usage"]["output_tokens"]) == ("max_tokens", 3)

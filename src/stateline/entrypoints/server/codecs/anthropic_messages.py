@@ -126,14 +126,17 @@ class MessagesCodec(BlockCodec[MessagesRequest]):
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
     def _stop(self) -> JsonObject:
-        (output,) = self.generation.requests[0].output.outputs
+        (request,) = self.generation.requests
+        (output,) = request.output.outputs
         if output.stop_reason in self.body.stop_sequences:
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
         if output.finish_reason == "abort":  # the engine was paused
             reason = "pause_turn"
         elif output.finish_reason != "length":
             reason = "tool_use" if any(it.kind == "call" for it in self.blocks) else "end_turn"
-        elif len(output.token_ids) < self.body.max_tokens:
+        elif len(output.token_ids) < (
+            request.params.max_tokens or 0
+        ):  # which the server may have lowered
             reason = "model_context_window_exceeded"
         else:
             reason = "max_tokens"

@@ -260,7 +260,7 @@ def test_an_overflow_gets_the_error_on_which_clients_compact(scripted):
     with pytest.raises(openai.APIError, match="maximum context length") as streamed:
         list(scripted.openai.responses.create(**request, stream=True))
     assert plain.value.code == streamed.value.code == "context_length_exceeded"
-    # Codex looks for the code only in this event.
+    # Older releases of Codex look for the code only in this event.
     status, text = scripted.send(PATH, request | {"stream": True})
     name, data = text.strip().splitlines()[-2:]
     assert (status, name) == (200, "event: response.failed")

@@ -1,10 +1,9 @@
 # The server, for NVIDIA GPUs or the CPU. See docs/deployment.md.
 FROM debian:bookworm-slim
 
-# Triton builds its launchers as the server starts, with a C compiler and Python's headers.
+# Triton's launchers and the CPU's kernels are compiled as the server starts.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends \
-        ca-certificates gcc libc6-dev python3-dev python3-venv \
+    && apt-get install --yes --no-install-recommends ca-certificates g++ python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
 # torch's wheel brings CUDA's libraries, and the container's runtime brings the driver.
@@ -21,6 +20,6 @@ RUN pip install --no-cache-dir "/src[otel]" /src/stateline-as-vllm \
     && install --directory --owner stateline /cache
 
 USER 1000
-ENV STATELINE_HOST=0.0.0.0 HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton
+ENV STATELINE_HOST=0.0.0.0 XDG_CACHE_HOME=/cache TRITON_CACHE_DIR=/cache/triton
 EXPOSE 8000
 ENTRYPOINT ["stateline", "serve"]

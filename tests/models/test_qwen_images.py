@@ -132,9 +132,9 @@ def test_a_step_runs_eagerly_only_if_it_has_an_images_tokens(folder):
     def replay(shape, batch, received):
         replayed.append(batch.chunks[0][0].start if batch.chunks else "decode")
         packed = batch.pack(shape)
-        return forward._run_packed(packed, torch.from_numpy(packed.array), received)
+        return forward._run_packed({}, packed, torch.from_numpy(packed.array), received)
 
-    forward.graphs[1] = SimpleNamespace(find=lambda batch: batch.shape, replay=replay)
+    forward.graphs[1] = [({}, SimpleNamespace(find=lambda batch: batch.shape, replay=replay))]
     checked(llm, folder, with_images([*TEXT[:14], IMAGE, *TEXT[:25]], DOG))
     assert replayed == [0, 26, 39, "decode", "decode"]
 

@@ -52,7 +52,8 @@ def read_cell(model: str, name: str) -> Cell:
         for engine in ("stateline", "vllm")
     )
     workload = find_workload(name)
-    limit = computed_limit(workload, ModelFacts(**ours["facts"]), H100)
+    in_bfloat16 = {f"{it}_bytes": 2 * ours["facts"][f"{it}_parameters"] for it in ("block", "head")}
+    limit = computed_limit(workload, ModelFacts(**ours["facts"] | in_bfloat16), H100)
     figures = (report[name][workload.figure] for report in (ours["workloads"], theirs))
     return Cell(UNITS[name], *figures, limit)
 

@@ -16,6 +16,7 @@ import torch
 import typer
 
 from stateline import LLM, SamplingParams
+from stateline.tools.bench.routing import spread_over_experts
 from stateline.tools.bench.workloads import Lengths, Stopwatch, find_workload
 
 ENGINE = {"load_format": "dummy", "dtype": "bfloat16", "skip_tokenizer_init": True}
@@ -31,11 +32,9 @@ SIZES = {
 }
 
 
-@torch.inference_mode()
 def start(folder: str, workload: str, **arguments: Any) -> LLM:
     llm = LLM(folder, **ENGINE | SIZES[workload] | arguments)
-    # Otherwise random layers swamp the embedding, and all tokens choose the same experts.
-    llm._engine.client.core.executor.worker.model.decoder.embedding.data.mul_(300)
+    llm.collective_rpc(spread_over_experts)
     return llm
 
 

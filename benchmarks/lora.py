@@ -22,10 +22,10 @@ from safetensors.torch import save_file
 
 from stateline import LLM
 from stateline.lora.request import LoRARequest
+from stateline.tools.bench.routing import spread_over_experts
 from stateline.tools.bench.workloads import Lengths, Stopwatch, find_workload
 
 
-@torch.inference_mode()
 def start(folder: str, arena_gib: float, **lora: object) -> LLM:
     llm = LLM(
         folder,
@@ -38,8 +38,7 @@ def start(folder: str, arena_gib: float, **lora: object) -> LLM:
         kv_cache_memory_bytes=int(arena_gib * 2**30),
         **lora,
     )
-    # Otherwise random layers swamp the embedding, and all tokens choose the same experts.
-    llm._engine.client.core.executor.worker.model.decoder.embedding.data.mul_(300)
+    llm.collective_rpc(spread_over_experts)
     return llm
 
 

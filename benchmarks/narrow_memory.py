@@ -10,10 +10,10 @@ import gc
 import json
 from typing import Annotated, Any
 
-import torch
 import typer
 
 from stateline import LLM
+from stateline.tools.bench.routing import spread_over_experts
 from stateline.tools.bench.workloads import Lengths, Stopwatch, Workload, find_workload
 
 ENGINE = {"load_format": "dummy", "dtype": "bfloat16", "skip_tokenizer_init": True}
@@ -22,7 +22,6 @@ EIGHT_BITS = {"mixed": FP8, "prefill32k": FP8, "decode256": INT8}
 LENGTH, LONG_PROMPT = 2048, 32000
 
 
-@torch.inference_mode()
 def start(folder: str, workload: str, eight_bits: bool, **arguments: Any) -> LLM:
     """Room is compared only if each engine takes all of the card, as it does by default."""
     limits = {"max_model_len": LENGTH}
@@ -30,8 +29,7 @@ def start(folder: str, workload: str, eight_bits: bool, **arguments: Any) -> LLM
         limits = {"max_model_len": LONG_PROMPT + 1, "max_num_seqs": 1}
     dtypes = EIGHT_BITS[workload] if eight_bits else {}
     llm = LLM(folder, **ENGINE | limits | dtypes | arguments)
-    # Otherwise random layers swamp the embedding, and all tokens choose the same experts.
-    llm._engine.client.core.executor.worker.model.decoder.embedding.data.mul_(300)
+    llm.collective_rpc(spread_over_experts)
     return llm
 
 

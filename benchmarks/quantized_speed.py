@@ -15,6 +15,7 @@ import typer
 from torch.profiler import ProfilerActivity, profile
 
 from stateline import LLM
+from stateline.tools.bench.routing import spread_over_experts
 from stateline.tools.bench.workloads import Lengths, Stopwatch, find_workload
 
 
@@ -36,7 +37,6 @@ FORMATS = {
 }
 
 
-@torch.inference_mode()
 def start(folder: str, weights: str) -> LLM:
     llm = LLM(
         folder,
@@ -48,8 +48,7 @@ def start(folder: str, weights: str) -> LLM:
         max_num_seqs=64,
         kv_cache_memory_bytes=5 * 2**30,
     )
-    # Otherwise random layers swamp the embedding, and all tokens choose the same experts.
-    llm._engine.client.core.executor.worker.model.decoder.embedding.data.mul_(300)
+    llm.collective_rpc(spread_over_experts)
     return llm
 
 

@@ -20,9 +20,9 @@ import torch
 import typer
 
 from stateline import LLM, SamplingParams
-from stateline.layers.experts import Experts
 from stateline.loading.files import ModelFiles
 from stateline.models import build_model
+from stateline.tools.bench.routing import spread_over_experts
 from stateline.tools.bench.workloads import Stopwatch, find_workload
 
 app = typer.Typer()
@@ -131,7 +131,7 @@ def cost(
             started = time.perf_counter()
             llm = LLM(folder, speculative_config=config, **arguments)
             print(f"{folder} with {config}: up in {time.perf_counter() - started:.0f} s")
-            spread_over_experts(llm)
+            llm.collective_rpc(spread_over_experts)
             figures.append(step_costs(llm, sizes, options))
             if backed_off:
                 figures[-1] |= workload_seconds(llm, workloads.split(","))
@@ -151,14 +151,6 @@ def core_of(llm: LLM):
 
 def spec_counters(llm: LLM) -> dict:
     return {it.name.removeprefix("vllm:spec_decode_num_"): it for it in llm.get_metrics()}
-
-
-@torch.inference_mode()
-def spread_over_experts(llm: LLM) -> None:
-    """Random weights send all tokens to the same experts, unless the embedding dominates."""
-    decoder = core_of(llm).executor.worker.model.decoder
-    if any(isinstance(layer, Experts) for layer in decoder.modules()):
-        decoder.embedding.data.mul_(300)
 
 
 def step_costs(llm: LLM, sizes: list[int], options: dict) -> dict[str, float]:

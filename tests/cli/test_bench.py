@@ -1,14 +1,19 @@
 import json
 import shutil
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from stateline import StatelineError
 from stateline.protocol.worker_messages import ModelFacts
+from stateline.tools.bench import suite
 from stateline.tools.bench.roofline import Speeds, computed_limit, measure_speeds
 from stateline.tools.bench.workloads import Lengths, Stopwatch, find_workload
+from tests.checkpoints import count_experts
+from tests.engine.parity import make_llm
 
 H100 = Speeds(bytes_per_s=3.0e12, flop_per_s=786e12)
 SHARED = {
@@ -26,6 +31,8 @@ CODESTRAL = ModelFacts(
     weight_bytes=2 * 7_285_403_648,
     block_parameters=7_285_403_648 - 2 * 32768 * 4096,
     head_parameters=32768 * 4096,
+    block_bytes=2 * (7_285_403_648 - 2 * 32768 * 4096),
+    head_bytes=2 * 32768 * 4096,
     state_bytes=2 * 64 * (128 * 64 * 128 + 3 * 10240),
     kv_bytes_per_token=0,
     attention_width=0,
@@ -37,6 +44,8 @@ BAMBA = ModelFacts(
     weight_bytes=2 * 9_780_235_392,
     block_parameters=9_780_235_392 - 2 * 128256 * 4096,
     head_parameters=128256 * 4096,
+    block_bytes=2 * (9_780_235_392 - 2 * 128256 * 4096),
+    head_bytes=2 * 128256 * 4096,
     state_bytes=2 * 29 * (128 * 64 * 128 + 3 * 8448),
     kv_bytes_per_token=2 * 3 * 2 * 8 * 128,
     attention_width=3 * 4096,
@@ -46,12 +55,53 @@ BAMBA = ModelFacts(
 
 @pytest.mark.parametrize(
     ("facts", "expected"),
-    [(CODESTRAL, [4.85, 10.7, 28.3, 55_000]), (BAMBA, [6.21, 8.9, 17.1, 45_000])],
+    [(CODESTRAL, [4.82, 8.08, 18.0, 55_000]), (BAMBA, [6.19, 7.73, 12.4, 45_000])],
 )
 def test_limits_on_an_h100(facts, expected):
     names = ["decode1", "decode64", "decode256", "prefill"]
     limits = [computed_limit(find_workload(name), facts, H100) for name in names]
     assert limits == pytest.approx(expected, rel=0.012)
+
+
+def test_a_limit_counts_the_experts_chosen_and_the_bytes_held():
+    """Of 3 GB, 2.4 are 4-bit experts, and a token chooses an eighth of those."""
+    sizes = {"block_bytes": 3e9, "expert_bytes": 2.4e9, "head_bytes": 0, "state_bytes": 0}
+    sizes |= {"block_parameters": 5.1e9, "expert_parameters": 4.8e9, "head_parameters": 0}
+    facts, even = replace(CODESTRAL, **sizes), np.full(64, 1 / 8)
+
+    def limit(name, routing=even):
+        return computed_limit(find_workload(name), facts, H100, routing)
+
+    assert limit("decode1") == pytest.approx(0.3)
+    assert limit("decode2") == pytest.approx(0.2 + 0.8 * 15 / 64)
+    assert limit("decode256") == pytest.approx(1)
+    assert limit("decode256", routing=np.repeat([1, 0], [8, 56])) == pytest.approx(0.3)
+    assert limit("prefill32k") == pytest.approx(786e12 / (2 * 0.9e9))
+
+
+def test_the_long_workloads():
+    assert find_workload("prefill128k").requests == [(128_000, 1)]
+    assert find_workload("decode32k").requests == [(32_000, 512)] * 4
+
+
+def test_random_weights_spread_tokens_over_the_experts(checkpoint, tmp_path):
+    config = json.loads((checkpoint("qwen3_moe") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 6}))
+    llm = make_llm(tmp_path, load_format="dummy", worker_extension_cls=suite._EXTENSION)
+    llm.collective_rpc("spread_over_experts")
+    shares = suite._measure_routing(llm, Stopwatch(llm))
+    even = config["num_experts_per_tok"] / count_experts(checkpoint("qwen3_moe"))
+    assert shares.mean() == pytest.approx(even)
+    assert shares.std() < even / 3
+
+
+def test_no_figure_of_a_model_with_experts_passes_its_limit(stateline, checkpoint):
+    flags = ["--load-format", "dummy", "--repeats", "1", "--json", "--workloads", "decode2"]
+    report = json.loads(stateline("bench", checkpoint("qwen3_moe"), *flags).out)
+    assert 0 < report["facts"]["expert_bytes"] < report["facts"]["block_bytes"]
+    assert (
+        0 < report["workloads"]["decode2"]["limit"] < report["workloads"]["decode2"]["ms_per_step"]
+    )
 
 
 def test_the_mixed_limit_is_below_what_decoding_alone_allows():

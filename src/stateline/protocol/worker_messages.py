@@ -164,9 +164,15 @@ class ModelFacts:
     # The parameters of the blocks, with a shared one counted for each use, and every expert.
     block_parameters: int
     head_parameters: int
+    block_bytes: int  # of those parameters, as they are held
+    head_bytes: int
     state_bytes: int  # one sequence's recurrent state, without its ring
     kv_bytes_per_token: int  # of the layers without a sliding window
     attention_width: int  # query heads times head size, summed over those layers
+    ring_bytes: int = 0  # one sequence's rings and convolution windows
+    expert_parameters: int = 0  # the routed experts' part of `block_parameters`
+    expert_bytes: int = 0
+    has_fp8_weights: bool = False
     max_encoder_inputs: int = 0  # images or source texts in one request
     sliding_window: int = 0  # the longest, in tokens
     window_bytes_per_token: int = 0  # as `kv_bytes_per_token`, of the layers that have a window

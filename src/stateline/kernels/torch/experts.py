@@ -17,7 +17,7 @@ from stateline.kernels.torch.lora import add_expert_lora
 def run_experts(
     x: Tensor, logits: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None
 ) -> Tensor:
-    chosen, shares = _route(logits, routing, weights.choice_bias)
+    chosen, shares = route(logits, routing, weights.choice_bias)
     experts, order = chosen.flatten().sort(stable=True)
     used, counts = (values.tolist() for values in experts.unique_consecutive(return_counts=True))
     total = torch.zeros_like(x, dtype=torch.float32)
@@ -45,7 +45,7 @@ def multiply_by_expert(x: Tensor, matrices: Tensor | QuantizedExperts, expert: i
     return F.linear(x, matrices[expert])
 
 
-def _route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each token's experts, and their shares of its output."""
     scores = logits.softmax(-1) if routing.score == "softmax" else logits.sigmoid()
     merit = scores if bias is None else scores + bias

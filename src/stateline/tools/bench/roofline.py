@@ -4,10 +4,13 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from stateline.protocol.worker_messages import ModelFacts
 from stateline.tools.bench.workloads import Lengths, Workload
 
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
+_FOLD = 8  # tokens for each write of a state. `kernels.step` has it too, but imports torch
 
 
 class Speeds(NamedTuple):
@@ -17,45 +20,63 @@ class Speeds(NamedTuple):
     flop_per_s: float
 
 
-def computed_limit(workload: Workload, facts: ModelFacts, speeds: Speeds) -> float:
-    """Return the limit in the unit of the workload's figure."""
+def computed_limit(
+    workload: Workload, facts: ModelFacts, speeds: Speeds, routing: np.ndarray | None = None
+) -> float:
+    """Return the limit in the unit of the workload's figure.
+
+    A model with experts needs `routing`: for each of them, the share of tokens that choose it.
+    """
     requests = workload.requests
     inputs = sum(prompt for prompt, _ in requests)
     if workload.shared:
         return inputs / (inputs - workload.shared * max(1, len(requests) - 1))
-    weight_bytes = (facts.block_parameters + facts.head_parameters) * _ITEM_BYTES[facts.dtype]
-    weight_seconds = weight_bytes / speeds.bytes_per_s
+    flop_per_s = speeds.flop_per_s * (2 if facts.has_fp8_weights and facts.device != "cpu" else 1)
+    parameters = facts.block_parameters - facts.expert_parameters * _unchosen(routing, tokens=1)
     cache_seconds = sum(_cache_bytes(facts, each) for each in requests) / speeds.bytes_per_s
-    arithmetic_seconds = sum(_flop(facts, each) for each in requests) / speeds.flop_per_s
+    arithmetic_seconds = sum(_flop(facts, parameters, each) for each in requests) / flop_per_s
+
+    def weight_seconds(tokens: int) -> float:
+        unread = facts.expert_bytes * _unchosen(routing, tokens)
+        return (facts.block_bytes + facts.head_bytes - unread) / speeds.bytes_per_s
 
     if workload.figure == "ms_per_step":
-        return 1e3 * (weight_seconds + cache_seconds / (requests[0].output - 1))
+        return 1e3 * (weight_seconds(len(requests)) + cache_seconds / (requests[0].output - 1))
     if workload.figure == "input_tok_s":
         return inputs / arithmetic_seconds
+    # Full steps read the fewest weights for each token, but the longest request needs its steps.
     outputs = [output for _, output in requests]
-    steps = max(max(outputs), sum(outputs) / facts.max_num_seqs)
+    batch = min(len(requests), facts.max_num_seqs)
+    steps = sum(outputs) / batch
+    read_seconds = max(steps * weight_seconds(batch), max(outputs) * weight_seconds(1))
     # A GEMM reads its weights while it multiplies, so only the slower of the two counts.
-    return sum(outputs) / (max(steps * weight_seconds, arithmetic_seconds) + cache_seconds)
+    return sum(outputs) / (max(read_seconds, arithmetic_seconds) + cache_seconds)
+
+
+def _unchosen(routing: np.ndarray | None, tokens: int) -> float:
+    """Return the share of the experts that none of so many tokens is expected to choose."""
+    return 0.0 if routing is None else float(np.mean((1 - routing) ** tokens))
 
 
 def _cache_bytes(facts: ModelFacts, request: Lengths) -> float:
-    """Return the bytes of KV read, and of state read and written, while decoding a request."""
+    """Return the bytes of KV, state and ring that move while a request decodes."""
     mean_context = request.prompt + request.output / 2
     kv = mean_context * facts.kv_bytes_per_token
     kv += min(mean_context, facts.sliding_window) * facts.window_bytes_per_token
-    return (request.output - 1) * (2 * facts.state_bytes + kv)
+    state = facts.state_bytes * (1 + 1 / _FOLD) + facts.ring_bytes / 2  # a ring is half full
+    return (request.output - 1) * (state + kv)
 
 
-def _flop(facts: ModelFacts, request: Lengths) -> float:
-    """Return a request's floating-point operations, at two for each multiply-add."""
+def _flop(facts: ModelFacts, parameters: float, request: Lengths) -> float:
+    """Return a request's floating-point operations, if each token meets so many `parameters`."""
     tokens = request.prompt + request.output - 1
     state_size = facts.state_bytes / _ITEM_BYTES[facts.state_dtype]
-    blocks = tokens * facts.block_parameters
     recurrence = tokens * 2 * state_size  # an update and a read
     attention = tokens * tokens * facts.attention_width  # two GEMMs, each over half the pairs
     past_window = max(tokens - facts.sliding_window, 0)
     attention += (tokens**2 - past_window**2) * facts.window_attention_width
-    return 2 * (blocks + recurrence + attention + request.output * facts.head_parameters)
+    head = request.output * facts.head_parameters
+    return 2 * (tokens * parameters + recurrence + attention + head)  # two for a multiply-add
 
 
 def measure_speeds(device_name: str, dtype_name: str) -> Speeds:

@@ -4,14 +4,21 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from stateline import __version__
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError
 from stateline.protocol.worker_messages import ModelFacts
-from stateline.tools.bench.roofline import computed_limit, measure_speeds
+from stateline.tools.bench.roofline import Speeds, computed_limit, measure_speeds
 from stateline.tools.bench.workloads import FIGURES, Lengths, Stopwatch, Workload, find_workload
+
+if TYPE_CHECKING:
+    from stateline import LLM
+
+_EXTENSION = "stateline.tools.bench.routing.RoutingExtension"
 
 
 def run_suite(
@@ -24,12 +31,14 @@ def run_suite(
     from stateline import LLM  # timed, since it is part of start-up
 
     imported = time.perf_counter()
-    llm = LLM(model, **arguments)
+    llm = LLM(model, **arguments | {"worker_extension_cls": _EXTENSION})
     startup = {"import": imported - started, "total": time.perf_counter() - started}
     facts = llm.facts
     for workload in workloads:
         _check(workload, facts, takes_images=llm.image_token_id is not None)
 
+    if arguments.get("load_format") == "dummy":
+        llm.collective_rpc("spread_over_experts")
     stopwatch = Stopwatch(llm)
     first_request = stopwatch.time([Lengths(128, 8)])
     results = {}
@@ -37,11 +46,15 @@ def run_suite(
         results[workload.name] = result = stopwatch.measure(workload, repeats)
         logger.info("%s: %.2f %s", workload.name, result[workload.figure], FIGURES[workload.figure])
 
+    routing = _measure_routing(llm, stopwatch) if facts.expert_parameters else None
+
     # Last, when the engine has given its memory back. Done first, it would warm the start-up.
     del llm, stopwatch
     speeds = measure_speeds(facts.device, facts.dtype)
+    ranks = arguments.get("tensor_parallel_size", 1) * arguments.get("pipeline_parallel_size", 1)
+    together = Speeds(*(speed * (1 if facts.device == "cpu" else ranks) for speed in speeds))
     for workload in workloads:
-        results[workload.name]["limit"] = computed_limit(workload, facts, speeds)
+        results[workload.name]["limit"] = computed_limit(workload, facts, together, routing)
     return {
         "model": model,
         "arguments": arguments,
@@ -52,6 +65,13 @@ def run_suite(
         "first_request_s": first_request,
         "workloads": results,
     }
+
+
+def _measure_routing(llm: "LLM", stopwatch: Stopwatch) -> np.ndarray:
+    """Return the share of decoding tokens that choose each expert."""
+    llm.collective_rpc("start_counting")
+    stopwatch.time([Lengths(16, 32)] * 32)
+    return np.concatenate(llm.collective_rpc("shares_of_tokens"))
 
 
 def _check(workload: Workload, facts: ModelFacts, *, takes_images: bool) -> None:

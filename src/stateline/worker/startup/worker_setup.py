@@ -3,18 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from math import prod
 
 import torch
 
-from stateline.cache.layout import kv_token_bytes, window_token_bytes
-from stateline.cache.specs import Precision, TileSpec
+from stateline.cache.specs import Precision
 from stateline.config.engine import DTypeName, EngineConfig
 from stateline.distributed import Ranks
 from stateline.kernels import Arena
-from stateline.layers.attention import PagedAttention
-from stateline.layers.latent_attention import LatentAttention
-from stateline.layers.weight import weights_of
 from stateline.loading.configured import build_configured
 from stateline.loading.files import ModelFiles
 from stateline.loading.loader import adopt_stored_formats
@@ -26,11 +21,10 @@ from stateline.worker.model_runner import ModelRunner
 from stateline.worker.sleep.sleep_memory import SleepMemory
 from stateline.worker.spec_decode.draft_model import DraftModel, open_draft
 from stateline.worker.startup import device as devices
-from stateline.worker.startup import placement
+from stateline.worker.startup import model_sizes, placement
 from stateline.worker.startup.sizing import (
     Limits,
     host_pages,
-    itemsizes_of,
     requested_limits,
     stage_layouts,
 )
@@ -135,10 +129,6 @@ class WorkerSetup:
     def _describe(self, model: Model, draft: DraftModel | None) -> Callable[..., ModelFacts]:
         """Measure the model before it is sharded. The result takes the limits, which come later."""
         decoder, dtypes = model.decoder, self.dtypes
-        attention = [each.config for each in decoder.modules() if isinstance(each, PagedAttention)]
-        latent = [each.config for each in decoder.modules() if isinstance(each, LatentAttention)]
-        specs = decoder.memory_specs()
-        states = [s for s in specs if isinstance(s, TileSpec) and s.precision == "state"]
         return partial(
             ModelFacts,
             architecture=model.architecture,
@@ -152,13 +142,6 @@ class WorkerSetup:
             vocab_size=decoder.vocab_size,
             lora_targets=describe_targets(model, lora) if (lora := self.config.lora) else None,
             weight_bytes=self._weight_bytes(model, draft),
-            block_parameters=sum(prod(w.shape) for b in decoder.blocks for w in weights_of(b)),
-            head_parameters=prod(decoder.head.shape),
-            state_bytes=sum(s.count * prod(s.shape) for s in states) * dtypes["state"].itemsize,
-            kv_bytes_per_token=kv_token_bytes(specs, itemsizes_of(dtypes)),
-            attention_width=sum(c.heads * c.head_size for c in attention if not c.window)
-            + sum(c.heads * (c.key_size + c.shared_size + c.value_size) // 2 for c in latent),
-            sliding_window=max((c.window or 0 for c in attention), default=0),
-            window_bytes_per_token=window_token_bytes(specs, itemsizes_of(dtypes)),
-            window_attention_width=sum(c.heads * c.head_size for c in attention if c.window),
+            **model_sizes.weight_sizes(decoder, dtypes["model"]),
+            **model_sizes.memory_sizes(decoder, dtypes),
         )

@@ -16,6 +16,7 @@ from tests.api.text_model import SMALL
 from tests.executor.ranks import GREEDY, assert_on_loopback, like, ranks_under, scores, start
 from tests.server import running
 from tests.server.running import ENDLESS, LONG, Server, has_ended, rest_of, wait_until
+from tests.server.test_replicas import by_replica
 
 pytestmark = pytest.mark.slow
 RAY = {"distributed_executor_backend": "ray"}
@@ -164,3 +165,20 @@ class TestAcrossTwoNodes:
             assert server.process.wait(60) == 1
         assert "Rank 1 was ended by signal 9" in server.log.read_text()
         assert len(ranks) == 2 and all(map(has_ended, ranks))
+
+    def test_each_replica_has_a_node_and_dies_alone(self, cluster, folder, tmp_path):
+        expected = LLM(folder, **SMALL).generate("One two", GREEDY)[0].outputs[0].text
+        body = {"prompt": "One two", "temperature": 0, "max_tokens": 8, "ignore_eos": True}
+        with Server(tmp_path / "log", folder, "-dp", 2, "--data-parallel-backend", "ray") as server:
+            ranks = ranks_under(cluster)
+            assert len({rank.parent().ppid() for rank in ranks}) == 2  # the nodes' raylets
+            for salt in "ab":
+                _, reply = server.send("/v1/completions", body | {"cache_salt": salt})
+                assert reply["choices"][0]["text"] == expected
+            wait_until(lambda: by_replica(server, "vllm:generation_tokens_total") == [8, 8])
+            ranks[0].parent().kill()
+            wait_until(lambda: "1 of 2 go on" in server.log.read_text())
+            assert server.send("/v1/completions", body)[1]["choices"][0]["text"] == expected
+            server.process.terminate()
+            assert server.process.wait(60) == 0
+        wait_until(lambda: all(map(has_ended, ranks)))

@@ -60,7 +60,11 @@ class Server:
         self.process = self._start(["serve", *map(str, arguments), *ON_CPU, "--port", "0", *keys])
         self.port = int(wait_until(self._announced_port, 600)[1])
         self.url = f"http://127.0.0.1:{self.port}"
-        self.engines = sorted(psutil.Process(self.process.pid).children(), key=lambda it: it.pid)
+        # Any other frontends are started before the engines.
+        children = sorted(psutil.Process(self.process.pid).children(), key=lambda it: it.pid)
+        found = re.search(r"(\d+) replicas each", log.read_text())
+        replicas = int(found[1]) if found else 1
+        self.frontends, self.engines = children[:-replicas], children[-replicas:]
         self.engine = self.engines[0]
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
 

@@ -38,7 +38,7 @@ def test_only_a_busy_server_has_a_status_line():
 
     engine = Mock(facts=Mock(max_model_len=None))
     engine.client.stats.return_value = EngineStats(running=0, waiting=0, arena_usage=0.0)
-    engine.config.data_parallel_size = 1
+    engine.config = Mock(data_parallel_size=1, lora=None)
     metrics = PrometheusMetrics(engine, "tiny")
     assert metrics.status_line() is None
     engine.client.stats.return_value = EngineStats(running=2, waiting=3, arena_usage=0.25)

@@ -5,6 +5,7 @@ import json
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from random import Random
 
 import pytest
@@ -52,7 +53,7 @@ def by_replica(server, name, label=""):
 def test_routing_resetting_and_dying(folder, tmp_path):
     import openai
 
-    with two_replicas(tmp_path, folder, *LONG, "--seed", 0) as server:
+    with two_replicas(tmp_path, folder, *LONG, "--api-server-count", 1) as server:
         assert "2 replicas each hold the whole model, and share no" in server.log.read_text()
         prompts = [[first, *range(40)] for first in range(2)]
         for expected in (0, 40):
@@ -113,9 +114,11 @@ def test_chats_hit_their_prefixes_and_load_is_even(folder, tmp_path, clients):
 
     with two_replicas(tmp_path, folder, *LONG) as server, ThreadPoolExecutor(clients) as pool:
         hits = [hit for hits in pool.map(chat, range(48)) for hit in hits]
-        fewer, more = sorted(by_replica(server, "vllm:e2e_request_latency_seconds_count"))
+        served = partial(by_replica, server, "vllm:e2e_request_latency_seconds_count")
+        wait_until(lambda: sum(served()) == 48 * 4)  # the other frontend's counts come late
+        fewer, more = sorted(served())
     print(f"{sum(hits)} of {len(hits)} returns hit; the replicas served {fewer:g} and {more:g}")
-    assert sum(hits) >= 0.9 * len(hits) and fewer >= 0.8 * more and fewer + more == 48 * 4
+    assert sum(hits) >= 0.9 * len(hits) and fewer >= 0.8 * more
 
 
 @slow

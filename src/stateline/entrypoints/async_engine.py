@@ -1,6 +1,7 @@
 """The streaming engine, which `AsyncLLM` and the server share among one event loop's tasks."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -10,6 +11,7 @@ from stateline.config import checks
 from stateline.config.arguments import Settings
 from stateline.console import logger
 from stateline.engine.client.data_parallel import DataParallelClient
+from stateline.engine.client.multiprocess import MultiprocClient, SocketClient
 from stateline.entrypoints.base_engine import BaseEngine
 from stateline.errors import (
     EngineDeadError,
@@ -20,6 +22,8 @@ from stateline.errors import (
 from stateline.frontend.lengths import SERVER_LIMITS
 from stateline.frontend.request_state import RequestState
 from stateline.protocol.engine_messages import EngineOutput
+
+_SHORT_ROUND_SECONDS, _LONGEST_REST_SECONDS = 0.015, 0.05
 
 
 class OutputStream:
@@ -64,16 +68,21 @@ class OutputStream:
 
 
 class AsyncEngine(BaseEngine[DataParallelClient]):
-    """Engines in other processes, and a task that hands their outputs to the open streams."""
+    """Engines in other processes, and a task that hands their outputs to the open streams.
 
-    def __init__(self, settings: Settings) -> None:
+    It starts the replicas, unless it is given a `relay` to a frontend that has.
+    """
+
+    def __init__(self, settings: Settings, relay: SocketClient | None = None) -> None:
         if settings.engine.distributed_executor_backend == "external_launcher":
             raise InvalidArgumentError(
                 "distributed_executor_backend='external_launcher' is for LLM, whose processes all "
                 "make the same calls. Use 'mp' or 'ray'."
             )
-        # Its processes import torch while the tokenizer loads here.
-        client = DataParallelClient(settings.engine)
+        ranks = range(settings.engine.data_parallel_size)
+        # Their processes import torch while the tokenizer loads here.
+        engines = [relay] if relay else [MultiprocClient() for _ in ranks]
+        client = DataParallelClient(engines, by_prefix=settings.engine.enable_prefix_caching)
         try:
             super().__init__(settings, client)
         except BaseException:
@@ -112,7 +121,7 @@ class AsyncEngine(BaseEngine[DataParallelClient]):
     def pin(self, requests: list[RequestState], name: str, rank: object) -> None:
         """Make the requests go to one replica, unless `rank` is None."""
         if rank is not None:
-            checked = checks.integer(name, rank, low=0, high=len(self.client.replicas) - 1)
+            checked = checks.integer(name, rank, low=0, high=self.config.data_parallel_size - 1)
             for request in requests:
                 request.data_parallel_rank = checked
 
@@ -184,10 +193,22 @@ class AsyncEngine(BaseEngine[DataParallelClient]):
     async def _receive_outputs(self) -> None:
         try:
             async for outputs in self.client.outputs():
+                started = time.monotonic()
                 self._deliver(outputs)
-                await asyncio.sleep(0)  # let the readers run, even if more outputs wait
+                await _let_others_run(started)
         except EngineDeadError as error:
             self.fail(str(error))
         except Exception as error:  # or every open request would wait for ever
             logger.exception("The engine's outputs couldn't be processed.")
             self.fail(f"The engine's outputs couldn't be processed: {error!r}.")
+
+
+async def _let_others_run(round_started: float) -> None:
+    """Let the streams send their tokens, and rest afterwards if that round was long.
+
+    A new request takes a dozen turns of the event loop, and without the rest each would wait for
+    a whole round. The streams lose nothing: their next chunks hold more tokens.
+    """
+    await asyncio.sleep(0)
+    if (excess := time.monotonic() - round_started - _SHORT_ROUND_SECONDS) > 0:
+        await asyncio.sleep(min(excess, _LONGEST_REST_SECONDS))

@@ -78,6 +78,8 @@ class RequestState:
         The engine sees no text, so the caller must then abort that sequence.
         """
         self._note_times(new, now)
+        if new.replica is not None:
+            self.replica = new.replica
         if choice == 0:
             self.output.num_cached_tokens = new.num_cached_tokens
         if new.prompt_logprobs and self.output.prompt_logprobs is not None:

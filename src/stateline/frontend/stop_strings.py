@@ -54,7 +54,7 @@ class StopStrings:
 
     def settled_text(self) -> str:
         """Return the text, less an end that a later token could turn into a stop string."""
-        if self._keeps_stop and not self._hidden:
+        if not self._stops or (self._keeps_stop and not self._hidden):
             return self._text
         # What was settled stays so, which keeps the work for a token small however long a stop is.
         self._settled = max(self._settled, len(self._text) - self._longest)

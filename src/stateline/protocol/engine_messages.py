@@ -50,6 +50,7 @@ class EngineOutput:
     error: str | None = None  # the cause, if `finish_reason` is "error"
     is_callers_fault: bool = False  # whether that was the request's own grammar
     num_cached_tokens: int = 0  # of the prompt
+    replica: int | None = None  # set by a relay, since only the first frontend routes
 
     @classmethod
     def invalid(cls, sequence_id: int, error: str) -> "EngineOutput":

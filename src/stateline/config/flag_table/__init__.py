@@ -25,7 +25,7 @@ OFFLINE_FLAGS: dict[str, Flag] = {
     **ignored(
         "only the server reads it",
         switches="disable_log_requests enable_log_requests",
-        values="allowed_local_media_path shutdown_timeout",
+        values="allowed_local_media_path api_server_count shutdown_timeout",
         lists="allowed_media_domains served_model_name",
     ),
     **ignored('a program sets the level of the logger "stateline"', values="log_level"),

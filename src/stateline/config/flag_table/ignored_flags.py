@@ -99,7 +99,7 @@ IGNORED_FLAGS = {
     **ignored(
         "Stateline places and watches its own processes",
         switches="fail_on_environ_validation numa_bind",
-        values="""api_server_count cpu_distributed_timeout_seconds distributed_timeout_seconds
+        values="""cpu_distributed_timeout_seconds distributed_timeout_seconds
             renderer_num_workers watchdog_config""",
         lists="numa_bind_cpus numa_bind_nodes",
     ),

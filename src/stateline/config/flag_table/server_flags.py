@@ -3,6 +3,7 @@
 from functools import partial
 
 from stateline.config import checks
+from stateline.config.engine import MOST_REPLICAS
 from stateline.config.flag_table.kinds import Obeyed
 from stateline.config.lora_arguments import check_lora_modules
 
@@ -57,6 +58,11 @@ HTTP_FLAGS = {
     "host": Obeyed(checks.text, str, "The address to listen on."),
     "port": Obeyed(partial(checks.integer, low=0, high=65535), int, "0 takes any free port."),
     "api_key": Obeyed(checks.texts, list[str], "The keys to accept."),
+    "api_server_count": Obeyed(
+        partial(checks.integer, low=1, high=MOST_REPLICAS),
+        int,
+        "The frontend processes. The default is one for each replica.",
+    ),
     "shutdown_timeout": Obeyed(
         partial(checks.number, low=0), float, "Seconds that open requests get after SIGTERM."
     ),

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,8 +10,9 @@ from msgspec import Raw
 
 from stateline.config.engine import EngineConfig
 from stateline.console import logger
+from stateline.engine.client.backlog import OutputBacklog
 from stateline.engine.client.core_client import EngineClient
-from stateline.engine.client.multiprocess import MultiprocClient
+from stateline.engine.client.multiprocess import SocketClient
 from stateline.engine.client.router import Router
 from stateline.errors import EngineDeadError
 from stateline.loading.files import ModelFiles
@@ -26,7 +27,7 @@ class Replica:
     """One engine, with the sequences that it has yet to finish."""
 
     rank: int
-    client: MultiprocClient
+    client: SocketClient
     open: set[int] = field(default_factory=set)
 
 
@@ -37,12 +38,13 @@ class DataParallelClient(EngineClient):
     death raises `EngineDeadError`. Without `data_parallel_size`, there is one replica.
     """
 
-    def __init__(self, config: EngineConfig) -> None:
-        size = config.data_parallel_size
-        self.replicas = [Replica(rank, MultiprocClient()) for rank in range(size)]
+    def __init__(self, clients: Sequence[SocketClient], *, by_prefix: bool) -> None:
+        self.replicas = [Replica(rank, client) for rank, client in enumerate(clients)]
         self.live = dict(enumerate(self.replicas))
-        self._router = Router(size, by_prefix=config.enable_prefix_caching)
-        self._unread: list[EngineOutput] = []
+        # Given a replica's outputs, a `Relay` takes other frontends' and returns the rest.
+        self.divert: Callable[[int, list[EngineOutput]], list[EngineOutput]] | None = None
+        self._router = Router(len(clients), by_prefix=by_prefix)
+        self._backlog = OutputBacklog()
         self._wake_reader: Callable[..., None] = lambda *_: None
 
     def start(
@@ -107,7 +109,7 @@ class DataParallelClient(EngineClient):
         ]
 
     async def outputs(self) -> AsyncIterator[list[EngineOutput]]:
-        """Yield the outputs of every replica's steps as they end, until the last replica dies."""
+        """Yield what has been generated since the last item, until the last replica dies."""
         arrived = asyncio.Event()
         self._wake_reader = lambda *_: arrived.set()
         readers = [asyncio.create_task(self._read(replica)) for replica in self.live.values()]
@@ -115,8 +117,7 @@ class DataParallelClient(EngineClient):
             reader.add_done_callback(self._wake_reader)
         try:
             while True:
-                if self._unread:
-                    outputs, self._unread = self._unread, []
+                if outputs := self._backlog.take():
                     yield outputs
                 for reader in readers:
                     if reader.done():
@@ -141,11 +142,14 @@ class DataParallelClient(EngineClient):
     async def _read(self, replica: Replica) -> None:
         try:
             async for outputs in replica.client.outputs():
-                replica.open -= {new.sequence_id for new in outputs if new.finish_reason}
-                self._unread += outputs
-                self._wake_reader()
+                self._deliver(replica, outputs)
         except EngineDeadError as error:
             self._lose(replica, error)
+
+    def _deliver(self, replica: Replica, outputs: list[EngineOutput]) -> None:
+        replica.open -= {new.sequence_id for new in outputs if new.finish_reason}
+        self._backlog.add(self.divert(replica.rank, outputs) if self.divert else outputs)
+        self._wake_reader()
 
     def _lose(self, replica: Replica, error: EngineDeadError) -> None:
         if replica.rank not in self.live:
@@ -158,6 +162,4 @@ class DataParallelClient(EngineClient):
         lost = f"Replica {replica.rank} has died"
         logger.error("%s, and %d of %d go on. %s", lost, len(self.live), len(self.replicas), error)
         cause = f"{lost}. Send the request again."
-        self._unread += [EngineOutput.failed(sequence_id, cause) for sequence_id in replica.open]
-        replica.open.clear()
-        self._wake_reader()
+        self._deliver(replica, [EngineOutput.failed(id_, cause) for id_ in replica.open])

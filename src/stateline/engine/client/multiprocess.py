@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import weakref
+from abc import abstractmethod
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from stateline.protocol.socket_folder import make_socket_folder
 from stateline.protocol.vocabulary import Vocabulary
 from stateline.protocol.worker_messages import ModelFacts
 
+ENGINE_MODULE = "stateline.engine.client.core_process"
 SILENT_SECONDS = 30  # with no heartbeat for this long, the engine is taken for dead
 
 _LIFE_CHECK_MS = 100
@@ -39,27 +41,16 @@ _EXIT_SECONDS = 15  # enough to stop its ranks
 _SMALL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
 
-class MultiprocClient(EngineClient):
-    """Starts the engine's process, talks to it over ZeroMQ, and ends it with `close`."""
+class SocketClient(EngineClient):
+    """Talks to an engine in another process, over the ZeroMQ sockets in `folder`."""
 
-    def __init__(self) -> None:
-        folder = make_socket_folder()
+    def __init__(self, folder: Path) -> None:
         self._commands = open_sender(folder, "commands")
         self._reports = open_receiver(folder, "reports")
         self._stats = EngineStats(running=0, waiting=0, arena_usage=0.0)
         self._call_ids = itertools.count()
         self._calls: dict[int, asyncio.Future[list[Any]]] = {}  # that have yet to return
         self._adapters = SentAdapters()
-        search_path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # to find plug-ins
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "stateline.engine.client.core_process", folder],
-            stdin=subprocess.PIPE,
-            env=_SMALL_CACHES | os.environ | search_path,
-            start_new_session=True,  # Ctrl-C is for this process to act on
-        )
-        self.close = weakref.finalize(
-            self, _end, self._process, folder, [self._commands, self._reports]
-        )
 
     def start(
         self, config: EngineConfig, files: ModelFiles, vocabulary: Vocabulary | None
@@ -117,14 +108,15 @@ class MultiprocClient(EngineClient):
                     self._resolve(report)
             yield outputs
 
+    @abstractmethod
     def check_health(self) -> None:
-        if (status := self._process.poll()) is not None:
-            how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-            raise EngineDeadError(f"The engine's process {how}. See its log, and start it again.")
+        """Raise `EngineDeadError` if the other process has ended."""
 
     def kill(self) -> None:
-        """End the process at once. Its ranks follow it."""
-        self._process.kill()
+        """End the engine at once, if this client started it. Its ranks follow it."""
+
+    def close(self) -> None:
+        """Tell the engine to end, if this client started it, and wait for that."""
 
     def _resolve(self, report: messages.CallReturned) -> None:
         if (call := self._calls.pop(report.call_id, None)) is None or call.done():
@@ -158,6 +150,34 @@ class MultiprocClient(EngineClient):
         if isinstance(report, messages.EngineFailed):
             raise getattr(errors, report.error_class)(report.message)
         return report
+
+
+class MultiprocClient(SocketClient):
+    """Starts the engine's process, and owns it."""
+
+    def __init__(self) -> None:
+        super().__init__(folder := make_socket_folder())
+        search_path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # to find plug-ins
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", ENGINE_MODULE, folder],
+            stdin=subprocess.PIPE,
+            env=_SMALL_CACHES | os.environ | search_path,
+            start_new_session=True,  # Ctrl-C is for this process to act on
+        )
+        self._end = weakref.finalize(
+            self, _end, self._process, folder, [self._commands, self._reports]
+        )
+
+    def check_health(self) -> None:
+        if (status := self._process.poll()) is not None:
+            how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+            raise EngineDeadError(f"The engine's process {how}. See its log, and start it again.")
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self._end()
 
 
 def _end(process: subprocess.Popen[bytes], folder: Path, sockets: list[zmq.Socket]) -> None:

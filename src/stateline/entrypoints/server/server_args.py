@@ -51,6 +51,7 @@ class HttpArgs:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: list[str] = field(default_factory=list)
+    api_server_count: int | None = None  # by default, one for each replica
     shutdown_timeout: float = 30
     log_level: str = "INFO"
     root_path: str = ""

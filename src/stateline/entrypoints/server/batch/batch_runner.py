@@ -104,7 +104,7 @@ class _BatchRunner:
 
         # Enough to keep the replicas full, with no more of the file than that in memory.
         engine = self._service.engine
-        at_once = 2 * engine.facts.max_num_seqs * len(engine.client.replicas)
+        at_once = 2 * engine.facts.max_num_seqs * engine.config.data_parallel_size
         await asyncio.gather(*(work() for _ in range(at_once)))
 
     async def _row_for(self, line: InputLine) -> bytes | None:

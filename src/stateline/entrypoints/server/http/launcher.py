@@ -6,9 +6,8 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, suppress
 from functools import partial
 from types import FrameType
 
@@ -24,6 +23,9 @@ from stateline.entrypoints.async_engine import AsyncEngine
 from stateline.entrypoints.server import request_limits as limits
 from stateline.entrypoints.server.generation.service import GenerationService
 from stateline.entrypoints.server.http.connection import LimitedHttpProtocol
+from stateline.entrypoints.server.http.frontends import Frontend, count_frontends, forked_frontends
+from stateline.entrypoints.server.http.listeners import bound_sockets
+from stateline.entrypoints.server.http.lora_routes import RUNTIME_LORA, allows_runtime_lora
 from stateline.entrypoints.server.http.middleware import (
     AuthenticationMiddleware,
     RootPathMiddleware,
@@ -33,9 +35,10 @@ from stateline.entrypoints.server.http.prometheus import PrometheusMetrics
 from stateline.entrypoints.server.http.request_log import RequestLogMiddleware
 from stateline.entrypoints.server.http.rollout_routes import DEV_MODE, in_dev_mode
 from stateline.entrypoints.server.http.routes import build_app
+from stateline.entrypoints.server.http.shared_metrics import PUBLISH_SECONDS
 from stateline.entrypoints.server.http.tls import tls_context
 from stateline.entrypoints.server.server_args import HttpArgs, ServerArgs
-from stateline.errors import EngineDeadError, InvalidArgumentError
+from stateline.errors import EngineDeadError
 
 _THREADS = 64  # more than there are cores, or a few long prompts would leave none for short ones
 _WATCH_SECONDS = 0.1
@@ -46,30 +49,42 @@ _GRACE_SECONDS = 2  # for clients to read the error that ends their request
 class _Server(uvicorn.Server):
     """uvicorn's server, which also stops if the engine dies, or if draining takes too long."""
 
-    def __init__(self, config: uvicorn.Config, engine: AsyncEngine, drain_seconds: float) -> None:
+    def __init__(
+        self, config: uvicorn.Config, engine: AsyncEngine, frontend: Frontend, drain_seconds: float
+    ) -> None:
         super().__init__(config)
-        self._engine, self._drain_seconds = engine, drain_seconds
+        self._engine, self._frontend, self._drain_seconds = engine, frontend, drain_seconds
         self._hurries = self.cut_drain_short = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Let a second Ctrl-C end the drain with 503s, where uvicorn's forced exit gives 500s."""
         super().handle_exit(sig, frame)
+        self._frontend.signal_others(sig)
         if self.force_exit:
             self._hurries, self.force_exit = True, False
 
-    async def serve_on(self, listener: socket.socket, metrics: PrometheusMetrics | None) -> None:
+    async def run_with(self, metrics: PrometheusMetrics, *, logs_status: bool) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-        host, port = listener.getsockname()[:2]
-        # Two servers that load at once can both have bound the port.
-        with _explaining_port_errors(listener, host, port):
-            listener.listen(self.config.backlog)
-        scheme = "https" if self.config.ssl else "http"
-        logger.info("Serving on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
+        frontend, work = self._frontend, [self._supervise]
+        listener = frontend.listen(self.config.backlog)
+        if frontend.folder:
+            work.append(partial(_share_metrics, metrics))
+        if frontend.others:
+            work.append(partial(frontend.serve_others, self._engine))
+        if frontend.number == 0:
+            host, port = listener.getsockname()[:2]
+            scheme = "https" if self.config.ssl else "http"
+            logger.info("Serving on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
+            if logs_status:
+                work.append(partial(_log_status, metrics))
         self._engine.listen()  # an idle engine may lose a rank too
-        tasks = [asyncio.create_task(self._supervise())]  # `uvloop.run` cancels them at the end
-        if metrics:
-            tasks.append(asyncio.create_task(_log_status(metrics)))
+        self._tasks = [asyncio.create_task(each()) for each in work]  # `uvloop.run` cancels them
         await self.serve([listener])
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        while self._frontend.others:  # they need the replicas until they have drained too
+            await asyncio.sleep(_WATCH_SECONDS)
 
     async def _supervise(self) -> None:
         engine, deadline = self._engine, None
@@ -89,6 +104,7 @@ class _Server(uvicorn.Server):
         await asyncio.sleep(_GRACE_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+        self._frontend.signal_others(signal.SIGKILL)
 
 
 def serve(settings: Settings, args: ServerArgs, http: HttpArgs) -> None:
@@ -100,9 +116,15 @@ def serve(settings: Settings, args: ServerArgs, http: HttpArgs) -> None:
     tls = tls_context(http)
     if (dev_mode := in_dev_mode()) and not http.api_key:
         logger.warning(f"{DEV_MODE} lets any client replace the weights. Set --api-key.")
-    with _bind(http.host, http.port) as listener, closing(AsyncEngine(settings)) as engine:
+    switches = [DEV_MODE] * dev_mode + [RUNTIME_LORA] * allows_runtime_lora()
+    count = count_frontends(http.api_server_count, settings.engine.data_parallel_size, switches)
+    with (
+        bound_sockets(http.host, http.port, count) as listeners,
+        forked_frontends(listeners) as frontend,
+        closing(AsyncEngine(settings, frontend.relayed_client())) as engine,
+    ):
         service = GenerationService(engine, args, settings.engine.model)
-        metrics = PrometheusMetrics(engine, service.model_name)
+        metrics = PrometheusMetrics(engine, service.model_name, frontend.shared_metrics())
         engine.outputs.listeners.append(metrics)
         routes = build_app(service, metrics, not http.disable_fastapi_docs, dev_mode)
         config = uvicorn.Config(
@@ -118,9 +140,9 @@ def serve(settings: Settings, args: ServerArgs, http: HttpArgs) -> None:
         config.load()
         config.ssl = tls
         gc.freeze()  # a full collection would otherwise walk every module, and stall the streams
-        server = _Server(config, engine, http.shutdown_timeout)
+        server = _Server(config, engine, frontend, http.shutdown_timeout)
         try:
-            uvloop.run(server.serve_on(listener, None if settings.disable_log_stats else metrics))
+            uvloop.run(server.run_with(metrics, logs_status=not settings.disable_log_stats))
         finally:
             if not server.cut_drain_short:
                 engine.check_health()  # the engine's death outranks a SIGTERM that came first
@@ -145,24 +167,11 @@ def _with_middleware(
     return app
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    """Bind the port before the model loads, so that a port in use is reported at once."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    with _explaining_port_errors(listener, host, port):
-        listener.bind((host, port))
-    return listener
-
-
-@contextmanager
-def _explaining_port_errors(listener: socket.socket, host: str, port: int) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        listener.close()
-        raise InvalidArgumentError(
-            f"Can't listen on {host}, port {port}: {error.strerror}. Change --host or --port."
-        ) from None
+async def _share_metrics(metrics: PrometheusMetrics) -> None:
+    while True:
+        with suppress(OSError):  # such as a full disk, which a scrape reports
+            metrics.refresh()
+        await asyncio.sleep(PUBLISH_SECONDS)
 
 
 async def _log_status(metrics: PrometheusMetrics) -> None:

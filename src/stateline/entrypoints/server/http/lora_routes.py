@@ -13,13 +13,19 @@ from stateline.entrypoints.server.http.uploads import Uploads
 from stateline.entrypoints.server.http_errors import FieldError
 from stateline.entrypoints.server.json_input import JsonObject
 
-SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+RUNTIME_LORA = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+
+
+def allows_runtime_lora() -> bool:
+    return os.environ.get(RUNTIME_LORA, "").strip().lower() in ("1", "true")
 
 
 def add_lora_routes(app: FastAPI, adapters: ServedAdapters, uploads: Uploads) -> None:
-    if os.environ.get(SWITCH, "").strip().lower() not in ("1", "true"):
+    if not allows_runtime_lora():
         return
-    logger.warning(f"{SWITCH} is set: every client can load adapters from this machine's folders.")
+    logger.warning(
+        f"{RUNTIME_LORA} is set: every client can load adapters from this machine's folders."
+    )
 
     @app.post("/v1/load_lora_adapter")
     async def load_lora_adapter(request: Request) -> Response:

@@ -1,7 +1,5 @@
 """Everything that /metrics and /load report, and the status line."""
 
-import time
-
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -14,16 +12,22 @@ from prometheus_client import (
 from stateline.entrypoints.async_engine import AsyncEngine
 from stateline.entrypoints.server.codecs import CODECS
 from stateline.entrypoints.server.http.engine_metrics import EngineMetrics, MetricFamilies
+from stateline.entrypoints.server.http.shared_metrics import FrontendCounts, SharedMetrics
 from stateline.frontend.output_processor import RequestListener
 from stateline.frontend.request_state import RequestState
 
 
 class PrometheusMetrics(RequestListener):
-    """Counts HTTP requests, and each replica's requests and tokens."""
+    """Counts HTTP requests, and each replica's requests and tokens.
 
-    def __init__(self, engine: AsyncEngine, model_name: str) -> None:
-        self.server_load = 0  # open requests to the APIs that generate
-        self._engine = engine
+    With `shared`, it reports the sums over all frontend processes.
+    """
+
+    def __init__(
+        self, engine: AsyncEngine, model_name: str, shared: SharedMetrics | None = None
+    ) -> None:
+        self.server_load = 0  # open requests to the APIs that generate, in this process
+        self._engine, self._shared = engine, shared
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         families = MetricFamilies(registry)
@@ -53,18 +57,18 @@ class PrometheusMetrics(RequestListener):
             for status in ("2xx", "4xx", "5xx"):
                 self._http_requests.labels("POST", path, status)
 
-        self._recent_prompt = self._recent_generated = 0
-        self._recent_since = time.monotonic()
+        self._prompt_tokens = self._generated_tokens = 0
+        self._at_last_status = FrontendCounts(0, 0, 0)
 
     def on_tokens(
         self, request: RequestState, count: int, seconds_since_last: float | None
     ) -> None:
         self._series[request.replica].on_tokens(count, seconds_since_last)
-        self._recent_generated += count
+        self._generated_tokens += count
 
     def on_first_token(self, request: RequestState) -> None:
         self._series[request.replica].on_first_token(request)
-        self._recent_prompt += request.num_prompt_tokens
+        self._prompt_tokens += request.num_prompt_tokens
 
     def on_ended(self, request: RequestState) -> None:
         self._series[request.replica].on_ended(request)
@@ -76,20 +80,31 @@ class PrometheusMetrics(RequestListener):
 
     def exposition(self) -> bytes:
         """Return the text of /metrics."""
+        self.refresh()
+        return generate_latest(self._shared or self._registry)
+
+    def refresh(self) -> None:
+        """Take in the replicas' state, and let any other frontends see this one's counts."""
         client = self._engine.client
-        for rank, stats in enumerate(client.stats_by_replica()):
-            self._series[rank].update(stats)
-            self._up.labels(rank).set(rank in client.live)
-        if lora := self._engine.config.lora:
-            self._note_adapters(lora.slots)
-        return generate_latest(self._registry)
+        if not self._shared or self._shared.is_first:
+            for rank, stats in enumerate(client.stats_by_replica()):
+                self._series[rank].update(stats)
+                self._up.labels(rank).set(rank in client.live)
+            if lora := self._engine.config.lora:
+                self._note_adapters(lora.slots)
+        if self._shared:
+            self._shared.publish(self._own_counts(), self._registry.collect())
+
+    def totals(self) -> FrontendCounts:
+        own = self._own_counts()
+        return self._shared.with_others(own) if self._shared else own
 
     def status_line(self) -> str | None:
         """Describe the time since the last call, unless nothing happened in it."""
-        now, stats = time.monotonic(), self._engine.client.stats()
-        seconds, self._recent_since = now - self._recent_since, now
-        prompt, generated = self._recent_prompt, self._recent_generated
-        self._recent_prompt = self._recent_generated = 0
+        now, stats = self.totals(), self._engine.client.stats()
+        before, self._at_last_status = self._at_last_status, now
+        seconds, prompt = now.taken_at - before.taken_at, now.prompt_tokens - before.prompt_tokens
+        generated = now.generated_tokens - before.generated_tokens
         if not (generated or stats.running or stats.waiting):
             return None
         return (
@@ -99,11 +114,17 @@ class PrometheusMetrics(RequestListener):
         )
 
     def _note_adapters(self, slots: int) -> None:
-        """A request counts as waiting until its first output."""
-        running, waiting = set[str](), set[str]()
-        for output in (request.output for request in self._engine.outputs.open.values()):
-            if named := output.lora_request:
-                (running if output.metrics.first_scheduled_time else waiting).add(named.lora_name)
+        totals = self.totals()
         self._adapters.clear()
-        names = (",".join(sorted(each)) for each in (running, waiting))
+        names = (",".join(sorted(it)) for it in (totals.running_adapters, totals.waiting_adapters))
         self._adapters.labels(slots, *names).set_to_current_time()
+
+    def _own_counts(self) -> FrontendCounts:
+        """A request counts as waiting until its first output."""
+        counts = FrontendCounts(self.server_load, self._prompt_tokens, self._generated_tokens)
+        for request in self._engine.outputs.open.values() if self._engine.config.lora else ():
+            if named := request.output.lora_request:
+                is_running = request.output.metrics.first_scheduled_time
+                names = counts.running_adapters if is_running else counts.waiting_adapters
+                names.add(named.lora_name)
+        return counts

@@ -164,7 +164,7 @@ def build_app(
 
     @app.get("/load")
     async def load() -> Response:
-        return json_response({"server_load": metrics.server_load})
+        return json_response({"server_load": metrics.totals().server_load})
 
     @app.get("/metrics")
     async def prometheus_metrics() -> Response:

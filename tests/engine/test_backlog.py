@@ -1,0 +1,18 @@
+"""Outputs that wait for the frontend are joined."""
+
+from stateline.engine.client.backlog import OutputBacklog
+from stateline.protocol.engine_messages import EngineOutput
+
+
+def test_a_sequences_outputs_are_joined_in_order_and_an_error_stays_apart():
+    backlog, failure = OutputBacklog(), EngineOutput.failed(1, "lost")
+    backlog.add([EngineOutput(0, [], [], ["p1"], 1.0), EngineOutput(1, [7], [], [], 1.0)])
+    backlog.add([EngineOutput(0, [5], ["t5"], ["p2"], 1.0), failure])
+    backlog.add([EngineOutput(0, [6], ["t6"], [], 1.0, "stop", 6)])
+    assert backlog.take() == [
+        EngineOutput(0, [5, 6], ["t5", "t6"], ["p1", "p2"], 1.0, "stop", 6),
+        EngineOutput(1, [7], [], [], 1.0),
+        failure,
+    ]
+    backlog.add([EngineOutput(1, [8], [], [], 1.0)])
+    assert [output.token_ids for output in backlog.take()] == [[8]]

@@ -73,8 +73,8 @@ def test_each_token_gets_its_own_adapter(form, dtype, tokens, inputs, outputs, r
 @pytest.mark.parametrize("dtype", [DTYPES[0], DTYPES[2]])
 @pytest.mark.parametrize("rank", [16, pytest.param(136, marks=pytest.mark.slow)])
 def test_a_large_gemm_adds_to_the_adapters_result(form, dtype, rank):
-    lora = make_lora(random_slots(257), 24, (40,), dtype, rank)
-    x, weight = randn(257, 24, dtype=dtype), randn(40, 24, dtype=dtype) / 5
+    lora = make_lora(random_slots(513), 24, (40,), dtype, rank)
+    x, weight = randn(513, 24, dtype=dtype), randn(40, 24, dtype=dtype) / 5
     expected = with_updates(x.double() @ weight.double().T, x, lora)
     assert_close(kernels_of(form).lora_linear(x, weight, lora), expected, dtype)
 

@@ -13,6 +13,7 @@ from stateline.lora.request import LoRARequest
 from tests.checkpoints import random_prompts
 from tests.engine.parity import assert_matches_oracle, make_llm, scored
 from tests.internals import record_steps
+from tests.loading.test_hub import NAME, snapshot  # noqa: F401
 
 KIND = "qwen3_next"
 (PROMPT,) = random_prompts(20)
@@ -83,6 +84,12 @@ def test_a_cached_adapter_outlives_its_folder_but_not_the_cache(checkpoint, tune
     generate(llm, tuned(KIND, "uneven").request.lora_path)
     with pytest.raises(InvalidArgumentError, match="neither a folder"):
         generate(llm, folder)
+
+
+def test_an_adapter_may_have_a_hub_name(checkpoint, tuned, folder, snapshot, tmp_path):  # noqa: F811
+    shutil.copytree(folder, snapshot, dirs_exist_ok=True)
+    llm = make_llm(checkpoint(KIND), enable_lora=True, download_dir=tmp_path)
+    assert_matches_oracle(tuned(KIND).merged, [generate(llm, NAME)])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

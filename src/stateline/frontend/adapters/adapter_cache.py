@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from stateline.config import checks
 from stateline.config.engine import EngineConfig
@@ -32,7 +33,9 @@ class AdapterCache:
         self._targets, self._download_dir = targets, config.download_dir
         self._capacity = config.lora.cached if config.lora else 0
         self._cached: OrderedDict[str, _CachedAdapter] = OrderedDict()  # by path, latest last
+        self._in_use = WeakValueDictionary[bytes, Adapter]()  # so that one content has one copy
         self._lock = threading.Lock()
+        self._reading = threading.Lock()  # so that requests that arrive together read it once
 
     def assign(self, requests: list[RequestState], lora_request: object) -> None:
         """Give the requests their adapters, from none, one `LoRARequest`, or one for each."""
@@ -55,15 +58,23 @@ class AdapterCache:
 
     def read(self, named: LoRARequest) -> Adapter:
         """Read an adapter afresh, for a caller that keeps it."""
-        return self._read(named).adapter
+        with self._reading:
+            return self._read(named).adapter
 
     def _get(self, named: LoRARequest) -> Adapter:
         path = Path(named.lora_path).expanduser().absolute().as_posix()
-        with self._lock:
-            cached = self._cached.get(path)
-        # An adapter whose files have gone is still served, as in vLLM.
-        if not cached or named.load_inplace or _stamp(cached.folder) not in (cached.stamp, None):
-            cached = self._read(named)
+        if not named.load_inplace and (cached := self._if_unchanged(path)):
+            return self._keep(path, cached)
+        with self._reading:
+            cached = None if named.load_inplace else self._if_unchanged(path)
+            return self._keep(path, cached or self._read(named))
+
+    def _if_unchanged(self, path: str) -> _CachedAdapter | None:
+        """An adapter whose files have gone is still served, as in vLLM."""
+        cached = self._cached.get(path)
+        return cached if cached and _stamp(cached.folder) in (cached.stamp, None) else None
+
+    def _keep(self, path: str, cached: _CachedAdapter) -> Adapter:
         with self._lock:
             self._cached[path] = cached
             self._cached.move_to_end(path)
@@ -76,8 +87,8 @@ class AdapterCache:
             if not self._targets:
                 raise InvalidArgumentError("Start the engine with enable_lora (--enable-lora).")
             folder = find_adapter(named.lora_path, self._download_dir)
-            stamp = _stamp(folder)
-            return _CachedAdapter(read_adapter(folder, self._targets), folder, stamp)
+            stamp, adapter = _stamp(folder), read_adapter(folder, self._targets)
+            return _CachedAdapter(self._in_use.setdefault(adapter.digest, adapter), folder, stamp)
         except (StatelineError, OSError) as error:
             raise InvalidArgumentError(
                 f"The adapter {named.lora_name[:200]!r} can't be used. {error}"

@@ -11,5 +11,5 @@ class LoRAKernels(Protocol):
     def add_lora(self, y: Tensor, x: Tensor, lora: LoRA) -> None:
         """Add each token's adapter to `y`, in place. A token without one keeps its bits."""
 
-    def lora_linear(self, x: Tensor, weight: Tensor, lora: LoRA) -> Tensor:
+    def lora_linear(self, x: Tensor, weight: Tensor, lora: LoRA, /) -> Tensor:
         """x @ weight.T, with each token's adapter."""

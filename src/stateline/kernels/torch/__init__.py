@@ -1,7 +1,10 @@
 """The PyTorch kernel backend: the CPU's path, and a reference on any device."""
 
+from torch import Tensor
+
 from stateline.kernels.interface import Kernels
 from stateline.kernels.interface.attention import AttentionBackend
+from stateline.kernels.lora_batch import LoRA
 from stateline.kernels.torch import (
     conv,
     delta_net,
@@ -43,7 +46,6 @@ class TorchKernels(Kernels):
     logits = staticmethod(gemm.logits)
     pack = staticmethod(gemm.pack)
     add_lora = staticmethod(lora.add_lora)
-    lora_linear = staticmethod(lora.lora_linear)
     prepare_inputs = staticmethod(spans.prepare_inputs)
     attend_to_latents = staticmethod(latent_attention.attend_to_latents)
     store_latents = staticmethod(latent_attention.store_latents)
@@ -53,3 +55,8 @@ class TorchKernels(Kernels):
     rope_and_store = staticmethod(rope_and_store)
     rotate = staticmethod(rotate)
     sample = staticmethod(sampling.sample)
+
+    def lora_linear(self, x: Tensor, weight: Tensor, adapters: LoRA) -> Tensor:
+        y = self.linear(x, weight, None)
+        self.add_lora(y, x, adapters)
+        return y

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from stateline.kernels.lora_batch import LoRA, LoRAWeights
-from stateline.kernels.torch.gemm import linear
 
 
 def add_lora(y: Tensor, x: Tensor, lora: LoRA) -> None:
@@ -11,12 +10,6 @@ def add_lora(y: Tensor, x: Tensor, lora: LoRA) -> None:
     if len(x) not in known:
         known[len(x)] = _rows_by_slot(slots.expand(len(x)))
     _add(y, x, lora.weights, known[len(x)], expert=0)
-
-
-def lora_linear(x: Tensor, weight: Tensor, lora: LoRA) -> Tensor:
-    y = linear(x, weight, None)
-    add_lora(y, x, lora)
-    return y
 
 
 def add_expert_lora(y: Tensor, x: Tensor, lora: LoRA, expert: int, tokens: Tensor) -> None:

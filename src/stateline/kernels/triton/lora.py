@@ -30,7 +30,7 @@ from stateline.kernels.triton.pdl import let_next_start, prefetch, wait_for_inpu
 # Few tokens wait for memory, so they take many small programs, each with one round of loads.
 FEW = Tiling(16, 256, 512, 4, 4, split_k=16)
 MANY = Tiling(64, 128, 256, 4, 3, split_k=4)
-_MOST_FEW_TOKENS = 256
+_MOST_FEW_TOKENS = 512  # past all that leave split-K partials, so that the warm-up meets each case
 _TOKENS_TO_A_SWEEP, _MOST_SWEEPS = 1024, 16  # of `columns` outputs, which share one read of x @ a.T
 _SHRINK_RANKS, _EXPAND_RANKS = 64, 128  # the most that a program takes
 _MOST_B_BYTES = 16384  # of a program's tile

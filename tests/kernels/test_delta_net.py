@@ -11,7 +11,7 @@ from tests.kernels.harness import (
     DRAFTED,
     DTYPES,
     EVERY_FOLD,
-    FORMS,
+    FORMS_WITH_CPP,
     PADDED,
     SCHEDULE,
     WIDE_DTYPES,
@@ -97,24 +97,24 @@ def check_scan(
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_scan_follows_the_recurrence(form, dtype):
     check_scan(form, SMALL, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_drafts_are_taken_back(form, dtype):
     check_scan(form, SMALL, dtype, schedule=DRAFTED)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_scan_with_odd_sizes_shared_values_and_a_wider_state(form):
     schedule = [(1, 70), (14, 1), (1, 1), (1, 1), (2, 1)]
     check_scan(form, (2, 1, 1, 24, 72), torch.float16, torch.float32, schedule=schedule)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_like_keys_written_at_full_strength(form):
     """One token repeated: the chunk's system is dense, and a power series for it overflows."""
 
@@ -126,7 +126,7 @@ def test_like_keys_written_at_full_strength(form):
     check_scan(form, SMALL, torch.float32, edit=repeat_a_key, schedule=[(66,), (1,)])
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_zero_keys_and_a_decay_that_wipes_the_state(form):
     def make_extreme(inputs):
         inputs.key[:, 3::4] = 0
@@ -136,7 +136,7 @@ def test_zero_keys_and_a_decay_that_wipes_the_state(form):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_reflections_by_like_keys(form, dtype):
     """Near a beta of 2 nothing damps an error, and each token flips what the last one wrote."""
 
@@ -150,7 +150,7 @@ def test_reflections_by_like_keys(form, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("schedule", [SCHEDULE, DRAFTED], ids=["plain", "drafts"])
-@pytest.mark.parametrize("form", [FORMS[0], pytest.param(FORMS[1], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("form", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
 def test_a_decay_for_each_channel(form, schedule, dtype):
     check_scan(form, (1, 1, 2, 72, 24), dtype, by_channel=True, schedule=schedule)
 
@@ -164,7 +164,7 @@ def test_a_decay_for_each_channel(form, schedule, dtype):
         pytest.param(torch.bfloat16, torch.float16, marks=pytest.mark.gpu),
     ],
 )
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_channels_that_decay_at_once_beside_those_that_last(form, dtype, state_dtype):
     """Over a chunk, these decays pass float32's range many times."""
 
@@ -180,19 +180,19 @@ def test_channels_that_decay_at_once_beside_those_that_last(form, dtype, state_d
 
 
 @pytest.mark.parametrize("dtype", WIDE_DTYPES)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_a_float16_state_holds_rows_far_outside_float16s_range(form, dtype):
     check_scan(form, SMALL, dtype, torch.float16, spread=40, schedule=EVERY_FOLD)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_an_int8_state_holds_rows_of_any_size(form, dtype):
     spread = 4 if dtype == torch.float16 else 40
     check_scan(form, SMALL, dtype, torch.int8, spread=spread, schedule=EVERY_FOLD)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_pages_past_two_to_the_31_elements(form):
     """On the CPU the pages below are never touched, so they cost no memory."""
     layout = lay_out(specs_of(SMALL), {"model": 2, "state": 2, "float32": 4, "int32": 4})

@@ -24,3 +24,4 @@ class CppKernels(TorchKernels):
     activate = staticmethod(dense.activate)
     causal_conv = staticmethod(recurrent.causal_conv)
     mamba2_scan = staticmethod(recurrent.mamba2_scan)
+    delta_net_scan = staticmethod(recurrent.delta_net_scan)

@@ -8,10 +8,11 @@ if __name__ == "__main__":
     parser = EngineArgs.add_cli_args(ArgumentParser())
     parser.add_argument("--max-tokens", type=int, default=8)
     parser.set_defaults(max_model_len=128, override_generation_config={"temperature": 0})
+    parser.set_defaults(trust_remote_code=True, enable_chunked_prefill=True)
     args = vars(parser.parse_args())
     max_tokens = args.pop("max_tokens")
 
-    llm = LLM(**args, trust_remote_code=True, swap_space=4, enable_chunked_prefill=True)
+    llm = LLM(**args)
     params = llm.get_default_sampling_params()
     params.max_tokens, params.ignore_eos = max_tokens, True
     for output in llm.generate(

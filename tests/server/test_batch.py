@@ -379,14 +379,16 @@ def test_every_setting_is_known_to_change_answers_or_not():
     counted = """default_chat_template_kwargs generation_config override_generation_config
         model revision tokenizer tokenizer_revision skip_tokenizer_init load_format
         hf_overrides dtype mamba_ssm_cache_dtype quantization seed max_model_len chat_template
-        mm_processor_kwargs kv_cache_dtype tool_call_parser reasoning_parser"""
+        logprobs_mode lora_modules mm_processor_kwargs kv_cache_dtype tool_call_parser
+        reasoning_parser"""
     others = """disable_log_stats enable_force_include_usage max_log_len scheduling_policy
         engine download_dir device kernels max_num_seqs max_num_batched_tokens
         gpu_memory_utilization kv_cache_memory_bytes enforce_eager attention_backend max_images
         enable_prefix_caching speculative_config tensor_parallel_size pipeline_parallel_size
         distributed_executor_backend cpu_offload_gb served_model_name enable_auto_tool_choice
         allowed_media_domains allowed_local_media_path max_logprobs max_queued_sequences
-        data_parallel_size data_parallel_rank
+        data_parallel_size data_parallel_rank enable_sleep_mode lora otlp_traces_endpoint
+        worker_extension_cls
         enable_expert_parallel enable_log_requests kv_offloading_size language_model_only"""
     names = {field.name for kind in (Settings, EngineConfig, ServerArgs) for field in fields(kind)}
     assert names == {*counted.split(), *others.split()}

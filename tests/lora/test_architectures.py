@@ -12,8 +12,7 @@ from tests.lora.adapters import Tuned, load_model
 from tests.lora.conftest import RECIPES
 from tests.parallel.threads import split_llm
 
-QUICK = ("qwen3_next", "zamba2")
-KINDS = [pytest.param(kind, marks=slow_unless(kind in QUICK)) for kind in families()]
+KINDS = [pytest.param(kind, marks=slow_unless(kind == "qwen3_next")) for kind in families()]
 LORA = {"enable_lora": True, "max_loras": 2}
 SPLITS = {
     "tensor": {"tensor": 2},

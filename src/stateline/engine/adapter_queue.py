@@ -24,7 +24,7 @@ class _Waiters:
     """The waiting sequences that have one adapter and one priority."""
 
     sequences: OrderedDict[int, Sequence] = field(default_factory=OrderedDict)
-    is_held: bool = False  # back from the fair queue, for want of a slot
+    is_held: bool = False  # kept out of the fair queue, for want of a slot
 
 
 class AdapterQueue(FairQueue):

@@ -184,4 +184,5 @@ class ModelFacts:
     kv_cache_dtype: str = "auto"  # the model's dtype, or "fp8"
     preprocessor: str | None = None  # the model's own for its prompts, as "module:class"
     text_only_because: str | None = None  # why a model with a vision tower runs without it
-    lora_targets: LoRATargets | None = field(default=None, repr=False)  # None: LoRA is off
+    # What the frontend checks adapters against. None if LoRA is off.
+    lora_targets: LoRATargets | None = field(default=None, repr=False, compare=False)

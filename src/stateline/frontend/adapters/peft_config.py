@@ -22,7 +22,7 @@ _ACCEPTED: dict[str, list[object]] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
     # The others, such as PiSSA, also change the base model's weights.
-    "init_lora_weights": [True, "eva", "gaussian", "mica", "orthogonal"],
+    "init_lora_weights": [True, "eva", "gaussian", "mica", "nora", "orthogonal"],
 }
 _rank = partial(checks.integer, low=1)
 _alpha = partial(checks.number, low=-sys.float_info.max)
@@ -36,7 +36,8 @@ class PeftConfig:
             if value and name not in _OBEYED | _HARMLESS and value not in _ACCEPTED.get(name, ()):
                 raise InvalidArgumentError(
                     f"PEFT's option {name[:100]}={reprlib.repr(value)} isn't implemented. "
-                    "Merge the adapter into its base model with merge_and_unload(), and run that."
+                    "Merge the adapter into its base model with merge_and_unload(), and run that. "
+                    "If the key is only a note, remove it."
                 )
         self.base_model = stored.get("base_model_name_or_path")
         self.version = tuple(map(int, re.findall(r"\d{1,9}", str(stored.get("peft_version")))))

@@ -96,10 +96,8 @@ def _lay_out(
     zeros = partial(torch.zeros, dtype=like.a.dtype, pin_memory=like.a.is_cuda)
     a = zeros((*stack, target.parts, room, like.a.shape[-1]))
     b = zeros((*weight.data_shape[:-1], room))
-    for index, (own, (_, first_row, rows)) in enumerate(
-        zip(factors, weight.stored_rows(), strict=True)
-    ):
-        if own is None:
+    for index, (_, first_row, rows) in enumerate(weight.stored_rows()):
+        if (own := factors[index]) is None:
             continue
         whole_a, whole_b = _tensor(own.a), _tensor(own.b).float() * own.scale
         if (multipliers := weight.multipliers(first_row, rows)) is not None:

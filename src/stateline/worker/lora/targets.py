@@ -73,7 +73,8 @@ def find_targets(
 ) -> Iterator[Target]:
     """Yield the matrix of every `Linear`, and those that other layers list as `lora_targets`.
 
-    A draft head is left out, since it only drafts.
+    A draft head is left out, since it only drafts. Within a shared block, `renamed` has the prefix
+    of its declared names, and the one that this `use` has.
     """
     own = [layer.weight] if isinstance(layer, Linear) else getattr(layer, "lora_targets", ())
     for weight in filter(None, own):

@@ -82,7 +82,10 @@ def test_nothing_cached_is_reused_though_the_caller_resets_nothing(old, new):
 
 @pytest.mark.parametrize(
     ("tensor", "stages", "arguments"),
-    [(2, 2, {"quantization": "fp8"}), pytest.param(2, 1, {}, marks=pytest.mark.slow)],
+    [
+        (2, 2, {"quantization": "fp8"}),
+        pytest.param(2, 1, {"enable_expert_parallel": True}, marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.parametrize(
     "kind", [pytest.param(kind, marks=slow_unless(kind == "bamba")) for kind in families()]
@@ -92,7 +95,7 @@ def test_ranks_take_their_shards(checkpoint, tmp_path, kind, tensor, stages, arg
     llm = split_llm(perturbed(new, tmp_path), tensor, pipeline_parallel_size=stages, **arguments)
     answers(llm, prompts)
     assert reload(llm, weights_iterator=tensors_of(new)) == [None] * tensor * stages
-    assert_answers_as(llm, new, prompts, **arguments)
+    assert_answers_as(llm, new, prompts, quantization=arguments.get("quantization"))
 
 
 @pytest.mark.usefixtures("link")

@@ -62,7 +62,7 @@ def test_level_2_keeps_what_no_trainer_sends(checkpoint, path):
     llm.sleep(level=2)
     llm.wake_up()
     reload(llm, weights_iterator=transformers_model(folder).named_parameters())
-    assert_answers_as(llm, folder)
+    assert_answers_as(llm, folder, path=path)
     counted = counters(llm)
     assert counted["spec_decode_num_accepted_tokens"] == counted["spec_decode_num_draft_tokens"] > 0
 

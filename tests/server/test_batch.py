@@ -347,6 +347,7 @@ def test_a_hub_model_is_known_by_its_commit(batch, tmp_path, monkeypatch):
         ("--load-format", "dummy", "text chat tools endless"),
         ("--hf-overrides", '{"rope_theta": 5}', "text chat tools endless"),
         ("--seed", 0, "text chat tools endless"),
+        ("--logprobs-mode", "raw_logits", "text chat tools endless"),
         ("--tokenizer", None, "text chat tools endless"),
         ("--chat-template", "{{ messages[0].content }}", "chat tools endless"),
         ("--reasoning-parser", "qwen3", "chat tools endless"),

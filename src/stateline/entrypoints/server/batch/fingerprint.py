@@ -55,7 +55,7 @@ class Fingerprinter:
 
     def __init__(self, settings: Settings, args: ServerArgs) -> None:
         config, self._args = settings.engine, args
-        self._max_model_len = config.max_model_len
+        self._max_model_len, mode = config.max_model_len, config.logprobs_mode
         self._for_all = {
             "model": _model_digest(settings),
             "tokenizer": _tokenizer_digest(settings),
@@ -70,6 +70,7 @@ class Fingerprinter:
             if config.logprobs_mode == "raw_logprobs"
             else config.logprobs_mode,
             "seed": config.seed,
+            "logprobs_mode": None if mode == "raw_logprobs" else mode,
             "generation_config": _generation_config_digest(settings),
         }
         self._adapters = {

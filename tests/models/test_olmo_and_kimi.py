@@ -51,6 +51,7 @@ def test_kimi_caches_only_its_latents(itemsizes, each):
     assert kv_token_bytes(specs, {"model": 2, **itemsizes}) == 2 * each
 
 
+@pytest.mark.slow
 def test_olmo_with_rope_biases_and_a_plain_beta(tmp_path):
     changes = {"rope_parameters": {"rope_theta": 500.0}, "linear_allow_neg_eigval": False}
     kinds = ["full_attention", "linear_attention", "full_attention"]
@@ -124,6 +125,7 @@ def test_kimi_as_published(tmp_path):
     assert len(build(KIMI | published, {"num_hidden_layers": 2}).decoder.blocks) == 4
 
 
+@pytest.mark.slow
 def test_kimi_with_decays_as_strong_as_its_initialisations(tmp_path):
     """A channel can then lose all but e to the -16 in a token."""
 
@@ -139,6 +141,7 @@ def test_kimi_with_decays_as_strong_as_its_initialisations(tmp_path):
     check(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["olmo_hybrid", "kimi_linear"])
 def test_dummy_weights_give_finite_results(checkpoint, kind):
     llm = make_llm(checkpoint(kind), load_format="dummy")

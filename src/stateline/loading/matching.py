@@ -94,9 +94,9 @@ def _cut_into_segments(
     transformers joins a delta rule's three convolutions, and saves them as three equal parts.
     """
     parts = [copies[name][0] for name in names if name in copies]
-    rows, (whole, *rest) = [sum(part.shape[:1]) for part in parts], weight.whole_shape
-    is_whole = sum(rows) == whole and all(list(part.shape[1:]) == rest for part in parts)
-    if not is_whole or rows == list(weight.segments.values()):
+    whole, rest = weight.whole_shape[0], weight.whole_shape[1:]
+    rows = [part.shape[0] for part in parts if part.shape[1:] == rest]
+    if len(rows) < len(parts) or sum(rows) != whole or rows == list(weight.segments.values()):
         return
 
     def read_rows(first: int, count: int) -> Tensor:

@@ -82,7 +82,7 @@ def _programs_and_config(query: Tensor, kv: PagedKV, tokens: int) -> tuple[int, 
         queries, keys, warps, stages = 16, 16, 8, 1
     elif not is_hopper():
         queries, keys, warps, stages = 16, 32, 8, 2
-    elif kv.scales is not None:  # converted in registers
+    elif kv.scales is not None:  # converted in registers, which larger tiles would overflow
         queries, keys, warps, stages = 32, 32, 8, 2
     elif count > 32:
         queries, keys, warps, stages = 64, 64, 8, 3

@@ -13,6 +13,7 @@ from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 from stateline.kernels.kv_format import PREFILL_SCRATCH_BYTES
 from stateline.layers.decoder import Decoder
 from stateline.layers.experts import Experts
+from stateline.layers.latent_attention import LatentAttention
 from stateline.layers.linear import Linear
 from stateline.layers.matrix import Matrix, matrices_of
 from stateline.loading.configured import build_configured
@@ -175,6 +176,8 @@ def _token_bytes(block: nn.Module, dtype: torch.dtype) -> int:
             outputs, inputs = layer.weight.shape
             total += (outputs + inputs) * dtype.itemsize
             total += _scratch(layer.weight, dtype).per_token
+        elif isinstance(layer, LatentAttention):  # each head queries the latents, and mixes them
+            total += 2 * layer.config.heads * layer.config.latent_size * dtype.itemsize
         elif isinstance(layer, Experts):
             chosen_experts, hidden_size = layer.config.routing.chosen, layer.config.width
             values = chosen_experts * (layer.down.shape[-1] + hidden_size) + hidden_size

@@ -52,7 +52,7 @@ def correct_config(config: Any, stored: Mapping[str, Any]) -> list[str]:
             made.append(f"{shares[0]} is read as the share of a head that RoPE rotates.")
     if config.model_type == "olmo_hybrid" and not has_rope(Config(stored, {})):
         if config.rope_parameters["rope_theta"]:
-            made.append("A null rope_parameters means no RoPE, as the model's authors meant it.")
+            made.append("A null rope_parameters means no RoPE, as transformers' model says of it.")
         config.rope_parameters["rope_theta"] = None
     if config.model_type == "ministral" and not config.head_dim:  # it has no default there
         config.head_dim = config.hidden_size // config.num_attention_heads

@@ -100,8 +100,8 @@ def test_load_counts_open_requests_and_a_client_that_leaves_is_logged(server):
     def load():
         return server.send("/load", key="none")[1]["server_load"]
 
-    left = server.log.read_text().count("its client left")
     wait_until(lambda: load() == 0)
+    left = server.log.read_text().count("its client left")
     with server.begin(ENDLESS | {"n": 2}), server.begin(ENDLESS | {"stream": True}):
         server.wait_for(running=3)
         assert load() == 2

@@ -95,7 +95,7 @@ def test_the_server_sends_a_span_however_a_request_ends(
 
         def complete(name, **fields):
             headers = HEADERS | {"x-request-id": name}
-            server.client.completions.create(model="", extra_headers=headers, **fields)
+            server.client.completions.create(model=str(model), extra_headers=headers, **fields)
 
         complete("good", prompt=[1, 2, 3], max_tokens=4, logit_bias={5: 100}, top_p=0.5)
         with pytest.raises(Exception, match="NaN"):
@@ -119,6 +119,19 @@ def test_the_server_sends_a_span_however_a_request_ends(
     assert (bad.status.code, attributes(bad)["error.type"]) == (2, "GenerationError")
     assert attributes(left)["gen_ai.response.finish_reasons"] == ["abort"]
     assert not left.parent_span_id
+
+
+@pytest.mark.slow
+def test_every_frontend_process_sends_its_spans(over_grpc, folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(ENVIRONMENT, "no_proxy", "127.0.0.1")
+    monkeypatch.setitem(ENVIRONMENT, "OTEL_BSP_SCHEDULE_DELAY", "600000")
+    flags = ["--otlp-traces-endpoint", over_grpc.endpoint, "--api-server-count", 2]
+    with Server(tmp_path / "log", folder, *flags) as server:
+        for _ in range(16):  # each on a connection of its own
+            assert server.send("/v1/completions", {"prompt": "Hi", "max_tokens": 1})[0] == 200
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    assert len(over_grpc.spans) == 16
 
 
 @pytest.mark.slow

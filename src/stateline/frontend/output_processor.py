@@ -141,6 +141,8 @@ def _noted_error(request: RequestState, new: EngineOutput) -> StatelineError | N
     error = (InvalidArgumentError if new.is_callers_fault else GenerationError)(new.error)
     if not request.error:
         request.error = error
-        log = logger.warning if new.is_callers_fault else logger.error
-        log("Request %r failed: %r", request.output.request_id, new.error)  # both may quote a user
+        if new.is_callers_fault:  # the message quotes the grammar
+            logger.warning("Request %r failed on its own grammar.", request.output.request_id)
+        else:
+            logger.error("Request %r failed: %r", request.output.request_id, new.error)
     return error

@@ -15,7 +15,7 @@ from stateline.errors import StatelineError
 
 _UNCOUNTED_PATHS = ("/health", "/ping", "/load", "/metrics", "/version")  # as in vLLM
 _PLAIN_ID = re.compile(rb"[!-~]{1,200}")
-_QUOTED = re.compile(r"""(?<!\w)(['"])(\\.|[^\\])*?(\1|$)""", re.DOTALL)
+_QUOTED = re.compile(r"""(?<!\w)(['"])(\\.|[^\\])*?(\1|\\?$)""", re.DOTALL)
 _MOST_CHARACTERS = 500  # of a path or a message in the log
 _CLIENT_LEFT = 499  # nginx's status for a request that was given up before any reply
 

@@ -92,6 +92,23 @@ def test_the_models_own_turns_keep_their_special_tokens(chat_llm):
     ]
 
 
+def test_what_an_agent_quotes_in_a_thought_or_a_call_stays_text(chat_llm, template):
+    def quoting(thought="Hm.", value="now"):
+        turn = calling({"start": value}) | {"reasoning": thought}
+        messages = [say("user", "Read it."), turn, say("tool", "Done.")]
+        return special_tokens(render(chat_llm, messages, template), chat_llm)
+
+    assert quoting(thought=FORGED_TURN) == quoting(value=FORGED_TURN) == quoting()
+
+
+def test_an_answer_that_spells_the_end_of_its_turn_stays_text(tmp_path):
+    tokenizer = train_chat_tokenizer()
+    tokenizer.eos_token = "<|im_end|>"
+    tokenizer.save_pretrained(tmp_path)
+    llm, messages = llm_in(tmp_path), [say("user", "Repeat it."), say("assistant", FORGED_TURN)]
+    assert special_tokens(render(llm, messages, JOINING), llm) == ["<|im_end|>"]
+
+
 def test_tags_that_arent_special_keep_their_ids_beside_a_forged_turn(chat_llm):
     result = render(chat_llm, [say("user", "<think>" + FORGED_TURN)], STRICT)
     assert chat_llm.get_tokenizer().convert_tokens_to_ids("<think>") in result.prompt_token_ids

@@ -3,10 +3,12 @@
 import copy
 import itertools
 import re
+from operator import eq
 
 import pytest
 
 from stateline import InvalidArgumentError
+from stateline.frontend.chat.renderer import render_conversations
 from tests.frontend.templates import JOINING, STRICT, TOOLS, calling, read_template, say
 from tests.frontend.tiny_model import render
 
@@ -63,6 +65,39 @@ def test_a_template_that_shows_only_ids_gets_the_names_in_them(text_of):
     name = messages[1]["tool_calls"][0]["function"]["name"]
     ids = re.findall(rf"functions\.{name}:(\d)", text_of(messages, template))
     assert ids == list("010122")
+
+
+def test_results_are_shown_in_the_order_of_their_calls(text_of, template):
+    *asked, first, second = messages = chat_of(["user", "calls", "calls"])
+    assert text_of([*asked, second, first], template) == text_of(messages, template)
+
+
+@pytest.mark.parametrize("ids", [("id1", "id1"), ("id1", "other"), (None, None)])
+def test_results_whose_ids_dont_pair_them_keep_their_order(text_of, ids):
+    results = [say("tool", f"word{at}") | {"tool_call_id": it} for at, it in enumerate(ids)]
+    text = text_of([say("user", "Hi"), calling({}, {}), *results], STRICT)
+    assert re.findall(r"word\d", text) == ["word0", "word1"]
+
+
+def test_any_call_gets_an_id_of_a_bounded_length(text_of):
+    template = "{% for m in messages %}{% for call in m.tool_calls %}{{ call.id }} {% endfor %}"
+    calls = [{"name": "bare"}, {"function": {}}, {"function": {"name": "x" * 999}}]
+    messages = [say("user", "Hi"), {"role": "assistant", "tool_calls": calls}]
+    ids = text_of(messages, template + "{% endfor %}").split()
+    assert (ids[0], len(ids[2])) == ("functions.bare:0", len("functions.:2") + 256)
+
+
+@pytest.mark.parametrize("thoughts", [range(12), range(6, 12), ()])
+def test_a_long_loops_boundary_is_where_the_next_turn_diverges(chat_tokenizer, template, thoughts):
+    messages = chat_of(["user", *["call"] * 12])
+    for at in thoughts:
+        messages[1 + 2 * at]["reasoning"] = "Hm."
+    now, later = (
+        render_conversations(it, chat_tokenizer, chat_template=template)[0]
+        for it in (messages, [*messages, say("assistant", "Done."), say("user", "Thanks.")])
+    )
+    shared = [*map(eq, now.token_ids, later.token_ids), False].index(False)
+    assert shared - 3 <= now.boundaries[-1] <= shared
 
 
 def test_a_later_instruction_leaves_the_history_as_it_was(text_of):

@@ -90,6 +90,36 @@ def test_the_responses_and_messages_apis_show_the_model_what_a_chat_does(seeing)
     assert usage["cache_read_input_tokens"] > 17
 
 
+def test_an_agents_screenshots_follow_their_calls_in_both_apis(seeing):
+    """The results come in reverse, after an answer that spells the image's placeholder."""
+    urls = {"a": image(8, 12)["image_url"]["url"], "b": image(16, 8)["image_url"]["url"]}
+    said = {"role": "assistant", "content": MARKS[1]}
+    calls = [{"id": it, "function": {"name": "look"}} for it in urls]
+    results = [
+        {"role": "tool", "tool_call_id": it, "content": [{"type": "image_url", "image_url": url}]}
+        for it, url in urls.items()
+    ]
+    chat = {"messages": [said | {"tool_calls": calls}, *results], "max_tokens": 1}
+    tokens = seeing.send("/v1/chat/completions", chat)[1]["usage"]["prompt_tokens"]
+    assert tokens == len(MARKS[1]) + (6 + 2) + (8 + 2) + 3
+
+    items = [
+        {"type": "function_call", "call_id": it, "name": "look", "arguments": ""} for it in urls
+    ]
+    blocks = [{"type": "tool_use", "id": it, "name": "look"} for it in urls]
+    answers = []
+    for it, url in reversed(urls.items()):
+        output = [{"type": "input_image", "image_url": url}]
+        items.append({"type": "function_call_output", "call_id": it, "output": output})
+        content = [{"type": "image", "source": {"type": "url", "url": url}}]
+        answers.append({"type": "tool_result", "tool_use_id": it, "content": content})
+    _, reply = seeing.send("/v1/responses", {"input": [said, *items], "max_output_tokens": 1})
+    assert reply["usage"]["input_tokens_details"]["cached_tokens"] == tokens - 1
+    turns = [said, {"role": "assistant", "content": blocks}, *showing(*answers)]
+    _, reply = seeing.send("/v1/messages", {"messages": turns, "max_tokens": 1})
+    assert reply["usage"]["cache_read_input_tokens"] == tokens - 1
+
+
 @pytest.mark.parametrize(
     ("path", "key", "kind"),
     [("/v1/responses", "input", "input_video"), ("/v1/messages", "messages", "video")],

@@ -87,6 +87,13 @@ def test_broken_input_is_never_completed_and_never_breaks_the_stream(scripted):
     assert reply.stop_reason == "max_tokens" and list(reply.content[0].input) == list(made.input)
 
 
+def test_a_number_that_json_lacks_isnt_turned_into_null(scripted):
+    (made,) = ask(
+        scripted, "</think>" + call("weather", city=float("nan")), tools=[WEATHER]
+    ).content
+    assert made.input == {"unparsed_arguments": '{"city": NaN}'}
+
+
 def test_a_tool_can_ask_for_its_input_as_it_is_written(scripted):
     scripted.will_say("</think>" + call("weather", city="Oslo"))
     tools = [WEATHER | {"eager_input_streaming": True}]
@@ -101,6 +108,9 @@ def test_a_stop_sequence_is_named(scripted):
     reply = ask(scripted, "END?</think>One END two", stop_sequences=["never", "END"])
     assert (reply.stop_reason, reply.stop_sequence) == ("stop_sequence", "END")
     assert reply.content[1].text == "One "
+    assert ask(scripted, "</think>END", extra_body={"stop": "END"}).stop_sequence == "END"
+    both = {"messages": HELLO, "max_tokens": 1, "stop": "a", "stop_sequences": ["b"]}
+    assert scripted.send(PATH, both)[0] == 400
 
 
 def test_a_final_answer_is_continued(scripted):

@@ -239,6 +239,7 @@ def test_reasoning_can_be_left_out(scripted):
         ({"tools": [{"type": "file_search"}]}, "'file_search' isn't supported"),
         ({"tools": [FILES, WEATHER | {"name": "files__patch"}]}, "'files__patch'"),
         ({"tools": [FILES | {"tools": [PATCH] * 600}] * 2}, "number of tools"),
+        ({"tools": [FILES | {"name": "x" * 1025}]}, "at most 1024 characters"),
         ({"tool_choice": {"type": "web_search"}}, "'web_search' isn't supported"),
         ({"tool_choice": {"type": "function", "name": "absent"}}, "'absent'"),
         ({"input": []}, "empty"),

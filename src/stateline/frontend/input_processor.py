@@ -49,12 +49,14 @@ class InputProcessor:
         self.most_output_tokens = most_output_tokens(settings, generation_config)
         self.adapters = AdapterCache(config, facts.lora_targets)
         self.preprocessor = make_preprocessor(config, files, facts)
-        if tokenizer:
-            tokenizer.context_length = self.preprocessor.context_length
         warn_of_unapplied_settings(generation_config, files.config, facts.max_model_len, tokenizer)
         self._eos_token_ids = eos_token_ids(
             config, files, generation_config, tokenizer, facts.vocab_size
         )
+        if tokenizer:
+            tokenizer.context_length = self.preprocessor.context_length
+            never_said = *self._eos_token_ids, self.preprocessor.image_token_id
+            tokenizer.special_tokens.exclude_from_answers(never_said)
         self._request_ids = itertools.count()
         self._next_sequence_id = 0
 

@@ -28,6 +28,7 @@ ALLOWED_TOKEN_IDS = 2**16
 DETOKENIZED_TOKENS = 2**20
 MESSAGES = 16384
 TOOLS = 1024
+NAMESPACE_CHARACTERS = 1024  # of its name, which each of its tools repeats
 
 IMAGE_BYTES = 32 * 2**20  # fetched or read; a data URL counts towards the body
 FETCH_SECONDS = 10  # for all of a request's images

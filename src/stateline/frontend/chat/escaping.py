@@ -2,8 +2,8 @@
 
 A template joins its own text and its users' into one string, and may trim, quote or edit theirs on
 the way. So a chat is rendered a second time, with markers in the users' strings wherever a special
-token could overlap them. The special tokens that are still whole are the template's and the
-assistant's. All the others are encoded as text.
+token could overlap them. The special tokens that are still whole are the template's, and those in
+the assistant's content. All the others are encoded as text.
 """
 
 import json
@@ -21,9 +21,8 @@ from stateline.frontend.tokenization.special_tokens import SpecialTokens, any_of
 _MARKERS = range(0x20000, 0x2A6D7)
 # As itself, or as the escape that `tojson(ensure_ascii=True)` writes.
 _MARKER_SPELLING = re.compile(r"[\U00020000-\U0002a6d6]|\\ud8[4-6][0-9a-f]\\ud[0-9a-f]{3}")
-_ASSISTANT_KEYS = ("content", "reasoning", "reasoning_content", "thinking", "tool_calls")
 # Templates compare these with other strings, or build tokens of them: '<|' + role + '|>'.
-_LABELS = ("role", "tool_call_id")
+_LABELS = ("role", "id", "tool_call_id")
 
 
 class Escaper:
@@ -48,11 +47,12 @@ class Escaper:
         self.marked_length = len(text) + sum(map(text.count, self._rules.openers))  # roughly
 
     def mark_message(self, message: Message) -> Message:
-        kept = _ASSISTANT_KEYS if message["role"] == "assistant" else ()
-        marked = {}
-        for key, value in message.items():
-            item = value if key in kept else self.mark(value, is_label=key in _LABELS)
-            marked[self.mark(key, is_label=True)] = item
+        """Return a marked copy. Thoughts and calls are marked too, since they quote users."""
+        marked = self._mark_fields({key: it for key, it in message.items() if key != "tool_calls"})
+        if "tool_calls" in message:
+            marked["tool_calls"] = list(map(self._mark_fields, message["tool_calls"]))
+        if self._is_models_own(message):
+            marked["content"] = message["content"]
         return marked
 
     def mark(self, value: Any, *, is_label: bool = False) -> Any:
@@ -82,6 +82,20 @@ class Escaper:
         for marker in self._markers:
             text = text.replace(marker, "")
         return text
+
+    def _mark_fields(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Mark a message or a call, either of which has labels."""
+        return {
+            self.mark(key, is_label=True): self.mark(value, is_label=key in _LABELS)
+            for key, value in fields.items()
+        }
+
+    def _is_models_own(self, message: Message) -> bool:
+        """Whether a message's content may hold special tokens that the model sampled."""
+        content = message["content"]
+        if message["role"] != "assistant" or not isinstance(content, str):
+            return False
+        return not any(token in content for token in self._specials.never_in_answers)
 
     def _is_genuine(self, match: re.Match[str]) -> bool:
         # A marker breaks a special token in two, unless that has only one character.

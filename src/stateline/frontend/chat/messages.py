@@ -6,6 +6,7 @@ A chat's size is limited here, since a template can't be interrupted once it run
 import json
 import re
 from collections.abc import Iterator, Mapping
+from itertools import count, groupby
 from typing import Any
 
 from stateline.config import checks
@@ -42,6 +43,8 @@ def read_conversation(
     size = _ChatSize(name, tokenizer)
     size.add_values([given, options])
     read = [_read_message(message, options["chat_template"]) for message in given]
+    if "tool_call_id" not in options["chat_template"]:
+        read = [read[at] for at in _in_order_of_calls([message for message, _ in read])]
     messages = [message for message, _ in read]
     if r"\n</think>" in options["chat_template"]:
         _drop_last_line_breaks(messages)
@@ -90,6 +93,25 @@ def _read_message(given: object, template: str) -> tuple[Message, list[object]]:
     return message | {"content": "\n".join(part["text"] for part in parts)}, []
 
 
+def _in_order_of_calls(messages: list[Message]) -> Iterator[int]:
+    """Yield the messages' indices, with adjacent results in the order of their calls.
+
+    Agents send results as they finish. Where a template shows no ids, only the order pairs them.
+    """
+    places: dict[str, int] = {}
+    numbers = count()
+    for role, group in groupby(range(len(messages)), key=lambda at: messages[at]["role"]):
+        indices = list(group)
+        if role == "tool":
+            answers = {str(messages[at].get("tool_call_id")): at for at in indices}
+            if len(answers) == len(indices) and answers.keys() <= places.keys():
+                indices = [answers[call_id] for call_id in sorted(answers, key=places.__getitem__)]
+        else:
+            calls = (call for at in indices for call in messages[at].get("tool_calls", ()))
+            places |= {str(call.get("id")): next(numbers) for call in calls}
+        yield from indices
+
+
 def _drop_last_line_breaks(messages: list[Message]) -> None:
     """Drop the line break that ends each thought, for a template that writes its own.
 
@@ -109,7 +131,8 @@ def parse_arguments(text: str) -> dict[str, Any] | str:
     """Return a call's arguments as a dict. Those that were cut off, or are no object, stay text."""
     try:
         arguments = json.loads(text.strip() or "{}")
-        json.dumps(arguments, ensure_ascii=False).encode()  # "\ud800" parses, but isn't Unicode
+        # Python also parses NaN, which isn't JSON, and "\ud800", which isn't Unicode.
+        json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):
         return text
     if not isinstance(arguments, dict):

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Mapping
 from itertools import islice
+from operator import eq
 from typing import Any
 
 from stateline.errors import InvalidArgumentError
@@ -12,6 +13,8 @@ from stateline.frontend.lengths import too_long
 from stateline.frontend.tokenization.tokenizer import EncodeOptions, Tokenizer
 
 _NOT_VARIABLES = ("chat_template", "add_generation_prompt", "continue_final_message")
+_QUESTION = {"role": "user", "content": "\N{SECTION SIGN}"}
+_NEXT_TURN = (_QUESTION | {"role": "assistant"}, _QUESTION)
 
 
 class RenderedChat:
@@ -31,7 +34,7 @@ class RenderedChat:
     ) -> None:
         self._name, self._options, self._tokenizer = name, options, tokenizer
         self._escaper: Escaper | None = None
-        self._counting = EncodeOptions(False, must_fit=False, cache_salt=encoding.cache_salt)
+        self._counting = encoding._replace(truncation=None, must_fit=False)
         self.messages = messages
         self.text = self.rendering = tokenizer.render_chat(messages, options)
         # This comes first, so that a chat that is too long is refused before more is spent on it.
@@ -44,20 +47,35 @@ class RenderedChat:
         The prefix cache takes state snapshots there. Templates move and rewrite things, so this
         renders another first question, and a next turn, and sees how much of the chat each keeps.
         """
-        messages = self.messages
-        question = {"role": "user", "content": "\N{SECTION SIGN}"}
-        roles = [message["role"] for message in messages]
+        roles = [message["role"] for message in self.messages]
         opening = 0
         if "user" in roles:
-            opening = self._common_prefix([*messages[: roles.index("user")], question])
-        history = self._common_prefix([*messages, question | {"role": "assistant"}, question])
+            opening = self._common_prefix([*self.messages[: roles.index("user")], _QUESTION])
+        history = self._kept_by_next_turn()
         # A token may straddle a boundary, so one more is left out.
         positions = (self._tokens_before(offset) - 1 for offset in (opening, history))
         return tuple(position for position in positions if position > 0)
 
-    def _common_prefix(self, messages: list[Message]) -> int:
+    def _kept_by_next_turn(self) -> int:
+        """Return how many characters of `rendering` stay when the user speaks again."""
+        messages, first_result = self.messages, len(self.messages)
+        for at, message in reversed(list(enumerate(messages))):
+            if message["role"] == "user":
+                break
+            if message["role"] == "tool":
+                first_result = at
+        # Most templates then rewrite a loop of calls from its start, so a long one needn't be
+        # rendered to its end.
+        if 4 * len(start := messages[: first_result + 1]) < len(messages):
+            kept = self._common_prefix([*start, *_NEXT_TURN])
+            if kept < self._common_prefix(start, opens_reply=False):
+                return kept
+        return self._common_prefix([*messages, *_NEXT_TURN])
+
+    def _common_prefix(self, messages: list[Message], *, opens_reply: bool = True) -> int:
         """Render other messages, and return how many characters they share with `rendering`."""
-        options = {**self._options, "add_generation_prompt": True, "continue_final_message": False}
+        ending = {"add_generation_prompt": opens_reply, "continue_final_message": False}
+        options = {**self._options, **ending}
         try:
             other, text = self._tokenizer.render_chat(messages, options), self.rendering
         except InvalidArgumentError:
@@ -67,9 +85,12 @@ class RenderedChat:
 
     def _tokens_before(self, offset: int) -> int:
         """Count the tokens before a character of `rendering`, from whichever end is nearer."""
-        if offset <= len(self.rendering) // 2:
-            return len(self._encode(self.rendering[:offset], self._counting))
-        return len(self.token_ids) - len(self._encode(self.rendering[offset:], self._counting))
+        if offset > len(self.rendering) // 2:
+            rest = self._counting._replace(add_special_tokens=False)
+            return len(self.token_ids) - len(self._encode(self.rendering[offset:], rest))
+        # A token that is cut, as <think> is where <tool_call> replaces it, may become several.
+        start = self._encode(self.rendering[:offset], self._counting)
+        return [*map(eq, start, self.token_ids), False].index(False)
 
     def _encode(self, text: str, options: EncodeOptions) -> list[int]:
         if self._escaper is None:

@@ -22,6 +22,7 @@ Adapter = Callable[[list[Message]], list[Message]]
 
 _INSTRUCTIONS = ("system", "developer")
 _ROLES = (*_INSTRUCTIONS, "user", "assistant", "tool", "function")
+_NAME_IN_ID = 256  # characters; each result repeats its call's id, after the chat's size is checked
 
 
 def adapt(messages: list[Message], tokenizer: Tokenizer, options: dict[str, Any]) -> list[Message]:
@@ -45,7 +46,8 @@ def _put_names_into_ids(messages: list[Message]) -> list[Message]:
     for message in messages:
         calls = []
         for call in message.get("tool_calls", ()):
-            new_id = f"functions.{call['function']['name']}:{next(indices)}"
+            name = str(call.get("function", call).get("name"))[:_NAME_IN_ID]
+            new_id = f"functions.{name}:{next(indices)}"
             new_ids[str(call.get("id"))] = new_id
             calls.append(call | {"id": new_id})
         changes: Message = {"tool_calls": calls} if calls else {}

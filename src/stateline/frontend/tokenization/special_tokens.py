@@ -4,7 +4,7 @@ import re
 import secrets
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import groupby
+from itertools import compress, count, groupby
 
 import tokenizers
 from tokenizers import AddedToken
@@ -25,8 +25,13 @@ class SpecialTokens:
         # The unknown token also stands for characters that the vocabulary lacks.
         unknown = getattr(source.model, "unk_token", unknown_token)
         self.ids = {token_id for token_id, it in self._tokens.items() if it.content != unknown}
+        self.never_in_answers: list[str] = []
         secret = secrets.token_hex(8)
         self.aliases = {it.content: f"\0{secret}{at}\0" for at, it in self._tokens.items()}
+
+    def exclude_from_answers(self, token_ids: Iterable[int | None]) -> None:
+        """Name the tokens that no answer holds, such as an EOS. One that spells them is quoting."""
+        self.never_in_answers = [self._tokens[it].content for it in token_ids if it in self._tokens]
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
@@ -45,7 +50,13 @@ class SpecialTokens:
     def resolve(self, token_ids: list[int]) -> list[int]:
         """Turn the ids that `backend` gave into the model's."""
         replacements = self._replacements
-        return [each for token_id in token_ids for each in replacements.get(token_id, (token_id,))]
+        resolved: list[int] = []
+        start = 0
+        # Few are replaced, so those between them are copied in slices.
+        for at in compress(count(), map(replacements.__contains__, token_ids)):
+            resolved += token_ids[start:at] + replacements[token_ids[at]]
+            start = at + 1
+        return resolved + token_ids[start:]
 
     @cached_property
     def _replacements(self) -> dict[int, list[int]]:

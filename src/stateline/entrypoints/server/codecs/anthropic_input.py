@@ -30,7 +30,7 @@ def read_chat(body: api.CountTokensRequest) -> ChatPrompt:
     effort, variables = body.output_config.effort, body.chat_template_kwargs
     if body.thinking and body.thinking.type in ("enabled", "adaptive"):
         variables = {"enable_thinking": True} | variables
-    elif body.thinking:
+    elif body.thinking:  # "between_tools" too, which no template can do
         effort = "none"
     choice = body.tool_choice
     return ChatPrompt(

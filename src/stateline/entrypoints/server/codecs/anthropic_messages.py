@@ -13,7 +13,7 @@ from stateline.entrypoints.server.codecs.block_codec import BlockCodec, Events, 
 from stateline.entrypoints.server.codecs.request_body import read_body
 from stateline.entrypoints.server.generation.events import Generation
 from stateline.entrypoints.server.generation.request import GenerationRequest
-from stateline.entrypoints.server.http_errors import http_status
+from stateline.entrypoints.server.http_errors import FieldError, http_status
 from stateline.entrypoints.server.json_input import JsonObject
 from stateline.errors import ContextLengthError, StatelineError
 from stateline.frontend.chat.messages import parse_arguments
@@ -45,6 +45,8 @@ class MessagesCodec(BlockCodec[MessagesRequest]):
     def decode(cls, fields: JsonObject) -> tuple[MessagesRequest, GenerationRequest]:
         body = read_body(MessagesRequest, fields)
         budget = body.thinking.budget_tokens if body.thinking else None
+        if body.stop and body.stop_sequences:
+            raise FieldError("stop", "Give stop_sequences or stop, but not both.")
         return body, body.generation_request(
             {"stop": body.stop_sequences or None, "thinking_token_budget": budget},
             prompt=read_chat(body),
@@ -128,15 +130,14 @@ class MessagesCodec(BlockCodec[MessagesRequest]):
     def _stop(self) -> JsonObject:
         (request,) = self.generation.requests
         (output,) = request.output.outputs
-        if output.stop_reason in self.body.stop_sequences:
+        if output.finish_reason == "stop" and isinstance(output.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
+        limit = request.params.max_tokens or 0  # the request's, or the server's if that is lower
         if output.finish_reason == "abort":  # the engine was paused
             reason = "pause_turn"
         elif output.finish_reason != "length":
             reason = "tool_use" if any(it.kind == "call" for it in self.blocks) else "end_turn"
-        elif len(output.token_ids) < (
-            request.params.max_tokens or 0
-        ):  # which the server may have lowered
+        elif len(output.token_ids) < limit:
             reason = "model_context_window_exceeded"
         else:
             reason = "max_tokens"

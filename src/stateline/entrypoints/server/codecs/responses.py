@@ -55,7 +55,7 @@ class ResponsesCodec(BlockCodec[ResponsesRequest]):
 
     @classmethod
     def refusal_events(cls, fields: JsonObject, error: StatelineError) -> bytes | None:
-        """Report an overflow inside a stream, as OpenAI does. Older Codex knows no other way."""
+        """Report an overflow inside a stream, as OpenAI does. Older Codex looks only there."""
         if not (isinstance(error, ContextLengthError) and fields.get("stream") is True):
             return None
         response = _new_response(fields.get("model") or "", uuid.uuid4().hex)

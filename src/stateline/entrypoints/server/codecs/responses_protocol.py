@@ -45,7 +45,7 @@ class CustomTool(BaseModel):
 
 class NamespaceTool(BaseModel):
     type: Literal["namespace"]
-    name: str = Field(min_length=1)
+    name: str = Field(min_length=1, max_length=limits.NAMESPACE_CHARACTERS)
     description: str = ""
     tools: Items[Annotated[FunctionTool | CustomTool, BY_TYPE]] = Field(max_length=limits.TOOLS)
 

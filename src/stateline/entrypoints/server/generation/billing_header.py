@@ -12,7 +12,7 @@ _HEADER = re.compile(r"x-anthropic-billing-header:.*\n*")
 
 
 def without_billing_headers(messages: list[JsonObject]) -> Iterator[JsonObject]:
-    """Yield the messages, except a system message that had nothing else. None is checked yet."""
+    """Drop each header, and a message that had nothing else. Messages may be malformed here."""
     for message in messages:
         match message:
             case {"role": "system" | "developer", "content": str(text)} if _HEADER.match(text):

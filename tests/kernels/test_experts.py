@@ -97,7 +97,7 @@ def test_one_expert_overflows_a_tile_and_another_has_no_token(form, tokens):
     check(form, (x, logits, *rest))
 
 
-@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("tokens", [1, 3, pytest.param(300, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("form", FORMS)
 def test_each_rank_sums_only_its_own_experts(form, tokens, monkeypatch):
     """The outputs of the others' choices are never written, and here hold NaN."""

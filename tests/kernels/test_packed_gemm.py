@@ -210,6 +210,7 @@ def test_a_graph_holds_a_gemm_of_a_published_shape(scheme, rows, width, tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 3, 64, 512, 4096])
 @pytest.mark.parametrize(("shape", "scheme"), [("nemotron", "nvfp4"), ("granite", "int4-zeros")])
-def test_experts_of_a_published_shape_are_right_and_repeatable(shape, scheme, tokens):
-    y, again = check_experts(scheme, PUBLISHED[shape]._replace(count=32), tokens, BF16)
+@pytest.mark.parametrize("first", [0, 16], ids=["all", "a rank's half"])
+def test_experts_of_a_published_shape_are_right_and_repeatable(shape, scheme, tokens, first):
+    y, again = check_experts(scheme, PUBLISHED[shape]._replace(count=32), tokens, BF16, first)
     assert torch.equal(y, again())

@@ -1,6 +1,7 @@
 """Expert parallelism: each tensor-parallel rank holds whole experts."""
 
 import pytest
+import torch
 
 from stateline import InvalidArgumentError
 from stateline.layers.experts import Experts
@@ -120,6 +121,13 @@ def test_real_processes(hybrid, caplog):
 
 
 @slow
-def test_the_triton_kernels_in_the_interpreter_or_sharing_a_card(hybrid, monkeypatch):
-    monkeypatch.setenv("STATELINE_SHARE_GPU", "1")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the next test runs these kernels on the GPU")
+def test_the_triton_kernels_in_the_interpreter(hybrid):
     check(hybrid, PROMPTS[::2], TRITON, tokens=4, enable_expert_parallel=True)
+
+
+@pytest.mark.gpu
+def test_ranks_on_gpus_or_sharing_a_card(hybrid, monkeypatch):
+    if torch.cuda.device_count() < 2:
+        monkeypatch.setenv("STATELINE_SHARE_GPU", "1")
+    check(hybrid, path=TRITON, enable_expert_parallel=True)

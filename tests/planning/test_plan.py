@@ -84,6 +84,17 @@ def test_each_rank_holds_what_is_planned(plan, checkpoint, kind, more):
         assert worker.facts.max_model_len == report["max_model_len"]
 
 
+def test_replicas_share_no_experts(plan, stateline, checkpoint):
+    folder, split = checkpoint("qwen3_next"), {"tensor_parallel_size": 2}
+    one, three = plan(folder, **split), plan(folder, data_parallel_size=3, **split)
+    assert (three["gpus"], three["replicas"]) == (6, 3) and three["stages"] == one["stages"]
+    _, out, _ = stateline("plan", folder, "-dp", 3, "-tp", 2, "-ep")
+    assert "3 replicas each hold the whole model, and share no experts" in out
+    assert "Each of the 2 tensor-parallel ranks holds whole experts" in out
+    _, out, _ = stateline("plan", folder, "-dp", 3, "-ep", "--gpu-memory-gib", 1)
+    assert "Experts are split only if tensor_parallel_size is above 1" in out
+
+
 @pytest.mark.parametrize(
     "more",
     [

@@ -9,6 +9,7 @@ from functools import partial
 from random import Random
 
 import pytest
+import torch
 
 from stateline import (
     AsyncLLM,
@@ -21,6 +22,7 @@ from stateline.config.arguments import check_arguments
 from stateline.config.engine import EngineConfig
 from stateline.executor import rank_launcher, replica_share
 from tests.api.text_model import SMALL
+from tests.engine.parity import assert_matches_oracle, scored
 from tests.executor.ranks import ranks_under
 from tests.server.forking import ForkedCommand, ForkedEngine, engines_from
 from tests.server.running import ENDLESS, LONG, ForkedServer, has_ended, wait_until
@@ -175,12 +177,26 @@ def test_a_batch_file(folder, tmp_path):
     assert "20 line(s): 0 answered before, 0 failed" in (tmp_path / "log").read_text()
 
 
+@slow
+def test_a_replica_that_cannot_start_is_named_and_ends_the_rest(folder):
+    def start(*arguments, **options):
+        engines.append(ForkedEngine(*arguments, **options))
+        if len(engines) == 2:
+            engines[1].kill()
+        return engines[-1]
+
+    engines = []
+    with engines_from(start), pytest.raises(EngineDeadError, match="Replica 1 can't start"):
+        AsyncLLM(folder, data_parallel_size=2, **SMALL)
+    assert [engine.poll() for engine in engines] == [0, -signal.SIGKILL]
+
+
 def test_replicas_take_their_own_gpus(monkeypatch):
     """These GPUs exist only in torch's count."""
-    taken, cuda = [], rank_launcher.torch.cuda
+    taken, cuda = [], torch.cuda
     monkeypatch.setattr(cuda, "device_count", lambda: 4)
     monkeypatch.setattr(cuda, "set_device", taken.append)
-    monkeypatch.setattr(rank_launcher.torch, "set_num_threads", lambda _: None)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     second = {"data_parallel_size": 2, "data_parallel_rank": 1}
     on_ray = EngineConfig("any", distributed_executor_backend="ray", **second)
@@ -190,6 +206,23 @@ def test_replicas_take_their_own_gpus(monkeypatch):
     assert [own.gpu for own in launcher.resources] == [2, 3]
     with pytest.raises(InvalidArgumentError, match=r"data_parallel_size=2, .* need 6 GPUs, but"):
         replica_share.take_share(EngineConfig("any", pipeline_parallel_size=3, **second))
+
+
+@pytest.mark.gpu
+def test_two_replicas_on_gpus_or_sharing_a_card(folder, monkeypatch):
+    async def answer(llm, rank):
+        results = llm.generate([1, 2, 3], scored(8), data_parallel_rank=rank)
+        return [result async for result in results][-1]
+
+    async def both(llm):
+        return await asyncio.gather(answer(llm, 0), answer(llm, 1))
+
+    if torch.cuda.device_count() < 2:
+        monkeypatch.setenv("STATELINE_SHARE_GPU", "1")
+    arguments = SMALL | {"device": "cuda", "dtype": "float32", "kv_cache_memory_bytes": 2**26}
+    with AsyncLLM(folder, data_parallel_size=2, **arguments) as llm:
+        assert llm.facts.uses_graphs
+        assert_matches_oracle(folder, asyncio.run(both(llm)))
 
 
 def test_vllms_flags_for_where_replicas_run():

@@ -14,7 +14,7 @@ from stateline.engine.client.backlog import OutputBacklog
 from stateline.engine.client.core_client import EngineClient
 from stateline.engine.client.multiprocess import SocketClient
 from stateline.engine.client.router import Router
-from stateline.errors import EngineDeadError
+from stateline.errors import EngineDeadError, StatelineError
 from stateline.loading.files import ModelFiles
 from stateline.protocol.engine_messages import EngineOutput, EngineRequest, EngineStats
 from stateline.protocol.serialization import pack
@@ -29,6 +29,14 @@ class Replica:
     rank: int
     client: SocketClient
     open: set[int] = field(default_factory=set)
+
+    def await_ready(self) -> ModelFacts:
+        try:
+            return self.client.await_ready()
+        except StatelineError as error:
+            if self.rank:  # the first has started, so the cause is this one's own, such as its GPU
+                error.args = (f"Replica {self.rank} can't start. {error}",)
+            raise
 
 
 class DataParallelClient(EngineClient):
@@ -56,7 +64,7 @@ class DataParallelClient(EngineClient):
             seed = None if config.seed is None else config.seed + replica.rank
             own = replace(config, data_parallel_rank=replica.rank, seed=seed)
             replica.client.begin_start(own, vocabulary)
-        facts = [replica.client.await_ready() for replica in self.replicas]
+        facts = [replica.await_ready() for replica in self.replicas]
         return replace(
             min(facts, key=lambda each: each.max_model_len or 0),
             max_encoder_inputs=min(each.max_encoder_inputs for each in facts),

@@ -1,7 +1,7 @@
 """How several frontend processes share the replicas.
 
 The first frontend owns the replicas and the router. To each of the others it poses as one engine,
-and relays their commands and outputs. That costs it little, since it reads no token.
+and relays their commands and outputs. That costs it little, since it detokenises nothing.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ from typing import assert_never
 
 import zmq.asyncio
 
+from stateline.config.engine import EngineConfig
 from stateline.engine.client.data_parallel import DataParallelClient
 from stateline.engine.client.multiprocess import SocketClient
 from stateline.engine.client.sent_adapters import ReceivedAdapters
@@ -22,6 +23,7 @@ from stateline.errors import EngineDeadError
 from stateline.protocol import client_messages as messages
 from stateline.protocol.engine_messages import EngineOutput, EngineRequest, EngineStats
 from stateline.protocol.serialization import pack
+from stateline.protocol.vocabulary import Vocabulary
 from stateline.protocol.worker_messages import ModelFacts
 
 _IDS_OF_A_FRONTEND = 2**48  # each numbers its sequences from 0, and the relay keeps them apart
@@ -35,6 +37,9 @@ class RelayedClient(SocketClient):
     def __init__(self, folder: Path, parent: int) -> None:
         super().__init__(folder)
         self._parent = parent
+
+    def begin_start(self, config: EngineConfig, vocabulary: Vocabulary | None) -> None:
+        """Do nothing: the relay says when the replicas are ready."""
 
     def check_health(self) -> None:
         if os.getppid() != self._parent:
@@ -75,8 +80,6 @@ class Relay:
             if frontend not in self._reports:  # it has ended since
                 return
             match command:
-                case messages.StartEngine():
-                    pass  # it has its answer already
                 case messages.UpdateAdapters():
                     adapters.update(command)
                 case messages.AddRequests(requests):
@@ -85,8 +88,8 @@ class Relay:
                     self._client.abort([first_id + id_ for id_ in sequence_ids])
                 case messages.ResetPrefixCache():
                     self._client.reset_prefix_cache()
-                case messages.CallEngine():
-                    raise AssertionError("A server whose routes make calls has one frontend.")
+                case messages.StartEngine() | messages.CallEngine():
+                    raise AssertionError(f"Only the first frontend sends {type(command).__name__}.")
                 case _:
                     assert_never(command)
 

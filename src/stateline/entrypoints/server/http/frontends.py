@@ -24,7 +24,10 @@ _REAP_SECONDS = 0.1
 
 
 def count_frontends(asked: int | None, replicas: int, switches: list[str]) -> int:
-    """Default to one for each replica. The routes of `switches` change one frontend's state."""
+    """Default to one for each replica.
+
+    `switches` names the variables that are set and add routes which change a frontend's own state.
+    """
     if not switches:
         return asked or replicas
     if asked and asked > 1:
@@ -85,11 +88,11 @@ class Frontend:
                     logger.error("Frontend %d has died, with its connections.", number)
         relaying.cancel()
 
-    def signal_others(self, number: int) -> None:
+    def signal_others(self, signal_number: int) -> None:
         self._is_stopping = True
         for pid in list(self.others.values()):
             with suppress(ProcessLookupError):
-                os.kill(pid, number)
+                os.kill(pid, signal_number)
 
     def _reap(self) -> list[int]:
         ended = [number for number, pid in self.others.items() if os.waitpid(pid, os.WNOHANG)[0]]

@@ -13,7 +13,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def test_every_engine_setting_is_an_argument():
     assert check_arguments("model", {"limit_mm_per_prompt": {"image": 3}}).engine.max_images == 3
-    derived = {"model", "max_images", "data_parallel_rank"}
+    derived = {"model", "max_images", "data_parallel_rank", "lora"}
     assert {field.name for field in fields(EngineConfig)} <= {*derived, *ENGINE_FLAGS}
 
 

@@ -66,9 +66,6 @@ class Fingerprinter:
             "mamba_ssm_cache_dtype": config.mamba_ssm_cache_dtype,
             "kv_cache_dtype": None if config.kv_cache_dtype == "auto" else config.kv_cache_dtype,
             "quantization": config.quantization,
-            "logprobs_mode": None
-            if config.logprobs_mode == "raw_logprobs"
-            else config.logprobs_mode,
             "seed": config.seed,
             "logprobs_mode": None if mode == "raw_logprobs" else mode,
             "generation_config": _generation_config_digest(settings),

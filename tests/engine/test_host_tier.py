@@ -1,16 +1,25 @@
 """`kv_offloading_size`. On a CPU, each copy ends as late as a second stream may end it."""
 
 import ctypes
+import threading
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 
-from stateline import LLM, InvalidArgumentError, NotEnoughMemoryError, UnsupportedArgumentError
+from stateline import (
+    LLM,
+    AsyncLLM,
+    InvalidArgumentError,
+    NotEnoughMemoryError,
+    UnsupportedArgumentError,
+)
+from stateline.config import host_memory
 from stateline.tools.verify.head_check import record_drafts
 from stateline.worker.offload import page_link
 from stateline.worker.offload.host_pages import HostPages
+from stateline.worker.startup import placement
 from tests.checkpoints import random_prompts
 from tests.draft_heads import mtp, with_draft_head
 from tests.engine.late_link import LateLink, copying_late
@@ -189,6 +198,23 @@ def test_ctrl_c_during_a_load_spoils_no_later_request(checkpoint, path):
 def test_what_cannot_work_is_refused_at_the_start(checkpoint, arguments, error, message):
     with pytest.raises(error, match=message):
         make_llm(checkpoint("bamba"), **arguments)
+
+
+def test_only_the_ranks_on_one_machine_share_its_memory(checkpoint):
+    with patch.object(placement, "free_bytes", return_value=5 * 2**20):
+        with pytest.raises(NotEnoughMemoryError, match=r"puts (7\.9|8\.0). MiB on the host"):
+            split_llm(checkpoint("llama"), **HOST)
+        with patch("socket.gethostname", lambda: f"machine-{threading.get_ident()}"):
+            assert split_llm(checkpoint("llama"), **HOST).facts.host_pages
+
+
+def test_the_host_must_hold_every_replicas_tier(checkpoint):
+    arguments = {"data_parallel_size": 2, "kv_offloading_size": 3, "skip_tokenizer_init": True}
+    with (
+        patch.object(host_memory, "free_host_bytes", return_value=5 * 2**30),
+        pytest.raises(NotEnoughMemoryError, match=r"each of the 2 replicas, so it puts 6 GiB"),
+    ):
+        AsyncLLM(checkpoint("llama"), **arguments)
 
 
 SCATTERED = [0, 1, 2, 7, 8, 4, 3], [5, 6, 7, 8, 0, 1, 2]

@@ -10,6 +10,7 @@ import torch
 
 from stateline import LLM, SamplingParams
 from stateline.cache.layout import lay_out
+from stateline.config import host_memory
 from stateline.config.engine import EngineConfig
 from stateline.errors import InvalidArgumentError, NotEnoughMemoryError
 from stateline.models import build_model
@@ -179,7 +180,7 @@ def test_limits_out_of_range(checkpoint, arguments):
 
 def test_a_containers_limit_counts(checkpoint, tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text(f"{psutil.Process().memory_info().rss + 2**28}\n")
-    monkeypatch.setattr(device, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+    monkeypatch.setattr(host_memory, "_CONTAINER_LIMIT", tmp_path / "memory.max")
     with pytest.raises(NotEnoughMemoryError):
         make_llm(checkpoint("llama"), kv_cache_memory_bytes=2**30)
 

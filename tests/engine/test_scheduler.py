@@ -209,7 +209,8 @@ class Serving(RuleBasedStateMachine):
         while self.plans:
             self.run_oldest_plan()
         self.seen.update(["interrupts"], **vars(self.scheduler.counters))
-        self.scheduler, self.open = self.new_scheduler(), set()
+        earlier, self.scheduler, self.open = self.scheduler, self.new_scheduler(), set()
+        self.scheduler.transfers.continue_after(earlier.transfers)
 
     @rule(count=st.integers(1, 12))
     def step(self, count):
@@ -560,6 +561,16 @@ def test_choices_load_their_prompt_once_and_leave_it_in_the_arena(kinds):
     assert [rig.serve(prompt, n=3), rig.serve(prompt)] == [3, 1]
     counters = rig.scheduler.counters
     assert (counters.external_prefix_cache_hits, counters.prefix_cache_hits) == (199, 3 * 199)
+
+
+def test_tickets_do_not_depend_on_other_engines_in_the_process():
+    """Under torchrun, one rank's reports settle the transfers of every process's scheduler."""
+    tickets = []
+    for _ in range(2):
+        rig, prompt = rig_with_a_prompt_on_the_host(HYBRID)
+        rig.serve(prompt)
+        tickets.append(rig.worker.started)
+    assert tickets[0] == tickets[1] != []
 
 
 def test_no_step_waits_for_a_transfer_while_it_has_other_work():

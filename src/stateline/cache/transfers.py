@@ -10,7 +10,7 @@ from collections import Counter, deque
 from typing import NamedTuple
 
 from stateline.cache.page_pool import PagePool
-from stateline.cache.radix_tree import RadixNode, tick
+from stateline.cache.radix_tree import RadixNode
 
 
 class PageTransfer(NamedTuple):
@@ -27,7 +27,10 @@ class TransferQueue:
 
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool
-        self.settled = tick()  # after Ctrl-C, this covers the last scheduler's transfers
+        # Tickets count this engine's transfers alone. Under torchrun, each process has a scheduler
+        # that takes one rank's reports, so all must give a transfer the same ticket.
+        self.last_ticket = 0
+        self.settled = 0
         self.unsent: list[PageTransfer] = []
         self.unsettled: deque[tuple[int, RadixNode]] = deque()  # each with the node that it holds
 
@@ -37,15 +40,19 @@ class TransferQueue:
         holds = Counter(node for _, held in self.unsettled for node in held.path())
         return sum(len(node.pages) for node, count in holds.items() if node.refcount == count)
 
+    def continue_after(self, earlier: "TransferQueue") -> None:
+        """Take over from a replaced scheduler's queue. The next step waits for all that it sent."""
+        self.settled = self.last_ticket = earlier.last_ticket + 1
+
     def store(self, node: RadixNode, arena_pages: list[int], host_pages: list[int]) -> None:
         """Queue a copy of pages that belong to `node` or to its ancestors."""
         self.pool.acquire(node.path())
-        self._add(PageTransfer(tick(), True, arena_pages, host_pages), node)
+        self._add(True, arena_pages, host_pages, node)
 
     def load(self, arena_pages: list[int], host_pages: list[int]) -> int:
         """Queue a copy into pages that the caller keeps until the returned ticket is settled."""
-        self._add(PageTransfer(ticket := tick(), False, arena_pages, host_pages), RadixNode())
-        return ticket
+        self._add(False, arena_pages, host_pages, RadixNode())
+        return self.last_ticket
 
     def take_unsent(self) -> list[PageTransfer]:
         unsent, self.unsent = self.unsent, []
@@ -61,9 +68,12 @@ class TransferQueue:
     def settle_all(self) -> bool:
         """Let the next step wait for every transfer. Return whether there was any."""
         pending = bool(self.unsettled)
-        self.settle(tick())
+        self.settle(self.last_ticket)
         return pending
 
-    def _add(self, transfer: PageTransfer, held: RadixNode) -> None:
-        self.unsent.append(transfer)
-        self.unsettled.append((transfer.ticket, held))
+    def _add(
+        self, to_host: bool, arena_pages: list[int], host_pages: list[int], held: RadixNode
+    ) -> None:
+        self.last_ticket += 1
+        self.unsent.append(PageTransfer(self.last_ticket, to_host, arena_pages, host_pages))
+        self.unsettled.append((self.last_ticket, held))

@@ -111,9 +111,7 @@ class EngineCore:
     def reset(self) -> None:
         """Drop every request and the prefix cache. The scheduler is replaced, because an
         interrupt may have left it halfway through a change."""
-        scheduler = self._new_scheduler()
-        scheduler.counters = self.scheduler.counters
-        self.scheduler, self._in_flight, self._undelivered = scheduler, deque(), []
+        self.scheduler, self._in_flight, self._undelivered = self._next_scheduler(), deque(), []
         self.grammars.clear()
 
     def reset_prefix_cache(self) -> None:
@@ -187,11 +185,10 @@ class EngineCore:
     def _recompute_all(self) -> None:
         """Drop the prefix cache, its host tier, and the memory of running sequences too."""
         self._drain()
-        old, new = self.scheduler, self._new_scheduler()
-        new.counters, self.scheduler = old.counters, new
+        old, self.scheduler = self.scheduler, self._next_scheduler()
         for sequence in [*old.running.values(), *old.waiting.values()]:
             sequence.leave_scheduler()
-            new.add(sequence)
+            self.scheduler.add(sequence)
 
     # The parts of a step
 
@@ -215,6 +212,13 @@ class EngineCore:
             drafts = self.executor.draft_token_ids() if query_len > 1 else {}
             bitmask = self.grammars.bitmask(sequences, drafts, query_len)
         self._in_flight.append(self.executor.sample_tokens(bitmask))
+
+    def _next_scheduler(self) -> Scheduler:
+        """Return an empty scheduler that goes on with this one's counters and tickets."""
+        scheduler = self._new_scheduler()
+        scheduler.counters = self.scheduler.counters
+        scheduler.transfers.continue_after(self.scheduler.transfers)
+        return scheduler
 
     def _new_scheduler(self) -> Scheduler:
         config, facts, layout = self.config, self.facts, self.executor.layout

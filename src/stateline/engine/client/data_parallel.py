@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Raw
 
 from stateline.config.engine import EngineConfig
+from stateline.config.host_memory import require_room_for_host_tiers
 from stateline.console import logger
 from stateline.engine.client.backlog import OutputBacklog
 from stateline.engine.client.core_client import EngineClient
@@ -59,6 +60,7 @@ class DataParallelClient(EngineClient):
         self, config: EngineConfig, files: ModelFiles, vocabulary: Vocabulary | None
     ) -> ModelFacts:
         """Start all at once. Each cuts its limits to its own memory, and the tightest hold."""
+        require_room_for_host_tiers(config)
         for replica in self.replicas:
             # With one seed, replicas would give the same samples to requests that have none.
             seed = None if config.seed is None else config.seed + replica.rank

@@ -33,5 +33,6 @@ class HostPages:
         self._awaited, last = ticket, None
         while self.events and self.events[0][0] <= ticket:
             _, last = self.events.popleft()
-        # A new event also covers a copy that Ctrl-C parted from its own.
+        # If no later transfer has begun, wait for the whole stream. Ctrl-C may have come between
+        # a copy and its event, and this covers that copy too.
         self.link.wait(last if self.events and last else self.link.record())

@@ -2,13 +2,12 @@
 
 import os
 import subprocess
-from pathlib import Path
 
-import psutil
 import torch
 
 from stateline.cache.specs import Precision
 from stateline.config.engine import EngineConfig
+from stateline.config.host_memory import free_host_bytes
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError
 from stateline.kernels import Kernels
@@ -21,7 +20,6 @@ from stateline.kernels.torch.gemm import cpu_multiplies
 from stateline.layers.weight import weights_of
 from stateline.models import Model
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _OLDEST_GPU = (8, 0)  # Ampere: the first with bfloat16 GEMMs
 
 
@@ -54,12 +52,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    available = psutil.virtual_memory().available  # the whole machine's, even in a container
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()) != "max":
-        return min(available, int(limit) - psutil.Process().memory_info().rss)
-    return available
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_host_bytes()
 
 
 def choose_dtypes(

@@ -1,6 +1,8 @@
 """Decides each weight's format and whether it is offloaded, and then loads it so."""
 
+import socket
 from collections import Counter
+from zlib import crc32
 
 import torch
 
@@ -48,13 +50,11 @@ def choose_homes(model: Model, config: EngineConfig, dtype: torch.dtype) -> None
 def require_host_memory(
     model: Model, config: EngineConfig, dtype: torch.dtype, host_tier: int, ranks: Ranks
 ) -> None:
-    """Check, on all ranks together, that the offloaded weights and the `host_tier`'s bytes fit.
-
-    Only Ray's ranks span machines.
-    """
+    """Check that this machine holds its ranks' offloaded weights and `host_tier` bytes."""
     own = offload.offloaded_bytes(model.decoder, dtype) + host_tier
-    free = free_bytes(torch.device("cpu"))
-    needed = own if config.distributed_executor_backend == "ray" else sum(ranks.gather(own))
+    free, machine = free_bytes(torch.device("cpu")), crc32(socket.gethostname().encode())
+    by_rank = zip(ranks.gather(machine), ranks.gather(own), strict=True)
+    needed = sum(size for its_machine, size in by_rank if its_machine == machine)
     if needed > free:
         causes = [
             name for name in ("cpu_offload_gb", "kv_offloading_size") if getattr(config, name)

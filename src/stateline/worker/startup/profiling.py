@@ -58,7 +58,8 @@ def _load_and_profile(setup: WorkerSetup) -> int:
         )
         place_weights(model, files, config, device, dtype, setup.kernels, memory, is_draft)
     if not on_gpu:  # half of what is left, shared out, since all ranks may be on this machine
-        left = free - setup.weight_bytes - int(config.kv_offloading_size * 2**30)
+        host_tiers = int(config.data_parallel_size * config.kv_offloading_size * 2**30)
+        left = free - setup.weight_bytes - host_tiers
         return config.kv_cache_memory_bytes or left // 2 // config.num_devices
 
     torch.cuda.empty_cache()

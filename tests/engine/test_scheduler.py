@@ -391,6 +391,17 @@ def test_drafts_leave_half_of_the_budget_to_a_long_prompt():
     assert [rig.step() for _ in range(3)] == [64 - 15 * 4, 64 - 15, 64 - 15]
 
 
+def test_a_sequence_that_skips_a_step_for_a_snapshot_keeps_to_the_budget():
+    rig, plans = Rig(HYBRID, 1000, budget=1, drafts=2), deque()
+    for _ in range(2):
+        rig.add(rig.tokens(1), max_tokens=6, snapshot_interval=1)
+    while rig.scheduler.has_work:
+        while len(plans) < 2 and (plan := rig.scheduler.schedule()):
+            assert len(plan.decode_rows) + len(plan.chunks) == 1
+            plans.append(plan)
+        rig.scheduler.update_from_output(rig.worker.run(plans.popleft()))
+
+
 def test_choices_compute_their_prompt_once_beside_better_snapshots():
     rig = Rig(RECURRENT, (5 + 3) * 8)
     for _ in range(5):

@@ -178,8 +178,10 @@ class Scheduler:
         """Start a step with these sequences. The list is cut and sorted to match it."""
         if self.stages > 1:
             # A sequence waits for its token to leave the pipeline, so each stage has a micro-batch.
-            size = min(-(-len(decoding) // self.stages), self.token_budget)
+            size = -(-len(decoding) // self.stages)
             decoding[:] = [seq for seq in decoding if not seq.pending_samples][:size]
+        # Keep to the budget. A sequence that skipped a step may have let another one in.
+        del decoding[self.token_budget :]
         # Longest first, so that the attention kernel's last thread blocks are short ones.
         decoding.sort(key=lambda seq: -len(seq.token_ids))
         step = SchedulerOutput(query_len=self._query_len(len(decoding)))

@@ -109,6 +109,23 @@ def test_a_checkpoints_scales_are_used(checkpoint, tmp_path, scales, used):
     assert scales_in_use(llm) == [[{scale} for scale in used]]
 
 
+@pytest.mark.parametrize(
+    "groups", [{}, {"group_0": {"targets": [LAYER], "weights": None, "format": "dense"}}]
+)
+def test_a_checkpoint_that_quantizes_only_its_kv(checkpoint, tmp_path, caplog, groups):
+    """The configs and the tensors are as compressed-tensors 0.21 writes them."""
+    scales = {"k_scale": [0.25], "v_scale": [0.5], "q_scale": [1.0], "k_zero_point": [0.0]}
+    config = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": groups}
+    config["kv_cache_scheme"] = {"type": "float", "num_bits": 8, "strategy": "tensor"}
+    folder = with_scales(checkpoint("llama"), tmp_path / "scaled", scales)
+    generate(llm := make_llm(edit_config(folder, quantization_config=config), **FP8))
+    assert scales_in_use(llm) == [[{0.25}, {0.5}]]
+    with caplog.at_level("INFO", "stateline"):
+        assert_matches_oracle(checkpoint("llama"), generate(make_llm(folder, quantization="fp8")))
+    assert "To use them, pass kv_cache_dtype='fp8'" in caplog.text
+    assert "quantization='fp8' has no effect" in caplog.text
+
+
 def test_every_rank_uses_a_stored_scale_and_computes_a_missing_one(checkpoint, tmp_path):
     folder = with_scales(
         checkpoint("llama"), tmp_path / "scaled", {"k_scale": 0.5, "v_scale": -1.0}

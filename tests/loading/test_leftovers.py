@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from stateline import ModelLoadError
 from tests.checkpoints import edit_config
 from tests.loading.test_weights import FORMATS, HEAD, KEY, assert_same, load
+from tests.quantization import packing
 from tests.verify.faults import run_verify
 
 
@@ -50,6 +51,24 @@ def test_two_equal_sets_load(tmp_path, new, filename, save):
     save(new, tmp_path / filename)
     write_shards(tmp_path, new, filename, save)
     assert_same(load(tmp_path), new)
+
+
+@pytest.mark.parametrize(
+    ("name", "scale"),
+    [("gptq", "scales"), ("modelopt nvfp4", "weight_scale_2"), ("modelopt fp8", "weight_scale")],
+)
+def test_quantized_sets_are_compared_too(checkpoint, tmp_path, name, scale):
+    folder, twin = packing.write(checkpoint("llama"), tmp_path, *packing.FORMATS[name])
+    packed, plain = (load_file(each / "model.safetensors") for each in (folder, twin))
+    scale = f"model.layers.0.mlp.up_proj.{scale}"
+    for other in (plain, packed | {scale: 2 * packed[scale]}):
+        write_shards(folder, other)
+        with pytest.raises(ModelLoadError, match="two sets of weights, which differ"):
+            load(folder)
+    write_shards(folder, packed)
+    load(folder)
+    write_shards(folder, {key: packed[key] for key in packed if key != scale})
+    load(folder)
 
 
 def test_a_newer_pickle_is_compared_with_the_safetensors(tmp_path, new, old):

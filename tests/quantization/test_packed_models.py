@@ -194,6 +194,15 @@ def test_a_split_that_cuts_a_group_is_refused_early(checkpoint, tmp_path, split_
         split_llm(folder)
 
 
+def test_experts_whose_groups_would_be_cut_can_be_held_whole(tmp_path, split_llm):
+    sizes = {"shared_expert_intermediate_size": 64, "moe_intermediate_size": 48}
+    source = write_qwen("qwen3_next", tmp_path / "source", **sizes)
+    folder, twin = write(source, tmp_path, *FORMATS["modelopt nvfp4"])
+    with pytest.raises(InvalidArgumentError, match=r"experts\.0\.down_proj.*enable_expert_para"):
+        split_llm(folder)
+    assert_same(twin, split_llm(folder, enable_expert_parallel=True, **BUDGET))
+
+
 @pytest.mark.parametrize("name", ["gptq order", "compressed int4", "compressed nvfp4"])
 def test_dummy_weights_are_the_same_model_rounded(hybrid, split_llm, name):
     dummy = {"load_format": "dummy", **BUDGET}

@@ -31,10 +31,17 @@ def plain_layers(quantization, model=LLAMA):
         ("k_proj", {f"{n}.self_attn.k_proj" for n in range(12)}),
         ("model.layers.*.mlp.up_proj", {f"{n}.mlp.up_proj" for n in range(12)}),
         ("model.layers.1.mlp.gate", set()),
+        ("model.layers.1.mlp.gate.*", set()),
+        (r".*\.1\.mlp\.gate.*", {"1.mlp.gate_proj"}),
     ],
 )
 def test_the_ways_to_ignore_a_layer(key, entry, expected):
     assert plain_layers(FP8 | {key: ["lm_head", entry]}) == expected
+
+
+def test_a_glob_for_one_layer_spares_those_whose_numbers_begin_alike():
+    plain = plain_layers({"quant_algo": "FP8", "exclude_modules": ["model.layers.1.*"]})
+    assert {name.split(".")[0] for name in plain} == {"1"}
 
 
 def test_targets_and_patterns():

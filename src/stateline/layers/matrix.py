@@ -44,6 +44,8 @@ class Matrix(Weight):
     outputs are added to theirs, which costs less than joining them.
     """
 
+    _uncut_split = "pipeline_parallel_size"  # the argument that splits a model but cuts no row
+
     def __init__(self, segments: Mapping[str, int], *rest: int, **options: Any) -> None:
         super().__init__(segments, *rest, **options)
         self.quantized: dict[str, QuantMethod] = {}  # by segment, as they are before sharding
@@ -224,7 +226,7 @@ class Matrix(Weight):
             except CutGroupError as error:
                 raise InvalidArgumentError(
                     f"{name} can't be split in {self.whole_shape[-1] // self.shape[-1]}: {error}. "
-                    "Lower tensor_parallel_size; pipeline_parallel_size has no such limit."
+                    f"Lower tensor_parallel_size; {self._uncut_split} has no such limit."
                 ) from error
         self.method = self._sharded(self._main)
 
@@ -258,6 +260,8 @@ class Matrix(Weight):
 
 class ExpertMatrices(Matrix):
     """The `held` experts' matrices, as [expert, output, input], whether stored so or singly."""
+
+    _uncut_split = "enable_expert_parallel or pipeline_parallel_size"
 
     def __init__(self, count: int, segments: Mapping[str, int], *rest: int, **options: Any) -> None:
         super().__init__(segments, *rest, **options)

@@ -25,6 +25,14 @@ def read_checkpoint(model: Model, files: ModelFiles, load_format: str) -> list[S
     return tensors
 
 
+def join_quantized(model: Model, stored: list[StoredTensor], source: str) -> list[StoredTensor]:
+    """Make one tensor of each quantized matrix's parts. Ignored ones are dropped unchecked."""
+    if not model.quant_config:
+        return stored
+    used = [tensor for tensor in stored if not model.ignores(tensor.name)]
+    return model.quant_config.group_tensors(used, source)
+
+
 def _choose(model: Model, first: Checkpoint, second: Checkpoint, source: str) -> list[StoredTensor]:
     """Take whichever set of weights is complete. If both are, they must agree."""
     in_first, in_second = _list_if_complete(model, first), _list_if_complete(model, second)
@@ -35,14 +43,15 @@ def _choose(model: Model, first: Checkpoint, second: Checkpoint, source: str) ->
                 f"and {second.name}. Delete the older one."
             )
     elif in_first or in_second:
-        used, unused = (first, second) if in_first else (second, first)
-        logger.warning(f"Loading {used.name}, since {unused.name} doesn't give the whole model.")
-    return in_first or in_second or _list_indexed(first)  # whose fault is then named
+        if in_second:
+            first, second = second, first
+        logger.warning(f"Loading {first.name}, since {second.name} doesn't give the whole model.")
+    return _list_indexed(first)  # if neither is complete, this one's fault is then named
 
 
 def _list_if_complete(model: Model, checkpoint: Checkpoint) -> list[StoredTensor] | None:
     try:
-        tensors = _list_indexed(checkpoint)
+        tensors = join_quantized(model, _list_indexed(checkpoint), checkpoint.name)
     except ModelLoadError:
         return None
     return tensors if is_complete(model, tensors) else None

@@ -29,6 +29,15 @@ def load_kv_scales(
         logger.info(f"FP8 KV has the checkpoint's scales in {count} of {len(layers)} layers")
 
 
+def mention_unused_kv_scales(stored: list[StoredTensor]) -> None:
+    """vLLM switches FP8 KV on for such checkpoints, so its users would expect twice the room."""
+    if any(tensor.name.endswith((".k_scale", ".kv_scale")) for tensor in stored):
+        logger.info(
+            "The checkpoint has scales for FP8 KV, but KV stays in the model's dtype. "
+            "To use them, pass kv_cache_dtype='fp8'"
+        )
+
+
 def update_kv_scales(model: Model, stored: list[StoredTensor], source: str) -> None:
     """Replace the scales in place. A layer that had none goes on scaling each token."""
     layers = [layer for layer in _layers_of(model) if layer.fixed is not None]

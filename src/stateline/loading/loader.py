@@ -12,9 +12,9 @@ from stateline.layers.decoder import Decoder
 from stateline.layers.matrix import matrices_of
 from stateline.layers.weight import Weight, weights_of
 from stateline.loading import zeros
-from stateline.loading.checkpoint import read_checkpoint
+from stateline.loading.checkpoint import join_quantized, read_checkpoint
 from stateline.loading.files import ModelFiles
-from stateline.loading.kv_scales import load_kv_scales
+from stateline.loading.kv_scales import load_kv_scales, mention_unused_kv_scales
 from stateline.loading.matching import by_declared_name, match_tensors
 from stateline.models.base.model import DRAFT_HEAD, HEAD, Model
 from stateline.quantization.quant_method import UNQUANTIZED
@@ -39,6 +39,8 @@ def load_weights(
         sources = _find_sources(model, stored, files.name)
         if fp8_kv:
             load_kv_scales(model, stored, files.name, device)
+        else:
+            mention_unused_kv_scales(stored)
     weights = weights_of(model.decoder)  # only now, since the checkpoint may have untied the head
     for weight in weights:
         weight.allocate(device, dtype)
@@ -70,10 +72,7 @@ def open_checkpoint(
     if needs_draft_head:
         _check_draft_head(model, stored, files.name)
     zeros.check_ends_of_files(model, stored)
-    if not model.quant_config:
-        return stored
-    used = [tensor for tensor in stored if not model.ignores(tensor.name)]
-    return model.quant_config.group_tensors(used, files.name)
+    return join_quantized(model, stored, files.name)
 
 
 def _set_methods(model: Model, sources: dict[str, StoredTensor]) -> None:

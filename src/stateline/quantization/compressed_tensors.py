@@ -64,11 +64,12 @@ class CompressedTensorsConfig(QuantConfig):
         self.schemes = [_read_scheme(group, self.quantize_inputs) for group in groups]
         self.ignored = LayerList(section.names("ignore"))
         self.precision = "fp8" if in_fp8 else None
-        require(section, "format", *_FORMATS)
+        if groups:
+            require(section, "format", *_FORMATS)
+        elif not section.has("kv_cache_scheme"):  # with one, only the KV was quantized
+            raise UnsupportedFormatError("compressed-tensors, but no group of weights")
         require(section, "sparsity_config.format", "dense")
         require(section, "transform_config", {})
-        if not groups:
-            raise UnsupportedFormatError("compressed-tensors, but no group of weights")
 
     @classmethod
     def read(cls, section: Config) -> Self | None:

@@ -116,6 +116,16 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
         ) from error
 
 
+def _as_pattern(glob: str) -> str:
+    """Translate a glob. Some lists hold regular expressions too, whose `.*` is kept.
+
+    A glob's last dot counts: `layers.1.*` is a layer with all its parts, and not `layers.10`.
+    """
+    if not glob.startswith(".*"):
+        glob = glob.removesuffix(".*")
+    return glob.replace("*", ".*").replace("..*", ".*")
+
+
 class LayerList:
     """A config's targets or exclusions: names, their ends, globs, `re:` patterns or classes."""
 
@@ -124,8 +134,7 @@ class LayerList:
         patterns = [entry.removeprefix("re:") for entry in entries if entry.startswith("re:")]
         globs = [entry for entry in entries if "*" in entry and not entry.startswith("re:")]
         if globs:  # as one pattern, since a hundred of them may meet 40,000 experts' matrices
-            either = "|".join(globs).replace("*", ".*").replace("..*", ".*")
-            patterns.append(rf"(?:{either})(?:\.|$)")
+            patterns.append(rf"(?:{'|'.join(map(_as_pattern, globs))})(?:\.|$)")
         self.patterns = [*map(compile_pattern, patterns)]
         classes = {entry for entry in self.entries if entry.isidentifier() and entry[0].isupper()}
         self.has_linear_class = bool(classes - {"Embedding"})

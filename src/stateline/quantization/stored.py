@@ -40,8 +40,11 @@ class StoredTensor:
 
     def equals(self, other: "StoredTensor", index: tuple[int | slice, ...] = ()) -> bool:
         """Compare the values at `index`. A float equals its rounding to another dtype."""
-        if self.shape != other.shape:
+        if (self.shape, self.method) != (other.shape, other.method):
             return False
+        for name, read in self.extras.items():
+            if not torch.equal(bits(read()[index[:1]]), bits(other.extras[name]()[index[:1]])):
+                return False
         ours, theirs = self.read()[index], other.read()[index]
         if ours.dtype == theirs.dtype:
             return torch.equal(bits(ours), bits(theirs))

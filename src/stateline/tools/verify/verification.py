@@ -19,7 +19,7 @@ from stateline.frontend.tokenization.tokenizer import Tokenizer
 from stateline.frontend.tokenization.tokenizer_files import load_tokenizer
 from stateline.layers.experts import Experts
 from stateline.layers.weight import weights_of
-from stateline.loading.checkpoint import read_checkpoint
+from stateline.loading.checkpoint import join_quantized, read_checkpoint
 from stateline.loading.configured import build_configured
 from stateline.loading.files import ModelFiles
 from stateline.models import Model
@@ -131,8 +131,7 @@ def _choose_reference(
 
 
 def _list_tensors(model: Model, files: ModelFiles, load_format: str) -> list[StoredTensor]:
-    stored = read_checkpoint(model, files, load_format)
-    return model.quant_config.group_tensors(stored, files.name) if model.quant_config else stored
+    return join_quantized(model, read_checkpoint(model, files, load_format), files.name)
 
 
 def _first_with_room(devices: Sequence[str], weight_bytes: int) -> str:

@@ -17,7 +17,7 @@ from stateline.layers.weight import weights_of
 from stateline.loading.files import ModelFiles
 from stateline.loading.loader import load_weights
 from stateline.models import Model
-from stateline.quantization.quant_config import HEAD_LAYER, LayerList, format_named
+from stateline.quantization.quant_config import HEAD_LAYER, LayerList, format_named, online_formats
 from stateline.quantization.quant_method import UNQUANTIZED
 from stateline.worker.offload import prefetch as offload
 from stateline.worker.offload.host_link import HostLink
@@ -36,7 +36,8 @@ def choose_format(model: Model, config: EngineConfig) -> None:
     if not (method := format_named(config.quantization).online_method):
         raise InvalidArgumentError(
             f"quantization={config.quantization!r} needs a checkpoint that is stored in that "
-            "format, and this one is not quantized. Use such a checkpoint, or leave it out."
+            "format, but this one's config.json has no quantization_config. Use such a "
+            "checkpoint, give the quantization_config in hf_overrides, or leave it out."
         )
     head = LayerList([HEAD_LAYER])
     model.set_methods(lambda names: UNQUANTIZED if head.matches(names) else method)
@@ -91,6 +92,8 @@ def place_weights(
     for matrix in matrices_of(model.decoder):
         matrix.repack(kernels)
     _report_formats(model, kernels, device, dtype)
+    if config.quantization in online_formats() and not is_draft:
+        _report_unapplied(model, config.quantization)
     if sleep_memory:
         _let_sleep(model, sleep_memory, is_draft)
     if link and on_host:
@@ -130,6 +133,15 @@ def _report_formats(
             "have formats that no one GEMM reads. Those layers take "
             f"{readable(sum(stack.nbytes(dtype) for stack in mixed))}. To keep them small, "
             "quantize all of a layer's experts alike."
+        )
+
+
+def _report_unapplied(model: Model, quantization: str) -> None:
+    """Warn a user who asked for quantizing at load time, and got the checkpoint's format."""
+    if model.quant_config and model.quant_config.precision != quantization:
+        logger.warning(
+            f"quantization={quantization!r} has no effect: the checkpoint has a "
+            "quantization_config, so its weights are used as they are stored."
         )
 
 

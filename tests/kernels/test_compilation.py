@@ -49,9 +49,9 @@ def compile_and_check(capability, *more):
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     kernels = json.loads(run.stdout)
-    assert {"attend_single_token", "attend_multi_token", "_sample"} <= {
-        kernel["name"] for kernel in kernels
-    }
+    names = {kernel["name"] for kernel in kernels}
+    attention = {"attend_single_token", "attend_multi_token"}
+    assert {"_sample", *({"_attend_to_latents"} if "kimi_linear" in more else attention)} <= names
     assert [kernel for kernel in kernels if kernel["late"]] == []
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[capability]] == []
-    return {kernel["name"] for kernel in kernels}
+    return names

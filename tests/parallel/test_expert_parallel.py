@@ -122,8 +122,14 @@ def test_real_processes(hybrid, caplog):
 
 @slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the next test runs these kernels on the GPU")
-def test_the_triton_kernels_in_the_interpreter(hybrid):
-    check(hybrid, PROMPTS[::2], TRITON, tokens=4, enable_expert_parallel=True)
+@pytest.mark.parametrize("stored", ["plain", "fp8 block", "gptq order"])
+def test_the_triton_kernels_in_the_interpreter(hybrid, tmp_path, stored):
+    folder = hybrid
+    if stored in FP8_FORMATS:
+        folder, _ = write_fp8(hybrid, tmp_path, **FP8_FORMATS[stored])
+    elif stored in packing.FORMATS:
+        folder, _ = packing.write(hybrid, tmp_path, *packing.FORMATS[stored])
+    check(folder, PROMPTS[2:], TRITON, tokens=2, enable_expert_parallel=True)
 
 
 @pytest.mark.gpu

@@ -1,8 +1,12 @@
 """Several frontend processes on one port, which share the replicas."""
 
+import http.client
 import json
 import signal
 import socket
+import subprocess
+import sys
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +17,16 @@ from stateline import InvalidArgumentError
 from stateline.entrypoints.server.http.frontends import count_frontends
 from stateline.entrypoints.server.http.listeners import bound_sockets, start_listening
 from tests.lora.adapters import write_adapter
-from tests.server.running import ENDLESS, LONG, ForkedServer, has_ended, rest_of, wait_until
+from tests.server.running import (
+    ENDLESS,
+    ENVIRONMENT,
+    KEY,
+    LONG,
+    ForkedServer,
+    has_ended,
+    rest_of,
+    wait_until,
+)
 from tests.server.test_adapters import assert_scored_by, scoring
 from tests.server.test_replicas import by_replica
 
@@ -127,6 +140,36 @@ def test_an_adapter_reaches_every_replica_from_every_frontend(folder, checkpoint
         wait_until(lambda: by_replica(server, "vllm:generation_tokens_total") == [2, 2])
         with begin_on(server, False, ENDLESS | {"model": "one"}):
             wait_until(lambda: 'running_lora_adapters="one"' in server.send("/metrics")[1])
+
+
+@slow
+def test_a_reset_through_any_frontend_reaches_every_replica(folder, tmp_path):
+    def cached_tokens():
+        bodies = (SHORT | {"cache_salt": salt} for salt in "ab")  # one for each replica
+        replies = [answer_of(begin_on(server, False, body)) for body in bodies]
+        return [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
+
+    with start(tmp_path, folder, "-dp", 2) as server:
+        assert [cached_tokens(), cached_tokens()] == [[0, 0], [39, 39]]
+        while True:
+            with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+                connection.request("GET", "/health")
+                connection.getresponse().read()
+                if holders(server.frontends, connection.sock):
+                    connection.request("POST", "/reset_prefix_cache", headers={"x-api-key": KEY})
+                    assert connection.getresponse().status == 200
+                    break
+        assert cached_tokens() == [0, 0]
+
+
+@slow
+def test_the_benchmark_at_a_tiny_size():
+    """Its clients check that every stream has all its tokens, however they were joined."""
+    script = Path(__file__).parents[2] / "benchmarks" / "replicas.py"
+    flags = "--replicas 2 --streams 4 --step-ms 2 --seconds 3 --warm-up 10 --client-processes 1"
+    command = [sys.executable, script, *flags.split(), "--apis", "chat"]
+    report = json.loads(subprocess.check_output(command, env=ENVIRONMENT))
+    assert report["output_tok_s"] > 0 and len(report["frontend_cores"]) == 2
 
 
 def test_a_shared_port_is_still_one_servers():

@@ -7,7 +7,8 @@ So it may be wrong about a cache, which costs only time.
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import cache, partial
 
 from stateline.cache.radix_tree import Keys
 from stateline.cache.snapshot_policy import STRIDE, PrefixHashes, SnapshotPoint
@@ -23,6 +24,20 @@ _PEAK_HALF_LIFE_SECONDS = 2.0
 # of its tokens. By then it is worth computing on every replica.
 _POPULAR_BRANCHES, _TOKENS_PER_BRANCH = 2, 256
 _HISTORY = 2**18  # a replica's latest this many prefixes are remembered, and up to as many again
+
+
+class _HashedPrompt:
+    """The hashes of a prompt's prefixes. Without `keys`, it matches nothing."""
+
+    def __init__(self, keys: Keys) -> None:
+        hashes = PrefixHashes(keys)
+        self.length, self.strides = len(keys), hashes.hashes
+        self.point_at = cache(partial(hashes.point_at, keys=keys))  # each replica asks the same
+
+    def worth_remembering(self, boundaries: tuple[int, ...]) -> list[int]:
+        """Add the likely ends of shared prefixes to the strides, which would miss a short turn."""
+        ends = [at for at in (*boundaries, self.length) if 0 < at <= self.length]
+        return [*self.strides, *(self.point_at(at).prefix_hash for at in ends)]
 
 
 class _ReplicaHistory:
@@ -44,19 +59,19 @@ class _ReplicaHistory:
         self.note_load(load + sequences, now)
 
     def note_load(self, load: int, now: float) -> float:
-        """Return the highest load of late."""
+        """Take in the present load, and return the highest of late."""
         faded = self._peak * 0.5 ** ((now - self._peak_time) / _PEAK_HALF_LIFE_SECONDS)
         self._peak, self._peak_time = max(load, faded), now
         return self._peak
 
-    def longest_prefix(self, prompt: PrefixHashes, keys: Keys) -> SnapshotPoint:
+    def longest_prefix(self, prompt: _HashedPrompt) -> SnapshotPoint:
         """Find the last whole stride that is known, and then any known end within the next."""
-        strides = bisect_left(prompt.hashes, True, lo=1, key=self._is_new) - 1
+        strides = bisect_left(prompt.strides, True, lo=1, key=self._is_new) - 1
         start = strides * STRIDE
-        for position in range(min(start + STRIDE - 1, len(keys)), start, -1):
-            if not self._is_new((point := prompt.point_at(position, keys)).prefix_hash):
+        for position in range(min(start + STRIDE - 1, prompt.length), start, -1):
+            if not self._is_new((point := prompt.point_at(position)).prefix_hash):
                 return point
-        return SnapshotPoint(start, prompt.hashes[strides])
+        return SnapshotPoint(start, prompt.strides[strides])
 
     def _is_new(self, prefix_hash: int) -> bool:
         return prefix_hash not in self._recent and prefix_hash not in self._older
@@ -79,10 +94,9 @@ class Router:
         if len(loads) == 1:
             return next(iter(loads))
         now, histories = time.monotonic(), self._histories
-        keys = prompt_keys(request) if self._by_prefix else []
-        prompt = PrefixHashes(keys)
-        matches = {rank: histories[rank].longest_prefix(prompt, keys) for rank in loads}
-        if self._count_branch(max(matches.values()), len(keys)):
+        prompt = _HashedPrompt(prompt_keys(request) if self._by_prefix else [])
+        matches = {rank: histories[rank].longest_prefix(prompt) for rank in loads}
+        if self._count_branch(max(matches.values()), prompt.length):
             matches = dict.fromkeys(loads, SnapshotPoint(0, 0))
 
         least = min(histories[rank].note_load(load, now) for rank, load in loads.items())
@@ -90,7 +104,7 @@ class Router:
             (rank for rank, load in loads.items() if load <= BUSIER_RATIO * least + BUSIER_BY),
             key=lambda rank: (-matches[rank].position, loads[rank], histories[rank].sequences),
         )
-        hashes = [*prompt.hashes, *_likely_ends(request, prompt, keys)]
+        hashes = prompt.worth_remembering(request.boundaries)
         histories[chosen].add(hashes, request.params.n, loads[chosen], now)
         return chosen
 
@@ -108,10 +122,3 @@ class Router:
         self._branches[match.prefix_hash] += 1
         enough = _POPULAR_BRANCHES + match.position // _TOKENS_PER_BRANCH
         return self._branches[match.prefix_hash] > enough
-
-
-def _likely_ends(request: EngineRequest, prompt: PrefixHashes, keys: Keys) -> Iterator[int]:
-    """Hash the prefixes that later prompts will likely share. Strides would miss a short turn."""
-    for position in (*request.boundaries, len(keys)):
-        if 0 < position <= len(keys):
-            yield prompt.point_at(position, keys).prefix_hash

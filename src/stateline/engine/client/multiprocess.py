@@ -35,6 +35,7 @@ ENGINE_MODULE = "stateline.engine.client.core_process"
 SILENT_SECONDS = 30  # with no heartbeat for this long, the engine is taken for dead
 
 _LIFE_CHECK_MS = 100
+_REPORTS_AT_ONCE = 16  # or an engine that outruns the frontend would keep the event loop
 _EXIT_SECONDS = 15  # enough to stop its ranks
 # On a CPU, oneDNN and torch each keep the code for 1,024 shapes of GEMM, at half a MiB apiece.
 # A step uses only a few, but each number of tokens brings its own.
@@ -95,18 +96,20 @@ class SocketClient(EngineClient):
         return self._stats
 
     async def outputs(self) -> AsyncIterator[list[EngineOutput]]:
-        """Yield the outputs of the steps that have ended, until the engine dies."""
+        """Yield each step's outputs, until the engine dies."""
         socket = zmq.asyncio.Socket.from_socket(self._reports)
         while True:
             await self._wait_for_report(socket)
-            outputs = []
-            while self._reports.poll(0):
+            for _ in range(_REPORTS_AT_ONCE):
+                if not self._reports.poll(0):
+                    break
                 if isinstance(report := self._next_report(), messages.StepOutputs):
-                    outputs += report.outputs
                     self._stats = report.stats
+                    yield report.outputs
                 elif isinstance(report, messages.CallReturned):
                     self._resolve(report)
-            yield outputs
+            else:
+                await asyncio.sleep(0)
 
     @abstractmethod
     def check_health(self) -> None:

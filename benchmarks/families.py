@@ -9,11 +9,10 @@ done. A model that takes images is also timed on one of 1,024 by 1,024 pixels.
 import gc
 import json
 import tempfile
-from dataclasses import replace
-from math import prod
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 import typer
 
@@ -63,14 +62,11 @@ SIZES: dict[str, dict[str, Any]] = {
 }
 
 
-def idle_parameters(config: dict[str, Any]) -> int:
-    """Count the parameters of the experts that one token doesn't choose, and so doesn't read."""
-    idle = 0
-    for layer in build_model(config, {}).decoder.modules():
-        if isinstance(layer, Experts):
-            count, chosen = layer.config.count, layer.config.routing.chosen
-            idle += (prod(layer.up.shape) + prod(layer.down.shape)) // count * (count - chosen)
-    return idle
+def even_routing(config: dict[str, Any]) -> np.ndarray | None:
+    """For each layer of experts, the share of them that one token reads."""
+    layers = [it for it in build_model(config, {}).decoder.modules() if isinstance(it, Experts)]
+    shares = [layer.config.routing.chosen / layer.config.count for layer in layers]
+    return np.array(shares) if shares else None
 
 
 def measure(config: dict[str, Any], speeds: Speeds, repeats: int) -> dict[str, Any]:
@@ -79,12 +75,11 @@ def measure(config: dict[str, Any], speeds: Speeds, repeats: int) -> dict[str, A
         llm = LLM(folder, **ENGINE)
     stopwatch, workload, facts = Stopwatch(llm), find_workload("decode1"), llm.facts
     step = stopwatch.measure(workload, repeats)["ms_per_step"]
-    read = replace(facts, block_parameters=facts.block_parameters - idle_parameters(config))
     figures = {
         "weight_gib": facts.weight_bytes / 2**30,
         "uses_graphs": facts.uses_graphs,
         "ms_per_step": step,
-        "share_of_bandwidth": computed_limit(workload, read, speeds) / step,
+        "share_of_bandwidth": computed_limit(workload, facts, speeds, even_routing(config)) / step,
     }
     if llm.image_token_id is not None:
         seconds = [stopwatch.time([Lengths(128, 1)], with_images=True) for _ in range(repeats + 1)]

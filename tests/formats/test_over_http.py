@@ -64,7 +64,13 @@ class Served:
         )
 
     def use(self, parser, template="{{ messages[0].content }}"):
-        self.service.args = ServerArgs(["tiny"], template, True, parser, "qwen3")
+        self.service.args = ServerArgs(
+            ["tiny"],
+            chat_template=template,
+            enable_auto_tool_choice=True,
+            tool_call_parser=parser,
+            reasoning_parser="qwen3",
+        )
 
     def chat(self, biases=None, messages=HELLO, **request):
         """Return the reasoning, content and calls, having checked that a stream gives the same."""

@@ -95,4 +95,5 @@ def test_without_a_tokenizer_the_configs_are_trusted(tmp_path):
 def test_a_tokenizer_loads_beside_a_config_that_transformers_would_reject(tmp_path):
     write_byte_tokenizer(tmp_path)
     config = {"model_type": "minimind", "num_hidden_layers": 2, "layer_types": ["linear", "full"]}
-    assert encode(llm_in(tmp_path, config), "hi") == [BOS, *b"hi"]
+    llm = llm_in(tmp_path, config, hf_overrides={"layer_types": None})
+    assert encode(llm, "hi") == [BOS, *b"hi"]

@@ -19,7 +19,7 @@ ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1)
 
 def tiny_llm(model, vocab_size=512, **arguments) -> LLM:
     """Start on a model's tokenizer and settings, with TINY in place of its architecture."""
-    overrides = TINY | {"vocab_size": vocab_size}
+    overrides = TINY | {"vocab_size": vocab_size} | arguments.pop("hf_overrides", {})
     arguments = {"load_format": "dummy", "device": "cpu", "max_num_seqs": 4, **arguments}
     return LLM(model, hf_overrides=overrides, kv_cache_memory_bytes=2**22, **arguments)
 

@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from stateline import ModelLoadError
 from tests.checkpoints import edit_config
+from tests.engine.parity import make_llm
+from tests.executor.ranks import scores
 from tests.loading.test_weights import FORMATS, HEAD, KEY, assert_same, load
 from tests.quantization import packing
 from tests.verify.faults import run_verify
@@ -64,11 +66,11 @@ def test_quantized_sets_are_compared_too(checkpoint, tmp_path, name, scale):
     for other in (plain, packed | {scale: 2 * packed[scale]}):
         write_shards(folder, other)
         with pytest.raises(ModelLoadError, match="two sets of weights, which differ"):
-            load(folder)
+            make_llm(folder)
     write_shards(folder, packed)
-    load(folder)
+    expected = scores(make_llm(folder), [{"prompt_token_ids": [3, 4, 5]}])
     write_shards(folder, {key: packed[key] for key in packed if key != scale})
-    load(folder)
+    assert scores(make_llm(folder), [{"prompt_token_ids": [3, 4, 5]}]) == expected
 
 
 def test_a_newer_pickle_is_compared_with_the_safetensors(tmp_path, new, old):

@@ -7,8 +7,8 @@ from torch import nn
 
 from stateline import InvalidArgumentError
 from stateline.authoring import Block, Linear
+from stateline.kernels.cpp import CppKernels
 from stateline.kernels.interface.basic import SplitKPartials
-from stateline.kernels.torch import TorchKernels
 from stateline.layers import optimizations
 from tests.checkpoints import random_prompts
 from tests.engine.parity import make_llm, scored
@@ -77,7 +77,7 @@ CHANGES = {
 
 
 def add_as_on_hopper(residual, x, weight):
-    residual += TorchKernels.linear(x, weight, None)
+    residual += CppKernels.linear(x, weight, None)
     return SplitKPartials(x.new_empty(0, *residual.shape))
 
 
@@ -103,7 +103,7 @@ def doubled(checkpoint):
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_change_takes_effect(checkpoint, doubled, monkeypatch, change):
-    monkeypatch.setattr(TorchKernels, "linear_add", staticmethod(add_as_on_hopper))
+    monkeypatch.setattr(CppKernels, "linear_add", staticmethod(add_as_on_hopper))
     found = prompt_logprobs(checkpoint("llama"), CHANGES[change])
     assert found == pytest.approx(doubled, abs=1e-4)
 
@@ -152,7 +152,7 @@ def test_the_switch_leaves_the_other_optimizations_on(bamba, monkeypatch, settin
     last = blocks_of(bamba)[-1].layer
     monkeypatch.setenv(optimizations.SWITCH, setting)
     with (
-        mock.patch.object(TorchKernels, "linear_add", wraps=TorchKernels.linear_add) as fused,
+        mock.patch.object(CppKernels, "linear_add", wraps=CppKernels.linear_add) as fused,
         mock.patch.object(last, "before_projection", wraps=last.before_projection) as last_mlp,
     ):
         sample_from_39_tokens(bamba)

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 
+from stateline.kernels.cpp import CppKernels
 from stateline.kernels.interface.basic import SplitKPartials
-from stateline.kernels.torch import TorchKernels
 from tests.checkpoints import count_experts, with_every_expert
 from tests.engine.parity import (
     FAST_PATHS,
@@ -105,13 +105,13 @@ def test_blocks_that_pass_on_split_k_partials(checkpoint, kind, parts, run, monk
     """As they do on Hopper."""
 
     def linear_add(residual, x, weight):
-        product = TorchKernels.linear(x, weight, None)
+        product = CppKernels.linear(x, weight, None)
         if parts:
             return SplitKPartials(torch.stack((product + 1, -torch.ones_like(product))))
         residual += product
         return SplitKPartials(product.new_empty(0, *product.shape))
 
-    monkeypatch.setattr(TorchKernels, "linear_add", staticmethod(linear_add))
+    monkeypatch.setattr(CppKernels, "linear_add", staticmethod(linear_add))
     run(make_llm(checkpoint(kind)), [9, 3], scored(3, prompt_logprobs=None))
 
 

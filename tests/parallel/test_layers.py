@@ -1,5 +1,6 @@
 """Tensor parallelism, layer by layer."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -124,7 +125,8 @@ def test_ranks_draw_the_same_random_tokens(checkpoint, split_llm):
 
 def test_the_facts_are_those_of_the_whole_model(checkpoint, split_llm):
     folder = checkpoint("bamba")
-    assert split_llm(folder, 4).facts == make_llm(folder).facts
+    whole = make_llm(folder).facts
+    assert replace(split_llm(folder, 4).facts, pages=whole.pages) == whole  # a rank's are smaller
 
 
 @pytest.mark.parametrize(

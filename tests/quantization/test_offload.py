@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stateline import InvalidArgumentError, NotEnoughMemoryError
-from stateline.kernels.torch import TorchKernels
+from stateline.kernels.cpp import CppKernels
 from stateline.layers.matrix import matrices_of
 from stateline.models import build_model
 from stateline.worker.offload import prefetch as offload
@@ -69,9 +69,7 @@ def test_a_part_is_offloaded(checkpoint, link, kib, more):
 def test_the_same_projections_are_fused(checkpoint, link):
     def count(gib):
         llm = make_llm(checkpoint("bamba"), cpu_offload_gb=gib, **BUDGET)
-        with mock.patch.object(
-            TorchKernels, "linear_add", wraps=TorchKernels.linear_add
-        ) as linear_add:
+        with mock.patch.object(CppKernels, "linear_add", wraps=CppKernels.linear_add) as linear_add:
             scores(llm, PROMPTS[:1])
         return linear_add.call_count
 

@@ -61,7 +61,7 @@ def match_tensors(
 
 def is_complete(model: Model, stored: Iterable[StoredTensor]) -> bool:
     """Whether every weight of the model is among these tensors, in its right shape."""
-    copies = by_declared_name(model, stored)
+    copies = by_declared_name(model, filter(_is_readable, stored))
     shapes = _declared_shapes(model, copies)
     return all(name in copies and copies[name][0].shape == shapes[name] for name in shapes)
 
@@ -144,9 +144,13 @@ def is_harmless(tensor: StoredTensor) -> bool:
     return tensor.name.endswith(".bias") and not bits(tensor.read()).any()
 
 
+def _is_readable(tensor: StoredTensor) -> bool:
+    """An FP8 or integer tensor that has not been joined with its scales is not."""
+    return tensor.method is not UNQUANTIZED or tensor.is_plain_float
+
+
 def check_dtypes(tensors: list[StoredTensor], source: str) -> None:
-    plain = [tensor for tensor in tensors if tensor.method is UNQUANTIZED]
-    if wrong := [f"{t.name} is {t.dtype}" for t in plain if not t.is_plain_float]:
+    if wrong := [f"{t.name} is {t.dtype}" for t in tensors if not _is_readable(t)]:
         raise ModelLoadError(
             f"{source} has weights that are not 16-, 32- or 64-bit floats: {some_of(wrong)}. "
             "Use a checkpoint that is not quantized, or one with a scale for each such tensor, "

@@ -1,7 +1,5 @@
 """GEMMs. In float32 on a CPU, oneDNN's are two to three times as fast as torch's own."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -13,7 +11,6 @@ _UPCAST_TOKENS = 16  # from here on, converting a 16-bit weight costs less than 
 _UPCAST_ELEMENTS = 1 << 21  # converted at once
 
 
-@cache
 def cpu_multiplies(dtype: torch.dtype) -> bool:
     """Whether the CPU has instructions for `dtype`. If not, float32 is several times faster."""
     if dtype == torch.float32 or not torch.backends.mkldnn.is_available():

@@ -13,10 +13,8 @@ from stateline.protocol.engine_messages import EngineOutput, EngineStats
 class RequestListener:
     """Is told of each request's progress, as metrics and traces are."""
 
-    def on_tokens(
-        self, request: RequestState, count: int, seconds_since_last: float | None
-    ) -> None:
-        """One of its choices has new tokens."""
+    def on_tokens(self, request: RequestState, count: int, gaps: list[float]) -> None:
+        """One of its choices has new tokens. `gaps` are the seconds between their steps."""
 
     def on_first_token(self, request: RequestState) -> None:
         """Its prompt has been computed."""
@@ -121,8 +119,10 @@ class OutputProcessor:
     ) -> None:
         last = self._last_token_times.get(new.sequence_id)
         self._last_token_times[new.sequence_id] = now
+        # Joined outputs share the wait evenly. Those that came with the first token had none.
+        gaps = [0.0] * (new.steps - 1) if last is None else [(now - last) / new.steps] * new.steps
         for listener in self.listeners:
-            listener.on_tokens(request, len(new.token_ids), None if last is None else now - last)
+            listener.on_tokens(request, len(new.token_ids), gaps)
             if is_first:
                 listener.on_first_token(request)
 

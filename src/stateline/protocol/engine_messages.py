@@ -51,6 +51,7 @@ class EngineOutput:
     is_callers_fault: bool = False  # whether that was the request's own grammar
     num_cached_tokens: int = 0  # of the prompt
     replica: int | None = None  # set by a relay, since only the first frontend routes
+    steps: int = 1  # that gave its tokens; more if a busy frontend has joined outputs
 
     @classmethod
     def invalid(cls, sequence_id: int, error: str) -> "EngineOutput":

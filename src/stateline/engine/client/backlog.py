@@ -22,6 +22,7 @@ class OutputBacklog:
                 self._outputs.append(new)
                 continue
             earlier, self._outputs[place] = self._outputs[place], new
+            new.steps = sum(each.steps for each in (earlier, new) if each.token_ids)
             new.token_ids[:0] = earlier.token_ids
             new.logprobs[:0] = earlier.logprobs
             new.prompt_logprobs[:0] = earlier.prompt_logprobs

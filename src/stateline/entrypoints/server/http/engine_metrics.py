@@ -80,10 +80,10 @@ class EngineMetrics:
         cache = _cache_config(config, facts) | {"engine": index}
         families.series(Gauge, "cache_config_info", "The arena's settings.", cache).set(1)
 
-    def on_tokens(self, count: int, seconds_since_last: float | None) -> None:
+    def on_tokens(self, count: int, gaps: list[float]) -> None:
         self._generated.inc(count)
-        if seconds_since_last is not None:
-            self._between_tokens.observe(seconds_since_last)
+        for seconds in gaps:
+            self._between_tokens.observe(seconds)
 
     def on_first_token(self, request: RequestState) -> None:
         times = request.output.metrics

@@ -60,10 +60,8 @@ class PrometheusMetrics(RequestListener):
         self._prompt_tokens = self._generated_tokens = 0
         self._at_last_status = FrontendCounts(0, 0, 0)
 
-    def on_tokens(
-        self, request: RequestState, count: int, seconds_since_last: float | None
-    ) -> None:
-        self._series[request.replica].on_tokens(count, seconds_since_last)
+    def on_tokens(self, request: RequestState, count: int, gaps: list[float]) -> None:
+        self._series[request.replica].on_tokens(count, gaps)
         self._generated_tokens += count
 
     def on_first_token(self, request: RequestState) -> None:

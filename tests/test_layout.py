@@ -13,6 +13,7 @@ ROOT = Path(stateline.__file__).parent
 RELATED = {
     "kernels/cpp",
     "kernels/interface",
+    "kernels/invariant",
     "kernels/torch",
     "kernels/triton",
     "layers",

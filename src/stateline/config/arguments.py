@@ -1,5 +1,6 @@
 """Turns `LLM`'s arguments into settings."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -11,6 +12,7 @@ from stateline.config.lora_arguments import take_lora_config
 from stateline.console import logger
 from stateline.errors import InvalidArgumentError
 
+_BATCH_INVARIANT = "VLLM_BATCH_INVARIANT"
 _SPECULATION_KEYS = {
     "spec_method": "method",
     "spec_model": "model",
@@ -40,6 +42,9 @@ def check_arguments(model: object, arguments: Mapping[str, object]) -> Settings:
     checked = check_flags(_with_one_speculative_config(arguments), LLM_ARGUMENTS)
     if checked.pop("optimization_level", None) == 0:
         checked["enforce_eager"] = True
+    if "batch_invariant" not in checked:
+        switch = os.environ.get(_BATCH_INVARIANT, "").strip() or "0"
+        checked["batch_invariant"] = checks.one_of(_BATCH_INVARIANT, switch, ("0", "1")) == "1"
     checked["lora"] = take_lora_config(checked)
     checked["max_images"] = checked.pop("limit_mm_per_prompt", None)
     _place_replicas(checked)

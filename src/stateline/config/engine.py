@@ -70,6 +70,7 @@ class EngineConfig:
     kernels: Literal["auto", "torch", "cpp", "triton"] = "auto"
     seed: int | None = None
     logprobs_mode: LogprobsMode = "raw_logprobs"
+    batch_invariant: bool = False
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None

@@ -1,7 +1,8 @@
 """The forward pass that every model shares: an embedding, residual blocks and the LM head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -85,6 +86,15 @@ class Decoder(nn.Module):
 
     def memory_specs(self) -> list[MemorySpec]:
         return memory_of(self)
+
+    def make_batch_invariant(self) -> None:
+        """Prepare for the kernels of `kernels/invariant/`, before any sharding.
+
+        A layer that keeps other memory for them declares it in a method of this name.
+        """
+        for layer in self.modules():
+            if layer is not self and hasattr(layer, "make_batch_invariant"):
+                cast(Callable[[], None], layer.make_batch_invariant)()
 
     def set_encoder(self, encoder: Encoder) -> None:
         """Add an encoder that is built apart from the decoder, such as an optional vision tower."""

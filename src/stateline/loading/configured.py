@@ -34,6 +34,7 @@ def build_configured(
         max_model_len=config.max_model_len,
         expert_parallel=config.enable_expert_parallel,
         images=images,
+        batch_invariant=config.batch_invariant,
     )
 
 

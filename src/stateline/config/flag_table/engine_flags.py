@@ -116,6 +116,7 @@ ENGINE_FLAGS = {
     "mm_processor_kwargs": Obeyed(_image_areas, dict, "An image's min_pixels and max_pixels."),
     "language_model_only": Obeyed(checks.flag, bool, "Load no vision tower: text only."),
     "seed": Obeyed(checks.integer, int, "Makes sampling repeatable."),
+    "batch_invariant": Obeyed(checks.flag, bool, "Give a request the same bits in any batch."),
     "logprobs_mode": Obeyed(
         _choice(*get_args(LogprobsMode)),
         str,

@@ -32,3 +32,4 @@ class Kernels(
     """
 
     name: str  # "torch", "cpp" or "triton": a quantized format chooses its own kernels by this
+    batch_invariant: bool = False  # whether a token's result is independent of the rest of its step

@@ -72,6 +72,7 @@ def build_model(
     max_model_len: int | None = None,
     expert_parallel: bool = False,
     images: ImageOptions | None = None,
+    batch_invariant: bool = False,
 ) -> Model:
     """Build a rank's part of the model in config.json, without allocating any weight."""
     disabled_optimizations()  # a misspelt name fails here, and not in the first step
@@ -85,6 +86,8 @@ def build_model(
         drop_long_windows(blueprint.decoder, longest)
     if text_only_because := _add_tower(blueprint, images or ImageOptions(), longest):
         blueprint = replace(blueprint, preprocessor=None)
+    if batch_invariant:
+        blueprint.decoder.make_batch_invariant()
     if state_dtype := DTYPES[reader.choice(STATE_DTYPE_KEYS, DTYPES, "auto")]:
         blueprint = replace(blueprint, state_dtype=state_dtype)
     model = Model(

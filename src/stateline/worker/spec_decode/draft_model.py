@@ -24,7 +24,7 @@ def open_draft(config: EngineConfig, target: Model) -> DraftModel | None:
     files = ModelFiles.open(speculation.model, speculation.revision, config.download_dir)
     # With no image settings, a draft gets no inline tower, and reads such images as placeholders.
     images = ImageOptions(text_only_because=target.text_only_because)
-    model = build_model(files.config, {}, images=images)
+    model = build_model(files.config, {}, images=images, batch_invariant=config.batch_invariant)
     model = replace(model, build_draft_head=None)  # never offered
     sizes = model.decoder.vocab_size, target.decoder.vocab_size
     if sizes[0] != sizes[1]:

@@ -14,6 +14,7 @@ from stateline.kernels import Kernels
 from stateline.kernels.attention_backends import VarlenAttention
 from stateline.kernels.cpp import CppKernels
 from stateline.kernels.cpp.library import CompilerError, load_library
+from stateline.kernels.invariant.cpp_backend import InvariantCppKernels
 from stateline.kernels.state_format import arena_dtypes
 from stateline.kernels.torch import TorchKernels
 from stateline.kernels.torch.gemm import cpu_multiplies
@@ -81,7 +82,14 @@ def choose_kernels(config: EngineConfig, device: torch.device) -> Kernels:
         name = "triton" if device.type == "cuda" or backend == "triton" else "cpp"
     if name == "cpp" and device.type != "cpu":
         raise InvalidArgumentError("kernels='cpp' needs device='cpu'. On a GPU, use 'auto'.")
-    if name == "cpp" and not _builds_cpp(required=config.kernels == "cpp"):
+    if config.batch_invariant and (name == "torch" or backend not in ("auto", "triton")):
+        refused = "kernels='torch'" if name == "torch" else f"attention_backend='{backend}'"
+        raise InvalidArgumentError(
+            f"batch_invariant can't hold with {refused}, whose sums follow the batch's shape. "
+            "Leave one out."
+        )
+    required = config.kernels == "cpp" or config.batch_invariant
+    if name == "cpp" and not _builds_cpp(required):
         name = "torch"
     if backend == "triton" and name != "triton":
         raise InvalidArgumentError("attention_backend='triton' needs kernels='triton' or 'auto'.")
@@ -102,7 +110,7 @@ def choose_kernels(config: EngineConfig, device: torch.device) -> Kernels:
         )
     if name == "triton" and device.type == "cuda":
         _start_triton()
-    kernels = make_kernels(name)
+    kernels = make_kernels(name, config.batch_invariant)
     if backend == "torch" and name == "cpp":
         kernels.attention = TorchKernels.attention
     elif backend not in ("auto", name):
@@ -110,14 +118,16 @@ def choose_kernels(config: EngineConfig, device: torch.device) -> Kernels:
     return kernels
 
 
-def make_kernels(name: str) -> Kernels:
+def make_kernels(name: str, batch_invariant: bool = False) -> Kernels:
     if name == "torch":
         return TorchKernels()
     if name == "cpp":
-        return CppKernels()
-    from stateline.kernels.triton import TritonKernels  # Triton is not installed on every platform
+        return InvariantCppKernels() if batch_invariant else CppKernels()
+    # Triton is not installed on every platform.
+    from stateline.kernels.invariant.triton_backend import InvariantTritonKernels
+    from stateline.kernels.triton import TritonKernels
 
-    return TritonKernels()
+    return InvariantTritonKernels() if batch_invariant else TritonKernels()
 
 
 def _builds_cpp(required: bool) -> bool:
@@ -130,7 +140,8 @@ def _builds_cpp(required: bool) -> bool:
             f"(on Debian or Ubuntu, `apt install g++`), and a writable XDG_CACHE_HOME: {error}."
         )
         if required:
-            raise InvalidArgumentError(f"{problem} Or pass kernels='torch' (slower).") from error
+            remedy = "Or pass kernels='torch' (slower), without batch_invariant."
+            raise InvalidArgumentError(f"{problem} {remedy}") from error
         logger.warning("%s Running PyTorch's, which decode more slowly.", problem)
         return False
     return True

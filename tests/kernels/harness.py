@@ -94,8 +94,9 @@ class Harness:
         first_page=0,
         encoded=0,
         fp8_kv=False,
+        batch_invariant=False,
     ):
-        self.kernels, self.schedule = kernels_of(form), schedule
+        self.kernels, self.schedule = make_kernels(form, batch_invariant), schedule
         self.lengths = [sum(sizes) for sizes in zip(*schedule, strict=True)]
         dtypes = arena_dtypes(dtype, state_dtype or dtype, fp8_kv)
         self.coarsest = max(dtype, dtypes["state"], key=epsilon)

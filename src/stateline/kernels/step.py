@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 # decode step then only reads the state, and writes it (folds the ring in) once in FOLD tokens.
 FOLD = 8  # the ring is folded when a multiple of this has been passed
 UNDO = 1  # a span's newest token is not folded, so it can be taken back
-RING = FOLD + UNDO  # entries, without those for drafts; position p is in entry p % their number
+SCAN_BLOCK = (
+    16  # in place of FOLD for the batch-invariant kernels, which fold at its multiples only
+)
 SCAN_CHUNK = 64  # the chunked scan's chunks start at multiples of this; FOLD divides it
 
 T = TypeVar("T")
@@ -148,7 +150,9 @@ class Step(Context):
 
     @property
     def ring_entries(self) -> int:
-        return RING + 2 * self.arena.layout.drafts
+        """Position p is in entry p % this."""
+        fold = SCAN_BLOCK if self.kernels.batch_invariant else FOLD
+        return fold + UNDO + 2 * self.arena.layout.drafts
 
     @cached_property
     def host_spans(self) -> list[Span]:

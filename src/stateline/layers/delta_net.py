@@ -7,7 +7,7 @@ from operator import add
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stateline.cache.specs import TileSpec
 from stateline.distributed import Group, Shard
@@ -17,7 +17,7 @@ from stateline.kernels.interface.recurrent import DeltaNetInputs, DeltaNetMemory
 from stateline.layers.block import ProjectedLayer
 from stateline.layers.linear import Linear
 from stateline.layers.norm import norm_scale
-from stateline.layers.recurrent import CausalConv, ring_tiles
+from stateline.layers.recurrent import CausalConv, Recurrence
 from stateline.layers.weight import Weight, uniform
 
 _ROW_MULTIPLE = 8  # of the projection, since cuBLAS's fast kernels need aligned rows of output
@@ -61,7 +61,7 @@ class DeltaNetConfig:
         return Shard.even(self.heads, group), Shard.serving(self.key_heads, self.heads, group)
 
 
-class DeltaRule(nn.Module):
+class DeltaRule(Recurrence):
     """The gated delta rule and its state. `dt_bias` and `a_log` name the decay's weights."""
 
     def __init__(self, config: DeltaNetConfig, dt_bias: str, a_log: str | None = None) -> None:
@@ -76,22 +76,24 @@ class DeltaRule(nn.Module):
             rows, *rest = (1, 1, heads, 1) if config.decay_by_channel else (heads,)  # Kimi's shape
             self.a_log = Weight({a_log: rows}, *rest, dtype=torch.float32, dummy=uniform(-2.0, 1.0))
             self.a_log.arrange = lambda rates: rates.flatten().repeat_interleave(decays)
-        self._configure(config)
+        self.config = config
+        self._declare_memory()
 
     def keep(self, heads: Shard, key_heads: Shard) -> None:
         self.dt_bias.keep(heads * self.decays)
         if self.a_log:
             self.a_log.keep(heads, dim=2 if self.config.decay_by_channel else 0)
-        self._configure(replace(self.config, heads=len(heads), key_heads=len(key_heads)))
+        self.config = replace(self.config, heads=len(heads), key_heads=len(key_heads))
+        self._declare_memory()
 
-    def _configure(self, config: DeltaNetConfig) -> None:
-        self.config, heads = config, config.heads
+    def _declare_memory(self) -> None:
+        config, heads = self.config, self.config.heads
         decay_tiles = heads if config.decay_by_channel else 1
         self.memory = (
             TileSpec(heads, (config.value_size, config.key_size), "state", allows_int8=True),
-            ring_tiles(heads, config.value_size, "model"),
-            ring_tiles(config.key_heads, config.key_size, "model"),
-            ring_tiles(decay_tiles, heads * self.decays // decay_tiles, "float32"),
+            self._ring(heads, config.value_size, "model"),
+            self._ring(config.key_heads, config.key_size, "model"),
+            self._ring(decay_tiles, heads * self.decays // decay_tiles, "float32"),
         )
 
     def forward(self, qk: Tensor, value: Tensor, beta: Tensor, dt: Tensor, step: Step) -> Tensor:

@@ -14,7 +14,7 @@ from stateline.kernels.interface.recurrent import Mamba1Memory, Mamba1Weights
 from stateline.layers.block import ProjectedLayer
 from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
-from stateline.layers.recurrent import CausalConv, ring_tiles
+from stateline.layers.recurrent import CausalConv, Recurrence
 from stateline.layers.weight import Weight, uniform
 
 _CHANNELS_TO_A_TILE = 64
@@ -33,7 +33,7 @@ class Mamba1Config:
     norm_weights: bool = False
 
 
-class Mamba1Mixer(ProjectedLayer):
+class Mamba1Mixer(ProjectedLayer, Recurrence):
     """A Mamba-1 layer: a projection, a short convolution, the selective scan and a gate."""
 
     def __init__(self, name: str, config: Mamba1Config) -> None:
@@ -86,7 +86,7 @@ class Mamba1Mixer(ProjectedLayer):
         channels = math.gcd(inner, _CHANNELS_TO_A_TILE)
         self.memory = (
             TileSpec(inner // channels, (channels, state_size), "state"),
-            ring_tiles(inner // channels, 2 * channels + state_size, "model"),
+            self._ring(inner // channels, 2 * channels + state_size, "model"),
         )
 
     def before_projection(self, hidden: Tensor, step: Step) -> Tensor:

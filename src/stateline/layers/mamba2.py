@@ -13,7 +13,7 @@ from stateline.kernels.interface.recurrent import Mamba2Memory, Mamba2Weights
 from stateline.layers.block import ProjectedLayer
 from stateline.layers.linear import Linear
 from stateline.layers.norm import GatedRMSNorm
-from stateline.layers.recurrent import CausalConv, ring_tiles
+from stateline.layers.recurrent import CausalConv, Recurrence
 from stateline.layers.weight import Weight, uniform
 
 
@@ -36,7 +36,7 @@ class Mamba2Config:
     output_bias: bool | None = None  # None: as `proj_bias`
 
 
-class Mamba2Mixer(ProjectedLayer):
+class Mamba2Mixer(ProjectedLayer, Recurrence):
     """A Mamba-2 layer: a projection, a short convolution, the SSM scan and a gated norm."""
 
     def __init__(self, name: str, config: Mamba2Config) -> None:
@@ -81,11 +81,15 @@ class Mamba2Mixer(ProjectedLayer):
         inner = heads * config.head_size
         self.convolved_widths = (inner, groups * state_size, groups * state_size)
         self.projected_widths = (inner, sum(self.convolved_widths), heads)
+        self._declare_memory()
+
+    def _declare_memory(self) -> None:
+        config, heads = self.config, self.config.heads
         self.memory = (
-            TileSpec(heads, (config.head_size, state_size), "state", allows_int8=True),
-            ring_tiles(heads, config.head_size, "model"),  # x
-            ring_tiles(groups, state_size, "model"),  # B
-            ring_tiles(1, heads, "float32"),  # dt
+            TileSpec(heads, (config.head_size, config.state_size), "state", allows_int8=True),
+            self._ring(heads, config.head_size, "model"),  # x
+            self._ring(config.groups, config.state_size, "model"),  # B
+            self._ring(1, heads, "float32"),  # dt
         )
 
     def before_projection(self, hidden: Tensor, step: Step) -> Tensor:

@@ -8,7 +8,7 @@ from stateline.cache.specs import Precision, TileSpec
 from stateline.distributed import Shard
 from stateline.kernels import Step
 from stateline.kernels.interface.basic import ConvGates
-from stateline.kernels.step import RING, UNDO
+from stateline.kernels.step import FOLD, SCAN_BLOCK, UNDO
 from stateline.layers.weight import Weight, uniform
 
 
@@ -47,9 +47,18 @@ class CausalConv(nn.Module):
         return step.kernels.causal_conv(x, self.taps.data, bias, window, step, gates)
 
 
-def ring_tiles(count: int, entry_size: int, precision: Precision) -> TileSpec:
-    """Declare a ring, which holds the inputs that are not yet folded into the state.
+class Recurrence(nn.Module):
+    """A module with a state, and rings that hold the inputs that are not yet folded into it."""
 
-    A draft token adds two entries: one as it is verified, and one while it waits to be folded.
-    """
-    return TileSpec(count, (RING, entry_size), precision, rows_per_draft=2)
+    fold = FOLD
+
+    def make_batch_invariant(self) -> None:
+        self.fold = SCAN_BLOCK
+        self._declare_memory()
+
+    def _declare_memory(self) -> None:
+        raise NotImplementedError
+
+    def _ring(self, count: int, entry_size: int, precision: Precision) -> TileSpec:
+        """A draft adds two entries: one as it is verified, and one while it waits to be folded."""
+        return TileSpec(count, (self.fold + UNDO, entry_size), precision, rows_per_draft=2)

@@ -110,7 +110,7 @@ struct Span {
   int32_t row, first_token, size, first_scan_chunk, settled, start, folded, fold_to;
 };
 
-// The spans of a step that only decodes, and a page table for each of the arena's rows.
+// A step's spans, and a page table for each of the arena's rows.
 struct Batch {
   const Span* spans;
   Index count;

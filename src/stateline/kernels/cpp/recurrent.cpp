@@ -1,33 +1,41 @@
-// A decode step's convolution, Mamba-2 recurrence and delta rule. U is the state's dtype.
+// The convolution, and a decode step's Mamba-2 recurrence and delta rule. U is the state's dtype.
 
 #include "common.h"
 
 struct Conv {
   Index channels, size, entries;  // `size` taps, and `entries` in a window
-  Rows<const T> x;
+  Rows<const T> x, gate;  // a gate replaces the SiLU
   const T *taps, *bias;
   Tiles<T> window;
   Batch batch;
   T* y;
 };
 
-extern "C" void causal_conv(const Conv& a) {
+// Not inlined, so that every token runs the same instructions.
+[[gnu::noinline]] static void convolve(const Conv& a, Rows<T> window, Index token, Index position) {
   const Index channels = a.channels;
-  for (const Span* span = a.batch.spans; span < a.batch.spans + a.batch.count; span++) {
-    if (!span->size) continue;
-    Rows<T> window = {a.window.find(a.batch.tables[span->row], 0), channels};
-    memcpy(window[span->start % a.entries], a.x[span->first_token], channels * sizeof(T));
-    float total[channels];
-    memset(total, 0, sizeof total);
-    for (Index tap = 0; tap < a.size; tap++) {
-      Index position = span->start + 1 - a.size + tap;
-      if (position < 0) continue;
-      const T *x = window[position % a.entries], *weights = a.taps + tap * channels;
-      for (Index i = 0; i < channels; i++) total[i] += load(x[i]) * load(weights[i]);
-    }
-    for (Index i = 0; a.bias && i < channels; i++) total[i] += load(a.bias[i]);
-    T* y = a.y + span->first_token * channels;
+  memcpy(window[position % a.entries], a.x[token], channels * sizeof(T));
+  float total[channels];
+  memset(total, 0, sizeof total);
+  for (Index tap = 0; tap < a.size; tap++) {
+    Index earlier = position + 1 - a.size + tap;
+    if (earlier < 0) continue;
+    const T *x = window[earlier % a.entries], *weights = a.taps + tap * channels;
+    for (Index i = 0; i < channels; i++) total[i] += load(x[i]) * load(weights[i]);
+  }
+  for (Index i = 0; a.bias && i < channels; i++) total[i] += load(a.bias[i]);
+  T* y = a.y + token * channels;
+  if (a.gate.first)
+    for (Index i = 0; i < channels; i++) store(y[i], total[i] * load(a.gate[token][i]));
+  else
     for (Index i = 0; i < channels; i++) store(y[i], silu(total[i]));
+}
+
+extern "C" void causal_conv(const Conv& a) {
+  for (const Span* span = a.batch.spans; span < a.batch.spans + a.batch.count; span++) {
+    Rows<T> window = {a.window.find(a.batch.tables[span->row], 0), a.channels};
+    for (Index i = 0; i < span->size; i++)
+      convolve(a, window, span->first_token + i, span->start + i);
   }
 }
 

@@ -38,10 +38,22 @@ def causal_conv(
 ) -> Tensor:
     if gates or not (step.once(only_decodes) and has_rows(x, taps)):
         return conv.causal_conv(x, taps, bias, window, step, gates)
+    return convolve(x, taps, bias, window, step)
+
+
+def convolve(
+    x: Tensor,
+    taps: Tensor,
+    bias: Tensor | None,
+    window: Tiles,
+    step: Step,
+    gate: Tensor | None = None,
+) -> Tensor:
+    """Go through spans of any size token by token. A `gate` replaces the SiLU."""
     y, (size, channels) = torch.empty(x.shape, dtype=x.dtype), taps.shape
     kernel("recurrent", "causal_conv", x.dtype, x.dtype)(
-        channels, size, window.slots.shape[2], *rows(x), taps.data_ptr(), address(bias),
-        *tiles(window), *step.once(state_batch), y.data_ptr(),
+        channels, size, window.slots.shape[2], *rows(x), *rows(gate), taps.data_ptr(),
+        address(bias), *tiles(window), *step.once(state_batch), y.data_ptr(),
     )  # fmt: skip
     return y
 

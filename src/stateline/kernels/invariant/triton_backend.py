@@ -1,9 +1,9 @@
 """The batch-invariant backend for a GPU."""
 
-from stateline.kernels.triton import TritonKernels
+from stateline.kernels.invariant.triton_recurrences import TritonRecurrences
 
 
-class InvariantTritonKernels(TritonKernels):
+class InvariantTritonKernels(TritonRecurrences):
     """The Triton backend, with no sum whose order follows the batch."""
 
     batch_invariant = True

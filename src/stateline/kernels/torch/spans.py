@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from stateline.kernels.arena import Tiles
-from stateline.kernels.step import FOLD, SCAN_CHUNK, SPAN_OFFSET, Progress, Span, Step, WindowSlots
+from stateline.kernels.step import (
+    FOLD,
+    SCAN_BLOCK,
+    SCAN_CHUNK,
+    SPAN_OFFSET,
+    Progress,
+    Span,
+    Step,
+    WindowSlots,
+)
 
 _MAX_GROUP = 8  # few enough that the group's states stay in the processor's cache
 _SHORT = 32  # keys; below this, padding costs less than another call
@@ -43,8 +52,12 @@ def prepare_inputs(step: Step, progress: Progress) -> None:
         page, slot = divmod(tiles.first_slot + progress.folded_tile, tiles.slots.shape[1])
         at = arena.state_table[row, page], slot, 0
         folded = tiles.slots[at].clamp_(min=0).minimum(start)  # a new state's pages hold anything
-        passed = (start + settled) // FOLD * FOLD
-        fold_to = passed.maximum(start).where((passed > folded) & (settled >= 0), folded)
+        if step.kernels.batch_invariant:
+            passed = target = (start + settled) // SCAN_BLOCK * SCAN_BLOCK
+        else:
+            passed = (start + settled) // FOLD * FOLD
+            target = passed.maximum(start)
+        fold_to = target.where((passed > folded) & (settled >= 0), folded)
         tiles.slots[at] = fold_to.int()
     spans[:, SPAN_OFFSET.start :] = torch.stack((start, folded, fold_to), 1)
 
@@ -71,6 +84,11 @@ def recurrent_groups(step: Step) -> list[SpanGroup]:
     singles = [span for span in step.host_spans if span.size == 1]
     groups = [singles[first : first + _MAX_GROUP] for first in range(0, len(singles), _MAX_GROUP)]
     return [_group(step, group) for group in groups + _multi_token(step)]
+
+
+def lone_spans(step: Step) -> list[SpanGroup]:
+    """Each span in a group of its own."""
+    return [_group(step, [span]) for span in step.host_spans if span.size]
 
 
 def attention_groups(step: Step) -> list[SpanGroup]:

@@ -22,17 +22,28 @@ def read_state(tiles: Tiles, group: SpanGroup) -> Tensor:
 def write_state(tiles: Tiles, state_pages: Tensor, state: Tensor) -> None:
     """Store float32 [sequence, tile, row, column] in those sequences' pages."""
     if tiles.scales is not None:
-        is_int8, largest = tiles.slots.dtype == torch.int8, state.abs().amax(-1)
-        if is_int8:
-            scales = (largest / INT8_MAX).clamp_(min=LEAST_INT8_SCALE)
-        else:
-            exponents = largest.view(torch.int32) >> MANTISSA_BITS
-            scales = (exponents - ROW_EXPONENT).clamp_(min=1).to(torch.uint8)
+        state, scales = _quantize(state, tiles.slots.dtype)
         tiles.scales.slots[tiles.scales.index(state_pages)] = scales[:, None]
-        state = state / _scale_of(scales)[..., None]
-        if is_int8:
-            state.round_()
     tiles.slots[tiles.index(state_pages)] = state.to(tiles.slots.dtype)
+
+
+def round_state(tiles: Tiles, state: Tensor) -> Tensor:
+    """What `read_state` would return, had this state been written to these tiles."""
+    if tiles.scales is None:
+        return state.to(tiles.slots.dtype).float()
+    values, scales = _quantize(state, tiles.slots.dtype)
+    return values.float() * _scale_of(scales)[..., None]
+
+
+def _quantize(state: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Float32 rows in int8 or float16, and each one's scale as it is stored."""
+    largest = state.abs().amax(-1)
+    if dtype == torch.int8:
+        scales = (largest / INT8_MAX).clamp_(min=LEAST_INT8_SCALE)
+        return (state / scales[..., None]).round_().to(dtype), scales
+    exponents = largest.view(torch.int32) >> MANTISSA_BITS
+    scales = (exponents - ROW_EXPONENT).clamp_(min=1).to(torch.uint8)
+    return (state / _scale_of(scales)[..., None]).to(dtype), scales
 
 
 def _scale_of(stored: Tensor) -> Tensor:

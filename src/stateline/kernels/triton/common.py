@@ -11,6 +11,7 @@ from stateline.cache import layout
 from stateline.kernels import step
 
 SCAN_CHUNK = constexpr(step.SCAN_CHUNK)
+SCAN_BLOCK = constexpr(step.SCAN_BLOCK)
 FOLD = constexpr(step.FOLD)
 # The most ring entries that wait to be folded, and also the smallest side of a `tl.dot`.
 RING_BLOCK = constexpr(16)

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from stateline.kernels.step import SPAN_OFFSET, Progress, Step, WindowSlots
-from stateline.kernels.triton.common import FOLD, find_tile
+from stateline.kernels.triton.common import FOLD, SCAN_BLOCK, find_tile
 
 SPAN_FIELDS = constexpr(len(SPAN_OFFSET))
 ROW = constexpr(SPAN_OFFSET.row)
@@ -55,7 +55,7 @@ def prepare_inputs(step: Step, progress: Progress) -> None:
         progress.lengths, progress.last_token_ids, *folded,
         arena.state_table, table, table.shape[1],
         layout.state_pages, layout.page_bytes, layout.page_tokens,
-        layout.window_pages, layout.window_page_tokens, BLOCK=512,
+        layout.window_pages, layout.window_page_tokens, step.kernels.batch_invariant, BLOCK=512,
     )  # fmt: skip
 
 
@@ -65,7 +65,8 @@ def _prepare_inputs(
     lengths: tensor, last_token_ids: tensor, folded: tensor, folded_slot: tensor,
     state_table: tensor, kv_table: tensor, table_width: tensor,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr, PAGE_TOKENS: constexpr,
-    WINDOW_PAGES: constexpr, WINDOW_PAGE_TOKENS: constexpr, BLOCK: constexpr,
+    WINDOW_PAGES: constexpr, WINDOW_PAGE_TOKENS: constexpr, BATCH_INVARIANT: constexpr,
+    BLOCK: constexpr,
 ) -> None:  # fmt: skip
     span = spans + tl.program_id(0) * SPAN_FIELDS
     row = tl.load(span + ROW).to(tl.int64)
@@ -81,9 +82,11 @@ def _prepare_inputs(
     unseen = tl.load(token_ids + first_token) < 0
     tl.debug_barrier()  # every warp reads before one writes
 
-    # Kernels fold a ring whole, so after accepted drafts a fold may end past the multiple.
-    passed = tl.where(settled >= 0, (start + settled) // FOLD * FOLD, 0)
-    fold_to = tl.where(passed > was_folded, tl.maximum(passed, start), was_folded)
+    INTERVAL: constexpr = SCAN_BLOCK if BATCH_INVARIANT else FOLD
+    passed = tl.where(settled >= 0, (start + settled) // INTERVAL * INTERVAL, 0)
+    # The default kernels fold a ring whole, so after accepted drafts they end past the multiple.
+    target = passed if BATCH_INVARIANT else tl.maximum(passed, start)
+    fold_to = tl.where(passed > was_folded, target, was_folded)
     tl.store(span + START, start)
     tl.store(span + FOLDED, was_folded)
     tl.store(span + FOLD_TO, fold_to)

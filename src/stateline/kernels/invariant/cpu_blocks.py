@@ -41,7 +41,7 @@ def scan_blocks(scan: ScanBlock, states: Tiles, inputs: Sequence[ScanInput], ste
         end = span.start + span.size
         for first in range(span.folded, end, SCAN_BLOCK):
             new = range(SCAN_BLOCK)[max(span.start - first, 0) : end - first]
-            block = _Block(group, first, new)
+            block = _SpanBlock(group, first, new)
             loaded = [block.load(each) for each in inputs]
             outputs, fold = scan(state, new, loaded)
             y[block.tokens] = outputs[:, new.start : new.stop].transpose(0, 1)
@@ -56,7 +56,7 @@ def scan_blocks(scan: ScanBlock, states: Tiles, inputs: Sequence[ScanInput], ste
     return y
 
 
-class _Block(NamedTuple):
+class _SpanBlock(NamedTuple):
     group: SpanGroup
     first: int  # its position
     new: range  # the places of this step's tokens; the ring holds those before

@@ -51,7 +51,7 @@ IGNORED |= {"H", "G", "QH", "KH", "VH", "KV_HEADS", "CHOICES_TO_A_ROW", "DT_STRI
 IGNORED_IN = {
     "attend_single_token": {"TOKENS", "QUERY_LEN"},  # QUERIES is the tile that they fill
     "merge_splits": {"QUERY_LEN"},
-    "_gemv": {"ROWS"},
+    "_gemv": {"OUTPUTS"},
     "_fp8_gemv": {"ROWS"},
     "_skinny_gemm": {"ROWS"},
 }

@@ -8,8 +8,8 @@ from torch import nn
 from stateline import InvalidArgumentError
 from stateline.authoring import Block, Linear
 from stateline.kernels.cpp import CppKernels
-from stateline.kernels.interface.basic import SplitKPartials
 from stateline.layers import optimizations
+from tests import as_on_hopper
 from tests.checkpoints import random_prompts
 from tests.engine.parity import make_llm, scored
 from tests.internals import engine_of
@@ -76,11 +76,6 @@ CHANGES = {
 }
 
 
-def add_as_on_hopper(residual, x, weight):
-    residual += CppKernels.linear(x, weight, None)
-    return SplitKPartials(x.new_empty(0, *residual.shape))
-
-
 def blocks_of(llm):
     return engine_of(llm).executor.worker.model.decoder.blocks
 
@@ -103,7 +98,7 @@ def doubled(checkpoint):
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_change_takes_effect(checkpoint, doubled, monkeypatch, change):
-    monkeypatch.setattr(CppKernels, "linear_add", staticmethod(add_as_on_hopper))
+    as_on_hopper.fuse(monkeypatch)
     found = prompt_logprobs(checkpoint("llama"), CHANGES[change])
     assert found == pytest.approx(doubled, abs=1e-4)
 
@@ -159,6 +154,21 @@ def test_the_switch_leaves_the_other_optimizations_on(bamba, monkeypatch, settin
     pruned = len(last_mlp.call_args.args[0]) < 39
     used = {"fusion": fused.called, "pruning": pruned}
     assert {name for name in used if used[name]} == expected
+
+
+@pytest.mark.parametrize("place", ["norm", "layer.gate_up"])
+def test_a_norm_is_deferred_only_between_unchanged_layers(llama, monkeypatch, place):
+    def deferred_norms():
+        norm_gemv = as_on_hopper.fuse(monkeypatch)
+        llama.generate(random_prompts(1), scored(1, prompt_logprobs=None), use_tqdm=False)
+        return norm_gemv.call_count
+
+    usual, seen, changed = deferred_norms(), [], blocks_of(llama)[1].get_submodule(place)
+    with changed.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[0])):
+        assert deferred_norms() == usual - 1
+    assert seen == [1]
+    monkeypatch.setenv(optimizations.SWITCH, "deferred_norm")
+    assert deferred_norms() == 0
 
 
 def test_a_misspelt_optimization_is_refused_at_start_up(checkpoint, monkeypatch):

@@ -7,6 +7,7 @@ import torch
 
 from stateline.kernels.cpp import CppKernels
 from stateline.kernels.interface.basic import SplitKPartials
+from tests import as_on_hopper
 from tests.checkpoints import count_experts, with_every_expert
 from tests.engine.parity import (
     FAST_PATHS,
@@ -100,19 +101,17 @@ def test_preempted(checkpoint, kind, path, run):
 
 
 @every_kind
-@pytest.mark.parametrize("parts", [0, 2])
-def test_blocks_that_pass_on_split_k_partials(checkpoint, kind, parts, run, monkeypatch):
-    """As they do on Hopper."""
-
-    def linear_add(residual, x, weight):
+@pytest.mark.parametrize("split_k", [False, True])
+def test_blocks_that_are_fused_as_on_hopper(checkpoint, kind, split_k, run, monkeypatch):
+    def leave_partials(residual, x, weight):
         product = CppKernels.linear(x, weight, None)
-        if parts:
-            return SplitKPartials(torch.stack((product + 1, -torch.ones_like(product))))
-        residual += product
-        return SplitKPartials(product.new_empty(0, *product.shape))
+        return SplitKPartials(torch.stack((product + 1, -torch.ones_like(product))))
 
-    monkeypatch.setattr(CppKernels, "linear_add", staticmethod(linear_add))
-    run(make_llm(checkpoint(kind)), [9, 3], scored(3, prompt_logprobs=None))
+    as_on_hopper.fuse(monkeypatch)
+    if split_k:
+        monkeypatch.setattr(CppKernels, "linear_add", staticmethod(leave_partials))
+    params = [scored(tokens, prompt_logprobs=None) for tokens in (4, 2)]  # so one ends alone
+    run(make_llm(checkpoint(kind)), [9, 3], params)
 
 
 @every_kind

@@ -11,7 +11,7 @@ from stateline.kernels import Context, Step
 from stateline.kernels.arena import PagedKV
 from stateline.kernels.interface.attention import HeadNorms, WindowedKV
 from stateline.layers.block import ProjectedLayer, Shardable
-from stateline.layers.linear import Linear
+from stateline.layers.linear import LayerInput, Linear
 from stateline.layers.norm import norm_scale
 from stateline.layers.rope import RopeAngles
 from stateline.layers.weight import KVScales
@@ -164,7 +164,11 @@ class Attention(ProjectedLayer):
     def output_projection(self) -> Linear:
         return self.out
 
-    def before_projection(self, x: Tensor, step: Step) -> Tensor:
+    @property
+    def input_projection(self) -> Linear | None:
+        return None if self.head_gate else self.qkv
+
+    def before_projection(self, x: LayerInput, step: Step) -> Tensor:
         qkv, norms = self.qkv(x, step), self._head_norms()
         if self.config.gated:
             gate, qkv = qkv.tensor_split([self.gate_width], dim=1)

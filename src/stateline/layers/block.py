@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -9,7 +10,7 @@ from stateline.distributed import Group
 from stateline.kernels import Step
 from stateline.kernels.interface.basic import SplitKPartials
 from stateline.layers.builtin import is_builtin
-from stateline.layers.linear import Linear
+from stateline.layers.linear import DeferredNorm, Linear
 from stateline.layers.norm import RMSNorm
 
 
@@ -41,6 +42,11 @@ class ProjectedLayer(Shardable):
     @property
     def output_projection(self) -> Linear:
         return self.out_proj
+
+    @property
+    def input_projection(self) -> Linear | None:
+        """The only reader of the layer's input, if it has one. It may get a `DeferredNorm`."""
+        return None
 
     @abstractmethod
     def before_projection(self, x: Tensor, step: Step, /) -> Tensor:
@@ -79,7 +85,8 @@ class Block(nn.Module):
 
     Given the `fused_weight` of its layer's output projection, a block does that GEMM itself. It
     leaves split-K partials for the next norm to sum, or adds straight to the residual.
-    `optimizations.weight_to_fuse` says when that is safe.
+    If it also `defers_norm`, its layer's input projection applies the norm.
+    `optimizations.py` says when each is safe.
     """
 
     def __init__(self, norm: RMSNorm, layer: nn.Module) -> None:
@@ -92,9 +99,18 @@ class Block(nn.Module):
         return self.norm(x, residual, step)
 
     def forward(
-        self, x: BlockOutput, residual: Tensor, step: Step, fused_weight: Tensor | None = None
+        self,
+        x: BlockOutput,
+        residual: Tensor,
+        step: Step,
+        fused_weight: Tensor | None = None,
+        defers_norm: bool = False,
     ) -> BlockOutput:
-        x, layer = self.layer_input(x, residual, step), self.layer
+        layer = self.layer
+        if defers_norm and (norm_gemv := step.kernels.norm_gemv):
+            x = cast(Tensor, DeferredNorm(residual, self.norm.kernel_weights(), norm_gemv))
+        else:
+            x = self.layer_input(x, residual, step)
         if fused_weight is None:
             return layer(x, step)
         assert isinstance(layer, ProjectedLayer)

@@ -15,7 +15,7 @@ from stateline.layers.draft_head import DraftHead
 from stateline.layers.encoder import Encoder, EncoderRelay, ImageFeatures, InlineEncoder
 from stateline.layers.matrix import HeadMatrix
 from stateline.layers.norm import RMSNorm
-from stateline.layers.optimizations import should_prune, weight_to_fuse
+from stateline.layers.optimizations import should_defer_norm, should_prune, weight_to_fuse
 from stateline.layers.rope import Rope, RopeAngles
 from stateline.layers.vocab_parallel import VocabParallelEmbedding
 from stateline.layers.weight import Weight, weights_of
@@ -152,7 +152,8 @@ class Decoder(nn.Module):
             blocks.pop()  # `finish` runs it
         for block, following in zip_longest(blocks, blocks[1:]):
             if (weight := weight_to_fuse(block, following)) is not None:
-                x = block(x, residual, step, fused_weight=weight)
+                defers_norm = should_defer_norm(block, x, step)
+                x = block(x, residual, step, fused_weight=weight, defers_norm=defers_norm)
             else:
                 x = block(x, residual, step)
         if not self.pp_group.is_last and (

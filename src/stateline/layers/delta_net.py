@@ -15,7 +15,7 @@ from stateline.kernels import Step
 from stateline.kernels.interface.basic import Activation
 from stateline.kernels.interface.recurrent import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
 from stateline.layers.block import ProjectedLayer
-from stateline.layers.linear import Linear
+from stateline.layers.linear import LayerInput, Linear
 from stateline.layers.norm import norm_scale
 from stateline.layers.recurrent import CausalConv, Recurrence
 from stateline.layers.weight import Weight, uniform
@@ -154,7 +154,11 @@ class GatedDeltaNet(ProjectedLayer):
         self.out_proj.make_row_parallel(heads * self.config.value_size, group)
         self._keep(heads, key_heads)
 
-    def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
+    @property
+    def input_projection(self) -> Linear:
+        return self.in_proj
+
+    def before_projection(self, hidden: LayerInput, step: Step) -> Tensor:
         qkv, gate, beta, dt, _ = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
         gate, dt = self._widen(gate, dt, step)
         qk, value = self.conv(qkv, step).split(self.convolved_widths, dim=1)

@@ -1,15 +1,32 @@
 """The linear layer, and its column-parallel and row-parallel forms."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context
+from stateline.kernels.interface.basic import Activation, NormGemv, NormWeights
 from stateline.layers.matrix import Matrix
 from stateline.layers.weight import Weight, uniform
 from stateline.quantization.quant_method import UNQUANTIZED
+
+
+class DeferredNorm(NamedTuple):
+    """A layer's input of one token, before its norm. The input projection's GEMV applies that."""
+
+    token: Tensor
+    norm: NormWeights
+    norm_gemv: NormGemv
+
+    def project(
+        self, projection: "Linear", activation: Activation | None = None, gated: bool = False
+    ) -> Tensor:
+        return self.norm_gemv(self.token, self.norm, projection.weight.data, activation, gated)
+
+
+LayerInput = Tensor | DeferredNorm
 
 
 class Linear(nn.Module):
@@ -64,7 +81,9 @@ class Linear(nn.Module):
         is_plain = weight.method is UNQUANTIZED and not (self.bias or self.combine)
         return weight.data if is_plain else None
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: LayerInput, context: Context) -> Tensor:
+        if isinstance(x, DeferredNorm):
+            return x.project(self)
         bias = self.bias.data if self.bias and self.adds_bias else None
         matrix: Any = self._modules["weight"]  # `self.weight` is as slow as the rest of this call
         lora = context.lora and context.lora_for(matrix)

@@ -12,7 +12,7 @@ from stateline.kernels import Context, Step
 from stateline.kernels.interface.basic import NormWeights
 from stateline.kernels.interface.recurrent import Mamba1Memory, Mamba1Weights
 from stateline.layers.block import ProjectedLayer
-from stateline.layers.linear import Linear
+from stateline.layers.linear import LayerInput, Linear
 from stateline.layers.norm import RMSNorm
 from stateline.layers.recurrent import CausalConv, Recurrence
 from stateline.layers.weight import Weight, uniform
@@ -89,7 +89,11 @@ class Mamba1Mixer(ProjectedLayer, Recurrence):
             self._ring(inner // channels, 2 * channels + state_size, "model"),
         )
 
-    def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
+    @property
+    def input_projection(self) -> Linear:
+        return self.in_proj
+
+    def before_projection(self, hidden: LayerInput, step: Step) -> Tensor:
         x, gate = self.in_proj(hidden, step).chunk(2, dim=1)
         x = self.conv(x, step)
         selection = list(self.x_proj(x, step).split(self.selection_widths, dim=1))

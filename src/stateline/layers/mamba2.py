@@ -11,7 +11,7 @@ from stateline.distributed import Group, Shard
 from stateline.kernels import Step
 from stateline.kernels.interface.recurrent import Mamba2Memory, Mamba2Weights
 from stateline.layers.block import ProjectedLayer
-from stateline.layers.linear import Linear
+from stateline.layers.linear import LayerInput, Linear
 from stateline.layers.norm import GatedRMSNorm
 from stateline.layers.recurrent import CausalConv, Recurrence
 from stateline.layers.weight import Weight, uniform
@@ -92,7 +92,11 @@ class Mamba2Mixer(ProjectedLayer, Recurrence):
             self._ring(1, heads, "float32"),  # dt
         )
 
-    def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
+    @property
+    def input_projection(self) -> Linear:
+        return self.in_proj
+
+    def before_projection(self, hidden: LayerInput, step: Step) -> Tensor:
         config, tiles = self.config, step.arena.tiles
         gate, xbc, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
         x, b, c = self.conv(xbc, step).split(self.convolved_widths, dim=1)

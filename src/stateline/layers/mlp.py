@@ -8,7 +8,7 @@ from stateline.distributed import Group, Shard
 from stateline.kernels import Context
 from stateline.kernels.interface.basic import Activation
 from stateline.layers.block import ProjectedLayer
-from stateline.layers.linear import Linear
+from stateline.layers.linear import DeferredNorm, LayerInput, Linear
 
 
 class GatedMLP(ProjectedLayer):
@@ -42,7 +42,13 @@ class GatedMLP(ProjectedLayer):
     def output_projection(self) -> Linear:
         return self.down
 
-    def before_projection(self, x: Tensor, context: Context) -> Tensor:
+    @property
+    def input_projection(self) -> Linear:
+        return self.gate_up
+
+    def before_projection(self, x: LayerInput, context: Context) -> Tensor:
+        if isinstance(x, DeferredNorm):
+            return x.project(self.gate_up, self.activation, gated=True)
         gate, up = self.gate_up(x, context).chunk(2, dim=1)
         return context.kernels.activate(gate, self.activation, up)
 
@@ -77,5 +83,11 @@ class MLP(ProjectedLayer):
     def output_projection(self) -> Linear:
         return self.down
 
-    def before_projection(self, x: Tensor, context: Context) -> Tensor:
+    @property
+    def input_projection(self) -> Linear:
+        return self.up
+
+    def before_projection(self, x: LayerInput, context: Context) -> Tensor:
+        if isinstance(x, DeferredNorm):
+            return x.project(self.up, self.activation)
         return context.kernels.activate(self.up(x, context), self.activation, None)

@@ -41,13 +41,15 @@ class RMSNorm(nn.Module):
         self.offset = offset
         self.input_scale = input_scale
 
+    def kernel_weights(self) -> NormWeights:
+        weight = self.weight.data if self.weight else None
+        bias = self.bias.data if self.bias else None
+        return NormWeights(weight, bias, self.eps, self.offset, self.centred)
+
     def forward(
         self, x: Tensor | SplitKPartials, residual: Tensor | None, context: Context
     ) -> Tensor:
-        weight = self.weight.data if self.weight else None
-        bias = self.bias.data if self.bias else None
-        weights = NormWeights(weight, bias, self.eps, self.offset, self.centred)
-        return context.kernels.add_norm(x, self.input_scale, residual, weights)
+        return context.kernels.add_norm(x, self.input_scale, residual, self.kernel_weights())
 
 
 class LayerNorm(RMSNorm):

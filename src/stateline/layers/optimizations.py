@@ -1,8 +1,8 @@
 """Decides where a forward pass departs from calling each layer in turn, to save time.
 
-There are two such optimizations: fusion and last-block pruning. Each applies only to layers that
-pass `is_builtin`. That is asked in every eager step, so a hook that is added after loading is
-honoured. A CUDA graph keeps what was decided at its capture.
+There are three such optimizations: fusion, deferred norms and last-block pruning. Each applies only
+to layers that pass `is_builtin`. That is asked in every eager step, so a hook that is added after
+loading is honoured. A CUDA graph keeps what was decided at its capture.
 
 `STATELINE_DISABLE_OPTIMIZATIONS` switches off `all`, or those that it lists.
 benchmarks/optimizations.py measures each, and one that gains under 2% isn't worth its code.
@@ -15,7 +15,9 @@ from functools import cache
 from torch import Tensor, nn
 
 from stateline.errors import InvalidArgumentError
-from stateline.layers.block import Block, ProjectedLayer, unwrapped
+from stateline.kernels import Step
+from stateline.kernels.interface.basic import SplitKPartials
+from stateline.layers.block import Block, BlockOutput, ProjectedLayer, unwrapped
 from stateline.layers.builtin import is_builtin
 from stateline.layers.experts import Experts
 from stateline.layers.linear import Linear
@@ -23,7 +25,7 @@ from stateline.layers.mlp import MLP, GatedMLP
 from stateline.layers.norm import RMSNorm
 
 SWITCH = "STATELINE_DISABLE_OPTIMIZATIONS"
-OPTIMIZATIONS = ("fusion", "pruning")
+OPTIMIZATIONS = ("fusion", "deferred_norm", "pruning")
 
 
 def disabled_optimizations() -> frozenset[str]:
@@ -48,6 +50,28 @@ def weight_to_fuse(block: nn.Module, following: nn.Module | None) -> Tensor | No
     projection = layer.output_projection
     unchanged = is_builtin(block, layer, projection, following, norm) and norm.input_scale == 1
     return projection.dense_weight if unchanged and isinstance(projection, Linear) else None
+
+
+def should_defer_norm(block: nn.Module, x: BlockOutput, step: Step) -> bool:
+    """A deferred norm: whether a fused block's input projection may apply its norm, to one token.
+
+    An MLP's also applies its activation. Each saves a launch, which is most of what they cost.
+    """
+    in_residual = isinstance(x, SplitKPartials) and x.parts.shape[:2] == (0, 1)
+    if not (in_residual and step.kernels.norm_gemv) or step.lora:
+        return False
+    block = unwrapped(block)
+    if type(block) is not Block or not isinstance(block.layer, ProjectedLayer):
+        return False  # a subclass may give its norm another input
+    norm, projection = block.norm, block.layer.input_projection
+    return (
+        not norm.centred
+        and norm.weight is not None
+        and projection is not None
+        and is_builtin(projection)
+        and projection.dense_weight is not None
+        and "deferred_norm" not in disabled_optimizations()
+    )
 
 
 def should_prune(last_block: nn.Module) -> bool:

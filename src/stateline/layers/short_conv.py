@@ -6,7 +6,7 @@ from stateline.distributed import Group, Shard
 from stateline.kernels import Step
 from stateline.kernels.interface.basic import ConvGates
 from stateline.layers.block import ProjectedLayer
-from stateline.layers.linear import Linear
+from stateline.layers.linear import LayerInput, Linear
 from stateline.layers.recurrent import CausalConv
 
 
@@ -27,6 +27,10 @@ class ShortConv(ProjectedLayer):
         self.conv.keep(channels)
         self.out_proj.make_row_parallel(channels, group)
 
-    def before_projection(self, hidden: Tensor, step: Step) -> Tensor:
+    @property
+    def input_projection(self) -> Linear:
+        return self.in_proj
+
+    def before_projection(self, hidden: LayerInput, step: Step) -> Tensor:
         b, c, x = self.in_proj(hidden, step).chunk(3, dim=1)
         return self.conv(x, step, ConvGates(b, c))

@@ -6,6 +6,7 @@ from torch import Tensor
 from stateline.distributed import Group
 from stateline.kernels import Step
 from stateline.layers.attention import Attention, AttentionConfig
+from stateline.layers.linear import LayerInput
 from stateline.layers.norm import ShardedRMSNorm
 
 
@@ -23,7 +24,7 @@ class WideNormAttention(Attention):
         self.key_norm.keep(keys, group)
         super().shard(group)
 
-    def before_projection(self, x: Tensor, step: Step) -> Tensor:
+    def before_projection(self, x: LayerInput, step: Step) -> Tensor:
         width = self.config.kv_heads * self.config.head_size
         query, key, value = self.qkv(x, step).tensor_split([-2 * width, -width], dim=1)
         normed = self.query_norm(query, step), self.key_norm(key, step), value

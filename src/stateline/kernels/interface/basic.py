@@ -57,7 +57,24 @@ def parts_of(x: Tensor | SplitKPartials) -> Tensor:
     return x.parts if isinstance(x, SplitKPartials) else x[None]
 
 
+class NormGemv(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        norm: NormWeights,
+        weight: Tensor,
+        activation: Activation | None,
+        gated: bool,
+    ) -> Tensor:
+        """The activation of RMSNorm(x) @ weight.T, for one token and in one launch.
+
+        If `gated`, it is the activation of the result's first half, times the second half.
+        """
+
+
 class BasicKernels(Protocol):
+    norm_gemv: NormGemv | None = None  # only in a backend where it saves time
+
     def prepare_inputs(self, step: Step, progress: Progress) -> None:
         """Fill in the step's positions, KV slots, folds and sampled ids, and advance its rows."""
 

@@ -7,3 +7,4 @@ class InvariantTritonKernels(TritonRecurrences):
     """The Triton backend, with no sum whose order follows the batch."""
 
     batch_invariant = True
+    norm_gemv = None

@@ -5,6 +5,7 @@ No kernel is specialised on a length or a count, so that nothing compiles after 
 
 from stateline.kernels.interface import Kernels
 from stateline.kernels.interface.attention import AttentionBackend
+from stateline.kernels.interface.basic import NormGemv
 from stateline.kernels.triton import (
     conv,
     delta_net,
@@ -12,6 +13,7 @@ from stateline.kernels.triton import (
     drafts,
     experts,
     gemm,
+    gemv,
     latent_attention,
     lora,
     mamba1,
@@ -46,6 +48,7 @@ class TritonKernels(Kernels):
     linear_into = staticmethod(gemm.linear_into)
     logits = staticmethod(gemm.logits)
     pack = staticmethod(gemm.pack)
+    norm_gemv: NormGemv | None = staticmethod(gemv.norm_gemv)
     add_lora = staticmethod(lora.add_lora)
     lora_linear = staticmethod(lora.lora_linear)
     prepare_inputs = staticmethod(spans.prepare_inputs)

@@ -18,6 +18,7 @@ from stateline.kernels.triton.delta_net_prefill import (
     solve_chunks,
 )
 from stateline.kernels.triton.delta_net_verify import verify
+from stateline.kernels.triton.pdl import with_pdl
 from stateline.kernels.triton.state import state_columns, tile_arguments
 
 
@@ -80,14 +81,15 @@ def delta_net_scan(
     singles = step.single_token_spans
     if singles and step.query_len > 1:
         verify[(ceil_div(value_size, tuning.verify["ROWS"]), heads, singles)](
-            *inputs, y, *gates, *tables, *tiles, **sizes, **tuning.verify
+            *inputs, y, *gates, *tables, *tiles, **sizes, **tuning.verify, **with_pdl()
         )
     elif singles:
         all_strips = ceil_div(value_size, tuning.decode["ROWS"])
         strips = _strips_to_a_program(singles, heads, all_strips)
         decode[(ceil_div(all_strips, strips), heads, singles)](
-            *inputs, y, *gates, *tables, *tiles, STRIPS=strips, **sizes, **tuning.decode
-        )
+            *inputs, y, *gates, *tables, *tiles, STRIPS=strips, **sizes, **tuning.decode,
+            **with_pdl(),
+        )  # fmt: skip
     if spans := step.multi_token_spans:
         chunks = step.scan_chunk_indices.shape[0] * heads
         matrices = y.new_empty(chunks, MATRICES.value, SCAN_CHUNK, SCAN_CHUNK)

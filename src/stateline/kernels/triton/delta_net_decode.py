@@ -13,6 +13,7 @@ from stateline.kernels.triton.delta_net_ring import (
     share_of,
     store_token_decay,
 )
+from stateline.kernels.triton.pdl import let_next_start, prefetch, wait_for_inputs
 from stateline.kernels.triton.spans import load_folds, load_span
 from stateline.kernels.triton.state import (
     as_operand,
@@ -43,6 +44,7 @@ def decode(
     Each strip has two columns of the small matrices, the key's and the query's. So the loop is two
     dots on strips that stream through shared memory, with no sum across threads.
     """
+    let_next_start()
     part, head = tl.program_id(0), tl.program_id(1)
     row, token, size, position = load_span(spans, tl.program_id(2))
     folded, fold_to = load_folds(spans, tl.program_id(2))
@@ -64,6 +66,15 @@ def decode(
     read_row = first_strip + column // 2 * ROWS
     written = only_if(folded > 0, (column // 2 < STRIPS) & (read_row < V))
     row_scales = load_scales(scales, read_row, written)
+    entry, live, past_keys, left, decay = read_ring(
+        keys, decays, folded, position, H, K, BLOCK_K, RING, BY_CHANNEL
+    )
+    if STRIPS == 1:  # in a small batch, the wait for memory can pass under the kernel before
+        line = tl.minimum(tl.arange(0, (BLOCK_K + 31) // 32)[None, :] * 32, K - 1)
+        prefetch(tile + tl.minimum(first_strip, V - 1) * K + line)
+        prefetch(updates + entry * V + part * ROWS)
+
+    wait_for_inputs()
     query += token * Q_STRIDE + head // (H // QH) * K
     key += token * K_STRIDE + key_head * K
     new_query, new_key = tl.load(query + k, k < K, 0.0), tl.load(key + k, k < K, 0.0)
@@ -73,9 +84,6 @@ def decode(
     new_value = tl.load(value + token * V_STRIDE + head // (H // VH) * V + channel, owned, 0.0)
     share = share_of(tl.load(beta + token * BETA_STRIDE + head), MAX_BETA)
     log_decay = load_token_decay(dt + token * DT_STRIDE, a_log, dt_bias, head, k, K, BY_CHANNEL)
-    entry, live, past_keys, left, decay = read_ring(
-        keys, decays, folded, position, H, K, BLOCK_K, RING, BY_CHANNEL
-    )
 
     if BY_CHANNEL:  # decays that differ along a dot's sum must go into its operands
         decayed = probes * tl.exp(log_decay)[None, :]

@@ -13,6 +13,7 @@ from stateline.kernels.triton.delta_net_ring import (
     share_of,
     store_token_decay,
 )
+from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs
 from stateline.kernels.triton.spans import load_folds, load_span
 from stateline.kernels.triton.state import load_state, store_state
 
@@ -31,6 +32,7 @@ def verify(
     BLOCK_K: constexpr, RING: constexpr, ROWS: constexpr,
 ) -> None:  # fmt: skip
     """A program keeps ROWS value channels of one head in registers, and goes token by token."""
+    let_next_start()
     part, head = tl.program_id(0), tl.program_id(1)
     row, first_token, size, start = load_span(spans, tl.program_id(2))
     folded, fold_to = load_folds(spans, tl.program_id(2))
@@ -53,6 +55,7 @@ def verify(
         updates + (entry[None, :] * V + v[:, None]), (v < V)[:, None] & live[None, :], 0.0
     )
     state = dot((past * left[None, :]).to(past.dtype), past_keys, state * decay)
+    wait_for_inputs()
     if fold_to > folded:
         store_state(tile, scales, v[:, None], k[None, :], state, V, K)
 

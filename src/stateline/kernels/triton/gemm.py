@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 from stateline.kernels.interface.basic import SplitKPartials
 from stateline.kernels.triton.common import is_hopper
-from stateline.kernels.triton.skinny_gemm import gemv, gemv_into, skinny_gemm, skinny_tiling
+from stateline.kernels.triton.gemv import gemv, gemv_add_residual, gemv_into
+from stateline.kernels.triton.skinny_gemm import skinny_gemm, skinny_tiling
 
 _WIDEST_VECTOR = 32768  # a program holds whole rows in its registers
 _MOST_GEMV_TOKENS = 16  # for a few rows, which can be read again for each token
@@ -34,7 +35,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def linear_add(residual: Tensor, x: Tensor, weight: Tensor) -> SplitKPartials:
     tokens, rows = x.shape[0], weight.shape[0]
-    if tokens == 1 or not _is_tuned(x):
+    if tokens == 1 and x.shape[1] <= _WIDEST_VECTOR:
+        gemv_add_residual(residual, x, weight)
+        parts = x.new_empty(0, *residual.shape)
+    elif tokens == 1 or not _is_tuned(x):
         parts = linear(x, weight, None)[None]
     elif tiling := skinny_tiling(tokens, rows, may_split=True):
         parts = skinny_gemm(x, weight, None, tiling)

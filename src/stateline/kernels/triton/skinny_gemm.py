@@ -1,18 +1,16 @@
-"""GEMV and skinny GEMM, for so few tokens that their time is that of reading the weight.
+"""The skinny GEMM, for so few tokens that its time is that of reading the weight.
 
-Unlike cuBLAS's kernels they use PDL, so they start to read it while the kernel before finishes.
+Unlike cuBLAS's kernels it uses PDL, so it starts to read it while the kernel before finishes.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from stateline.kernels.triton.common import Tiling, ceil_div, dot, dot_width, power_of_two
+from stateline.kernels.triton.common import Tiling, ceil_div, dot, dot_width
 from stateline.kernels.triton.pdl import let_next_start, prefetch, wait_for_inputs, with_pdl
 
-_WEIGHTS_TO_A_PROGRAM = 8192
 _ROWS_IN_A_WAVE = 132 * 64  # with a program on each of an H100's SMs
 # Columns that are prefetched while the kernel before is finishing. More gain nothing on an H100.
 _AHEAD = constexpr(256)
@@ -25,23 +23,6 @@ _SOME = {
     range(2 * _ROWS_IN_A_WAVE, 20480): Tiling(64, 64, 128, 4, 4),  # a wave would be half empty
     range(20480, 4 * _ROWS_IN_A_WAVE): Tiling(64, 256, 128, 8, 5),
 }
-
-
-def gemv(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Multiply one token. Thousands of small programs keep the memory busier than cuBLAS does."""
-    rows, width = weight.shape
-    out, columns = x.new_empty(1, rows, dtype=dtype), min(power_of_two(width), 1024)
-    block = max(_WEIGHTS_TO_A_PROGRAM // power_of_two(width), 1)
-    _gemv[(ceil_div(rows, block),)](x, weight, bias, out, rows, width, block, columns, **with_pdl())
-    return out
-
-
-def gemv_into(y: Tensor, columns: Tensor, x: Tensor, weight: Tensor) -> None:
-    """Add a GEMV for each token to some columns of `y`. A program takes one row and one token."""
-    rows, width = weight.shape
-    _gemv_into[(rows, len(x))](
-        y, columns, x, weight, y.stride(0), x.stride(0), width, power_of_two(width), **with_pdl()
-    )
 
 
 def skinny_tiling(tokens: int, rows: int, may_split: bool = False) -> Tiling | None:
@@ -64,44 +45,6 @@ def skinny_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, tiling: Tiling) 
         num_stages=tiling.stages, num_warps=tiling.warps, **with_pdl(),
     )  # fmt: skip
     return out
-
-
-@triton.jit
-def _gemv(
-    x: tensor, weight: tensor, bias: tensor, out: tensor,
-    ROWS: constexpr, WIDTH: constexpr, BLOCK: constexpr, COLUMNS: constexpr,
-) -> None:  # fmt: skip
-    let_next_start()
-    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    column = tl.arange(0, COLUMNS)[None, :]
-    tiles: tl.tuple = ()
-    for first in tl.static_range(0, WIDTH, COLUMNS):
-        real = (row < ROWS)[:, None] & (column + first < WIDTH)
-        at = weight + row[:, None] * WIDTH + column + first
-        tiles += (tl.load(at, real, 0.0, eviction_policy="evict_first"),)
-    wait_for_inputs()
-    total = tl.zeros((BLOCK, COLUMNS), tl.float32)
-    for index in tl.static_range(len(tiles)):
-        part = column + index * COLUMNS
-        total += tiles[index].to(tl.float32) * tl.load(x + part, part < WIDTH, 0.0)
-    y = tl.sum(total, 1)
-    if bias is not None:
-        y += tl.load(bias + row, row < ROWS)
-    tl.store(out + row, y, row < ROWS)
-
-
-@triton.jit
-def _gemv_into(
-    y: tensor, columns: tensor, x: tensor, weight: tensor,
-    Y_STRIDE: constexpr, X_STRIDE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
-) -> None:  # fmt: skip
-    let_next_start()
-    row, token, depth = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
-    weights = tl.load(weight + row * WIDTH + depth, depth < WIDTH, 0.0)
-    at = y + token * Y_STRIDE + tl.load(columns + row)
-    wait_for_inputs()
-    inputs, before = tl.load(x + token * X_STRIDE + depth, depth < WIDTH, 0.0), tl.load(at)
-    tl.store(at, before + tl.sum(weights.to(tl.float32) * inputs))
 
 
 @triton.jit(do_not_specialize=["tokens"])

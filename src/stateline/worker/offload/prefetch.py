@@ -107,7 +107,7 @@ class _FetchingBlock(BlockWrapper):
         self.starts = starts
 
     def forward(
-        self, x: BlockOutput, residual: Tensor, step: Step, **fusion: Tensor
+        self, x: BlockOutput, residual: Tensor, step: Step, **fusion: Tensor | bool
     ) -> BlockOutput:
         if self.starts:
             self.fetcher.start_pass()

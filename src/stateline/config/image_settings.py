@@ -133,6 +133,10 @@ def _read_area(settings: Mapping[str, Any], key: str, key_in_size: str, least: i
     return checks.integer(f"size.{key_in_size}", size.get(key_in_size), least)
 
 
+def read_image_token_id(config: Config) -> int:
+    return config.count("image_token_id", 248_056)
+
+
 def read_patch_shape(vision: Config) -> PatchShape:
     """Read a config's `vision_config`."""
     sizes = {"patch_size": 16, "temporal_patch_size": 2, "spatial_merge_size": 2}

@@ -11,9 +11,15 @@ from stateline.layers.latent_attention import LatentAttention, LatentAttentionCo
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.models.base.model import Blueprint
-from stateline.models.base.parts import embedding_and_head, require_silu, stacks_of
-from stateline.models.nemotron_h import check_routing
-from stateline.models.qwen3_next import FULL, LINEAR, read_layer_types
+from stateline.models.base.parts import (
+    LINEAR,
+    check_routing,
+    embedding_and_head,
+    read_layer_types,
+    require_silu,
+    stacks_of,
+)
+from stateline.models.base.window_config import FULL
 
 LATENT_NORM_EPS = 1e-6  # no key names it
 EXPERT_NAMES = ExpertNames(
@@ -21,7 +27,7 @@ EXPERT_NAMES = ExpertNames(
     down="experts.{}.w2.weight",
     choice_bias="gate.e_score_correction_bias",
 )
-# Keys, with the values that leave a feature off. Later Kimi models share this config.
+# Each feature's key, and then the values that leave it off. Later Kimi models share this config.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "RoPE in Kimi's attention": ("mla_use_nope", True),
     "low-rank queries": ("q_lora_rank",),
@@ -112,19 +118,21 @@ def _experts(config: Config, name: str, width: int) -> Experts:
 
 
 def _read_layer_kinds(config: Config) -> list[str]:
-    if config.has("layer_types"):
-        return read_layer_types(config, default_count=27, interval=4)
-    count, section = config.size("num_hidden_layers", 27), "linear_attn_config"
+    section = "linear_attn_config"
     linear, full = (config.indices(f"{section}.{key}_layers") for key in ("kda", "full_attn"))
-    if not (linear or full):
-        return [FULL if index and index % 4 == 0 else LINEAR for index in range(count)]
-    numbers, listed = range(1, count + 1), linear + full
+    if config.has("layer_types") or not (linear or full):
+        return read_layer_types(config, (LINEAR, FULL), 27, _usual_kind)
+    numbers, listed = range(1, config.size("num_hidden_layers", 27) + 1), linear + full
     if wrong := [0] if 0 in listed else [n for n in numbers if listed.count(n) != 1]:
         raise config_error(
             f"{section} must list each layer once, counting from 1, in kda_layers or "
             f"full_attn_layers, but doesn't for {wrong[0]}"
         )
     return [LINEAR if number in linear else FULL for number in numbers]
+
+
+def _usual_kind(index: int) -> str:
+    return FULL if index and index % 4 == 0 else LINEAR
 
 
 def _read_dense_layers(config: Config, count: int) -> list[bool]:

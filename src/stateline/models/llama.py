@@ -39,7 +39,7 @@ class Transformer(NamedTuple):
 def build(config: Config) -> Blueprint:
     config.refuse_unless("rope_interleaved", False, feature="interleaved RoPE")
     attention = read_attention(config, config.size("hidden_size", 4096), None, with_window=False)
-    llama = Transformer("Llama", 32000, 11008, 2048)
+    llama = Transformer("Llama", vocab_size=32000, mlp_width=11008, max_positions=2048)
     return build_transformer(config, llama, attention, read_window(config))
 
 

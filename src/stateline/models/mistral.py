@@ -10,5 +10,5 @@ from stateline.models.llama import Transformer, build_transformer
 def build(config: Config) -> Blueprint:
     config.refuse_unless("llama_4_scaling", feature="queries that are scaled by their position")
     attention = read_attention(config, config.size("hidden_size", 4096), 8, with_window=False)
-    mistral = Transformer("Mistral", 32000, 14336, 131072)
+    mistral = Transformer("Mistral", vocab_size=32000, mlp_width=14336, max_positions=131072)
     return build_transformer(config, mistral, attention, read_window(config, 4096))

@@ -19,6 +19,7 @@ from stateline.layers.norm import RMSNorm
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import (
     SAVED_KINDS,
+    check_routing,
     embedding_and_head,
     first_layers,
     read_attention,
@@ -156,22 +157,3 @@ def _experts(config: Config, name: str, width: int) -> Experts:
         return Experts(name, experts, EXPERT_NAMES, shared)
     latent_width, bias = config.size("moe_latent_size"), config.flag("mlp_bias", False)
     return LatentExperts(name, experts, EXPERT_NAMES, shared, latent_width, bias)
-
-
-def check_routing(
-    routing: Routing, count: int, count_key: str, groups_key: str, chosen_key: str
-) -> None:
-    group_size = divide(count, routing.groups, count_key, groups_key)
-    if routing.chosen_groups > routing.groups:
-        raise config_error(
-            f"topk_group ({routing.chosen_groups}) is above {groups_key} ({routing.groups})"
-        )
-    if routing.groups > 1 and group_size < 2:
-        raise config_error(
-            f"{groups_key} ({routing.groups}) leaves fewer than two experts to a group"
-        )
-    if routing.chosen > (available := routing.chosen_groups * group_size):
-        raise config_error(
-            f"{chosen_key} ({routing.chosen}) is above the {available} experts that a "
-            "token can choose from"
-        )

@@ -8,9 +8,16 @@ from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.layers.wide_norm_attention import WideNormAttention
 from stateline.models.base.model import Blueprint
-from stateline.models.base.parts import embedding_and_head, read_attention, require_silu
+from stateline.models.base.parts import (
+    LINEAR,
+    embedding_and_head,
+    full_attention_every,
+    read_attention,
+    read_layer_types,
+    require_silu,
+)
 from stateline.models.base.rope_config import THETA, read_rope, require_full_rope
-from stateline.models.qwen3_next import FULL, LINEAR, read_layer_types
+from stateline.models.base.window_config import FULL
 
 OUTPUT_NORM_EPS = 1e-5  # the DeltaNet's, which no key names
 
@@ -45,7 +52,7 @@ def build(config: Config) -> Blueprint:
             Block(norm(None), NormedOutput(mlp, norm(f"{name}.post_feedforward_layernorm"))),
         ]
 
-    kinds = read_layer_types(config, default_count=32, interval=4)
+    kinds = read_layer_types(config, (LINEAR, FULL), 32, full_attention_every(4))
     if FULL not in kinds and not config.has("layer_types"):
         kinds[-1] = FULL
     names = [f"model.layers.{index}" for index in range(len(kinds))]

@@ -13,7 +13,7 @@ def build(config: Config) -> Blueprint:
     attention = read_attention(config, config.size("hidden_size", 4096), 32, with_window=False)
     return build_transformer(
         config,
-        Transformer("Qwen2", 151936, 22016, 32768),
+        Transformer("Qwen2", vocab_size=151936, mlp_width=22016, max_positions=32768),
         replace(attention, bias=True, output_bias=False),
         read_window(config, 4096, needs_switch=True),
         first_windowed=config.count("max_window_layers", 28),

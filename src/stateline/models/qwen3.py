@@ -6,7 +6,7 @@ from stateline.config.hf_config import Config
 from stateline.layers.attention import AttentionConfig
 from stateline.layers.experts import ExpertNames, Experts, ExpertsConfig, Routing
 from stateline.models.base.model import Blueprint
-from stateline.models.base.parts import read_attention, read_top_k, stacks_of
+from stateline.models.base.parts import has_experts, read_attention, read_top_k, stacks_of
 from stateline.models.base.window_config import read_window
 from stateline.models.llama import Transformer, build_transformer
 
@@ -14,7 +14,7 @@ from stateline.models.llama import Transformer, build_transformer
 def build(config: Config) -> Blueprint:
     return build_transformer(
         config,
-        Transformer("Qwen3", 151936, 22016, 32768),
+        Transformer("Qwen3", vocab_size=151936, mlp_width=22016, max_positions=32768),
         _read_attention(config, config.size("hidden_size", 4096), kv_heads=32, head_size=128),
         read_window(config, 4096, needs_switch=True),
         first_windowed=config.count("max_window_layers", 28),
@@ -24,11 +24,10 @@ def build(config: Config) -> Blueprint:
 def build_moe(config: Config) -> Blueprint:
     width = config.size("hidden_size", 2048)
     count = config.count(("num_experts", "num_local_experts"), 128)
-    sparse_step = config.size("decoder_sparse_step", 1)
-    dense_layers, names = config.indices("mlp_only_layers"), ExpertNames()
+    names = ExpertNames()
 
     def experts(index: int, name: str) -> Experts | None:
-        if not count or index in dense_layers or (index + 1) % sparse_step:
+        if not (has_experts(config, index) and count):
             return None
         chosen = read_top_k(config, 8, count, "num_experts")
         routing = Routing(chosen, renormalise=config.flag("norm_topk_prob", False))
@@ -37,7 +36,7 @@ def build_moe(config: Config) -> Blueprint:
 
     blueprint = build_transformer(
         config,
-        Transformer("Qwen3", 151936, 6144, 32768, layers=24),
+        Transformer("Qwen3", vocab_size=151936, mlp_width=6144, max_positions=32768, layers=24),
         _read_attention(config, width, kv_heads=4, head_size=None),
         read_window(config, 4096, needs_switch=True),
         experts=experts,

@@ -10,7 +10,7 @@ from math import isqrt
 from torch import nn
 
 from stateline.config.hf_config import Config, config_error, divide
-from stateline.config.image_settings import PatchSettings, read_patch_shape
+from stateline.config.image_settings import PatchSettings, read_image_token_id, read_patch_shape
 from stateline.kernels.interface.basic import Activation
 from stateline.layers.mlp import GatedMLP
 from stateline.layers.qwen_vision import PatchTower, PatchTowerConfig
@@ -42,7 +42,8 @@ def build(outer: Config) -> Blueprint:
     def mlp(_: int, name: str, width: int) -> nn.Module:
         return GatedMLP(name, width, config.size("intermediate_size", 12288))
 
-    blueprint = build_hybrid(config, Defaults(248320, 4096, 32, 4), mlp, interleaved=False)
+    defaults = Defaults(vocab_size=248320, width=4096, layers=32, kv_heads=4)
+    blueprint = build_hybrid(config, defaults, mlp, interleaved=False)
     return _with_vision(blueprint, outer, config)
 
 
@@ -54,7 +55,8 @@ def build_moe(outer: Config) -> Blueprint:
     def experts(_: int, name: str, width: int) -> nn.Module:
         return read_experts(config, name, width, default_count=256, default_chosen=8)
 
-    blueprint = build_hybrid(config, Defaults(248320, 2048, 40, 2), experts, interleaved=False)
+    defaults = Defaults(vocab_size=248320, width=2048, layers=40, kv_heads=2)
+    blueprint = build_hybrid(config, defaults, experts, interleaved=False)
     return _with_vision(blueprint, outer, config)
 
 
@@ -82,10 +84,10 @@ def _vision_tower(
         return None
     decoder, config = blueprint.decoder, outer.nested("vision_config")
     vocab_size, text_width = decoder.embedding.shape
-    image_token = outer.count("image_token_id", 248_056)
+    image_token = read_image_token_id(outer)
     outputs = config.size("out_hidden_size", 3584)
     if not settings and (image_token >= vocab_size or outputs != text_width):
-        return None  # dummy weights with no processor's config, and a text that has been shrunk
+        return None  # dummy weights, whose language model has been overridden to other sizes
     if image_token >= vocab_size:
         raise config_error(f"image_token_id ({image_token}) is beyond the vocabulary")
     if outputs != text_width or text_width % 2:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from stateline.config.hf_config import Config, config_error, divide
+from stateline.config.hf_config import Config, divide
 from stateline.layers.attention import Attention
 from stateline.layers.block import Block
 from stateline.layers.decoder import Decoder
@@ -18,16 +18,19 @@ from stateline.layers.mlp import GatedMLP
 from stateline.layers.norm import RMSNorm
 from stateline.models.base.model import Blueprint
 from stateline.models.base.parts import (
+    LINEAR,
     embedding_and_head,
-    first_layers,
+    full_attention_every,
+    has_experts,
     read_attention,
+    read_layer_types,
     read_top_k,
     require_silu,
     stacks_of,
 )
 from stateline.models.base.rope_config import PARTIAL_ROTARY_FACTOR, read_rope
+from stateline.models.base.window_config import FULL
 
-LINEAR, FULL = "linear_attention", "full_attention"
 NORM_OFFSET = 1.0  # every norm but the DeltaNet's scales by one plus its weight
 IGNORED = (*Blueprint.ignored, "mtp.*")  # the draft head, unless speculation uses it
 DRAFT_LAYERS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
@@ -44,16 +47,15 @@ class Defaults(NamedTuple):
 
 
 def build(config: Config) -> Blueprint:
-    sparse_step = config.size("decoder_sparse_step", 1)
-    dense_layers, sparse = config.indices("mlp_only_layers"), config.count("num_experts", 512) > 0
-    mlp_width = config.size("intermediate_size", 5632)
+    count, mlp_width = config.count("num_experts", 512), config.size("intermediate_size", 5632)
 
     def feed_forward(index: int, name: str, width: int) -> nn.Module:
-        if sparse and index not in dense_layers and (index + 1) % sparse_step == 0:
+        if has_experts(config, index) and count:
             return read_experts(config, name, width, default_count=512, default_chosen=10)
         return GatedMLP(name, width, mlp_width)
 
-    defaults = Defaults(151936, 2048, 48, 2, draft_layers=1)  # published configs omit their head
+    # Published configs don't mention their draft head.
+    defaults = Defaults(vocab_size=151936, width=2048, layers=48, kv_heads=2, draft_layers=1)
     return build_hybrid(config, defaults, feed_forward, interleaved=True)
 
 
@@ -105,8 +107,8 @@ def build_hybrid(
         project = Linear(2 * width, {"mtp.fc": width})
         return DraftHead(*norms, project, layer("mtp", 0, FULL), norm("mtp.norm"))
 
-    interval = config.size("full_attention_interval", 4)
-    kinds = enumerate(read_layer_types(config, defaults.layers, interval))
+    usual_kind = full_attention_every(config.size("full_attention_interval", 4))
+    kinds = enumerate(read_layer_types(config, (LINEAR, FULL), defaults.layers, usual_kind))
     blocks = [block for index, kind in kinds for block in layer("model", index, kind)]
     vocab_size = config.size("vocab_size", defaults.vocab_size)
     tied = config.flag("tie_word_embeddings", False)
@@ -144,14 +146,3 @@ def _read_delta_net(config: Config, width: int, eps: float) -> DeltaNetConfig:
     key_size = config.size("linear_key_head_dim", 128)
     value_size = config.size("linear_value_head_dim", 128)
     return DeltaNetConfig(width, heads, key_heads, key_size, value_size, eps)
-
-
-def read_layer_types(config: Config, default_count: int, interval: int) -> list[str]:
-    """Each layer's kind. Without `layer_types`, one in every `interval` is full attention."""
-    kinds = config.names("layer_types")
-    if unknown := [kind for kind in kinds if kind not in (LINEAR, FULL)]:
-        raise config_error(f'layer_types holds "{unknown[0]}", but a layer is {LINEAR} or {FULL}')
-    if kinds:
-        return first_layers(config, kinds, "layer_types")
-    count = config.size("num_hidden_layers", default_count)
-    return [LINEAR if (index + 1) % interval else FULL for index in range(count)]

@@ -6,7 +6,12 @@ import numpy as np
 
 from stateline.config.engine import EngineConfig
 from stateline.config.hf_config import Config
-from stateline.config.image_settings import MAX_ASPECT_RATIO, PatchSettings, read_patch_shape
+from stateline.config.image_settings import (
+    MAX_ASPECT_RATIO,
+    PatchSettings,
+    read_image_token_id,
+    read_patch_shape,
+)
 from stateline.errors import InvalidArgumentError
 from stateline.frontend.multimodal.image_prompts import ImagePreprocessor, read_images
 from stateline.frontend.multimodal.images import Picture
@@ -28,7 +33,7 @@ class InlineImagePreprocessor(ImagePreprocessor):
     def __init__(self, config: EngineConfig, files: ModelFiles, facts: ModelFacts) -> None:
         super().__init__(config, files, facts)
         model = Config(self.hf_config, {})
-        self.image_token_id = model.count("image_token_id", 248_056)
+        self.image_token_id = read_image_token_id(model)
         self._opening = model.count("vision_start_token_id", 248_053)
         self._closing = model.count("vision_end_token_id", 248_054)
         shape = read_patch_shape(model.section("vision_config"))

@@ -5,15 +5,16 @@ from collections.abc import Callable, Collection, Sequence
 
 from stateline.config.hf_config import Config, Key, config_error, divide
 from stateline.layers.attention import AttentionConfig
-from stateline.layers.experts import ExpertNames
+from stateline.layers.experts import ExpertNames, Routing
 from stateline.layers.mamba2 import Mamba2Config
 from stateline.layers.matrix import HeadMatrix
 from stateline.layers.weight import Weight
 from stateline.models.base.model import HEAD
-from stateline.models.base.window_config import read_window_of_every_layer
+from stateline.models.base.window_config import FULL, read_window_of_every_layer
 
+LINEAR = "linear_attention"  # in `layer_types`
 # transformers saves these names for the kinds of layer that published configs call otherwise.
-SAVED_KINDS = {"linear_attention": "mamba", "full_attention": "attention"}
+SAVED_KINDS = {LINEAR: "mamba", FULL: "attention"}
 
 
 def embedding_and_head(name: str, vocab_size: int, width: int, tied: bool) -> tuple[Weight, Weight]:
@@ -95,6 +96,32 @@ def read_top_k(config: Config, default: int, experts: int, experts_key: str) -> 
     return chosen
 
 
+def check_routing(
+    routing: Routing, count: int, count_key: str, groups_key: str, chosen_key: str
+) -> None:
+    """Check that grouped routing can choose among `count` experts. The keys are for errors."""
+    group_size = divide(count, routing.groups, count_key, groups_key)
+    if routing.chosen_groups > routing.groups:
+        raise config_error(
+            f"topk_group ({routing.chosen_groups}) is above {groups_key} ({routing.groups})"
+        )
+    if routing.groups > 1 and group_size < 2:
+        raise config_error(
+            f"{groups_key} ({routing.groups}) leaves fewer than two experts to a group"
+        )
+    if routing.chosen > (available := routing.chosen_groups * group_size):
+        raise config_error(
+            f"{chosen_key} ({routing.chosen}) is above the {available} experts that a "
+            "token can choose from"
+        )
+
+
+def has_experts(config: Config, index: int) -> bool:
+    """Whether a layer of one of Qwen's models with experts has them, and not a dense MLP."""
+    step, dense_layers = config.size("decoder_sparse_step", 1), config.indices("mlp_only_layers")
+    return (index + 1) % step == 0 and index not in dense_layers
+
+
 def stacks_of(names: ExpertNames) -> dict[str, Sequence[str]]:
     """A blueprint's `stacked`, for the two tensors in which transformers holds the experts."""
     up = "experts.gate_up_proj" if len(names.up) > 1 else "experts.up_proj"
@@ -123,6 +150,11 @@ def read_layer_types(
     if unknown := [kind for kind in kinds if kind not in known]:
         raise config_error(f'layer_types holds "{unknown[0]}", but a layer is {" or ".join(known)}')
     return first_layers(config, kinds, "layer_types")
+
+
+def full_attention_every(interval: int) -> Callable[[int], str]:
+    """A default for `read_layer_types`: each run of `interval` layers ends with full attention."""
+    return lambda index: LINEAR if (index + 1) % interval else FULL
 
 
 def first_layers(config: Config, kinds: list[str], name: str) -> list[str]:

@@ -5,6 +5,7 @@ A head's layer is written by transformers as a model of one layer, which then ru
 
 import json
 import shutil
+from copy import deepcopy
 from functools import cache
 
 import torch
@@ -41,8 +42,11 @@ def with_draft_head(source, folder, repeats=()):
         edit_config(folder, num_nextn_predict_layers=1, mtp_hybrid_override_pattern="*E")
     else:
         layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-        rope = config.get("text_config", config)["rope_parameters"]
-        write_qwen(kind, folder / LAYER, **layer, rope_parameters=dict(rope))
+        text = deepcopy(config.get("text_config", config))
+        layer |= {
+            key: text[key] for key in text.keys() & {"rope_parameters", "num_experts_per_tok"}
+        }
+        write_qwen(kind, folder / LAYER, **layer)
         if "text_config" in config:
             edit_config(folder, text_config=config["text_config"] | {"mtp_num_hidden_layers": 1})
 

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
 from stateline import InvalidArgumentError, ModelLoadError, SamplingParams
+from stateline.config.arguments import check_arguments
 from stateline.tools.verify.head_check import record_drafts
 from stateline.worker.input_batch import BatchShape, InputBatch
 from tests.checkpoints import edit_config, random_prompts
@@ -37,6 +38,7 @@ from tests.engine.parity import (
     make_llm,
     scored,
 )
+from tests.families import families
 from tests.families.delta_net import write_qwen
 from tests.internals import engine_of, preempt_at, record_steps
 from tests.parallel.threads import split_llm
@@ -52,7 +54,7 @@ def with_head(checkpoint, tmp_path_factory):
     @cache
     def folder_of(kind):
         folder = tmp_path_factory.mktemp(kind)
-        source = write_qwen(kind, folder / "plain") if "moe" in kind else checkpoint(kind)
+        source = checkpoint(kind) if kind in families() else write_qwen(kind, folder / "plain")
         return with_draft_head(source, folder / "with-head")
 
     return folder_of
@@ -245,6 +247,14 @@ def test_a_quantized_head(with_head, tmp_path, kind, name):
 def test_vllms_names_and_its_default_of_one_draft(with_head, method):
     llm = make_llm(with_head("qwen3_5"), speculative_config={"method": method})
     assert llm.get_metrics()[-1].values == [0]
+
+
+@pytest.mark.parametrize(
+    "option", [{"disable_padded_drafter_batch": True}, {"draft_sample_method": "probabilistic"}]
+)
+def test_vllms_options_that_change_no_answer_are_accepted(option, caplog):
+    given, plain = (check_arguments("m", {"speculative_config": mtp(**it)}) for it in (option, {}))
+    assert given.engine == plain.engine and f"{next(iter(option))} has no effect" in caplog.text
 
 
 def test_an_unused_head_is_offered_and_not_loaded(checkpoint, with_head, caplog):

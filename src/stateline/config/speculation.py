@@ -13,7 +13,9 @@ _DRAFT_HEAD_METHODS = ("mtp", "qwen3_next_mtp", "qwen3_5_mtp", "nemotron_h_mtp")
 # They choose how vLLM runs a draft, which changes no answer.
 _KERNEL_KEYS = {
     "attention_backend",
+    "disable_padded_drafter_batch",
     "draft_load_config",
+    "draft_sample_method",
     "draft_tensor_parallel_size",
     "enforce_eager",
     "moe_backend",

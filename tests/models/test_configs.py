@@ -152,6 +152,7 @@ def test_yarn_lengthens_the_context():
     ("config", "harmless"),
     [
         (LLAMA, {"sliding_window": None, "quantization_config": None, "rope_scaling": None}),
+        (LLAMA, {"mlp_bias": None, "use_sliding_window": None}),
         (LLAMA, {"sliding_window": 128, "use_sliding_window": False}),
         (LLAMA, {"hidden_act": "swish", "pretraining_tp": 2, "attention_dropout": 0.1}),
         (MAMBA2, {"norm_before_gate": True, "chunk_size": 7, "time_step_min": 0.5}),
@@ -201,6 +202,9 @@ def test_what_is_not_implemented_is_refused_by_name(config, message):
         (LLAMA | {"vocab_size": True}, "vocab_size is true"),
         (LLAMA | {"rms_norm_eps": float("nan")}, "rms_norm_eps is NaN"),
         (LLAMA | {"tie_word_embeddings": "false"}, "must be true or false"),
+        ({"model_type": "kimi_linear", "norm_topk_prob": None}, "norm_topk_prob is null"),
+        ({"model_type": "falcon_h1", "mamba_norm_before_gate": None}, "before_gate is null"),
+        (LLAMA | {"rope_scaling": {"type": "yarn", "truncate": None}}, "scaling.truncate is null"),
         (LLAMA | {"torch_dtype": "int8"}, 'torch_dtype is "int8"'),
         (LLAMA | {"rope_scaling": "yarn"}, "must be an object"),
         (LLAMA | {"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),

@@ -1,5 +1,6 @@
 """The config options and stored layouts of OLMo-hybrid and Kimi-Linear."""
 
+import shutil
 from math import prod
 
 import pytest
@@ -11,11 +12,12 @@ from stateline import ModelLoadError
 from stateline.cache.layout import kv_token_bytes
 from stateline.layers.weight import weights_of
 from tests.checkpoints import edit_config, random_prompts
-from tests.engine.parity import make_llm, scored
+from tests.engine.parity import assert_matches_oracle, make_llm, scored
 from tests.families.olmo_and_kimi import write_kimi, write_olmo
 from tests.internals import build, summary
 from tests.models.configs import assert_refused
 from tests.models.test_delta_net_models import check
+from tests.parallel.threads import split_llm
 from tests.verify.faults import run_verify
 
 OLMO = {"model_type": "olmo_hybrid", "num_hidden_layers": 2}
@@ -88,10 +90,12 @@ def test_olmo_as_published(tmp_path):
         ({"rope_parameters": None}, False),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": None}}, False),
         ({"rope_parameters": None, "rope_theta": 500.0}, True),
+        ({"rope_theta": None}, False),  # as the authors' converter writes it
     ],
 )
 def test_a_null_turns_olmos_rope_off(keys, rotates):
-    assert bool(build(OLMO | keys, {}).decoder.rope_angles) == rotates
+    for stored, overrides in (keys, {}), ({"rope_parameters": {"rope_theta": 9.0}}, keys):
+        assert bool(build(OLMO | stored, overrides).decoder.rope_angles) == rotates
 
 
 @pytest.mark.slow
@@ -123,6 +127,19 @@ def test_kimi_as_published(tmp_path):
     published = {"linear_attn_config": KIMI_LAYERS | sizes, "first_k_dense_replace": 1}
     check(edit_config(tmp_path, remove=saved_only, **published, mla_use_nope=True, head_dim=72))
     assert len(build(KIMI | published, {"num_hidden_layers": 2}).decoder.blocks) == 4
+
+
+def test_kimis_decay_rates_may_be_stored_flat(checkpoint, tmp_path):
+    """As vLLM holds them. Two ranks each take their own heads'."""
+    source = checkpoint("kimi_linear")
+    edit_tensors(
+        folder := shutil.copytree(source, tmp_path / "flat"),
+        lambda tensors: {
+            name: it.flatten() if name.endswith("A_log") else it for name, it in tensors.items()
+        },
+    )
+    results = split_llm(folder).generate(random_prompts(9), scored(2), use_tqdm=False)
+    assert_matches_oracle(source, results)
 
 
 @pytest.mark.slow

@@ -53,7 +53,8 @@ def folder(checkpoint):
 
 @pytest.fixture(scope="module")
 def llm(folder):
-    return make_llm(folder, max_model_len=64, limit_mm_per_prompt={"image": 3})
+    limit = {"count": 3, "width": 8, "height": 8}  # vLLM's longer form
+    return make_llm(folder, max_model_len=64, limit_mm_per_prompt={"image": limit})
 
 
 def checked(llm, folder, prompt, params=PARAMS):

@@ -163,6 +163,16 @@ def test_the_towers_options(tmp_path, tower):
     checked(split_llm(folder), folder, *image_prompts(30))
 
 
+@slow
+def test_images_under_yarn(folder, copy):
+    """This is how Qwen's recipes lengthen the context."""
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    longer = {"rope_parameters": text["rope_parameters"] | yarn}
+    llm = make_llm(folder, hf_overrides={"text_config": longer})
+    checked(llm, edit_config(copy, text_config=text | longer), *image_prompts(90))
+
+
 def test_the_towers_theta_is_obeyed(folder):
     """Each axis has six frequencies."""
     rope = {"rope_type": "axial", "rope_theta": 16.0}

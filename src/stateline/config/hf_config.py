@@ -42,6 +42,11 @@ class Config:
         )
 
     def flag(self, key: Key, default: bool) -> bool:
+        """A null is refused if the default is true, since transformers may read it as false."""
+        if default and self.is_null(key):
+            spellings = (key,) if isinstance(key, str) else key
+            name = self.prefix + next(filter(self.is_null, spellings))
+            raise config_error(f"{name} is null, but must be true or false")
         return self._read(key, default, "true or false", lambda v: isinstance(v, bool))
 
     def choice(self, key: Key, options: Collection[str], default: str) -> str:

@@ -71,7 +71,8 @@ def by_declared_name(model: Model, stored: Iterable[StoredTensor]) -> dict[str, 
     copies = defaultdict(list)
     for tensor in _unstack(model, stored):
         if not model.ignores(tensor.name):
-            copies[model.declared_name(tensor.name)].append(tensor)
+            name = model.declared_name(tensor.name)
+            copies[name].append(_unflattened(tensor, model.padded_vectors.get(name)))
     for name, weight in model.joinable.items():
         _cut_into_segments(copies, [name] if name in copies else list(weight.segments), weight)
     return dict(copies)
@@ -84,6 +85,13 @@ def _declared_shapes(model: Model, stored_names: Container[str]) -> dict[str, tu
         for name in weight.segments
         if name in stored_names or not weight.optional
     }
+
+
+def _unflattened(tensor: StoredTensor, shape: tuple[int, ...] | None) -> StoredTensor:
+    """Give a flat vector its declared shape. Kimi's A_log is stored as [1, 1, head, 1] or flat."""
+    if not shape or tensor.shape != (max(shape),):
+        return tensor
+    return replace(tensor, shape=shape, read=lambda: tensor.read().view(shape), in_file=None)
 
 
 def _cut_into_segments(

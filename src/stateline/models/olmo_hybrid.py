@@ -70,9 +70,13 @@ def build(config: Config) -> Blueprint:
 
 
 def has_rope(config: Config) -> bool:
-    """Published models have none, and say so with a null theta or null `rope_parameters`."""
-    has_null_settings = config.is_null("rope_parameters") and not config.has("rope_scaling")
-    return config.has(THETA) or not (config.is_null(THETA) or has_null_settings)
+    """Published models have none, and say so with a null theta.
+
+    Null `rope_parameters` mean the same: whatever saves a model with RoPE writes its theta.
+    """
+    if config.is_null("rope_parameters") and not config.has("rope_scaling"):
+        return config.has("rope_theta")
+    return not config.is_null(THETA)
 
 
 def _read_delta_net(config: Config, width: int, default_heads: int) -> DeltaNetConfig:

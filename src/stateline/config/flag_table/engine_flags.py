@@ -48,11 +48,16 @@ def _backend(name: str, value: object) -> str:
 def _image_limit(name: str, value: object) -> int | None:
     if not isinstance(value, Mapping):
         raise checks.invalid(name, 'a dict such as {"image": 4}', value)
-    if others := [kind for kind, limit in value.items() if kind != "image" and limit]:
+    # Beside a count, vLLM takes sizes for its profile run. Ours uses the largest image.
+    counts = {
+        kind: limit["count"] if isinstance(limit, Mapping) and "count" in limit else limit
+        for kind, limit in value.items()
+    }
+    if others := [kind for kind, count in counts.items() if kind != "image" and count]:
         raise UnsupportedArgumentError(
             f"{name} allows {others[0]!r}, but only 'image' is supported. Leave it out."
         )
-    return checks.optional_integer(f"{name}['image']", value.get("image"), low=0)
+    return checks.optional_integer(f"{name}['image']", counts.get("image"), low=0)
 
 
 def _image_areas(name: str, value: object) -> dict[str, int]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -107,6 +108,13 @@ class Model(Blueprint):
         """The weights whose segments may be stored as one tensor, by that tensor's name."""
         weights = (*weights_of(self.decoder), *self.elsewhere)
         return {weight.joined_name: weight for weight in weights if weight.joined_name}
+
+    @cached_property
+    def padded_vectors(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the vectors that are declared with extra dimensions of size 1, by name."""
+        weights = (*weights_of(self.decoder), *self.elsewhere)
+        shapes = ((name, it.stored_shape(name)) for it in weights for name in it.segments)
+        return {name: of for name, of in shapes if len(of) > 1 and prod(of) == max(of)}
 
     def is_trained(self, weight: Weight) -> bool:
         """Whether a trainer is expected to send it. transformers' models have no draft head."""

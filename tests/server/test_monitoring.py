@@ -157,6 +157,17 @@ def test_a_failures_line_hides_what_its_message_quotes(server):
     assert "content" in line and "diary" not in server.log.read_text()
 
 
+@pytest.mark.parametrize(
+    "form", [{"regex": "my diary("}, {"grammar": "start: diary"}, {"json": {"type": "diary"}}]
+)
+def test_a_failures_line_hides_what_another_library_repeats(server, form):
+    before = server.log.read_text().count("can't be compiled")
+    status, reply = server.send("/v1/completions", GOOD | {"structured_outputs": form})
+    assert status == 400 and "diary" in reply["error"]["message"]
+    wait_until(lambda: server.log.read_text().count("can't be compiled") > before)
+    assert "diary" not in server.log.read_text()
+
+
 def test_the_lines_of_both_processes_have_times(server):
     lines = server.log.read_text().splitlines()
     for words in ("--swap-space has no effect", "Memory: weights", "Serving on"):

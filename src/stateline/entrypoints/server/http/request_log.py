@@ -16,6 +16,8 @@ from stateline.errors import StatelineError
 _UNCOUNTED_PATHS = ("/health", "/ping", "/load", "/metrics", "/version")  # as in vLLM
 _PLAIN_ID = re.compile(rb"[!-~]{1,200}")
 _QUOTED = re.compile(r"""(?<!\w)(['"])(\\.|[^\\])*?(\1|\\?$)""", re.DOTALL)
+# A sentence's colon brings in another library's words, which may repeat a request unquoted.
+_AFTER_COLON = re.compile(r"( \S+:) .*", re.DOTALL)
 _MOST_CHARACTERS = 500  # of a path or a message in the log
 _CLIENT_LEFT = 499  # nginx's status for a request that was given up before any reply
 
@@ -85,7 +87,7 @@ class RequestLogMiddleware:
     def _cause(self, error: StatelineError) -> str:
         message = str(error)[:_MOST_CHARACTERS]
         if http_status(error) == 400 and not self._logs_requests:  # it may quote a prompt
-            message = _QUOTED.sub("(hidden)", message)
+            message = _AFTER_COLON.sub(r"\1 (hidden)", _QUOTED.sub("(hidden)", message))
         return repr(message)
 
 

@@ -80,7 +80,7 @@ class RequestState:
         self._note_times(new, now)
         if new.replica is not None:
             self.replica = new.replica
-        if choice == 0:
+        if choice == 0 and new.first_scheduled_time:  # an abort doesn't know the count
             self.output.num_cached_tokens = new.num_cached_tokens
         if new.prompt_logprobs and self.output.prompt_logprobs is not None:
             self.output.prompt_logprobs += map(self._logprobs, new.prompt_logprobs)

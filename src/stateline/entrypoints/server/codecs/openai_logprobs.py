@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterator
+from itertools import islice
 
 from stateline.entrypoints.server.codecs.openai_protocol import (
     ChatCompletionRequest,
@@ -60,8 +61,9 @@ class CompletionLogprobs:
             # Nothing comes before the first token to score it.
             tokens = [_token_name(first_id, first_text, self._as_ids)]
             logprobs, tops = [None], [None]
-            positions = [*filter(None, output.prompt_logprobs or ()), *positions]
-            offsets = [*self._prompt_offsets(), *offsets]
+            scored = list(filter(None, output.prompt_logprobs or ()))  # an abort may cut them short
+            positions = scored + positions
+            offsets = [*islice(self._prompt_offsets(), 1 + len(scored)), *offsets]
         for top in map(self._by_name, positions):
             token, logprob = next(iter(top.items()))
             tokens.append(token)

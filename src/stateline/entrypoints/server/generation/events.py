@@ -50,7 +50,8 @@ class _ChoiceReader:
     @property
     def awaits_prompt_logprobs(self) -> bool:
         """Whether the first choice, which scores the prompt for all, is still doing so."""
-        return not self.request.output.outputs[0].token_ids
+        first = self.request.output.outputs[0]
+        return not (first.token_ids or first.finish_reason)
 
     def take(self) -> ChoiceDelta:
         completion, start = self._completion, self.tokens_taken
@@ -58,7 +59,8 @@ class _ChoiceReader:
         self._is_first = False
         logprobs = None if completion.logprobs is None else completion.logprobs[start:]
         if self._only_scores:
-            return ChoiceDelta(*head, "", [], logprobs and [], "length", None)
+            reason = "length" if completion.token_ids else completion.finish_reason
+            return ChoiceDelta(*head, "", [], logprobs and [], reason, None)
         text = self.request.settled_text(completion.index)[self._characters_taken :]
         token_ids = completion.token_ids[start:]
         self._characters_taken += len(text)

@@ -36,12 +36,12 @@ class ExplicitEncoderDecoderPrompt(TypedDict):
 PromptType = SingletonPrompt | ExplicitEncoderDecoderPrompt
 
 
-@dataclass
+@dataclass(unsafe_hash=True)
 class LoRARequest:
     """Names the folder, or the hub name, of an adapter that PEFT has saved."""
 
     lora_name: str
-    lora_int_id: int  # unused, since adapters are told apart by their content
+    lora_int_id: int  # for `remove_lora` and `list_loras`. Only content tells adapters apart
     lora_path: str = ""
     base_model_name: str | None = None
     load_inplace: bool = False  # read the files again, even if they seem unchanged

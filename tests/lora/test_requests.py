@@ -145,6 +145,7 @@ SPOILT = {
     "r must be an integer": spoil_config(r="4"),
     "lora_alpha must be a number": spoil_config(lora_alpha=None),
     "rank_pattern is no regular": spoil_config(rank_pattern={"(": 4}),
+    "alpha_pattern is no regular": spoil_config(alpha_pattern={"a{99999999999}": 4}),
     "with a rank of 5": spoil_config(r=5),
     "o_proj has a rank of 17, and the limit is 16. Raise max_lora_rank": raise_the_rank,
     r"o_proj has factors of \[4, 96\].*another model": spoil_tensors({A: torch.ones(4, 96)}),
@@ -183,6 +184,7 @@ def test_other_requests_go_on_after_a_refusal(llm, tuned, folder):
         ([good, replace(good, lora_path=folder)], "use_dora"),
         ([good], "2 prompts and 1 in lora_request"),
         ("mine", "a LoRARequest"),
+        (replace(good, lora_path="~no-such-user/adapter"), "neither a folder"),
     ]:
         with pytest.raises(InvalidArgumentError, match=cause):
             llm.generate([PROMPT] * 2, use_tqdm=False, lora_request=wrong)

@@ -15,6 +15,11 @@ class Trainer:
                 raise ConnectionError("the trainer has gone")
             self.model_runner.model.load_weights([pair])
 
+    def receive_on_the_first(self, file):
+        if self.rank or self.setup.config.data_parallel_rank:
+            raise FileNotFoundError("it is on another machine")
+        self.receive(file)
+
     def give_an_object(self):
         return object()
 

@@ -54,6 +54,18 @@ def test_level_2_needs_every_weight_again(checkpoint, levels):
     assert torch.equal(answers(llm), first)
 
 
+def test_a_reload_with_no_folder_never_goes_back_to_an_older_one(old, new):
+    llm = make_llm(old, enable_sleep_mode=True)
+    reload(llm, weights_path=new)
+    llm.sleep(level=2)
+    llm.wake_up()
+    reload(llm)
+    assert_answers_as(llm, new)
+    for arguments in {"weights_path": new / "absent"}, {}:  # another rank may have found it
+        with pytest.raises(InvalidArgumentError, match="weights_path"):
+            reload(llm, **arguments)
+
+
 @pytest.mark.parametrize("path", FAST_PATHS[:2])
 def test_level_2_keeps_what_no_trainer_sends(checkpoint, path):
     """A router's bias is no parameter in transformers, and a draft model isn't trained."""

@@ -19,6 +19,7 @@ from stateline import (
     WorkerCallError,
 )
 from tests.engine.parity import make_llm
+from tests.parallel.threads import split_llm
 from tests.rollouts.trainer import (
     answers,
     assert_answers_as,
@@ -51,6 +52,18 @@ def test_an_extensions_methods_and_functions_get_the_worker(old, new):
 def test_a_bad_extension_is_refused(new, name, message):
     with pytest.raises(InvalidArgumentError, match=message):
         make_llm(new, worker_extension_cls=f"{EXTENSIONS}.{name}")
+
+
+def test_an_update_that_reaches_only_one_rank_stops_the_engine_until_it_is_whole(old, new):
+    llm = split_llm(old, worker_extension_cls=f"{EXTENSIONS}.Trainer")
+    with pytest.raises(FileNotFoundError):
+        llm.collective_rpc("receive_on_the_first", args=[new / "model.safetensors"])
+    with pytest.raises(EngineUnavailableError, match="failed halfway"):
+        answers(llm)
+    reload(llm, weights_path=new)
+    with pytest.raises(InvalidArgumentError):  # a failure that changes nothing stops nothing
+        llm.collective_rpc("absent")
+    assert_answers_as(llm, new)
 
 
 @pytest.mark.slow

@@ -3,15 +3,16 @@
 import asyncio
 import json
 import shutil
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 
-from stateline import AsyncLLM
+from stateline import AsyncLLM, InvalidArgumentError
 from tests.engine.parity import assert_matches_oracle, scored
 from tests.lora.adapters import write_adapter
 from tests.oracle import oracle_logprobs
-from tests.server.forking import ForkedCommand
+from tests.server.forking import ForkedCommand, ForkedEngine, engines_from
 from tests.server.running import ENDLESS, ENVIRONMENT, LONG, ON_CPU, Server, wait_until
 from tests.server.test_batch import line, rows_of
 from tests.server.test_every_api import PATHS, body_for
@@ -164,4 +165,37 @@ def test_adapters_reach_other_processes_again_after_they_were_dropped(folder, ad
 
     arguments = {"device": "cpu", "dtype": "float32", "enable_lora": True, "max_cpu_loras": 1}
     with AsyncLLM(folder, **arguments, tensor_parallel_size=ranks) as llm:
+        asyncio.run(main(llm))
+
+
+@pytest.mark.slow
+def test_async_llm_adds_lists_and_removes_adapters(folder, adapters, tmp_path):
+    one, other = (adapter.request for adapter in adapters)
+    one = replace(one, lora_path=shutil.copytree(one.lora_path, tmp_path / "copy"))
+
+    async def answer(llm, request):
+        stream = llm.generate(PROMPT, scored(3), lora_request=request)
+        return [[result async for result in stream][-1]]
+
+    async def main(llm):
+        assert await llm.add_lora(one) and await llm.add_lora(replace(one, lora_int_id=7))
+        shutil.rmtree(one.lora_path)
+        for bad in "a name", replace(one, lora_int_id=8, load_inplace=True):
+            with pytest.raises(InvalidArgumentError):
+                await llm.add_lora(bad)
+        assert await llm.list_loras() == {1, 7}
+        assert await llm.remove_lora(7) and not await llm.remove_lora(7)
+        assert_matches_oracle(adapters[0].merged, await answer(llm, one))
+        assert await llm.remove_lora(1)
+        with pytest.raises(InvalidArgumentError, match="can't be used"):
+            await answer(llm, one)
+
+        await llm.add_lora(replace(adapters[0].request, lora_int_id=3))
+        await answer(llm, other)  # the cache holds one
+        assert await llm.list_loras() == {other.lora_int_id}
+
+    assert len({one, other, replace(one)}) == 2
+    with engines_from(ForkedEngine):
+        llm = AsyncLLM(folder, device="cpu", dtype="float32", enable_lora=True, max_cpu_loras=1)
+    with llm:
         asyncio.run(main(llm))

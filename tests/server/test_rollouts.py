@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import re
+from contextlib import aclosing
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +16,7 @@ from stateline import (
     SamplingParams,
     WorkerCallError,
 )
-from tests.engine.parity import assert_logprobs_match
+from tests.engine.parity import assert_logprobs_match, assert_matches_oracle
 from tests.oracle import oracle_logprobs
 from tests.rollouts.trainer import perturbed, tensors_of
 from tests.server.forking import ForkedEngine, engines_from
@@ -40,12 +43,16 @@ async def started(llm, max_tokens=1500):
 
 
 async def pause_in_each_mode(llm):
-    request = await started(llm)
-    await llm.pause_generation()
-    assert (await request).outputs[0].finish_reason == "abort" and await llm.is_paused()
-    with pytest.raises(EngineUnavailableError, match="paused"):
-        await started(llm)
-    await llm.resume_generation()
+    for pause in llm.pause_generation, partial(llm.sleep, level=0):
+        await (await started(llm, 1))
+        request = await started(llm)
+        await pause()
+        result = await request
+        assert result.outputs[0].finish_reason == "abort" and result.num_cached_tokens
+        with pytest.raises(EngineUnavailableError, match="paused"):
+            await started(llm)
+        assert await llm.is_paused()
+        await llm.resume_generation()
 
     request = await started(llm, 8)
     await llm.pause_generation(mode="wait")
@@ -83,10 +90,19 @@ async def change_weights_under_a_request(llm, old, new, sleeps):
     assert_logprobs_match(torch.cat([before[:first_new], after[first_new:]]), result, choice)
 
 
-async def fail_halfway(llm, folder):
+async def reset_under_a_request(llm):
+    async with aclosing(generate(llm)) as stream:
+        await anext(stream)
+        assert await llm.reset_prefix_cache(reset_running_requests=True) is True
+        for _ in range(6):  # two steps were in flight
+            result = await anext(stream)
+    return result
+
+
+async def fail_halfway(llm, method, *args):
     request = await started(llm)
-    with pytest.raises(WorkerCallError, match="the trainer has gone"):
-        await llm.collective_rpc("receive", args=[folder / "model.safetensors", 2])
+    with pytest.raises(WorkerCallError, match=r"the trainer has gone|another machine"):
+        await llm.collective_rpc(method, args=args)
     for refused in request, started(llm):
         with pytest.raises(EngineUnavailableError, match="failed halfway"):
             await refused
@@ -102,7 +118,11 @@ def test_a_trainer_pauses_a_busy_engine_and_changes_its_weights(checkpoint, tmp_
         await pause_in_each_mode(llm)
         await change_weights_under_a_request(llm, first, second, sleeps=False)
         await change_weights_under_a_request(llm, second, first, sleeps=True)
-        await fail_halfway(llm, second)
+        result = await reset_under_a_request(llm)
+        assert_matches_oracle(first, [result])
+        await fail_halfway(llm, "receive", second / "model.safetensors", 2)
+        if replicas > 1:
+            await fail_halfway(llm, "receive_on_the_first", second / "model.safetensors")
         pairs = iter(tensors_of(second).items())
         assert await llm.collective_rpc("reload_weights", args=[pairs]) == [None] * replicas
         call = asyncio.create_task(llm.collective_rpc("wait", args=[60]))
@@ -122,6 +142,19 @@ def test_a_trainer_pauses_a_busy_engine_and_changes_its_weights(checkpoint, tmp_
 def test_the_routes_are_off_by_default(server):
     assert {server.send(route, {})[0] for route in ROUTES} == {404}
     assert server.send("/is_sleeping")[0] == server.send("/is_paused")[0] == 404
+
+
+def abort_prompts_before_they_are_scored(server):
+    server.send("/pause?mode=keep", {})
+    scoring = {"prompt": [1, 2, 3], "echo": True, "logprobs": 0}
+    kinds = [{}, {"stream": True}, {"stream": True, "max_tokens": 0}]
+    connections = [server.begin(scoring | kind) for kind in kinds]
+    server.wait_for(running=0, waiting=3)
+    server.send("/pause?mode=abort", {})
+    for connection in connections:
+        (choice,) = json.loads(re.search(rb"{.*}", rest_of(connection))[0])["choices"]
+        assert choice["finish_reason"] == "abort"
+        assert {len(each) for each in choice["logprobs"].values()} == {1}
 
 
 @pytest.mark.slow
@@ -178,6 +211,7 @@ def test_the_routes_need_the_key_and_run_only_what_the_operator_gave(folder, tmp
         assert server.send("/wake_up", {})[1]["status"] == "awake"
         assert first_logprob() == oracle_logprobs(new, [1, 2, 3])[-1].max().item()
 
+        abort_prompts_before_they_are_scored(server)
         assert server.send("/pause", {})[0] == 200 and server.send("/is_paused")[1]["is_paused"]
         assert server.send("/v1/completions", short)[0] == 503
         assert server.send("/resume", {})[0] == server.send("/v1/completions", short)[0] == 200

@@ -135,23 +135,26 @@ class EngineCore:
         """
         workers = [WorkerStatus(*each) for each in self.executor.collective_rpc("status")]
         if (epoch := sum(worker.weights_epoch for worker in workers)) != self._weights_epoch:
-            self._recompute_all()
+            self.recompute_all()
             self._weights_epoch = epoch
-        is_asleep = any(worker.sleeping_tags for worker in workers)
-        self._status = EngineStatus(self._status.is_paused, is_asleep, _refusal(workers))
+        self._status = self._status._replace(
+            is_asleep=any(worker.sleeping_tags for worker in workers),
+            refusal=_refusal(workers),
+            was_updated=any(worker.was_updated for worker in workers),
+        )
         return self._status
 
     def pause(self, clear_cache: bool) -> None:
         self._drain()
         self._status = self._status._replace(is_paused=True)
         if clear_cache:
-            self._recompute_all()
+            self.recompute_all()
 
     def sleep(self, level: int) -> None:
         if level == 0:
             self.pause(clear_cache=False)
         else:
-            self._recompute_all()
+            self.recompute_all()
             self._call_workers("sleep", [level])
 
     def wake_up(self, tags: list[str]) -> None:
@@ -167,7 +170,24 @@ class EngineCore:
         args: list[Any],
         kwargs: dict[str, Any],
     ) -> list[Any]:
-        return self._call_workers("call_for_user", [method, args, kwargs], timeout)
+        try:
+            return self._call_workers("call_for_user", [method, args, kwargs], timeout)
+        except Exception:
+            if self._status.was_updated:
+                self.note_missed_update()
+            raise
+
+    def note_missed_update(self) -> None:
+        """A failed call has changed some ranks or replicas. Make the others refuse to generate."""
+        self._call_workers("note_missed_update", [])
+
+    def recompute_all(self) -> None:
+        """Drop the prefix cache, its host tier, and the memory of running sequences too."""
+        self._drain()
+        old, self.scheduler = self.scheduler, self._next_scheduler()
+        for sequence in [*old.running.values(), *old.waiting.values()]:
+            sequence.leave_scheduler()
+            self.scheduler.add(sequence)
 
     def _call_workers(
         self, method: str, args: list[Any], timeout: float = CALL_SECONDS
@@ -181,14 +201,6 @@ class EngineCore:
     def _drain(self) -> None:
         while self._in_flight:
             self._undelivered += self._finish_oldest_step()
-
-    def _recompute_all(self) -> None:
-        """Drop the prefix cache, its host tier, and the memory of running sequences too."""
-        self._drain()
-        old, self.scheduler = self.scheduler, self._next_scheduler()
-        for sequence in [*old.running.values(), *old.waiting.values()]:
-            sequence.leave_scheduler()
-            self.scheduler.add(sequence)
 
     # The parts of a step
 

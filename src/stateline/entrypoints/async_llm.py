@@ -111,9 +111,30 @@ class AsyncLLM(AsyncRollouts):
         self._engine.listen()
         self._engine.check_health()
 
-    async def reset_prefix_cache(self) -> None:
-        """Forget every prefix and image, except those that running requests hold."""
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Forget every prefix and image, in the host tier too. Return True.
+
+        Running requests keep theirs, unless `reset_running_requests` has them computed again.
+        """
         self._engine.reset_prefix_cache()
+        if checks.flag("reset_running_requests", reset_running_requests):
+            await self._engine.call("recompute_all")
+        return True
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read and check an adapter ahead of its first request. Return True."""
+        await asyncio.to_thread(self._engine.inputs.adapters.add, lora_request)
+        return True
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        """Drop an adapter from host memory. Return whether it was there. Open requests go on."""
+        return self._engine.inputs.adapters.remove(checks.integer("lora_id", lora_id))
+
+    async def list_loras(self) -> set[int]:
+        """Return the ids of the adapters in host memory, which a request may have added too."""
+        return self._engine.inputs.adapters.ids()
 
     def get_tokenizer(self) -> Any:
         """Return the model's transformers tokenizer."""

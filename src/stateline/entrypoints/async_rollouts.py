@@ -28,7 +28,7 @@ class AsyncRollouts:
         With "keep", new requests wait too, and otherwise they are refused.
         """
         mode, clear_cache = rollouts.pause_mode(mode), checks.flag("clear_cache", clear_cache)
-        await self._in_turn(self._stop(mode, mode != "keep", "pause", clear_cache))
+        await self._in_turn(self._stop(mode, "pause", clear_cache))
 
     async def resume_generation(self) -> None:
         await self.wake_up(["scheduling"])
@@ -36,10 +36,12 @@ class AsyncRollouts:
     async def is_paused(self) -> bool:
         return self._status.is_sleeping
 
-    async def sleep(self, level: int = 1, mode: str = "abort") -> None:
-        """As `LLM.sleep`. `mode` says what becomes of open requests, as in `pause_generation`."""
+    async def sleep(
+        self, level: int = 1, mode: str = "abort", reset_connector: bool = True
+    ) -> None:
+        """As `LLM.sleep`. `mode` says what becomes of requests, as in `pause_generation`."""
         level = rollouts.sleep_level(level, self._engine.config.enable_sleep_mode)
-        await self._in_turn(self._stop(rollouts.pause_mode(mode), False, "sleep", level))
+        await self._in_turn(self._stop(rollouts.pause_mode(mode), "sleep", level))
 
     async def wake_up(self, tags: Iterable[str] | None = None) -> bool:
         """As `LLM.wake_up`."""
@@ -58,7 +60,7 @@ class AsyncRollouts:
     ) -> list[Any]:
         """As `LLM.collective_rpc`. It runs between two steps."""
         call = rollouts.worker_call(method, timeout, args, kwargs)
-        by_engine = await self._in_turn(self._call("collective_rpc", *call))
+        by_engine = await self._in_turn(self._call_every_replica(*call))
         return [result for results in by_engine for result in results]
 
     async def _in_turn(self, work: Coroutine[Any, Any, Any]) -> Any:
@@ -70,10 +72,18 @@ class AsyncRollouts:
 
         return await asyncio.shield(run())
 
-    async def _stop(self, mode: str, refuses: bool, method: str, argument: object) -> None:
+    async def _call_every_replica(self, *call: object) -> list[Any]:
+        try:
+            return await self._call("collective_rpc", *call)
+        except Exception:
+            if self._status.was_updated:  # or some replicas would answer with the old weights
+                await self._call("note_missed_update")
+            raise
+
+    async def _stop(self, mode: str, method: str, argument: object) -> None:
         engine = self._engine
-        self._refuses_while_paused = refuses
-        engine.refusal = engine.refusal or (_PAUSED if mode != "keep" else None)
+        self._refuses_while_paused = mode != "keep"
+        engine.refusal = engine.refusal or (_PAUSED if self._refuses_while_paused else None)
         if mode == "abort":
             engine.abort_all()
         # Requests that were kept can't finish, so they aren't waited for.

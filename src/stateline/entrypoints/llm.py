@@ -146,14 +146,22 @@ class LLM:
         """Return counters and gauges under vLLM's names."""
         return self._engine.metrics()
 
-    def reset_prefix_cache(self) -> bool:
-        """Forget every prefix and image, so that the next request starts cold. Return True."""
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Forget every prefix and image, so that the next request starts cold. Return True.
+
+        vLLM's arguments change nothing: no request is running, and the host tier always goes.
+        """
         self._engine.reset_prefix_cache()
         return True
 
-    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+    def sleep(self, level: int = 1, mode: str = "abort", reset_connector: bool = True) -> None:
         """Give the device's memory back. Level 1 moves the weights to the host, and 2 discards
-        them. Level 0 only pauses. No request is open between calls, so `mode` changes nothing."""
+        them. Level 0 only pauses.
+
+        vLLM's other arguments change nothing: no request is running, and the host tier always goes.
+        """
         rollouts.pause_mode(mode)
         self._engine.call(
             "sleep", rollouts.sleep_level(level, self._engine.config.enable_sleep_mode)

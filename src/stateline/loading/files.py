@@ -51,7 +51,7 @@ class ModelFiles:
     def open(
         cls, name_or_folder: str, revision: str | None = None, download_dir: str | None = None
     ) -> "ModelFiles":
-        path = Path(name_or_folder).expanduser()
+        path = Path(os.path.expanduser(name_or_folder))  # noqa: PTH111 (Path's raises for ~nobody)
         if name_or_folder and path.is_dir():
             return cls(name_or_folder, path.absolute())
         refuse_gguf(name_or_folder, [name_or_folder])

@@ -41,6 +41,7 @@ class WeightUpdater:
         self.epoch = 0  # rises whenever a weight changes
         self.missing: set[str] = set()  # declared names
         self.is_asleep = False
+        self._folder: str | os.PathLike[str] | None = None  # the latest that was given
         self._received: set[str] = set()  # the trained weights that this update has replaced
         self._open: set[Weight] = set()  # between `begin_update` and `end_update`
 
@@ -80,9 +81,11 @@ class WeightUpdater:
             logger.warning(f"The update leaves out {len(unchanged)} weights: {some_of(unchanged)}.")
 
     def reload_folder(self, folder: str | os.PathLike[str] | None) -> None:
-        """Take a checkpoint, by default the first. All of it is checked before a weight changes."""
+        """Take a checkpoint, by default the latest. All is checked before a weight changes."""
         self._require_awake()
         self.finish()
+        # It is kept even if it fails here. It may load on another rank, and they must agree.
+        self._folder = folder = self._folder if folder is None else folder
         model, files, load_format = self.model, self.files, self.config.load_format
         if folder is not None:
             files = ModelFiles.open(checks.folder("weights_path", folder), None, None)
@@ -124,8 +127,12 @@ class WeightUpdater:
             yield
         except BaseException:
             if self._received:
-                self.missing |= self.trained_names - self._received
+                self.require_rest()
             raise
+
+    def require_rest(self) -> None:
+        """Note that an update has failed: the trained weights that haven't come are missing."""
+        self.missing |= self.trained_names - self._received
 
     @cached_property
     def _targets(self) -> dict[str, list[tuple[Weight, int]]]:

@@ -70,12 +70,14 @@ class EngineStatus(NamedTuple):
     is_paused: bool = False
     is_asleep: bool = False  # some of its memory is
     refusal: str | None = None  # why it takes no requests: it is asleep, or lacks weights
+    was_updated: bool = False  # whether the last `collective_rpc` changed any worker's weights
 
     @classmethod
     def worst_of(cls, statuses: Iterable[Iterable[Any]]) -> "EngineStatus":
         """Join those of several engines, which may have crossed a process as lists."""
-        is_paused, is_asleep, refusals = zip(*statuses, strict=True)
-        return cls(any(is_paused), any(is_asleep), next(filter(None, refusals), None))
+        is_paused, is_asleep, refusals, was_updated = zip(*statuses, strict=True)
+        refusal = next(filter(None, refusals), None)
+        return cls(any(is_paused), any(is_asleep), refusal, any(was_updated))
 
     @property
     def is_sleeping(self) -> bool:

@@ -145,6 +145,7 @@ class WorkerStatus(NamedTuple):
     weights_epoch: int  # rises whenever a weight changes
     sleeping_tags: Sequence[str]
     missing_weights: str | None  # their number and some names, if it lacks any
+    was_updated: bool  # whether a weight has changed since the last `collective_rpc` began
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,6 +61,7 @@ class Worker:
                 self.runner.capture_graphs(limits, config.attention_backend in ("auto", "triton"))
         self.facts = setup.facts(limits, self.pages)
         self.updater = WeightUpdater(self.model, files, config, setup.kernels)
+        self._epoch_before_call = self.updater.epoch
         # Trainers reach `model_runner.model.load_weights`, and their extensions read `rank`.
         self.model_runner = SimpleNamespace(model=self.updater)
         self.rank = ranks.pipeline.rank * ranks.tensor.size + ranks.tensor.rank
@@ -101,7 +102,13 @@ class Worker:
     def status(self) -> WorkerStatus:
         memory, updater = self.setup.sleep_memory, self.updater
         tags = memory.sleeping_tags if memory else []
-        return WorkerStatus(updater.epoch, tags, updater.describe_missing())
+        was_updated = updater.epoch != self._epoch_before_call
+        return WorkerStatus(updater.epoch, tags, updater.describe_missing(), was_updated)
+
+    def note_missed_update(self) -> None:
+        """A failed call has changed some worker's weights. If not this one's, they are stale."""
+        if not self.status().was_updated:
+            self.updater.require_rest()
 
     def sleep(self, level: int) -> None:
         with self._changing_sleep() as memory:
@@ -120,7 +127,7 @@ class Worker:
         weights_path: str | None = None,
         is_checkpoint_format: bool = True,
     ) -> None:
-        """Replace the weights by these tensors, or a folder's, or else the first checkpoint's."""
+        """Replace the weights by these tensors, or a folder's, or else the latest folder's."""
         if not is_checkpoint_format:
             raise InvalidArgumentError(
                 "is_checkpoint_format=False isn't supported: send tensors as a checkpoint has them."
@@ -136,6 +143,7 @@ class Worker:
         self, method: str | Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Serve `LLM.collective_rpc`. A name may come over HTTP, so it must be a listed one."""
+        self._epoch_before_call = self.updater.epoch
         if callable(method):
             function = partial(method, self)
         else:

@@ -136,10 +136,16 @@ REFUSED_FLAGS = {
     # The server
     **refused(
         "a reply has no such field",
-        switches="enable_per_request_metrics enable_return_routed_experts return_sampling_mask",
+        switches="enable_per_request_metrics enable_return_routed_experts",
         values="aux_output_config fingerprint_value",
         fingerprint_mode="none",
         per_request_spec_decode_metrics="none",
+    ),
+    **refused(
+        "a result doesn't list the tokens that each was drawn from",
+        "In TRL, sample without top_k, top_p and min_p, or set "
+        "vllm_importance_sampling_correction=False",
+        switches="return_sampling_mask",
     ),
     **refused(
         "each request chooses how its tokens are named",

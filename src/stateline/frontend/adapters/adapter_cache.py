@@ -33,6 +33,7 @@ class AdapterCache:
         self._targets, self._download_dir = targets, config.download_dir
         self._capacity = config.lora.cached if config.lora else 0
         self._cached: OrderedDict[str, _CachedAdapter] = OrderedDict()  # by path, latest last
+        self._paths: dict[int, str] = {}  # by `lora_int_id`, of the cached adapters
         self._in_use = WeakValueDictionary[bytes, Adapter]()  # so that one content has one copy
         self._lock = threading.Lock()
         self._reading = threading.Lock()  # so that requests that arrive together read it once
@@ -51,35 +52,51 @@ class AdapterCache:
         for request, named in zip(requests, listed, strict=True):
             if isinstance(named, LoRARequest):
                 if named.lora_path not in adapters:
-                    adapters[named.lora_path] = self._get(named)
+                    adapters[named.lora_path] = self.add(named)
                 request.use_adapter(named, adapters[named.lora_path])
             elif named is not None:
                 raise checks.invalid("lora_request", "a LoRARequest or None", named)
+
+    def add(self, named: LoRARequest) -> Adapter:
+        """Return an adapter, and keep it as the latest. It is read unless it is here, unchanged."""
+        if not isinstance(named, LoRARequest):
+            raise checks.invalid("lora_request", "a LoRARequest", named)
+        path = Path(named.lora_path).absolute().as_posix()
+        if not named.load_inplace and (cached := self._if_unchanged(path)):
+            return self._keep(named.lora_int_id, path, cached)
+        with self._reading:
+            cached = None if named.load_inplace else self._if_unchanged(path)
+            return self._keep(named.lora_int_id, path, cached or self._read(named))
+
+    def remove(self, lora_id: int) -> bool:
+        """Forget an id, and its adapter if no other id names it. Return whether it was known."""
+        with self._lock:
+            path = self._paths.pop(lora_id, None)
+            if path and path not in self._paths.values():
+                del self._cached[path]
+        return path is not None
+
+    def ids(self) -> set[int]:
+        with self._lock:
+            return set(self._paths)
 
     def read(self, named: LoRARequest) -> Adapter:
         """Read an adapter afresh, for a caller that keeps it."""
         with self._reading:
             return self._read(named).adapter
 
-    def _get(self, named: LoRARequest) -> Adapter:
-        path = Path(named.lora_path).expanduser().absolute().as_posix()
-        if not named.load_inplace and (cached := self._if_unchanged(path)):
-            return self._keep(path, cached)
-        with self._reading:
-            cached = None if named.load_inplace else self._if_unchanged(path)
-            return self._keep(path, cached or self._read(named))
-
     def _if_unchanged(self, path: str) -> _CachedAdapter | None:
         """An adapter whose files have gone is still served, as in vLLM."""
         cached = self._cached.get(path)
         return cached if cached and _stamp(cached.folder) in (cached.stamp, None) else None
 
-    def _keep(self, path: str, cached: _CachedAdapter) -> Adapter:
+    def _keep(self, lora_id: int, path: str, cached: _CachedAdapter) -> Adapter:
         with self._lock:
-            self._cached[path] = cached
+            self._cached[path], self._paths[lora_id] = cached, path
             self._cached.move_to_end(path)
             if len(self._cached) > self._capacity:
-                self._cached.popitem(last=False)
+                oldest, _ = self._cached.popitem(last=False)
+                self._paths = {id_: its for id_, its in self._paths.items() if its != oldest}
         return cached.adapter
 
     def _read(self, named: LoRARequest) -> _CachedAdapter:

@@ -69,7 +69,7 @@ def _patterns(
     given = checks.mapping(name, stored.get(name) or {})
     try:
         return {re.compile(rf"(.*\.)?({key})"): check(name, value) for key, value in given.items()}
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise InvalidArgumentError(f"A key of {name} is no regular expression: {error}.") from None
 
 

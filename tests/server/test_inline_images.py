@@ -1,14 +1,19 @@
 """Qwen3.5's images in chats, over HTTP and offline."""
 
 import os
+from contextlib import nullcontext
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoTokenizer
 
 from stateline import LLM, SamplingParams
+from stateline.entrypoints.server.generation import admission
+from stateline.entrypoints.server.http_errors import HTTPError
+from stateline.frontend.prompts import Prompt
 from tests.api.text_model import SMALL
 from tests.checkpoints import edit_config
 from tests.encoders import picture
@@ -118,6 +123,23 @@ def test_an_agents_screenshots_follow_their_calls_in_both_apis(seeing):
     turns = [said, {"role": "assistant", "content": blocks}, *showing(*answers)]
     _, reply = seeing.send("/v1/messages", {"messages": turns, "max_tokens": 1})
     assert reply["usage"]["cache_read_input_tokens"] == tokens - 1
+
+
+def test_the_queue_bounds_its_decoded_images(folder, monkeypatch):
+    """There is room for two of the small ones, each of 1,152 bytes of pixels."""
+    monkeypatch.setattr(admission, "free_host_bytes", lambda: 8 * 2400)
+    engine = SimpleNamespace(open_sequences=0, running=nullcontext)
+    queue, inputs = admission.AdmissionController(engine, 8), LLM(folder, **SMALL)._engine.inputs
+
+    def running(images):
+        prompt = Prompt(None, [1, *[PAD] * images], (picture(24, 16),) * images)
+        return queue.running(admission.ClientId(None, None), inputs.process([prompt], None))
+
+    refused = partial(pytest.raises, HTTPError, match="full, at .* of decoded images")
+    with running(3), running(0), refused(), running(1):  # only the last is refused
+        pass
+    with running(1), running(1), refused(), running(1):
+        pass
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from stateline.cache.specs import KVSpec
 from stateline.kernels.interface.basic import ConvGates
 from stateline.kernels.interface.recurrent import (
     DeltaNetInputs,
@@ -26,7 +27,7 @@ from stateline.layers.delta_net import DeltaNetConfig, DeltaRule
 from stateline.layers.mamba1 import Mamba1Config, Mamba1Mixer
 from stateline.layers.recurrent import CausalConv
 from tests.kernels import test_delta_net, test_mamba1, test_mamba2
-from tests.kernels.harness import DEVICE, DRAFTS, Drafted, Harness, assert_close, randn
+from tests.kernels.harness import DEVICE, DRAFTS, PADDED, Drafted, Harness, assert_close, randn
 
 F32, F16, BF16, INT8 = torch.float32, torch.float16, torch.bfloat16, torch.int8
 ON_CPU = pytest.mark.skipif(DEVICE.type != "cpu", reason="the C++ backend needs tensors on the CPU")
@@ -112,15 +113,16 @@ def random_schedule(rows, steps, longest, rng):
     return [step() for _ in range(steps)]
 
 
-# Three blocks are full in a step's ring, at its end, and among drafts that stay or are taken back.
+# A block ends among drafts that stay, among some that are taken back, and with a step. A full one
+# waits in the ring for each kind of step, and one step with drafts touches three blocks.
 EDGES = [
-    (16, 15),
-    Drafted((1, 1), (9, 9)),
-    (14, 1),
-    Drafted((9, 1), (9, 8)),
-    (1, 0),
-    (0, 1),
+    (15, 15),
+    Drafted((9, 9), (9, 1)),
+    Drafted((9, 8), (1, 1)),
+    (1, 15),
+    (0, 3),
 ]
+ONE_EDGE = [(15,), Drafted((3, 1)), (1,), (2,)]
 
 
 def check(form, build, dtype, state_dtype=None, schedule=EDGES, edit=None, others=()):
@@ -201,8 +203,81 @@ def test_any_schedule_gives_the_same_bits_on_the_cpu(build, dtype, state_dtype):
     check("cpp", build, dtype, state_dtype, EDGES + schedule)
 
 
+@pytest.mark.parametrize(("build", "dtype", "state_dtype"), formats(SMALL, (F32, F16)))
+def test_a_blocks_edge_gives_the_same_bits_in_triton(build, dtype, state_dtype):
+    check("triton", build, dtype, state_dtype, ONE_EDGE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "dtype", "state_dtype"), formats(GROUPED, (F32, F32), (F16, F16), (F16, INT8))
+)
+def test_any_schedule_gives_the_same_bits_in_triton(build, dtype, state_dtype):
+    check("triton", build, dtype, state_dtype, EDGES + random_schedule(2, 3, 40, random.Random(4)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("build", "dtype", "state_dtype"),
+    formats(PUBLISHED, (F32, F32), (F16, F16), *((BF16, of) for of in (F16, BF16, F32, INT8))),
+)
+def test_any_schedule_gives_the_same_bits_at_published_shapes(build, dtype, state_dtype):
+    """An attention layer makes the pages large, which lets a program take many heads."""
+    for schedule in (EDGES, random_schedule(40, 12, 90, random.Random(0))):
+        check("triton", build, dtype, state_dtype, schedule, others=[KVSpec(70, 128)])
+
+
+@pytest.mark.slow
+def test_a_program_with_many_heads_that_lie_in_two_pages(monkeypatch):
+    monkeypatch.setattr("stateline.kernels.triton.mamba2._PROGRAMS_TO_FILL_A_GPU", 4)
+    check("triton", partial(mamba2, 16, 16, 16, 2), F32, F16, others=[KVSpec(1, 40)])
+
+
+def extreme_mamba2(inputs):
+    inputs[3][:, 5::9, 0] = 6e4
+    inputs[1][:, 5::9] *= 2**-14
+
+
+def extreme_delta_net(inputs):
+    _, key, _, beta, dt = inputs
+    key.add_(key[:, :1].clone())
+    key[:, 3::7] = 0
+    beta.add_(2)
+    dt.flatten(2)[:, 5::9, 1::4] = 6e4
+    dt.flatten(2)[:, :20, 2::4] += 25
+
+
+@pytest.mark.parametrize("name", ["mamba2", "delta_net", "kimi"])
+@pytest.mark.parametrize("dtype", [F32, pytest.param(BF16, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("form", [CPP, pytest.param("triton", marks=pytest.mark.slow)])
+def test_decays_that_wipe_the_state_and_keys_that_are_zero_or_alike(form, dtype, name):
+    edit = extreme_mamba2 if name == "mamba2" else extreme_delta_net
+    check(form, GROUPED[name], dtype, edit=edit)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize(("sizes", "padded"), PADDED)
+def test_padding_changes_no_live_state(sizes, padded, name):
+    layer = SMALL[name]()
+    harness = Harness("triton", layer.specs, F32, schedule=[(8,) * 5], batch_invariant=True)
+    arena = harness.arena
+    arena.bytes.view(F32).normal_()
+    harness.progress.lengths.fill_(8)
+    before = arena.bytes.clone()
+
+    step, _ = harness.step(sizes, padded)
+    inputs = [randn(4, *shape) for shape in layer.shapes]
+    layer.run(harness.kernels, inputs, [arena.tiles[spec] for spec in layer.specs], step)
+
+    changed = (arena.bytes != before).any(dim=1)[arena.state_table].any(dim=1)
+    assert changed.tolist() == [False, True, True, True, False]
+
+
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("dtype", [F32, pytest.param(BF16, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("form", [CPP, "triton"])
 def test_a_convolution_gives_the_same_bits(form, dtype, gated):
-    check(form, partial(convolution, 77, 4 - gated, dtype, gated, gated), dtype)
+    schedule = random_schedule(8, 30, 90, random.Random(0)) if DEVICE.type == "cuda" else EDGES
+    build = partial(convolution, 504, 4 - gated, dtype, biased=gated, gated=gated)
+    check(form, build, dtype, schedule=schedule)

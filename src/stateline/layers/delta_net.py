@@ -93,7 +93,7 @@ class DeltaRule(Recurrence):
             TileSpec(heads, (config.value_size, config.key_size), "state", allows_int8=True),
             self._ring(heads, config.value_size, "model"),
             self._ring(config.key_heads, config.key_size, "model"),
-            self._ring(decay_tiles, heads * self.decays // decay_tiles, "float32"),
+            self._ring(decay_tiles, heads * self.decays // decay_tiles, self.dt_precision),
         )
 
     def forward(self, qk: Tensor, value: Tensor, beta: Tensor, dt: Tensor, step: Step) -> Tensor:

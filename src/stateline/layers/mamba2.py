@@ -89,7 +89,7 @@ class Mamba2Mixer(ProjectedLayer, Recurrence):
             TileSpec(heads, (config.head_size, config.state_size), "state", allows_int8=True),
             self._ring(heads, config.head_size, "model"),  # x
             self._ring(config.groups, config.state_size, "model"),  # B
-            self._ring(1, heads, "float32"),  # dt
+            self._ring(1, heads, self.dt_precision),
         )
 
     @property

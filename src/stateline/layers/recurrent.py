@@ -51,9 +51,11 @@ class Recurrence(nn.Module):
     """A module with a state, and rings that hold the inputs that are not yet folded into it."""
 
     fold = FOLD
+    dt_precision: Precision = "float32"  # in the ring
 
     def make_batch_invariant(self) -> None:
-        self.fold = SCAN_BLOCK
+        """Those kernels fold less often, and keep dt as it came."""
+        self.fold, self.dt_precision = SCAN_BLOCK, "model"
         self._declare_memory()
 
     def _declare_memory(self) -> None:

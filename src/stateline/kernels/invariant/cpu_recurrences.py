@@ -13,7 +13,7 @@ from torch import Tensor
 from stateline.kernels.arena import Tiles
 from stateline.kernels.cpp import CppKernels
 from stateline.kernels.cpp.recurrent import convolve
-from stateline.kernels.interface.basic import Activation, ConvGates, WiderGroups
+from stateline.kernels.interface.basic import ConvGates
 from stateline.kernels.interface.recurrent import (
     L2_EPS,
     LEAST_LOG_DECAY,
@@ -27,7 +27,6 @@ from stateline.kernels.interface.recurrent import (
 )
 from stateline.kernels.invariant.cpu_blocks import BlockResult, ScanInput, scan_blocks
 from stateline.kernels.step import SCAN_BLOCK, Step
-from stateline.kernels.torch import dense
 
 _LEAST_EXPONENT = -60  # keeps exp off the denormal numbers, which are slow
 
@@ -149,33 +148,6 @@ def _delta_block(
     )
 
 
-class CpuRecurrences(CppKernels):
-    """The recurrent layers' part of the CPU's batch-invariant backend."""
-
-    causal_conv = staticmethod(causal_conv)
-    mamba1_scan = staticmethod(mamba1_scan)
-    mamba2_scan = staticmethod(mamba2_scan)
-    delta_net_scan = staticmethod(delta_net_scan)
-
-    def gated_rms_norm(
-        self,
-        x: Tensor,
-        gate: Tensor | None,
-        weight: Tensor | None,
-        groups: int,
-        eps: float,
-        norm_before_gate: bool,
-        wider: WiderGroups | None = None,
-        activation: Activation = "silu",
-    ) -> Tensor:
-        opening = 1 if gate is None else self.activate(gate.float(), activation, None)
-        before, after = (1, opening) if norm_before_gate else (opening, 1)
-        y = x.float() * before
-        if weight is not None:
-            y = dense.gated_rms_norm(y, None, weight, groups, eps, True, wider)
-        return (y * after).to(x.dtype)
-
-
 def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor]:
     """What is left at each place: of the state, and of each token up to that place.
 
@@ -205,3 +177,12 @@ def _softplus(x: Tensor) -> Tensor:
 
 def _sigmoid(x: Tensor) -> Tensor:
     return x.neg().exp_().add_(1).reciprocal_()
+
+
+class CpuRecurrences(CppKernels):
+    """The recurrent layers' part of the CPU's batch-invariant backend."""
+
+    causal_conv = staticmethod(causal_conv)
+    mamba1_scan = staticmethod(mamba1_scan)
+    mamba2_scan = staticmethod(mamba2_scan)
+    delta_net_scan = staticmethod(delta_net_scan)

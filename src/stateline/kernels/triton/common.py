@@ -83,7 +83,8 @@ def find_tiles(
     STRIDE: constexpr = (SIZE * ITEM + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT // ITEM
     PAGE: constexpr = PAGE_BYTES // ITEM
     PER_PAGE: constexpr = PAGE // STRIDE
-    tl.static_assert(COUNT <= PER_PAGE + 1)
+    if not isinstance(COUNT, tl.tensor):  # it may also be known only at run time
+        tl.static_assert(COUNT <= PER_PAGE + 1)
     first_page = tl.load(pages + slot // PER_PAGE).to(tl.int64)
     last_page = tl.load(pages + (slot + COUNT - 1) // PER_PAGE).to(tl.int64)
     first = arena + (first_page * PAGE + slot % PER_PAGE * STRIDE)

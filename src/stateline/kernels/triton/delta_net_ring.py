@@ -12,7 +12,7 @@ from stateline.kernels.interface import recurrent
 from stateline.kernels.triton.common import LOG2_E, RING_BLOCK, find_tile, softplus
 
 L2_EPS = constexpr(recurrent.L2_EPS)
-_LEAST_LOG_DECAY = constexpr(recurrent.LEAST_LOG_DECAY)
+LEAST_LOG_DECAY = constexpr(recurrent.LEAST_LOG_DECAY)
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def load_channel_decays(
     channel = head * K + k
     x = tl.load(dt + channel, real, 0.0).to(tl.float32) + tl.load(dt_bias + channel, k < K, 0.0)
     rate = 1.0 if a_log is None else tl.exp(tl.load(a_log + channel, k < K, 0.0))
-    return tl.where(real, tl.maximum(_softplus_by_series(x) * -rate, _LEAST_LOG_DECAY), 0.0)
+    return tl.where(real, tl.maximum(_softplus_by_series(x) * -rate, LEAST_LOG_DECAY), 0.0)
 
 
 @triton.jit

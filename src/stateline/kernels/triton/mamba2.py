@@ -60,7 +60,7 @@ def mamba2_scan(
 
     if singles := step.single_token_spans:
         kernel = verify if step.query_len > 1 else decode
-        block = _heads_to_a_program(singles, heads // groups, memory)
+        block = heads_to_a_program(singles, heads // groups, memory)
         config = _decode_config(block, memory)
         kernel[(heads // block, singles)](
             *arguments, *raw_dt, HEADS=block, **sizes, **config, **with_pdl()
@@ -75,7 +75,7 @@ def mamba2_scan(
         grid = (heads, step.multi_token_spans, ceil_div(head_size, config["ROWS"]))
         scan[grid](*arguments, decays, singles, **sizes, **config)
         # A launch of its own, since all of a group's heads must first have read its old entries.
-        block = _heads_to_a_program(_PROGRAMS_TO_FILL_A_GPU, heads // groups, memory)
+        block = heads_to_a_program(_PROGRAMS_TO_FILL_A_GPU, heads // groups, memory)
         fill_ring[(heads // block, step.multi_token_spans)](
             x, b, *tables, singles, *tiles[-6:], *raw_dt, HEADS=block, **sizes
         )
@@ -108,7 +108,7 @@ def _scan_config(x: Tensor, b: Tensor) -> dict[str, int]:
     return {"ROWS": rows, "num_warps": 4, "num_stages": stages}
 
 
-def _heads_to_a_program(sequences: int, heads_in_group: int, memory: Mamba2Memory) -> int:
+def heads_to_a_program(sequences: int, heads_in_group: int, memory: Mamba2Memory) -> int:
     """Heads of one group share work on B and C, but a small batch needs every program it has."""
     heads = len(memory.x.page_index)
     in_two_pages = min(tiles.slots.shape[1] for tiles in (memory.state, memory.x)) + 1

@@ -1,6 +1,8 @@
 """Compiles a hybrid model's kernels for a GPU that need not be present, and prints them as JSON.
 
-    python -m tests.kernels.cross_compile CAPABILITY [DTYPE] [MODEL] [DRAFTS] [8-bit] [LORA_RANK]
+    python -m tests.kernels.cross_compile CAPABILITY [DTYPE] [MODEL] [DRAFTS] [OPTIONS] [LORA_RANK]
+
+OPTIONS may hold `8-bit`, for such memory, and `invariant`.
 
 The interpreter must be off, so this is a process of its own. Launches compile and do nothing else.
 """
@@ -18,6 +20,7 @@ from stateline.cache.layout import lay_out
 from stateline.config.engine import LoRAConfig, SpeculativeConfig
 from stateline.kernels import Arena
 from stateline.kernels.interface.drafts import DraftTokens
+from stateline.kernels.invariant.triton_backend import InvariantTritonKernels
 from stateline.kernels.state_format import arena_dtypes
 from stateline.kernels.triton import TritonKernels
 from stateline.loading.loader import load_weights
@@ -90,6 +93,10 @@ class Kernels(TritonKernels):
         return super().accept_drafts(*args).zero_()
 
 
+class InvariantKernels(Kernels, InvariantTritonKernels):
+    pass
+
+
 def pretend_gpu(capability):
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
@@ -113,10 +120,12 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def make_runner(config, dtype, pages, drafts=0, narrow=False, lora_rank=0):
+def make_runner(config, dtype, pages, drafts=0, narrow=False, lora_rank=0, invariant=False):
     draft_head = bool(drafts) and config["model_type"] == "qwen3_next"
     images = ImageOptions(lambda: {"patch_size": 16, "max_pixels": 512 * 32**2})
-    model = build_model(config, {}, with_draft_head=draft_head, images=images)
+    model = build_model(
+        config, {}, with_draft_head=draft_head, images=images, batch_invariant=invariant
+    )
     load_weights(model, None, "dummy", torch.device("cpu"), dtype)
     decoder = model.decoder
     state = torch.float16 if dtype == torch.bfloat16 else dtype
@@ -132,15 +141,16 @@ def make_runner(config, dtype, pages, drafts=0, narrow=False, lora_rank=0):
     lora = LoRAConfig(slots=8, max_rank=lora_rank, max_expert_rank=lora_rank, cached=8)
     adapters = AdapterSlots(decoder, lora, dtype, torch.device("cpu")) if lora_rank else None
     speculation = speculation if drafts else None
-    runner = ModelRunner(decoder, Kernels(), arena, speculation, adapters=adapters)
+    kernels = InvariantKernels() if invariant else Kernels()
+    runner = ModelRunner(decoder, kernels, arena, speculation, adapters=adapters)
     runner.forward.adapter_slots[::2] = bool(adapters)
     return runner
 
 
 @torch.inference_mode()
 def main(capability, dtype="bfloat16", model="bamba", drafts=0, memory="", lora_rank=0):
-    options = {"dtype": getattr(torch, dtype), "drafts": int(drafts), "narrow": memory == "8-bit"}
-    options["lora_rank"] = int(lora_rank)
+    options = {"dtype": getattr(torch, dtype), "drafts": int(drafts), "narrow": "8-bit" in memory}
+    options |= {"lora_rank": int(lora_rank), "invariant": "invariant" in memory}
     compiled = compile_instead_of_launching(int(capability))
     warm_up(make_runner(CONFIGS[model], pages=1, **options), LIMITS)
     runner = make_runner(CONFIGS[model], pages=8, **options)

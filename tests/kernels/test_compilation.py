@@ -19,6 +19,9 @@ QUICK, *SLOW = [
     (90, "float32", "bamba", 0, ""),
     (90, "float32", "bamba", 0, "8-bit"),
     (90, "bfloat16", "bamba", 8, ""),
+    *product([90, 89], ["bfloat16"], ["bamba", "kimi_linear", "qwen3_next"], [4], ["invariant"]),
+    *product([90, 89], ["bfloat16"], ["lfm3", "zamba2"], [4], ["invariant 8-bit"]),
+    (90, "float32", "jamba", 0, "invariant"),
 ]
 
 
@@ -51,6 +54,8 @@ def compile_and_check(capability, *more):
     kernels = json.loads(run.stdout)
     names = {kernel["name"] for kernel in kernels}
     attention = {"attend_single_token", "attend_multi_token"}
+    if "invariant" in str(more):
+        attention = {"_attend_in_splits"}
     assert {"_sample", *({"_attend_to_latents"} if "kimi_linear" in more else attention)} <= names
     assert [kernel for kernel in kernels if kernel["late"]] == []
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[capability]] == []

@@ -66,6 +66,17 @@ def ending(params, token_ids):
     return ("length", None) if len(token_ids) == params.max_tokens else None
 
 
+def check_bits(scenario, llm, answers):
+    """Sent again alone, a request gets the same tokens and logprobs, bit for bit."""
+    for request, result in answers:
+        if result.finished and not request.fails:
+            arguments = scenario.arguments_for(request)
+            (again,) = llm.generate(request.as_sent, request.params, use_tqdm=False, **arguments)
+            assert again.prompt_logprobs == result.prompt_logprobs, request
+            for choice, other in zip(result.outputs, again.outputs, strict=True):
+                assert (choice.token_ids, choice.logprobs) == (other.token_ids, other.logprobs)
+
+
 def check_samples(scenario, start_plain_llm, answers):
     """A seed gives the tokens that it gives with no feature of the engine's on."""
     by_folder = defaultdict(list)

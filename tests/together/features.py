@@ -104,6 +104,10 @@ FEATURES = {
         on_request.use_an_adapter,
         possible=with_peft,
     ),
+    "same bits": Feature(
+        lambda it: workers_of(it.llm)[0].runner.kernels.batch_invariant,
+        on_engine.arguments(batch_invariant=[True]),
+    ),
     "reuse": Feature(counted("prefix_cache_hits"), on_engine.reuse_prefixes, group="reuse"),
     "host tier": Feature(
         counted("external_prefix_cache_hits"), on_engine.keep_on_the_host, group="reuse"

@@ -130,7 +130,7 @@ def poison_an_embedding(scenario, rng):
 
 def shrink_the_arena(scenario, rng):
     """The opening's two long prompts fit, but only one of them can grow past 64 tokens."""
-    llm = scenario.start(device="cpu", kernels="torch")
+    llm = scenario.start(device="cpu", kernels="cpp")
     scenario.arguments["kv_cache_memory_bytes"] = arena_bytes(llm, sequences=2, tokens=64)
 
 

@@ -15,7 +15,7 @@ from tests.engine.parity import CPP, TRITON, counters, make_llm
 from tests.families import COVERING, families
 from tests.frontend.tiny_tokenizers import write_byte_tokenizer
 from tests.internals import aborting
-from tests.together.checks import check_answer, check_samples
+from tests.together.checks import check_answer, check_bits, check_samples
 from tests.together.features import FEATURES
 from tests.together.scenario import Outcome, Scenario, new_request
 
@@ -23,7 +23,7 @@ KINDS = list(families())
 FIRST_ROUND, LATER_ROUNDS = range(len(KINDS)), range(len(KINDS), 17 * len(KINDS))
 # Each round of seeds has every architecture once. A group of features is on in half of a round,
 # unless it is listed here. Half precision and ranks are slow on a CPU.
-SHARES = {"precision": 0.5, "ranks": 0.25}
+SHARES = {"precision": 0.5, "ranks": 0.25, "same bits": 0.2}
 FIRST_SHARES = SHARES | dict.fromkeys(
     ["reuse", "drafts", "preemption", "aborts", "repeated image"], 1
 )
@@ -206,6 +206,8 @@ def test_features_together(checkpoint, tokenizer, tmp_path, seed, path):
                 prompts = scenario.prompts(2, 3)
                 take_turn(outcome, [new_request(it, 72, letters=False) for it in prompts])
         assert not missing, "these features never happened"
+        if "same bits" in features:
+            check_bits(scenario, outcome.llm, outcome.answers[-2:])
         if scenario.tolerance == 1e-3:  # coarser rounding may tip a draw
             check_samples(scenario, partial(make_llm, **plain), outcome.answers)
 

@@ -45,6 +45,7 @@ def verify(
 ) -> None:
     """Compare the engine with a reference, layer by layer, and with itself.
 
+    With --batch-invariant, check instead that no batch, chunk, cache or draft changes a bit.
     The status is 1 for a mismatch, and 3 if the model can't be compared.
     """
     settings = require_raw_logprobs(check_arguments(model, engine), "verify")
@@ -52,16 +53,27 @@ def verify(
         flags: check_arguments(model, engine | _read_engine_flags(flags)).engine
         for flags in against or ()
     }
+    if plot_file and settings.engine.batch_invariant:
+        raise InvalidArgumentError("--plot draws errors, and --batch-invariant compares only bits.")
     if plot_file:
         from stateline.tools.verify import plot
 
         plot.check_destination(plot_file)
-    from stateline.tools.verify import verification
+    from stateline.tools.verify import invariance, verification
     from stateline.tools.verify.prompt_file import read_prompt_file
     from stateline.tools.verify.table import print_report
 
     prompts = [*(texts or ()), *(read_prompt_file(prompt_file) if prompt_file else ())]
     images = [file.read_bytes() for file in image_files or ()]
+    if settings.engine.batch_invariant:
+        bits = invariance.verify_invariance(
+            settings, prompts, images, max_tokens=max_tokens, against=others
+        )
+        if as_json:
+            print(json.dumps(bits.as_json(), indent=1))
+        else:
+            bits.print()
+        raise typer.Exit(_STATUSES.get(bits.verdict, 0))
     report = verification.verify(settings, prompts, images, max_tokens=max_tokens, against=others)
     if as_json:
         print(json.dumps(report.as_json(), indent=1))

@@ -21,6 +21,7 @@ class Group:
     rank: int = 0
     size: int = 1
     processes: ProcessGroup | None = None
+    ordered: bool = False  # whether `all_reduce` always sums in the order of the ranks
     _sending: deque[list[tuple[Work, Tensor]]] = field(
         default_factory=deque, init=False, repr=False, compare=False
     )
@@ -42,6 +43,9 @@ class Group:
         """Sum `x` over the group, in place."""
         if self.size == 1:
             return x
+        if self.ordered and self.size > 2:  # two numbers have one sum in either order
+            first, *others = self.all_gather(x[..., None]).unbind(-1)
+            return x.copy_(sum(others, first.float()))
         assert self.processes
         total, options = x.to(self._transport_device(x)).contiguous(), AllreduceOptions()
         options.asyncOp = False

@@ -15,6 +15,7 @@ from stateline.kernels.lora_batch import LoRA, LoRABatch
 
 if TYPE_CHECKING:
     from stateline.kernels.interface import Kernels
+    from stateline.kernels.interface.basic import Gemm
 
 # A recurrent layer keeps its state as of an earlier position, and a ring of the tokens since. A
 # decode step then only reads the state, and writes it (folds the ring in) once in FOLD tokens.
@@ -98,6 +99,11 @@ class Context:
 
     kernels: "Kernels"
     lora: LoRABatch | None = field(default=None, kw_only=True)
+
+    @property
+    def invariant_gemm(self) -> "Gemm | None":
+        """The backend's GEMM if it is batch-invariant, for a quantized format's kernels."""
+        return self.kernels.linear if self.kernels.batch_invariant else None
 
     def lora_for(self, weight: object) -> LoRA | None:
         """What the tokens' adapters add to a GEMM with `weight`, if any of them may."""

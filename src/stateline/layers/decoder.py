@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from stateline.cache.specs import MemorySpec
 from stateline.distributed import Group
-from stateline.errors import ModelLoadError
+from stateline.errors import InvalidArgumentError, ModelLoadError
 from stateline.kernels import Context, Step
+from stateline.layers.builtin import is_out_of_tree
 from stateline.layers.draft_head import DraftHead
 from stateline.layers.encoder import Encoder, EncoderRelay, ImageFeatures, InlineEncoder
 from stateline.layers.matrix import HeadMatrix
@@ -90,9 +91,15 @@ class Decoder(nn.Module):
     def make_batch_invariant(self) -> None:
         """Prepare for the kernels of `kernels/invariant/`, before any sharding.
 
-        A layer that keeps other memory for them declares it in a method of this name.
+        A layer that keeps other memory for them declares it in a method of this name. An
+        out-of-tree layer must have that method, as its word that its own code is invariant.
         """
         for layer in self.modules():
+            if is_out_of_tree(layer) and "make_batch_invariant" not in vars(type(layer)):
+                raise InvalidArgumentError(
+                    f"batch_invariant can't hold with the plug-in's {type(layer).__name__}, which "
+                    "has no make_batch_invariant method to say that it does. Leave it out."
+                )
             if layer is not self and hasattr(layer, "make_batch_invariant"):
                 cast(Callable[[], None], layer.make_batch_invariant)()
 

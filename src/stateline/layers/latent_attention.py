@@ -75,16 +75,17 @@ class LatentAttention(ProjectedLayer):
 
     def _absorb_keys(self, query: Tensor, step: Step) -> Tensor:
         """Turn queries of the keys into queries of the latents."""
-        y = _multiply_by_head(query, self._halves(self.expansion.data)[0])
+        y = step.kernels.linear_by_head(query, self._halves(self.expansion.data)[0].mT)
         if lora := step.lora_for(self.expansion):
-            _add_lora(y, query, self._halves(lora.weights.b[:, 0])[0], lora.weights.a, lora)
+            _add_lora(y, query, self._halves(lora.weights.b[:, 0])[0], lora.weights.a, lora, step)
         return y
 
     def _make_values(self, mixed: Tensor, step: Step) -> Tensor:
         """Turn means of the latents into means of the values."""
-        y = _multiply_by_head(mixed, self._halves(self.expansion.data)[1].mT)
+        y = step.kernels.linear_by_head(mixed, self._halves(self.expansion.data)[1])
         if lora := step.lora_for(self.expansion):
-            _add_lora(y, mixed, lora.weights.a.mT, self._halves(lora.weights.b[:, 0])[1].mT, lora)
+            second = self._halves(lora.weights.b[:, 0])[1].mT
+            _add_lora(y, mixed, lora.weights.a.mT, second, lora, step)
         return y
 
     def _halves(self, matrix: Tensor) -> tuple[Tensor, ...]:
@@ -93,19 +94,19 @@ class LatentAttention(ProjectedLayer):
         return by_head.tensor_split([self.config.key_size], dim=-2)
 
 
-def _multiply_by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """[token, head, input] times [head, input, output], into contiguous [token, head, output]."""
-    y = x.new_empty(*x.shape[:2], matrices.shape[2])
-    torch.bmm(x.transpose(0, 1), matrices, out=y.transpose(0, 1))
-    return y
-
-
-def _add_lora(y: Tensor, x: Tensor, first: Tensor, second: Tensor, lora: LoRA) -> None:
+def _add_lora(y: Tensor, x: Tensor, first: Tensor, second: Tensor, lora: LoRA, step: Step) -> None:
     """Add x times two factors, each [slot, head or 1, input, output], from each token's slot.
 
     Every slot is multiplied, so that a graph can hold it. An unused one may hold any bits.
     """
     slots = torch.arange(1, len(first) + 1, device=x.device)
     chosen = (lora.batch.slots[:, None] == slots) & (lora.weights.ranks[1:] > 0)
+    if step.kernels.batch_invariant:  # one sum over all slots would follow the adapter's slot
+        for own, *factors in zip(chosen.T, first, second, strict=True):
+            added = x
+            for factor in factors:
+                added = step.kernels.linear_by_head(added, factor.expand(y.shape[1], -1, -1).mT)
+            y += added.where(own[:, None, None], 0)
+        return
     low_rank = torch.einsum("thi,shir->thsr", x, first).where(chosen[:, None, :, None], 0)
     y += torch.einsum("thsr,shro->tho", low_rank, second.nan_to_num(0, 0, 0))

@@ -314,7 +314,8 @@ class ExpertMatrices(Matrix):
         ]
 
         def linear(x: Tensor, expert: int) -> Tensor:
-            return torch.cat([multiply_by_expert(x, half, expert) for half in halves], 1)
+            gemm = context.kernels.linear
+            return torch.cat([multiply_by_expert(x, half, expert, gemm) for half in halves], 1)
 
         def grouped_gemm(x: Tensor, gemm: Any) -> Tensor:
             bare = gemm._replace(activation=None, gated=False)

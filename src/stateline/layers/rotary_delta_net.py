@@ -61,7 +61,7 @@ class RotaryDeltaNet(ProjectedLayer):
         qk, value, beta, dt = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
         normed = F.rms_norm(qk.unflatten(1, (-1, size)), (size,), eps=eps) * self.qk_norm.data
         halves, (cos, sin) = normed.unflatten(2, (2, -1)), step.once(_rotation_of_halves)
-        rotated = (halves * cos).addcmul_(halves.flip(2), sin).flatten(1).to(qk.dtype)
+        rotated = (halves * cos).add_(halves.flip(2) * sin).flatten(1).to(qk.dtype)
         y = self.rule(rotated, value, beta, dt, step)
         return self.norm(y.flatten(0, 1), None, step).view(len(y), -1)
 

@@ -76,7 +76,11 @@ class AdaptedLinear(nn.Module):
         if self.seconds is None:
             return self.linear(x, context)
         y, low_rank, seconds = self._factors(x, use, context)
-        y.unflatten(1, (self.adapter_count, -1)).transpose(0, 1).baddbmm_(low_rank, seconds.mT)
+        by_adapter = y.unflatten(1, (self.adapter_count, -1))
+        if context.kernels.batch_invariant:
+            by_adapter += context.kernels.linear_by_head(low_rank.transpose(0, 1), seconds)
+        else:
+            by_adapter.transpose(0, 1).baddbmm_(low_rank, seconds.mT)
         return y
 
     def gated(self, x: Tensor, use: int, activation: Activation, context: Context) -> Tensor:

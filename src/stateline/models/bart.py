@@ -52,7 +52,7 @@ class Positions(nn.Module):
         self.table = Weight({f"{name}.embed_positions.weight": FIRST_POSITION + count}, width)
 
     def add(self, x: Tensor, positions: Tensor) -> Tensor:
-        return self.table.data[FIRST_POSITION:].index_select(0, positions).add_(x, alpha=self.scale)
+        return self.table.data[FIRST_POSITION:].index_select(0, positions).add_(x * self.scale)
 
     def forward(self, x: Tensor, residual: Tensor, step: Step) -> Tensor:
         return self.add(x, step.positions.clamp(0, self.count - 1))  # padding's may be anything

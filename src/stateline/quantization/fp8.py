@@ -72,7 +72,8 @@ class Fp8Method(QuantMethod):
         return torch_fp8.dequantize(self._matrix(tensors), dtype)
 
     def apply(self, tensors: Tensors, x: Tensor, bias: Tensor | None, context: Context) -> Tensor:
-        return _kernels(context.kernels.name).linear(x, self._matrix(tensors), bias)
+        kernels = _kernels(context.kernels.name)
+        return kernels.linear(x, self._matrix(tensors), bias, context.invariant_gemm)
 
     def apply_grouped(self, tensors: Tensors, x: Tensor, gemm: "GroupedGemm") -> Tensor:
         from stateline.kernels.triton.fp8 import grouped_gemm

@@ -266,7 +266,8 @@ class PackedMethod(QuantMethod):
     ) -> Tensor:
         if self.order_hash is not None:
             x = x.index_select(1, tensors["order"])
-        return _kernels(context.kernels.name).linear(x, self._matrix(tensors), bias, dtype)
+        kernels = _kernels(context.kernels.name)
+        return kernels.linear(x, self._matrix(tensors), bias, dtype, context.invariant_gemm)
 
     def _matrix(self, tensors: Tensors) -> PackedMatrix:
         return PackedMatrix(

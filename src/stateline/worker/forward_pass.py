@@ -46,7 +46,8 @@ class ForwardPass:
     def capture_graphs(self, shapes: list[BatchShape], query_len: int = 1) -> None:
         intermediates = self._empty_intermediates(max(shapes).tokens)
         pool, self.graphs[query_len] = torch.cuda.graph_pool_handle(), []
-        for adapted in self.adapters.for_graphs() if self.adapters else [SlotWeights()]:
+        choices = self.adapters.for_graphs() if self.adapters else [SlotWeights()]
+        for adapted in choices[-1:] if self.kernels.batch_invariant else choices:
             run = partial(self._run_packed, adapted)
             graphs = CudaGraphs(run, self.device, shapes, query_len, intermediates, pool)
             self.graphs[query_len].append((adapted, graphs))
@@ -89,6 +90,8 @@ class ForwardPass:
         if self.adapters:
             batch.adapter_slots = batch.for_each_token(self.adapter_slots)
             adapted = self.adapters.adapted_by(np.unique(batch.adapter_slots).tolist())
+            if self.kernels.batch_invariant:  # a matrix with no adapter may take a fused kernel
+                adapted = self.adapters.weights
         # No graph gathers an image's features, so that text doesn't pay for that.
         usable = [] if batch.has_image_tokens else self.graphs.get(batch.query_len, [])
         for captured, graphs in usable:

@@ -54,6 +54,15 @@ def dense_tiling(tokens: int, rows: int) -> WarpTiling | None:
     return WarpTiling(64, 4, 2, 1, 2, 3) if tokens <= 512 else None
 
 
+def invariant_tiling(tokens: int) -> WarpTiling:
+    """All of these share the depth among warps alike, so they sum it in one order."""
+    if tokens <= 16:
+        return WarpTiling(16, 2, 1, 2, 2, 6)
+    if not is_hopper():
+        return WarpTiling(32, 4, 1, 2, 2, 3)
+    return _WGMMA_TILINGS[0 if tokens <= 64 else 3]
+
+
 def grouped_tiling(tokens: int) -> WarpTiling:
     """Choose for the experts' tiles of so many tokens."""
     if tokens == 1:

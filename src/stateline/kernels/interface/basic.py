@@ -9,6 +9,7 @@ from stateline.kernels.arena import Tiles
 from stateline.kernels.step import Progress, Step
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"]
+Gemm = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # as `BasicKernels.linear`
 
 
 class NormWeights(NamedTuple):
@@ -92,6 +93,12 @@ class BasicKernels(Protocol):
 
     def linear_into(self, y: Tensor, columns: Tensor, x: Tensor, weight: Tensor) -> None:
         """Add x @ weight.T to these `columns` of `y`. The weight has only a few rows."""
+
+    def linear_by_head(self, x: Tensor, weights: Tensor) -> Tensor:
+        """[token, head, input] times [head, output, input]. The result is contiguous."""
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """Each row's log-probabilities."""
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
         """The LM head's GEMM, with a float32 result."""

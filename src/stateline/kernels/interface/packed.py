@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from stateline.kernels.interface.basic import Gemm
+
 Encoding = Literal["int4", "int8", "fp4"]
 
 CODE_BITS: dict[Encoding, int] = {"int4": 4, "int8": 8, "fp4": 4}
@@ -55,6 +57,14 @@ class PackedKernels(Protocol):
         """The inverse of `repack`, in place."""
 
     def linear(
-        self, x: Tensor, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype
+        self,
+        x: Tensor,
+        matrix: PackedMatrix,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        invariant: Gemm | None = None,
     ) -> Tensor:
-        """Return x @ matrix.T + bias in `dtype`. `x` lacks the columns of padding."""
+        """Return x @ matrix.T + bias in `dtype`. `x` lacks the columns of padding.
+
+        Given a batch-invariant backend's GEMM as `invariant`, this is batch-invariant too.
+        """

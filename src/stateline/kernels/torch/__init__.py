@@ -42,6 +42,7 @@ class TorchKernels(Kernels):
     run_experts = staticmethod(experts.run_experts)
     linear = staticmethod(gemm.linear)
     linear_add = staticmethod(gemm.linear_add)
+    linear_by_head = staticmethod(gemm.linear_by_head)
     linear_into = staticmethod(gemm.linear_into)
     logits = staticmethod(gemm.logits)
     pack = staticmethod(gemm.pack)
@@ -54,6 +55,7 @@ class TorchKernels(Kernels):
     copy_pages = staticmethod(state.copy_pages)
     rope_and_store = staticmethod(rope_and_store)
     rotate = staticmethod(rotate)
+    log_softmax = staticmethod(sampling.log_softmax)
     sample = staticmethod(sampling.sample)
 
     def lora_linear(self, x: Tensor, weight: Tensor, adapters: LoRA) -> Tensor:

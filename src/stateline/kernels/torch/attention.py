@@ -1,5 +1,6 @@
 """RoPE, the KV write, and `scaled_dot_product_attention` on KV gathered from its pages."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -22,32 +23,36 @@ class _Lookup(NamedTuple):
 
 
 class TorchAttention(AttentionBackend):
+    def __init__(self, sdpa: Callable[..., Tensor] | None = None) -> None:
+        """`sdpa` replaces `_sdpa`, for all but an encoder."""
+        self._sdpa = sdpa or _sdpa
+
     def causal(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
-        return _attend(query, kv, scale, step.once(_causal_lookups))
+        return self._attend(query, kv, scale, step.once(_causal_lookups))
 
     def windowed(self, query: Tensor, kv: WindowedKV, scale: float, step: Step) -> Tensor:
         out = query.new_zeros(query.shape)
         for group in step.once(attention_groups):
             keys, values, visible = _gather_window(kv, group, query.dtype, step)
-            out[group.tokens] = _sdpa(query[group.tokens], keys, values, visible, False, scale)
+            out[group.tokens] = self._sdpa(query[group.tokens], keys, values, visible, False, scale)
         if kv.staged:
             _keep_staged(kv.staged, kv.kept, step)
         return out
 
     def cross(self, query: Tensor, kv: PagedKV, scale: float, step: Step) -> Tensor:
-        return _attend(query, kv, scale, step.once(_cross_lookups))
+        return self._attend(query, kv, scale, step.once(_cross_lookups))
 
     def encoder(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, keys, values))
         attended = F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True)
         return attended[0].transpose(0, 1)
 
-
-def _attend(query: Tensor, kv: PagedKV, scale: float, lookups: list[_Lookup]) -> Tensor:
-    out = query.new_zeros(query.shape)
-    for tokens, slots, visible, causal in lookups:
-        out[tokens] = _sdpa(query[tokens], *kv.gather(slots, query.dtype), visible, causal, scale)
-    return out
+    def _attend(self, query: Tensor, kv: PagedKV, scale: float, lookups: list[_Lookup]) -> Tensor:
+        out = query.new_zeros(query.shape)
+        for tokens, slots, visible, causal in lookups:
+            keys, values = kv.gather(slots, query.dtype)
+            out[tokens] = self._sdpa(query[tokens], keys, values, visible, causal, scale)
+        return out
 
 
 def _sdpa(

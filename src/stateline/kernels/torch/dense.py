@@ -1,12 +1,14 @@
 """Norms and activations."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import functional as F
 
 from stateline.kernels.interface.basic import (
     Activation,
+    Gemm,
     NormWeights,
     SplitKPartials,
     WiderGroups,
@@ -74,6 +76,16 @@ def activate(x: Tensor, activation: Activation, factor: Tensor | None) -> Tensor
 def adapted_gate(x: Tensor, low_rank: Tensor, lora_b: Tensor, activation: Activation) -> Tensor:
     gate, up = x.addmm(low_rank, lora_b.T).chunk(2, dim=1)
     return activate(gate, activation, up)
+
+
+class DenseOps(NamedTuple):
+    """What the experts are made of, which the batch-invariant backend replaces."""
+
+    linear: Gemm
+    activate: Callable[[Tensor, Activation, Tensor | None], Tensor]
+
+
+PLAIN_OPS = DenseOps(F.linear, activate)
 
 
 def _normalise(x: Tensor, eps: float) -> Tensor:

@@ -2,22 +2,27 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from stateline.kernels.interface.basic import Gemm
 from stateline.kernels.interface.experts import (
     ExpertWeights,
     QuantizedExperts,
     Routing,
     SharedExpert,
 )
-from stateline.kernels.torch.dense import activate
+from stateline.kernels.torch.dense import PLAIN_OPS, DenseOps
 from stateline.kernels.torch.lora import add_expert_lora
 
 
 def run_experts(
-    x: Tensor, logits: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None
+    x: Tensor,
+    logits: Tensor,
+    routing: Routing,
+    weights: ExpertWeights,
+    shared: SharedExpert | None,
+    ops: DenseOps = PLAIN_OPS,
 ) -> Tensor:
-    chosen, shares = route(logits, routing, weights.choice_bias)
+    chosen, shares = route(logits, routing, weights.choice_bias, ops)
     experts, order = chosen.flatten().sort(stable=True)
     used, counts = (values.tolist() for values in experts.unique_consecutive(return_counts=True))
     total = torch.zeros_like(x, dtype=torch.float32)
@@ -25,29 +30,37 @@ def run_experts(
         if number not in weights.held:
             continue
         expert, tokens = number - weights.first_expert, choices // routing.chosen
-        hidden = multiply_by_expert(x[tokens], weights.up, expert)
+        hidden = multiply_by_expert(x[tokens], weights.up, expert, ops.linear)
         if weights.up_lora:
-            add_expert_lora(hidden, x[tokens], weights.up_lora, expert, tokens)
+            add_expert_lora(hidden, x[tokens], weights.up_lora, expert, tokens, ops.linear)
         hidden, factor = hidden.chunk(2, dim=1) if weights.gated else (hidden, None)
-        hidden = activate(hidden, weights.activation, factor)
-        y = multiply_by_expert(hidden, weights.down, expert)
+        hidden = ops.activate(hidden, weights.activation, factor)
+        y = multiply_by_expert(hidden, weights.down, expert, ops.linear)
         if weights.down_lora:
-            add_expert_lora(y, hidden, weights.down_lora, expert, tokens)
+            add_expert_lora(y, hidden, weights.down_lora, expert, tokens, ops.linear)
         total.index_add_(0, tokens, y * shares.view(-1, 1)[choices])
-    if shared:
-        total += shared.output * (1 if shared.gate is None else F.linear(x, shared.gate).sigmoid_())
+    if shared and shared.gate is not None:
+        total += shared.output * ops.activate(ops.linear(x, shared.gate, None), "sigmoid", None)
+    elif shared:
+        total += shared.output
     return total.to(x.dtype)
 
 
-def multiply_by_expert(x: Tensor, matrices: Tensor | QuantizedExperts, expert: int) -> Tensor:
+def multiply_by_expert(
+    x: Tensor, matrices: Tensor | QuantizedExperts, expert: int, linear: Gemm
+) -> Tensor:
     if isinstance(matrices, QuantizedExperts):
         return matrices.linear(x, expert)
-    return F.linear(x, matrices[expert])
+    return linear(x, matrices[expert], None)
 
 
-def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, routing: Routing, bias: Tensor | None, ops: DenseOps = PLAIN_OPS
+) -> tuple[Tensor, Tensor]:
     """Each token's experts, and their shares of its output."""
-    scores = logits.softmax(-1) if routing.score == "softmax" else logits.sigmoid()
+    scores = (
+        logits.softmax(-1) if routing.score == "softmax" else ops.activate(logits, "sigmoid", None)
+    )
     merit = scores if bias is None else scores + bias
     if routing.chosen_groups < routing.groups:
         grouped = merit.unflatten(1, (routing.groups, -1))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from stateline.kernels.interface.basic import Gemm
 from stateline.kernels.interface.fp8 import FP8, FP8_MAX, MIN_SCALE, Fp8Matrix
 from stateline.kernels.torch import gemm
 
@@ -25,12 +26,14 @@ def dequantize(matrix: Fp8Matrix, dtype: torch.dtype) -> Tensor:
     return bits.view(torch.float16).float().mul_(scales).to(dtype)
 
 
-def linear(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None) -> Tensor:
+def linear(
+    x: Tensor, matrix: Fp8Matrix, bias: Tensor | None, invariant: Gemm | None = None
+) -> Tensor:
     (rows, width), outputs = matrix.shape, []
     at_once = max(_DEQUANTIZED_AT_ONCE // width, len(x))
     for first in range(0, rows, at_once):
         own = slice(first, first + at_once)
         part = matrix._replace(values=matrix.values[own], scales=matrix.scales[own])
         weight = dequantize(part, x.dtype)
-        outputs.append(gemm.linear(x, weight, None if bias is None else bias[own]))
+        outputs.append((invariant or gemm.linear)(x, weight, None if bias is None else bias[own]))
     return torch.cat(outputs, dim=1)

@@ -55,6 +55,12 @@ def linear_into(y: Tensor, columns: Tensor, x: Tensor, weight: Tensor) -> None:
     y.index_add_(1, columns, linear(x, weight, None))
 
 
+def linear_by_head(x: Tensor, weights: Tensor) -> Tensor:
+    y = x.new_empty(*x.shape[:2], weights.shape[1])
+    torch.bmm(x.transpose(0, 1), weights.mT, out=y.transpose(0, 1))
+    return y
+
+
 def logits(x: Tensor, weight: Tensor) -> Tensor:
     return linear(x, weight, None).float()
 

@@ -21,7 +21,13 @@ def store_latents(latents: Tensor, shared_keys: Tensor, kv: PagedKV, step: Step)
 
 
 def attend_to_latents(
-    query: Tensor, shared_query: Tensor, kv: PagedKV, scale: float, step: Step
+    query: Tensor,
+    shared_query: Tensor,
+    kv: PagedKV,
+    scale: float,
+    step: Step,
+    using: TorchAttention | None = None,
 ) -> Tensor:
     joined = torch.cat((query, shared_query), dim=2)
-    return TorchAttention().causal(joined, _JoinedKV(*kv), scale, step)[..., : query.shape[2]]
+    mixed = (using or TorchAttention()).causal(joined, _JoinedKV(*kv), scale, step)
+    return mixed[..., : query.shape[2]]

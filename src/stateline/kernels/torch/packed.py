@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from stateline.kernels.interface.basic import Gemm
 from stateline.kernels.interface.packed import CODE_BITS, FP4_SCALE_SHIFT, PackedMatrix
 from stateline.kernels.torch import gemm
 
@@ -22,7 +23,13 @@ def undo_repack(matrix: PackedMatrix) -> None:
     """There is nothing to undo."""
 
 
-def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def linear(
+    x: Tensor,
+    matrix: PackedMatrix,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    invariant: Gemm | None = None,
+) -> Tensor:
     per_byte, rows = 8 // CODE_BITS[matrix.encoding], len(matrix.row_scales)
     width = matrix.codes.shape[1] * per_byte
     # Reordering the inputs as the planes are costs far less than interleaving the weights.
@@ -32,7 +39,7 @@ def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dt
     for first in range(0, rows, at_once):
         own = slice(first, min(first + at_once, rows))
         weight = _planes(matrix, own).flatten(1).to(x.dtype)
-        y[:, own] = gemm.linear(x, weight, None if bias is None else bias[own])
+        y[:, own] = (invariant or gemm.linear)(x, weight, None if bias is None else bias[own])
     return y
 
 

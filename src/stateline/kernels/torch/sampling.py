@@ -11,6 +11,10 @@ from stateline.kernels.sampler_noise import LANES, MULTIPLIERS, NO_TOKEN
 from stateline.kernels.step import Progress
 
 
+def log_softmax(logits: Tensor) -> Tensor:
+    return logits.log_softmax(1)
+
+
 def sample(logits: Tensor, rows: Tensor, sampling: SamplingRows, progress: Progress) -> Tensor:
     largest, likeliest = logits.max(dim=1)
     finite = largest < math.inf  # a NaN counts as the largest

@@ -6,6 +6,8 @@ No kernel is specialised on a length or a count, so that nothing compiles after 
 from stateline.kernels.interface import Kernels
 from stateline.kernels.interface.attention import AttentionBackend
 from stateline.kernels.interface.basic import NormGemv
+from stateline.kernels.torch.gemm import linear_by_head
+from stateline.kernels.torch.sampling import log_softmax
 from stateline.kernels.triton import (
     conv,
     delta_net,
@@ -45,6 +47,7 @@ class TritonKernels(Kernels):
     run_experts = staticmethod(experts.run_experts)
     linear = staticmethod(gemm.linear)
     linear_add = staticmethod(gemm.linear_add)
+    linear_by_head = staticmethod(linear_by_head)
     linear_into = staticmethod(gemm.linear_into)
     logits = staticmethod(gemm.logits)
     pack = staticmethod(gemm.pack)
@@ -59,4 +62,5 @@ class TritonKernels(Kernels):
     copy_pages = staticmethod(state.copy_pages)
     rope_and_store = staticmethod(rope.rope_and_store)
     rotate = staticmethod(rope.rotate)
+    log_softmax = staticmethod(log_softmax)
     sample = staticmethod(sampling.sample)

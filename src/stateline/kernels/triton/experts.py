@@ -44,10 +44,18 @@ _SUM_BLOCK = 1024
 
 
 def run_experts(
-    x: Tensor, logits: Tensor, routing: Routing, weights: ExpertWeights, shared: SharedExpert | None
+    x: Tensor,
+    logits: Tensor,
+    routing: Routing,
+    weights: ExpertWeights,
+    shared: SharedExpert | None,
+    invariant: bool = False,
 ) -> Tensor:
     tokens, width = x.shape
     tiling = _choose_tiling(tokens, routing.chosen, logits.shape[1], x.itemsize)
+    # Every tiling sums a plain matrix in one order, but a quantized one's kernel varies with it.
+    if invariant and not (isinstance(weights.up, Tensor) and isinstance(weights.down, Tensor)):
+        tiling = FEW if x.itemsize == 4 else SOME
     tile_rows = None if tiling is UNSORTED else tiling.tokens
     choices = route(logits, routing, weights.choice_bias, tile_rows, weights.held)
     up = GroupedGemm(choices, tiling, routing.chosen, x.dtype, weights.activation, weights.gated)

@@ -10,6 +10,7 @@ from torch.torch_version import TorchVersion
 from triton.language import constexpr, tensor
 
 from stateline.kernels.interface import fp8
+from stateline.kernels.interface.basic import Gemm
 from stateline.kernels.interface.fp8 import FP8, Fp8Matrix
 from stateline.kernels.triton.common import Tiling, ceil_div, is_hopper, power_of_two
 from stateline.kernels.triton.experts import GroupedGemm
@@ -45,10 +46,14 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
-def linear(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None) -> Tensor:
-    if x.shape[0] == 1 and x.shape[1] <= _WIDEST_VECTOR:
+def linear(
+    x: Tensor, matrix: Fp8Matrix, bias: Tensor | None, invariant: Gemm | None = None
+) -> Tensor:
+    if x.shape[0] == 1 and x.shape[1] <= _WIDEST_VECTOR and not invariant:
         return _gemv(x, matrix, bias)
     inputs, scales = quantize(x) if quantizes_inputs(x, matrix) else (x, None)
+    if invariant:  # FEW uses other instructions than the larger tilings, which round otherwise
+        return _gemm(inputs, scales, matrix, bias, x.dtype, most_few_tokens=0)
     if scales is not None and x.is_cuda and _suits_cublas(matrix) and _torch_writes(x.dtype):
         return torch._scaled_mm(
             inputs, matrix.values.T, scales, matrix.scales.T, bias,
@@ -92,11 +97,18 @@ def _gemv(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None) -> Tensor:
 
 
 def _gemm(
-    x: Tensor, scales: Tensor | None, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor,
+    scales: Tensor | None,
+    matrix: Fp8Matrix,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    most_few_tokens: int = 32,
 ) -> Tensor:
     tokens, (rows, width) = len(x), matrix.shape
     # Float32 GEMMs don't group on tensor cores, and a larger tile would overflow the registers.
-    tiling = FEW if tokens <= 32 or x.itemsize == 4 else SOME if tokens <= 256 else MANY
+    tiling = (
+        FEW if tokens <= most_few_tokens or x.itemsize == 4 else SOME if tokens <= 256 else MANY
+    )
     out, tiles = x.new_empty(tokens, rows, dtype=dtype), ceil_div(tokens, tiling.tokens)
     # A group of tiles sweeps the columns together, so both operands are mostly in the cache.
     group = min(tiles, _TILE_GROUP)

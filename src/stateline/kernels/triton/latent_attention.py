@@ -39,8 +39,14 @@ def store_latents(latents: Tensor, shared_keys: Tensor, kv: PagedKV, step: Step)
 
 
 def attend_to_latents(
-    query: Tensor, shared_query: Tensor, kv: PagedKV, scale: float, step: Step
+    query: Tensor,
+    shared_query: Tensor,
+    kv: PagedKV,
+    scale: float,
+    step: Step,
+    invariant: bool = False,
 ) -> Tensor:
+    """If `invariant`, single-token spans take the prefill's tile, and their keys aren't split."""
     out, (_, heads, latent_size) = torch.empty_like(query), query.shape
     kv, table = as_words(kv), step.arena.kv_table
     given = (query, shared_query, *kv, table, table.shape[1], out, step.spans, scale * LOG2_E.value)
@@ -55,10 +61,10 @@ def attend_to_latents(
     }
     if singles := step.single_token_spans:
         query_len = step.query_len
-        programs, config = _programs_and_config(query, kv, query_len)
+        programs, config = _programs_and_config(query, kv, query_len, invariant)
         # A small batch can't fill the GPU, so programs split its keys (split-KV).
         splits = _PROGRAMS_TO_FILL_A_GPU // power_of_two(singles) // power_of_two(programs)
-        splits, parts = min(max(splits, 1), _MAX_SPLITS), None
+        splits, parts = 1 if invariant else min(max(splits, 1), _MAX_SPLITS), None
         if splits > 1:
             shape = (singles * query_len, heads, splits, latent_size + PART_EXTRAS.value)
             parts = query.new_empty(shape, dtype=torch.float32)
@@ -75,7 +81,9 @@ def attend_to_latents(
     return out
 
 
-def _programs_and_config(query: Tensor, kv: PagedKV, tokens: int) -> tuple[int, dict[str, int]]:
+def _programs_and_config(
+    query: Tensor, kv: PagedKV, tokens: int, invariant: bool = False
+) -> tuple[int, dict[str, int]]:
     """Share out the heads of some tokens, in the most that registers and shared memory hold."""
     count = tokens * query.shape[1]
     if query.dtype == torch.float32:  # multiplied in registers, not on the tensor cores
@@ -84,7 +92,7 @@ def _programs_and_config(query: Tensor, kv: PagedKV, tokens: int) -> tuple[int, 
         queries, keys, warps, stages = 16, 32, 8, 2
     elif kv.scales is not None:  # converted in registers, which larger tiles would overflow
         queries, keys, warps, stages = 32, 32, 8, 2
-    elif count > 32:
+    elif count > 32 or invariant:
         queries, keys, warps, stages = 64, 64, 8, 3
     else:
         queries, keys, warps, stages = 32, 64, 4, 3

@@ -60,8 +60,8 @@ class _WorkList(NamedTuple):
         return {"num_warps": self.tiling.warps, **(with_pdl() if self.slots is None else {})}
 
 
-def add_lora(y: Tensor, x: Tensor, lora: LoRA) -> None:
-    _multiply(y, x, lora.weights, _sorted_by_slot(lora, len(x)))
+def add_lora(y: Tensor, x: Tensor, lora: LoRA, invariant: bool = False) -> None:
+    _multiply(y, x, lora.weights, _sorted_by_slot(lora, len(x), invariant))
 
 
 def lora_linear(x: Tensor, weight: Tensor, lora: LoRA) -> Tensor:
@@ -85,11 +85,11 @@ def add_grouped_lora(
     _multiply(y, x, lora.weights, _WorkList(*lists, tokens, tiling, chosen, choices_to_a_row))
 
 
-def _sorted_by_slot(lora: LoRA, tokens: int) -> _WorkList:
+def _sorted_by_slot(lora: LoRA, tokens: int, invariant: bool = False) -> _WorkList:
     if known := lora.batch.sorted_tokens.get(tokens):
         return known
     slots, count = lora.batch.slots.expand(tokens), len(lora.weights.ranks)
-    tiling = FEW if tokens <= _MOST_FEW_TOKENS else MANY
+    tiling = FEW if tokens <= _MOST_FEW_TOKENS and not invariant else MANY
     members, counts = slots.new_empty(count, tokens), slots.new_empty(count)
     _list_members[(count,)](slots, members, counts, tokens, slots.stride(0), _SORT_BLOCK)
     tiles = list_tiles(counts, tokens, tiling.tokens)

@@ -11,8 +11,9 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from stateline.kernels.cuda.packed_gemm import packed_gemm, packed_grouped_gemm
-from stateline.kernels.cuda.packed_tilings import dense_tiling, grouped_tiling
+from stateline.kernels.cuda.packed_tilings import dense_tiling, grouped_tiling, invariant_tiling
 from stateline.kernels.interface import packed
+from stateline.kernels.interface.basic import Gemm
 from stateline.kernels.interface.packed import CODE_BITS, FRAGMENT_ROWS, PackedMatrix
 from stateline.kernels.triton.common import ceil_div
 from stateline.kernels.triton.dense import activate
@@ -59,14 +60,21 @@ def undo_repack(matrix: PackedMatrix) -> None:
             values.copy_(by_row.clone(memory_format=torch.contiguous_format).view(values.shape))
 
 
-def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def linear(
+    x: Tensor,
+    matrix: PackedMatrix,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    invariant: Gemm | None = None,
+) -> Tensor:
     rows, width = len(matrix.row_scales), x.shape[1]
-    if _unpacks_in_registers(x.device, x.dtype) and (tiling := dense_tiling(len(x), rows)):
+    tiling = invariant_tiling(len(x)) if invariant else dense_tiling(len(x), rows)
+    if tiling and _unpacks_in_registers(x.device, x.dtype):
         return packed_gemm(x, matrix, bias, dtype, tiling)
     out, at_once = x.new_empty(len(x), rows, dtype=dtype), packed.rows_at_once(rows, width)
     for first in range(0, rows, at_once):
         own = range(first, min(first + at_once, rows))
-        _plain_gemm(x, dequantize(matrix, own, width, x.dtype), out[:, first : own.stop])
+        _plain_gemm(x, dequantize(matrix, own, width, x.dtype), out[:, first : own.stop], invariant)
     return out if bias is None else out.add_(bias)
 
 
@@ -106,8 +114,10 @@ def _unpacks_in_registers(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype != torch.float32
 
 
-def _plain_gemm(x: Tensor, weight: Tensor, out: Tensor) -> None:
-    if out.dtype == x.dtype:
+def _plain_gemm(x: Tensor, weight: Tensor, out: Tensor, invariant: Gemm | None) -> None:
+    if invariant:
+        out.copy_(invariant(x, weight, None))
+    elif out.dtype == x.dtype:
         torch.mm(x, weight.T, out=out)
     elif x.is_cuda:
         out.copy_(torch.mm(x, weight.T, out_dtype=out.dtype))

@@ -65,7 +65,7 @@ def on_other_engines(
         yield Variant("chunked", f"{CHUNK_TOKENS} tokens a step", probe.alone(cases))
 
     usual = replace(plain, enforce_eager=config.enforce_eager)
-    if obstacle := _obstacle_to_graphs(config, facts):
+    if obstacle := obstacle_to_graphs(config, facts):
         yield Variant("graphs", obstacle)
     else:
         with _start("CUDA graphs", usual) as probe:
@@ -101,7 +101,7 @@ def against(others: Mapping[str, EngineConfig], cases: Sequence[Case]) -> Iterat
             yield Variant(f"against {flags}", "", probe.together(cases), probe.precision)
 
 
-def _obstacle_to_graphs(config: EngineConfig, facts: ModelFacts) -> str | None:
+def obstacle_to_graphs(config: EngineConfig, facts: ModelFacts) -> str | None:
     if facts.device == "cpu":
         return "they need a GPU"
     if config.kernels == "torch":

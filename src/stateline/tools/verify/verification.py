@@ -54,7 +54,7 @@ def verify(
     model = build_configured(replace(config, speculative_config=None), files)  # its shapes alone
     if config.uses_draft_head:  # refuse a config without one before any engine starts
         build_configured(config, files)
-    tokenizer = _find_tokenizer(settings, files)
+    tokenizer = find_tokenizer(settings, files)
     own = tokenize_prompts(prompts, tokenizer)
     longest = max([*LENGTHS, *(len(prompt.token_ids) for prompt in own)]) + len(images) + 2
     whole = max(config.max_num_batched_tokens or 0, features.BATCH * max(LENGTHS), longest)
@@ -92,7 +92,7 @@ def verify(
     )
 
 
-def _find_tokenizer(settings: Settings, files: ModelFiles) -> Tokenizer | None:
+def find_tokenizer(settings: Settings, files: ModelFiles) -> Tokenizer | None:
     try:
         return None if settings.skip_tokenizer_init else load_tokenizer(settings, files)
     except ModelLoadError as error:

@@ -98,7 +98,8 @@ class Penalties:
             seen.scatter_add_(1, metadata.drafts[index // query_len].long(), 2 * taken.int())
         values *= torch.where(values > 0, 1 / repetition, repetition).masked_fill_(seen == 0, 1)
         seen >>= 1
-        logits[index] = values.addcmul_(seen, -frequency).addcmul_(seen.clamp_(max=1), -presence)
+        # On a CPU, `addcmul` rounds an inexact product differently at the end of a tensor.
+        logits[index] = values.sub_(seen * frequency).addcmul_(seen.clamp_(max=1), -presence)
 
     def count(self, token_ids: Tensor, rows: list[int], accepted: Tensor | None = None) -> None:
         """Count sampled `token_ids`, [row, token]: each row's first, and `accepted` more."""

@@ -110,7 +110,8 @@ class Sampler:
         if tops:
             if self.reports_processed:
                 settings = [self._filters(self.params[rows[index]]) for index in tops]
-                logprobs = self._reported(as_sampled(logits[scored], token_ids[scored], settings))
+                kept = as_sampled(logits[scored], token_ids[scored], settings, self.kernels)
+                logprobs = self._reported(kept)
             requests = [(rows[index], top) for index, top in tops.items()]
             output.add_logprobs(gather_logprobs(logprobs, token_ids[scored], requests))
         return token_ids
@@ -138,7 +139,7 @@ class Sampler:
         return self.decoder.logits(hidden, Context(self.kernels))
 
     def _reported(self, logits: Tensor) -> Tensor:
-        return logits if self.reports_logits else logits.log_softmax(1)
+        return logits if self.reports_logits else self.kernels.log_softmax(logits)
 
     def _copies_logits(self, rows: list[int]) -> bool:
         changed = self.penalties.amounts.keys() | self.allowed_tokens.bits.keys()

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stateline.kernels import Kernels
 from stateline.kernels.transfer import upload
 
 # The tokens to report beside the actual one: so many of the likeliest, or those with these ids.
@@ -33,7 +34,10 @@ def gather_logprobs(
 
 
 def as_sampled(
-    logits: Tensor, token_ids: Tensor, settings: Sequence[tuple[float, float, int, float]]
+    logits: Tensor,
+    token_ids: Tensor,
+    settings: Sequence[tuple[float, float, int, float]],
+    kernels: Kernels,
 ) -> Tensor:
     """Apply each row's temperature, min-p, top-k and top-p in place. Greedy rows stay as they are.
 
@@ -48,8 +52,12 @@ def as_sampled(
         ordered = logits.sort(descending=True).values
         kth = ordered.gather(1, (top_k.long() - 1) % logits.shape[1])  # the last, if k is 0
         floor = floor.maximum(kth)
-        shares = ordered.masked_fill_(ordered < floor, -torch.inf).softmax(1)
-        inside = (shares.cumsum(1).sub_(shares) < top_p).sum(1, keepdim=True)
+        shares = kernels.log_softmax(ordered.masked_fill_(ordered < floor, -torch.inf)).exp_()
+        whole = 1.0
+        if kernels.batch_invariant:  # in fixed point, which gives one sum in any order
+            whole = 2.0**50
+            shares = shares.mul_(whole).long()
+        inside = (shares.cumsum(1).sub_(shares) < top_p * whole).sum(1, keepdim=True)
         edge = ordered.gather(1, (inside - 1).clamp_(min=0))
         floor = floor.maximum(edge).where(top_p < 1, floor)
     floor = floor.minimum(logits.gather(1, token_ids[:, None].long().clamp(min=0)))

@@ -130,6 +130,14 @@ def make_kernels(name: str, batch_invariant: bool = False) -> Kernels:
     return InvariantTritonKernels() if batch_invariant else TritonKernels()
 
 
+def require_invariance(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
+    """Test what the batch-invariant kernels assume of a GPU's tensor cores."""
+    if kernels.batch_invariant and device.type == "cuda" and dtype != torch.float32:
+        from stateline.kernels.invariant.gemm import require_equal_tilings
+
+        require_equal_tilings(device, dtype)
+
+
 def _builds_cpp(required: bool) -> bool:
     """Try the compiler now. Unless the C++ kernels were asked for, the CPU runs without them."""
     try:

@@ -52,9 +52,11 @@ class WorkerSetup:
         for model, own_files in filter(None, [(whole, files), draft]):
             adopt_stored_formats(model, own_files, config.load_format)
         self.dtypes = self._choose_dtypes(whole)
+        devices.require_invariance(self.kernels, self.device, self.dtypes["model"])
         self._whole_facts = self._describe(whole, draft)
 
-        self.model = shard_model(whole, ranks)
+        tensor = replace(ranks.tensor, ordered=config.batch_invariant)
+        self.model = shard_model(whole, replace(ranks, tensor=tensor))
         placement.choose_homes(self.model, config, self.dtypes["model"])
         self.draft = draft if ranks.pipeline.is_first else None
         layouts = stage_layouts(config, self.model, draft_model, self.dtypes)

@@ -7,6 +7,7 @@ from tests.internals import evict_to_host, preempt_at
 from tests.together.scenario import LETTERS, NEVER_SAMPLED, Request
 
 PLAIN = {"enable_prefix_caching": False, "enforce_eager": True, "speculative_config": None}
+MOST_TURNS = 12  # they go on until each of the events has happened
 EVENTS = (
     "prefix_cache_hits",
     "external_prefix_cache_hits",
@@ -83,10 +84,10 @@ def compare(scenario, rng, longest=150):
         kv_offloading_size=1 / 16,
         speculative_config=scenario.arguments.get("speculative_config") or rng.choice(methods),
     )
-    preempt_at(llm, sorted(rng.randint(3, 70) for _ in range(3)))
+    preempt_at(llm, sorted(rng.randint(3, 60) for _ in range(5)))
     compared, differences = 0, []
-    for turn in range(4):
-        if turn == 3:
+    for turn in range(MOST_TURNS):
+        if turn >= 3:
             evict_to_host(llm)
         chosen = rng.sample(range(4), 4) + rng.choices(range(4), k=rng.randint(0, 3))
         sent = [continued(requests[n], alone[n], rng, scored=turn == 1) for n in chosen]
@@ -94,5 +95,7 @@ def compare(scenario, rng, longest=150):
             expected, found = scores(alone[number]), scores(result)
             compared += len(found)
             differences += [(number, at) for at in found if found[at] != expected[at]]
-    counted = counters(llm)
-    return Comparison(compared, differences, [name for name in EVENTS if not counted[name]])
+        counted = counters(llm)
+        if not (missing := [name for name in EVENTS if not counted[name]]) and turn >= 3:
+            break
+    return Comparison(compared, differences, missing)

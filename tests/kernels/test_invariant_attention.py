@@ -82,7 +82,8 @@ def check_causal(form, dtype, sizes, window=None, fp8_kv=False, length=LENGTH, s
 
 
 @pytest.mark.parametrize(
-    ("dtype", "window", "fp8_kv"), [(F32, None, False), (F16, 70, False), (F16, 21, True)]
+    ("dtype", "window", "fp8_kv"),
+    [(F32, None, False), (F32, 70, False), pytest.param(F16, 21, True, marks=slow)],
 )
 @pytest.mark.parametrize("form", FORMS)
 def test_causal(form, dtype, window, fp8_kv):

@@ -9,9 +9,9 @@ import pytest
 from tests.draft_heads import KINDS_WITH_A_HEAD, mtp
 from tests.engine.parity import CPP, TRITON
 from tests.families import families, slow_unless
-from tests.invariance.traffic import compare
+from tests.invariance.traffic import compare, generate
 from tests.together import on_engine
-from tests.together.scenario import Scenario
+from tests.together.scenario import Request, Scenario
 
 DTYPES = ("bfloat16", "float32")
 PATHS = [pytest.param(CPP, id="cpp"), pytest.param(TRITON, id="triton", marks=pytest.mark.gpu)]
@@ -100,3 +100,21 @@ def test_the_trained_models(tmp_path, path, name, dtype):
     scenario = scenario_of("llama", folder, tmp_path, path, dtype)  # for a text model's prompts
     scenario.arguments |= {"speculative_config": mtp(), "kv_cache_memory_bytes": 2**28}
     assert_same_bits(scenario, Random(f"{name}/{dtype}"), longest=1200)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["kimi_linear", "lfm3", "mllama", "zamba2"])
+def test_the_triton_kernels_agree_with_the_cpus(checkpoint, tmp_path, kind):
+    """This one also runs in the interpreter."""
+    scenario, rng = scenario_of(kind, checkpoint(kind), tmp_path, {}, "float32"), Random(0)
+    on_engine.tune_adapters(scenario, rng)
+    options = {"temperature": 0, "max_tokens": 2, "logprobs": 0}
+    requests = [Request(it, options, adapter=n) for n, it in enumerate(scenario.prompts(5, 3))]
+    on_cpu, in_triton = (
+        [
+            it.outputs[0].cumulative_logprob
+            for it in generate(scenario, scenario.start(**on), requests)
+        ]
+        for on in (CPP, TRITON)
+    )
+    assert in_triton == pytest.approx(on_cpu, abs=1e-3)

@@ -13,6 +13,7 @@ from stateline.kernels.cuda import packed_gemm, packed_tilings
 from stateline.kernels.interface.experts import QuantizedExperts, Routing
 from stateline.kernels.interface.packed import CODE_BITS, FP4_VALUES, PackedMatrix, scratch_bytes
 from stateline.kernels.triton import packed
+from stateline.worker.startup.device import make_kernels
 from tests.kernels.emulation import EmulatedKernel
 from tests.kernels.harness import DEVICE, assert_close, kernels_of, randn
 from tests.kernels.test_experts import PUBLISHED, SMALL, Shape, arguments_of, one_token
@@ -214,3 +215,13 @@ def test_a_graph_holds_a_gemm_of_a_published_shape(scheme, rows, width, tokens):
 def test_experts_of_a_published_shape_are_right_and_repeatable(shape, scheme, tokens, first):
     y, again = check_experts(scheme, PUBLISHED[shape]._replace(count=32), tokens, BF16, first)
     assert torch.equal(y, again())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["hopper", "other"], indirect=True)
+def test_the_invariant_tilings_sum_in_one_order(card):
+    (matrix, weights), x = random_matrix("int4-zeros", (40, 600), FP16), randn(70, 600, dtype=FP16)
+    gemm = make_kernels("triton", batch_invariant=True).linear
+    whole, *parts = (packed.linear(x[:n], matrix, None, torch.float32, gemm) for n in (70, 20, 1))
+    assert_close(whole, x.double() @ weights.double().T, FP16)
+    assert all(torch.equal(part, whole[: len(part)]) for part in parts)

@@ -18,6 +18,7 @@ from typing import Annotated
 
 import torch
 import typer
+from quantized_speed import FORMATS
 
 from stateline import LLM, SamplingParams
 from stateline.loading.files import ModelFiles
@@ -109,6 +110,8 @@ def cost(
     workloads: str = "decode256,mixed",
     profile: Annotated[bool, typer.Option(help="Also list the kernels of a step.")] = False,
     dtype: str = "bfloat16",
+    weights: Annotated[str, typer.Option(help=", ".join(FORMATS))] = "bfloat16",
+    kv_cache_dtype: str = "auto",
     max_model_len: int = 4096,
     max_num_seqs: int | None = None,
     max_num_batched_tokens: int | None = None,
@@ -120,6 +123,7 @@ def cost(
     arguments = {"load_format": "dummy", "skip_tokenizer_init": True, "dtype": dtype}
     arguments |= {"max_model_len": max_model_len, "max_num_seqs": max_num_seqs}
     arguments |= {"max_num_batched_tokens": max_num_batched_tokens}
+    arguments |= {"hf_overrides": FORMATS[weights], "kv_cache_dtype": kv_cache_dtype}
     sizes = [int(size) for size in batches.split(",") if size]
     for folder in folders:
         has_head = build_model(ModelFiles.open(folder, None, None).config, {}).build_draft_head

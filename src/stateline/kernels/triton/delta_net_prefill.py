@@ -83,9 +83,13 @@ def solve_chunks(
         tl.store(matrices + SCAN_CHUNK * SCAN_CHUNK + cell, scores.to(keys.dtype))
         overlaps = dot(keys, tl.trans(keys)) * between * (share * key_scale)[:, None]
         overlaps *= key_scale[None, :]
-    if keys.dtype != tl.float32:  # no entry exceeds 2, and float16 has 3 bits more than bfloat16
-        overlaps = overlaps.to(tl.float16)
-    solver = _invert_unit_lower(overlaps) * key_scale[:, None] * share[None, :]
+    if keys.dtype == tl.float32:
+        inverse = _invert_unit_lower(overlaps)
+    else:  # no entry exceeds 2, and float16 has 3 bits more than bfloat16
+        inverse = _invert_unit_lower(overlaps.to(tl.float16))
+        if MAX_BETA > 1 and keys.dtype == tl.float16:  # such reflections damp no rounding error
+            inverse = _refine(inverse, overlaps)
+    solver = inverse * key_scale[:, None] * share[None, :]
     tl.store(matrices + cell, solver.to(keys.dtype))
 
 
@@ -124,6 +128,19 @@ def _invert_unit_lower(matrix: tensor) -> tensor:
         corners = dot(dot(inverse, negated).to(matrix.dtype), inverse)
         inverse = tl.where(apart >> level == 1, corners.to(matrix.dtype), inverse)
     return inverse
+
+
+@triton.jit
+def _refine(inverse: tensor, matrix: tensor) -> tensor:
+    """One Newton step on a float16 result of `_invert_unit_lower`, towards float32's `matrix`."""
+    row, column = tl.arange(0, SCAN_CHUNK)[:, None], tl.arange(0, SCAN_CHUNK)[None, :]
+    lower = tl.where(row > column, matrix, 0.0)
+    high = lower.to(tl.float16)
+    product = dot(
+        high, inverse, dot((lower - high).to(tl.float16), inverse, inverse.to(tl.float32))
+    )
+    residual = tl.where(row == column, 1.0, 0.0) - product
+    return dot(inverse, residual.to(tl.float16), inverse.to(tl.float32))
 
 
 @triton.jit(do_not_specialize=_SLOTS)

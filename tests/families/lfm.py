@@ -66,7 +66,13 @@ def write(kind, folder, **changes):
 
 def write_as_declared(kind, folder, **changes):
     """A checkpoint of the tensors that our model asks for, where transformers lacks the model."""
-    config = {"model_type": kind, **COMMON, **CONFIGS[kind], **changes}
+    config = {
+        "model_type": kind,
+        "architectures": ["Lfm3ForCausalLM"],
+        **COMMON,
+        **CONFIGS[kind],
+        **changes,
+    }
     generator, tensors = torch.Generator().manual_seed(0), {}
     for weight in weights_of(build_model(config, {}).decoder):
         for name, rows in weight.segments.items():

@@ -115,9 +115,11 @@ class Block(nn.Module):
             return layer(x, step)
         assert isinstance(layer, ProjectedLayer)
         x = layer.before_projection(x, step)
+        lora = step.lora and step.lora_for(layer.output_projection.weight)
+        add_lora = lora and step.kernels.start_lora(x, lora)
         partials = step.kernels.linear_add(residual, x, fused_weight)
-        if step.lora and (lora := step.lora_for(layer.output_projection.weight)):
-            step.kernels.add_lora(partials.parts[0] if len(partials.parts) else residual, x, lora)
+        if add_lora:
+            add_lora(partials.parts[0] if len(partials.parts) else residual)
         return partials
 
 

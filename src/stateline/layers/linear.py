@@ -89,7 +89,8 @@ class Linear(nn.Module):
         lora = context.lora and context.lora_for(matrix)
         if lora and (weight := self.dense_weight) is not None:
             return context.kernels.lora_linear(x, weight, lora)
+        add_lora = lora and context.kernels.start_lora(x, lora)
         y = matrix.linear(x, bias, context)
-        if lora:
-            context.kernels.add_lora(y, x, lora)
+        if add_lora:
+            add_lora(y)
         return self.combine(y) if self.combine else y

@@ -29,6 +29,7 @@ class InvariantTritonKernels(TritonRecurrences):
     log_softmax = staticmethod(logprobs.log_softmax)
     run_experts = staticmethod(partial(experts.run_experts, invariant=True))
     add_lora = staticmethod(partial(lora.add_lora, invariant=True))
+    start_lora = staticmethod(partial(lora.start_lora, invariant=True))
 
     @classmethod
     def lora_linear(cls, x: Tensor, weight: Tensor, lora: LoRA) -> Tensor:

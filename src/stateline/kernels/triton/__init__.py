@@ -53,6 +53,7 @@ class TritonKernels(Kernels):
     pack = staticmethod(gemm.pack)
     norm_gemv: NormGemv | None = staticmethod(gemv.norm_gemv)
     add_lora = staticmethod(lora.add_lora)
+    start_lora = staticmethod(lora.start_lora)
     lora_linear = staticmethod(lora.lora_linear)
     prepare_inputs = staticmethod(spans.prepare_inputs)
     attend_to_latents = staticmethod(latent_attention.attend_to_latents)

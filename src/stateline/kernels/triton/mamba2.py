@@ -59,9 +59,9 @@ def mamba2_scan(
     raw_dt = (dt, weights.dt_bias, *weights.dt_limits, dt.stride(0))
 
     if singles := step.single_token_spans:
-        kernel = verify if step.query_len > 1 else decode
-        block = heads_to_a_program(singles, heads // groups, memory)
-        config = _decode_config(block, memory)
+        verifies = step.query_len > 1  # a head then takes longer, so a program gets half as many
+        block = heads_to_a_program(ceil_div(singles, 1 + verifies), heads // groups, memory)
+        kernel, config = verify if verifies else decode, _decode_config(block, memory, verifies)
         kernel[(heads // block, singles)](
             *arguments, *raw_dt, HEADS=block, **sizes, **config, **with_pdl()
         )
@@ -82,7 +82,7 @@ def mamba2_scan(
     return y
 
 
-def _decode_config(heads: int, memory: Mamba2Memory) -> dict[str, int]:
+def _decode_config(heads: int, memory: Mamba2Memory, verifies: bool) -> dict[str, int]:
     """Choose the launch options. `maxnreg` decides how many programs share an SM."""
     states, ring = memory.state.slots, memory.x.slots
     rows, columns = map(dot_width, states.shape[2:])
@@ -93,6 +93,8 @@ def _decode_config(heads: int, memory: Mamba2Memory) -> dict[str, int]:
     elif heads == COLUMNS.value and is_hopper():
         tuned = _HOPPER_INT8_DECODE if states.dtype == torch.int8 else _HOPPER_DECODE
         stages, registers = tuned.get(tile_bytes, (stages, registers))
+    elif verifies and 2 * heads == COLUMNS.value and is_hopper():
+        registers = 255
     stage_bytes = tile_bytes + rows * RING_BLOCK.value * ring.itemsize
     stages = stages_that_fit(stages, stage_bytes)
     return {"num_warps": warps, "STAGES": stages, "maxnreg": registers}

@@ -45,7 +45,7 @@ WITH_FEATURES = [
 
 
 def scenario_of(kind, folder, scratch, path, dtype, batch_invariant=True):
-    arguments = {**path, "dtype": dtype, "batch_invariant": batch_invariant}
+    arguments = {"device": "auto", **path, "dtype": dtype, "batch_invariant": batch_invariant}
     return Scenario(kind, folder, folder, scratch, arguments | {"kv_cache_memory_bytes": 2**25})
 
 

@@ -11,7 +11,7 @@ from stateline.cache.specs import CrossSpec, KVSpec
 from stateline.kernels.invariant import attention
 from stateline.kernels.kv_format import dequantize_kv, quantize_kv
 from stateline.layers.attention import AttentionConfig, PagedAttention
-from tests.kernels.harness import DEVICE, Drafted, Harness, assert_close, randn
+from tests.kernels.harness import DEVICE, PADDED, Drafted, Harness, assert_close, randn
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 ON_GPU, gpu, slow = DEVICE.type == "cuda", pytest.mark.gpu, pytest.mark.slow
@@ -103,6 +103,17 @@ def test_causal(form, dtype, window, fp8_kv):
 )
 def test_published_heads(sizes, window, fp8_kv):
     check_causal("triton", BF16, sizes, window, fp8_kv)
+
+
+@slow
+@pytest.mark.parametrize(("sizes", "padded"), PADDED)
+def test_a_graphs_padding_changes_nothing(sizes, padded):
+    layer, qkv, results = PagedAttention(AttentionConfig(0, 2, 1, 16)), randn(4, 64), []
+    for shape in (None, padded):
+        harness = Harness("triton", [layer.kv], F32, schedule=[sizes], batch_invariant=True)
+        step, _ = harness.step(sizes, shape)
+        results.append(layer(qkv[: len(step.positions)], step)[: sum(sizes)])
+    assert torch.equal(*results)
 
 
 @gpu

@@ -11,8 +11,10 @@ import torch
 from stateline.kernels import Context
 from stateline.kernels.interface.experts import QuantizedExperts
 from stateline.kernels.invariant import gemm
+from stateline.kernels.invariant.tma_gemm import suits_tma, tma_gemm
 from stateline.kernels.lora_batch import LoRABatch
 from stateline.kernels.triton import fp8, packed
+from stateline.kernels.triton.common import is_hopper
 from stateline.quantization.fp8 import Fp8Method
 from stateline.worker.startup.device import make_kernels
 from tests.kernels.harness import DEVICE, DTYPES, assert_close, randn
@@ -82,6 +84,16 @@ def test_every_tiling_sums_in_one_order():
     tilings = {tiling for tilings in gemm.TILINGS.values() for tiling in tilings}
     first, *others = (gemm.multiply(x, weight, None, torch.float32, it) for it in tilings)
     assert all(torch.equal(first, other) for other in others)
+    assert torch.equal(gemm.multiply(x, weight, None, BF16, gemm.LARGEST), first.to(BF16))
+
+
+@pytest.mark.skipif(ON_GPU and not is_hopper(), reason="needs Hopper's TMA")
+def test_the_tma_gemm_is_right():
+    x, weight = randn(130, 144, dtype=torch.float16)[:, 72:], randn(72, 72, dtype=torch.float16)
+    out, bias = x.new_empty(130, 72), randn(72, dtype=torch.float16)
+    assert suits_tma(x, weight, out) and not suits_tma(x[:, 1:])
+    tma_gemm(out, x, weight, bias, gemm.TILINGS[2**31][1])
+    assert_close(out, x.double() @ weight.double().T + bias, torch.float16)
 
 
 @pytest.mark.parametrize("vocab_size", [101, pytest.param(50277, marks=gpu)])

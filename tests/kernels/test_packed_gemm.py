@@ -5,6 +5,7 @@ Without a GPU the CUDA kernel is emulated, which checks its arithmetic, its indi
 
 import shutil
 from functools import cache, partial
+from itertools import product
 
 import pytest
 import torch
@@ -225,3 +226,13 @@ def test_the_invariant_tilings_sum_in_one_order(card):
     whole, *parts = (packed.linear(x[:n], matrix, None, torch.float32, gemm) for n in (70, 20, 1))
     assert_close(whole, x.double() @ weights.double().T, FP16)
     assert all(torch.equal(part, whole[: len(part)]) for part in parts)
+
+
+@pytest.mark.parametrize("hopper", [True, False])
+def test_no_format_makes_an_invariant_tiling_shallower(monkeypatch, hopper):
+    monkeypatch.setattr(packed_gemm, "shared_memory", lambda: (227 if hopper else 99) * 1024)
+    monkeypatch.setattr(packed_tilings, "is_hopper", lambda: hopper)
+    for scheme, tokens in product(SCHEMES.values(), (1, 17, 65, 4096)):
+        tiling = packed_tilings.invariant_tiling(tokens)
+        fitted = packed_gemm.GemmVariant(tiling, *scheme, BF16, BF16).fitted().tiling
+        assert (fitted.depth_warps, fitted.fragments) == (2, 2)

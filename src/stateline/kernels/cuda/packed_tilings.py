@@ -55,12 +55,15 @@ def dense_tiling(tokens: int, rows: int) -> WarpTiling | None:
 
 
 def invariant_tiling(tokens: int) -> WarpTiling:
-    """All of these share the depth among warps alike, so they sum it in one order."""
+    """All of these share the depth among warps alike, so they sum it in one order.
+
+    They fit in shared memory in every format, or `GemmVariant.fitted` would share it otherwise.
+    """
     if tokens <= 16:
         return WarpTiling(16, 2, 1, 2, 2, 6)
     if not is_hopper():
         return WarpTiling(32, 4, 1, 2, 2, 3)
-    return _WGMMA_TILINGS[0 if tokens <= 64 else 3]
+    return _WGMMA_TILINGS[0 if tokens <= 64 else 1]
 
 
 def grouped_tiling(tokens: int) -> WarpTiling:

@@ -33,6 +33,7 @@ from stateline.kernels.triton.common import (
     SCAN_CHUNK,
     ceil_div,
     dot,
+    is_hopper,
     power_of_two,
     shared_memory,
 )
@@ -110,9 +111,11 @@ def _config(query: Tensor) -> dict[str, Any]:
     head_bytes, queries = query.shape[2] * query.element_size(), 64
     room = (shared_memory() - 2**11) // head_bytes - queries
     keys = next((keys for keys in (64, 32) if 4 * keys <= room), 16)
+    stages = 3 if head_bytes <= 256 else 2
     if query.dtype == torch.float32:  # multiplied in registers, not on the tensor cores
         queries, keys = 16, 16
-    stages = 3 if head_bytes <= 256 else 2
+    elif head_bytes > 384:  # its sums leave few registers for the scores
+        keys, stages = min(keys, 32), 3 if is_hopper() and head_bytes <= 512 else 2
     options = {"num_warps": 4, "num_stages": stages, "enable_fp_fusion": False, **with_pdl()}
     return {"QUERIES": queries, "KEYS": keys, **options}
 

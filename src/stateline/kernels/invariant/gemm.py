@@ -12,36 +12,40 @@ from triton.language import constexpr, tensor
 
 from stateline.errors import InvalidArgumentError
 from stateline.kernels.interface.basic import SplitKPartials
+from stateline.kernels.invariant.tma_gemm import TILE_GROUP, suits_tma, tma_gemm
 from stateline.kernels.triton.common import (
     Tiling,
     ceil_div,
     dot,
+    is_hopper,
     power_of_two,
     stages_that_fit,
 )
 from stateline.kernels.triton.pdl import let_next_start, prefetch, wait_for_inputs, with_pdl
 
-_SMS = 132  # of an H100, on which benchmarks/invariant_gemm.py times the tilings
-_TILE_GROUP = constexpr(8)  # tiles of tokens that sweep the weight together, and share it in L2
-AHEAD = 256  # columns that are prefetched while the kernel before is finishing
+_AHEAD = constexpr(256)  # columns that are prefetched under PDL. On an H200, more were slower
 
-# By the most tokens that they serve. The first that gives most SMs a program is taken, or the last.
+# By the most tokens that they serve. The first that makes enough tiles is taken, or else the last.
+# They were chosen on an H200, and benchmarks/invariant_gemm.py times them.
 TILINGS = {
-    16: (Tiling(16, 64, 512, 4, 4), Tiling(16, 32, 1024, 4, 4), Tiling(16, 16, 1024, 2, 4)),
-    64: (Tiling(64, 64, 128, 4, 4), Tiling(64, 32, 512, 4, 4), Tiling(16, 16, 1024, 2, 4)),
+    16: (Tiling(16, 64, 256, 4, 8),),
+    64: (Tiling(64, 128, 128, 4, 4), Tiling(64, 64, 256, 4, 6), Tiling(64, 32, 256, 4, 8)),
     2**31: (
-        Tiling(128, 256, 128, 8, 4),
-        Tiling(128, 128, 128, 8, 4),
-        Tiling(64, 128, 256, 4, 4),
-        Tiling(64, 64, 256, 4, 4),
-        Tiling(64, 32, 512, 4, 4),
+        Tiling(128, 128, 128, 4, 5),
+        Tiling(128, 64, 128, 4, 6),
+        Tiling(64, 64, 256, 4, 6),
+        Tiling(64, 32, 256, 4, 8),
     ),
 }
+_ENOUGH_TILES = 96
+# Its result must have 16 bits to fit in shared memory, and it pays only over several waves.
+LARGEST, _ENOUGH_LARGEST_TILES = Tiling(128, 256, 128, 8, 3), 512
+_SMALLEST = Tiling(16, 32, 256, 4, 4)  # like the experts' for a few tokens
 _FLOAT32 = Tiling(32, 64, 128, 4, 3)  # not on tensor cores, so more would overflow the registers
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return multiply(x, weight, bias, x.dtype, choose_tiling(len(x), len(weight), x.itemsize))
+    return multiply(x, weight, bias, x.dtype, choose_tiling(x, len(weight), x.dtype))
 
 
 def linear_add(residual: Tensor, x: Tensor, weight: Tensor) -> SplitKPartials:
@@ -53,24 +57,27 @@ def linear_into(y: Tensor, columns: Tensor, x: Tensor, weight: Tensor) -> None:
 
 
 def linear_by_head(x: Tensor, weights: Tensor) -> Tensor:
-    tiling = choose_tiling(len(x), len(weights) * weights.shape[1], x.itemsize)
+    tiling = choose_tiling(x, len(weights) * weights.shape[1], x.dtype)
     return multiply(x, weights, None, x.dtype, tiling)
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
-    return multiply(x, weight, None, torch.float32, choose_tiling(len(x), len(weight), x.itemsize))
+    return multiply(x, weight, None, torch.float32, choose_tiling(x, len(weight), torch.float32))
 
 
-def choose_tiling(tokens: int, rows: int, itemsize: int) -> Tiling:
-    """The choice is that of a power of two, so that the warm-up compiles every one."""
-    if itemsize == 4:
+def choose_tiling(x: Tensor, rows: int, dtype: torch.dtype) -> Tiling:
+    """The choice is that of a power of two of tokens, so that the warm-up compiles every one."""
+    if x.itemsize == 4:
         return _FLOAT32
-    tokens = power_of_two(tokens)
+    tokens = power_of_two(len(x))
+
+    def tiles(tiling: Tiling) -> int:
+        return ceil_div(tokens, tiling.tokens) * ceil_div(rows, tiling.columns)
+
+    if tokens >= LARGEST.tokens and dtype == x.dtype and tiles(LARGEST) >= _ENOUGH_LARGEST_TILES:
+        return LARGEST
     tilings = next(tilings for most, tilings in TILINGS.items() if tokens <= most)
-    for tiling in tilings:
-        if ceil_div(tokens, tiling.tokens) * ceil_div(rows, tiling.columns) >= 0.9 * _SMS:
-            break
-    return tiling
+    return next((it for it in tilings if tiles(it) >= _ENOUGH_TILES), tilings[-1])
 
 
 def multiply(
@@ -79,11 +86,14 @@ def multiply(
     """[token, depth] times [row, depth], or [token, head, depth] times [head, row, depth]."""
     tokens, (rows, depth) = len(x), weight.shape[-2:]
     out, step = x.new_empty(*x.shape[:-1], rows, dtype=dtype), tiling.depth_bytes // x.itemsize
+    if tiling.tokens == LARGEST.tokens and is_hopper() and suits_tma(x, weight, out):
+        tma_gemm(out, x, weight, bias, tiling)
+        return out
     heads, by_head = (len(weight), (x.stride(1), weight.stride(0))) if x.dim() == 3 else (1, (0, 0))
     stages = stages_that_fit(tiling.stages, (tiling.tokens + tiling.columns) * tiling.depth_bytes)
     _gemm[(ceil_div(tokens, tiling.tokens) * ceil_div(rows, tiling.columns), heads)](
         x, weight, bias, out, tokens, rows, depth, x.stride(0), x.stride(-1), *weight.stride()[-2:],
-        *by_head, tiling.tokens, tiling.columns, step, depth % step == 0, AHEAD,
+        *by_head, tiling.tokens, tiling.columns, step, depth % step == 0,
         num_warps=tiling.warps, num_stages=stages, **with_pdl(),
     )  # fmt: skip
     return out
@@ -95,7 +105,7 @@ def require_equal_tilings(device: torch.device, dtype: torch.dtype) -> None:
     x, weight = torch.randn(2, 256, 1024, generator=generator, device=device, dtype=dtype)
     first, last = (
         multiply(x, weight, None, torch.float32, tiling)
-        for tiling in (TILINGS[16][-1], TILINGS[2**31][1])
+        for tiling in (_SMALLEST, TILINGS[2**31][0])
     )
     if not torch.equal(first, last):
         raise InvalidArgumentError(
@@ -109,17 +119,17 @@ def _gemm(
     x: tensor, weight: tensor, bias: tensor, out: tensor, tokens: tensor, rows: tensor,
     depth: tensor, token_stride: tensor, x_stride: tensor, row_stride: tensor,
     weight_stride: tensor, x_head_stride: tensor, weight_head_stride: tensor,
-    TOKENS: constexpr, ROWS: constexpr, STEP: constexpr, WHOLE_STEPS: constexpr, AHEAD: constexpr,
+    TOKENS: constexpr, ROWS: constexpr, STEP: constexpr, WHOLE_STEPS: constexpr,
 ) -> None:  # fmt: skip
     let_next_start()
     down, across = tl.cdiv(tokens, TOKENS), tl.cdiv(rows, ROWS)
     tile, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    token_tile, row_tile = tl.swizzle2d(tile // across, tile % across, down, across, _TILE_GROUP)
+    token_tile, row_tile = tl.swizzle2d(tile // across, tile % across, down, across, TILE_GROUP)
     token = token_tile.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     row = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     x += head * x_head_stride + token * token_stride
     weight += head * weight_head_stride + tl.minimum(row, rows - 1) * row_stride
-    line = tl.minimum(tl.arange(0, AHEAD // 64) * 64, depth - 1)
+    line = tl.minimum(tl.arange(0, _AHEAD // 64) * 64, depth - 1)
     prefetch(weight[:, None] + line[None, :] * weight_stride)
 
     # Few tokens run along the columns, where the tensor cores allow as few as 16.

@@ -26,6 +26,7 @@ from stateline.kernels.step import SCAN_BLOCK
 from stateline.layers.delta_net import DeltaNetConfig, DeltaRule
 from stateline.layers.mamba1 import Mamba1Config, Mamba1Mixer
 from stateline.layers.recurrent import CausalConv
+from stateline.worker.startup.device import make_kernels
 from tests.kernels import test_delta_net, test_mamba1, test_mamba2
 from tests.kernels.harness import DEVICE, DRAFTS, PADDED, Drafted, Harness, assert_close, randn
 
@@ -281,3 +282,17 @@ def test_a_convolution_gives_the_same_bits(form, dtype, gated):
     schedule = random_schedule(8, 30, 90, random.Random(0)) if DEVICE.type == "cuda" else EDGES
     build = partial(convolution, 504, 4 - gated, dtype, biased=gated, gated=gated)
     check(form, build, dtype, schedule=schedule)
+
+
+@pytest.mark.parametrize(("activation", "norm_before_gate"), [("silu", False), ("sigmoid", True)])
+@pytest.mark.parametrize("form", [CPP, pytest.param("triton", marks=pytest.mark.gpu)])
+def test_a_gated_norm_gives_a_token_the_same_bits_alone(form, activation, norm_before_gate):
+    torch.manual_seed(0)
+    x, gate, weight = randn(9, 78), randn(9, 78), randn(78)
+    options = weight, 2, 1e-5, norm_before_gate, None, activation
+    kernels = make_kernels(form, batch_invariant=True)
+    together = kernels.gated_rms_norm(x, gate, *options)
+    assert_close(together, make_kernels("torch").gated_rms_norm(x, gate, *options).double(), F32)
+    for token, row in enumerate(together):
+        alone = kernels.gated_rms_norm(x[token, None].clone(), gate[token, None].clone(), *options)
+        assert torch.equal(alone[0], row)

@@ -41,7 +41,7 @@ class Mamba2Memory(NamedTuple):
     state: Tiles  # a tile a head: [channel, state]
     x: Tiles  # a tile a head: [entry, channel]
     b: Tiles  # a tile a group: [entry, state]
-    dt: Tiles  # one tile: [entry, head]
+    dt: Tiles  # one tile: [entry, head]; the batch-invariant kernels keep it as it came
 
 
 class DeltaNetInputs(NamedTuple):
@@ -64,7 +64,8 @@ class DeltaNetMemory(NamedTuple):
     """The folded state, and a ring of what each token since has done to it.
 
     A token decays the state, and adds update * key'. Its key is stored as it came, which loses
-    nothing to rounding, and its update carries the key's normalisation.
+    nothing to rounding, and its update carries the key's normalisation. The batch-invariant
+    kernels keep its dt in place of the log decay.
     """
 
     state: Tiles  # a tile a head: [value channel, key channel]

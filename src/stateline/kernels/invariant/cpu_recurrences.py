@@ -26,6 +26,7 @@ from stateline.kernels.interface.recurrent import (
     Mamba2Weights,
 )
 from stateline.kernels.invariant.cpu_blocks import BlockResult, ScanInput, scan_blocks
+from stateline.kernels.invariant.cpu_ops import sigmoid
 from stateline.kernels.step import SCAN_BLOCK, Step
 
 _LEAST_EXPONENT = -60  # keeps exp off the denormal numbers, which are slow
@@ -71,7 +72,7 @@ def _mamba1_block(
         state = state * _exp(rate * dt[:, t, :, None]) + added[:, t, :, None] * b[:, t, None]
         if t in new:
             y[:, t] += (state * c[:, t, None]).sum(2)
-    return BlockResult(y * gate * _sigmoid(gate), lambda: state)
+    return BlockResult(y * gate * sigmoid(gate), lambda: state)
 
 
 def mamba2_scan(
@@ -138,7 +139,7 @@ def _delta_block(
     (overlaps, scores), (recalled, y) = products.unbind(2), read.unbind(2)
 
     shrink = _inverse_length(key)
-    share = _sigmoid(beta) * weights.max_beta * shrink
+    share = sigmoid(beta) * weights.max_beta * shrink
     errors, overlaps = (value - recalled * shrink) * share, overlaps * (share * shrink)
     for t in new:
         updates[:, t] = (errors[:, t] - (overlaps[:, t, None] @ updates)[:, 0]).to(dtype)
@@ -173,10 +174,6 @@ def _exp(log_decay: Tensor) -> Tensor:
 
 def _softplus(x: Tensor) -> Tensor:
     return x.clamp(min=0) + x.abs().neg_().exp_().log1p_()
-
-
-def _sigmoid(x: Tensor) -> Tensor:
-    return x.neg().exp_().add_(1).reciprocal_()
 
 
 class CpuRecurrences(CppKernels):

@@ -1,4 +1,7 @@
-"""Batch-invariant Mamba-1. It goes token by token, through the ring and the step alike."""
+"""Batch-invariant Mamba-1. It goes token by token, through the ring and the step alike.
+
+One compiled kernel serves decoding, verifying and prefill.
+"""
 
 import triton
 import triton.language as tl
@@ -48,13 +51,8 @@ def mamba1_scan(
         walk(
             _mamba1_blocks, tiles, step, *tile_arguments(memory), *inputs, y, *weights,
             *(each.stride(0) for each in inputs), tiles, rows, state_size, power_of_two(state_size),
-            **_config(),
         )  # fmt: skip
     return y
-
-
-def _config() -> dict[str, int]:
-    return {"num_warps": 4}
 
 
 @walk_kernel("ring_slot")
@@ -109,10 +107,8 @@ def _mamba1_blocks(
     ahead = _load_tokens(inputs, span, folded, RING)
     for first in range(folded, end, _TOKENS_TO_A_LOAD):
         loaded, last, position = ahead, first + _TOKENS_TO_A_LOAD, place + first
-        ahead, opening = (
-            _load_tokens(inputs, span, last, RING),
-            load_block(gates, span, position, RING)[0],
-        )
+        ahead = _load_tokens(inputs, span, last, RING)
+        opening = load_block(gates, span, position, RING)[0]
         out = tl.zeros((ROWS, _TOKENS_TO_A_LOAD), tl.float32)
         for t in tl.static_range(_TOKENS_TO_A_LOAD):
             xs, raw_dt, bs, cs = loaded[t]

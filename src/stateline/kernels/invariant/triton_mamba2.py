@@ -5,8 +5,6 @@ take many heads through one or two. Both call `_outputs` and `_fold`, which leav
 nothing to choose: every sum is a dot, or is in integers.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -34,6 +32,7 @@ from stateline.kernels.triton.common import (
     dot_width,
     find_tile,
     find_tiles,
+    is_hopper,
     nth_tile,
     only_if,
     stages_that_fit,
@@ -46,6 +45,7 @@ from stateline.kernels.triton.state import dequantize, load_scales, state_column
 
 _LEAST_LOG_DECAY = constexpr(-128.0)  # of a token, in base 2. In float32 nothing is left by then
 _ELEMENTS_TO_A_WALKER = 64 * 128  # of a state; a fold of more would spill its registers
+_MOST_HEADS = 8  # to a decoding walker; with more, those that fold end long after the others
 _FIXED_POINT = constexpr(2.0**48)
 
 
@@ -59,7 +59,7 @@ def mamba2_scan(
     step: Step,
 ) -> Tensor:
     y, (_, heads, head_size), (_, groups, state_size) = x.new_empty(x.shape), x.shape, b.shape
-    columns = state_columns(memory.state)
+    columns, state_bytes = state_columns(memory.state), memory.state.slots.itemsize
     rows = min(dot_width(head_size), 64, max(_ELEMENTS_TO_A_WALKER // columns, 16))
     if x.dtype == torch.float32:  # every operand of such a dot is in shared memory
         rows = 16
@@ -68,20 +68,20 @@ def mamba2_scan(
         x.stride(0), b.stride(0), dt.stride(0), heads, groups, head_size, state_size,
         columns, rows,
     )  # fmt: skip
-    walkers = heads * ceil_div(head_size, rows)
-    together = heads_to_a_program(step.single_token_spans, heads // groups, memory)
-    single, multi = _config(rows, memory)
-    single["SPANS"] = "drafts" if step.query_len > 1 else "tokens"
-    walk_single_token(_mamba2_blocks, walkers // together, step, *arguments, together, **single)
-    walk_multi_token(_mamba2_blocks, walkers, step, *arguments, 1, SPANS="prompts", **multi)
+    walkers, has_drafts = heads * ceil_div(head_size, rows), step.query_len > 1
+    together = min(
+        heads_to_a_program(step.single_token_spans, heads // groups, memory), _MOST_HEADS
+    )
+    # Three programs then share an SM. With drafts it is slower, and other formats need more.
+    lean = x.itemsize == state_bytes == 2 and columns <= 128 and is_hopper()
+    registers = 168 if lean else None
+    walk_single_token(
+        _mamba2_blocks, walkers // together, step, *arguments, together,
+        "drafts" if has_drafts else "tokens", stages_that_fit(3, 2 * rows * columns * state_bytes),
+        maxnreg=None if has_drafts else registers,
+    )  # fmt: skip
+    walk_multi_token(_mamba2_blocks, walkers, step, *arguments, 1, "prompts", 3, maxnreg=registers)
     return y
-
-
-def _config(rows: int, memory: Mamba2Memory) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The launch options for single-token spans, and for the others."""
-    states, shared = memory.state.slots, {"num_warps": 4}
-    stage_bytes = 2 * rows * state_columns(memory.state) * states.itemsize
-    return shared | {"STAGES": stages_that_fit(3, stage_bytes)}, shared | {"STAGES": 3}
 
 
 @walk_kernel("x_slot", "b_slot", "dt_slot", "together")
@@ -97,7 +97,10 @@ def _mamba2_blocks(
     together: tensor, SPANS: constexpr, STAGES: constexpr,
     STATE_PAGES: constexpr, PAGE_BYTES: constexpr, RING: constexpr,
 ) -> None:  # fmt: skip
-    """A walker takes ROWS channels of `together` heads of one group."""
+    """A walker takes ROWS channels of `together` heads of one group.
+
+    SPANS is "prompts" for multi-token spans, and else "tokens" or "drafts".
+    """
     let_next_start()
     PARTS: constexpr = (P + ROWS - 1) // ROWS
     walkers = tl.cdiv(H, together) * PARTS
@@ -151,6 +154,11 @@ def _along_blocks(
     span: tl.tuple, heads: tl.tuple, scales: tensor, shared: tl.tuple, dts: tl.tuple,
     gates: tl.tuple, H: constexpr, P: constexpr, N: constexpr, RING: constexpr, STAGES: constexpr,
 ) -> None:  # fmt: skip
+    """One head's state stays in registers.
+
+    The last block's fold is wasted, but must not go under an `if`: Triton 3.6 would refill the
+    buffer of B before that read it.
+    """
     x, x_stride, y, skip, tiles, rings, p, n = heads
     _, folded, _, end, fold_to = span
     row, channel, t, tile = p[:, None], p[None, :], tl.arange(0, SCAN_BLOCK), tiles[0]

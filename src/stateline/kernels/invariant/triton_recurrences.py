@@ -5,7 +5,7 @@ from stateline.kernels.triton import TritonKernels
 
 
 class TritonRecurrences(TritonKernels):
-    """The convolution and the gated norm are the default ones, whose order is already fixed."""
+    """The convolution stays as it is: it adds its taps in one order for every kind of span."""
 
     mamba1_scan = staticmethod(triton_mamba1.mamba1_scan)
     mamba2_scan = staticmethod(triton_mamba2.mamba2_scan)

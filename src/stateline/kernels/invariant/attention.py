@@ -153,10 +153,8 @@ def _attend_in_splits(
         if WINDOW:
             oldest = tl.maximum(oldest, seen - WINDOW)
     else:
-        oldest, seen = (
-            tl.load(ranges + 2 * token, real, 0),
-            tl.load(ranges + 2 * token + 1, real, 0),
-        )
+        oldest = tl.load(ranges + 2 * token, real, 0)
+        seen = tl.load(ranges + 2 * token + 1, real, 0)
     end = tl.max(seen)
     first = tl.min(tl.where(seen > oldest, oldest, end))
     wait_for_inputs()
@@ -166,19 +164,15 @@ def _attend_in_splits(
     queries, scale = _load_queries(query + token * Q_STRIDE + head * D, real, scale, D, WIDTH)
     kept = keys + kv_head * WIDTH, values + kv_head * WIDTH, kv_scales, table + row * table_width
     staged = staged_keys, staged_values, staged_scales, first_token, start
-    merged, first_split, end_split = (
-        _start_softmax(queries),
-        0,
-        tl.minimum(tl.cdiv(end, RUN), SPLITS),
-    )
+    merged = _start_softmax(queries)
+    first_split, end_split = 0, tl.minimum(tl.cdiv(end, RUN), SPLITS)
     if parts is not None:
         first_split, end_split = tl.program_id(2), tl.program_id(2) + 1
     for split in range(first_split, end_split):
         running = _start_softmax(queries)
         for run in range(split * RUN, end, SPLITS * RUN):
-            for block in range(
-                tl.maximum(run, first // KEYS * KEYS), tl.minimum(run + RUN, end), KEYS
-            ):
+            first_block = tl.maximum(run, first // KEYS * KEYS)
+            for block in range(first_block, tl.minimum(run + RUN, end), KEYS):
                 key = block + tl.arange(0, KEYS)
                 stored = (key >= first) & (key < end)
                 places = _find_keys(

@@ -31,6 +31,7 @@ _ROWS = {"cpu": 8, "cuda": 80}  # of the largest batch: on a GPU, enough for sev
 
 # The token at each position, and the top logprobs there, which are equal only if their bits are.
 Scores = dict[int, tuple[int, dict[int, str]]]
+Answers = list[tuple[int, RequestOutput]]  # each with its case's number
 
 
 class _Runner:
@@ -41,7 +42,7 @@ class _Runner:
 
     def run(
         self, numbers: Sequence[int], scores_prompts: bool = True, interrupts: bool = False
-    ) -> list[tuple[int, RequestOutput]]:
+    ) -> Answers:
         requests = [self._request(number, scores_prompts) for number in numbers]
         waiting = list(requests)
 
@@ -55,29 +56,28 @@ class _Runner:
         self.probe.run(requests, on_step=interrupt if interrupts else None)
         return [(number, it.output) for number, it in zip(numbers, requests, strict=True)]
 
-    def alone(self) -> list[tuple[int, RequestOutput]]:
+    def alone(self) -> Answers:
         return [answer for number in range(len(self.cases)) for answer in self.run([number])]
 
-    def together(self, scores_prompts: bool = True) -> list[tuple[int, RequestOutput]]:
+    def together(self, scores_prompts: bool = True) -> Answers:
         return self.run(range(len(self.cases)), scores_prompts)
 
-    def crowded(self) -> list[tuple[int, RequestOutput]]:
+    def crowded(self) -> Answers:
         """Fill every row, with copies of the cases in the opposite order."""
         count = len(self.cases)
-        return self.run(
-            [-n % count for n in range(1, max(self.probe.facts.max_num_seqs, count) + 1)]
-        )
+        rows = max(self.probe.facts.max_num_seqs, count)
+        return self.run([count - 1 - row % count for row in range(rows)])
 
-    def preempted(self) -> list[tuple[int, RequestOutput]]:
+    def preempted(self) -> Answers:
         return self.run(range(len(self.cases)), interrupts=True)
 
-    def unscored(self) -> list[tuple[int, RequestOutput]]:
+    def unscored(self) -> Answers:
         return self.together(scores_prompts=False)  # prompt logprobs bypass the cache
 
-    def cached(self) -> list[tuple[int, RequestOutput]]:
+    def cached(self) -> Answers:
         return self.unscored() + self.unscored()
 
-    def from_host(self) -> list[tuple[int, RequestOutput]]:
+    def from_host(self) -> Answers:
         self.unscored()
         self.probe.client.core.scheduler.prefix_caching.evict_from_arena()
         return self.unscored()
@@ -101,7 +101,7 @@ class _Runner:
 
 class _Trial(NamedTuple):
     name: str
-    run: Callable[[_Runner], list[tuple[int, RequestOutput]]]
+    run: Callable[[_Runner], Answers]
     note: str = ""
     counter: str | None = None  # the metric that must rise, or the trial has shown nothing
 
@@ -174,10 +174,10 @@ def _engines(
     )
     cached = _Trial("cached", _Runner.cached, "tokens reused", "prefix_cache_hits")
     loaded = _Trial("host tier", _Runner.from_host, "tokens loaded", "external_prefix_cache_hits")
-    graphs = (
-        [] if features.obstacle_to_graphs(config, facts) else [_Trial("graphs", _Runner.crowded)]
-    )
-    yield usual, [*graphs, cached, loaded]
+    trials = [cached, loaded]
+    if not features.obstacle_to_graphs(config, facts):
+        trials.insert(0, _Trial("graphs", _Runner.crowded))
+    yield usual, trials
 
     speculation = replace(config.speculative_config or features.NGRAMS, adaptive=False)
     drafted = _Trial("speculative", _Runner.cached, "drafts", "spec_decode_num_draft_tokens")

@@ -4,6 +4,7 @@ from unittest import mock
 
 from stateline.kernels.cpp import CppKernels
 from stateline.kernels.interface.basic import SplitKPartials
+from stateline.kernels.interface.experts import SharedExpert
 
 
 def add_to_the_residual(residual, x, weight):
@@ -17,8 +18,18 @@ def norm_gemv(x, norm, weight, activation, gated):
     return CppKernels.activate(y, activation, factor) if activation else y
 
 
+def add_token_experts(residual, norm, layer):
+    x, weights, shared = CppKernels.add_norm(residual, 1.0, None, norm), layer.weights, None
+    if layer.shared_up is not None:
+        hidden = norm_gemv(residual, norm, layer.shared_up, weights.activation, weights.gated)
+        shared = SharedExpert(CppKernels.linear(hidden, layer.shared_down, None), layer.shared_gate)
+    logits = CppKernels.logits(x, layer.router)
+    residual += CppKernels.run_experts(x, logits, layer.routing, weights, shared)
+
+
 def fuse(monkeypatch):
     """Return a record of the calls to `norm_gemv`."""
     monkeypatch.setattr(CppKernels, "linear_add", staticmethod(add_to_the_residual))
     monkeypatch.setattr(CppKernels, "norm_gemv", mock.Mock(wraps=norm_gemv))
+    monkeypatch.setattr(CppKernels, "add_token_experts", mock.Mock(wraps=add_token_experts))
     return CppKernels.norm_gemv

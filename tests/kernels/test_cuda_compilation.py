@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from stateline.kernels.cuda import packed_gemm, packed_tilings
+from stateline.kernels.cuda.grouped_gemm import GroupedVariant
 from stateline.kernels.cuda.packed_gemm import GemmVariant
+from stateline.kernels.triton.experts import PIPELINES
 from tests.kernels.test_packed_gemm import SCHEMES
 
 POWERS_OF_TWO = [2**power for power in range(15)]
@@ -47,12 +49,28 @@ def test_every_pipeline_fits_in_shared_memory(capability):
         assert variant.shared_bytes <= packed_gemm.shared_memory(), variant
 
 
-@pytest.mark.slow
-def test_every_variant_compiles(capability):
+@pytest.fixture
+def nvrtc():
     nvrtc = pytest.importorskip("stateline.kernels.cuda.nvrtc")
     try:
         nvrtc.nvrtc.nvrtcVersion()
     except RuntimeError:
         pytest.skip("needs NVRTC: install the nvrtc extra")
+    return nvrtc
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pipeline", PIPELINES.values())
+@pytest.mark.parametrize(
+    "kind", [(torch.bfloat16, 2048, 512, 8, "silu", True), (torch.half, 1856, 2688, 1, None, False)]
+)
+def test_hoppers_grouped_gemm_compiles(nvrtc, pipeline, kind):
+    variant = GroupedVariant(pipeline, *kind)
+    assert variant.shared_bytes <= 227 * 1024
+    assert nvrtc.compile_kernel("grouped_gemm", variant.macros(), 90)[:4] == b"\x7fELF"
+
+
+@pytest.mark.slow
+def test_every_variant_compiles(nvrtc, capability):
     for variant in variants():
         assert nvrtc.compile_kernel("packed_gemm", variant.macros(), capability)[:4] == b"\x7fELF"

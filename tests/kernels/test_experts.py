@@ -6,7 +6,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
+from benchmarks import experts as benchmark
+from stateline.kernels.interface.basic import NormWeights
+from stateline.kernels.interface.experts import ExpertsLayer, ExpertWeights, Routing, SharedExpert
+from stateline.kernels.triton.common import is_hopper
+from stateline.kernels.triton.experts import plan_experts, run_experts
 from stateline.kernels.triton.experts_routing import route
 from tests.kernels.harness import DEVICE, DTYPES, FORMS, assert_close, kernels_of, randn
 
@@ -45,6 +49,13 @@ def arguments_of(shape, tokens, dtype):
     return x, randn(tokens, count), routing, weights, shared and SharedExpert(output, gate)
 
 
+def mlp(x, up, down, activation):
+    hidden = up.double() @ x
+    if activation == "silu":
+        return down.double() @ (F.silu(hidden.chunk(2)[0]) * hidden.chunk(2)[1])
+    return down.double() @ hidden.relu() ** 2
+
+
 def one_token(token, x, logits, routing, weights, shared):
     x, logits = x[token].double(), logits[token].double()
     scores = logits.softmax(0) if routing.score == "softmax" else logits.sigmoid()
@@ -56,12 +67,8 @@ def one_token(token, x, logits, routing, weights, shared):
 
     y = 0
     for expert in chosen:
-        hidden = weights.up[expert].double() @ x
-        if weights.activation == "silu":
-            hidden = F.silu(hidden.chunk(2)[0]) * hidden.chunk(2)[1]
-        else:
-            hidden = hidden.relu() ** 2
-        y += weights.down[expert].double() @ hidden * scores[expert] * routing.scale
+        output = mlp(x, weights.up[expert], weights.down[expert], weights.activation)
+        y += output * scores[expert] * routing.scale
     if routing.renormalise:
         y /= scores[chosen].sum()
     if shared:
@@ -84,6 +91,34 @@ def check(form, arguments, checked=None):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_token_gets_its_experts(form, dtype, shape, tokens):
     check(form, arguments_of(SMALL[shape], tokens, dtype))
+
+
+def check_whole_block(shape, dtype, shared_inner):
+    _, _, routing, weights, shared = arguments_of(shape, 1, dtype)
+    width, residual = shape.width, randn(1, shape.width)
+    norm = NormWeights(randn(width, dtype=dtype) / 4, None, eps=0.1, offset=1.0, centred=False)
+    layer = ExpertsLayer(randn(shape.count, width, dtype=dtype) * width**-0.5, routing, weights)
+    x = (F.rms_norm(residual, (width,), eps=0.1) * (1 + norm.weight.float())).to(dtype).double()
+    if shared:
+        up = randn(shared_inner * (1 + shape.gated), width, dtype=dtype) * width**-0.5
+        down = randn(width, shared_inner, dtype=dtype) * shared_inner**-0.5
+        layer = layer._replace(shared_up=up, shared_down=down, shared_gate=shared.gate)
+        shared = shared._replace(output=mlp(x.T, up, down, weights.activation).T)
+    expected = one_token(0, x, x @ layer.router.double().T, routing, weights, shared)
+    before = residual.clone()
+    kernels_of("triton").add_token_experts(residual, norm, layer)
+    assert_close(residual - before, expected[None], dtype)
+
+
+@pytest.mark.parametrize("shape", SMALL)
+def test_one_token_goes_from_residual_to_residual(shape):
+    check_whole_block(SMALL[shape], torch.float16, shared_inner=88)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", ["granite", "nemotron", "qwen3-next"])
+def test_one_token_at_published_shapes(shape):
+    check_whole_block(PUBLISHED[shape], torch.bfloat16, 2 * PUBLISHED[shape].inner)
 
 
 @pytest.mark.parametrize("tokens", [17, 65, 130])
@@ -118,6 +153,24 @@ def test_each_rank_sums_only_its_own_experts(form, tokens, monkeypatch):
     assert_close(y, torch.stack(expected), torch.float32)
 
 
+def test_an_invariant_plan_takes_no_gemv():
+    """The GEMVs sum in an order of their own."""
+    x, _, routing, weights, _ = arguments_of(SMALL["softmax"], 1, torch.float16)
+    assert plan_experts(x, routing, 4, weights).as_gemvs
+    assert not plan_experts(x, routing, 4, weights, invariant=True).as_gemvs
+
+
+@pytest.mark.gpu
+def test_an_invariant_plan_gives_a_token_the_same_bits_at_every_size():
+    shape = Shape(192, 320, 45, Routing(3, renormalise=True))
+    x, logits, routing, weights, _ = arguments_of(shape, 3000, torch.bfloat16)
+    first, *others = (
+        run_experts(x[:tokens], logits[:tokens], routing, weights, None, invariant=True)[0]
+        for tokens in (1, 30, 500, 3000)
+    )
+    assert all(torch.equal(first, other) for other in others)
+
+
 def test_a_few_tokens_among_many_experts():
     check("triton", arguments_of(Shape(32, 16, 70, Routing(2, True)), 3, torch.float32))
 
@@ -131,7 +184,7 @@ def test_padding_touches_no_other_token(shape, junk):
     check("triton", arguments, checked=[0, 2])
 
     routing, weights, _ = rest
-    for experts in route(logits, routing, weights.choice_bias, 16, weights.held).experts.tolist():
+    for experts in route(logits, routing, weights.choice_bias, True, weights.held).experts.tolist():
         assert len(set(experts) & set(range(logits.shape[1]))) == routing.chosen
 
 
@@ -143,6 +196,23 @@ def test_published_shapes_are_right_and_repeatable(shape, tokens):
     y = check("triton", arguments, checked=range(tokens - 1, -1, -1 - tokens // 24))
     assert y.isfinite().all()
     assert torch.equal(y, kernels_of("triton").run_experts(*arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [30, 500, 3000])
+@pytest.mark.parametrize(("gated", "dtype"), [(True, torch.float16), (False, torch.bfloat16)])
+def test_ragged_tiles_among_one_ranks_experts(gated, dtype, tokens):
+    """Experts have from no token to nearly all, and no size is a whole number of tiles."""
+    shape = Shape(192, 320, 45, Routing(3, renormalise=True), gated)
+    x, logits, routing, weights, _ = arguments_of(shape, tokens, dtype)
+    logits += torch.linspace(-2, 2, shape.count, device=DEVICE)
+    logits[:, 20] += 9
+    own = weights._replace(up=weights.up[5:], down=weights.down[5:], first_expert=5)
+    weights.down[:5] = 0
+    assert bool(plan_experts(x, routing, shape.count, own).pipeline) == is_hopper()
+    y = kernels_of("triton").run_experts(x, logits, routing, own, None)
+    wide = weights._replace(up=weights.up.float(), down=weights.down.float())
+    assert_close(y, kernels_of("torch").run_experts(x.float(), logits, routing, wide, None), dtype)
 
 
 @pytest.mark.gpu
@@ -158,3 +228,12 @@ def test_a_graph_follows_new_routing(tokens):
         logits.copy_(torch.randn(logits.shape, device=DEVICE))
         graph.replay()
         assert torch.equal(y, check("triton", arguments))
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_at_a_tiny_size(monkeypatch, capsys):
+    tiny = benchmark.Shape(32, 16, 4, Routing(2, renormalise=True), gated=True)
+    monkeypatch.setattr(benchmark, "SHAPES", {"tiny": tiny})
+    monkeypatch.setattr(benchmark, "TOKENS", [1, 4])
+    benchmark.main(layers=1, repeats=1)
+    assert capsys.readouterr().out.count("tiny") == 2

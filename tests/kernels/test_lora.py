@@ -103,7 +103,17 @@ def test_a_nan_stays_with_its_token(form):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("tokens", "gated"), [(1, True), (9, False), (40, True), (150, True)])
 def test_each_expert_has_factors_of_its_own(form, dtype, tokens, gated):
-    width, inner, count, slots = 48, 24, 4, random_slots(tokens)
+    check_experts(form, dtype, tokens, gated, width=48, inner=24)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [9, 150])
+def test_adapters_follow_hoppers_grouped_gemm(tokens):
+    check_experts("triton", torch.bfloat16, tokens, gated=True, width=192, inner=128)
+
+
+def check_experts(form, dtype, tokens, gated, width, inner):
+    count, slots = 4, random_slots(tokens)
     up = randn(count, inner * (1 + gated), width, dtype=dtype) * width**-0.5
     down = randn(count, width, inner, dtype=dtype) * inner**-0.5
     up_lora = make_lora(slots, width, (inner,) * (1 + gated), dtype, experts=count)

@@ -171,6 +171,24 @@ def test_a_norm_is_deferred_only_between_unchanged_layers(llama, monkeypatch, pl
     assert deferred_norms() == 0
 
 
+def test_experts_are_fused_only_between_unchanged_layers(checkpoint, monkeypatch):
+    llm = make_llm(checkpoint("qwen3_next"), enable_prefix_caching=False)
+
+    def fused_blocks():
+        as_on_hopper.fuse(monkeypatch)
+        llm.generate(random_prompts(1), scored(1, prompt_logprobs=None), use_tqdm=False)
+        return CppKernels.add_token_experts.call_count
+
+    usual, block = fused_blocks(), blocks_of(llm)[1]
+    for place in ("norm", "layer", "layer.shared", "layer.shared.down"):
+        hook = mock.Mock(return_value=None)
+        with block.get_submodule(place).register_forward_hook(hook):
+            assert fused_blocks() == usual - 1
+        hook.assert_called_once()
+    monkeypatch.setenv(optimizations.SWITCH, "fusion")
+    assert fused_blocks() == 0
+
+
 def test_a_misspelt_optimization_is_refused_at_start_up(checkpoint, monkeypatch):
     monkeypatch.setenv(optimizations.SWITCH, "fusion,prune")
     with pytest.raises(InvalidArgumentError, match="OPTIMIZATIONS names prune, but must be all"):

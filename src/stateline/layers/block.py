@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from stateline.distributed import Group
 from stateline.kernels import Step
 from stateline.kernels.interface.basic import SplitKPartials
+from stateline.kernels.interface.experts import ExpertsLayer
 from stateline.layers.builtin import is_builtin
 from stateline.layers.linear import DeferredNorm, Linear
 from stateline.layers.norm import RMSNorm
@@ -85,7 +86,8 @@ class Block(nn.Module):
 
     Given the `fused_weight` of its layer's output projection, a block does that GEMM itself. It
     leaves split-K partials for the next norm to sum, or adds straight to the residual.
-    If it also `defers_norm`, its layer's input projection applies the norm.
+    If it also `defers_norm`, its layer's input projection applies the norm. Given `fused_experts`,
+    the experts' kernels do all of its work.
     `optimizations.py` says when each is safe.
     """
 
@@ -105,7 +107,11 @@ class Block(nn.Module):
         step: Step,
         fused_weight: Tensor | None = None,
         defers_norm: bool = False,
+        fused_experts: ExpertsLayer | None = None,
     ) -> BlockOutput:
+        if fused_experts and (add_token_experts := step.kernels.add_token_experts):
+            add_token_experts(residual, self.norm.kernel_weights(), fused_experts)
+            return SplitKPartials(fused_experts.router.new_empty(0, *residual.shape))
         layer = self.layer
         if defers_norm and (norm_gemv := step.kernels.norm_gemv):
             x = cast(Tensor, DeferredNorm(residual, self.norm.kernel_weights(), norm_gemv))

@@ -99,6 +99,12 @@ class Experts(Shardable):
         mixed = self._mix(x, logits, shared if self.adds_shared else None, context)
         return self.group.all_reduce(mixed)
 
+    def for_kernels(self, context: Context) -> ExpertWeights:
+        bias = self.choice_bias.data if self.choice_bias else None
+        up, down = self.up.for_kernels(context), self.down.for_kernels(context)
+        adapters = context.lora_for(self.up), context.lora_for(self.down)
+        return ExpertWeights(up, down, self.config.activation, bias, self.up.held.start, *adapters)
+
     def _shard_channels(self, group: Group) -> None:
         """Give each rank some channels of every expert, so that any routing balances the work."""
         config = self.config
@@ -122,11 +128,8 @@ class Experts(Shardable):
     def _mix(
         self, x: Tensor, logits: Tensor, shared: SharedExpert | None, context: Context
     ) -> Tensor:
-        config, bias = self.config, self.choice_bias.data if self.choice_bias else None
-        up, down = self.up.for_kernels(context), self.down.for_kernels(context)
-        adapters = context.lora_for(self.up), context.lora_for(self.down)
-        weights = ExpertWeights(up, down, config.activation, bias, self.up.held.start, *adapters)
-        return context.kernels.run_experts(x, logits, config.routing, weights, shared)
+        weights = self.for_kernels(context)
+        return context.kernels.run_experts(x, logits, self.config.routing, weights, shared)
 
 
 class LatentExperts(Experts):

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from stateline.errors import InvalidArgumentError
 from stateline.kernels import Step
 from stateline.kernels.interface.basic import SplitKPartials
+from stateline.kernels.interface.experts import ExpertsLayer
 from stateline.layers.block import Block, BlockOutput, ProjectedLayer, unwrapped
 from stateline.layers.builtin import is_builtin
 from stateline.layers.experts import Experts
@@ -39,16 +40,11 @@ def weight_to_fuse(block: nn.Module, following: nn.Module | None) -> Tensor | No
     norm sums the partials as it reads them. At a large batch, cuBLAS's epilogue does the add.
     On an H100, Minitron-4B gains 5.5% at batch 64, 3.0% at 256, 1.4% at 16 and 2.7% in prefill.
     """
-    if following is None or "fusion" in disabled_optimizations():
+    block = unwrapped(block)
+    if not (isinstance(block, Block) and isinstance(block.layer, ProjectedLayer)):
         return None
-    block, following = unwrapped(block), unwrapped(following)
-    if not (isinstance(block, Block) and isinstance(following, Block)):
-        return None
-    layer, norm = block.layer, following.norm
-    if not (isinstance(layer, ProjectedLayer) and isinstance(norm, RMSNorm)):
-        return None
-    projection = layer.output_projection
-    unchanged = is_builtin(block, layer, projection, following, norm) and norm.input_scale == 1
+    projection = block.layer.output_projection
+    unchanged = is_builtin(block, block.layer, projection) and _takes_partials(following)
     return projection.dense_weight if unchanged and isinstance(projection, Linear) else None
 
 
@@ -57,8 +53,7 @@ def should_defer_norm(block: nn.Module, x: BlockOutput, step: Step) -> bool:
 
     An MLP's also applies its activation. Each saves a launch, which is most of what they cost.
     """
-    in_residual = isinstance(x, SplitKPartials) and x.parts.shape[:2] == (0, 1)
-    if not (in_residual and step.kernels.norm_gemv) or step.lora:
+    if not (_is_one_token_in_residual(x) and step.kernels.norm_gemv) or step.lora:
         return False
     block = unwrapped(block)
     if type(block) is not Block or not isinstance(block.layer, ProjectedLayer):
@@ -74,6 +69,36 @@ def should_defer_norm(block: nn.Module, x: BlockOutput, step: Step) -> bool:
     )
 
 
+def experts_to_fuse(
+    block: nn.Module, following: nn.Module | None, x: BlockOutput, step: Step
+) -> ExpertsLayer | None:
+    """Fusion: a block's experts, if their kernels may take one token from residual to residual.
+
+    Those also apply the norm, the router and the shared expert: four launches in place of eight.
+    On an H200, Nemotron-3-Nano's blocks take 3% less time.
+    """
+    if not (_is_one_token_in_residual(x) and step.kernels.add_token_experts) or step.lora:
+        return None
+    block = unwrapped(block)
+    if type(block) is not Block or type(block.layer) is not Experts:
+        return None
+    experts, norm = block.layer, block.norm
+    if norm.centred or norm.weight is None or experts.group.size > 1:
+        return None
+    if not (is_builtin(block, experts) and _takes_partials(following)):
+        return None
+    layer = ExpertsLayer(experts.router.data, experts.config.routing, experts.for_kernels(step))
+    shared_inner = 0
+    if experts.shared:
+        up, down = _matrices_of_shared(experts)
+        if up is None or down is None:
+            return None
+        gate = experts.shared_gate.data if experts.shared_gate else None
+        layer = layer._replace(shared_up=up, shared_down=down, shared_gate=gate)
+        shared_inner = down.shape[1]
+    return layer if layer.weights.suit_gemvs(layer.routing, shared_inner) else None
+
+
 def should_prune(last_block: nn.Module) -> bool:
     """Last-block pruning: whether the last block may skip the tokens that need no logits.
 
@@ -87,6 +112,33 @@ def should_prune(last_block: nn.Module) -> bool:
         and all(is_builtin(layer) and "memory" not in vars(layer) for layer in block.modules())
         and "pruning" not in disabled_optimizations()
     )
+
+
+def _takes_partials(following: nn.Module | None) -> bool:
+    """Whether fusion is on, and the block before this one may add to the residual itself."""
+    if following is None or "fusion" in disabled_optimizations():
+        return False
+    following = unwrapped(following)
+    if not (isinstance(following, Block) and isinstance(following.norm, RMSNorm)):
+        return False
+    return is_builtin(following, following.norm) and following.norm.input_scale == 1
+
+
+def _is_one_token_in_residual(x: BlockOutput) -> bool:
+    return isinstance(x, SplitKPartials) and x.parts.shape[:2] == (0, 1)
+
+
+def _matrices_of_shared(experts: Experts) -> tuple[Tensor | None, Tensor | None]:
+    """The shared expert's up and down, if it is a plain MLP of the routed experts' kind."""
+    shared, config = experts.shared, experts.config
+    if not isinstance(shared, MLP | GatedMLP) or not is_builtin(*shared.modules()):
+        return None, None
+    if (isinstance(shared, GatedMLP), shared.activation) != (config.gated, config.activation):
+        return None, None
+    up, down = shared.input_projection, shared.down
+    if not (isinstance(up, Linear) and isinstance(down, Linear)):
+        return None, None
+    return up.dense_weight, down.dense_weight
 
 
 @cache

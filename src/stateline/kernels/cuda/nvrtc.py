@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping
+from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,30 @@ class CudaKernel:
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.hStream = torch.cuda.current_stream().cuda_stream
         _checked(driver.cuLaunchKernelEx(config, self.function, ctypes.addressof(pointer), 0))
+
+
+@lru_cache(maxsize=1024)
+def tensor_map(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+) -> bytes:
+    """Describe 16-bit elements to TMA, which will copy a `box` at a time in the 128-byte swizzle.
+
+    The innermost dimension comes first, and has no stride. The others' are in bytes.
+    """
+    # The map must be aligned to 64 bytes, and that of CUDA's bindings isn't.
+    room, rank = ctypes.create_string_buffer(128 + 64), len(shape)
+    aligned = ctypes.c_void_p((ctypes.addressof(room) + 63) & -64)
+    wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+    status = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled(
+        aligned, driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16.value, rank,
+        ctypes.c_void_p(address), wide(*shape), wide(*strides), narrow(*box), narrow(*[1] * rank),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B.value,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B.value,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
+    )  # fmt: skip
+    _checked((driver.CUresult(status),))
+    return ctypes.string_at(aligned, 128)
 
 
 def compile_kernel(name: str, macros: Mapping[str, object], capability: int) -> bytes:

@@ -6,6 +6,7 @@
 // A block multiplies TOKENS tokens by some strips of 16 rows. Its warps form a grid of ROW_WARPS by
 // DEPTH_WARPS, and in each stage of the pipeline a warp takes FRAGMENTS fragments of STRIPS strips.
 // packed_gemm.py defines those, and the other macros.
+#include "activations.cuh"
 #include "unpack.cuh"
 
 constexpr int THREADS = 32 * ROW_WARPS * DEPTH_WARPS;
@@ -159,12 +160,6 @@ DEVICE void settle(Sums& sums) {
     UNROLL for (int index = 0; index < 4 * OCTETS; index++) pin(sums[own][index]);
 #endif
 }
-
-DEVICE float identity(float x) { return x; }
-DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
-DEVICE float silu(float x) { return x * sigmoid(x); }
-DEVICE float gelu(float x) { return x * (0.5f + 0.5f * erff(x * 0.70710678f)); }
-DEVICE float relu2(float x) { return x * fmaxf(x, 0); }
 
 DEVICE void store(void* out, long long at, const float (&y)[4], int count, bool aligned) {
   if (!FLOAT32_OUT && aligned) {

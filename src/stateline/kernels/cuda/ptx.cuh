@@ -95,6 +95,7 @@ DEVICE void wgmma(float* sums, const unsigned* a, const void* b) {
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
                  "l"(SWIZZLED_128 | EIGHT_ROWS | shared_address(b) >> 4));
 }
+#endif
 
 DEVICE void show_copies_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -107,4 +108,3 @@ template <int PENDING> DEVICE void wait_for_wgmmas() {
 // Keep the compiler from moving a register's use across a wgmma's fence or wait.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
 DEVICE void pin(unsigned& value) { asm volatile("" : "+r"(value) :: "memory"); }
-#endif

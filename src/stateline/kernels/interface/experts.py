@@ -5,8 +5,10 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
-from stateline.kernels.interface.basic import Activation
+from stateline.kernels.interface.basic import Activation, NormWeights
 from stateline.kernels.lora_batch import LoRA
+
+_MOST_GEMV_BYTES = 2**15  # of a row of all of a token's experts, which a program holds in registers
 
 
 class Routing(NamedTuple):
@@ -52,13 +54,45 @@ class ExpertWeights(NamedTuple):
     def gated(self) -> bool:
         return self.up.shape[1] > self.down.shape[2]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether nothing is quantized, and no adapter applies."""
+        unquantized = isinstance(self.up, Tensor) and isinstance(self.down, Tensor)
+        return unquantized and not (self.up_lora or self.down_lora)
+
+    def suit_gemvs(self, routing: Routing, shared_inner: int = 0) -> bool:
+        """Whether two GEMVs can take one token through its experts, and a shared one so wide."""
+        if not (self.is_plain and isinstance(self.down, Tensor)):
+            return False
+        _, width, inner = self.down.shape
+        longest = max(routing.chosen * inner + shared_inner, 2 * width)
+        return longest * self.down.itemsize <= _MOST_GEMV_BYTES
+
 
 class SharedExpert(NamedTuple):
     output: Tensor
     gate: Tensor | None  # [1, width]: the output is multiplied by sigmoid(gate . x)
 
 
+class ExpertsLayer(NamedTuple):
+    """A whole layer's plain weights. A shared expert differs from the others only in its size."""
+
+    router: Tensor
+    routing: Routing
+    weights: ExpertWeights
+    shared_up: Tensor | None = None
+    shared_down: Tensor | None = None
+    shared_gate: Tensor | None = None
+
+
+class AddTokenExperts(Protocol):
+    def __call__(self, residual: Tensor, norm: NormWeights, layer: ExpertsLayer) -> None:
+        """Add layer(RMSNorm(residual)) to `residual`, which is one token."""
+
+
 class ExpertKernels(Protocol):
+    add_token_experts: AddTokenExperts | None = None  # only in a backend where it saves time
+
     def run_experts(
         self,
         x: Tensor,

@@ -1,5 +1,6 @@
 """A mixture of experts as two grouped GEMMs, with no shape that depends on the data."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from stateline.kernels.cuda.grouped_gemm import (
+    GroupedVariant,
+    Pipeline,
+    hopper_grouped_gemm,
+    suits_hopper_gemm,
+)
 from stateline.kernels.interface.basic import Activation
 from stateline.kernels.interface.experts import (
     ExpertWeights,
@@ -22,10 +29,12 @@ from stateline.kernels.triton.common import (
     ceil_div,
     dot,
     dot_width,
+    is_hopper,
     only_if,
     power_of_two,
 )
 from stateline.kernels.triton.dense import activate
+from stateline.kernels.triton.experts_gemv import run_as_gemvs
 from stateline.kernels.triton.experts_routing import (
     ELSEWHERE,
     TILE_FIELDS,
@@ -34,13 +43,27 @@ from stateline.kernels.triton.experts_routing import (
     route,
 )
 from stateline.kernels.triton.lora import add_grouped_lora
+from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
 
 # While few tokens share an expert, the work is to stream its weights, in many small programs.
 UNSORTED = Tiling(16, 32, 512, 4, 4)
 FEW = Tiling(16, 64, 256, 4, 4)
 SOME = Tiling(64, 128, 128, 4, 4)
 MANY = Tiling(128, 128, 128, 8, 3)
+PIPELINES = {
+    FEW: Pipeline(32, 10, streams=True),
+    SOME: Pipeline(96, 7, streams=True),
+    MANY: Pipeline(192, 5, streams=False),
+}
 _SUM_BLOCK = 1024
+
+
+class ExpertsPlan(NamedTuple):
+    """The kernels that multiply, and so the order of every sum."""
+
+    tiling: Tiling  # of the portable grouped GEMM, which also serves quantized formats and adapters
+    pipeline: Pipeline | None = None  # if Hopper's grouped GEMM takes the plain matrices
+    as_gemvs: bool = False
 
 
 def run_experts(
@@ -51,23 +74,51 @@ def run_experts(
     shared: SharedExpert | None,
     invariant: bool = False,
 ) -> Tensor:
-    tokens, width = x.shape
-    tiling = _choose_tiling(tokens, routing.chosen, logits.shape[1], x.itemsize)
+    plan = plan_experts(x, routing, logits.shape[1], weights, invariant)
+    return run_plan(plan, x, logits, routing, weights, shared)
+
+
+def plan_experts(
+    x: Tensor, routing: Routing, count: int, weights: ExpertWeights, invariant: bool = False
+) -> ExpertsPlan:
+    """Choose the kernels for `count` experts. If `invariant`, no batch changes a token's result."""
+    tiling = _choose_tiling(len(x), routing.chosen, count, x.itemsize)
+    on_hopper = x.is_cuda and is_hopper() and suits_hopper_gemm(x, weights)
+    if not invariant:
+        if len(x) == 1 and weights.suit_gemvs(routing):
+            return ExpertsPlan(tiling, as_gemvs=True)
     # Every tiling sums a plain matrix in one order, but a quantized one's kernel varies with it.
-    if invariant and not (isinstance(weights.up, Tensor) and isinstance(weights.down, Tensor)):
+    elif not (isinstance(weights.up, Tensor) and isinstance(weights.down, Tensor)):
         tiling = FEW if x.itemsize == 4 else SOME
-    tile_rows = None if tiling is UNSORTED else tiling.tokens
-    choices = route(logits, routing, weights.choice_bias, tile_rows, weights.held)
-    up = GroupedGemm(choices, tiling, routing.chosen, x.dtype, weights.activation, weights.gated)
+    elif on_hopper and tiling is UNSORTED:  # so that one kernel's activation serves every size
+        tiling = FEW
+    return ExpertsPlan(tiling, PIPELINES.get(tiling) if on_hopper else None)
+
+
+def run_plan(
+    plan: ExpertsPlan,
+    x: Tensor,
+    logits: Tensor,
+    routing: Routing,
+    weights: ExpertWeights,
+    shared: SharedExpert | None,
+) -> Tensor:
+    if plan.as_gemvs:
+        return run_as_gemvs(x, logits, routing, weights, shared)
+    tokens, width = x.shape
+    choices = route(logits, routing, weights.choice_bias, plan.tiling is not UNSORTED, weights.held)
+    if not (plan.pipeline and weights.is_plain):
+        choices = choices.tiled(plan.tiling.tokens)
+    gemm = partial(GroupedGemm, choices, plan.tiling, dtype=x.dtype, pipeline=plan.pipeline)
+    up = gemm(routing.chosen, activation=weights.activation, gated=weights.gated)
     hidden = up.multiply(x, weights.up, weights.up_lora)
-    down = GroupedGemm(choices, tiling, 1, x.dtype)
-    outputs = down.multiply(hidden, weights.down, weights.down_lora)
+    outputs = gemm(1).multiply(hidden, weights.down, weights.down_lora)
     out = x.new_empty(x.shape)
     experts = choices.experts if len(weights.held) < logits.shape[1] else None
     _sum_choices[(tokens, ceil_div(width, _SUM_BLOCK))](
         outputs, choices.shares, experts, *(shared or (None, None)), x, out,
         x.stride(0), shared.output.stride(0) if shared else 0,
-        routing.chosen, width, power_of_two(width), _SUM_BLOCK,
+        routing.chosen, width, power_of_two(width), _SUM_BLOCK, **with_pdl(),
     )  # fmt: skip
     return out
 
@@ -94,6 +145,7 @@ class GroupedGemm(NamedTuple):
     dtype: torch.dtype
     activation: Activation | None = None
     gated: bool = False
+    pipeline: Pipeline | None = None
 
     @property
     def is_compute_bound(self) -> bool:
@@ -109,6 +161,13 @@ class GroupedGemm(NamedTuple):
             return activate(gate, self.activation, up) if self.activation else y
         if isinstance(matrices, QuantizedExperts):
             return matrices.grouped_gemm(x, self)
+        if self.pipeline:
+            _, rows, depth = matrices.shape
+            variant = GroupedVariant(
+                self.pipeline, x.dtype, depth, rows // (1 + self.gated), self.choices_to_a_row,
+                self.activation, self.gated,
+            )  # fmt: skip
+            return hopper_grouped_gemm(x, matrices, self.choices, variant)
         step = min(self.tiling.depth_bytes // x.itemsize, dot_width(matrices.shape[2]))
         return self.launch(x, matrices, step)
 
@@ -129,13 +188,14 @@ class GroupedGemm(NamedTuple):
         tiles, group = len(out), chosen
         if choices.tiles is not None:
             tiles, group = len(choices.tiles), TILE_GROUP
+        pdl = with_pdl() if tokens > 1 else {}  # with one token, a model was 2% slower for it
         # A group of tiles sweeps the columns together, so both operands are mostly in the cache.
         _grouped_gemm[(group, ceil_div(columns, tiling.columns), tiles // group)](
             x, x_scales, matrices, scales, out,
             choices.experts, choices.members, choices.tiles, tokens,
             x.stride(0), self.choices_to_a_row, out.shape[1], depth, group_size,
             self.activation, self.gated, tiling.tokens, tiling.columns, step, scaled_tile,
-            num_warps=tiling.warps, num_stages=tiling.stages,
+            num_warps=tiling.warps, num_stages=tiling.stages, **pdl,
         )  # fmt: skip
         return out
 
@@ -148,6 +208,8 @@ def _grouped_gemm(
     OUTPUTS: constexpr, DEPTH: constexpr, BLOCK: constexpr, ACTIVATION: constexpr, GATED: constexpr,
     ROWS: constexpr, COLUMNS: constexpr, STEP: constexpr, SCALED_TILE: constexpr,
 ) -> None:  # fmt: skip
+    let_next_start()
+    wait_for_inputs()
     tile, row = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, ROWS)
     if tiles is None:
         expert, live = tl.load(experts + tile).to(tl.int64), row == 0
@@ -213,6 +275,8 @@ def _sum_choices(
 
     `experts` is given if some are on other ranks.
     """
+    let_next_start()
+    wait_for_inputs()
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total, real = tl.zeros((BLOCK,), tl.float32), channel < WIDTH
     for place in tl.static_range(CHOSEN):

@@ -13,42 +13,48 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels.interface.experts import Routing
 from stateline.kernels.triton.common import ceil_div, only_if, power_of_two
+from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
 
 TILE_FIELDS = constexpr(3)  # the expert, the first of its members, and how many it has from there
 ELSEWHERE = constexpr(-1)  # in place of an expert that another rank holds
 TILE_GROUP = 8  # the number of tiles is a multiple of this
 _WORST = constexpr(-1e30)  # below any score, and above the -inf of an expert that is ruled out
+_MAGNITUDE = constexpr(2**31 - 1)  # a float's bits but the sign
 _TINY = constexpr(torch.finfo(torch.float32).tiny)
 
 
 class Choices(NamedTuple):
     experts: Tensor  # [token, chosen]: numbered from the rank's first, or ELSEWHERE
     shares: Tensor  # [token, chosen]
-    # Without these two, each choice is a tile of its own.
+    # Unless they are sorted, each choice is a tile of its own.
     members: Tensor | None  # [expert, token]: each row starts with the expert's choices
-    tiles: Tensor | None  # [tile, field]; those past the last have no members
+    counts: Tensor | None  # [expert]: how many those are
+    tiles: Tensor | None = None  # [tile, field]; those past the last have no members
+
+    def tiled(self, tile_rows: int) -> "Choices":
+        """List the tiles, for the kernels that don't cut their own."""
+        if self.counts is None:
+            return self
+        return self._replace(tiles=list_tiles(self.counts, self.experts.numel(), tile_rows))
 
 
 def route(
-    logits: Tensor, routing: Routing, bias: Tensor | None, tile_rows: int | None, held: range
+    logits: Tensor, routing: Routing, bias: Tensor | None, sorts: bool, held: range
 ) -> Choices:
-    """Choose each token's experts. With `tile_rows`, also sort the `held` ones' into tiles."""
+    """Choose each token's experts. If it `sorts`, also list each `held` one's members."""
     tokens, count = logits.shape
     shares = logits.new_empty(tokens, routing.chosen)
     experts = torch.empty_like(shares, dtype=torch.int32)
-    members = experts.new_empty(len(held), tokens) if tile_rows else None
-    counts = experts.new_zeros(len(held)) if tile_rows else None
+    members = experts.new_empty(len(held), tokens) if sorts else None
+    counts = experts.new_zeros(len(held)) if sorts else None
     groups = routing.groups if routing.chosen_groups < routing.groups else 1
     _route[(tokens,)](
         logits, bias, experts, shares, members, counts, float(routing.scale), routing.eps,
         routing.chosen, routing.renormalise, routing.score, groups, routing.chosen_groups,
         count // groups, power_of_two(groups), power_of_two(count // groups),
-        held.start, len(held), num_warps=1,
+        held.start, len(held), num_warps=1, **with_pdl(),
     )  # fmt: skip
-    if not tile_rows:
-        return Choices(experts, shares, None, None)
-    assert counts is not None
-    return Choices(experts, shares, members, list_tiles(counts, experts.numel(), tile_rows))
+    return Choices(experts, shares, members, counts)
 
 
 def list_tiles(counts: Tensor, choices: int, tile_rows: int) -> Tensor:
@@ -84,9 +90,12 @@ def _route(
     BLOCK_GROUPS: constexpr, BLOCK_SIZE: constexpr, FIRST_HELD: constexpr, HELD: constexpr,
 ) -> None:  # fmt: skip
     """A warp takes a token, whose scores it holds as [group, expert in the group]."""
+    let_next_start()
     token, COUNT = tl.program_id(0).to(tl.int64), GROUPS * SIZE
     group, within = tl.arange(0, BLOCK_GROUPS)[:, None], tl.arange(0, BLOCK_SIZE)[None, :]
     expert, real = group * SIZE + within, (group < GROUPS) & (within < SIZE)
+    offset = 0.0 if bias is None else tl.load(bias + expert, real, 0.0)
+    wait_for_inputs()
     logit = tl.load(logits + token * COUNT + expert, real, -float("inf"))
     if SCORE == "softmax":
         score = tl.exp(logit - tl.max(logit))
@@ -94,16 +103,18 @@ def _route(
     else:
         score = tl.sigmoid(logit)
 
-    merit = score if bias is None else score + tl.load(bias + expert, real, 0.0)
+    merit = score + offset
     # A padding token's NaN fails the comparison, so it too gets distinct experts that exist.
     merit = tl.where(real, tl.where(merit > _WORST, merit, _WORST), -float("inf"))
     if GROUPS > 1:
         merit = tl.where(_rank_groups(merit, group, within) < CHOSEN_GROUPS, merit, -float("inf"))
 
-    place = tl.full(merit.shape, -1, tl.int32)
+    # As integers in the same order, since a warp finds their maximum in one instruction.
+    bits = merit.to(tl.int32, bitcast=True)
+    rank, place = bits ^ (bits >> 31 & _MAGNITUDE), tl.full(merit.shape, -1, tl.int32)
     for index in tl.static_range(CHOSEN):
-        best = real & (expert == tl.min(tl.where(merit == tl.max(merit), expert, COUNT)))
-        place, merit = tl.where(best, index, place), tl.where(best, -float("inf"), merit)
+        best = real & (expert == tl.min(tl.where(rank == tl.max(rank), expert, COUNT)))
+        place, rank = tl.where(best, index, place), tl.where(best, -_MAGNITUDE, rank)
 
     chosen, choice = place >= 0, token * CHOSEN + place
     if RENORMALISE:

@@ -6,6 +6,7 @@ A kernel that is launched `with_pdl()` calls `let_next_start` and then `wait_for
 that wait it may write nothing, and read only what is older than the step's first layer: weights,
 spans, page tables, and its own layer's memory. At least one of its programs must reach the wait,
 or the next kernel's wait would not cover the earlier kernels. So no launch may be all padding.
+A kernel that waits before it calls `let_next_start` lets the next one read its inputs early too.
 """
 
 from functools import cache

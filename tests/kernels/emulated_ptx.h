@@ -64,17 +64,18 @@ inline void run_block(int count, void (*kernel)()) {
   for (Thread& thread : threads) {
     getcontext(&thread.context);
     thread.context.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
+    thread.pause = FOR_BLOCK;
     thread.context.uc_link = &scheduler, thread.copies = thread.wgmmas = {};
     makecontext(&thread.context, kernel, 0);
   }
-  do {
-    for (int warp = 0; warp < count; warp += 32) do {
+  auto running = [](Thread& thread) { return thread.pause != FOR_GOOD; };
+  while (std::any_of(threads.begin(), threads.end(), running))
+    for (int warp = 0; warp < count; warp += 32) if (running(threads[warp])) do {
       for (threadIdx.x = warp; threadIdx.x < warp + 32u; threadIdx.x++) {
         self = &threads[threadIdx.x], self->pause = FOR_GOOD;
         swapcontext(&scheduler, &self->context);
       }
     } while (self->pause == FOR_WARP);
-  } while (self->pause == FOR_BLOCK);
 }
 
 inline unsigned warp_index() { return threadIdx.x / 32; }
@@ -140,6 +141,7 @@ inline void mma(float* sums, const unsigned* a, const unsigned* b) {
   accumulate(sums, threadIdx.x % 32, left, at);
 }
 
+#ifdef WGMMA_SHAPE
 inline void wgmma(float* sums, const unsigned* a, const void* b) {
   Operands left = from_every_lane(std::array{a[0], a[1], a[2], a[3]});
   self->wgmmas.groups.back().push_back([=] {
@@ -150,6 +152,7 @@ inline void wgmma(float* sums, const unsigned* a, const void* b) {
       });
   });
 }
+#endif
 
 inline void show_copies_to_wgmma() {}
 inline void begin_wgmmas() {}

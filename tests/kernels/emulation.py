@@ -11,8 +11,8 @@ from stateline.kernels import cuda
 SOURCES = Path(cuda.__file__).parent
 LAUNCHER = """
 static Arguments arguments;
-extern "C" void launch(unsigned x, unsigned y, unsigned z, const Arguments* given) {
-  gridDim = {x, y, z}, arguments = *given;
+extern "C" void launch(unsigned x, unsigned y, unsigned z, const void* given) {
+  gridDim = {x, y, z}, memcpy(&arguments, given, sizeof arguments);
   for (unsigned block = 0; block < x * y * z; block++) {
     blockIdx = {block % x, block / x % y, block / x / y};
     run_block(THREADS, [] { KERNEL(arguments); });
@@ -28,7 +28,9 @@ class EmulatedKernel:
         definitions = [f"-D{macro}={value}" for macro, value in {**macros, "KERNEL": name}.items()]
         with TemporaryDirectory() as folder:
             shutil.copytree(SOURCES, folder, dirs_exist_ok=True)
-            shutil.copy(Path(__file__).with_name("emulated_ptx.h"), Path(folder, "ptx.cuh"))
+            for header in ("ptx", "hopper"):
+                emulated = Path(__file__).with_name(f"emulated_{header}.h")
+                shutil.copy(emulated, Path(folder, f"{header}.cuh"))
             Path(folder, "main.cpp").write_text(f'#include "{name}.cu"\n{LAUNCHER}')
             options = [
                 "-std=c++20",

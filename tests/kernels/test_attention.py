@@ -107,6 +107,20 @@ def test_bambas_shape(schedule):
     check_attention("triton", torch.bfloat16, 32, 8, 128, 32, schedule=schedule)
 
 
+@pytest.mark.parametrize("head_size", [128, 256])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        pytest.param([(70,), (1,)], marks=pytest.mark.slow),
+        pytest.param([(900, 3), (1, 1)], marks=pytest.mark.gpu),
+    ],
+)
+def test_a_small_batch_that_may_grow_long(schedule, head_size, monkeypatch, few_splits):
+    monkeypatch.setattr("stateline.kernels.triton.attention._LONG_CONTEXT", 0)
+    monkeypatch.setattr("stateline.kernels.triton.attention.is_hopper", lambda: True)
+    check_attention("triton", torch.float16, 8, 4, head_size, 4, schedule=schedule)
+
+
 @pytest.mark.parametrize("head_size", [160, 224, pytest.param(256, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("form", FORMS_WITH_CPP)
 def test_wide_heads_with_norms(form, head_size, few_splits):

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-from stateline.kernels.cuda import packed_gemm, packed_tilings
+from stateline.kernels.cuda import packed_gemm, packed_tilings, prefill_attention
 from stateline.kernels.cuda.grouped_gemm import GroupedVariant
 from stateline.kernels.cuda.packed_gemm import GemmVariant
 from stateline.kernels.triton.experts import PIPELINES
@@ -68,6 +68,16 @@ def test_hoppers_grouped_gemm_compiles(nvrtc, pipeline, kind):
     variant = GroupedVariant(pipeline, *kind)
     assert variant.shared_bytes <= 227 * 1024
     assert nvrtc.compile_kernel("grouped_gemm", variant.macros(), 90)[:4] == b"\x7fELF"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_tiling_of_attention_compiles_and_fits(nvrtc, dtype):
+    for size, tilings in prefill_attention._TILINGS.items():
+        for tiling in tilings:
+            variant = prefill_attention.AttentionVariant(tiling, 24, 2, size, 16, dtype)
+            assert variant.shared_bytes <= 227 * 1024
+            assert nvrtc.compile_kernel("prefill_attention", variant.macros(), 90)[:4] == b"\x7fELF"
 
 
 @pytest.mark.slow

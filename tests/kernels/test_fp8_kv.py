@@ -148,6 +148,8 @@ def test_only_long_spans_that_fit_are_copied(monkeypatch):
 
     monkeypatch.setattr(kv_format, "PREFILL_SCRATCH_BYTES", 128 * 2 * 16 * 2)
     assert [is_copied(1, 127), is_copied(1, 128), is_copied(1, 129)] == [False, True, False]
+    monkeypatch.setattr(kv_format, "PREFILL_SCRATCH_BYTES", 320 * 2 * 16 * 2)
+    assert [is_copied(16, 304), is_copied(17, 304)] == [True, False]
 
 
 @pytest.mark.gpu

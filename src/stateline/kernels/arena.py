@@ -123,8 +123,11 @@ class Arena:
         device: torch.device,
         max_encoded: int = 0,
         storage: Tensor | None = None,
+        requested_tokens: int | None = None,
     ) -> None:
         self.layout = layout
+        # Kernels are configured for this length, since `max_tokens` may be cut after the warm-up.
+        self.requested_tokens = requested_tokens or max_tokens
         if storage is None:
             storage = torch.empty(pages * layout.page_bytes, dtype=torch.uint8, device=device)
         self.bytes = storage.view(pages, layout.page_bytes)

@@ -1,4 +1,7 @@
-"""Launches the attention kernels: one for single-token spans, and one for multi-token spans."""
+"""Launches the attention kernels: one for single-token spans, and one for multi-token spans.
+
+On Hopper, most multi-token spans go to `kernels/cuda/prefill_attention.cu` instead.
+"""
 
 from typing import Any
 
@@ -6,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stateline.kernels.arena import PagedKV
+from stateline.kernels.cuda.prefill_attention import hopper_tiling, prefill_attention
 from stateline.kernels.interface.attention import AttentionBackend, WindowedKV
 from stateline.kernels.step import SCAN_CHUNK, Step
 from stateline.kernels.triton.attention_kernels import (
@@ -15,6 +19,7 @@ from stateline.kernels.triton.attention_kernels import (
     attend_single_token,
     merge_splits,
 )
+from stateline.kernels.triton.attention_work import list_chunks
 from stateline.kernels.triton.common import (
     LOG2_E,
     ceil_div,
@@ -28,6 +33,7 @@ from stateline.kernels.triton.pdl import with_pdl
 
 _PROGRAMS_TO_FILL_A_GPU = 512
 _MAX_SPLITS = 32
+_LONG_CONTEXT = 4096  # keys
 _QUERY_BYTES = 2**13  # to a program, if a span has several tokens; their sums must fit in registers
 
 
@@ -63,40 +69,45 @@ def _paged(
     kv, kv_heads = as_words(kv), kv.keys.shape[2]
     shared = (out, step.spans, ranges, table.stride(0), scale * LOG2_E.value)
     in_window = {"WINDOW": window, "WINDOW_PAGES": table.shape[1] if window else 0}
+    causal = ranges is None and not window
     if step.multi_token_spans:
         read, its_table = kv, table
-        if kv.scales is not None and ranges is None and not window:
+        if kv.scales is not None and causal:
             read, its_table = dequantize_for_prefill(kv, query.dtype, step)
-        # Two wide heads that share keys go together, as one alone would leave half the SM idle.
-        wide = head_size > 192 and query.element_size() == 2
-        pack = 2 if wide and heads // kv_heads % 2 == 0 and shared_memory() > 2**17 else 1
-        chunks, own = step.scan_chunk_indices, staged or (None, None, None)
-        attend_multi_token[(heads // pack, chunks.shape[0])](
-            query, *read, its_table, *shared, chunks, *own, PACK=pack, **in_window,
-            STAGED_STRIDE=staged.keys.stride(0) if staged else 0,
-            **_sizes(query, read.keys), **_multi_token_config(query, pack),
-        )  # fmt: skip
+        if causal and (tiling := hopper_tiling(query, read)):
+            work = step.once(list_chunks)
+            prefill_attention(query, read, its_table, out, scale * LOG2_E.value, work, tiling)
+        else:
+            # Two wide heads that share keys go together, as one would leave half the SM idle.
+            wide = head_size > 192 and query.element_size() == 2
+            pack = 2 if wide and heads // kv_heads % 2 == 0 and shared_memory() > 2**17 else 1
+            chunks, own = step.scan_chunk_indices, staged or (None, None, None)
+            attend_multi_token[(heads // pack, chunks.shape[0])](
+                query, *read, its_table, *shared, chunks, *own, PACK=pack, **in_window,
+                STAGED_STRIDE=staged.keys.stride(0) if staged else 0,
+                **_sizes(query, read.keys), **_multi_token_config(query, pack),
+            )  # fmt: skip
     if staged:  # after its spans have read the keys that it replaces, and before single tokens do
         keep_staged(staged, kv, step)
     if singles := step.single_token_spans:
         group, query_len = heads // kv_heads, step.query_len
         tokens = min(max(_QUERY_BYTES // (group * head_size * query.element_size()), 1), query_len)
         programs = kv_heads * ceil_div(query_len, tokens)
-        # A small batch has too few heads to fill the GPU, so programs split its keys (split-KV).
-        splits = _PROGRAMS_TO_FILL_A_GPU // power_of_two(singles) // power_of_two(programs)
-        splits, parts = min(max(splits, 1), _MAX_SPLITS), None
+        unsplit, parts = power_of_two(singles) * power_of_two(programs), None
+        may_be_long = causal and step.arena.requested_tokens > _LONG_CONTEXT
+        splits, keys = _split_keys(query, kv, unsplit, may_be_long)
         if splits > 1:
             shape = (singles * query_len, heads, splits, head_size + PART_EXTRAS.value)
             parts = query.new_empty(shape, dtype=torch.float32)
         attend_single_token[(programs, singles, splits)](
             query, *kv, table, *shared, parts, QUERIES=dot_width(group * tokens), TOKENS=tokens,
             QUERY_LEN=query_len, FIRST_KEY=step.first_key, **in_window, **_sizes(query, kv.keys),
-            **_single_token_config(query, kv, splits), **with_pdl(),
+            KEYS=keys, **with_pdl(),
         )  # fmt: skip
         if splits > 1:
             merge_splits[(heads, singles * query_len)](
                 parts, out, step.spans, splits, heads, head_size, dot_width(head_size),
-                _MAX_SPLITS, query_len, **with_pdl(),
+                power_of_two(splits, _MAX_SPLITS), query_len, **with_pdl(),
             )  # fmt: skip
     return out
 
@@ -113,17 +124,24 @@ def _sizes(query: Tensor, keys: Tensor) -> dict[str, Any]:
     }
 
 
-def _single_token_config(query: Tensor, kv: PagedKV, splits: int) -> dict[str, int]:
-    """Choose the block of keys.
+def _split_keys(query: Tensor, kv: PagedKV, programs: int, may_be_long: bool) -> tuple[int, int]:
+    """Choose the number of splits of a sequence's keys, and the keys of a block.
 
-    Large blocks keep the memory busy while only the longest rows are left. Smaller ones were 3%
-    faster on an H100 for rows of one length, but 5% slower for mixed lengths.
+    A small batch has too few `programs` to fill the GPU, so they split its keys (split-KV). In a
+    large one, large blocks keep the memory busy while only the longest rows are left. Smaller ones
+    were 3% faster on an H100 for rows of one length, but 5% slower for mixed lengths.
     """
     head_bytes = query.shape[2] * query.element_size()
-    if splits == 1 and query.element_size() == 2 and head_bytes <= 256 and is_hopper():
-        return {"KEYS": 128}
+    tuned = query.element_size() == 2 and is_hopper()
+    if tuned and may_be_long and programs <= 16 and head_bytes in (256, 512) and kv.scales is None:
+        # As many programs as run at once, each with 32 KB of keys and values in flight.
+        resident = 512 if head_bytes == 256 else 384
+        return min(resident // programs, 2 * _MAX_SPLITS), 2**14 // head_bytes
+    splits = min(max(_PROGRAMS_TO_FILL_A_GPU // programs, 1), _MAX_SPLITS)
+    if tuned and splits == 1 and head_bytes <= 256:
+        return splits, 128
     keys = 32 if head_bytes <= 512 else 16
-    return {"KEYS": keys if kv.scales is None else 2 * keys}  # as many bytes
+    return splits, keys if kv.scales is None else 2 * keys  # as many bytes
 
 
 def _multi_token_config(query: Tensor, pack: int) -> dict[str, Any]:

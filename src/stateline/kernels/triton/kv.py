@@ -11,13 +11,14 @@ from triton.language import constexpr, target_info, tensor
 from stateline.kernels import kv_format
 from stateline.kernels.arena import PagedKV
 from stateline.kernels.step import SPAN_OFFSET, Step
-from stateline.kernels.triton.common import ceil_div, power_of_two
+from stateline.kernels.triton.common import power_of_two
 from stateline.kernels.triton.spans import load_span
 
 _FP8_MAX = constexpr(kv_format.FP8_MAX)
 _LEAST_SCALE = constexpr(kv_format.LEAST_SCALE)
 _MOST_SCALE = constexpr(kv_format.MOST_SCALE)
 _LONG_SPAN = 128  # tokens
+_SPANS_AT_ONCE = constexpr(32)
 
 
 def as_words(kv: PagedKV) -> PagedKV:
@@ -83,15 +84,15 @@ def dequantize_for_prefill(kv: PagedKV, dtype: torch.dtype, step: Step) -> tuple
     table, spans = step.arena.kv_table, step.spans_cpu[step.single_token_spans :]
     sizes, starts = spans[:, SPAN_OFFSET.size], spans[:, SPAN_OFFSET.start]
     _, page_tokens, heads, half = kv.keys.shape
-    width = ceil_div(int((starts + sizes).max()), page_tokens)
-    shape = (len(spans) * width, 2, page_tokens, heads, 2 * half)
+    counts = -(-(starts + sizes) // page_tokens)
+    shape = (int(counts.sum()), 2, page_tokens, heads, 2 * half)
     room = kv_format.PREFILL_SCRATCH_BYTES // dtype.itemsize
     if sizes.mean() < _LONG_SPAN or prod(shape) > room:
         return kv, table
     # All the room is taken each time, so that the profile run counts it.
     pages = table.new_empty(room, dtype=dtype)[: prod(shape)].view(shape)
     new_table = torch.empty_like(table)
-    _dequantize_pages[(width, heads, len(spans))](
+    _dequantize_pages[(int(counts.max()), heads, len(spans))](
         *kv, table, pages, new_table, table.shape[1], step.spans, step.single_token_spans,
         kv.keys.stride(0), page_tokens, heads, half, power_of_two(half),
     )  # fmt: skip
@@ -105,13 +106,17 @@ def _dequantize_pages(
     PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr, HEADS: constexpr, HALF: constexpr,
     BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one head of one page."""
-    index, head = tl.program_id(0), tl.program_id(1)
-    row, _, size, start = load_span(spans, first_span + tl.program_id(2))
+    """A program takes one head of one page. Each span's pages follow those of the one before."""
+    index, head, span = tl.program_id(0), tl.program_id(1), first_span + tl.program_id(2)
+    row, _, size, start = load_span(spans, span)
     if index * PAGE_TOKENS >= start + size:
         return
     page = tl.load(table + row * table_width + index).to(tl.int64)
-    new_page = tl.program_id(2) * tl.num_programs(0) + index
+    new_page = index
+    for first in range(first_span, span, _SPANS_AT_ONCE):
+        earlier = first + tl.arange(0, _SPANS_AT_ONCE)
+        _, _, sizes, starts = load_span(spans, tl.minimum(earlier, span))
+        new_page += tl.sum(tl.where(earlier < span, tl.cdiv(starts + sizes, PAGE_TOKENS), 0))
     tl.store(new_table + row * table_width + index, new_page)
 
     token, word = tl.arange(0, PAGE_TOKENS)[:, None], tl.arange(0, BLOCK)[None, :]

@@ -97,6 +97,7 @@ class WorkerSetup:
             self.device,
             limits.max_encoded,
             arena_bytes,
+            self.requested.max_model_len,
         )
         draft = self.draft.model.decoder if self.draft else None
         speculation, mode = self.config.speculative_config, self.config.logprobs_mode

@@ -2,17 +2,21 @@
 
 import shutil
 from math import prod
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
+from stateline.kernels.cpp import CppKernels
+from stateline.layers import optimizations
 from stateline.layers.weight import weights_of
 from tests.checkpoints import edit_config, random_prompts
-from tests.engine.parity import assert_matches_oracle, make_llm, scored
+from tests.engine.parity import FAST_PATHS, assert_matches_oracle, make_llm, scored
 from tests.families import families, lfm
 from tests.models.configs import assert_refused
+from tests.models.test_changed_layers import blocks_of
 from tests.models.test_configs import build
 from tests.oracle import load_oracle, oracle_logprobs
 
@@ -55,6 +59,37 @@ def check(folder, oracle_folder=None):
 )
 def test_other_options(tmp_path, kind, changes):
     check(families()[kind].write(tmp_path, **changes))
+
+
+@pytest.fixture(scope="module")
+def unbiased_falcon(tmp_path_factory):
+    """As the published ones are. A bias would keep the two mixers from overlapping."""
+    biases = ["attention_bias", "mlp_bias", "mamba_proj_bias", "projectors_bias"]
+    changes = dict.fromkeys(biases, False) | {"num_hidden_layers": 3}
+    return families()["falcon_h1"].write(tmp_path_factory.mktemp("falcon"), **changes)
+
+
+@pytest.mark.parametrize("path", FAST_PATHS)
+def test_falcon_h1s_mixers_overlap(unbiased_falcon, path):
+    llm = make_llm(unbiased_falcon, path)
+    results = llm.generate(random_prompts(30), scored(20), use_tqdm=False)
+    assert_matches_oracle(unbiased_falcon, results)
+
+
+def test_mixers_overlap_only_while_both_are_unchanged(unbiased_falcon, monkeypatch):
+    def overlaps():
+        with mock.patch.object(
+            CppKernels, "start_beside", side_effect=lambda work: work
+        ) as started:
+            llm.generate(random_prompts(1), scored(1), use_tqdm=False)
+        return started.call_count
+
+    llm = make_llm(unbiased_falcon, enable_prefix_caching=False)
+    assert overlaps() == 2
+    with blocks_of(llm)[0].layer.second.register_forward_hook(lambda *_: None):
+        assert overlaps() == 1
+    monkeypatch.setenv(optimizations.SWITCH, "overlap")
+    assert overlaps() == 0
 
 
 def test_lfm2s_old_keys_win_and_its_theta_has_a_default(checkpoint, tmp_path):

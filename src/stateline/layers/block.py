@@ -1,17 +1,15 @@
 """The residual block, which is a norm and the layer that it feeds, and the layers' interfaces."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import cast
+from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 
 from stateline.distributed import Group
 from stateline.kernels import Step
 from stateline.kernels.interface.basic import SplitKPartials
-from stateline.kernels.interface.experts import ExpertsLayer
 from stateline.layers.builtin import is_builtin
-from stateline.layers.linear import DeferredNorm, Linear
+from stateline.layers.linear import Linear
 from stateline.layers.norm import RMSNorm
 
 
@@ -30,12 +28,13 @@ class Shardable(nn.Module, ABC):
 
 
 BlockOutput = Tensor | SplitKPartials
+FusedForward = Callable[[BlockOutput, Tensor, Step], SplitKPartials]
 
 
 class ProjectedLayer(Shardable):
-    """A layer that ends in an output projection, and declares it so that `Block` can apply it.
+    """A layer that ends in an output projection, and declares it so that it can be fused.
 
-    A subclass implements `before_projection` in place of `forward`, which `Block` may bypass.
+    A subclass implements `before_projection` in place of `forward`, which fusion bypasses.
     """
 
     out_proj: Linear  # a layer that calls it something else overrides `output_projection`
@@ -84,11 +83,7 @@ class ParallelLayers(nn.Module):
 class Block(nn.Module):
     """A norm and the layer that it feeds. The next block's norm adds the output to the residual.
 
-    Given the `fused_weight` of its layer's output projection, a block does that GEMM itself. It
-    leaves split-K partials for the next norm to sum, or adds straight to the residual.
-    If it also `defers_norm`, its layer's input projection applies the norm. Given `fused_experts`,
-    the experts' kernels do all of its work.
-    `optimizations.py` says when each is safe.
+    `optimizations.py` may give it a `fused` form of its work, which it then runs instead.
     """
 
     def __init__(self, norm: RMSNorm, layer: nn.Module) -> None:
@@ -101,32 +96,11 @@ class Block(nn.Module):
         return self.norm(x, residual, step)
 
     def forward(
-        self,
-        x: BlockOutput,
-        residual: Tensor,
-        step: Step,
-        fused_weight: Tensor | None = None,
-        defers_norm: bool = False,
-        fused_experts: ExpertsLayer | None = None,
+        self, x: BlockOutput, residual: Tensor, step: Step, fused: FusedForward | None = None
     ) -> BlockOutput:
-        if fused_experts and (add_token_experts := step.kernels.add_token_experts):
-            add_token_experts(residual, self.norm.kernel_weights(), fused_experts)
-            return SplitKPartials(fused_experts.router.new_empty(0, *residual.shape))
-        layer = self.layer
-        if defers_norm and (norm_gemv := step.kernels.norm_gemv):
-            x = cast(Tensor, DeferredNorm(residual, self.norm.kernel_weights(), norm_gemv))
-        else:
-            x = self.layer_input(x, residual, step)
-        if fused_weight is None:
-            return layer(x, step)
-        assert isinstance(layer, ProjectedLayer)
-        x = layer.before_projection(x, step)
-        lora = step.lora and step.lora_for(layer.output_projection.weight)
-        add_lora = lora and step.kernels.start_lora(x, lora)
-        partials = step.kernels.linear_add(residual, x, fused_weight)
-        if add_lora:
-            add_lora(partials.parts[0] if len(partials.parts) else residual)
-        return partials
+        if fused:
+            return fused(x, residual, step)
+        return self.layer(self.layer_input(x, residual, step), step)
 
 
 class BlockWrapper(nn.Module):

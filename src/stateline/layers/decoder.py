@@ -16,12 +16,7 @@ from stateline.layers.draft_head import DraftHead
 from stateline.layers.encoder import Encoder, EncoderRelay, ImageFeatures, InlineEncoder
 from stateline.layers.matrix import HeadMatrix
 from stateline.layers.norm import RMSNorm
-from stateline.layers.optimizations import (
-    experts_to_fuse,
-    should_defer_norm,
-    should_prune,
-    weight_to_fuse,
-)
+from stateline.layers.optimizations import fused_form, should_prune
 from stateline.layers.rope import Rope, RopeAngles
 from stateline.layers.vocab_parallel import VocabParallelEmbedding
 from stateline.layers.weight import Weight, weights_of
@@ -163,11 +158,8 @@ class Decoder(nn.Module):
         if self._prunes_last_block():
             blocks.pop()  # `finish` runs it
         for block, following in zip_longest(blocks, blocks[1:]):
-            if (weight := weight_to_fuse(block, following)) is not None:
-                defers_norm = should_defer_norm(block, x, step)
-                x = block(x, residual, step, fused_weight=weight, defers_norm=defers_norm)
-            elif experts := experts_to_fuse(block, following, x, step):
-                x = block(x, residual, step, fused_experts=experts)
+            if fused := fused_form(block, following, x, step):
+                x = block(x, residual, step, fused=fused)
             else:
                 x = block(x, residual, step)
         if not self.pp_group.is_last and (

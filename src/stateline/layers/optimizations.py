@@ -1,7 +1,7 @@
 """Decides where a forward pass departs from calling each layer in turn, to save time.
 
-There are three such optimizations: fusion, deferred norms and last-block pruning. Each applies only
-to layers that pass `is_builtin`. That is asked in every eager step, so a hook that is added after
+They are fusion, deferred norms, multi-stream overlap and last-block pruning. Each applies only to
+layers that pass `is_builtin`. That is asked in every eager step, so a hook that is added after
 loading is honoured. A CUDA graph keeps what was decided at its capture.
 
 `STATELINE_DISABLE_OPTIMIZATIONS` switches off `all`, or those that it lists.
@@ -10,7 +10,7 @@ Computing Mamba-2's gate on a second stream is such a one: on an H100 it gains 1
 """
 
 import os
-from functools import cache
+from functools import cache, partial
 
 from torch import Tensor, nn
 
@@ -18,85 +18,55 @@ from stateline.errors import InvalidArgumentError
 from stateline.kernels import Step
 from stateline.kernels.interface.basic import SplitKPartials
 from stateline.kernels.interface.experts import ExpertsLayer
-from stateline.layers.block import Block, BlockOutput, ProjectedLayer, unwrapped
+from stateline.layers.block import (
+    Block,
+    BlockOutput,
+    FusedForward,
+    ParallelLayers,
+    ProjectedLayer,
+    unwrapped,
+)
 from stateline.layers.builtin import is_builtin
 from stateline.layers.experts import Experts
+from stateline.layers.fused_blocks import (
+    with_deferred_norm,
+    with_fused_experts,
+    with_fused_projection,
+    with_overlap,
+)
 from stateline.layers.linear import Linear
 from stateline.layers.mlp import MLP, GatedMLP
 from stateline.layers.norm import RMSNorm
 
 SWITCH = "STATELINE_DISABLE_OPTIMIZATIONS"
-OPTIMIZATIONS = ("fusion", "deferred_norm", "pruning")
+OPTIMIZATIONS = ("fusion", "deferred_norm", "overlap", "pruning")
 
 
 def disabled_optimizations() -> frozenset[str]:
     return _parse(os.environ.get(SWITCH, ""))
 
 
-def weight_to_fuse(block: nn.Module, following: nn.Module | None) -> Tensor | None:
-    """Fusion: the weight of `block`'s output projection, if it may be fused with the residual add.
-
-    That GEMM has too few outputs to fill the card at a small batch, so split-K pays, and the next
-    norm sums the partials as it reads them. At a large batch, cuBLAS's epilogue does the add.
-    On an H100, Minitron-4B gains 5.5% at batch 64, 3.0% at 256, 1.4% at 16 and 2.7% in prefill.
-    """
-    block = unwrapped(block)
-    if not (isinstance(block, Block) and isinstance(block.layer, ProjectedLayer)):
-        return None
-    projection = block.layer.output_projection
-    unchanged = is_builtin(block, block.layer, projection) and _takes_partials(following)
-    return projection.dense_weight if unchanged and isinstance(projection, Linear) else None
-
-
-def should_defer_norm(block: nn.Module, x: BlockOutput, step: Step) -> bool:
-    """A deferred norm: whether a fused block's input projection may apply its norm, to one token.
-
-    An MLP's also applies its activation. Each saves a launch, which is most of what they cost.
-    """
-    if not (_is_one_token_in_residual(x) and step.kernels.norm_gemv) or step.lora:
-        return False
-    block = unwrapped(block)
-    if type(block) is not Block or not isinstance(block.layer, ProjectedLayer):
-        return False  # a subclass may give its norm another input
-    norm, projection = block.norm, block.layer.input_projection
-    return (
-        not norm.centred
-        and norm.weight is not None
-        and projection is not None
-        and is_builtin(projection)
-        and projection.dense_weight is not None
-        and "deferred_norm" not in disabled_optimizations()
-    )
-
-
-def experts_to_fuse(
+def fused_form(
     block: nn.Module, following: nn.Module | None, x: BlockOutput, step: Step
-) -> ExpertsLayer | None:
-    """Fusion: a block's experts, if their kernels may take one token from residual to residual.
+) -> FusedForward | None:
+    """Fusion: a form of `block` that adds to the residual itself, if one applies to its input `x`.
 
-    Those also apply the norm, the router and the shared expert: four launches in place of eight.
-    On an H200, Nemotron-3-Nano's blocks take 3% less time.
+    An output projection has too few outputs to fill the card at a small batch, so split-K pays, and
+    the next norm sums the partials as it reads them. At a large batch, cuBLAS's epilogue does the
+    add. On an H100, Minitron-4B gains 5.5% at batch 64, 3.0% at 256 and 2.7% in prefill.
     """
-    if not (_is_one_token_in_residual(x) and step.kernels.add_token_experts) or step.lora:
-        return None
     block = unwrapped(block)
-    if type(block) is not Block or type(block.layer) is not Experts:
+    if not (isinstance(block, Block) and is_builtin(block) and _takes_partials(following)):
         return None
-    experts, norm = block.layer, block.norm
-    if norm.centred or norm.weight is None or experts.group.size > 1:
-        return None
-    if not (is_builtin(block, experts) and _takes_partials(following)):
-        return None
-    layer = ExpertsLayer(experts.router.data, experts.config.routing, experts.for_kernels(step))
-    shared_inner = 0
-    if experts.shared:
-        up, down = _matrices_of_shared(experts)
-        if up is None or down is None:
-            return None
-        gate = experts.shared_gate.data if experts.shared_gate else None
-        layer = layer._replace(shared_up=up, shared_down=down, shared_gate=gate)
-        shared_inner = down.shape[1]
-    return layer if layer.weights.suit_gemvs(layer.routing, shared_inner) else None
+    layer = block.layer
+    if isinstance(layer, ProjectedLayer) and _is_dense(layer, layer.output_projection):
+        defers = _may_defer_norm(block, layer, x, step)
+        return partial(with_deferred_norm if defers else with_fused_projection, block, layer)
+    if experts := _experts_to_fuse(block, x, step):
+        return partial(with_fused_experts, block, experts)
+    if pair := _layers_to_overlap(layer, step):
+        return partial(with_overlap, block, *pair)
+    return None
 
 
 def should_prune(last_block: nn.Module) -> bool:
@@ -114,6 +84,63 @@ def should_prune(last_block: nn.Module) -> bool:
     )
 
 
+def _may_defer_norm(block: Block, layer: ProjectedLayer, x: BlockOutput, step: Step) -> bool:
+    """A deferred norm: whether the layer's input projection may apply the norm, to one token.
+
+    An MLP's also applies its activation. Each saves a launch, which is most of what they cost.
+    """
+    return (
+        step.kernels.norm_gemv is not None
+        and _only_normalises_one_token(block, x, step)
+        and _is_dense(layer, layer.input_projection)
+        and "deferred_norm" not in disabled_optimizations()
+    )
+
+
+def _experts_to_fuse(block: Block, x: BlockOutput, step: Step) -> ExpertsLayer | None:
+    """A block's experts, if their kernels may take one token from residual to residual.
+
+    Those also apply the norm, the router and the shared expert: four launches in place of eight.
+    On an H200, Nemotron-3-Nano's blocks take 3% less time.
+    """
+    experts = block.layer
+    if not (step.kernels.add_token_experts and _only_normalises_one_token(block, x, step)):
+        return None
+    if type(experts) is not Experts or experts.group.size > 1 or not is_builtin(experts):
+        return None
+    layer = ExpertsLayer(experts.router.data, experts.config.routing, experts.for_kernels(step))
+    shared_inner = 0
+    if experts.shared:
+        up, down = _matrices_of_shared(experts)
+        if up is None or down is None:
+            return None
+        gate = experts.shared_gate.data if experts.shared_gate else None
+        layer = layer._replace(shared_up=up, shared_down=down, shared_gate=gate)
+        shared_inner = down.shape[1]
+    return layer if layer.weights.suit_gemvs(layer.routing, shared_inner) else None
+
+
+def _layers_to_overlap(
+    layer: nn.Module, step: Step
+) -> tuple[ProjectedLayer, ProjectedLayer] | None:
+    """Multi-stream overlap: two parallel layers, if they may run one token side by side.
+
+    Each is a chain of small kernels between two GEMVs, whose latency the other's reads then hide.
+    """
+    if not (isinstance(layer, ParallelLayers) and is_builtin(layer)) or step.lora:
+        return None
+    first, second = layer.first, layer.second
+    if not (isinstance(first, ProjectedLayer) and isinstance(second, ProjectedLayer)):
+        return None
+    overlaps = (
+        len(step.token_ids) == 1
+        and not step.kernels.batch_invariant  # the two are summed in another order
+        and all(_is_dense(it, it.input_projection, it.output_projection) for it in (first, second))
+        and "overlap" not in disabled_optimizations()
+    )
+    return (first, second) if overlaps else None
+
+
 def _takes_partials(following: nn.Module | None) -> bool:
     """Whether fusion is on, and the block before this one may add to the residual itself."""
     if following is None or "fusion" in disabled_optimizations():
@@ -124,8 +151,19 @@ def _takes_partials(following: nn.Module | None) -> bool:
     return is_builtin(following, following.norm) and following.norm.input_scale == 1
 
 
-def _is_one_token_in_residual(x: BlockOutput) -> bool:
-    return isinstance(x, SplitKPartials) and x.parts.shape[:2] == (0, 1)
+def _is_dense(layer: ProjectedLayer, *projections: nn.Module | None) -> bool:
+    """Whether these projections of an unchanged layer are unchanged, plain GEMMs."""
+    return is_builtin(layer) and all(
+        isinstance(it, Linear) and is_builtin(it) and it.dense_weight is not None
+        for it in projections
+    )
+
+
+def _only_normalises_one_token(block: Block, x: BlockOutput, step: Step) -> bool:
+    """Whether the layer's input is an RMSNorm of one token's residual, with nothing left to add."""
+    in_residual = isinstance(x, SplitKPartials) and x.parts.shape[:2] == (0, 1)
+    is_plain = type(block) is Block and not step.lora  # a subclass may give its norm another input
+    return in_residual and is_plain and not block.norm.centred and block.norm.weight is not None
 
 
 def _matrices_of_shared(experts: Experts) -> tuple[Tensor | None, Tensor | None]:

@@ -1,7 +1,7 @@
 """The operations that every model uses: GEMMs, norms, activations, bookkeeping and sampling."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ from stateline.kernels.arena import Tiles
 from stateline.kernels.step import Progress, Step
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"]
+Result = TypeVar("Result")
 Gemm = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # as `BasicKernels.linear`
 
 
@@ -75,6 +76,14 @@ class NormGemv(Protocol):
 
 class BasicKernels(Protocol):
     norm_gemv: NormGemv | None = None  # only in a backend where it saves time
+
+    def start_beside(self, work: Callable[[], Result], /) -> Callable[[], Result]:
+        """Start `work`, perhaps on another stream. Return a function that waits for its result.
+
+        The caller keeps the work's inputs alive until then.
+        """
+        result = work()
+        return lambda: result
 
     def prepare_inputs(self, step: Step, progress: Progress) -> None:
         """Fill in the step's positions, KV slots, folds and sampled ids, and advance its rows."""

@@ -24,6 +24,7 @@ from stateline.kernels.triton import (
     mamba2,
     rope,
     sampling,
+    side_stream,
     spans,
     state,
 )
@@ -58,6 +59,7 @@ class TritonKernels(Kernels):
     add_lora = staticmethod(lora.add_lora)
     start_lora = staticmethod(lora.start_lora)
     lora_linear = staticmethod(lora.lora_linear)
+    start_beside = staticmethod(side_stream.start_beside)
     prepare_inputs = staticmethod(spans.prepare_inputs)
     attend_to_latents = staticmethod(latent_attention.attend_to_latents)
     store_latents = staticmethod(latent_attention.store_latents)

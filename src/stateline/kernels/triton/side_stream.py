@@ -2,19 +2,15 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import TypeVar
 
 import torch
 
-Result = TypeVar("Result")
+from stateline.kernels.interface.basic import Result
 
 
 def start_beside(work: Callable[[], Result]) -> Callable[[], Result]:
-    """Start `work`, and return a function that makes the main stream wait, and gives the result.
-
-    The caller keeps the work's inputs alive until then. Only a CUDA graph gets a second stream:
-    in an eager step, its events would cost the host more than the device saves.
-    """
+    """Only a CUDA graph gets a second stream. In an eager step, its events would cost the host
+    more than the device saves."""
     if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         result = work()
         return lambda: result

@@ -11,7 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from stateline.kernels.interface.basic import parts_of
-from stateline.layers.block import BlockOutput, BlockWrapper, ParallelLayers, unwrapped
+from stateline.layers.block import (
+    BlockOutput,
+    BlockWrapper,
+    FusedForward,
+    ParallelLayers,
+    unwrapped,
+)
 from stateline.layers.decoder import Decoder
 from stateline.layers.shared_block import HybridBlock
 from stateline.layers.weight import weights_of
@@ -84,7 +90,7 @@ class _TappedBlock(BlockWrapper):
         super().__init__(block)
         self.tap = tap
 
-    def forward(self, *given: Any, **fusion: Tensor) -> BlockOutput:
+    def forward(self, *given: Any, **fusion: FusedForward) -> BlockOutput:
         return self.block(*self.tap(self.block, given), **fusion)
 
 

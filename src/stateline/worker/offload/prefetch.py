@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stateline.kernels import Step
-from stateline.layers.block import BlockOutput, BlockWrapper
+from stateline.layers.block import BlockOutput, BlockWrapper, FusedForward
 from stateline.layers.decoder import Decoder
 from stateline.layers.encoder import CrossAttention
 from stateline.layers.matrix import Matrix, matrices_of
@@ -107,7 +107,7 @@ class _FetchingBlock(BlockWrapper):
         self.starts = starts
 
     def forward(
-        self, x: BlockOutput, residual: Tensor, step: Step, **fusion: Tensor | bool
+        self, x: BlockOutput, residual: Tensor, step: Step, **fusion: FusedForward
     ) -> BlockOutput:
         if self.starts:
             self.fetcher.start_pass()

@@ -1,0 +1,71 @@
+"""A block's fused forms, which add to the residual themselves. `optimizations.py` chooses them.
+
+Each is a `FusedForward`, once its first arguments are given.
+"""
+
+from typing import cast
+
+from torch import Tensor
+
+from stateline.kernels import Step
+from stateline.kernels.interface.basic import SplitKPartials
+from stateline.kernels.interface.experts import ExpertsLayer
+from stateline.layers.block import Block, BlockOutput, ProjectedLayer
+from stateline.layers.linear import DeferredNorm
+
+
+def with_fused_projection(
+    block: Block, layer: ProjectedLayer, x: BlockOutput, residual: Tensor, step: Step
+) -> SplitKPartials:
+    """The output projection leaves split-K partials for the next norm, or adds to the residual."""
+    x = block.layer_input(x, residual, step)
+    return _project_onto(residual, layer, layer.before_projection(x, step), step)
+
+
+def with_deferred_norm(
+    block: Block, layer: ProjectedLayer, x: BlockOutput, residual: Tensor, step: Step
+) -> SplitKPartials:
+    """The input projection also applies the norm, to one token that is all in the residual."""
+    assert step.kernels.norm_gemv
+    x = cast(Tensor, DeferredNorm(residual, block.norm.kernel_weights(), step.kernels.norm_gemv))
+    return _project_onto(residual, layer, layer.before_projection(x, step), step)
+
+
+def with_fused_experts(
+    block: Block, experts: ExpertsLayer, x: BlockOutput, residual: Tensor, step: Step
+) -> SplitKPartials:
+    """The experts' kernels do all the work, for one token that is all in the residual."""
+    assert step.kernels.add_token_experts
+    step.kernels.add_token_experts(residual, block.norm.kernel_weights(), experts)
+    return SplitKPartials(experts.router.new_empty(0, *residual.shape))
+
+
+def with_overlap(
+    block: Block,
+    first: ProjectedLayer,
+    second: ProjectedLayer,
+    x: BlockOutput,
+    residual: Tensor,
+    step: Step,
+) -> SplitKPartials:
+    """The second of two parallel layers runs beside all of the first but its output projection."""
+    normed = block.layer_input(x, residual, step)
+
+    def run_second() -> SplitKPartials:
+        return _project_onto(residual, second, second.before_projection(normed, step), step)
+
+    finish_second = step.kernels.start_beside(run_second)
+    inner = first.before_projection(normed, step)
+    for part in finish_second().parts:  # a GEMV leaves none
+        residual += part
+    return _project_onto(residual, first, inner, step)
+
+
+def _project_onto(residual: Tensor, layer: ProjectedLayer, x: Tensor, step: Step) -> SplitKPartials:
+    weight = layer.output_projection.weight
+    lora = step.lora and step.lora_for(weight)
+    add_lora = lora and step.kernels.start_lora(x, lora)
+    partials = step.kernels.linear_add(residual, x, weight.data)
+    if add_lora:
+        add_lora(partials.parts[0] if len(partials.parts) else residual)
+    return partials

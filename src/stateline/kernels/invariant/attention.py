@@ -20,13 +20,13 @@ from stateline.kernels.step import Step
 from stateline.kernels.triton.attention import TritonAttention
 from stateline.kernels.triton.attention_kernels import (
     PART_EXTRAS,
-    _head_slices,
-    _load_heads,
-    _load_queries,
-    _load_stored,
-    _rough_log2,
-    _start_softmax,
-    _store_heads,
+    head_slices,
+    load_heads,
+    load_queries,
+    load_stored,
+    rough_log2,
+    start_softmax,
+    store_heads,
 )
 from stateline.kernels.triton.common import (
     LOG2_E,
@@ -161,15 +161,15 @@ def _attend_in_splits(
     if parts is not None and tl.program_id(2) * RUN >= end:
         return
 
-    queries, scale = _load_queries(query + token * Q_STRIDE + head * D, real, scale, D, WIDTH)
+    queries, scale = load_queries(query + token * Q_STRIDE + head * D, real, scale, D, WIDTH)
     kept = keys + kv_head * WIDTH, values + kv_head * WIDTH, kv_scales, table + row * table_width
     staged = staged_keys, staged_values, staged_scales, first_token, start
-    merged = _start_softmax(queries)
+    merged = start_softmax(queries)
     first_split, end_split = 0, tl.minimum(tl.cdiv(end, RUN), SPLITS)
     if parts is not None:
         first_split, end_split = tl.program_id(2), tl.program_id(2) + 1
     for split in range(first_split, end_split):
-        running = _start_softmax(queries)
+        running = start_softmax(queries)
         for run in range(split * RUN, end, SPLITS * RUN):
             first_block = tl.maximum(run, first // KEYS * KEYS)
             for block in range(first_block, tl.minimum(run + RUN, end), KEYS):
@@ -185,11 +185,11 @@ def _attend_in_splits(
 
     largest, mass, totals = merged
     if parts is None:
-        _store_heads(out + (token * HEADS + head) * D, real, totals, mass, D, WIDTH)
+        store_heads(out + (token * HEADS + head) * D, real, totals, mass, D, WIDTH)
     else:
         part = parts + ((token * HEADS + head) * SPLITS + first_split) * (D + PART_EXTRAS)
         PARTS: constexpr = D // WIDTH
-        slices = _head_slices(WIDTH)
+        slices = head_slices(WIDTH)
         for i in tl.static_range(len(totals)):
             at, inside = part[:, None] + slices[i // PARTS], slices[i // PARTS] < WIDTH
             tl.store(at + i % PARTS * WIDTH, totals[i], real[:, None] & inside)
@@ -230,7 +230,7 @@ def _take_block(
 ) -> tl.tuple:  # fmt: skip
     """One turn of the online softmax."""
     largest, mass, totals = running
-    keys = _load_stored(places[0], stored, queries[0].dtype, WIDTH)
+    keys = load_stored(places[0], stored, queries[0].dtype, WIDTH)
     scores = dot(queries[0], tl.trans(keys[0]))
     for i in tl.static_range(1, len(queries)):
         scores = dot(queries[i], tl.trans(keys[i]), scores)
@@ -240,13 +240,13 @@ def _take_block(
         scores *= key_scales[None, :]
     scores = tl.where(visible, scores * scale, -float("inf"))
     # The weights will carry any scales of the values, and must then still fit float16.
-    peaks = tl.max(scores + _rough_log2(value_scales)[None, :] if SCALED else scores, 1)
+    peaks = tl.max(scores + rough_log2(value_scales)[None, :] if SCALED else scores, 1)
     new_largest = tl.maximum(largest, peaks)
     weights, kept = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
     mass = mass * kept + tl.sum(weights, 1)
     if SCALED:
         weights *= value_scales[None, :]
-    values = _load_stored(places[1], stored, queries[0].dtype, WIDTH)
+    values = load_stored(places[1], stored, queries[0].dtype, WIDTH)
     rounded = weights.to(queries[0].dtype)
     sums: tl.tuple = ()
     for i in tl.static_range(len(queries)):
@@ -281,10 +281,10 @@ def _merge_parts(
         return
     index, real = token * HEADS + tl.program_id(0) + one, one == 0
     parts += index * (SPLITS * (D + PART_EXTRAS))
-    merged = _start_softmax(_head_slices(D))
+    merged = start_softmax(head_slices(D))
     for split in tl.range(tl.minimum(tl.cdiv(end, RUN), SPLITS), num_stages=4):
         part = parts + split * (D + PART_EXTRAS)
         merged = _merge(
-            merged, (tl.load(part + D), tl.load(part + D + 1), _load_heads(part, real, D))
+            merged, (tl.load(part + D), tl.load(part + D + 1), load_heads(part, real, D))
         )
-    _store_heads(out + index * D, real, merged[2], merged[1], D, D)
+    store_heads(out + index * D, real, merged[2], merged[1], D, D)

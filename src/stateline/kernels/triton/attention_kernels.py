@@ -18,7 +18,7 @@ _LOWEST = constexpr(-1e30)  # finite, so that a query that sees nothing gets zer
 
 
 @triton.jit
-def _head_slices(D: constexpr) -> tl.tuple:
+def head_slices(D: constexpr) -> tl.tuple:
     """The channels of each slice, as [1, width]."""
     PADDED: constexpr = (D + 15) // 16 * 16
     tl.static_assert(PADDED < 1024)
@@ -30,8 +30,8 @@ def _head_slices(D: constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _load_heads(rows: tensor, real: tensor, D: constexpr) -> tl.tuple:
-    slices = _head_slices(D)
+def load_heads(rows: tensor, real: tensor, D: constexpr) -> tl.tuple:
+    slices = head_slices(D)
     loaded: tl.tuple = ()
     for i in tl.static_range(len(slices)):
         loaded += (tl.load(rows[:, None] + slices[i], real[:, None] & (slices[i] < D), 0),)
@@ -39,9 +39,9 @@ def _load_heads(rows: tensor, real: tensor, D: constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _load_stored(rows: tensor, real: tensor, DTYPE: constexpr, WIDTH: constexpr) -> tl.tuple:
+def load_stored(rows: tensor, real: tensor, DTYPE: constexpr, WIDTH: constexpr) -> tl.tuple:
     """Keys or values as operands, without any scales."""
-    stored = _load_heads(rows, real, WIDTH)
+    stored = load_heads(rows, real, WIDTH)
     if stored[0].dtype == tl.int16:
         words, stored = stored, ()
         for i in tl.static_range(len(words)):
@@ -51,16 +51,16 @@ def _load_stored(rows: tensor, real: tensor, DTYPE: constexpr, WIDTH: constexpr)
 
 
 @triton.jit
-def _load_queries(
+def load_queries(
     rows: tensor, real: tensor, scale: tensor, D: constexpr, WIDTH: constexpr
 ) -> tl.tuple:
     """The queries, and the scale of their scores.
 
     FP8 converts cheaply only to float16, so 16-bit queries are scaled into that, each by itself.
     """
-    queries = _load_heads(rows, real, WIDTH)
+    queries = load_heads(rows, real, WIDTH)
     if WIDTH < D:
-        firsts, seconds, queries = queries, _load_heads(rows + WIDTH, real, WIDTH), ()
+        firsts, seconds, queries = queries, load_heads(rows + WIDTH, real, WIDTH), ()
         largest = tl.full((rows.shape[0], 1), 1e-30, tl.float32)
         for i in tl.static_range(len(firsts)):
             sizes = tl.maximum(tl.abs(firsts[i].to(tl.float32)), tl.abs(seconds[i].to(tl.float32)))
@@ -73,18 +73,18 @@ def _load_queries(
 
 
 @triton.jit
-def _store_heads(
+def store_heads(
     rows: tensor, real: tensor, totals: tl.tuple, mass: tensor, D: constexpr, WIDTH: constexpr
 ) -> None:
     PARTS: constexpr = D // WIDTH
-    slices, share = _head_slices(WIDTH), 1 / tl.maximum(mass, 1e-30)[:, None]
+    slices, share = head_slices(WIDTH), 1 / tl.maximum(mass, 1e-30)[:, None]
     for i in tl.static_range(len(totals)):
         at, inside = rows[:, None] + slices[i // PARTS], slices[i // PARTS] < WIDTH
         tl.store(at + i % PARTS * WIDTH, totals[i] * share, real[:, None] & inside)
 
 
 @triton.jit
-def _start_softmax(queries: tl.tuple) -> tl.tuple:
+def start_softmax(queries: tl.tuple) -> tl.tuple:
     """The online softmax's start: each query's largest score, mass and weighted sum of values."""
     totals: tl.tuple = ()
     for i in tl.static_range(len(queries)):
@@ -94,7 +94,7 @@ def _start_softmax(queries: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _rough_log2(x: tensor) -> tensor:
+def rough_log2(x: tensor) -> tensor:
     """Within 0.09, from a float32's bits. `tl.log2` takes ten times the instructions."""
     return x.to(tl.int32, bitcast=True).to(tl.float32) * 2.0**-23 - 127
 
@@ -116,7 +116,7 @@ def _attend(
         elif pages is not None:
             page = tl.load(pages + key // page_tokens, real, 0)
         at = page.to(tl.int64) * page_stride + key % page_tokens * token_stride
-        block_keys = _load_stored(keys + at, real, queries[0].dtype, WIDTH)
+        block_keys = load_stored(keys + at, real, queries[0].dtype, WIDTH)
         scores = dot(queries[0], tl.trans(block_keys[0]))
         for i in tl.static_range(1, len(queries)):
             scores = dot(queries[i], tl.trans(block_keys[i]), scores)
@@ -131,14 +131,14 @@ def _attend(
         if kv_scales is None:
             peaks = tl.max(scores, 1) * scale
         else:  # the weights will carry the values' scales, and must then still fit float16
-            peaks = tl.max(scores * scale + _rough_log2(value_scales)[None, :], 1)
+            peaks = tl.max(scores * scale + rough_log2(value_scales)[None, :], 1)
         new_largest = tl.maximum(largest, peaks)
         weights = tl.exp2(scores * scale - new_largest[:, None])
         kept = tl.exp2(largest - new_largest)
         largest, mass = new_largest, mass * kept + tl.sum(weights, 1)
         if kv_scales is not None:
             weights *= value_scales[None, :]
-        block_values = _load_stored(values + at, real, queries[0].dtype, WIDTH)
+        block_values = load_stored(values + at, real, queries[0].dtype, WIDTH)
         rounded = weights.to(queries[0].dtype)
         sums: tl.tuple = ()
         for i in tl.static_range(len(queries)):
@@ -207,20 +207,20 @@ def attend_single_token(
         if WINDOW:
             oldest = start + offset + 1 - WINDOW
     WIDTH: constexpr = D if kv_scales is None else D // 2  # of a stored head
-    queries, scale = _load_queries(query + token * Q_STRIDE + head * D, real, scale, D, WIDTH)
+    queries, scale = load_queries(query + token * Q_STRIDE + head * D, real, scale, D, WIDTH)
     visible = oldest, seen
     paging = table + row * table_width, PAGE_TOKENS, PAGE_STRIDE, KV_HEADS * WIDTH
     if kv_scales is not None:
         kv_scales += kv_head * PAGE_TOKENS
     source = keys + kv_head * WIDTH, values + kv_head * WIDTH, kv_scales, paging, scale
-    running = _start_softmax(queries)
+    running = start_softmax(queries)
     running = _attend(running, queries, visible, source, first, end, WIDTH, KEYS, WINDOW_PAGES)
     largest, mass, totals = running
     if parts is None:
-        _store_heads(out + (token * HEADS + head) * D, real, totals, mass, D, WIDTH)
+        store_heads(out + (token * HEADS + head) * D, real, totals, mass, D, WIDTH)
     else:
         part = parts + ((token * HEADS + head) * tl.num_programs(2) + split) * (D + PART_EXTRAS)
-        _store_heads(part, real, totals, mass, D, WIDTH)
+        store_heads(part, real, totals, mass, D, WIDTH)
         tl.store(part + D, largest, real)
         tl.store(part + D + 1, mass, real)
 
@@ -265,14 +265,14 @@ def attend_multi_token(
     position = boundary + member % SCAN_CHUNK
     token, real = first_token + position - start, (position >= start) & (position < start + size)
     WIDTH: constexpr = D if kv_scales is None else D // 2  # of a stored head
-    queries, scale = _load_queries(query + token * Q_STRIDE + head * D, real, scale, D, WIDTH)
+    queries, scale = load_queries(query + token * Q_STRIDE + head * D, real, scale, D, WIDTH)
     kv_head = first_head // (HEADS // KV_HEADS)
     paging = table + row * table_width, PAGE_TOKENS, PAGE_STRIDE, KV_HEADS * WIDTH
     if kv_scales is not None:
         kv_scales += kv_head * PAGE_TOKENS
     source = keys + kv_head * WIDTH, values + kv_head * WIDTH, kv_scales, paging, scale
 
-    running = _start_softmax(queries)
+    running = start_softmax(queries)
     first, end = boundary, tl.minimum(boundary + SCAN_CHUNK, start + size)
     if WINDOW:
         origin = (first_token - start) * STAGED_STRIDE  # so that a key's position is its page
@@ -295,7 +295,7 @@ def attend_multi_token(
         first = tl.min(tl.where(visible[1] > visible[0], visible[0], end))
         running = _attend(running, queries, visible, source, first, end, WIDTH, KEYS)
     _, mass, totals = running
-    _store_heads(out + (token * HEADS + head) * D, real, totals, mass, D, WIDTH)
+    store_heads(out + (token * HEADS + head) * D, real, totals, mass, D, WIDTH)
 
 
 @triton.jit(do_not_specialize=["query_count", "key_count"])
@@ -307,11 +307,11 @@ def attend_dense(
 ) -> None:  # fmt: skip
     """Unmasked attention over dense KV, in which each key counts as a page of one token."""
     token, head = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES), tl.program_id(1)
-    queries = _load_heads(query + token * Q_STRIDE + head * D, token < query_count, D)
+    queries = load_heads(query + token * Q_STRIDE + head * D, token < query_count, D)
     visible = tl.zeros((QUERIES,), tl.int32), tl.zeros((QUERIES,), tl.int32) + key_count
     kv_offset, whole = head // (HEADS // KV_HEADS) * D, key_count // KEYS * KEYS
     paging = None, PAGE_TOKENS, PAGE_STRIDE, 0
     source = keys + kv_offset, values + kv_offset, None, paging, scale
-    running = _attend(_start_softmax(queries), queries, None, source, 0, whole, D, KEYS)
+    running = _attend(start_softmax(queries), queries, None, source, 0, whole, D, KEYS)
     _, mass, totals = _attend(running, queries, visible, source, whole, key_count, D, KEYS)
-    _store_heads(out + (token * HEADS + head) * D, token < query_count, totals, mass, D, D)
+    store_heads(out + (token * HEADS + head) * D, token < query_count, totals, mass, D, D)

@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", required=True)
     parser.add_argument("--clients", type=int, default=256)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--long-prompts", type=int, nargs="+", default=[8192, 32000, 32001])
+    parser.add_argument("--long-prompts", type=int, nargs="*", default=[8192, 32000, 32001])
     given, engine_flags = parser.parse_known_args()
     model = [given.model, "--load-format", "dummy", *engine_flags]
 

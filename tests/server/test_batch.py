@@ -389,7 +389,7 @@ def test_every_setting_is_known_to_change_answers_or_not():
         distributed_executor_backend cpu_offload_gb served_model_name enable_auto_tool_choice
         allowed_media_domains allowed_local_media_path max_logprobs max_queued_sequences
         data_parallel_size data_parallel_rank enable_sleep_mode lora otlp_traces_endpoint
-        worker_extension_cls
+        worker_extension_cls batch_invariant
         enable_expert_parallel enable_log_requests kv_offloading_size language_model_only"""
     names = {field.name for kind in (Settings, EngineConfig, ServerArgs) for field in fields(kind)}
     assert names == {*counted.split(), *others.split()}

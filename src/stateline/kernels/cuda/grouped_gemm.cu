@@ -112,7 +112,7 @@ DEVICE void load_tile(const Arguments& a, Shared& s, Cursor& at, const Tile& til
     rows[chunk] = a.x + (long long)(members.in(chunk) / CHOICES_TO_A_ROW) * a.x_stride + piece - 8;
   _Pragma("unroll 1") for (int step = 0; step < STEPS; step++, at.advance(1)) {
     Stage& stage = s.stages[at.slot];
-    wait(s.empty[at.slot], at.parity ^ 1);
+    wait_for_phase(s.empty[at.slot], at.parity ^ 1);
     if (thread_in_group() == 0) {
       if (step == 0) s.tiles[at.slot] = tile;
       arrive_expecting(s.full[at.slot], sizeof(stage.weights));
@@ -145,7 +145,7 @@ DEVICE void produce(const Arguments& a, Shared& s) {
     }
     tile = next, members = its_members, number += gridDim.x;
   }
-  wait(s.empty[at.slot], at.parity ^ 1);  // a last stage says that no tile is left
+  wait_for_phase(s.empty[at.slot], at.parity ^ 1);  // a last stage says that no tile is left
   if (thread_in_group() == 0) s.tiles[at.slot] = tile, arrive(s.full[at.slot]);
   arrive(s.full[at.slot]);
   commit_copies();
@@ -160,7 +160,7 @@ template <int N> DEVICE void multiply(Shared& s, Cursor& at, int consumer, int s
   _Pragma("unroll 1") for (int step = 0; step < STEPS; step++, at.advance(1)) {
     Stage& stage = s.stages[at.slot];
     auto weights = descriptor(stage.weights), x = descriptor(stage.x);
-    wait(s.full[at.slot], at.parity);
+    wait_for_phase(s.full[at.slot], at.parity);
     if (step == STEPS - 1 && lane() == 0) arrive(s.turns[consumer ^ 1]);
     begin_wgmmas();
     UNROLL for (int piece = 0; piece < 8; piece += 2)
@@ -212,9 +212,9 @@ DEVICE void consume(const Arguments& a, Shared& s, int consumer) {
   Cursor at;
   if (consumer) at.advance(STEPS);
   for (unsigned parity = !consumer;; parity ^= 1, at.advance(STEPS)) {
-    wait(s.turns[consumer], parity);
+    wait_for_phase(s.turns[consumer], parity);
     if (s.is_over[consumer]) return;
-    wait(s.full[at.slot], at.parity);
+    wait_for_phase(s.full[at.slot], at.parity);
     Tile tile = s.tiles[at.slot];
     tile.size = __shfl_sync(~0u, tile.size, 0);  // which tells the compiler that all lanes agree
     if (!tile.size) break;
@@ -242,10 +242,10 @@ grouped_gemm(const __grid_constant__ Arguments a) {
   wait_for_inputs();
   constexpr bool MOVES_REGISTERS = TOKENS > 96;  // for sums that don't fit in an equal share
   if (int group = warp_index() / 4; group == PRODUCER) {
-    if constexpr (MOVES_REGISTERS) give_up_registers<56>();
+    if constexpr (MOVES_REGISTERS) shrink_registers<56>();
     produce(a, s);
   } else {
-    if constexpr (MOVES_REGISTERS) take_registers<224>();
+    if constexpr (MOVES_REGISTERS) grow_registers<224>();
     consume(a, s, group);
   }
 }

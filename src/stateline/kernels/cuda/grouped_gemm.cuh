@@ -1,60 +1,30 @@
-// The instructions of Hopper that grouped_gemm.cu needs: mbarriers, TMA and wgmma.
+// The instructions that only grouped_gemm.cu needs.
 #pragma once
-#include "ptx.cuh"
+#include "hopper.cuh"
 
-typedef unsigned long long MBarrier, Descriptor;
-struct alignas(64) TensorMap { unsigned char opaque[128]; };
+typedef unsigned long long Descriptor;
 
-DEVICE void init_barrier(MBarrier& barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared.b64 [%0], %1;"
-               :: "r"(shared_address(&barrier)), "r"(arrivals) : "memory");
-}
+struct MBarrier {
+  unsigned long long state;
 
-DEVICE void arrive(MBarrier& barrier) {
-  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(shared_address(&barrier)) : "memory");
-}
-
-// Arrive, and make the phase wait for so many more bytes from TMA.
-DEVICE void arrive_expecting(MBarrier& barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-               :: "r"(shared_address(&barrier)), "r"(bytes) : "memory");
-}
+  DEVICE operator unsigned() const { return shared_address(this); }
+};
 
 // Arrive once this thread's `copy_async`s have ended.
-DEVICE void arrive_after_copies(MBarrier& barrier) {
+DEVICE void arrive_after_copies(unsigned barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
-               :: "r"(shared_address(&barrier)) : "memory");
+               :: "r"(barrier) : "memory");
 }
 
-// Wait for the end of a phase of this parity. A new barrier counts as having ended an odd one.
-DEVICE void wait(MBarrier& barrier, unsigned parity) {
-  unsigned ended;
-  do {
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
-                 "selp.u32 %0, 1, 0, p; }"
-                 : "=r"(ended) : "r"(shared_address(&barrier)), "r"(parity) : "memory");
-  } while (!ended);
-}
-
-DEVICE void sync_warpgroup(int group) {
-  asm volatile("bar.sync %0, 128;" :: "r"(group + 1) : "memory");
-}
-
-template <int COUNT> DEVICE void give_up_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT));
-}
-
-template <int COUNT> DEVICE void take_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
-}
+DEVICE void sync_warpgroup(int group) { wait_at(group + 1, 128); }
 
 // Start to copy the box at these coordinates, innermost first. What lies outside becomes zeros.
-DEVICE void copy_box(void* target, const TensorMap& map, int x, int y, int z, MBarrier& barrier) {
+DEVICE void copy_box(void* target, const TensorMap& map, int x, int y, int z, unsigned barrier) {
   asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::" EVICTION ".b64 policy;"
                "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], policy; }"
                :: "r"(shared_address(target)), "l"(&map), "r"(x), "r"(y), "r"(z),
-                  "r"(shared_address(&barrier)) : "memory");
+                  "r"(barrier) : "memory");
 }
 
 // Move on by 128 bytes, and then `copy_async` if that is `wanted`. It is one statement because the

@@ -6,7 +6,7 @@
 // multiplies them. One consumer's softmax overlaps another's GEMMs. The CLUSTER thread blocks of a
 // cluster take the same chunk, for more heads of the same keys, and share their copies of those.
 // prefill_attention.py defines the macros.
-#include "hopper.cuh"
+#include "prefill_attention.cuh"
 
 #define MINUS_INFINITY -__int_as_float(0x7F800000)
 

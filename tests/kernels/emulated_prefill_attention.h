@@ -1,4 +1,4 @@
-// Stands in for kernels/cuda/hopper.cuh, for clusters of one block.
+// Stands in for kernels/cuda/prefill_attention.cuh, for clusters of one block.
 //
 // A warp runs until it must wait. A copy spoils its target at once, and arrives only when its
 // barrier is waited for. So a stage that is released too early, or read too early, gives NaN.

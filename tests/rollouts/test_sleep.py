@@ -119,6 +119,7 @@ def test_a_cpu_gets_the_arena_back(checkpoint):
 @pytest.mark.gpu
 @pytest.mark.parametrize("level", [1, 2])
 def test_a_gpu_gets_its_memory_back_and_the_graphs_still_run(checkpoint, level):
+    """It reads the card's free memory, so nothing else may be using the card."""
     wide = {"intermediate_size": 2**19}  # 768 MiB of weights
     sizes = {
         "hf_overrides": wide,

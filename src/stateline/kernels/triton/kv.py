@@ -115,7 +115,7 @@ def _dequantize_pages(
     new_page = index
     for first in range(first_span, span, _SPANS_AT_ONCE):
         earlier = first + tl.arange(0, _SPANS_AT_ONCE)
-        _, _, sizes, starts = load_span(spans, tl.minimum(earlier, span))
+        sizes, starts = load_span(spans, tl.minimum(earlier, span))[2:]
         new_page += tl.sum(tl.where(earlier < span, tl.cdiv(starts + sizes, PAGE_TOKENS), 0))
     tl.store(new_table + row * table_width + index, new_page)
 

@@ -36,6 +36,14 @@ def test_the_default_length_is_cut_to_what_fits_and_the_log_says_so(checkpoint, 
     assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (8, "length")
 
 
+@pytest.mark.parametrize("max_model_len", [None, 100])
+@pytest.mark.parametrize("kind", ["mllama", "bart", "qwen3_5_images"])
+def test_nothing_is_cut_for_one_sequence_if_memory_is_ample(checkpoint, log, kind, max_model_len):
+    alone = {"max_num_seqs": 1, "enable_prefix_caching": False, "kv_cache_memory_bytes": None}
+    make_llm(checkpoint(kind), max_model_len=max_model_len, **alone)
+    assert " cut " not in log.text
+
+
 def test_start_up_lines(checkpoint, log):
     make_llm(checkpoint("mamba2"), mamba_ssm_cache_dtype="float16", max_num_seqs=1000)
     for fact in ("on cpu", "float32, float16 state", "arena 4.00 MiB", "No length limit"):

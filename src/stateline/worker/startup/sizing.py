@@ -131,16 +131,16 @@ def fit(config: EngineConfig, limits: Limits, layout: Layout, room: int) -> tupl
         pages = min(pages, usable + cached)
 
     # Any one request must fit alone. If its text and its images can't both, each gets half.
-    inputs, input_pages = limits.max_encoder_inputs, layout.cross_pages(limits.encoder_length)
+    inputs = limits.max_encoder_inputs
     if inputs and not limits.inline_images:
         share = pages - longest if config.max_model_len else max(pages - longest, pages // 2)
-        inputs = min(inputs, max(share // input_pages, 1))
+        inputs = min(inputs, max(share * layout.cross_page_tokens // limits.encoder_length, 1))
 
     def pages_for(tokens: int) -> int:
+        encoded = inputs * limits.encoder_length  # one input may start in another's last page
         if limits.inline_images:  # any of the tokens may be an image's
-            encoded = layout.cross_pages(min(tokens, limits.max_encoded))
-            return layout.sequence_pages(tokens) + encoded
-        return layout.sequence_pages(tokens) + inputs * input_pages
+            encoded = min(tokens, limits.max_encoded)
+        return layout.sequence_pages(tokens) + layout.cross_pages(encoded)
 
     required = config.max_model_len or min(SHORTEST_USEFUL_LENGTH, length or SHORTEST_USEFUL_LENGTH)
     fitting = bisect_right(range(1, (length or required) + 1), pages, key=pages_for)

@@ -5,6 +5,7 @@ from pathlib import Path
 from random import Random
 
 import pytest
+import torch
 
 from tests.draft_heads import KINDS_WITH_A_HEAD, mtp
 from tests.engine.parity import CPP, TRITON
@@ -87,6 +88,33 @@ def test_with_other_features(checkpoint, tmp_path, path, kind, feature):
     scenario = scenario_of(kind, checkpoint(kind), tmp_path, path, rng.choice(DTYPES))
     FEATURES[feature](scenario, rng)
     assert_same_bits(scenario, rng)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("path", PATHS)
+def test_falcon_h1_without_biases(tmp_path, path, dtype):
+    """Only then would its mixers overlap, in a step of one token."""
+    biases = ["attention_bias", "mlp_bias", "mamba_proj_bias", "projectors_bias"]
+    changes = dict.fromkeys(biases, False) | {"num_hidden_layers": 3}
+    folder = families()["falcon_h1"].write(tmp_path, **changes)
+    assert_same_bits(scenario_of("falcon_h1", folder, tmp_path, path, dtype), Random(dtype))
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["jamba", "lfm3"])
+def test_with_several_threads(checkpoint, tmp_path, three_threads, kind):
+    """Where a thread's share of a tensor ends depends on the batch."""
+    scenario = scenario_of(kind, checkpoint(kind), tmp_path, CPP, "float32")
+    assert_same_bits(scenario, Random(5), longest=500)
 
 
 @pytest.mark.slow

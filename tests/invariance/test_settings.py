@@ -1,6 +1,7 @@
 """How batch invariance is asked for, what it refuses, and `verify --batch-invariant`."""
 
 import json
+import logging
 
 import pytest
 import torch
@@ -25,6 +26,13 @@ QUICK = ("--batch-invariant", "--device", "cpu", "--max-tokens", 8)
 def test_the_argument_overrides_the_variable(monkeypatch, variable, argument, expected):
     monkeypatch.setenv(VARIABLE, variable)
     assert check_arguments("m", {"batch_invariant": argument}).engine.batch_invariant is expected
+
+
+def test_start_up_says_that_the_variable_took_effect(checkpoint, monkeypatch, caplog):
+    monkeypatch.setenv(VARIABLE, "1")
+    caplog.set_level(logging.INFO, "stateline")
+    make_llm(checkpoint("llama"))
+    assert "cpp kernels, batch-invariant" in caplog.text
 
 
 def test_a_misspelt_variable_is_refused(monkeypatch):

@@ -192,6 +192,8 @@ def _log_startup(setup: WorkerSetup, facts: ModelFacts, pages: int) -> None:
         kernels += ", eagerly (a CUDA graph can't hold gloo's collectives)"
     if config.attention_backend != "auto":
         kernels += f", {config.attention_backend} attention"
+    if config.batch_invariant:
+        kernels += ", batch-invariant"
     logger.info(f"{facts.architecture} on {facts.device} ({facts.device_name})")
     logger.info(f"Running in {dtypes}, with {kernels}")
     if facts.text_only_because:

@@ -381,7 +381,7 @@ def test_every_setting_is_known_to_change_answers_or_not():
         model revision tokenizer tokenizer_revision skip_tokenizer_init load_format
         hf_overrides dtype mamba_ssm_cache_dtype quantization seed max_model_len chat_template
         logprobs_mode lora_modules mm_processor_kwargs kv_cache_dtype tool_call_parser
-        reasoning_parser"""
+        reasoning_parser batch_invariant"""
     others = """disable_log_stats enable_force_include_usage max_log_len scheduling_policy
         engine download_dir device kernels max_num_seqs max_num_batched_tokens
         gpu_memory_utilization kv_cache_memory_bytes enforce_eager attention_backend max_images
@@ -389,10 +389,16 @@ def test_every_setting_is_known_to_change_answers_or_not():
         distributed_executor_backend cpu_offload_gb served_model_name enable_auto_tool_choice
         allowed_media_domains allowed_local_media_path max_logprobs max_queued_sequences
         data_parallel_size data_parallel_rank enable_sleep_mode lora otlp_traces_endpoint
-        worker_extension_cls batch_invariant
+        worker_extension_cls
         enable_expert_parallel enable_log_requests kv_offloading_size language_model_only"""
     names = {field.name for kind in (Settings, EngineConfig, ServerArgs) for field in fields(kind)}
     assert names == {*counted.split(), *others.split()}
+
+
+def test_an_answer_from_the_default_mode_is_stale_once_bits_must_repeat(batch):
+    batch.write(*prompts("a"))
+    batch.run()
+    assert "--batch-invariant" in batch.refuse("--batch-invariant")
 
 
 def test_what_changes_no_answer_makes_none_stale(batch, tmp_path):

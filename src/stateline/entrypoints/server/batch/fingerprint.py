@@ -67,6 +67,7 @@ class Fingerprinter:
             "kv_cache_dtype": None if config.kv_cache_dtype == "auto" else config.kv_cache_dtype,
             "quantization": config.quantization,
             "seed": config.seed,
+            "batch_invariant": config.batch_invariant or None,
             "logprobs_mode": None if mode == "raw_logprobs" else mode,
             "generation_config": _generation_config_digest(settings),
         }

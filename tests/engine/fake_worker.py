@@ -5,6 +5,7 @@ from collections import deque
 from stateline.protocol.worker_messages import ModelRunnerOutput, TokenLogprobs
 
 VOCABULARY = 13
+ATTENTION, RECURRENT, HYBRID = (16, 0), (0, 8), (16, 8)  # tokens to a KV page, pages to a state
 POISON = -1  # a token whose embedding is NaN, which spoils all that its step writes
 
 
@@ -172,3 +173,9 @@ class FakeWorker:
         else:
             self.spoilt_rows.discard(row)
             self.spoilt_pages.difference_update(written)
+
+
+def nodes_under(parent):
+    for child in parent.children.values():
+        yield child
+        yield from nodes_under(child)

@@ -12,9 +12,9 @@ from stateline import AsyncLLM, InvalidArgumentError
 from tests.engine.parity import assert_matches_oracle, scored
 from tests.lora.adapters import write_adapter
 from tests.oracle import oracle_logprobs
+from tests.server.batch.running import line, rows_of
 from tests.server.forking import ForkedCommand, ForkedEngine, engines_from
 from tests.server.running import ENDLESS, ENVIRONMENT, LONG, ON_CPU, Server, wait_until
-from tests.server.test_batch import line, rows_of
 from tests.server.test_every_api import PATHS, body_for
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"

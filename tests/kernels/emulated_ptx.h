@@ -102,10 +102,13 @@ inline float to_float(unsigned short half) {
   return std::bit_cast<_Float16>(half);
 }
 
-inline unsigned to_half(float value) {
+inline unsigned to_bfloat16(float value) {
   unsigned bits = std::bit_cast<unsigned>(value);
-  if (!BFLOAT16) return std::bit_cast<unsigned short>(_Float16(value));
   return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+inline unsigned to_half(float value) {
+  return BFLOAT16 ? to_bfloat16(value) : std::bit_cast<unsigned short>(_Float16(value));
 }
 
 inline unsigned to_pair(float low, float high) { return to_half(low) | to_half(high) << 16; }

@@ -28,7 +28,7 @@ class EmulatedKernel:
         definitions = [f"-D{macro}={value}" for macro, value in {**macros, "KERNEL": name}.items()]
         with TemporaryDirectory() as folder:
             shutil.copytree(SOURCES, folder, dirs_exist_ok=True)
-            for header in ("ptx", "prefill_attention"):
+            for header in ("ptx", "hopper", "prefill_attention", "scan"):
                 emulated = Path(__file__).with_name(f"emulated_{header}.h")
                 shutil.copy(emulated, Path(folder, f"{header}.cuh"))
             Path(folder, "main.cpp").write_text(f'#include "{name}.cu"\n{LAUNCHER}')

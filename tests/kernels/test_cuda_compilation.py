@@ -8,6 +8,7 @@ import torch
 from stateline.kernels.cuda import packed_gemm, packed_tilings, prefill_attention
 from stateline.kernels.cuda.grouped_gemm import GroupedVariant
 from stateline.kernels.cuda.packed_gemm import GemmVariant
+from stateline.kernels.cuda.scans import ScanVariant
 from stateline.kernels.triton.experts import PIPELINES
 from tests.kernels.test_packed_gemm import SCHEMES
 
@@ -78,6 +79,14 @@ def test_every_tiling_of_attention_compiles_and_fits(nvrtc, dtype):
             variant = prefill_attention.AttentionVariant(tiling, 24, 2, size, 16, dtype)
             assert variant.shared_bytes <= 227 * 1024
             assert nvrtc.compile_kernel("prefill_attention", variant.macros(), 90)[:4] == b"\x7fELF"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.int8), (torch.float16, torch.bfloat16)])
+@pytest.mark.parametrize(("name", "value_size"), [("delta_net_scan", 128), ("mamba2_scan", 64)])
+def test_hoppers_scans_compile(nvrtc, name, value_size, dtypes):
+    variant = ScanVariant(name, *dtypes, (32, 16, 16, 32), (8192,) * 4, value_size, 9, 40, 2**20)
+    assert nvrtc.compile_kernel(name, variant.macros(), 90)[:4] == b"\x7fELF"
 
 
 @pytest.mark.slow

@@ -13,10 +13,16 @@ from stateline.cache.specs import TileSpec
 from stateline.distributed import Group, Shard
 from stateline.kernels import Step
 from stateline.kernels.interface.basic import Activation
-from stateline.kernels.interface.recurrent import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
+from stateline.kernels.interface.recurrent import (
+    DeltaNetInputs,
+    DeltaNetMemory,
+    DeltaNetWeights,
+    OutputNorm,
+)
 from stateline.layers.block import ProjectedLayer
 from stateline.layers.linear import LayerInput, Linear
 from stateline.layers.norm import norm_scale
+from stateline.layers.optimizations import fuses_scan
 from stateline.layers.recurrent import CausalConv, Recurrence
 from stateline.layers.weight import Weight, uniform
 
@@ -98,14 +104,18 @@ class DeltaRule(Recurrence):
 
     def forward(self, qk: Tensor, value: Tensor, beta: Tensor, dt: Tensor, step: Step) -> Tensor:
         """Scan `qk` and `value`, each [token, channel], into [token, head, channel]."""
-        config, a_log = self.config, self.a_log.data if self.a_log else None
+        inputs = self.by_head(qk, value, beta, dt)
+        return step.kernels.delta_net_scan(inputs, *self.for_kernels(step), step)
+
+    def by_head(self, qk: Tensor, value: Tensor, beta: Tensor, dt: Tensor) -> DeltaNetInputs:
+        config = self.config
         query, key = qk.unflatten(1, (-1, config.key_size)).tensor_split([-config.key_heads], dim=1)
-        return step.kernels.delta_net_scan(
-            DeltaNetInputs(query, key, value.unflatten(1, (-1, config.value_size)), beta, dt),
-            DeltaNetWeights(a_log, self.dt_bias.data, config.max_beta),
-            DeltaNetMemory(*(step.arena.tiles[spec] for spec in self.memory)),
-            step,
-        )
+        return DeltaNetInputs(query, key, value.unflatten(1, (-1, config.value_size)), beta, dt)
+
+    def for_kernels(self, step: Step) -> tuple[DeltaNetWeights, DeltaNetMemory]:
+        a_log = self.a_log.data if self.a_log else None
+        memory = DeltaNetMemory(*(step.arena.tiles[spec] for spec in self.memory))
+        return DeltaNetWeights(a_log, self.dt_bias.data, self.config.max_beta), memory
 
 
 class GatedDeltaNet(ProjectedLayer):
@@ -162,6 +172,12 @@ class GatedDeltaNet(ProjectedLayer):
         qkv, gate, beta, dt, _ = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
         gate, dt = self._widen(gate, dt, step)
         qk, value = self.conv(qkv, step).split(self.convolved_widths, dim=1)
+        if fuses_scan(step, self.rule):
+            norm = OutputNorm(gate, self.norm.data, self.config.eps, self.gate_activation)
+            inputs = self.rule.by_head(qk, value, beta, dt)
+            y = step.kernels.normed_delta_net_scan(inputs, *self.rule.for_kernels(step), norm, step)
+            if y is not None:
+                return y
         y, config = self.rule(qk, value, beta, dt, step).flatten(1), self.config
         return step.kernels.gated_rms_norm(
             y, gate, self.norm.data, config.heads, config.eps,

@@ -69,6 +69,12 @@ def fused_form(
     return None
 
 
+def fuses_scan(step: Step, scan: nn.Module) -> bool:
+    """Fusion: whether one kernel may take the place of a recurrent layer's `scan` and its norm."""
+    is_allowed = step.multi_token_spans > 0 and not step.kernels.batch_invariant
+    return is_allowed and is_builtin(scan) and "fusion" not in disabled_optimizations()
+
+
 def should_prune(last_block: nn.Module) -> bool:
     """Last-block pruning: whether the last block may skip the tokens that need no logits.
 

@@ -1,8 +1,15 @@
 // Hopper's barriers, clusters and warpgroups. Shared memory is named by its 32-bit addresses.
+// Tests replace this file with an emulation.
 #pragma once
 #include "ptx.cuh"
 
 struct alignas(64) TensorMap { unsigned char opaque[128]; };
+
+struct MBarrier {
+  unsigned long long state;
+
+  DEVICE operator unsigned() const { return shared_address(this); }
+};
 
 // An mbarrier ends a phase when it has had all its arrivals, and all the bytes that they expect.
 DEVICE void init_barrier(unsigned barrier, int arrivals) {
@@ -16,6 +23,12 @@ DEVICE void arrive(unsigned barrier) {
 DEVICE void arrive_expecting(unsigned barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                :: "r"(barrier), "r"(bytes) : "memory");
+}
+
+// Arrive once this thread's `copy_async`s have ended.
+DEVICE void arrive_after_copies(unsigned barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
+               :: "r"(barrier) : "memory");
 }
 
 // Wait until a phase of this parity has ended. A new barrier has just ended an odd one.
@@ -73,4 +86,24 @@ template <int COUNT> DEVICE void shrink_registers() {
 
 template <int COUNT> DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
+}
+
+// Store four 8 x 8 matrices, each transposed. Each lane points to one of the rows that result.
+DEVICE void store_transposed(void* row, const unsigned* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]),
+                  "r"(pairs[3]) : "memory");
+}
+
+typedef unsigned long long Descriptor;
+
+// How wgmma finds an operand whose rows are 128 bytes, swizzled. Adding 1 moves it by 16 bytes.
+DEVICE Descriptor descriptor(const void* rows) {
+  constexpr unsigned long long SWIZZLED_128 = 1ull << 62, EIGHT_ROWS = 64ull << 32 | 1 << 16;
+  return SWIZZLED_128 | EIGHT_ROWS | (shared_address(rows) & 0x3FFFF) >> 4;
+}
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }

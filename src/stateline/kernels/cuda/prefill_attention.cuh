@@ -1,5 +1,4 @@
-// The instructions that only prefill_attention.cu needs. Tests replace this file, and so the one
-// that it includes, with an emulation.
+// The instructions that only prefill_attention.cu needs. Tests replace this file with an emulation.
 #pragma once
 #include "hopper.cuh"
 
@@ -17,11 +16,6 @@ DEVICE void copy_box(unsigned target, const TensorMap& map, const int (&at)[5], 
                  :: OPERANDS : "memory");
 #undef COPY
 #undef OPERANDS
-}
-
-DEVICE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
 }
 
 // The three wgmmas of attention, each 64 rows by 16 deep. An operand in shared memory is given by

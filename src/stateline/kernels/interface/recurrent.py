@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from stateline.kernels.arena import Tiles
+from stateline.kernels.interface.basic import Activation
 from stateline.kernels.step import Step
 
 L2_EPS = 1e-6  # added to the squared length of a DeltaNet's query or key
@@ -60,6 +61,15 @@ class DeltaNetWeights(NamedTuple):
     max_beta: int = 1  # at 2, a token can reflect the state: its eigenvalues may be negative
 
 
+class OutputNorm(NamedTuple):
+    """The RMSNorm of each head of a scan's result, which activation(gate) then multiplies."""
+
+    gate: Tensor  # [token, head * channel]
+    weight: Tensor  # [head * channel]
+    eps: float
+    activation: Activation
+
+
 class DeltaNetMemory(NamedTuple):
     """The folded state, and a ring of what each token since has done to it.
 
@@ -106,6 +116,20 @@ class RecurrentKernels(Protocol):
         t is softplus(dt + dt_bias) within its limits. `x` is [token, head, channel], `dt` is
         [token, head], and `b` and `c` are [token, group, state], shared by neighbouring heads.
         """
+
+    def normed_delta_net_scan(
+        self,
+        inputs: DeltaNetInputs,
+        weights: DeltaNetWeights,
+        memory: DeltaNetMemory,
+        norm: OutputNorm,
+        step: Step,
+    ) -> Tensor | None:
+        """`delta_net_scan` and `gated_rms_norm` at once, for a step with multi-token spans.
+
+        Where that would be no faster, it does nothing and returns None.
+        """
+        return None
 
     def delta_net_scan(
         self, inputs: DeltaNetInputs, weights: DeltaNetWeights, memory: DeltaNetMemory, step: Step

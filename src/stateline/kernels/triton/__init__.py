@@ -38,6 +38,7 @@ class TritonKernels(Kernels):
     attention: AttentionBackend = TritonAttention()
     causal_conv = staticmethod(conv.causal_conv)
     delta_net_scan = staticmethod(delta_net.delta_net_scan)
+    normed_delta_net_scan = staticmethod(delta_net.normed_delta_net_scan)
     activate = staticmethod(dense.activate)
     adapted_gate = staticmethod(dense.adapted_gate)
     add_norm = staticmethod(dense.add_norm)

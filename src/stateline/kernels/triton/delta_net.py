@@ -5,7 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stateline.kernels.interface.recurrent import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
+from stateline.kernels.cuda.scans import hopper_delta_net, suits_delta_net
+from stateline.kernels.interface.recurrent import (
+    DeltaNetInputs,
+    DeltaNetMemory,
+    DeltaNetWeights,
+    OutputNorm,
+)
 from stateline.kernels.step import SCAN_CHUNK, Step
 from stateline.kernels.triton.common import ceil_div, is_hopper, power_of_two
 from stateline.kernels.triton.delta_net_channels import cut_masks
@@ -14,10 +20,12 @@ from stateline.kernels.triton.delta_net_prefill import (
     MATRICES,
     VECTORS,
     fill_ring,
+    prepare_gates,
     scan,
     solve_chunks,
 )
 from stateline.kernels.triton.delta_net_verify import verify
+from stateline.kernels.triton.dense import gated_rms_norm
 from stateline.kernels.triton.pdl import with_pdl
 from stateline.kernels.triton.state import state_columns, tile_arguments
 
@@ -43,74 +51,132 @@ _FLOAT32 = _Tuning(
     scan={"ROWS": 16, "STAGES": 1, "num_warps": 8},
 )
 _PROGRAMS_TO_FILL_A_GPU = 1024
+_HEADS_TO_PREPARE = 16
 
 
 def delta_net_scan(
     inputs: DeltaNetInputs, weights: DeltaNetWeights, memory: DeltaNetMemory, step: Step
 ) -> Tensor:
-    query, key, value, beta, dt = inputs
-    (tokens, heads), value_size, layout = beta.shape, value.shape[2], step.arena.layout
-    y = value.new_empty(tokens, heads, value_size)
-    gates, by_channel = (weights.a_log, weights.dt_bias), dt.dim() == 3
-    tuning = _tuning(y.dtype, by_channel)
-    tables = (step.spans, step.arena.state_table)
-    tiles = tile_arguments(memory)
-    sizes = {
-        "STATE_PAGES": layout.state_pages,
-        "PAGE_BYTES": layout.page_bytes,
-        "Q_STRIDE": query.stride(0),
-        "K_STRIDE": key.stride(0),
-        "V_STRIDE": value.stride(0),
-        "BETA_STRIDE": beta.stride(0),
-        "DT_STRIDE": dt.stride(0),
-        "H": heads,
-        "QH": query.shape[1],
-        "KH": key.shape[1],
-        "VH": value.shape[1],
-        "K": key.shape[2],
-        "V": value_size,
-        "BLOCK_K": state_columns(memory.state),
-        "RING": step.ring_entries,
-        "BY_CHANNEL": by_channel,
-        "MAX_BETA": weights.max_beta,
-    }
+    call = _DeltaNetCall(inputs, weights, memory, step)
+    y = inputs.value.new_empty(*inputs.beta.shape, inputs.value.shape[2])
+    if step.single_token_spans:
+        call.decode(y)
+    if step.multi_token_spans:
+        call.scan(y)
+        call.fill_ring()
+    return y
 
-    def sizes_of(kernel: Any) -> dict[str, Any]:
-        return {name: size for name, size in sizes.items() if name in kernel.arg_names}
 
-    singles = step.single_token_spans
-    if singles and step.query_len > 1:
-        verify[(ceil_div(value_size, tuning.verify["ROWS"]), heads, singles)](
-            *inputs, y, *gates, *tables, *tiles, **sizes, **tuning.verify, **with_pdl()
-        )
-    elif singles:
-        all_strips = ceil_div(value_size, tuning.decode["ROWS"])
-        strips = _strips_to_a_program(singles, heads, all_strips)
-        decode[(ceil_div(all_strips, strips), heads, singles)](
-            *inputs, y, *gates, *tables, *tiles, STRIPS=strips, **sizes, **tuning.decode,
-            **with_pdl(),
+def normed_delta_net_scan(
+    inputs: DeltaNetInputs,
+    weights: DeltaNetWeights,
+    memory: DeltaNetMemory,
+    norm: OutputNorm,
+    step: Step,
+) -> Tensor | None:
+    if not suits_delta_net(inputs, weights, norm):
+        return None
+    call, out = _DeltaNetCall(inputs, weights, memory, step), norm.gate.new_empty(norm.gate.shape)
+    if decoded := step.single_token_spans * step.query_len:
+        call.decode(out)
+        out[:decoded] = gated_rms_norm(
+            out[:decoded], norm.gate, norm.weight, inputs.beta.shape[1], norm.eps,
+            norm_before_gate=True, activation=norm.activation,
         )  # fmt: skip
-    if spans := step.multi_token_spans:
+    if step.multi_token_spans:
+        hopper_delta_net(inputs, call.prepare_gates(), memory, norm, out, step)
+        call.fill_ring()
+    return out
+
+
+class _DeltaNetCall:
+    """The arguments that one layer's kernels share."""
+
+    def __init__(
+        self, inputs: DeltaNetInputs, weights: DeltaNetWeights, memory: DeltaNetMemory, step: Step
+    ) -> None:
+        query, key, value, beta, dt = self.inputs = inputs
+        self.step, layout = step, step.arena.layout
+        self.heads, self.value_size, self.by_channel = beta.shape[1], value.shape[2], dt.dim() == 3
+        self.tuning = _tuning(value.dtype, self.by_channel)
+        self.gates = weights.a_log, weights.dt_bias
+        self.tables = step.spans, step.arena.state_table
+        self.tiles = tile_arguments(memory)
+        self.sizes = {
+            "STATE_PAGES": layout.state_pages,
+            "PAGE_BYTES": layout.page_bytes,
+            "Q_STRIDE": query.stride(0),
+            "K_STRIDE": key.stride(0),
+            "V_STRIDE": value.stride(0),
+            "BETA_STRIDE": beta.stride(0),
+            "DT_STRIDE": dt.stride(0),
+            "H": self.heads,
+            "QH": query.shape[1],
+            "KH": key.shape[1],
+            "VH": value.shape[1],
+            "K": key.shape[2],
+            "V": self.value_size,
+            "BLOCK_K": state_columns(memory.state),
+            "RING": step.ring_entries,
+            "BY_CHANNEL": self.by_channel,
+            "MAX_BETA": weights.max_beta,
+        }
+
+    def decode(self, y: Tensor) -> None:
+        """Write the single-token spans' rows of `y`."""
+        heads, singles, tuning = self.heads, self.step.single_token_spans, self.tuning
+        arguments = *self.inputs, y, *self.gates, *self.tables, *self.tiles
+        if self.step.query_len > 1:
+            verify[(ceil_div(self.value_size, tuning.verify["ROWS"]), heads, singles)](
+                *arguments, **self.sizes, **tuning.verify, **with_pdl()
+            )
+        else:
+            all_strips = ceil_div(self.value_size, tuning.decode["ROWS"])
+            strips = _strips_to_a_program(singles, heads, all_strips)
+            decode[(ceil_div(all_strips, strips), heads, singles)](
+                *arguments, STRIPS=strips, **self.sizes, **tuning.decode, **with_pdl()
+            )
+
+    def scan(self, y: Tensor) -> None:
+        """Write the multi-token spans' rows of `y`."""
+        query, key, value, beta, dt = self.inputs
+        step, heads, tuning, by_channel = self.step, self.heads, self.tuning, self.by_channel
         chunks = step.scan_chunk_indices.shape[0] * heads
         matrices = y.new_empty(chunks, MATRICES.value, SCAN_CHUNK, SCAN_CHUNK)
         factors = key.shape[2] if by_channel else VECTORS.value * SCAN_CHUNK
         vectors = y.new_empty(chunks, factors, dtype=torch.float32)
-        decayed = y.new_empty(tokens, heads, 3, key.shape[2]) if by_channel else None
+        decayed = y.new_empty(len(y), heads, 3, key.shape[2]) if by_channel else None
         masks = cut_masks(y.device, y.dtype) if by_channel else None
         solved = matrices, vectors, decayed
         solve_chunks[(chunks,)](
-            query, key, beta, dt, *gates, step.spans, step.scan_chunk_indices, *solved, masks,
-            **sizes_of(solve_chunks), **tuning.solve,
+            query, key, beta, dt, *self.gates, step.spans, step.scan_chunk_indices, *solved, masks,
+            **self._sizes_of(solve_chunks), **tuning.solve,
         )  # fmt: skip
-        scan[(ceil_div(value_size, tuning.scan["ROWS"]), heads, spans)](
-            query, key, value, y, *solved, *tables, singles, *tiles,
-            **sizes_of(scan), **tuning.scan,
+        scan[(ceil_div(self.value_size, tuning.scan["ROWS"]), heads, step.multi_token_spans)](
+            query, key, value, y, *solved, *self.tables, step.single_token_spans, *self.tiles,
+            **self._sizes_of(scan), **tuning.scan,
         )  # fmt: skip
-        # A launch of its own, since several of the scan's programs read each of the old entries.
-        fill_ring[(heads, spans)](
-            key, dt, *gates, *tables, singles, *tiles[-4:], **sizes_of(fill_ring)
-        )
-    return y
+
+    def prepare_gates(self) -> Tensor:
+        inputs, work = self.inputs, self.step.scan_chunk_indices
+        shape = len(work), self.heads, VECTORS.value, SCAN_CHUNK
+        vectors = inputs.dt.new_empty(shape, dtype=torch.float32)
+        prepare_gates[(len(work), ceil_div(self.heads, _HEADS_TO_PREPARE))](
+            inputs.beta, inputs.dt, *self.gates, self.step.spans, work, vectors,
+            HEADS=_HEADS_TO_PREPARE, **self._sizes_of(prepare_gates), **with_pdl(),
+        )  # fmt: skip
+        return vectors
+
+    def fill_ring(self) -> None:
+        """A launch of its own, since several of a scan's programs read each of the old entries."""
+        inputs, step = self.inputs, self.step
+        fill_ring[(self.heads, step.multi_token_spans)](
+            inputs.key, inputs.dt, *self.gates, *self.tables, step.single_token_spans,
+            *self.tiles[-4:], **self._sizes_of(fill_ring),
+        )  # fmt: skip
+
+    def _sizes_of(self, kernel: Any) -> dict[str, Any]:
+        return {name: size for name, size in self.sizes.items() if name in kernel.arg_names}
 
 
 def _tuning(dtype: torch.dtype, by_channel: bool) -> _Tuning:

@@ -19,6 +19,7 @@ from stateline.kernels.triton.delta_net_ring import (
     read_ring,
     share_of,
 )
+from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs
 from stateline.kernels.triton.spans import load_chunk, load_first_chunk, load_folds, load_span
 from stateline.kernels.triton.state import load_state, store_state
 
@@ -228,6 +229,39 @@ def scan(
     position = ((start + size - 1) // SCAN_CHUNK * SCAN_CHUNK + t)[None, :]
     in_tail = (position >= tl.maximum(start, fold_to)) & (position < start + size)
     tl.store(ring + (position % RING * V + v), updates, in_tail & (v < V))
+
+
+@triton.jit
+def prepare_gates(
+    beta: tensor, dt: tensor, a_log: tensor, dt_bias: tensor,
+    spans: tensor, scan_chunk_indices: tensor, vectors: tensor,
+    BETA_STRIDE: constexpr, DT_STRIDE: constexpr, H: constexpr, MAX_BETA: constexpr,
+    HEADS: constexpr,
+) -> None:  # fmt: skip
+    """Compute the first four `Factors` of kernels/cuda/delta_net_scan.cu, for a chunk's HEADS."""
+    let_next_start()
+    span, ordinal = load_chunk(scan_chunk_indices, tl.program_id(0))
+    _, first_token, size, start = load_span(spans, span)
+    _, fold_to = load_folds(spans, span)
+    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    t = tl.arange(0, SCAN_CHUNK)[None, :]
+    index = ordinal * SCAN_CHUNK - start % SCAN_CHUNK + t
+    token, real = first_token + index, (head < H) & (index >= 0) & (index < size)
+    wait_for_inputs()
+
+    share = share_of(tl.load(beta + token * BETA_STRIDE + head, real, 0.0), MAX_BETA)
+    raw_dt = tl.load(dt + token * DT_STRIDE + head, real, 0.0)
+    steps = log_decay_of(raw_dt, a_log, dt_bias, tl.minimum(head, H - 1))
+    log_decay = tl.cumsum(tl.where(real, steps, 0.0), 1) * LOG2_E
+    final = start + index < fold_to
+    total = tl.min(tl.where(final, log_decay, 0.0), 1, keep_dims=True)
+    weight = tl.where(final, tl.exp2(tl.minimum(total - log_decay, 0.0)), 0.0)
+
+    vectors += (tl.program_id(0).to(tl.int64) * H + head) * (VECTORS * SCAN_CHUNK) + t
+    tl.store(vectors, log_decay, head < H)
+    tl.store(vectors + SCAN_CHUNK, tl.where(real, share, 0.0), head < H)
+    tl.store(vectors + 2 * SCAN_CHUNK, weight, head < H)
+    tl.store(vectors + 3 * SCAN_CHUNK, tl.exp2(total), head < H)
 
 
 @triton.jit(do_not_specialize=["key_slot", "decay_slot", "first_span"])

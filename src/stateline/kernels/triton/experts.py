@@ -115,7 +115,7 @@ def run_plan(
     outputs = gemm(1).multiply(hidden, weights.down, weights.down_lora)
     out = x.new_empty(x.shape)
     experts = choices.experts if len(weights.held) < logits.shape[1] else None
-    _sum_choices[(tokens, ceil_div(width, _SUM_BLOCK))](
+    _sum_choices[(tokens * ceil_div(width, _SUM_BLOCK),)](
         outputs, choices.shares, experts, *(shared or (None, None)), x, out,
         x.stride(0), shared.output.stride(0) if shared else 0,
         routing.chosen, width, power_of_two(width), _SUM_BLOCK, **with_pdl(),
@@ -277,7 +277,9 @@ def _sum_choices(
     """
     let_next_start()
     wait_for_inputs()
-    token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    BLOCKS: constexpr = (WIDTH + BLOCK - 1) // BLOCK  # neighbours, so that the cache serves `x`
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     total, real = tl.zeros((BLOCK,), tl.float32), channel < WIDTH
     for place in tl.static_range(CHOSEN):
         choice = token * CHOSEN + place

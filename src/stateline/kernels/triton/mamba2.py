@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stateline.kernels.cuda.scans import hopper_mamba2, suits_mamba2
 from stateline.kernels.interface.recurrent import Mamba2Memory, Mamba2Weights
 from stateline.kernels.step import SCAN_CHUNK, Step
 from stateline.kernels.triton.common import (
@@ -71,9 +72,12 @@ def mamba2_scan(
         prepare_decays[(chunks, ceil_div(heads, _HEADS_TO_PREPARE))](
             decays, weights.a_log, step.spans, work, *raw_dt, heads, _HEADS_TO_PREPARE
         )
-        config = _scan_config(x, b)
-        grid = (heads, step.multi_token_spans, ceil_div(head_size, config["ROWS"]))
-        scan[grid](*arguments, decays, singles, **sizes, **config)
+        if suits_mamba2(x, b, c):
+            hopper_mamba2(x, b, c, decays, weights, memory, y, step)
+        else:
+            config = _scan_config(x, b)
+            grid = (heads, step.multi_token_spans, ceil_div(head_size, config["ROWS"]))
+            scan[grid](*arguments, decays, singles, **sizes, **config)
         # A launch of its own, since all of a group's heads must first have read its old entries.
         block = heads_to_a_program(_PROGRAMS_TO_FILL_A_GPU, heads // groups, memory)
         fill_ring[(heads // block, step.multi_token_spans)](

@@ -1,0 +1,151 @@
+"""Launches delta_net_scan.cu and mamba2_scan.cu, Hopper's kernels for multi-token spans."""
+
+import struct
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stateline.kernels import state_format
+from stateline.kernels.arena import Tiles
+from stateline.kernels.interface.recurrent import (
+    L2_EPS,
+    DeltaNetInputs,
+    DeltaNetMemory,
+    DeltaNetWeights,
+    Mamba2Memory,
+    Mamba2Weights,
+    OutputNorm,
+)
+from stateline.kernels.step import Step
+
+if TYPE_CHECKING:
+    from stateline.kernels.cuda.nvrtc import CudaKernel
+
+_SCAN_ARGUMENTS = struct.Struct("7P" + "P3i4x" * 5)  # `ScanArguments`
+_THREADS, _SHARED_BYTES = 512, 223 * 1024
+_CHANNELS = 128  # of a key, and of a block's values
+_PIECE = 16  # bytes move at a time
+_STORED_TYPES = {
+    torch.float32: "Float32",
+    torch.bfloat16: "Bfloat16",
+    torch.float16: "Float16",
+    torch.int8: "Int8",
+}
+
+
+class ScanVariant(NamedTuple):
+    """All that a kernel is compiled for."""
+
+    name: str
+    dtype: torch.dtype
+    state_dtype: torch.dtype
+    heads: tuple[int, ...]  # of the state, queries, keys and values
+    strides: tuple[int, ...]  # between tokens: of queries, keys, values and any gate
+    value_size: int
+    ring: int
+    state_pages: int
+    page_bytes: int
+
+    def macros(self) -> dict[str, object]:
+        bfloat16 = self.dtype == torch.bfloat16
+        heads = "HEADS", "QUERY_HEADS", "KEY_HEADS", "VALUE_HEADS"
+        strides = "QUERY_STRIDE", "KEY_STRIDE", "VALUE_STRIDE", "GATE_STRIDE"
+        return {
+            **dict(zip(heads, self.heads, strict=True)),
+            **dict(zip(strides, self.strides, strict=False)),
+            "ROWS": self.value_size,
+            "RING": self.ring,
+            "STATE_PAGES": self.state_pages,
+            "PAGE_BYTES": self.page_bytes,
+            "STATE": _STORED_TYPES[self.state_dtype],
+            "IS_SCALED": int(self.state_dtype in (torch.float16, torch.int8)),
+            "SCALE": "Int8Scale" if self.state_dtype == torch.int8 else "Exponent",
+            "ROW_EXPONENT": state_format.ROW_EXPONENT,
+            "INT8_LIMIT": state_format.INT8_MAX,
+            "LEAST_SCALE": f"{state_format.LEAST_INT8_SCALE}f",
+            "L2_EPS": f"{L2_EPS}f",
+            "THREADS": _THREADS,
+            "SHARED_BYTES": _SHARED_BYTES,
+            "BFLOAT16": int(bfloat16),
+            "HALF": '"bf16"' if bfloat16 else '"f16"',
+            # Inline PTX has no loop over its operands.
+            "SUMS(use, sums)": ", ".join(f"use(sums[{index}])" for index in range(32)),
+            "SUM_OPERANDS": f'"{{{", ".join(f"%{index}" for index in range(32))}}}"',
+        }
+
+
+def suits_delta_net(inputs: DeltaNetInputs, weights: DeltaNetWeights, norm: OutputNorm) -> bool:
+    """Whether the card is Hopper, and the layer like Qwen's: heads of 128, with one decay each."""
+    query, key, value, _, dt = inputs
+    is_plain = dt.dim() == 2 and weights.max_beta == 1 and norm.activation == "silu"
+    fits = key.shape[2] == value.shape[2] == _CHANNELS
+    return is_plain and fits and _can_move(query, key, value, norm.gate)
+
+
+def suits_mamba2(x: Tensor, b: Tensor, c: Tensor) -> bool:
+    """Whether the card is Hopper, and the heads are 64 by 128, in pairs that share a group."""
+    fits = 2 * x.shape[2] == b.shape[2] == _CHANNELS and x.shape[1] // b.shape[1] % 2 == 0
+    return fits and _can_move(x, b, c)
+
+
+def hopper_delta_net(
+    inputs: DeltaNetInputs, factors: Tensor, memory: DeltaNetMemory, norm: OutputNorm,
+    out: Tensor, step: Step,
+) -> None:  # fmt: skip
+    """Write the multi-token spans' rows of `out`, their states, and their updates in the ring."""
+    own = struct.pack("2Pf4x", norm.gate.data_ptr(), norm.weight.data_ptr(), norm.eps)
+    _launch("delta_net_scan", (*inputs[:3], norm.gate), factors, memory, out, step, own)
+
+
+def hopper_mamba2(
+    x: Tensor, b: Tensor, c: Tensor, factors: Tensor, weights: Mamba2Weights,
+    memory: Mamba2Memory, out: Tensor, step: Step,
+) -> None:  # fmt: skip
+    """Write the multi-token spans' rows of `out`, and their states."""
+    own = struct.pack("2P", weights.a_log.data_ptr(), weights.skip.data_ptr())
+    _launch("mamba2_scan", (c, b, x), factors, memory, out, step, own)
+
+
+def _launch(
+    name: str, inputs: Sequence[Tensor], factors: Tensor, memory: Sequence[Tiles], out: Tensor,
+    step: Step, own_arguments: bytes,
+) -> None:  # fmt: skip
+    qkv, (state, *rings), layout = inputs[:3], memory, step.arena.layout
+    heads, value_size = factors.shape[1], qkv[2].shape[2]
+    variant = ScanVariant(
+        name, out.dtype, state.slots.dtype, (heads, *(it.shape[1] for it in qkv)),
+        tuple(it.stride(0) for it in inputs), value_size, step.ring_entries,
+        layout.state_pages, layout.page_bytes,
+    )  # fmt: skip
+    tensors = *qkv, out, factors, step.spans[step.single_token_spans :], step.arena.state_table
+    tiles = (field for it in (state, state.scales, *rings) for field in _fields_of(it))
+    arguments = _SCAN_ARGUMENTS.pack(*(it.data_ptr() for it in tensors), *tiles) + own_arguments
+    grid = heads * value_size // _CHANNELS, step.multi_token_spans, 1
+    _kernel(variant, out.device).launch(grid, arguments)
+
+
+def _can_move(*inputs: Tensor) -> bool:
+    are_aligned = not any((it.data_ptr() | it.stride(0) * it.itemsize) % _PIECE for it in inputs)
+    return are_aligned and inputs[0].itemsize == 2 and _on_hopper(inputs[0].device)
+
+
+def _fields_of(tiles: Tiles | None) -> tuple[int, int, int, int]:
+    if tiles is None:
+        return 0, 0, 0, 0
+    slots = tiles.slots
+    return slots.data_ptr(), tiles.first_slot, slots.shape[1], slots.stride(1) * slots.itemsize
+
+
+@cache
+def _on_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+@cache
+def _kernel(variant: ScanVariant, device: torch.device) -> "CudaKernel":
+    from stateline.kernels.cuda.nvrtc import CudaKernel  # its bindings are slow to import
+
+    return CudaKernel(variant.name, variant.macros(), _THREADS, _SHARED_BYTES)

@@ -7,6 +7,7 @@ import torch
 
 from stateline.kernels.cuda import packed_gemm, packed_tilings, prefill_attention
 from stateline.kernels.cuda.grouped_gemm import GroupedVariant
+from stateline.kernels.cuda.mma_gemv import GemvVariant
 from stateline.kernels.cuda.packed_gemm import GemmVariant
 from stateline.kernels.cuda.scans import ScanVariant
 from stateline.kernels.triton.experts import PIPELINES
@@ -69,6 +70,16 @@ def test_hoppers_grouped_gemm_compiles(nvrtc, pipeline, kind):
     variant = GroupedVariant(pipeline, *kind)
     assert variant.shared_bytes <= 227 * 1024
     assert nvrtc.compile_kernel("grouped_gemm", variant.macros(), 90)[:4] == b"\x7fELF"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind", [(8192, 16), (8160, 4096), (2048, 512, "EXPERTS_UP", 8, "gelu", True)]
+)
+def test_the_mma_gemv_compiles_and_fits(nvrtc, kind):
+    variant = GemvVariant(torch.bfloat16, torch.bfloat16, *kind)
+    assert variant.shared_bytes <= 227 * 1024
+    assert nvrtc.compile_kernel("mma_gemv", variant.macros(), 90)[:4] == b"\x7fELF"
 
 
 @pytest.mark.slow

@@ -134,6 +134,17 @@ def test_experts(shape, dtype):
 
 
 @gpu
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu2"])
+def test_experts_activations(activation):
+    shape = PUBLISHED["qwen3-next"]._replace(count=32)
+    x, logits, routing, weights, shared = arguments_of(shape, 64, torch.float16)
+    compute = partial(
+        run_experts, x, logits, routing, weights._replace(activation=activation), shared
+    )
+    assert torch.equal(torch.cat([compute(slice(n, n + 1)) for n in range(64)]), compute(slice(64)))
+
+
+@gpu
 @pytest.mark.parametrize(("block", "quantize_inputs"), [(None, True), (128, True), (None, False)])
 def test_fp8(block, quantize_inputs):
     x, matrix = randn(TOKENS, 2048, dtype=BF16), scaled(randn(768, 2048), block, quantize_inputs)

@@ -2,6 +2,7 @@
 
 Tensor cores add 16 products at a time to a running sum, whatever the tile's shape and whichever
 operand comes first. So the tiling may follow the batch, and `require_equal_tilings` checks that.
+On Hopper one token takes `cuda/mma_gemv.cu`, which keeps the same order.
 """
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from stateline.errors import InvalidArgumentError
+from stateline.kernels.cuda.mma_gemv import mma_gemv, suits_mma_gemv
 from stateline.kernels.interface.basic import SplitKPartials
 from stateline.kernels.invariant.tma_gemm import TILE_GROUP, suits_tma, tma_gemm
 from stateline.kernels.triton.common import (
@@ -45,7 +47,7 @@ _FLOAT32 = Tiling(32, 64, 128, 4, 3)  # not on tensor cores, so more would overf
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return multiply(x, weight, bias, x.dtype, choose_tiling(x, len(weight), x.dtype))
+    return _project(x, weight, bias, x.dtype)
 
 
 def linear_add(residual: Tensor, x: Tensor, weight: Tensor) -> SplitKPartials:
@@ -62,7 +64,13 @@ def linear_by_head(x: Tensor, weights: Tensor) -> Tensor:
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
-    return multiply(x, weight, None, torch.float32, choose_tiling(x, len(weight), torch.float32))
+    return _project(x, weight, None, torch.float32)
+
+
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if len(x) == 1 and x.is_cuda and is_hopper() and suits_mma_gemv(x, weight):
+        return mma_gemv(x, weight, bias, dtype)
+    return multiply(x, weight, bias, dtype, choose_tiling(x, len(weight), dtype))
 
 
 def choose_tiling(x: Tensor, rows: int, dtype: torch.dtype) -> Tiling:

@@ -40,7 +40,7 @@ from stateline.kernels.triton.delta_net_ring import (
     inverse_length,
     share_of,
 )
-from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs
+from stateline.kernels.triton.pdl import let_next_start, prefetch, wait_for_inputs
 from stateline.kernels.triton.state import state_columns, tile_arguments
 
 _LEVELS = constexpr(SCAN_BLOCK.value.bit_length() - 1)
@@ -113,7 +113,8 @@ def _delta_net_blocks(
     decay = k if BY_CHANNEL else tl.zeros((), tl.int32)  # which of the head's
     own = head * DECAYS + tl.minimum(decay, DECAYS - 1)
     bias, rate = tl.load(dt_bias + own), 1.0 if a_log is None else tl.exp(tl.load(a_log + own))
-    state, scale = open_state(tile, scales, span, row, k, V, K)
+    line = tl.arange(0, (BLOCK_K + 31) // 32)[None, :] * 32
+    prefetch(tile + tl.minimum(row, V - 1) * K + tl.minimum(line, K - 1))
     inputs = (
         (query + head // (H // QH) * K, Q_STRIDE, k, K),
         (key + key_head * K, K_STRIDE, k, K, ring_keys, K),
@@ -124,6 +125,8 @@ def _delta_net_blocks(
 
     wait_for_inputs()
     ahead = load_block(inputs, span, t + first, RING)
+    # It blocks until the state has come, so it follows the loads that can overlap that.
+    state, scale = open_state(tile, scales, span, row, k, V, K)
     # In a `for`, Triton keeps a second copy of the state for the dots, which spills.
     while first < end:
         queries, keys, given, raw_beta, raw_dt = ahead

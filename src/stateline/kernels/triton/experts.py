@@ -15,6 +15,7 @@ from stateline.kernels.cuda.grouped_gemm import (
     hopper_grouped_gemm,
     suits_hopper_gemm,
 )
+from stateline.kernels.cuda.mma_gemv import experts_by_mma_gemvs, suits_mma_gemv
 from stateline.kernels.interface.basic import Activation
 from stateline.kernels.interface.experts import (
     ExpertWeights,
@@ -64,6 +65,7 @@ class ExpertsPlan(NamedTuple):
     tiling: Tiling  # of the portable grouped GEMM, which also serves quantized formats and adapters
     pipeline: Pipeline | None = None  # if Hopper's grouped GEMM takes the plain matrices
     as_gemvs: bool = False
+    as_mma_gemvs: bool = False  # which give the bits of Hopper's grouped GEMM
 
 
 def run_experts(
@@ -90,7 +92,9 @@ def plan_experts(
     # Every tiling sums a plain matrix in one order, but a quantized one's kernel varies with it.
     elif not (isinstance(weights.up, Tensor) and isinstance(weights.down, Tensor)):
         tiling = FEW if x.itemsize == 4 else SOME
-    elif on_hopper and tiling is UNSORTED:  # so that one kernel's activation serves every size
+    elif on_hopper and tiling is UNSORTED:  # Triton's activations round otherwise than CUDA's
+        if weights.is_plain and suits_mma_gemv(x, weights.up, weights.down):
+            return ExpertsPlan(tiling, as_mma_gemvs=True)
         tiling = FEW
     return ExpertsPlan(tiling, PIPELINES.get(tiling) if on_hopper else None)
 
@@ -107,12 +111,7 @@ def run_plan(
         return run_as_gemvs(x, logits, routing, weights, shared)
     tokens, width = x.shape
     choices = route(logits, routing, weights.choice_bias, plan.tiling is not UNSORTED, weights.held)
-    if not (plan.pipeline and weights.is_plain):
-        choices = choices.tiled(plan.tiling.tokens)
-    gemm = partial(GroupedGemm, choices, plan.tiling, dtype=x.dtype, pipeline=plan.pipeline)
-    up = gemm(routing.chosen, activation=weights.activation, gated=weights.gated)
-    hidden = up.multiply(x, weights.up, weights.up_lora)
-    outputs = gemm(1).multiply(hidden, weights.down, weights.down_lora)
+    outputs = _run_choices(plan, x, choices, weights)
     out = x.new_empty(x.shape)
     experts = choices.experts if len(weights.held) < logits.shape[1] else None
     _sum_choices[(tokens * ceil_div(width, _SUM_BLOCK),)](
@@ -121,6 +120,18 @@ def run_plan(
         routing.chosen, width, power_of_two(width), _SUM_BLOCK, **with_pdl(),
     )  # fmt: skip
     return out
+
+
+def _run_choices(plan: ExpertsPlan, x: Tensor, choices: Choices, weights: ExpertWeights) -> Tensor:
+    """[choice, width]: each token's output from each of its experts."""
+    if plan.as_mma_gemvs:
+        return experts_by_mma_gemvs(x, choices.experts, weights)
+    if not (plan.pipeline and weights.is_plain):
+        choices = choices.tiled(plan.tiling.tokens)
+    gemm = partial(GroupedGemm, choices, plan.tiling, dtype=x.dtype, pipeline=plan.pipeline)
+    up = gemm(choices.experts.shape[1], activation=weights.activation, gated=weights.gated)
+    hidden = up.multiply(x, weights.up, weights.up_lora)
+    return gemm(1).multiply(hidden, weights.down, weights.down_lora)
 
 
 def _choose_tiling(tokens: int, chosen: int, experts: int, itemsize: int) -> Tiling:

@@ -89,7 +89,7 @@ class ForwardPass:
         adapted: SlotWeights = {}
         if self.adapters:
             batch.adapter_slots = batch.for_each_token(self.adapter_slots)
-            adapted = self.adapters.adapted_by(np.unique(batch.adapter_slots).tolist())
+            adapted = self.adapters.adapted_by(set(self.adapter_slots[batch.rows].tolist()))
             if self.kernels.batch_invariant:  # a matrix with no adapter may take a fused kernel
                 adapted = self.adapters.weights
         # No graph gathers an image's features, so that text doesn't pay for that.

@@ -75,6 +75,10 @@ class InputBatch:
         self.shape = BatchShape(tokens, single, multi, scan_chunks)
 
     @property
+    def rows(self) -> list[int]:
+        return self.decode_rows + [chunk.row for chunk, _ in self.chunks]
+
+    @property
     def has_image_tokens(self) -> bool:
         inline = self.inline
         return inline is not None and any(inline.touches_an_image(it) for it, _ in self.chunks)
@@ -98,9 +102,8 @@ class InputBatch:
 
     def for_each_token(self, by_row: np.ndarray) -> np.ndarray:
         """Repeat each row's value for each of its tokens."""
-        rows = self.decode_rows + [chunk.row for chunk, _ in self.chunks]
         sizes = [self.query_len] * len(self.decode_rows)
-        return by_row[rows].repeat(sizes + [len(chunk.token_ids) for chunk, _ in self.chunks])
+        return by_row[self.rows].repeat(sizes + [len(chunk.token_ids) for chunk, _ in self.chunks])
 
     def padded_logits_indices(self) -> list[int] | None:
         """`logits_indices` padded to a power of two, or None if that is no fewer than all tokens.

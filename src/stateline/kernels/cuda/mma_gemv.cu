@@ -32,6 +32,7 @@ struct Fragments {
 
 DEVICE int lane() { return threadIdx.x % 32; }
 
+// An evict_first hint gains 1% of a step, but CUDA 13.0 may compile it to an illegal instruction.
 DEVICE void load_stage(Shared& s, const uint4* rows, int step) {
   if (step < STEPS) {
     int own_row = lane() / PIECES, piece = lane() % PIECES;

@@ -17,16 +17,19 @@ from torch import nn
 from stateline.lora.request import LoRARequest
 from tests.checkpoints import edit_config
 
-STRENGTH = 0.5  # of an adapter's update, beside the matrix that it adds to
-
 
 class Tuned(NamedTuple):
     request: LoRARequest
     merged: Path  # a checkpoint
 
 
-def write_adapter(base, folder, seed=0, only=lambda name: True, model=None, **options):
-    """Adapt every projection that `only` keeps. The options are `LoraConfig`'s."""
+def write_adapter(
+    base, folder, seed=0, only=lambda name: True, model=None, strength=0.5, **options
+):
+    """Adapt every projection that `only` keeps. The options are `LoraConfig`'s.
+
+    `strength` is the size of an update, beside the matrix that it adds to.
+    """
     peft = pytest.importorskip("peft")
     model = model or load_model(base)
     modules, parameters = ([*filter(only, names)] for names in projections(model))
@@ -36,7 +39,7 @@ def write_adapter(base, folder, seed=0, only=lambda name: True, model=None, **op
     unguarded = patch("peft.tuners.tuners_utils._check_lora_target_modules_mamba")
     with warnings.catch_warnings(action="ignore"), unguarded, torch.random.fork_rng(devices=[]):
         tuned = peft.get_peft_model(model, config)
-        randomise_factors(tuned, seed)
+        randomise_factors(tuned, seed, strength)
         tuned.save_pretrained(folder / "adapter", save_embedding_layers=False)
         save_merged(tuned.merge_and_unload(), base, folder / "merged")
     return Tuned(LoRARequest(folder.name, 1 + seed, folder / "adapter"), folder / "merged")
@@ -66,13 +69,13 @@ def projections(model):
 
 
 @torch.no_grad()
-def randomise_factors(tuned, seed):
+def randomise_factors(tuned, seed, strength):
     generator = torch.Generator().manual_seed(seed)
     for layer in tuned.modules():
         if hasattr(layer, "lora_A"):
             a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
             a.normal_(0, a.shape[1] ** -0.5, generator=generator)
-            spread = STRENGTH * layer.r["default"] ** -0.5 / layer.scaling["default"]
+            spread = strength * layer.r["default"] ** -0.5 / layer.scaling["default"]
             b.normal_(0, spread, generator=generator)
 
 

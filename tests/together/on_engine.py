@@ -89,10 +89,15 @@ def narrow_the_memory(scenario, rng):
 
 
 def tune_adapters(scenario, rng):
-    """There may be one slot for the two, so that they take turns."""
+    """There may be one slot for the two, so that they take turns.
+
+    Stronger adapters double a tiny Zamba2's error in bfloat16, in transformers too.
+    """
     scenario.arguments |= {"enable_lora": True, "max_loras": rng.choice([1, 2])}
     scenario.tuned = [
-        write_adapter(scenario.oracle_folder, scenario.scratch / f"tuned{seed}", seed, r=rank)
+        write_adapter(
+            scenario.oracle_folder, scenario.scratch / f"tuned{seed}", seed, r=rank, strength=0.25
+        )
         for seed, rank in enumerate([2, 9])
     ]
 

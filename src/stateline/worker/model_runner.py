@@ -72,6 +72,7 @@ class ModelRunner:
         self._copy_pages(scheduler_output.restores)
         for forward in self.forwards:
             forward.add_sequences(scheduler_output.new_sequences)
+        self.sampler.add_sequences(scheduler_output.new_sequences)
         if self.proposer and scheduler_output.new_sequences:
             self.proposer.add_sequences(scheduler_output.new_sequences)
         if scheduler_output.last_tokens:
@@ -83,8 +84,6 @@ class ModelRunner:
             output.add_drafts(scheduler_output.decode_rows, drafts)
         self._awaiting_sampling = self.forward.run(batch), batch, output
         self._copy_pages(scheduler_output.saves)
-        # Only sampling needs this, so an idle device doesn't wait for it.
-        self.sampler.add_sequences(scheduler_output.new_sequences)
 
     def draft_token_ids(self) -> dict[int, list[int]]:
         """Wait for the launched step's drafts, by row. A grammar needs them for its bitmask."""

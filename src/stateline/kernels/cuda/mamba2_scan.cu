@@ -26,22 +26,26 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && 2 * ROWS == D);
 
-// Weigh each pair of tokens by the decay between them. Warp `own` has 16 of the rows.
-DEVICE void store_scores(const TokenSums& products, const Factors& factors, int own,
-                         Square& scores) {
-  const float* of_rows = factors.log_decay + own * 16;
-  float log_decays[2] = {of_rows[row_of(0)], of_rows[row_of(2)]};
-  UNROLL for (int column = 0; column < 4; column++) {
-    if (column > own) break;
-    Block block;
-    UNROLL for (int pair = 0, index = 8 * column; pair < 4; pair++, index += 2) {
+// Weigh each pair of tokens by the decay between them, for both heads. Warp `own` has 16 rows of
+// the triangles, and gets code with no branch, whose latencies can then overlap.
+template <int OWN = 0>
+DEVICE void store_scores(int own, const TokenSums& products, const Factors* heads, Square* scores) {
+  if constexpr (OWN < 3)
+    if (own > OWN) return store_scores<OWN + 1>(own, products, heads, scores);
+  Block blocks[2][OWN + 1];
+  UNROLL for (int head = 0; head < 2; head++)
+    UNROLL for (int pair = 0, index = 0; pair < 4 * (OWN + 1); pair++, index += 2) {
+      const Factors& factors = heads[head];
+      float log_decay = factors.log_decay[OWN * 16 + lane() / 4 + pair % 2 * 8];
       float2 earlier = by_column(factors.log_decay, index), dt = by_column(factors.dt, index);
-      float low = fast_exp2(log_decays[pair % 2] - earlier.x) * dt.x;
-      float high = fast_exp2(log_decays[pair % 2] - earlier.y) * dt.y;
-      block.pairs[pair] = to_pair(products[index] * low, products[index + 1] * high);
+      float low = products[index] * fast_exp2(log_decay - earlier.x) * dt.x;
+      float high = products[index + 1] * fast_exp2(log_decay - earlier.y) * dt.y;
+      blocks[head][pair / 4].pairs[pair % 4] = to_pair(low, high);
     }
-    if (column == own) block.keep_lower(0);
-    store_matrices(block_at(scores, own, column), block.pairs);
+  UNROLL for (int head = 0; head < 2; head++) {
+    blocks[head][OWN].keep_lower(0);
+    UNROLL for (int column = 0; column <= OWN; column++)
+      store_matrices(block_at(scores[head], OWN, column), blocks[head][column].pairs);
   }
 }
 
@@ -56,13 +60,12 @@ DEVICE void score(Shared& s, const Work& work) {
     begin_wgmmas();
     start_products(products, stage_of(s.queries, chunk), stage_of(s.keys, chunk));
     commit_wgmmas();
-    wait_for_wgmmas<0>(), pin_all(products);
     if (chunk >= SCORE_STAGES) wait_for_chunk(s.is_scanned, chunk - SCORE_STAGES);
     auto& factors = stage_of(s.factors, chunk);
     unsigned head = thread_in_group() / CHUNK, token = threadIdx.x % CHUNK;
     stage_of(s.decays, chunk)[head][token] = fast_exp2(factors[head].log_decay[token]);
-    UNROLL for (int head = 0; head < 2; head++)
-      store_scores(products, factors[head], own, stage_of(s.scores, chunk)[head]);
+    wait_for_wgmmas<0>(), pin_all(products);
+    store_scores(own, products, factors, stage_of(s.scores, chunk));
     show_copies_to_wgmma();
     arrive(stage_of(s.is_scored, chunk));
   }
@@ -142,7 +145,7 @@ mamba2_scan(const __grid_constant__ Arguments a) {
   wait_for_inputs();
   if (work.size == 0) return;
   int group = warp_index() / 4;
-  if (group == MOVER) shrink_registers<64>(), move(a, s, work);
-  else if (group == PREPARER) shrink_registers<80>(), score(s, work);
-  else grow_registers<184>(), scan(a, s, work, group);
+  if (group == MOVER) shrink_registers<56>(), move(a, s, work);
+  else if (group == PREPARER) shrink_registers<104>(), score(s, work);
+  else grow_registers<176>(), scan(a, s, work, group);
 }

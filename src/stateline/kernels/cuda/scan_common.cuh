@@ -87,7 +87,7 @@ DEVICE unsigned column_of(int index) { return index / 4 * 8 + lane() % 4 * 2 + i
 
 // The factors of a pair of sums' columns.
 DEVICE float2 by_column(const float* factors, int index) {
-  return ((const float2*)factors + lane() % 4)[index / 4 * 4];
+  return ((const float2*)factors + unhoisted(threadIdx.x % 4))[index / 4 * 4];
 }
 
 // A [16 x 16] block of a matrix, as `mma`'s first operand.
@@ -190,7 +190,7 @@ struct Mover {
 
   // Tokens outside the span become zeros, as they may be another sequence's NaN.
   template <int STRIDE> DEVICE void load(Chunk& target, const Half* source, int chunk) const {
-    int first = work.first_of(chunk) + first_row;
+    int first = unhoisted(work.first_of(chunk) + first_row);
     source += work.token(first) * STRIDE + piece * 8;
     UNROLL for (int turn = 0; turn < TURNS; turn++)
       copy_async(&own(target, turn), source + turn * 8 * STRIDE, work.has(first + turn * 8));

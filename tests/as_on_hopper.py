@@ -27,9 +27,15 @@ def add_token_experts(residual, norm, layer):
     residual += CppKernels.run_experts(x, logits, layer.routing, weights, shared)
 
 
+def add_experts_and_norm(x, logits, routing, weights, shared, then):
+    mixed = CppKernels.run_experts(x, logits, routing, weights, shared)
+    return CppKernels.add_norm(mixed, 1.0, *then)
+
+
 def fuse(monkeypatch):
     """Return a record of the calls to `norm_gemv`."""
     monkeypatch.setattr(CppKernels, "linear_add", staticmethod(add_to_the_residual))
     monkeypatch.setattr(CppKernels, "norm_gemv", mock.Mock(wraps=norm_gemv))
     monkeypatch.setattr(CppKernels, "add_token_experts", mock.Mock(wraps=add_token_experts))
+    monkeypatch.setattr(CppKernels, "add_experts_and_norm", mock.Mock(wraps=add_experts_and_norm))
     return CppKernels.norm_gemv

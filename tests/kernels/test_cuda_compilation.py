@@ -10,7 +10,7 @@ from stateline.kernels.cuda.grouped_gemm import GroupedVariant
 from stateline.kernels.cuda.mma_gemv import GemvVariant
 from stateline.kernels.cuda.packed_gemm import GemmVariant
 from stateline.kernels.cuda.scans import ScanVariant
-from stateline.kernels.triton.experts import PIPELINES
+from stateline.kernels.triton.experts import CROWDED, PIPELINES
 from tests.kernels.test_packed_gemm import SCHEMES
 
 POWERS_OF_TWO = [2**power for power in range(15)]
@@ -62,12 +62,16 @@ def nvrtc():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pipeline", PIPELINES.values())
+@pytest.mark.parametrize("pipeline", [*PIPELINES.values(), CROWDED])
 @pytest.mark.parametrize(
-    "kind", [(torch.bfloat16, 2048, 512, 8, "silu", True), (torch.half, 1856, 2688, 1, None, False)]
+    "kind",
+    [
+        (torch.bfloat16, 2048, 512, 8, "silu", True, "writes_sorted"),
+        (torch.half, 1856, 2688, 1, None, False, "reads_sorted"),
+    ],
 )
 def test_hoppers_grouped_gemm_compiles(nvrtc, pipeline, kind):
-    variant = GroupedVariant(pipeline, *kind)
+    variant = GroupedVariant(pipeline, *(kind if pipeline is CROWDED else kind[:-1]))
     assert variant.shared_bytes <= 227 * 1024
     assert nvrtc.compile_kernel("grouped_gemm", variant.macros(), 90)[:4] == b"\x7fELF"
 

@@ -8,7 +8,13 @@ from torch.nn import functional as F
 
 from benchmarks import experts as benchmark
 from stateline.kernels.interface.basic import NormWeights
-from stateline.kernels.interface.experts import ExpertsLayer, ExpertWeights, Routing, SharedExpert
+from stateline.kernels.interface.experts import (
+    AddAndNorm,
+    ExpertsLayer,
+    ExpertWeights,
+    Routing,
+    SharedExpert,
+)
 from stateline.kernels.triton.common import is_hopper
 from stateline.kernels.triton.experts import plan_experts, run_experts
 from stateline.kernels.triton.experts_routing import route
@@ -93,6 +99,31 @@ def test_each_token_gets_its_experts(form, dtype, shape, tokens):
     check(form, arguments_of(SMALL[shape], tokens, dtype))
 
 
+def check_with_norm(shape, tokens, dtype, residual_dtype):
+    arguments, width = arguments_of(shape, tokens, dtype), shape.width
+    residual, checked = (
+        randn(tokens, width, dtype=residual_dtype),
+        range(0, tokens, 1 + tokens // 24),
+    )
+    norm = NormWeights(randn(width, dtype=dtype) / 4, None, eps=0.1, offset=1.0, centred=False)
+    total = residual[checked] + torch.stack([one_token(token, *arguments) for token in checked])
+    normed = kernels_of("triton").add_experts_and_norm(*arguments, AddAndNorm(residual, norm))
+    assert_close(residual[checked], total, dtype)
+    expected = F.rms_norm(total, (width,), 1 + norm.weight.double(), eps=0.1)
+    assert_close(normed[checked], expected, dtype)
+
+
+@pytest.mark.parametrize("shape", ["shared-gate", "softmax"])
+def test_the_sum_joins_the_residual_and_is_normalised(shape):
+    check_with_norm(SMALL[shape], 3, torch.float16, torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", ["granite", "nemotron", "qwen3-next"])
+def test_the_sum_is_normalised_at_published_shapes(shape):
+    check_with_norm(PUBLISHED[shape], 1000, torch.bfloat16, torch.bfloat16)
+
+
 def check_whole_block(shape, dtype, shared_inner):
     _, _, routing, weights, shared = arguments_of(shape, 1, dtype)
     width, residual = shape.width, randn(1, shape.width)
@@ -163,10 +194,10 @@ def test_an_invariant_plan_takes_no_gemv():
 @pytest.mark.gpu
 def test_an_invariant_plan_gives_a_token_the_same_bits_at_every_size():
     shape = Shape(192, 320, 45, Routing(3, renormalise=True))
-    x, logits, routing, weights, _ = arguments_of(shape, 3000, torch.bfloat16)
+    x, logits, routing, weights, _ = arguments_of(shape, 5000, torch.bfloat16)
     first, *others = (
         run_experts(x[:tokens], logits[:tokens], routing, weights, None, invariant=True)[0]
-        for tokens in (1, 30, 500, 3000)
+        for tokens in (1, 30, 500, 3000, 5000)
     )
     assert all(torch.equal(first, other) for other in others)
 
@@ -199,7 +230,7 @@ def test_published_shapes_are_right_and_repeatable(shape, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [30, 500, 3000])
+@pytest.mark.parametrize("tokens", [30, 500, 3000, 5000])
 @pytest.mark.parametrize(("gated", "dtype"), [(True, torch.float16), (False, torch.bfloat16)])
 def test_ragged_tiles_among_one_ranks_experts(gated, dtype, tokens):
     """Experts have from no token to nearly all, and no size is a whole number of tiles."""

@@ -107,7 +107,7 @@ def test_each_expert_has_factors_of_its_own(form, dtype, tokens, gated):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [9, 150])
+@pytest.mark.parametrize("tokens", [9, 150, 600])
 def test_adapters_follow_hoppers_grouped_gemm(tokens):
     check_experts("triton", torch.bfloat16, tokens, gated=True, width=192, inner=128)
 

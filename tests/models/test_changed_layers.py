@@ -189,6 +189,24 @@ def test_experts_are_fused_only_between_unchanged_layers(checkpoint, monkeypatch
     assert fused_blocks() == 0
 
 
+def test_experts_apply_the_next_norm_only_between_unchanged_layers(checkpoint, monkeypatch):
+    llm = make_llm(checkpoint("qwen3_next"), enable_prefix_caching=False)
+
+    def fused_norms():
+        as_on_hopper.fuse(monkeypatch)
+        llm.generate(random_prompts(5), scored(1, prompt_logprobs=None), use_tqdm=False)
+        return CppKernels.add_experts_and_norm.call_count
+
+    usual, (block, following) = fused_norms(), blocks_of(llm)[1:3]
+    for changed in (block.layer, following, following.norm):
+        hook = mock.Mock(return_value=None)
+        with changed.register_forward_hook(hook):
+            assert fused_norms() == usual - 1
+        hook.assert_called_once()
+    monkeypatch.setenv(optimizations.SWITCH, "fusion")
+    assert fused_norms() == 0
+
+
 def test_a_misspelt_optimization_is_refused_at_start_up(checkpoint, monkeypatch):
     monkeypatch.setenv(optimizations.SWITCH, "fusion,prune")
     with pytest.raises(InvalidArgumentError, match="OPTIMIZATIONS names prune, but must be all"):

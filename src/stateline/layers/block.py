@@ -93,6 +93,8 @@ class Block(nn.Module):
 
     def layer_input(self, x: BlockOutput, residual: Tensor, step: Step) -> Tensor:
         """Add the previous block's output to the residual, in place, and normalise the sum."""
+        if isinstance(x, SplitKPartials) and x.normed is not None:
+            return x.normed
         return self.norm(x, residual, step)
 
     def forward(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context
 from stateline.kernels.interface.basic import Activation
-from stateline.kernels.interface.experts import ExpertWeights, Routing, SharedExpert
+from stateline.kernels.interface.experts import AddAndNorm, ExpertWeights, Routing, SharedExpert
 from stateline.layers.block import Shardable
 from stateline.layers.builtin import is_builtin
 from stateline.layers.linear import Linear
@@ -98,6 +98,13 @@ class Experts(Shardable):
         logits = _logits(x, self.router, context)
         mixed = self._mix(x, logits, shared if self.adds_shared else None, context)
         return self.group.all_reduce(mixed)
+
+    def add_and_norm(self, x: Tensor, then: AddAndNorm, context: Context) -> Tensor:
+        """`forward` and the next norm at once, for a layer that isn't sharded."""
+        assert context.kernels.add_experts_and_norm
+        shared, logits = self._shared_expert(x, context), _logits(x, self.router, context)
+        routing, weights = self.config.routing, self.for_kernels(context)
+        return context.kernels.add_experts_and_norm(x, logits, routing, weights, shared, then)
 
     def for_kernels(self, context: Context) -> ExpertWeights:
         bias = self.choice_bias.data if self.choice_bias else None

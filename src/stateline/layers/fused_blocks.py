@@ -9,9 +9,11 @@ from torch import Tensor
 
 from stateline.kernels import Step
 from stateline.kernels.interface.basic import SplitKPartials
-from stateline.kernels.interface.experts import ExpertsLayer
+from stateline.kernels.interface.experts import AddAndNorm, ExpertsLayer
 from stateline.layers.block import Block, BlockOutput, ProjectedLayer
+from stateline.layers.experts import Experts
 from stateline.layers.linear import DeferredNorm
+from stateline.layers.norm import RMSNorm
 
 
 def with_fused_projection(
@@ -38,6 +40,15 @@ def with_fused_experts(
     assert step.kernels.add_token_experts
     step.kernels.add_token_experts(residual, block.norm.kernel_weights(), experts)
     return SplitKPartials(experts.router.new_empty(0, *residual.shape))
+
+
+def with_next_norm(
+    block: Block, experts: Experts, norm: RMSNorm, x: BlockOutput, residual: Tensor, step: Step
+) -> SplitKPartials:
+    """The kernel that sums the experts also adds to the residual, and applies the next `norm`."""
+    x = block.layer_input(x, residual, step)
+    normed = experts.add_and_norm(x, AddAndNorm(residual, norm.kernel_weights()), step)
+    return SplitKPartials(x.new_empty(0, *residual.shape), normed)
 
 
 def with_overlap(

@@ -32,6 +32,7 @@ from stateline.layers.fused_blocks import (
     with_deferred_norm,
     with_fused_experts,
     with_fused_projection,
+    with_next_norm,
     with_overlap,
 )
 from stateline.layers.linear import Linear
@@ -64,6 +65,8 @@ def fused_form(
         return partial(with_deferred_norm if defers else with_fused_projection, block, layer)
     if experts := _experts_to_fuse(block, x, step):
         return partial(with_fused_experts, block, experts)
+    if type(layer) is Experts and (norm := _norm_after_experts(layer, following, step)):
+        return partial(with_next_norm, block, layer, norm)
     if pair := _layers_to_overlap(layer, step):
         return partial(with_overlap, block, *pair)
     return None
@@ -125,6 +128,22 @@ def _experts_to_fuse(block: Block, x: BlockOutput, step: Step) -> ExpertsLayer |
         layer = layer._replace(shared_up=up, shared_down=down, shared_gate=gate)
         shared_inner = down.shape[1]
     return layer if layer.weights.suit_gemvs(layer.routing, shared_inner) else None
+
+
+def _norm_after_experts(
+    experts: Experts, following: nn.Module | None, step: Step
+) -> RMSNorm | None:
+    """The following block's norm, if the kernel that sums the experts may apply it to prompts.
+
+    That saves two passes over the tokens.
+    """
+    following = following and unwrapped(following)
+    if not (step.kernels.add_experts_and_norm and step.multi_token_spans):
+        return None
+    if type(following) is not Block or experts.group.size > 1 or not is_builtin(experts):
+        return None
+    norm = following.norm
+    return norm if norm.weight is not None and not norm.centred else None
 
 
 def _layers_to_overlap(

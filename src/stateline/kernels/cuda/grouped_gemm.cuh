@@ -4,13 +4,26 @@
 
 DEVICE void sync_warpgroup(int group) { wait_at(group + 1, 128); }
 
-// Start to copy the box at these coordinates, innermost first. What lies outside becomes zeros.
-DEVICE void copy_box(void* target, const TensorMap& map, int x, int y, int z, unsigned barrier) {
-  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::" EVICTION ".b64 policy;"
-               "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], policy; }"
-               :: "r"(shared_address(target)), "l"(&map), "r"(x), "r"(y), "r"(z),
-                  "r"(barrier) : "memory");
+// Start to copy the box at these coordinates, innermost first, perhaps to the same place in all the
+// cluster's blocks. What lies outside becomes zeros.
+DEVICE void copy_box(void* target, const TensorMap& map, int x, int y, int z, unsigned barrier,
+                     bool to_all) {
+#define COPY(MULTICAST, MASK)                                                                    \
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::" EVICTION ".b64 policy;"        \
+               "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"     \
+               MULTICAST ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], " MASK "policy; }"     \
+               :: "r"(shared_address(target)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier),  \
+                  "h"((unsigned short)((1 << CLUSTER) - 1)) : "memory")
+  if (CLUSTER > 1 && to_all) COPY(".multicast::cluster", "%6, ");
+  else COPY("", "");
+#undef COPY
+}
+
+// Store to a block of the cluster. That block's barrier counts the four bytes, as it does TMA's.
+DEVICE void send_to_block(int& target, int value, unsigned barrier, int rank) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];"
+               :: "r"(in_block(shared_address(&target), rank)), "r"(value),
+                  "r"(in_block(barrier, rank)) : "memory");
 }
 
 // Move on by 128 bytes, and then `copy_async` if that is `wanted`. It is one statement because the

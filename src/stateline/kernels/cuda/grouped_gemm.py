@@ -2,23 +2,25 @@
 
 import struct
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stateline.kernels.interface.basic import Activation
 from stateline.kernels.interface.experts import ExpertWeights
+from stateline.kernels.triton.experts_routing import COUNT_STRIDE, Choices
 
 if TYPE_CHECKING:
     from stateline.kernels.cuda.nvrtc import CudaKernel
-    from stateline.kernels.triton.experts_routing import Choices
 
-_ARGUMENTS = struct.Struct("128s5P3i12x")  # the kernel's `Arguments`
+_ARGUMENTS = struct.Struct("128s128s5P3i12x")  # the kernel's `Arguments`
 _THREADS = 384
 _ROWS, _STEP = 128, 64  # a stage's weights
 _CHUNK = 16  # tokens
 _PIECE = 8  # elements move 16 bytes at a time
+# Between a layer's two GEMMs, the rows may be sorted by expert.
+RowOrder = Literal["by_choice", "writes_sorted", "reads_sorted"]
 
 
 class Pipeline(NamedTuple):
@@ -27,6 +29,7 @@ class Pipeline(NamedTuple):
     # Whether most weights are read once. Otherwise blocks claim their tiles as they go, which
     # keeps those that share an operand together in time, so that the L2 cache serves them.
     streams: bool
+    cluster: int = 1  # blocks that share their loads
 
 
 class GroupedVariant(NamedTuple):
@@ -39,6 +42,7 @@ class GroupedVariant(NamedTuple):
     choices_to_a_row: int
     activation: Activation | None
     gated: bool
+    order: RowOrder = "by_choice"
 
     def macros(self) -> dict[str, object]:
         pipeline, bfloat16 = self.pipeline, self.dtype == torch.bfloat16
@@ -51,6 +55,9 @@ class GroupedVariant(NamedTuple):
             "CHOICES_TO_A_ROW": self.choices_to_a_row,
             "ACTIVATION": self.activation or "identity",
             "GATED": int(self.gated),
+            "READS_SORTED": int(self.order == "reads_sorted"),
+            "WRITES_SORTED": int(self.order == "writes_sorted"),
+            "COUNT_STRIDE": COUNT_STRIDE,
             "BFLOAT16": int(bfloat16),
             "HALF": '"bf16"' if bfloat16 else '"f16"',
             "EVERY_WGMMA": " ".join(map(_define_wgmma, range(_CHUNK, pipeline.tokens + 1, _CHUNK))),
@@ -70,7 +77,7 @@ def suits_hopper_gemm(x: Tensor, weights: ExpertWeights) -> bool:
 
 
 def hopper_grouped_gemm(
-    x: Tensor, matrices: Tensor, choices: "Choices", variant: GroupedVariant
+    x: Tensor, matrices: Tensor, choices: Choices, variant: GroupedVariant
 ) -> Tensor:
     counts, members = choices.counts, choices.members
     assert counts is not None and members is not None
@@ -79,7 +86,9 @@ def hopper_grouped_gemm(
     pointers = (0 if it is None else it.data_ptr() for it in (x, out, counts, members, claims))
     sizes = len(matrices), len(choices.experts), x.stride(0) // _PIECE
     kernel, blocks = _kernel(variant, x.device)
-    kernel.launch((blocks, 1, 1), _ARGUMENTS.pack(_describe(matrices, variant), *pointers, *sizes))
+    sorted_x = _describe_sorted(x) if variant.order == "reads_sorted" else b""
+    maps = _describe(matrices, variant), sorted_x
+    kernel.launch((blocks, 1, 1), _ARGUMENTS.pack(*maps, *pointers, *sizes))
     return out
 
 
@@ -93,13 +102,24 @@ def _define_wgmma(tokens: int) -> str:
 
 
 def _describe(matrices: Tensor, variant: GroupedVariant) -> bytes:
-    """A gate is a matrix of its own to TMA, so that one box holds its rows and their partners."""
+    """A box is a block's share of a stage's weights.
+
+    A gate is a matrix of its own to TMA, so that one box can hold its rows and their partners.
+    """
     from stateline.kernels.cuda.nvrtc import tensor_map
 
     parts, row_bytes = 1 + variant.gated, variant.depth * matrices.itemsize
     shape = variant.depth, variant.outputs, len(matrices) * parts
     strides = row_bytes, row_bytes * variant.outputs
-    return tensor_map(matrices.data_ptr(), shape, strides, (_STEP, _ROWS // parts, parts))
+    box = (_ROWS // parts, parts) if variant.pipeline.cluster == 1 else (_ROWS // 2, 1)
+    return tensor_map(matrices.data_ptr(), shape, strides, (_STEP, *box))
+
+
+def _describe_sorted(x: Tensor) -> bytes:
+    from stateline.kernels.cuda.nvrtc import tensor_map
+
+    strides = x.stride(0) * x.itemsize, x.nbytes
+    return tensor_map(x.data_ptr(), (x.shape[1], len(x), 1), strides, (_STEP, _CHUNK, 1))
 
 
 @cache
@@ -108,4 +128,5 @@ def _kernel(variant: GroupedVariant, device: torch.device) -> tuple["CudaKernel"
     from stateline.kernels.cuda.nvrtc import CudaKernel  # its bindings are slow to import
 
     kernel = CudaKernel("grouped_gemm", variant.macros(), _THREADS, variant.shared_bytes)
-    return kernel, torch.cuda.get_device_properties(device).multi_processor_count
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    return kernel, processors - processors % variant.pipeline.cluster

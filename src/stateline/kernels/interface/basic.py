@@ -52,6 +52,7 @@ class SplitKPartials(NamedTuple):
     """
 
     parts: Tensor  # [part, token, width]
+    normed: Tensor | None = None  # the next block's norm of the residual, if that is done too
 
 
 def parts_of(x: Tensor | SplitKPartials) -> Tensor:

@@ -90,8 +90,29 @@ class AddTokenExperts(Protocol):
         """Add layer(RMSNorm(residual)) to `residual`, which is one token."""
 
 
+class AddAndNorm(NamedTuple):
+    """A residual stream to add to in place, and the RMSNorm of the sum."""
+
+    residual: Tensor
+    norm: NormWeights
+
+
+class AddExpertsAndNorm(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        routing: Routing,
+        weights: ExpertWeights,
+        shared: SharedExpert | None,
+        then: AddAndNorm,
+    ) -> Tensor:
+        """`run_experts`, and `add_norm` of its result."""
+
+
 class ExpertKernels(Protocol):
     add_token_experts: AddTokenExperts | None = None  # only in a backend where it saves time
+    add_experts_and_norm: AddExpertsAndNorm | None = None  # likewise
 
     def run_experts(
         self,

@@ -20,6 +20,7 @@ class InvariantTritonKernels(TritonRecurrences):
     batch_invariant = True
     norm_gemv = None
     add_token_experts = None
+    add_experts_and_norm = None
     attention = InvariantAttention()
     attend_to_latents = staticmethod(partial(latent_attention.attend_to_latents, invariant=True))
     linear = staticmethod(gemm.linear)

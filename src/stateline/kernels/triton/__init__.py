@@ -6,7 +6,7 @@ No kernel is specialised on a length or a count, so that nothing compiles after 
 from stateline.kernels.interface import Kernels
 from stateline.kernels.interface.attention import AttentionBackend
 from stateline.kernels.interface.basic import NormGemv
-from stateline.kernels.interface.experts import AddTokenExperts
+from stateline.kernels.interface.experts import AddExpertsAndNorm, AddTokenExperts
 from stateline.kernels.torch.gemm import linear_by_head
 from stateline.kernels.torch.sampling import log_softmax
 from stateline.kernels.triton import (
@@ -50,6 +50,7 @@ class TritonKernels(Kernels):
     trim_drafts = staticmethod(drafts.trim_drafts)
     run_experts = staticmethod(experts.run_experts)
     add_token_experts: AddTokenExperts | None = staticmethod(experts_gemv.add_token_experts)
+    add_experts_and_norm: AddExpertsAndNorm | None = staticmethod(experts.add_experts_and_norm)
     linear = staticmethod(gemm.linear)
     linear_add = staticmethod(gemm.linear_add)
     linear_by_head = staticmethod(linear_by_head)

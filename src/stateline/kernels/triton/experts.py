@@ -12,12 +12,14 @@ from triton.language import constexpr, tensor
 from stateline.kernels.cuda.grouped_gemm import (
     GroupedVariant,
     Pipeline,
+    RowOrder,
     hopper_grouped_gemm,
     suits_hopper_gemm,
 )
 from stateline.kernels.cuda.mma_gemv import experts_by_mma_gemvs, suits_mma_gemv
 from stateline.kernels.interface.basic import Activation
 from stateline.kernels.interface.experts import (
+    AddAndNorm,
     ExpertWeights,
     QuantizedExperts,
     Routing,
@@ -31,7 +33,6 @@ from stateline.kernels.triton.common import (
     dot,
     dot_width,
     is_hopper,
-    only_if,
     power_of_two,
 )
 from stateline.kernels.triton.dense import activate
@@ -43,6 +44,7 @@ from stateline.kernels.triton.experts_routing import (
     Choices,
     route,
 )
+from stateline.kernels.triton.experts_sum import sum_choices
 from stateline.kernels.triton.lora import add_grouped_lora
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
 
@@ -56,7 +58,7 @@ PIPELINES = {
     SOME: Pipeline(96, 7, streams=True),
     MANY: Pipeline(192, 5, streams=False),
 }
-_SUM_BLOCK = 1024
+CROWDED = PIPELINES[MANY]._replace(cluster=2)  # for experts whose tokens take three tiles or more
 
 
 class ExpertsPlan(NamedTuple):
@@ -80,6 +82,18 @@ def run_experts(
     return run_plan(plan, x, logits, routing, weights, shared)
 
 
+def add_experts_and_norm(
+    x: Tensor,
+    logits: Tensor,
+    routing: Routing,
+    weights: ExpertWeights,
+    shared: SharedExpert | None,
+    then: AddAndNorm,
+) -> Tensor:
+    plan = plan_experts(x, routing, logits.shape[1], weights)._replace(as_gemvs=False)
+    return run_plan(plan, x, logits, routing, weights, shared, then)
+
+
 def plan_experts(
     x: Tensor, routing: Routing, count: int, weights: ExpertWeights, invariant: bool = False
 ) -> ExpertsPlan:
@@ -96,6 +110,8 @@ def plan_experts(
         if weights.is_plain and suits_mma_gemv(x, weights.up, weights.down):
             return ExpertsPlan(tiling, as_mma_gemvs=True)
         tiling = FEW
+    if on_hopper and power_of_two(len(x)) * routing.chosen / count > 2 * CROWDED.tokens:
+        return ExpertsPlan(tiling, CROWDED)
     return ExpertsPlan(tiling, PIPELINES.get(tiling) if on_hopper else None)
 
 
@@ -106,20 +122,14 @@ def run_plan(
     routing: Routing,
     weights: ExpertWeights,
     shared: SharedExpert | None,
+    then: AddAndNorm | None = None,
 ) -> Tensor:
     if plan.as_gemvs:
         return run_as_gemvs(x, logits, routing, weights, shared)
-    tokens, width = x.shape
     choices = route(logits, routing, weights.choice_bias, plan.tiling is not UNSORTED, weights.held)
     outputs = _run_choices(plan, x, choices, weights)
-    out = x.new_empty(x.shape)
     experts = choices.experts if len(weights.held) < logits.shape[1] else None
-    _sum_choices[(tokens * ceil_div(width, _SUM_BLOCK),)](
-        outputs, choices.shares, experts, *(shared or (None, None)), x, out,
-        x.stride(0), shared.output.stride(0) if shared else 0,
-        routing.chosen, width, power_of_two(width), _SUM_BLOCK, **with_pdl(),
-    )  # fmt: skip
-    return out
+    return sum_choices(outputs, choices.shares, experts, shared, x, then)
 
 
 def _run_choices(plan: ExpertsPlan, x: Tensor, choices: Choices, weights: ExpertWeights) -> Tensor:
@@ -130,8 +140,11 @@ def _run_choices(plan: ExpertsPlan, x: Tensor, choices: Choices, weights: Expert
         choices = choices.tiled(plan.tiling.tokens)
     gemm = partial(GroupedGemm, choices, plan.tiling, dtype=x.dtype, pipeline=plan.pipeline)
     up = gemm(choices.experts.shape[1], activation=weights.activation, gated=weights.gated)
+    down = gemm(1)
+    if plan.pipeline and plan.pipeline.cluster > 1 and weights.is_plain:
+        up, down = up._replace(order="writes_sorted"), down._replace(order="reads_sorted")
     hidden = up.multiply(x, weights.up, weights.up_lora)
-    return gemm(1).multiply(hidden, weights.down, weights.down_lora)
+    return down.multiply(hidden, weights.down, weights.down_lora)
 
 
 def _choose_tiling(tokens: int, chosen: int, experts: int, itemsize: int) -> Tiling:
@@ -157,6 +170,7 @@ class GroupedGemm(NamedTuple):
     activation: Activation | None = None
     gated: bool = False
     pipeline: Pipeline | None = None
+    order: RowOrder = "by_choice"  # only a `pipeline` takes another
 
     @property
     def is_compute_bound(self) -> bool:
@@ -176,7 +190,7 @@ class GroupedGemm(NamedTuple):
             _, rows, depth = matrices.shape
             variant = GroupedVariant(
                 self.pipeline, x.dtype, depth, rows // (1 + self.gated), self.choices_to_a_row,
-                self.activation, self.gated,
+                self.activation, self.gated, self.order,
             )  # fmt: skip
             return hopper_grouped_gemm(x, matrices, self.choices, variant)
         step = min(self.tiling.depth_bytes // x.itemsize, dot_width(matrices.shape[2]))
@@ -274,33 +288,3 @@ def _gemm_tile(
             in_left, in_right = in_left & inside[None, :], in_right & inside[:, None]
         total = dot(tl.load(left + done, in_left, 0.0), tl.load(right + done, in_right, 0.0), total)
     return total
-
-
-@triton.jit
-def _sum_choices(
-    outputs: tensor, shares: tensor, experts: tensor, shared: tensor, gate: tensor,
-    x: tensor, out: tensor, X_STRIDE: constexpr, SHARED_STRIDE: constexpr,
-    CHOSEN: constexpr, WIDTH: constexpr, WHOLE: constexpr, BLOCK: constexpr,
-) -> None:  # fmt: skip
-    """Sum a token's experts in a fixed order, which atomic adds from the GEMM would not keep.
-
-    `experts` is given if some are on other ranks.
-    """
-    let_next_start()
-    wait_for_inputs()
-    BLOCKS: constexpr = (WIDTH + BLOCK - 1) // BLOCK  # neighbours, so that the cache serves `x`
-    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
-    total, real = tl.zeros((BLOCK,), tl.float32), channel < WIDTH
-    for place in tl.static_range(CHOSEN):
-        choice = token * CHOSEN + place
-        held = real if experts is None else only_if(tl.load(experts + choice) != ELSEWHERE, real)
-        total += tl.load(outputs + choice * WIDTH + channel, held, 0.0) * tl.load(shares + choice)
-    if shared is not None:
-        common = tl.load(shared + token * SHARED_STRIDE + channel, real, 0.0).to(tl.float32)
-        if gate is not None:
-            every = tl.arange(0, WHOLE)
-            inputs = tl.load(x + token * X_STRIDE + every, every < WIDTH, 0.0).to(tl.float32)
-            common *= tl.sigmoid(tl.sum(inputs * tl.load(gate + every, every < WIDTH, 0.0)))
-        total += common
-    tl.store(out + token * WIDTH + channel, total, real)

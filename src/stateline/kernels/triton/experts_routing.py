@@ -18,6 +18,7 @@ from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_p
 TILE_FIELDS = constexpr(3)  # the expert, the first of its members, and how many it has from there
 ELSEWHERE = constexpr(-1)  # in place of an expert that another rank holds
 TILE_GROUP = 8  # the number of tiles is a multiple of this
+COUNT_STRIDE = 8  # atomic adds to one 32-byte sector take turns, so each count has its own
 _WORST = constexpr(-1e30)  # below any score, and above the -inf of an expert that is ruled out
 _MAGNITUDE = constexpr(2**31 - 1)  # a float's bits but the sign
 _TINY = constexpr(torch.finfo(torch.float32).tiny)
@@ -46,13 +47,13 @@ def route(
     shares = logits.new_empty(tokens, routing.chosen)
     experts = torch.empty_like(shares, dtype=torch.int32)
     members = experts.new_empty(len(held), tokens) if sorts else None
-    counts = experts.new_zeros(len(held)) if sorts else None
+    counts = experts.new_zeros(len(held), COUNT_STRIDE)[:, 0] if sorts else None
     groups = routing.groups if routing.chosen_groups < routing.groups else 1
     _route[(tokens,)](
         logits, bias, experts, shares, members, counts, float(routing.scale), routing.eps,
         routing.chosen, routing.renormalise, routing.score, groups, routing.chosen_groups,
         count // groups, power_of_two(groups), power_of_two(count // groups),
-        held.start, len(held), num_warps=1, **with_pdl(),
+        held.start, len(held), COUNT_STRIDE, num_warps=1, **with_pdl(),
     )  # fmt: skip
     return Choices(experts, shares, members, counts)
 
@@ -62,7 +63,9 @@ def list_tiles(counts: Tensor, choices: int, tile_rows: int) -> Tensor:
     count = len(counts)
     tile_groups = ceil_div(min(choices, choices // tile_rows + count), TILE_GROUP)
     tiles = counts.new_empty(tile_groups * TILE_GROUP, TILE_FIELDS.value)
-    _list_tiles[(tile_groups,)](counts, tiles, count, power_of_two(count), tile_rows, TILE_GROUP)
+    _list_tiles[(tile_groups,)](
+        counts, tiles, counts.stride(0), count, power_of_two(count), tile_rows, TILE_GROUP
+    )
     return tiles
 
 
@@ -88,6 +91,7 @@ def _route(
     scale: tensor, EPS: constexpr, CHOSEN: constexpr, RENORMALISE: constexpr, SCORE: constexpr,
     GROUPS: constexpr, CHOSEN_GROUPS: constexpr, SIZE: constexpr,
     BLOCK_GROUPS: constexpr, BLOCK_SIZE: constexpr, FIRST_HELD: constexpr, HELD: constexpr,
+    STRIDE: constexpr,
 ) -> None:  # fmt: skip
     """A warp takes a token, whose scores it holds as [group, expert in the group]."""
     let_next_start()
@@ -125,7 +129,7 @@ def _route(
     tl.store(shares + choice, score * scale, chosen)
     if members is not None:
         # The order of arrival varies, but a row's result is the same anywhere in a tile.
-        arrival = tl.atomic_add(counts + own, 1, held, sem="relaxed")
+        arrival = tl.atomic_add(counts + own * STRIDE, 1, held, sem="relaxed")
         tl.store(members + own.to(tl.int64) * tl.num_programs(0) + arrival, choice, held)
 
 
@@ -142,12 +146,12 @@ def _rank_groups(merit: tensor, group: tensor, within: tensor) -> tensor:
 
 @triton.jit
 def _list_tiles(
-    counts: tensor, tiles: tensor,
+    counts: tensor, tiles: tensor, STRIDE: constexpr,
     COUNT: constexpr, BLOCK: constexpr, ROWS: constexpr, TILES: constexpr,
 ) -> None:  # fmt: skip
     """Tiles go in the order of their experts, so that neighbours find the weights in the cache."""
     tile, expert = tl.program_id(0) * TILES + tl.arange(0, TILES), tl.arange(0, BLOCK)
-    count = tl.load(counts + expert, expert < COUNT, 0)
+    count = tl.load(counts + expert * STRIDE, expert < COUNT, 0)
     needed = tl.cdiv(count, ROWS)
     first = (tile[:, None] - (tl.cumsum(needed, 0) - needed)[None, :]) * ROWS
     owns, fields = (first >= 0) & (first < count[None, :]), tiles + tile * TILE_FIELDS

@@ -1,6 +1,6 @@
 """What each of layers/optimizations.py's optimizations gains, on the workloads that it serves.
 
-    python benchmarks/optimizations.py FOLDER [fusion] [deferred_norm] [overlap] [pruning]
+    python benchmarks/optimizations.py FOLDER [OPTIMIZATION ...]
 
 FOLDER holds a config.json, and the weights are random. A gain is the time without an optimization
 over the time with it, less one. Only a model that ends in a feed-forward block has pruning.
@@ -26,7 +26,7 @@ ENGINE = {
     "max_num_seqs": 256,
 }
 # Decoding replays CUDA graphs, which keep the setting of their capture. So each needs an engine.
-DECODE_BATCHES = {"fusion": [16, 64, 256], "deferred_norm": [1], "overlap": [1]}
+DECODE_BATCHES = {"fusion": [16, 64, 256], "deferred_norm": [1], "prefetch": [1], "overlap": [1, 4]}
 DECODE_LENGTHS = Lengths(prompt=16, output=65)  # shorter than `stateline bench`'s, to save time
 # Long prompts run eagerly, so one engine serves every setting.
 SERVE_PREFILL = ["fusion", "pruning"]

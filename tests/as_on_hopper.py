@@ -12,7 +12,7 @@ def add_to_the_residual(residual, x, weight):
     return SplitKPartials(x.new_empty(0, *residual.shape))
 
 
-def norm_gemv(x, norm, weight, activation, gated):
+def norm_gemv(x, norm, weight, activation, gated, upcoming=None):
     y = CppKernels.linear(CppKernels.add_norm(x, 1.0, None, norm), weight, None)
     y, factor = y.chunk(2, dim=1) if gated else (y, None)
     return CppKernels.activate(y, activation, factor) if activation else y

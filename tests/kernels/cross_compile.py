@@ -159,6 +159,8 @@ def main(capability, dtype="bfloat16", model="bamba", drafts=0, memory="", lora_
         sizes = [1] * singles + [rng.randint(2, 99) for _ in range(rng.randint(not singles, 2))]
         chunks = [PrefillChunk(row, 0, [0] * size, True, [], 0) for row, size in enumerate(sizes)]
         runner.forward.run(InputBatch(SchedulerOutput(chunks=chunks)))
+    for singles in (1, 2, 3, 5, 9):  # with no prompt beside them, these take fused kernels
+        runner.forward.run(InputBatch(SchedulerOutput(decode_rows=list(range(singles)))))
     runner.forward.run(
         InputBatch(SchedulerOutput(chunks=[PrefillChunk(0, 0, [0] * 333, True, [], 0)]))
     )

@@ -5,8 +5,15 @@ import torch
 from torch.nn import functional as F
 
 from stateline.cache.layout import lay_out
-from stateline.kernels.interface.recurrent import DeltaNetInputs, DeltaNetMemory, DeltaNetWeights
+from stateline.kernels.interface.recurrent import (
+    DeltaNetInputs,
+    DeltaNetLayer,
+    DeltaNetMemory,
+    DeltaNetWeights,
+    OutputNorm,
+)
 from stateline.layers.delta_net import DeltaNetConfig, DeltaRule
+from stateline.layers.recurrent import CausalConv
 from tests.kernels.harness import (
     DRAFTED,
     DTYPES,
@@ -28,6 +35,7 @@ OLMO, KIMI = (30, 30, 30, 96, 192), (32, 32, 32, 128, 128)
 FEW_HEADS = (2, 2, 2, 16, 16)
 MANY_ROWS = [tuple(2 + row % 9 for row in range(40)), *[(1,) * 40] * 9]
 ONE_ROW = [(15,), (1,), (1,), (3,)]
+AROUND_A_FOLD = [(1, 0), (1, 1), (13, 6), (1, 1), (1, 1), (2, 1), (1, 1)]
 
 
 def specs_of(shape, by_channel=False):
@@ -230,3 +238,56 @@ def test_padding_changes_no_live_state(sizes, padded):
 
     changed = (arena.bytes != before).any(dim=1)[arena.state_table].any(dim=1)
     assert changed.tolist() == [False, True, True, True, False]
+
+
+def check_fused_layer(shape, dtype, state_dtype, schedule=AROUND_A_FOLD):
+    """Steps that only decode take the fused kernel, and share their memory with the others."""
+    torch.manual_seed(0)
+    _, key_heads, heads, key_size, value_size = shape
+    widths = [key_heads * key_size] * 2 + [heads * value_size]
+    window = CausalConv("conv", sum(widths), 4, bias=False).window
+    specs = specs_of(shape)
+    harness = Harness("triton", [window, *specs], dtype, state_dtype, schedule)
+    kernels, tiles = harness.kernels, harness.arena.tiles
+    weights = DeltaNetWeights(randn(heads) - 1, randn(heads) - 3, max_beta=2)
+    taps, norm = randn(4, sum(widths), dtype=dtype), randn(widths[2], dtype=dtype)
+    memory = DeltaNetMemory(*(tiles[spec] for spec in specs))
+    shapes = (sum(widths),), (widths[2],), (heads,), (heads,)
+    qkv, gate, beta, dt = (harness.inputs(*of, dtype=dtype) for of in shapes)
+
+    def as_inputs(convolved, beta, dt):
+        parts = zip(convolved.split(widths, -1), (key_size, key_size, value_size), strict=True)
+        return DeltaNetInputs(*(part.unflatten(-1, (-1, size)) for part, size in parts), beta, dt)
+
+    convolved = (F.pad(qkv.double(), (0, 0, 3, 0)).unfold(1, 4, 1) * taps.T).sum(-1)
+    outputs, states = recurrence(as_inputs(F.silu(convolved).to(dtype), beta, dt), weights)
+    expected = (
+        F.rms_norm(outputs, (value_size,), eps=1e-6).flatten(2) * norm * F.silu(gate.double())
+    )
+    for sizes in schedule:
+        step, at = harness.step(sizes)
+        if max(sizes) == 1:
+            output_norm = OutputNorm(gate[at], norm, 1e-6, "silu")
+            layer = DeltaNetLayer(taps, tiles[window], weights, memory, output_norm)
+            y = kernels.decode_delta_net_layer(qkv[at], beta[at], dt[at], layer, step)
+            harness.assert_close(y, expected[at], harness.coarsest)
+        else:
+            convolved = kernels.causal_conv(qkv[at], taps, None, tiles[window], step)
+            kernels.delta_net_scan(as_inputs(convolved, beta[at], dt[at]), weights, memory, step)
+    stored = harness.stored(memory.state)
+    for row, folded in harness.folded():
+        assert_close(stored[row], states[folded][row], harness.coarsest)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype"), [(torch.float32, torch.float32), (torch.float16, torch.int8)]
+)
+def test_the_fused_layer_follows_the_recurrence(dtype, state_dtype):
+    check_fused_layer((1, 1, 2, 24, 20), dtype, state_dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.float16, torch.int8])
+def test_the_fused_layer_at_a_published_shape(state_dtype):
+    schedule = [*AROUND_A_FOLD, *[(1, 1)] * 20]
+    check_fused_layer(QWEN, torch.bfloat16, state_dtype, schedule)

@@ -17,7 +17,7 @@ from stateline.kernels.interface.experts import (
 )
 from stateline.kernels.triton.common import is_hopper
 from stateline.kernels.triton.experts import plan_experts, run_experts
-from stateline.kernels.triton.experts_routing import route
+from stateline.kernels.triton.experts_routing import rank_experts, route
 from tests.kernels.harness import DEVICE, DTYPES, FORMS, assert_close, kernels_of, randn
 
 
@@ -136,7 +136,7 @@ def check_whole_block(shape, dtype, shared_inner):
         layer = layer._replace(shared_up=up, shared_down=down, shared_gate=shared.gate)
         shared = shared._replace(output=mlp(x.T, up, down, weights.activation).T)
     expected = one_token(0, x, x @ layer.router.double().T, routing, weights, shared)
-    before = residual.clone()
+    before, layer = residual.clone(), layer._replace(upcoming=layer.router if shared else None)
     kernels_of("triton").add_token_experts(residual, norm, layer)
     assert_close(residual - before, expected[None], dtype)
 
@@ -163,11 +163,14 @@ def test_one_expert_overflows_a_tile_and_another_has_no_token(form, tokens):
     check(form, (x, logits, *rest))
 
 
-@pytest.mark.parametrize("tokens", [1, 3, pytest.param(300, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("tokens", "groups"), [(1, 1), (1, 3), (3, 3), pytest.param(300, 3, marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("form", FORMS)
-def test_each_rank_sums_only_its_own_experts(form, tokens, monkeypatch):
+def test_each_rank_sums_only_its_own_experts(form, tokens, groups, monkeypatch):
     """The outputs of the others' choices are never written, and here hold NaN."""
     x, logits, routing, weights, _ = arguments_of(SMALL["groups"], tokens, torch.float32)
+    routing = routing._replace(groups=groups, chosen_groups=min(groups, routing.chosen_groups))
     new_empty = torch.Tensor.new_empty
 
     def new_junk(*arguments, **options):
@@ -182,6 +185,18 @@ def test_each_rank_sums_only_its_own_experts(form, tokens, monkeypatch):
         y += kernels_of(form).run_experts(x, logits, routing, part, None)
     expected = [one_token(token, x, logits, routing, weights, None) for token in range(tokens)]
     assert_close(y, torch.stack(expected), torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, about NaN
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_one_token_is_routed_as_it_is_in_a_batch(score):
+    """Even with ties, and with the NaN of a padding token."""
+    torch.manual_seed(0)
+    routing, logits = Routing(4, renormalise=False, score=score), randn(2, 11).round()
+    logits[1] = torch.nan
+    in_batch = route(logits, routing, None, False, range(11)).experts
+    alone = [rank_experts(row, routing, None, range(11))[0] for row in logits.split(1)]
+    assert torch.stack(alone).equal(in_batch)
 
 
 def test_an_invariant_plan_takes_no_gemv():

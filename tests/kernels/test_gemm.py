@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stateline.kernels.triton.common import Tiling, is_hopper
-from stateline.kernels.triton.gemm import gemm_add_residual, linear_add, split_k_gemm
+from stateline.kernels.triton.gemm import gemm_add_residual, linear_add, logits, split_k_gemm
 from stateline.kernels.triton.skinny_gemm import skinny_gemm, skinny_tiling
 from tests.kernels.harness import DEVICE, DTYPES, assert_close, randn
 
@@ -55,6 +55,12 @@ def test_skinny_gemm_with_split_k(dtype, width):
     parts = skinny_gemm(x, weight, None, Tiling(32, 64, 256, 4, 3, split_k=2))
     assert len(parts) == 2
     assert_close(parts.double().sum(0), product, dtype)
+
+
+def test_a_routers_logits(dtype, monkeypatch):
+    monkeypatch.setattr("stateline.kernels.triton.gemm.is_hopper", lambda: True)
+    x, weight, expected = operands(3, 10, 600, dtype)
+    assert_close(logits(x, weight), expected, torch.float32)
 
 
 def test_split_k_gemm(dtype):

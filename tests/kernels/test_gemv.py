@@ -36,8 +36,9 @@ def test_with_a_norm_and_an_activation(dtype, rows, width, activation, gated):
     assert_close(norm_gemv(x, norm, weight, activation, gated), expected, dtype)
 
 
-def test_with_the_residual_add(dtype, rows, width):
+@pytest.mark.parametrize("prefetches", [False, True])
+def test_with_the_residual_add(dtype, rows, width, prefetches):
     weight, x, residual = matrix(rows, width, dtype), randn(1, width, dtype=dtype), randn(1, rows)
     expected = residual + x.double() @ weight.double().T
-    gemv_add_residual(residual, x, weight)
+    gemv_add_residual(residual, x, weight, weight.clone() if prefetches else None)
     assert_close(residual, expected, dtype)

@@ -72,6 +72,17 @@ def test_the_winner_is_that_of_a_full_sort(form, vocab_size, tied):
         assert token_ids[row] == draw_by_rejection(logits[row], setting, int(seeds[row]), row)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_few_rows_are_sampled_as_many_are():
+    """With few rows, a kernel of its own finds each lane's best token."""
+    torch.manual_seed(0)
+    logits = (randn(3, 17001) * 3).round()
+    logits[2, 9000] = torch.nan
+    settings, seeds = [(0, 0, 0, 1), (1, 0.1, 5, 1), (0, 0, 0, 1)], torch.arange(3)
+    token_ids = sample("triton", logits, settings, seeds, seeds)
+    assert token_ids.tolist() == sample("torch", logits, settings, seeds, seeds).tolist()
+
+
 @pytest.mark.parametrize("lanes", [24, pytest.param(LANES, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("varying", "top_p"), [("seed", 0.9), ("position", 0.5)])
 def test_draws_follow_the_distribution(varying, top_p, lanes, monkeypatch):

@@ -207,6 +207,38 @@ def test_experts_apply_the_next_norm_only_between_unchanged_layers(checkpoint, m
     assert fused_norms() == 0
 
 
+def test_each_gemv_prefetches_the_matrix_after_it(llama, monkeypatch):
+    def hints():
+        norm_gemv = as_on_hopper.fuse(monkeypatch)
+        add = mock.Mock(wraps=CppKernels().linear_add_before)
+        with mock.patch.object(CppKernels, "linear_add_before", add):
+            llama.generate(random_prompts(1), scored(1, prompt_logprobs=None), use_tqdm=False)
+        return norm_gemv.call_args_list[0].kwargs["upcoming"], add.call_args_list[0].args[3]
+
+    layer, following = (block.layer for block in blocks_of(llama)[1:3])
+    first, second = hints()
+    assert first is layer.output_projection.weight.data
+    assert second is following.input_projection.weight.data
+    monkeypatch.setenv(optimizations.SWITCH, "prefetch")
+    assert hints() == (None, None)
+
+
+def test_a_shared_expert_overlaps_only_if_it_is_unchanged(checkpoint, monkeypatch):
+    llm = make_llm(checkpoint("qwen3_next"), enable_prefix_caching=False)
+
+    def overlaps_and_logprobs():
+        beside, params = mock.Mock(wraps=CppKernels().start_beside), scored(1, prompt_logprobs=None)
+        with mock.patch.object(CppKernels, "start_beside", beside):
+            results = llm.generate(random_prompts(1, 1), params, use_tqdm=False)
+        return beside.call_count, [result.outputs[0].cumulative_logprob for result in results]
+
+    usual, logprobs = overlaps_and_logprobs()
+    with blocks_of(llm)[1].layer.shared.register_forward_hook(mock.Mock(return_value=None)):
+        assert overlaps_and_logprobs() == (usual - 1, logprobs)
+    monkeypatch.setenv(optimizations.SWITCH, "overlap")
+    assert overlaps_and_logprobs() == (0, logprobs)
+
+
 def test_a_misspelt_optimization_is_refused_at_start_up(checkpoint, monkeypatch):
     monkeypatch.setenv(optimizations.SWITCH, "fusion,prune")
     with pytest.raises(InvalidArgumentError, match="OPTIMIZATIONS names prune, but must be all"):

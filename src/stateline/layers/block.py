@@ -28,7 +28,7 @@ class Shardable(nn.Module, ABC):
 
 
 BlockOutput = Tensor | SplitKPartials
-FusedForward = Callable[[BlockOutput, Tensor, Step], SplitKPartials]
+FusedForward = Callable[[BlockOutput, Tensor, Step], BlockOutput]
 
 
 class ProjectedLayer(Shardable):

@@ -15,6 +15,7 @@ from stateline.kernels import Step
 from stateline.kernels.interface.basic import Activation
 from stateline.kernels.interface.recurrent import (
     DeltaNetInputs,
+    DeltaNetLayer,
     DeltaNetMemory,
     DeltaNetWeights,
     OutputNorm,
@@ -22,7 +23,7 @@ from stateline.kernels.interface.recurrent import (
 from stateline.layers.block import ProjectedLayer
 from stateline.layers.linear import LayerInput, Linear
 from stateline.layers.norm import norm_scale
-from stateline.layers.optimizations import fuses_scan
+from stateline.layers.optimizations import fuses_decode, fuses_scan
 from stateline.layers.recurrent import CausalConv, Recurrence
 from stateline.layers.weight import Weight, uniform
 
@@ -171,9 +172,15 @@ class GatedDeltaNet(ProjectedLayer):
     def before_projection(self, hidden: LayerInput, step: Step) -> Tensor:
         qkv, gate, beta, dt, _ = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
         gate, dt = self._widen(gate, dt, step)
+        norm = OutputNorm(gate, self.norm.data, self.config.eps, self.gate_activation)
+        if fuses_decode(step, self.conv, self.rule):
+            window = step.arena.tiles[self.conv.window]
+            layer = DeltaNetLayer(self.conv.taps.data, window, *self.rule.for_kernels(step), norm)
+            y = step.kernels.decode_delta_net_layer(qkv, beta, dt, layer, step)
+            if y is not None:
+                return y
         qk, value = self.conv(qkv, step).split(self.convolved_widths, dim=1)
         if fuses_scan(step, self.rule):
-            norm = OutputNorm(gate, self.norm.data, self.config.eps, self.gate_activation)
             inputs = self.rule.by_head(qk, value, beta, dt)
             y = step.kernels.normed_delta_net_scan(inputs, *self.rule.for_kernels(step), norm, step)
             if y is not None:

@@ -10,7 +10,13 @@ from torch import Tensor, nn
 from stateline.distributed import Group, Shard
 from stateline.kernels import Context
 from stateline.kernels.interface.basic import Activation
-from stateline.kernels.interface.experts import AddAndNorm, ExpertWeights, Routing, SharedExpert
+from stateline.kernels.interface.experts import (
+    AddAndNorm,
+    ExpertWeights,
+    PendingSharedExpert,
+    Routing,
+    SharedExpert,
+)
 from stateline.layers.block import Shardable
 from stateline.layers.builtin import is_builtin
 from stateline.layers.linear import Linear
@@ -106,6 +112,11 @@ class Experts(Shardable):
         routing, weights = self.config.routing, self.for_kernels(context)
         return context.kernels.add_experts_and_norm(x, logits, routing, weights, shared, then)
 
+    def forward_with_overlap(self, x: Tensor, context: Context) -> Tensor:
+        """As `forward` on one rank, with the shared expert beside the router and the others."""
+        shared = context.kernels.start_beside(lambda: self._shared_expert(x, context))
+        return self._mix(x, _logits(x, self.router, context), shared, context)
+
     def for_kernels(self, context: Context) -> ExpertWeights:
         bias = self.choice_bias.data if self.choice_bias else None
         up, down = self.up.for_kernels(context), self.down.for_kernels(context)
@@ -133,7 +144,7 @@ class Experts(Shardable):
         return SharedExpert(output, gate.data if gate else None)
 
     def _mix(
-        self, x: Tensor, logits: Tensor, shared: SharedExpert | None, context: Context
+        self, x: Tensor, logits: Tensor, shared: PendingSharedExpert, context: Context
     ) -> Tensor:
         weights = self.for_kernels(context)
         return context.kernels.run_experts(x, logits, self.config.routing, weights, shared)

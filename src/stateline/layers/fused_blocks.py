@@ -3,6 +3,7 @@
 Each is a `FusedForward`, once its first arguments are given.
 """
 
+from functools import partial
 from typing import cast
 
 from torch import Tensor
@@ -25,12 +26,22 @@ def with_fused_projection(
 
 
 def with_deferred_norm(
-    block: Block, layer: ProjectedLayer, x: BlockOutput, residual: Tensor, step: Step
+    block: Block,
+    layer: ProjectedLayer,
+    upcoming: list[Tensor | None],
+    x: BlockOutput,
+    residual: Tensor,
+    step: Step,
 ) -> SplitKPartials:
-    """The input projection also applies the norm, to one token that is all in the residual."""
+    """The input projection also applies the norm, to one token that is all in the residual.
+
+    `upcoming` has a matrix to prefetch, or None, for each of the layer's two projections.
+    """
     assert step.kernels.norm_gemv
-    x = cast(Tensor, DeferredNorm(residual, block.norm.kernel_weights(), step.kernels.norm_gemv))
-    return _project_onto(residual, layer, layer.before_projection(x, step), step)
+    norm_gemv = partial(step.kernels.norm_gemv, upcoming=upcoming[0])
+    x = cast(Tensor, DeferredNorm(residual, block.norm.kernel_weights(), norm_gemv))
+    inner, weight = layer.before_projection(x, step), layer.output_projection.weight.data
+    return step.kernels.linear_add_before(residual, inner, weight, upcoming[1])
 
 
 def with_fused_experts(
@@ -49,6 +60,13 @@ def with_next_norm(
     x = block.layer_input(x, residual, step)
     normed = experts.add_and_norm(x, AddAndNorm(residual, norm.kernel_weights()), step)
     return SplitKPartials(x.new_empty(0, *residual.shape), normed)
+
+
+def with_overlapped_experts(
+    block: Block, experts: Experts, x: BlockOutput, residual: Tensor, step: Step
+) -> Tensor:
+    """The shared expert runs beside the others. This form alone leaves the add to the next norm."""
+    return experts.forward_with_overlap(block.layer_input(x, residual, step), step)
 
 
 def with_overlap(

@@ -1,8 +1,8 @@
 """Decides where a forward pass departs from calling each layer in turn, to save time.
 
-They are fusion, deferred norms, multi-stream overlap and last-block pruning. Each applies only to
-layers that pass `is_builtin`. That is asked in every eager step, so a hook that is added after
-loading is honoured. A CUDA graph keeps what was decided at its capture.
+They are fusion, deferred norms, prefetching, multi-stream overlap and last-block pruning. Each
+changes only layers that pass `is_builtin`. That is asked in every eager step, so a hook that is
+added after loading is honoured. A CUDA graph keeps what was decided at its capture.
 
 `STATELINE_DISABLE_OPTIMIZATIONS` switches off `all`, or those that it lists.
 benchmarks/optimizations.py measures each, and one that gains under 2% isn't worth its code.
@@ -34,13 +34,15 @@ from stateline.layers.fused_blocks import (
     with_fused_projection,
     with_next_norm,
     with_overlap,
+    with_overlapped_experts,
 )
 from stateline.layers.linear import Linear
 from stateline.layers.mlp import MLP, GatedMLP
 from stateline.layers.norm import RMSNorm
 
 SWITCH = "STATELINE_DISABLE_OPTIMIZATIONS"
-OPTIMIZATIONS = ("fusion", "deferred_norm", "overlap", "pruning")
+OPTIMIZATIONS = ("fusion", "deferred_norm", "prefetch", "overlap", "pruning")
+_WIDEST_TO_PREFETCH = 2048  # hidden size
 
 
 def disabled_optimizations() -> frozenset[str]:
@@ -61,12 +63,18 @@ def fused_form(
         return None
     layer = block.layer
     if isinstance(layer, ProjectedLayer) and _is_dense(layer, layer.output_projection):
-        defers = _may_defer_norm(block, layer, x, step)
-        return partial(with_deferred_norm if defers else with_fused_projection, block, layer)
+        if not _may_defer_norm(block, layer, x, step):
+            return partial(with_fused_projection, block, layer)
+        projections = layer.output_projection, _first_projection(following)
+        upcoming = [_to_prefetch(block, it) for it in projections]
+        return partial(with_deferred_norm, block, layer, upcoming)
     if experts := _experts_to_fuse(block, x, step):
+        experts = experts._replace(upcoming=_to_prefetch(block, _first_projection(following)))
         return partial(with_fused_experts, block, experts)
     if type(layer) is Experts and (norm := _norm_after_experts(layer, following, step)):
         return partial(with_next_norm, block, layer, norm)
+    if isinstance(layer, Experts) and _may_overlap_shared_expert(layer, step):
+        return partial(with_overlapped_experts, block, layer)
     if pair := _layers_to_overlap(layer, step):
         return partial(with_overlap, block, *pair)
     return None
@@ -76,6 +84,16 @@ def fuses_scan(step: Step, scan: nn.Module) -> bool:
     """Fusion: whether one kernel may take the place of a recurrent layer's `scan` and its norm."""
     is_allowed = step.multi_token_spans > 0 and not step.kernels.batch_invariant
     return is_allowed and is_builtin(scan) and "fusion" not in disabled_optimizations()
+
+
+def fuses_decode(step: Step, *parts: nn.Module) -> bool:
+    """Fusion: whether one kernel may take the place of these `parts` of a recurrent layer.
+
+    On an H100, Qwen3.5-0.8B gains 7% at batch 1, and 3% at 16.
+    """
+    only_decodes = step.query_len == 1 and not step.multi_token_spans
+    is_allowed = only_decodes and not step.kernels.batch_invariant
+    return is_allowed and is_builtin(*parts) and "fusion" not in disabled_optimizations()
 
 
 def should_prune(last_block: nn.Module) -> bool:
@@ -105,6 +123,25 @@ def _may_defer_norm(block: Block, layer: ProjectedLayer, x: BlockOutput, step: S
         and _is_dense(layer, layer.input_projection)
         and "deferred_norm" not in disabled_optimizations()
     )
+
+
+def _to_prefetch(block: Block, projection: Linear | None) -> Tensor | None:
+    """Prefetching: a projection's matrix, if a kernel of `block` may start to bring it into L2.
+
+    Memory is otherwise idle between one GEMV and the next, and while a token is routed. On an H100,
+    Qwen3.5-0.8B gains 2.7%, and models that are wider than the limit gain nothing.
+    """
+    if block.norm.width > _WIDEST_TO_PREFETCH or "prefetch" in disabled_optimizations():
+        return None
+    return projection.dense_weight if isinstance(projection, Linear) else None
+
+
+def _first_projection(block: nn.Module | None) -> Linear | None:
+    """A block's input projection. A wrapped block has none, as its weights may be on the host."""
+    layer = block.layer if isinstance(block, Block) else None
+    if isinstance(layer, ProjectedLayer) and is_builtin(layer):
+        return layer.input_projection
+    return None
 
 
 def _experts_to_fuse(block: Block, x: BlockOutput, step: Step) -> ExpertsLayer | None:
@@ -144,6 +181,24 @@ def _norm_after_experts(
         return None
     norm = following.norm
     return norm if norm.weight is not None and not norm.centred else None
+
+
+def _may_overlap_shared_expert(experts: Experts, step: Step) -> bool:
+    """Multi-stream overlap: whether a shared expert may run beside the router and the others.
+
+    Its GEMMs, like the router's, are too small to fill the card. On an H100, Nemotron-3-Nano gains
+    5% at batch 4, and 1% at 256.
+    """
+    only_decodes = len(step.token_ids) > 1 and not step.multi_token_spans
+    if not only_decodes or step.lora or step.kernels.batch_invariant:
+        return False
+    return (
+        type(experts) is Experts
+        and experts.group.size == 1
+        and is_builtin(experts)
+        and all(matrix is not None for matrix in _matrices_of_shared(experts))
+        and "overlap" not in disabled_optimizations()
+    )
 
 
 def _layers_to_overlap(

@@ -68,10 +68,12 @@ class NormGemv(Protocol):
         weight: Tensor,
         activation: Activation | None,
         gated: bool,
+        upcoming: Tensor | None = None,
     ) -> Tensor:
         """The activation of RMSNorm(x) @ weight.T, for one token and in one launch.
 
         If `gated`, it is the activation of the result's first half, times the second half.
+        `upcoming` is a hint, as in `linear_add_before`.
         """
 
 
@@ -100,6 +102,12 @@ class BasicKernels(Protocol):
 
     def linear_add(self, residual: Tensor, x: Tensor, weight: Tensor) -> SplitKPartials:
         """Start adding x @ weight.T to `residual`, and return what is left for `add_norm`."""
+
+    def linear_add_before(
+        self, residual: Tensor, x: Tensor, weight: Tensor, upcoming: Tensor | None
+    ) -> SplitKPartials:
+        """`linear_add`, with a hint: the `upcoming` matrix is read next, and may be prefetched."""
+        return self.linear_add(residual, x, weight)
 
     def linear_into(self, y: Tensor, columns: Tensor, x: Tensor, weight: Tensor) -> None:
         """Add x @ weight.T to these `columns` of `y`. The weight has only a few rows."""

@@ -74,6 +74,14 @@ class SharedExpert(NamedTuple):
     gate: Tensor | None  # [1, width]: the output is multiplied by sigmoid(gate . x)
 
 
+# It may still be running on another stream, and is then a function that waits for it.
+PendingSharedExpert = SharedExpert | Callable[[], SharedExpert | None] | None
+
+
+def wait_for_shared(shared: PendingSharedExpert) -> SharedExpert | None:
+    return shared() if callable(shared) else shared
+
+
 class ExpertsLayer(NamedTuple):
     """A whole layer's plain weights. A shared expert differs from the others only in its size."""
 
@@ -83,6 +91,7 @@ class ExpertsLayer(NamedTuple):
     shared_up: Tensor | None = None
     shared_down: Tensor | None = None
     shared_gate: Tensor | None = None
+    upcoming: Tensor | None = None  # the next block's first matrix, which may be prefetched
 
 
 class AddTokenExperts(Protocol):
@@ -120,7 +129,7 @@ class ExpertKernels(Protocol):
         logits: Tensor,
         routing: Routing,
         weights: ExpertWeights,
-        shared: SharedExpert | None,
+        shared: PendingSharedExpert,
     ) -> Tensor:
         """The weighted sum of each token's chosen experts, plus the shared one.
 

@@ -84,6 +84,16 @@ class DeltaNetMemory(NamedTuple):
     log_decays: Tiles  # one tile, [entry, head]; or a tile a head, [entry, key channel]
 
 
+class DeltaNetLayer(NamedTuple):
+    """All between a Gated DeltaNet layer's projections: convolution, delta rule and gated norm."""
+
+    taps: Tensor
+    window: Tiles
+    weights: DeltaNetWeights
+    memory: DeltaNetMemory
+    norm: OutputNorm
+
+
 class RecurrentKernels(Protocol):
     def mamba1_scan(
         self,
@@ -140,3 +150,12 @@ class RecurrentKernels(Protocol):
         S = S + max_beta * sigmoid(beta) * (v - S k) k'
         y = S q / sqrt(key channels)
         """
+
+    def decode_delta_net_layer(
+        self, qkv: Tensor, beta: Tensor, dt: Tensor, layer: DeltaNetLayer, step: Step
+    ) -> Tensor | None:
+        """`causal_conv`, `delta_net_scan` and `gated_rms_norm` at once, if each span is one token.
+
+        Where that would be no faster, it does nothing and returns None.
+        """
+        return None

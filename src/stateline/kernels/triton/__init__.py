@@ -12,6 +12,7 @@ from stateline.kernels.torch.sampling import log_softmax
 from stateline.kernels.triton import (
     conv,
     delta_net,
+    delta_net_fused,
     dense,
     drafts,
     experts,
@@ -39,6 +40,7 @@ class TritonKernels(Kernels):
     causal_conv = staticmethod(conv.causal_conv)
     delta_net_scan = staticmethod(delta_net.delta_net_scan)
     normed_delta_net_scan = staticmethod(delta_net.normed_delta_net_scan)
+    decode_delta_net_layer = staticmethod(delta_net_fused.decode_delta_net_layer)
     activate = staticmethod(dense.activate)
     adapted_gate = staticmethod(dense.adapted_gate)
     add_norm = staticmethod(dense.add_norm)
@@ -53,6 +55,7 @@ class TritonKernels(Kernels):
     add_experts_and_norm: AddExpertsAndNorm | None = staticmethod(experts.add_experts_and_norm)
     linear = staticmethod(gemm.linear)
     linear_add = staticmethod(gemm.linear_add)
+    linear_add_before = staticmethod(gemm.linear_add_before)
     linear_by_head = staticmethod(linear_by_head)
     linear_into = staticmethod(gemm.linear_into)
     logits = staticmethod(gemm.logits)

@@ -21,9 +21,11 @@ from stateline.kernels.interface.basic import Activation
 from stateline.kernels.interface.experts import (
     AddAndNorm,
     ExpertWeights,
+    PendingSharedExpert,
     QuantizedExperts,
     Routing,
     SharedExpert,
+    wait_for_shared,
 )
 from stateline.kernels.lora_batch import LoRA
 from stateline.kernels.triton.common import (
@@ -75,7 +77,7 @@ def run_experts(
     logits: Tensor,
     routing: Routing,
     weights: ExpertWeights,
-    shared: SharedExpert | None,
+    shared: PendingSharedExpert,
     invariant: bool = False,
 ) -> Tensor:
     plan = plan_experts(x, routing, logits.shape[1], weights, invariant)
@@ -121,15 +123,15 @@ def run_plan(
     logits: Tensor,
     routing: Routing,
     weights: ExpertWeights,
-    shared: SharedExpert | None,
+    shared: PendingSharedExpert,
     then: AddAndNorm | None = None,
 ) -> Tensor:
     if plan.as_gemvs:
-        return run_as_gemvs(x, logits, routing, weights, shared)
+        return run_as_gemvs(x, logits, routing, weights, wait_for_shared(shared))
     choices = route(logits, routing, weights.choice_bias, plan.tiling is not UNSORTED, weights.held)
     outputs = _run_choices(plan, x, choices, weights)
     experts = choices.experts if len(weights.held) < logits.shape[1] else None
-    return sum_choices(outputs, choices.shares, experts, shared, x, then)
+    return sum_choices(outputs, choices.shares, experts, wait_for_shared(shared), x, then)
 
 
 def _run_choices(plan: ExpertsPlan, x: Tensor, choices: Choices, weights: ExpertWeights) -> Tensor:

@@ -15,21 +15,30 @@ from triton.language import constexpr, tensor
 from stateline.kernels.interface.basic import NormWeights
 from stateline.kernels.interface.experts import ExpertsLayer, ExpertWeights, Routing, SharedExpert
 from stateline.kernels.triton.common import activation_of, ceil_div, only_if, power_of_two
-from stateline.kernels.triton.experts_routing import ELSEWHERE, route
-from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
+from stateline.kernels.triton.experts_routing import ELSEWHERE, rank_experts, route, score_to_share
+from stateline.kernels.triton.pdl import (
+    bytes_to_prefetch,
+    issue_loads,
+    let_next_start,
+    prefetch_weights,
+    wait_for_inputs,
+    with_pdl,
+)
 
 _UP_WEIGHTS, _UP_COLUMNS = 4096, 512  # to a program, and to a tile of its rows
 # With one row, a program would read as many inputs as weights, and take half as long again.
 _DOWN_ROWS, _DOWN_COLUMNS = 2, 1024
+_PREFETCHED_BYTES = 2**22  # while the token is routed; on an H100, 8 MiB are slower than none
 
 
 def add_token_experts(residual: Tensor, norm: NormWeights, layer: ExpertsLayer) -> None:
-    router, routing, weights, shared_up, shared_down, gate = layer
+    router, routing, weights, shared_up, shared_down, gate, upcoming = layer
     count, width = router.shape
     x, logits = router.new_empty(1, width), router.new_empty(1, count, dtype=torch.float32)
+    prefetched = bytes_to_prefetch(upcoming, _PREFETCHED_BYTES)
     _norm_and_score[(count,)](
-        residual, norm.weight, norm.eps, router, x, logits,
-        norm.offset, width, power_of_two(width), **with_pdl(),
+        residual, norm.weight, norm.eps, router, x, logits, upcoming if prefetched else None,
+        prefetched, norm.offset, width, power_of_two(width), **with_pdl(),
     )  # fmt: skip
     _multiply(residual, residual, x, logits, routing, weights, gate, shared_up, shared_down)
 
@@ -51,18 +60,23 @@ def _multiply(
     (_, width, inner), chosen = weights.down.shape, routing.chosen
     shared_inner = 0 if shared_down is None else shared_down.shape[1]
     sizes = chosen, width, inner, shared_inner
-    choices = route(logits, routing, weights.choice_bias, False, weights.held)
+    if routing.chosen_groups >= routing.groups:
+        experts, scores = rank_experts(logits, routing, weights.choice_bias, weights.held)
+        sharing = float(routing.scale), routing.renormalise, routing.eps
+    else:
+        experts, scores, *_ = route(logits, routing, weights.choice_bias, False, weights.held)
+        sharing = 1.0, False, 0.0  # `route` has done that
     hidden = x.new_empty(chosen * inner + shared_inner)
     opening = None if gate is None else logits.new_empty(1)
     rows = max(_UP_WEIGHTS // power_of_two(width * (1 + weights.gated)), 1)
     programs = (gate is not None) + ceil_div(shared_inner, rows) + chosen * ceil_div(inner, rows)
     _experts_up[(programs,)](
-        x, choices.experts, weights.up, shared_up, gate, hidden, opening, *sizes,
+        x, experts, weights.up, shared_up, gate, hidden, opening, *sizes,
         weights.activation, weights.gated, rows, **_launch_options(width, _UP_COLUMNS),
     )  # fmt: skip
     _experts_down[(ceil_div(width, _DOWN_ROWS),)](
-        hidden, choices.experts, choices.shares, weights.down, shared_down, opening, addend, out,
-        *sizes, _DOWN_ROWS, **_launch_options(inner, _DOWN_COLUMNS),
+        hidden, experts, scores, weights.down, shared_down, opening, addend, out,
+        *sizes, *sharing, _DOWN_ROWS, **_launch_options(inner, _DOWN_COLUMNS),
     )  # fmt: skip
 
 
@@ -72,10 +86,10 @@ def _launch_options(width: int, most_columns: int) -> dict[str, Any]:
     return {"COLUMNS": columns, "num_warps": max(columns // 256, 1), **with_pdl()}
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["prefetched"])
 def _norm_and_score(
     residual: tensor, norm_weight: tensor, eps: tensor, router: tensor, x: tensor, logits: tensor,
-    OFFSET: constexpr, WIDTH: constexpr, BLOCK: constexpr,
+    upcoming: tensor, prefetched: tensor, OFFSET: constexpr, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """Each program normalises the token, and finds one expert's logit. The first keeps the norm."""
     let_next_start()
@@ -89,6 +103,8 @@ def _norm_and_score(
     normed = (token * (scale.to(tl.float32) + OFFSET)).to(weights.dtype)
     tl.store(x + channel, normed, only_if(expert == 0, real))
     tl.store(logits + expert, tl.sum(normed.to(tl.float32) * weights))
+    if upcoming is not None:
+        prefetch_weights(upcoming, prefetched, expert, tl.num_programs(0))
 
 
 @triton.jit
@@ -120,7 +136,8 @@ def _experts_up(
             weights = _load_rows(gate + only, only == 0, WIDTH, COLUMNS)
             wait_for_inputs()
             let_next_start()
-            tl.store(opening, tl.sigmoid(tl.sum(_products(weights, x, WIDTH))))
+            logit = tl.sum(_products(weights, _load_inputs(x, WIDTH, COLUMNS)))
+            tl.store(opening, tl.sigmoid(logit))
     elif shared_up is not None:
         row = block * ROWS + tl.arange(0, ROWS)
         real = row < SHARED_INNER
@@ -132,10 +149,10 @@ def _experts_up(
 
 @triton.jit
 def _experts_down(
-    hidden: tensor, experts: tensor, shares: tensor, matrices: tensor, shared_down: tensor,
+    hidden: tensor, experts: tensor, scores: tensor, matrices: tensor, shared_down: tensor,
     opening: tensor, addend: tensor, out: tensor,
     CHOSEN: constexpr, WIDTH: constexpr, INNER: constexpr, SHARED_INNER: constexpr,
-    ROWS: constexpr, COLUMNS: constexpr,
+    SCALE: constexpr, RENORMALISE: constexpr, EPS: constexpr, ROWS: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
     """A program takes the same rows of all the token's experts."""
     let_next_start()
@@ -143,25 +160,36 @@ def _experts_down(
     real = row < WIDTH
     # Volatile, since the L1 cache may hold an earlier layer's routing until the wait.
     chosen: tl.tuple = ()
+    own_scores: tl.tuple = ()
+    all_scores = 0.0
     for place in tl.static_range(CHOSEN):
         chosen += (tl.load(experts + place, volatile=True).to(tl.int64),)
+        own_scores += (tl.load(scores + place, volatile=True),)
+        all_scores += own_scores[place]
     if shared_down is not None:
         shared = _load_rows(shared_down + row * SHARED_INNER, real, SHARED_INNER, COLUMNS)
     routed: tl.tuple = ()
     for place in tl.static_range(CHOSEN):
         rows, held = matrices + (chosen[place] * WIDTH + row) * INNER, chosen[place] != ELSEWHERE
         routed += (_load_rows(rows, only_if(held, real), INNER, COLUMNS),)
+    factor = score_to_share(all_scores, SCALE, RENORMALISE, EPS)
 
     wait_for_inputs()
     scale = 1.0 if opening is None else tl.load(opening)
-    before = 0.0 if addend is None else tl.load(addend + row, real).to(tl.float32)
+    before = 0.0 if addend is None else tl.load(addend + row, real)
+    issue_loads()
+    inputs: tl.tuple = ()
+    for place in tl.static_range(CHOSEN):
+        inputs += (_load_inputs(hidden + place * INNER, INNER, COLUMNS),)
+    if shared_down is not None:
+        shared_inputs = _load_inputs(hidden + CHOSEN * INNER, SHARED_INNER, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for place in tl.static_range(CHOSEN):
-        total += _products(routed[place], hidden + place * INNER, INNER) * tl.load(shares + place)
+        total += _products(routed[place], inputs[place]) * (own_scores[place] * factor)
     if shared_down is None:
         before *= scale
     else:
-        total += _products(shared, hidden + CHOSEN * INNER, SHARED_INNER) * scale
+        total += _products(shared, shared_inputs) * scale
     tl.store(out + row, tl.sum(total, 1) + before, real)
 
 
@@ -179,12 +207,13 @@ def _load_up(
 
 @triton.jit
 def _activated(parts: tl.tuple, x: tensor, WIDTH: constexpr, ACTIVATION: constexpr) -> tensor:
+    inputs = _load_inputs(x, WIDTH, parts[0][0].shape[1])
     if len(parts) == 2:
-        both = tl.join(_products(parts[0], x, WIDTH), _products(parts[1], x, WIDTH))
+        both = tl.join(_products(parts[0], inputs), _products(parts[1], inputs))
         gate, up = tl.split(tl.sum(both, 1))
         y = activation_of(gate, ACTIVATION) * up
     else:
-        y = activation_of(tl.sum(_products(parts[0], x, WIDTH), 1), ACTIVATION)
+        y = activation_of(tl.sum(_products(parts[0], inputs), 1), ACTIVATION)
     return y
 
 
@@ -200,11 +229,18 @@ def _load_rows(rows: tensor, real: tensor, WIDTH: constexpr, COLUMNS: constexpr)
 
 
 @triton.jit
-def _products(tiles: tl.tuple, x: tensor, WIDTH: constexpr) -> tensor:
-    """Multiply each tile by its part of `x`, and add the tiles. The columns remain to be summed."""
-    COLUMNS: constexpr = tiles[0].shape[1]
+def _load_inputs(x: tensor, WIDTH: constexpr, COLUMNS: constexpr) -> tl.tuple:
+    parts: tl.tuple = ()
+    for first in tl.static_range(0, WIDTH, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        parts += (tl.load(x + column, column < WIDTH, 0.0),)
+    return parts
+
+
+@triton.jit
+def _products(tiles: tl.tuple, inputs: tl.tuple) -> tensor:
+    """Multiply each tile by its inputs, and add the tiles. The columns remain to be summed."""
     total = tl.zeros(tiles[0].shape, tl.float32)
     for index in tl.static_range(len(tiles)):
-        column = index * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        total += tiles[index].to(tl.float32) * tl.load(x + column, column < WIDTH, 0.0)
+        total += tiles[index].to(tl.float32) * inputs[index]
     return total

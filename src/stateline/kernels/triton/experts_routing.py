@@ -58,6 +58,22 @@ def route(
     return Choices(experts, shares, members, counts)
 
 
+def rank_experts(
+    logits: Tensor, routing: Routing, bias: Tensor | None, held: range
+) -> tuple[Tensor, Tensor]:
+    """Choose one token's experts, if they are in no groups. Return them, and their scores.
+
+    `route` finds them one after another, and here each expert's program finds its own place.
+    """
+    count, scores = logits.shape[1], logits.new_empty(routing.chosen)
+    experts = torch.empty_like(scores, dtype=torch.int32)
+    _rank_experts[(count,)](
+        logits, bias, experts, scores, routing.chosen, routing.score, count, power_of_two(count),
+        held.start, len(held), num_warps=1, **with_pdl(),
+    )  # fmt: skip
+    return experts, scores
+
+
 def list_tiles(counts: Tensor, choices: int, tile_rows: int) -> Tensor:
     """Cut each expert's members into tiles, given their `counts`, of `choices` in all."""
     count = len(counts)
@@ -100,22 +116,11 @@ def _route(
     expert, real = group * SIZE + within, (group < GROUPS) & (within < SIZE)
     offset = 0.0 if bias is None else tl.load(bias + expert, real, 0.0)
     wait_for_inputs()
-    logit = tl.load(logits + token * COUNT + expert, real, -float("inf"))
-    if SCORE == "softmax":
-        score = tl.exp(logit - tl.max(logit))
-        score /= tl.sum(score)
-    else:
-        score = tl.sigmoid(logit)
-
-    merit = score + offset
-    # A padding token's NaN fails the comparison, so it too gets distinct experts that exist.
-    merit = tl.where(real, tl.where(merit > _WORST, merit, _WORST), -float("inf"))
+    score, merit = _score(logits + token * COUNT + expert, real, offset, SCORE)
     if GROUPS > 1:
         merit = tl.where(_rank_groups(merit, group, within) < CHOSEN_GROUPS, merit, -float("inf"))
 
-    # As integers in the same order, since a warp finds their maximum in one instruction.
-    bits = merit.to(tl.int32, bitcast=True)
-    rank, place = bits ^ (bits >> 31 & _MAGNITUDE), tl.full(merit.shape, -1, tl.int32)
+    rank, place = _as_integers(merit), tl.full(merit.shape, -1, tl.int32)
     for index in tl.static_range(CHOSEN):
         best = real & (expert == tl.min(tl.where(rank == tl.max(rank), expert, COUNT)))
         place, rank = tl.where(best, index, place), tl.where(best, -_MAGNITUDE, rank)
@@ -131,6 +136,58 @@ def _route(
         # The order of arrival varies, but a row's result is the same anywhere in a tile.
         arrival = tl.atomic_add(counts + own * STRIDE, 1, held, sem="relaxed")
         tl.store(members + own.to(tl.int64) * tl.num_programs(0) + arrival, choice, held)
+
+
+@triton.jit
+def _rank_experts(
+    logits: tensor, bias: tensor, experts: tensor, scores: tensor,
+    CHOSEN: constexpr, SCORE: constexpr, COUNT: constexpr, BLOCK: constexpr,
+    FIRST_HELD: constexpr, HELD: constexpr,
+) -> None:  # fmt: skip
+    let_next_start()
+    own, expert = tl.program_id(0), tl.arange(0, BLOCK)
+    offset = 0.0 if bias is None else tl.load(bias + expert, expert < COUNT, 0.0)
+    wait_for_inputs()
+    score, merit = _score(logits + expert, expert < COUNT, offset, SCORE)
+    rank = _as_integers(merit)
+    own_rank = tl.max(tl.where(expert == own, rank, -_MAGNITUDE))
+    own_score = tl.sum(tl.where(expert == own, score, 0.0))
+    place = tl.sum((rank + (expert < own) > own_rank).to(tl.int32))  # a tie goes to the first
+    held = (own >= FIRST_HELD) & (own < FIRST_HELD + HELD)
+    tl.store(experts + place, tl.where(held, own - FIRST_HELD, ELSEWHERE), place < CHOSEN)
+    tl.store(scores + place, own_score, place < CHOSEN)
+
+
+@triton.jit
+def score_to_share(
+    chosen_scores: tensor, SCALE: constexpr, RENORMALISE: constexpr, EPS: constexpr
+) -> tensor:
+    """The factor from an expert's score to its share, given the sum of the chosen ones' scores."""
+    least = _TINY * max(SCALE, 1.0)  # so that the factor is finite
+    return 1 / tl.maximum(chosen_scores + EPS, least) * SCALE if RENORMALISE else SCALE
+
+
+@triton.jit
+def _score(logits: tensor, real: tensor, offset: tensor, SCORE: constexpr) -> tl.tuple:
+    """Each expert's score, and the merit by which it is chosen."""
+    logit = tl.load(logits, real, -float("inf"))
+    if SCORE == "softmax":
+        score = tl.exp(logit - tl.max(logit))
+        score /= tl.sum(score)
+    else:
+        score = tl.sigmoid(logit)
+
+    merit = score + offset
+    # A padding token's NaN fails the comparison, so it too gets distinct experts that exist.
+    merit = tl.where(real, tl.where(merit > _WORST, merit, _WORST), -float("inf"))
+    return score, merit
+
+
+@triton.jit
+def _as_integers(merit: tensor) -> tensor:
+    """Integers in the same order, since a warp finds their maximum in one instruction."""
+    bits = merit.to(tl.int32, bitcast=True)
+    return bits ^ (bits >> 31 & _MAGNITUDE)
 
 
 @triton.jit

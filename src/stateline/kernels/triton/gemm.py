@@ -14,6 +14,7 @@ from stateline.kernels.triton.skinny_gemm import skinny_gemm, skinny_tiling
 
 _WIDEST_VECTOR = 32768  # a program holds whole rows in its registers
 _MOST_GEMV_TOKENS = 16  # for a few rows, which can be read again for each token
+_MOST_ROUTER_ROWS = 512  # cuBLAS is slow to start on so few, and has no PDL
 # Split-K: few outputs make too few tiles to fill the card, so each half of K gets tiles of its own.
 _MOST_SPLIT_K_TOKENS = 480
 _MOST_SPLIT_K_OUTPUTS = 384 * 4096
@@ -34,9 +35,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def linear_add(residual: Tensor, x: Tensor, weight: Tensor) -> SplitKPartials:
+    return linear_add_before(residual, x, weight, None)
+
+
+def linear_add_before(
+    residual: Tensor, x: Tensor, weight: Tensor, upcoming: Tensor | None
+) -> SplitKPartials:
     tokens, rows = x.shape[0], weight.shape[0]
     if tokens == 1 and x.shape[1] <= _WIDEST_VECTOR:
-        gemv_add_residual(residual, x, weight)
+        gemv_add_residual(residual, x, weight, upcoming)
         parts = x.new_empty(0, *residual.shape)
     elif tokens == 1 or not _is_tuned(x):
         parts = linear(x, weight, None)[None]
@@ -74,6 +81,10 @@ def gemm_add_residual(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 def logits(x: Tensor, weight: Tensor) -> Tensor:
     if x.shape[0] == 1:
         return gemv(x, weight, None, torch.float32)
+    if len(x) <= _MOST_GEMV_TOKENS and len(weight) <= _MOST_ROUTER_ROWS and _is_tuned(x):
+        out = x.new_empty(len(x), len(weight), dtype=torch.float32)
+        gemv_into(out, None, x, weight)
+        return out
     if not x.is_cuda or x.dtype == torch.float32:
         return F.linear(x, weight).float()
     return torch.mm(x, weight.T, out_dtype=torch.float32)  # unrounded, so ties are rare

@@ -13,9 +13,21 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels.interface.basic import Activation, NormWeights
 from stateline.kernels.triton.common import activation_of, ceil_div, power_of_two
-from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
+from stateline.kernels.triton.pdl import (
+    bytes_to_prefetch,
+    issue_loads,
+    let_next_start,
+    prefetch_weights,
+    wait_for_inputs,
+    with_pdl,
+)
 
 _WEIGHTS_TO_A_PROGRAM = 8192
+_PREFETCHED_BYTES = 2**21  # on an H100, 6 MiB are slower than none
+_PREFETCHERS = constexpr(128)  # programs
+# Up to this width, a residual is loaded early, which costs registers. On an H100, Qwen3.5-0.8B
+# gains 3%. Among wider models, Bamba-9B would gain 2%, but Falcon-H1 7B would lose as much.
+_NARROW_RESIDUAL = constexpr(1024)
 _NO_NORM = NormWeights(None, None, eps=0.0, offset=0.0, centred=False)
 
 
@@ -23,19 +35,29 @@ def gemv(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> 
     return _launch(x.new_empty(1, len(weight), dtype=dtype), x, weight, bias=bias)
 
 
-def gemv_add_residual(residual: Tensor, x: Tensor, weight: Tensor) -> None:
-    _launch(residual, x, weight, adds=True)
+def gemv_add_residual(
+    residual: Tensor, x: Tensor, weight: Tensor, upcoming: Tensor | None = None
+) -> None:
+    _launch(residual, x, weight, upcoming, adds=True)
 
 
 def norm_gemv(
-    x: Tensor, norm: NormWeights, weight: Tensor, activation: Activation | None, gated: bool
+    x: Tensor,
+    norm: NormWeights,
+    weight: Tensor,
+    activation: Activation | None,
+    gated: bool,
+    upcoming: Tensor | None = None,
 ) -> Tensor:
     out = weight.new_empty(1, len(weight) // (1 + gated))
-    return _launch(out, x, weight, norm=norm, activation=activation, gated=gated)
+    return _launch(out, x, weight, upcoming, norm=norm, activation=activation, gated=gated)
 
 
-def gemv_into(y: Tensor, columns: Tensor, x: Tensor, weight: Tensor) -> None:
-    """Add a GEMV for each token to some columns of `y`. A program takes one row and one token."""
+def gemv_into(y: Tensor, columns: Tensor | None, x: Tensor, weight: Tensor) -> None:
+    """Add a GEMV for each token to some `columns` of `y`, or without them write all of `y`.
+
+    A program takes one row and one token.
+    """
     rows, width = weight.shape
     _gemv_into[(rows, len(x))](
         y, columns, x, weight, y.stride(0), x.stride(0), width, power_of_two(width), **with_pdl()
@@ -46,6 +68,7 @@ def _launch(
     out: Tensor,
     x: Tensor,
     weight: Tensor,
+    upcoming: Tensor | None = None,
     *,
     bias: Tensor | None = None,
     norm: NormWeights = _NO_NORM,
@@ -55,27 +78,38 @@ def _launch(
 ) -> Tensor:
     outputs, width, rows_to_an_output = out.shape[1], weight.shape[1], 1 + gated
     block = max(_WEIGHTS_TO_A_PROGRAM // power_of_two(width) // rows_to_an_output, 1)
-    _gemv[(ceil_div(outputs, block),)](
-        x, weight, bias, out, norm.weight, norm.eps, norm.offset, activation, gated, adds,
+    prefetched = bytes_to_prefetch(upcoming, _PREFETCHED_BYTES)
+    _gemv[(ceil_div(outputs, block) + bool(prefetched) * _PREFETCHERS.value,)](
+        x, weight, bias, out, upcoming if prefetched else None, prefetched,
+        norm.weight, norm.eps, norm.offset, activation, gated, adds,
         outputs, width, block, min(power_of_two(width), 1024), **with_pdl(),
     )  # fmt: skip
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["prefetched"])
 def _gemv(
-    x: tensor, weight: tensor, bias: tensor, out: tensor,
+    x: tensor, weight: tensor, bias: tensor, out: tensor, upcoming: tensor, prefetched: tensor,
     norm_weight: tensor, eps: tensor, OFFSET: constexpr,
     ACTIVATION: constexpr, GATED: constexpr, ADDS: constexpr,
     OUTPUTS: constexpr, WIDTH: constexpr, BLOCK: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
-    """A program computes BLOCK outputs. If GATED, each has a row in both halves of the weight."""
+    """A program computes BLOCK outputs. If GATED, each has a row in both halves of the weight.
+
+    After those programs come some that only prefetch the start of any `upcoming` matrix.
+    """
     let_next_start()
-    output = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    program = tl.program_id(0)
+    if upcoming is not None:
+        prefetcher = program - (OUTPUTS + BLOCK - 1) // BLOCK
+        if prefetcher >= 0:
+            prefetch_weights(upcoming, prefetched, prefetcher, _PREFETCHERS)
+            return
+    output = program.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row, exists = output, output < OUTPUTS
     if GATED:
         member = tl.arange(0, 2 * BLOCK)
-        row = tl.program_id(0).to(tl.int64) * BLOCK + member // 2
+        row = program.to(tl.int64) * BLOCK + member // 2
         row, exists = row + member % 2 * OUTPUTS, row < OUTPUTS
     column = tl.arange(0, COLUMNS)[None, :]
     tiles: tl.tuple = ()
@@ -88,6 +122,8 @@ def _gemv(
     wait_for_inputs()
     if ADDS:
         before = tl.load(out + output, output < OUTPUTS)
+        if OUTPUTS <= _NARROW_RESIDUAL:
+            issue_loads()
     total, squares = tl.zeros(tiles[0].shape, tl.float32), tl.zeros(column.shape, tl.float32)
     for index in tl.static_range(len(tiles)):
         part = column + index * COLUMNS
@@ -119,7 +155,8 @@ def _gemv_into(
     let_next_start()
     row, token, depth = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     weights = tl.load(weight + row * WIDTH + depth, depth < WIDTH, 0.0)
-    at = y + token * Y_STRIDE + tl.load(columns + row)
+    at = y + token * Y_STRIDE + (row if columns is None else tl.load(columns + row))
     wait_for_inputs()
-    inputs, before = tl.load(x + token * X_STRIDE + depth, depth < WIDTH, 0.0), tl.load(at)
+    inputs = tl.load(x + token * X_STRIDE + depth, depth < WIDTH, 0.0)
+    before = 0.0 if columns is None else tl.load(at)
     tl.store(at, before + tl.sum(weights.to(tl.float32) * inputs))

@@ -17,6 +17,7 @@ from stateline.kernels.triton.common import (
     stages_that_fit,
 )
 from stateline.kernels.triton.mamba2_decode import COLUMNS, decode
+from stateline.kernels.triton.mamba2_float32 import decode_float32
 from stateline.kernels.triton.mamba2_prefill import DECAY_ROWS, fill_ring, prepare_decays, scan
 from stateline.kernels.triton.mamba2_verify import verify
 from stateline.kernels.triton.pdl import with_pdl
@@ -28,6 +29,7 @@ _ELEMENTS_TO_FOUR_WARPS = 64 * 128  # of a state; a fold of more would spill the
 # The fastest stages and registers for a program with many heads, by a tile's bytes.
 _HOPPER_DECODE = {2**13: (3, 128), 2**14: (4, 255)}
 _HOPPER_INT8_DECODE = {2**13: (4, 255)}
+_FLOAT32_ROWS, _FLOAT32_COLUMNS = 64, 128  # the most of a float32 state to a program
 
 
 def mamba2_scan(
@@ -59,7 +61,14 @@ def mamba2_scan(
     }
     raw_dt = (dt, weights.dt_bias, *weights.dt_limits, dt.stride(0))
 
-    if singles := step.single_token_spans:
+    singles = step.single_token_spans
+    if singles and step.query_len == 1 and _suits_float32_kernel(x, memory):
+        its_sizes = {name: size for name, size in sizes.items() if name != "BLOCK_P"}
+        decode_float32[(ceil_div(head_size, _FLOAT32_ROWS), heads, singles)](
+            x, b, c, y, weights.a_log, weights.skip, *tables, *tiles[:2], *tiles[-6:], *raw_dt,
+            ROWS=_FLOAT32_ROWS, **its_sizes, maxnreg=128, **with_pdl(),
+        )  # fmt: skip
+    elif singles:
         verifies = step.query_len > 1  # a head then takes longer, so a program gets half as many
         block = heads_to_a_program(ceil_div(singles, 1 + verifies), heads // groups, memory)
         kernel, config = verify if verifies else decode, _decode_config(block, memory, verifies)
@@ -84,6 +93,11 @@ def mamba2_scan(
             x, b, *tables, singles, *tiles[-6:], *raw_dt, HEADS=block, **sizes
         )
     return y
+
+
+def _suits_float32_kernel(x: Tensor, memory: Mamba2Memory) -> bool:
+    states = memory.state.slots
+    return states.itemsize == 4 and x.itemsize == 2 and states.shape[3] <= _FLOAT32_COLUMNS
 
 
 def _decode_config(heads: int, memory: Mamba2Memory, verifies: bool) -> dict[str, int]:

@@ -14,30 +14,58 @@ from stateline.kernels.interface.basic import SamplingRows
 from stateline.kernels.sampler_noise import LANES, MULTIPLIERS, NO_TOKEN
 from stateline.kernels.step import Progress
 from stateline.kernels.triton.common import ceil_div, power_of_two
+from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
 
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = (constexpr(value) for value in MULTIPLIERS)
 _LANES, _NO_TOKEN = constexpr(LANES), constexpr(NO_TOKEN)
 _INF = constexpr(float("inf"))
 _LOWEST = constexpr(-1e31)  # below every allowed logit, but finite, so an empty lane gives no NaN
+_FEW_ROWS = 16
+_LANES_TO_A_PROGRAM = 128
 
 
 def sample(logits: Tensor, rows: Tensor, sampling: SamplingRows, progress: Progress) -> Tensor:
     count, vocab_size = logits.shape
     token_ids = logits.new_empty(count, dtype=torch.int32)
     block = min(power_of_two(vocab_size), LANES)
+    sizes = vocab_size, block, power_of_two(ceil_div(vocab_size, block))
+    leads = leaders = None
+    if count <= _FEW_ROWS and vocab_size > LANES:  # one SM is slow to read a whole row
+        leads, leaders = logits.new_empty(count, LANES), token_ids.new_empty(count, LANES)
+        _find_leaders[(LANES // _LANES_TO_A_PROGRAM, count)](
+            logits, leads, leaders, *sizes, _LANES_TO_A_PROGRAM, **with_pdl()
+        )
     _sample[(count,)](
-        logits, rows, *sampling, progress.lengths, progress.last_token_ids, token_ids,
-        vocab_size, block, power_of_two(ceil_div(vocab_size, block)),
-        num_warps=max(block // 256, 1),
+        logits, leads, leaders, rows, *sampling, progress.lengths, progress.last_token_ids,
+        token_ids, *sizes, num_warps=max(block // 256, 1), **with_pdl(),
     )  # fmt: skip
     return token_ids
 
 
 @triton.jit
-def _sample(
-    logits: tensor, rows: tensor, settings: tensor, seeds: tensor, lengths: tensor,
-    last_token_ids: tensor, token_ids: tensor, V: constexpr, BLOCK: constexpr, DEPTH: constexpr,
+def _find_leaders(
+    logits: tensor, leads: tensor, leaders: tensor,
+    V: constexpr, BLOCK: constexpr, DEPTH: constexpr, OWN_LANES: constexpr,
 ) -> None:  # fmt: skip
+    """Each lane's largest logit, and the first token that has it."""
+    let_next_start()
+    row, lane = tl.program_id(1), tl.program_id(0) * OWN_LANES + tl.arange(0, OWN_LANES)
+    token = tl.arange(0, DEPTH)[:, None] * BLOCK + lane[None, :]
+    wait_for_inputs()
+    values = tl.load(logits + row * V + token, token < V, -_INF)
+    values = tl.where(values < _INF, values, _INF)  # as in `_load`
+    best = tl.max(values, 0)
+    tl.store(leads + row * BLOCK + lane, best)
+    tl.store(leaders + row * BLOCK + lane, tl.min(tl.where(values == best[None, :], token, V), 0))
+
+
+@triton.jit
+def _sample(
+    logits: tensor, leads: tensor, leaders: tensor, rows: tensor, settings: tensor, seeds: tensor,
+    lengths: tensor, last_token_ids: tensor, token_ids: tensor,
+    V: constexpr, BLOCK: constexpr, DEPTH: constexpr,
+) -> None:  # fmt: skip
+    wait_for_inputs()
     row = tl.load(rows + tl.program_id(0))
     logits += tl.program_id(0).to(tl.int64) * V
     temperature, min_p = tl.load(settings + 4 * row), tl.load(settings + 4 * row + 1)
@@ -45,10 +73,14 @@ def _sample(
 
     floor, winner, top = -_INF, 0, 0.0
     if (temperature == 0) | (min_p > 0) | (top_k > 0):
-        best, where = tl.full((BLOCK,), -_INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
-        for first in range(0, V, BLOCK):
-            token, values = _load(logits, first, V, BLOCK)
-            best, where = _keep_better(best, where, values, token)
+        if leads is None:
+            best, where = tl.full((BLOCK,), -_INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
+            for first in range(0, V, BLOCK):
+                token, values = _load(logits, first, V, BLOCK)
+                best, where = _keep_better(best, where, values, token)
+        else:
+            lane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+            best, where = tl.load(leads + lane), tl.load(leaders + lane)
         top, winner = _winner(best, where)
         if min_p > 0:
             floor = top + temperature * tl.log(min_p)

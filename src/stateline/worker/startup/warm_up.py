@@ -15,6 +15,7 @@ _DEMANDING = SamplingParams(
     top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=1, prompt_logprobs=1
 )
 _ROWS_TO_A_KERNEL = 4
+_MOST_FUSED_ROWS = 256
 
 
 def warm_up(runner: ModelRunner, limits: Limits) -> None:
@@ -31,6 +32,8 @@ def warm_up(runner: ModelRunner, limits: Limits) -> None:
     batches += [split(size, min(rows, -(-size // longest))) for size in _powers_of_two(budget)]
     batches += [[1] * size for size in _powers_of_two(rows)]
     steps = [_prefill(sizes, layout.state_pages) for sizes in batches]
+    for size in _powers_of_two(min(rows, _MOST_FUSED_ROWS)):
+        steps.append(_mixed(size, layout.state_pages))
     if (encoder := runner.forward.decoder.encoder) and limits.max_encoder_inputs:
         steps[0].new_sequences[-1].encoder_inputs = (encoder.largest_input(),)
         for given in encoder.smaller_inputs():
@@ -68,6 +71,16 @@ def _load_head_kernels(forward: ForwardPass, most_rows: int) -> None:
 def _powers_of_two(largest: int) -> list[int]:
     """Largest first, so that the allocator's first blocks serve all the rest."""
     return [largest, *(1 << power for power in reversed(range((largest - 1).bit_length())))]
+
+
+def _mixed(rows: int, state_pages: int) -> SchedulerOutput:
+    """Single-token spans beside a longer one, since alone they may take other, fused kernels.
+
+    A graph has such shapes even if every row decodes, so the longer span borrows the first row.
+    """
+    step = _prefill([1] * rows, state_pages, params=SamplingParams())
+    step.chunks.append(PrefillChunk(0, 0, [0, 0], samples=False, targets=[], first_logits_index=0))
+    return step
 
 
 def _verify(rows: int, query_len: int, drafts_ahead: bool) -> SchedulerOutput:

@@ -223,13 +223,14 @@ def test_each_gemv_prefetches_the_matrix_after_it(llama, monkeypatch):
     assert hints() == (None, None)
 
 
-def test_a_shared_expert_overlaps_only_if_it_is_unchanged(checkpoint, monkeypatch):
-    llm = make_llm(checkpoint("qwen3_next"), enable_prefix_caching=False)
+@pytest.mark.parametrize(("invariant", "prompts"), [(False, (1, 1)), (True, (1,))])
+def test_a_shared_expert_overlaps_only_if_unchanged(checkpoint, monkeypatch, invariant, prompts):
+    llm = make_llm(checkpoint("qwen3_next"), enable_prefix_caching=False, batch_invariant=invariant)
 
     def overlaps_and_logprobs():
         beside, params = mock.Mock(wraps=CppKernels().start_beside), scored(1, prompt_logprobs=None)
         with mock.patch.object(CppKernels, "start_beside", beside):
-            results = llm.generate(random_prompts(1, 1), params, use_tqdm=False)
+            results = llm.generate(random_prompts(*prompts), params, use_tqdm=False)
         return beside.call_count, [result.outputs[0].cumulative_logprob for result in results]
 
     usual, logprobs = overlaps_and_logprobs()

@@ -187,10 +187,11 @@ def _may_overlap_shared_expert(experts: Experts, step: Step) -> bool:
     """Multi-stream overlap: whether a shared expert may run beside the router and the others.
 
     Its GEMMs, like the router's, are too small to fill the card. On an H100, Nemotron-3-Nano gains
-    5% at batch 4, and 1% at 256.
+    5% at batch 4, and 1% at 256. It changes no bit. With `batch_invariant`, where one token has no
+    fused form, Qwen3.5-35B-A3B gains 4% at batch 1.
     """
-    only_decodes = len(step.token_ids) > 1 and not step.multi_token_spans
-    if not only_decodes or step.lora or step.kernels.batch_invariant:
+    too_few = len(step.token_ids) == 1 and not step.kernels.batch_invariant
+    if too_few or step.multi_token_spans or step.lora:
         return False
     return (
         type(experts) is Experts

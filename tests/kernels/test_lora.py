@@ -1,6 +1,7 @@
 """LoRA's kernels, against float64 taken one token at a time."""
 
 from itertools import accumulate, pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from torch.nn import functional as F
 
 from stateline.kernels.interface.experts import ExpertWeights, Routing
 from stateline.kernels.lora_batch import LoRA, LoRABatch, LoRAWeights, OutputRun
+from stateline.kernels.triton import experts
+from stateline.kernels.triton.experts_routing import Choices
 from tests.kernels.harness import DEVICE, DTYPES, FORMS, assert_close, kernels_of, randn
 
 IDLE_SLOT = 2  # its adapter leaves the matrix alone, and its memory is NaN
@@ -104,6 +107,32 @@ def test_a_nan_stays_with_its_token(form):
 @pytest.mark.parametrize(("tokens", "gated"), [(1, True), (9, False), (40, True), (150, True)])
 def test_each_expert_has_factors_of_its_own(form, dtype, tokens, gated):
     check_experts(form, dtype, tokens, gated, width=48, inner=24)
+
+
+def test_adapting_one_of_the_experts_matrices_needs_no_kernel_of_its_own(monkeypatch):
+    """The warm-up runs with no adapter and with one of every matrix, so any other would compile."""
+    hidden = torch.zeros(1, 2).half()
+    gemm, choices = mock.Mock(return_value=hidden), Choices(hidden, hidden, None, None)
+    monkeypatch.setattr(experts, "hopper_grouped_gemm", gemm)
+    monkeypatch.setattr(experts, "route", mock.Mock(return_value=choices))
+    for name in ("add_grouped_lora", "activate", "sum_choices"):
+        monkeypatch.setattr(experts, name, mock.Mock(return_value=hidden))
+    monkeypatch.setattr(experts, "is_hopper", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    matrices = torch.empty(4, 256, 128).half(), torch.empty(4, 128, 128).half()
+
+    def variants(up_lora, down_lora):
+        gemm.reset_mock()
+        weights = ExpertWeights(*matrices, "silu", None, 0, up_lora, down_lora)
+        for tokens in (2**power for power in range(1, 12)):
+            x, logits = torch.empty(tokens, 128).half(), torch.empty(tokens, 4)
+            experts.run_experts(x, logits, Routing(2, renormalise=False), weights, None)
+        return {call.args[-1] for call in gemm.call_args_list}
+
+    lora = mock.sentinel.lora
+    warm = variants(None, None) | variants(lora, lora)
+    assert experts.CROWDED in {variant.pipeline for variant in warm}
+    assert variants(lora, None) | variants(None, lora) <= warm
 
 
 @pytest.mark.gpu

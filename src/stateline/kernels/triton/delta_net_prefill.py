@@ -238,7 +238,7 @@ def prepare_gates(
     BETA_STRIDE: constexpr, DT_STRIDE: constexpr, H: constexpr, MAX_BETA: constexpr,
     HEADS: constexpr,
 ) -> None:  # fmt: skip
-    """Compute the first four `Factors` of kernels/cuda/delta_net_scan.cu, for a chunk's HEADS."""
+    """Compute the first four `Factors` of cuda/delta_net_solve.cuh, for HEADS of a chunk."""
     let_next_start()
     span, ordinal = load_chunk(scan_chunk_indices, tl.program_id(0))
     _, first_token, size, start = load_span(spans, span)

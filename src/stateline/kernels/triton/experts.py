@@ -112,7 +112,8 @@ def plan_experts(
         if weights.is_plain and suits_mma_gemv(x, weights.up, weights.down):
             return ExpertsPlan(tiling, as_mma_gemvs=True)
         tiling = FEW
-    if on_hopper and power_of_two(len(x)) * routing.chosen / count > 2 * CROWDED.tokens:
+    is_crowded = power_of_two(len(x)) * routing.chosen / count > 2 * CROWDED.tokens
+    if on_hopper and is_crowded and weights.is_plain:  # other kernels can't take its sorted rows
         return ExpertsPlan(tiling, CROWDED)
     return ExpertsPlan(tiling, PIPELINES.get(tiling) if on_hopper else None)
 
@@ -143,7 +144,7 @@ def _run_choices(plan: ExpertsPlan, x: Tensor, choices: Choices, weights: Expert
     gemm = partial(GroupedGemm, choices, plan.tiling, dtype=x.dtype, pipeline=plan.pipeline)
     up = gemm(choices.experts.shape[1], activation=weights.activation, gated=weights.gated)
     down = gemm(1)
-    if plan.pipeline and plan.pipeline.cluster > 1 and weights.is_plain:
+    if plan.pipeline == CROWDED:
         up, down = up._replace(order="writes_sorted"), down._replace(order="reads_sorted")
     hidden = up.multiply(x, weights.up, weights.up_lora)
     return down.multiply(hidden, weights.down, weights.down_lora)

@@ -21,7 +21,10 @@ def sum_choices(
     x: Tensor,
     then: AddAndNorm | None,
 ) -> Tensor:
-    """`experts` is given if some are on other ranks."""
+    """Return the sum, or with `then`, the norm of the residual that it is added to.
+
+    `experts` is given if some are on other ranks.
+    """
     out, (tokens, width) = x.new_empty(x.shape), x.shape
     whole = power_of_two(width)
     block, warps = (whole, 8) if then else (_BLOCK, 4)  # a norm needs all of a token

@@ -2,7 +2,7 @@
 
     python -m tests.kernels.cross_compile CAPABILITY [DTYPE] [MODEL] [DRAFTS] [OPTIONS] [LORA_RANK]
 
-OPTIONS may hold `8-bit`, for such memory, and `invariant`.
+OPTIONS may hold `8-bit` or `float32-state`, for such memory, and `invariant`.
 
 The interpreter must be off, so this is a process of its own. Launches compile and do nothing else.
 """
@@ -120,7 +120,9 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def make_runner(config, dtype, pages, drafts=0, narrow=False, lora_rank=0, invariant=False):
+def make_runner(
+    config, dtype, pages, drafts=0, narrow=False, lora_rank=0, invariant=False, state=None
+):
     draft_head = bool(drafts) and config["model_type"] == "qwen3_next"
     images = ImageOptions(lambda: {"patch_size": 16, "max_pixels": 512 * 32**2})
     model = build_model(
@@ -128,7 +130,7 @@ def make_runner(config, dtype, pages, drafts=0, narrow=False, lora_rank=0, invar
     )
     load_weights(model, None, "dummy", torch.device("cpu"), dtype)
     decoder = model.decoder
-    state = torch.float16 if dtype == torch.bfloat16 else dtype
+    state = state or (torch.float16 if dtype == torch.bfloat16 else dtype)
     dtypes = arena_dtypes(dtype, torch.int8 if narrow else state, fp8_kv=narrow)
     itemsizes = {name: of.itemsize for name, of in dtypes.items()}
     layout = lay_out(decoder.memory_specs(), itemsizes, drafts)
@@ -151,6 +153,7 @@ def make_runner(config, dtype, pages, drafts=0, narrow=False, lora_rank=0, invar
 def main(capability, dtype="bfloat16", model="bamba", drafts=0, memory="", lora_rank=0):
     options = {"dtype": getattr(torch, dtype), "drafts": int(drafts), "narrow": "8-bit" in memory}
     options |= {"lora_rank": int(lora_rank), "invariant": "invariant" in memory}
+    options["state"] = torch.float32 if "float32-state" in memory else None
     compiled = compile_instead_of_launching(int(capability))
     warm_up(make_runner(CONFIGS[model], pages=1, **options), LIMITS)
     runner = make_runner(CONFIGS[model], pages=8, **options)

@@ -15,6 +15,7 @@ QUICK, *SLOW = [
     *product(SHARED_MEMORY, ["bfloat16"], ["bamba", "jamba", "qwen3_next", "zamba2"], [0, 4], [""]),
     *product(SHARED_MEMORY, ["bfloat16"], ["bamba", "qwen3_next", "zamba2"], [4], ["8-bit"]),
     *product(SHARED_MEMORY, ["bfloat16"], ["kimi_linear", "lfm3"], [4], ["", "8-bit"]),
+    *product([90, 89], ["bfloat16"], ["bamba", "qwen3_next"], [0], ["float32-state"]),
     (90, "bfloat16", "qwen3_5", 0, ""),
     (90, "float32", "bamba", 0, ""),
     (90, "float32", "bamba", 0, "8-bit"),

@@ -9,6 +9,7 @@ from stateline import InvalidArgumentError
 from stateline.authoring import Block, Linear
 from stateline.kernels.cpp import CppKernels
 from stateline.layers import optimizations
+from stateline.layers.weight import Weight
 from tests import as_on_hopper
 from tests.checkpoints import random_prompts
 from tests.engine.parity import make_llm, scored
@@ -205,6 +206,25 @@ def test_experts_apply_the_next_norm_only_between_unchanged_layers(checkpoint, m
         hook.assert_called_once()
     monkeypatch.setenv(optimizations.SWITCH, "fusion")
     assert fused_norms() == 0
+
+
+def test_a_delta_net_decodes_in_one_kernel_only_if_unchanged(checkpoint, monkeypatch):
+    llm = make_llm(checkpoint("qwen3_next"), enable_prefix_caching=False)
+
+    def fused_layers():
+        with mock.patch.object(CppKernels, "decode_delta_net_layer", return_value=None) as fused:
+            llm.generate(random_prompts(1), scored(1, prompt_logprobs=None), use_tqdm=False)
+        return fused.call_count
+
+    usual, layer = fused_layers(), blocks_of(llm)[0].layer
+    for part in (layer.conv, layer.rule):
+        with part.register_forward_hook(mock.Mock(return_value=None)):
+            assert fused_layers() == usual - 1
+    layer.conv.bias = Weight({"conv1d.bias": layer.conv.taps.shape[0]})
+    layer.conv.bias.data = layer.conv.taps.data[0]
+    assert fused_layers() == usual - 1
+    monkeypatch.setenv(optimizations.SWITCH, "fusion")
+    assert fused_layers() == 0
 
 
 def test_each_gemv_prefetches_the_matrix_after_it(llama, monkeypatch):

@@ -173,7 +173,7 @@ class GatedDeltaNet(ProjectedLayer):
         qkv, gate, beta, dt, _ = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
         gate, dt = self._widen(gate, dt, step)
         norm = OutputNorm(gate, self.norm.data, self.config.eps, self.gate_activation)
-        if fuses_decode(step, self.conv, self.rule):
+        if fuses_decode(step, self.conv, self.rule) and not self.conv.bias:  # the kernel adds none
             window = step.arena.tiles[self.conv.window]
             layer = DeltaNetLayer(self.conv.taps.data, window, *self.rule.for_kernels(step), norm)
             y = step.kernels.decode_delta_net_layer(qkv, beta, dt, layer, step)

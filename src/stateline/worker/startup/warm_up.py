@@ -15,7 +15,7 @@ _DEMANDING = SamplingParams(
     top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=1, prompt_logprobs=1
 )
 _ROWS_TO_A_KERNEL = 4
-_MOST_FUSED_ROWS = 256
+_MOST_FUSED_ROWS = 256  # a larger batch takes the same kernels with a prompt as without
 
 
 def warm_up(runner: ModelRunner, limits: Limits) -> None:

@@ -26,8 +26,7 @@ def test_each_model_is_large_and_fits_an_h100(name):
 
 
 def test_only_the_chosen_experts_count_as_read():
-    idle = families.idle_parameters({"model_type": "qwen3_moe"})
-    assert idle == 24 * (128 - 8) * 3 * 2048 * 768
+    assert families.even_routing({"model_type": "qwen3_moe"}).tolist() == [8 / 128] * 24
 
 
 def test_a_tiny_model_is_timed_on_text_and_on_an_image(checkpoint):

@@ -172,40 +172,36 @@ def test_a_norm_is_deferred_only_between_unchanged_layers(llama, monkeypatch, pl
     assert deferred_norms() == 0
 
 
-def test_experts_are_fused_only_between_unchanged_layers(checkpoint, monkeypatch):
-    llm = make_llm(checkpoint("qwen3_next"), enable_prefix_caching=False)
+def assert_each_hook_unfuses(llm, monkeypatch, kernel, tokens, layers):
+    """A hook on any of `layers` is called, and costs one call of the fused `kernel`."""
 
-    def fused_blocks():
+    def fused_calls():
         as_on_hopper.fuse(monkeypatch)
-        llm.generate(random_prompts(1), scored(1, prompt_logprobs=None), use_tqdm=False)
-        return CppKernels.add_token_experts.call_count
+        llm.generate(random_prompts(tokens), scored(1, prompt_logprobs=None), use_tqdm=False)
+        return getattr(CppKernels, kernel).call_count
 
-    usual, block = fused_blocks(), blocks_of(llm)[1]
-    for place in ("norm", "layer", "layer.shared", "layer.shared.down"):
+    usual = fused_calls()
+    for layer in layers:
         hook = mock.Mock(return_value=None)
-        with block.get_submodule(place).register_forward_hook(hook):
-            assert fused_blocks() == usual - 1
+        with layer.register_forward_hook(hook):
+            assert fused_calls() == usual - 1
         hook.assert_called_once()
     monkeypatch.setenv(optimizations.SWITCH, "fusion")
-    assert fused_blocks() == 0
+    assert fused_calls() == 0
+
+
+def test_experts_are_fused_only_between_unchanged_layers(checkpoint, monkeypatch):
+    llm = make_llm(checkpoint("qwen3_next"), enable_prefix_caching=False)
+    places = "norm", "layer", "layer.shared", "layer.shared.down"
+    layers = map(blocks_of(llm)[1].get_submodule, places)
+    assert_each_hook_unfuses(llm, monkeypatch, "add_token_experts", 1, layers)
 
 
 def test_experts_apply_the_next_norm_only_between_unchanged_layers(checkpoint, monkeypatch):
     llm = make_llm(checkpoint("qwen3_next"), enable_prefix_caching=False)
-
-    def fused_norms():
-        as_on_hopper.fuse(monkeypatch)
-        llm.generate(random_prompts(5), scored(1, prompt_logprobs=None), use_tqdm=False)
-        return CppKernels.add_experts_and_norm.call_count
-
-    usual, (block, following) = fused_norms(), blocks_of(llm)[1:3]
-    for changed in (block.layer, following, following.norm):
-        hook = mock.Mock(return_value=None)
-        with changed.register_forward_hook(hook):
-            assert fused_norms() == usual - 1
-        hook.assert_called_once()
-    monkeypatch.setenv(optimizations.SWITCH, "fusion")
-    assert fused_norms() == 0
+    block, following = blocks_of(llm)[1:3]
+    layers = block.layer, following, following.norm
+    assert_each_hook_unfuses(llm, monkeypatch, "add_experts_and_norm", 5, layers)
 
 
 def test_a_delta_net_decodes_in_one_kernel_only_if_unchanged(checkpoint, monkeypatch):

@@ -7,12 +7,11 @@ in 16 bits. `nvfp4-experts` quantizes only the routed experts.
 """
 
 import json
-from collections import Counter
 from typing import Annotated
 
 import torch
 import typer
-from torch.autograd import DeviceType
+from gpu_time import busy_seconds
 from torch.profiler import ProfilerActivity, profile
 
 from stateline import LLM
@@ -65,20 +64,12 @@ def measure(llm: LLM, workloads: list[str], repeats: int, profiled: bool) -> dic
 
 
 def kernel_times(stopwatch: Stopwatch, requests: list[Lengths]) -> dict[str, float]:
-    """A step's milliseconds in its costliest kernels.
-
-    Under PDL kernels overlap, so each is charged only from the end of the one before.
-    """
+    """A step's milliseconds in its costliest kernels."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         stopwatch.time(requests)
-    kernels = [it for it in profiler.events() if it.device_type == DeviceType.CUDA]
-    times, busy_until = Counter(), 0.0
-    for kernel in sorted(kernels, key=lambda it: it.time_range.end):
-        start, end = max(kernel.time_range.start, busy_until), kernel.time_range.end
-        times[kernel.name[:40]] += (end - start) / 1e3 / requests[0].output
-        busy_until = end
-    costliest = {name: round(ms, 3) for name, ms in times.most_common(20)}
-    return {"all": round(times.total(), 3), **costliest}
+    seconds = busy_seconds(profiler)
+    rows = [("all", seconds.total()), *seconds.most_common(20)]
+    return {name: round(1e3 * part / requests[0].output, 3) for name, part in rows}
 
 
 def main(

@@ -89,7 +89,7 @@ def test_random_weights_spread_tokens_over_the_experts(checkpoint, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 6}))
     llm = make_llm(tmp_path, load_format="dummy", worker_extension_cls=suite._EXTENSION)
     llm.collective_rpc("spread_over_experts")
-    shares = suite._measure_routing(llm, Stopwatch(llm))
+    shares = suite.measure_routing(llm, Stopwatch(llm))
     even = config["num_experts_per_tok"] / count_experts(checkpoint("qwen3_moe"))
     assert shares.mean() == pytest.approx(even)
     assert shares.std() < even / 3

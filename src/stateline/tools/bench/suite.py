@@ -46,7 +46,7 @@ def run_suite(
         results[workload.name] = result = stopwatch.measure(workload, repeats)
         logger.info("%s: %.2f %s", workload.name, result[workload.figure], FIGURES[workload.figure])
 
-    routing = _measure_routing(llm, stopwatch) if facts.expert_parameters else None
+    routing = measure_routing(llm, stopwatch) if facts.expert_parameters else None
 
     # Last, when the engine has given its memory back. Done first, it would warm the start-up.
     del llm, stopwatch
@@ -67,7 +67,7 @@ def run_suite(
     }
 
 
-def _measure_routing(llm: "LLM", stopwatch: Stopwatch) -> np.ndarray:
+def measure_routing(llm: "LLM", stopwatch: Stopwatch) -> np.ndarray:
     """Return the share of decoding tokens that choose each expert."""
     llm.collective_rpc("start_counting")
     stopwatch.time([Lengths(16, 32)] * 32)

@@ -43,9 +43,7 @@ def test_a_tiny_model_with_experts_is_timed(checkpoint, tmp_path, monkeypatch):
     engine = {"device": "cpu", "dtype": "float32", "max_model_len": 1024, "max_num_seqs": 2}
     engine["hf_overrides"] = {"max_position_embeddings": 1024}
     folder, file = checkpoint("qwen3_next"), tmp_path / "report.json"
-    script.main(
-        "stateline", checkpoint("qwen3_next"), file, json.dumps(engine), "prefill1k,decode1"
-    )
+    script.main("stateline", folder, file, json.dumps(engine), "prefill1k,decode1")
     prefill, decode = json.loads(file.read_text())["workloads"].values()
     assert prefill["by_kernel_time"] == 2000 and decode["by_kernel_time"] == pytest.approx(2)
     assert prefill["input_tok_s"] < prefill["limit"] and decode["ms_per_step"] > decode["limit"]

@@ -27,7 +27,7 @@ def short_runs(monkeypatch):
     """The interpreter gets several runs of keys, and more runs than splits, from a short past."""
     torch.manual_seed(0)
     if not ON_GPU:
-        monkeypatch.setattr(attention, "RUN", constexpr(64))
+        monkeypatch.setattr(attention, "RUN", 64)
         monkeypatch.setattr(attention, "SPLITS", constexpr(2))
 
 

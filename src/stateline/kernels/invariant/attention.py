@@ -41,7 +41,9 @@ from stateline.kernels.triton.kv import as_words, keep_staged, load_kv_scales
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
 from stateline.kernels.triton.spans import load_chunk, load_span
 
-RUN = constexpr(512)  # keys
+RUN = 512  # keys
+# For heads over 384 bytes, whose blocks are slow, so that a short past is split too.
+WIDE_RUN = 128
 SPLITS = constexpr(32)
 _PROGRAMS_TO_FILL_A_GPU = 128
 
@@ -96,7 +98,7 @@ def _paged(
     parts = query.new_empty(shape, dtype=torch.float32)
     launch((*grid, SPLITS.value), None, None, parts)
     _merge_parts[(heads, tokens)](
-        parts, out, step.spans, ranges, heads, head_size, step.query_len,
+        parts, out, step.spans, ranges, heads, head_size, step.query_len, config["RUN"],
         num_warps=1, enable_fp_fusion=False, **with_pdl(),
     )  # fmt: skip
     return out
@@ -117,7 +119,8 @@ def _config(query: Tensor) -> dict[str, Any]:
     elif head_bytes > 384:  # its sums leave few registers for the scores
         keys, stages = min(keys, 32), 3 if is_hopper() and head_bytes <= 512 else 2
     options = {"num_warps": 4, "num_stages": stages, "enable_fp_fusion": False, **with_pdl()}
-    return {"QUERIES": queries, "KEYS": keys, **options}
+    run = WIDE_RUN if head_bytes > 384 else RUN
+    return {"QUERIES": queries, "KEYS": keys, "RUN": run, **options}
 
 
 @triton.jit(do_not_specialize=["table_width", "first_key"])
@@ -128,6 +131,7 @@ def _attend_in_splits(
     parts: tensor, first_key: tensor, Q_STRIDE: constexpr, PAGE_STRIDE: constexpr,
     PAGE_TOKENS: constexpr, STAGED_STRIDE: constexpr, HEADS: constexpr, KV_HEADS: constexpr,
     D: constexpr, WINDOW: constexpr, WINDOW_PAGES: constexpr, QUERIES: constexpr, KEYS: constexpr,
+    RUN: constexpr,
 ) -> None:  # fmt: skip
     """A program takes QUERIES of the queries that a span, or a scan chunk, has for one KV head.
 
@@ -170,17 +174,17 @@ def _attend_in_splits(
         first_split, end_split = tl.program_id(2), tl.program_id(2) + 1
     for split in range(first_split, end_split):
         running = start_softmax(queries)
-        for run in range(split * RUN, end, SPLITS * RUN):
-            first_block = tl.maximum(run, first // KEYS * KEYS)
-            for block in range(first_block, tl.minimum(run + RUN, end), KEYS):
-                key = block + tl.arange(0, KEYS)
-                stored = (key >= first) & (key < end)
-                places = _find_keys(
-                    key, stored, kv_head, kept, staged,
-                    WIDTH, KV_HEADS, PAGE_STRIDE, PAGE_TOKENS, WINDOW_PAGES, STAGED_STRIDE,
-                )  # fmt: skip
-                visible = (key[None, :] >= oldest[:, None]) & (key[None, :] < seen[:, None])
-                running = _take_block(running, queries, scale, places, stored, visible, WIDTH)
+        # One loop over all the split's runs, so that its loads stay ahead from each to the next.
+        skipped = _keys_before(first // KEYS * KEYS, split, RUN)
+        for done in range(skipped, _keys_before(end, split, RUN), KEYS):
+            key = (done // RUN * SPLITS + split) * RUN + done % RUN + tl.arange(0, KEYS)
+            stored = (key >= first) & (key < end)
+            places = _find_keys(
+                key, stored, kv_head, kept, staged,
+                WIDTH, KV_HEADS, PAGE_STRIDE, PAGE_TOKENS, WINDOW_PAGES, STAGED_STRIDE,
+            )  # fmt: skip
+            visible = (key[None, :] >= oldest[:, None]) & (key[None, :] < seen[:, None])
+            running = _take_block(running, queries, scale, places, stored, visible, WIDTH)
         merged = running if parts is not None else _merge(merged, running)
 
     largest, mass, totals = merged
@@ -195,6 +199,13 @@ def _attend_in_splits(
             tl.store(at + i % PARTS * WIDTH, totals[i], real[:, None] & inside)
         tl.store(part + D, largest, real)
         tl.store(part + D + 1, mass, real)
+
+
+@triton.jit
+def _keys_before(position: tensor, split: tensor, RUN: constexpr) -> tensor:
+    """How many of the keys before `position` are dealt to `split`."""
+    rounds, rest = position // (SPLITS * RUN), position % (SPLITS * RUN)
+    return rounds * RUN + tl.minimum(tl.maximum(rest - split * RUN, 0), RUN)
 
 
 @triton.jit
@@ -268,7 +279,7 @@ def _merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
 @triton.jit
 def _merge_parts(
     parts: tensor, out: tensor, spans: tensor, ranges: tensor,
-    HEADS: constexpr, D: constexpr, QUERY_LEN: constexpr,
+    HEADS: constexpr, D: constexpr, QUERY_LEN: constexpr, RUN: constexpr,
 ) -> None:  # fmt: skip
     """Merge the splits of one token and head, in order."""
     let_next_start()

@@ -22,6 +22,7 @@ LAYERS = {
         "full_attention_interval": 3,
         "num_experts": 32,
         "shared_expert_intermediate_size": 256,
+        "mamba_ssm_dtype": "float32",
     },
     "nemotron_h": {
         "num_hidden_layers": 6,

@@ -75,6 +75,13 @@ inline void arrive_after_copies(unsigned barrier) {
   });
 }
 
+inline void stream_bytes(void* target, const void* source, int bytes, unsigned barrier) {
+  if ((size_t(target) | size_t(source) | bytes) % 16) abort();
+  memset(target, 0xFF, bytes);
+  Barrier& it = barriers.at(barrier);
+  it.copies.push_back([=, &it] { memcpy(target, source, bytes), it.bytes -= bytes, it.settle(); });
+}
+
 inline void wait_for_phase(unsigned barrier, int parity) {
   Barrier& it = barriers.at(barrier);
   wait_until([&] {

@@ -20,6 +20,8 @@
 #define __launch_bounds__(...)
 #define __expf std::exp
 #define __fdividef(a, b) ((a) / (b))
+#define __ldcs(at) (*(at))
+#define __stcs(at, value) (*(at) = (value))
 using std::min;
 
 struct alignas(8) uint2 { unsigned x, y; };
@@ -78,6 +80,7 @@ inline void run_block(int count, void (*kernel)()) {
     } while (self->pause == FOR_WARP);
 }
 
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline unsigned warp_index() { return threadIdx.x / 32; }
 inline void let_next_start() {}
 inline void wait_for_inputs() {}

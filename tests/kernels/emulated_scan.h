@@ -8,7 +8,6 @@ using std::max;
 
 struct alignas(8) float2 { float x, y; };
 
-inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline unsigned unhoisted(unsigned value) { return value; }
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from stateline.kernels.cuda import packed_gemm, packed_tilings, prefill_attention
+from stateline.kernels.cuda.delta_net_layer import LayerVariant
 from stateline.kernels.cuda.grouped_gemm import GroupedVariant
 from stateline.kernels.cuda.mma_gemv import GemvVariant
 from stateline.kernels.cuda.packed_gemm import GemmVariant
@@ -102,6 +103,16 @@ def test_every_tiling_of_attention_compiles_and_fits(nvrtc, dtype):
 def test_hoppers_scans_compile(nvrtc, name, value_size, dtypes):
     variant = ScanVariant(name, *dtypes, (32, 16, 16, 32), (8192,) * 4, value_size, 9, 40, 2**20)
     assert nvrtc.compile_kernel(name, variant.macros(), 90)[:4] == b"\x7fELF"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_registers", [True, False])
+@pytest.mark.parametrize(("dtype", "ring"), [(torch.bfloat16, 9), (torch.float16, 17)])
+def test_hoppers_delta_net_layer_compiles(nvrtc, dtype, ring, in_registers):
+    variant = LayerVariant(
+        dtype, (12352,) * 4, 32, 16, 4, 4, ring, 1, "silu", 40, 2**20, in_registers
+    )
+    assert nvrtc.compile_kernel("delta_net_layer", variant.macros(), 90)[:4] == b"\x7fELF"
 
 
 @pytest.mark.slow

@@ -240,7 +240,7 @@ def test_padding_changes_no_live_state(sizes, padded):
     assert changed.tolist() == [False, True, True, True, False]
 
 
-def check_fused_layer(shape, dtype, state_dtype, schedule=AROUND_A_FOLD):
+def check_fused_layer(shape, dtype, state_dtype, schedule=AROUND_A_FOLD, padded=None):
     """Steps that only decode take the fused kernel, and share their memory with the others."""
     torch.manual_seed(0)
     _, key_heads, heads, key_size, value_size = shape
@@ -265,12 +265,13 @@ def check_fused_layer(shape, dtype, state_dtype, schedule=AROUND_A_FOLD):
         F.rms_norm(outputs, (value_size,), eps=1e-6).flatten(2) * norm * F.silu(gate.double())
     )
     for sizes in schedule:
-        step, at = harness.step(sizes)
+        step, at = harness.step(sizes, padded)
         if max(sizes) == 1:
+            real, at = len(at[0]), tuple(F.pad(it, (0, len(step.positions) - len(it))) for it in at)
             output_norm = OutputNorm(gate[at], norm, 1e-6, "silu")
             layer = DeltaNetLayer(taps, tiles[window], weights, memory, output_norm)
             y = kernels.decode_delta_net_layer(qkv[at], beta[at], dt[at], layer, step)
-            harness.assert_close(y, expected[at], harness.coarsest)
+            assert_close(y[:real], expected[at][:real], harness.coarsest)
         else:
             convolved = kernels.causal_conv(qkv[at], taps, None, tiles[window], step)
             kernels.delta_net_scan(as_inputs(convolved, beta[at], dt[at]), weights, memory, step)

@@ -31,6 +31,14 @@ DEVICE void arrive_after_copies(unsigned barrier) {
                :: "r"(barrier) : "memory");
 }
 
+// Have TMA copy bytes that won't be read again soon. The barrier counts them.
+DEVICE void stream_bytes(void* target, const void* source, int bytes, unsigned barrier) {
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], policy; }"
+               :: "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(barrier) : "memory");
+}
+
 // Wait until a phase of this parity has ended. A new barrier has just ended an odd one.
 DEVICE void wait_for_phase(unsigned barrier, int parity) {
   unsigned ended;

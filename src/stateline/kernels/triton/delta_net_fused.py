@@ -1,14 +1,17 @@
 """One token of a Gated DeltaNet layer in one launch: the convolution, the ring and the gated norm.
 
 A small batch waits for launches, and not for memory. So a program takes a whole head, and brings
-its state up to date in registers while the projection before it still runs.
+its state up to date in registers while the projection before it still runs. On Hopper, Qwen's
+layers go to `kernels/cuda/delta_net_layer.cu` instead, at any batch size.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from stateline.kernels.cuda.delta_net_layer import CHANNELS, hopper_delta_net_layer
 from stateline.kernels.interface.recurrent import DeltaNetLayer
 from stateline.kernels.step import Step
 from stateline.kernels.triton.common import (
@@ -17,6 +20,7 @@ from stateline.kernels.triton.common import (
     dot,
     dot_width,
     find_tile,
+    is_hopper,
     only_if,
     silu,
     softplus,
@@ -40,11 +44,15 @@ _MOST_ELEMENTS = 128 * 128  # of a head's state, which must fit in registers
 def decode_delta_net_layer(
     qkv: Tensor, beta: Tensor, dt: Tensor, layer: DeltaNetLayer, step: Step
 ) -> Tensor | None:
+    if dt.dim() == 3:
+        return None
+    if _suits_hopper_kernel(qkv, layer):
+        return hopper_delta_net_layer(qkv, beta, dt, layer, step)
     (tokens, heads), layout = beta.shape, step.arena.layout
     value_size, key_size = layer.memory.state.slots.shape[2:]
     rows, columns = dot_width(value_size), dot_width(key_size)
     most_programs = _SMS if qkv.itemsize == 4 else 2 * _SMS  # a float32 dot needs the 8 warps
-    if tokens * heads > most_programs or rows * columns > _MOST_ELEMENTS or dt.dim() == 3:
+    if tokens * heads > most_programs or rows * columns > _MOST_ELEMENTS:
         return None
     y, window, rule = qkv.new_empty(tokens, heads * value_size), layer.window, layer.weights
     gate, norm, eps, activation = layer.norm
@@ -58,6 +66,12 @@ def decode_delta_net_layer(
         step.ring_entries, num_warps=8 if tokens * heads <= _SMS else 4, **with_pdl(),
     )  # fmt: skip
     return y
+
+
+def _suits_hopper_kernel(qkv: Tensor, layer: DeltaNetLayer) -> bool:
+    states = layer.memory.state.slots
+    fits = states.dtype == torch.float32 and states.shape[2:] == (CHANNELS, CHANNELS)
+    return fits and qkv.itemsize == 2 and qkv.is_cuda and is_hopper()
 
 
 @triton.jit(

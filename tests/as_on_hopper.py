@@ -4,7 +4,7 @@ from unittest import mock
 
 from stateline.kernels.cpp import CppKernels
 from stateline.kernels.interface.basic import SplitKPartials
-from stateline.kernels.interface.experts import SharedExpert
+from stateline.kernels.interface.experts import SharedExpert, wait_for_shared
 
 
 def add_to_the_residual(residual, x, weight):
@@ -28,7 +28,7 @@ def add_token_experts(residual, norm, layer):
 
 
 def add_experts_and_norm(x, logits, routing, weights, shared, then):
-    mixed = CppKernels.run_experts(x, logits, routing, weights, shared)
+    mixed = CppKernels.run_experts(x, logits, routing, weights, wait_for_shared(shared))
     return CppKernels.add_norm(mixed, 1.0, *then)
 
 

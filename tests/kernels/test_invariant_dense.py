@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from stateline.kernels import Context
-from stateline.kernels.interface.experts import QuantizedExperts
+from stateline.kernels.interface.basic import NormWeights
+from stateline.kernels.interface.experts import AddAndNorm, QuantizedExperts
 from stateline.kernels.invariant import gemm
 from stateline.kernels.invariant.tma_gemm import suits_tma, tma_gemm
 from stateline.kernels.lora_batch import LoRABatch
@@ -131,6 +132,23 @@ def test_experts(shape, dtype):
     y = assert_same_in_any_batch(partial(run_experts, *arguments), tokens)
     error = (y - make_kernels("torch").run_experts(*arguments)).float().norm() / y.float().norm()
     assert error < (0.02 if dtype == BF16 else 1e-5)
+
+
+@gpu
+@pytest.mark.parametrize("name", ["nemotron", "qwen3-next"])
+def test_experts_with_the_next_norm(name):
+    shape = PUBLISHED[name]._replace(count=96)
+    x, logits, routing, weights, shared = arguments_of(shape, TOKENS, BF16)
+    residual = randn(*x.shape)
+    norm = NormWeights(randn(shape.width, dtype=BF16), None, eps=1e-6, offset=1.0, centred=False)
+
+    def compute(own):
+        then = AddAndNorm(residual[own].clone(), norm)
+        own_shared = shared and shared._replace(output=shared.output[own])
+        y = NATIVE.add_experts_and_norm(x[own], logits[own], routing, weights, own_shared, then)
+        return torch.cat((y.float(), then.residual), dim=1)
+
+    assert_same_in_any_batch(compute)
 
 
 @gpu

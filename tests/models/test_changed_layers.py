@@ -242,6 +242,8 @@ def test_each_gemv_prefetches_the_matrix_after_it(llama, monkeypatch):
 @pytest.mark.parametrize(("invariant", "prompts"), [(False, (1, 1)), (True, (1,))])
 def test_a_shared_expert_overlaps_only_if_unchanged(checkpoint, monkeypatch, invariant, prompts):
     llm = make_llm(checkpoint("qwen3_next"), enable_prefix_caching=False, batch_invariant=invariant)
+    fused = staticmethod(as_on_hopper.add_experts_and_norm)
+    monkeypatch.setattr(CppKernels, "add_experts_and_norm", fused)
 
     def overlaps_and_logprobs():
         beside, params = mock.Mock(wraps=CppKernels().start_beside), scored(1, prompt_logprobs=None)

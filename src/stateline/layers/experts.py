@@ -105,17 +105,16 @@ class Experts(Shardable):
         mixed = self._mix(x, logits, shared if self.adds_shared else None, context)
         return self.group.all_reduce(mixed)
 
-    def add_and_norm(self, x: Tensor, then: AddAndNorm, context: Context) -> Tensor:
-        """`forward` and the next norm at once, for a layer that isn't sharded."""
+    def add_and_norm(self, x: Tensor, then: AddAndNorm, overlaps: bool, context: Context) -> Tensor:
+        """`forward` and the next norm at once, for a layer that isn't sharded.
+
+        If it `overlaps`, the shared expert runs beside the router and the others.
+        """
         assert context.kernels.add_experts_and_norm
-        shared, logits = self._shared_expert(x, context), _logits(x, self.router, context)
+        shared = (self._start_shared_expert if overlaps else self._shared_expert)(x, context)
+        logits = _logits(x, self.router, context)
         routing, weights = self.config.routing, self.for_kernels(context)
         return context.kernels.add_experts_and_norm(x, logits, routing, weights, shared, then)
-
-    def forward_with_overlap(self, x: Tensor, context: Context) -> Tensor:
-        """As `forward` on one rank, with the shared expert beside the router and the others."""
-        shared = context.kernels.start_beside(lambda: self._shared_expert(x, context))
-        return self._mix(x, _logits(x, self.router, context), shared, context)
 
     def for_kernels(self, context: Context) -> ExpertWeights:
         bias = self.choice_bias.data if self.choice_bias else None
@@ -143,8 +142,17 @@ class Experts(Shardable):
             return SharedExpert(context.kernels.activate(logit, "sigmoid", output), None)
         return SharedExpert(output, gate.data if gate else None)
 
+    def _start_shared_expert(self, x: Tensor, context: Context) -> PendingSharedExpert:
+        """Memory is mostly idle while the tokens are routed, so the others are prefetched too."""
+
+        def work() -> SharedExpert | None:
+            context.kernels.prefetch_experts(len(x), self.config.routing, self.for_kernels(context))
+            return self._shared_expert(x, context)
+
+        return context.kernels.start_beside(work)
+
     def _mix(
-        self, x: Tensor, logits: Tensor, shared: PendingSharedExpert, context: Context
+        self, x: Tensor, logits: Tensor, shared: SharedExpert | None, context: Context
     ) -> Tensor:
         weights = self.for_kernels(context)
         return context.kernels.run_experts(x, logits, self.config.routing, weights, shared)

@@ -54,19 +54,18 @@ def with_fused_experts(
 
 
 def with_next_norm(
-    block: Block, experts: Experts, norm: RMSNorm, x: BlockOutput, residual: Tensor, step: Step
+    block: Block,
+    experts: Experts,
+    norm: RMSNorm,
+    overlaps: bool,
+    x: BlockOutput,
+    residual: Tensor,
+    step: Step,
 ) -> SplitKPartials:
     """The kernel that sums the experts also adds to the residual, and applies the next `norm`."""
     x = block.layer_input(x, residual, step)
-    normed = experts.add_and_norm(x, AddAndNorm(residual, norm.kernel_weights()), step)
+    normed = experts.add_and_norm(x, AddAndNorm(residual, norm.kernel_weights()), overlaps, step)
     return SplitKPartials(x.new_empty(0, *residual.shape), normed)
-
-
-def with_overlapped_experts(
-    block: Block, experts: Experts, x: BlockOutput, residual: Tensor, step: Step
-) -> Tensor:
-    """The shared expert runs beside the others. This form alone leaves the add to the next norm."""
-    return experts.forward_with_overlap(block.layer_input(x, residual, step), step)
 
 
 def with_overlap(

@@ -34,7 +34,6 @@ from stateline.layers.fused_blocks import (
     with_fused_projection,
     with_next_norm,
     with_overlap,
-    with_overlapped_experts,
 )
 from stateline.layers.linear import Linear
 from stateline.layers.mlp import MLP, GatedMLP
@@ -72,9 +71,7 @@ def fused_form(
         experts = experts._replace(upcoming=_to_prefetch(block, _first_projection(following)))
         return partial(with_fused_experts, block, experts)
     if type(layer) is Experts and (norm := _norm_after_experts(layer, following, step)):
-        return partial(with_next_norm, block, layer, norm)
-    if isinstance(layer, Experts) and _may_overlap_shared_expert(layer, step):
-        return partial(with_overlapped_experts, block, layer)
+        return partial(with_next_norm, block, layer, norm, _may_overlap_shared_expert(layer, step))
     if pair := _layers_to_overlap(layer, step):
         return partial(with_overlap, block, *pair)
     return None
@@ -170,12 +167,14 @@ def _experts_to_fuse(block: Block, x: BlockOutput, step: Step) -> ExpertsLayer |
 def _norm_after_experts(
     experts: Experts, following: nn.Module | None, step: Step
 ) -> RMSNorm | None:
-    """The following block's norm, if the kernel that sums the experts may apply it to prompts.
+    """The following block's norm, if the kernel that sums the experts may apply it.
 
-    That saves two passes over the tokens.
+    That saves a prompt two passes over its tokens, and a decoding step a launch. It rounds
+    otherwise than the norm's own kernel, so with `batch_invariant` every step takes it.
     """
     following = following and unwrapped(following)
-    if not (step.kernels.add_experts_and_norm and step.multi_token_spans):
+    takes_gemvs = len(step.token_ids) == 1 and not step.kernels.batch_invariant
+    if takes_gemvs or not step.kernels.add_experts_and_norm:
         return None
     if type(following) is not Block or experts.group.size > 1 or not is_builtin(experts):
         return None
@@ -187,16 +186,11 @@ def _may_overlap_shared_expert(experts: Experts, step: Step) -> bool:
     """Multi-stream overlap: whether a shared expert may run beside the router and the others.
 
     Its GEMMs, like the router's, are too small to fill the card. On an H100, Nemotron-3-Nano gains
-    5% at batch 4, and 1% at 256. It changes no bit. With `batch_invariant`, where one token has no
-    fused form, Qwen3.5-35B-A3B gains 4% at batch 1.
+    5% at batch 4, and 1% at 256. It changes no bit. With `batch_invariant`, where one token takes
+    this form too, Qwen3.5-35B-A3B gains 4% at batch 1.
     """
-    too_few = len(step.token_ids) == 1 and not step.kernels.batch_invariant
-    if too_few or step.multi_token_spans or step.lora:
-        return False
     return (
-        type(experts) is Experts
-        and experts.group.size == 1
-        and is_builtin(experts)
+        not (step.multi_token_spans or step.lora)
         and all(matrix is not None for matrix in _matrices_of_shared(experts))
         and "overlap" not in disabled_optimizations()
     )

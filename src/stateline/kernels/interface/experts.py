@@ -113,7 +113,7 @@ class AddExpertsAndNorm(Protocol):
         logits: Tensor,
         routing: Routing,
         weights: ExpertWeights,
-        shared: SharedExpert | None,
+        shared: PendingSharedExpert,
         then: AddAndNorm,
     ) -> Tensor:
         """`run_experts`, and `add_norm` of its result."""
@@ -123,13 +123,17 @@ class ExpertKernels(Protocol):
     add_token_experts: AddTokenExperts | None = None  # only in a backend where it saves time
     add_experts_and_norm: AddExpertsAndNorm | None = None  # likewise
 
+    def prefetch_experts(self, tokens: int, routing: Routing, weights: ExpertWeights) -> None:
+        """Perhaps start to bring into the cache the weights that `run_experts` will read first."""
+        return
+
     def run_experts(
         self,
         x: Tensor,
         logits: Tensor,
         routing: Routing,
         weights: ExpertWeights,
-        shared: PendingSharedExpert,
+        shared: SharedExpert | None,
     ) -> Tensor:
         """The weighted sum of each token's chosen experts, plus the shared one.
 

@@ -20,7 +20,6 @@ class InvariantTritonKernels(TritonRecurrences):
     batch_invariant = True
     norm_gemv = None
     add_token_experts = None
-    add_experts_and_norm = None
     attention = InvariantAttention()
     attend_to_latents = staticmethod(partial(latent_attention.attend_to_latents, invariant=True))
     linear = staticmethod(gemm.linear)
@@ -30,6 +29,7 @@ class InvariantTritonKernels(TritonRecurrences):
     logits = staticmethod(gemm.logits)
     log_softmax = staticmethod(logprobs.log_softmax)
     run_experts = staticmethod(partial(experts.run_experts, invariant=True))
+    add_experts_and_norm = staticmethod(partial(experts.add_experts_and_norm, invariant=True))
     add_lora = staticmethod(partial(lora.add_lora, invariant=True))
     start_lora = staticmethod(partial(lora.start_lora, invariant=True))
 

@@ -6,10 +6,9 @@ from torch import Tensor
 from stateline.kernels.interface.basic import Gemm
 from stateline.kernels.interface.experts import (
     ExpertWeights,
-    PendingSharedExpert,
     QuantizedExperts,
     Routing,
-    wait_for_shared,
+    SharedExpert,
 )
 from stateline.kernels.torch.dense import PLAIN_OPS, DenseOps
 from stateline.kernels.torch.lora import add_expert_lora
@@ -20,7 +19,7 @@ def run_experts(
     logits: Tensor,
     routing: Routing,
     weights: ExpertWeights,
-    shared: PendingSharedExpert,
+    shared: SharedExpert | None,
     ops: DenseOps = PLAIN_OPS,
 ) -> Tensor:
     chosen, shares = route(logits, routing, weights.choice_bias, ops)
@@ -40,7 +39,6 @@ def run_experts(
         if weights.down_lora:
             add_expert_lora(y, hidden, weights.down_lora, expert, tokens, ops.linear)
         total.index_add_(0, tokens, y * shares.view(-1, 1)[choices])
-    shared = wait_for_shared(shared)
     if shared and shared.gate is not None:
         total += shared.output * ops.activate(ops.linear(x, shared.gate, None), "sigmoid", None)
     elif shared:

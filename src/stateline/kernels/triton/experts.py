@@ -48,7 +48,7 @@ from stateline.kernels.triton.experts_routing import (
 )
 from stateline.kernels.triton.experts_sum import sum_choices
 from stateline.kernels.triton.lora import add_grouped_lora
-from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
+from stateline.kernels.triton.pdl import let_next_start, start_prefetch, wait_for_inputs, with_pdl
 
 # While few tokens share an expert, the work is to stream its weights, in many small programs.
 UNSORTED = Tiling(16, 32, 512, 4, 4)
@@ -61,6 +61,8 @@ PIPELINES = {
     MANY: Pipeline(192, 5, streams=False),
 }
 CROWDED = PIPELINES[MANY]._replace(cluster=2)  # for experts whose tokens take three tiles or more
+_CHOICES_TO_PREFETCH = 4  # to an expert
+_PREFETCHED_BYTES = 12 * 2**20  # on an H100, twice as many gain no more
 
 
 class ExpertsPlan(NamedTuple):
@@ -77,7 +79,7 @@ def run_experts(
     logits: Tensor,
     routing: Routing,
     weights: ExpertWeights,
-    shared: PendingSharedExpert,
+    shared: SharedExpert | None,
     invariant: bool = False,
 ) -> Tensor:
     plan = plan_experts(x, routing, logits.shape[1], weights, invariant)
@@ -89,11 +91,19 @@ def add_experts_and_norm(
     logits: Tensor,
     routing: Routing,
     weights: ExpertWeights,
-    shared: SharedExpert | None,
+    shared: PendingSharedExpert,
     then: AddAndNorm,
+    invariant: bool = False,
 ) -> Tensor:
-    plan = plan_experts(x, routing, logits.shape[1], weights)._replace(as_gemvs=False)
+    plan = plan_experts(x, routing, logits.shape[1], weights, invariant)._replace(as_gemvs=False)
     return run_plan(plan, x, logits, routing, weights, shared, then)
+
+
+def prefetch_experts(tokens: int, routing: Routing, weights: ExpertWeights) -> None:
+    """The grouped GEMM takes the experts in order, and a large batch chooses nearly all of them."""
+    chooses_most = power_of_two(tokens) * routing.chosen >= _CHOICES_TO_PREFETCH * len(weights.held)
+    if chooses_most and is_hopper() and isinstance(weights.up, Tensor):
+        start_prefetch(weights.up, _PREFETCHED_BYTES)
 
 
 def plan_experts(
@@ -130,6 +140,8 @@ def run_plan(
     if plan.as_gemvs:
         return run_as_gemvs(x, logits, routing, weights, wait_for_shared(shared))
     choices = route(logits, routing, weights.choice_bias, plan.tiling is not UNSORTED, weights.held)
+    if len(x) == 1:  # a kernel that joins two streams has no PDL, and the sum needs that most
+        shared = wait_for_shared(shared)
     outputs = _run_choices(plan, x, choices, weights)
     experts = choices.experts if len(weights.held) < logits.shape[1] else None
     return sum_choices(outputs, choices.shares, experts, wait_for_shared(shared), x, then)

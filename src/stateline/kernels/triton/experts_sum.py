@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 from stateline.kernels.interface.experts import AddAndNorm, SharedExpert
 from stateline.kernels.triton.common import ceil_div, only_if, power_of_two
 from stateline.kernels.triton.experts_routing import ELSEWHERE
-from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
+from stateline.kernels.triton.pdl import issue_loads, let_next_start, wait_for_inputs, with_pdl
 
 _BLOCK = 1024
 
@@ -45,25 +45,39 @@ def _sum_choices(
     CHOSEN: constexpr, WIDTH: constexpr, WHOLE: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     let_next_start()
-    wait_for_inputs()
     BLOCKS: constexpr = (WIDTH + BLOCK - 1) // BLOCK  # neighbours, so that the cache serves `x`
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     total, real = tl.zeros((BLOCK,), tl.float32), channel < WIDTH
+    every = tl.arange(0, WHOLE)
+    # A decoding step waits on this kernel's latency, so all its loads come first.
+    if gate is not None:
+        gate_weights = tl.load(gate + every, every < WIDTH, 0.0)
+    if residual is not None:
+        scale = tl.load(norm + channel, real, 0.0)
+    wait_for_inputs()
+    if residual is not None:
+        before = tl.load(residual + token * WIDTH + channel, real, 0.0)
+    if shared is not None:
+        common = tl.load(shared + token * SHARED_STRIDE + channel, real, 0.0)
+    if gate is not None:
+        inputs = tl.load(x + token * X_STRIDE + every, every < WIDTH, 0.0)
+    terms: tl.tuple = ()
     for place in tl.static_range(CHOSEN):
         choice = token * CHOSEN + place
         held = real if experts is None else only_if(tl.load(experts + choice) != ELSEWHERE, real)
-        total += tl.load(outputs + choice * WIDTH + channel, held, 0.0) * tl.load(shares + choice)
+        output = tl.load(outputs + choice * WIDTH + channel, held, 0.0)
+        terms += ((output, tl.load(shares + choice)),)
+    issue_loads()
+
+    for place in tl.static_range(CHOSEN):
+        total += terms[place][0] * terms[place][1]
+    if gate is not None:
+        common *= tl.sigmoid(tl.sum(inputs.to(tl.float32) * gate_weights))
     if shared is not None:
-        common = tl.load(shared + token * SHARED_STRIDE + channel, real, 0.0).to(tl.float32)
-        if gate is not None:
-            every = tl.arange(0, WHOLE)
-            inputs = tl.load(x + token * X_STRIDE + every, every < WIDTH, 0.0).to(tl.float32)
-            common *= tl.sigmoid(tl.sum(inputs * tl.load(gate + every, every < WIDTH, 0.0)))
         total += common
     if residual is not None:
-        total += tl.load(residual + token * WIDTH + channel, real, 0.0)
+        total += before
         tl.store(residual + token * WIDTH + channel, total, real)
-        scale = tl.load(norm + channel, real, 0.0).to(tl.float32) + OFFSET
-        total *= tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale
+        total *= tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * (scale.to(tl.float32) + OFFSET)
     tl.store(out + token * WIDTH + channel, total, real)

@@ -18,6 +18,7 @@ import triton.language as tl
 from triton.language import target_info
 
 _PIECE = tl.constexpr(2**14)  # bytes to a bulk prefetch
+_PREFETCHERS = 128  # programs
 
 
 @cache
@@ -77,3 +78,13 @@ def bytes_to_prefetch(weights: torch.Tensor | None, most: int) -> int:
     if weights is None or weights.data_ptr() % 16:
         return 0
     return min(weights.nbytes, most) // 16 * 16
+
+
+def start_prefetch(weights: torch.Tensor, most: int) -> None:
+    """Launch a kernel that only prefetches the start of `weights`."""
+    _prefetch_only[(_PREFETCHERS,)](weights, bytes_to_prefetch(weights, most), num_warps=1)
+
+
+@triton.jit(do_not_specialize=["size"])
+def _prefetch_only(weights: tl.tensor, size: tl.tensor) -> None:
+    prefetch_weights(weights, size, tl.program_id(0), tl.num_programs(0))

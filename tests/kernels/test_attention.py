@@ -1,16 +1,22 @@
 """RoPE, the KV write and paged attention, against dense float64."""
 
+from random import Random
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from stateline.cache.specs import CrossSpec, KVSpec
 from stateline.kernels.interface.attention import HeadNorms
+from stateline.kernels.step import Span
+from stateline.kernels.triton.split_kv import deal_rows
 from stateline.layers.rope import Rope, RopeAngles
 from tests.kernels.harness import (
     DEVICE,
     DRAFTED,
     DTYPES,
     FORMS_WITH_CPP,
+    Drafted,
     Harness,
     assert_close,
     kernels_of,
@@ -119,6 +125,46 @@ def test_a_small_batch_that_may_grow_long(schedule, head_size, monkeypatch, few_
     monkeypatch.setattr("stateline.kernels.triton.attention._LONG_CONTEXT", 0)
     monkeypatch.setattr("stateline.kernels.triton.attention.is_hopper", lambda: True)
     check_attention("triton", torch.float16, 8, 4, head_size, 4, schedule=schedule)
+
+
+@pytest.fixture
+def a_large_batch(monkeypatch, request):
+    """With this many splits to a row of the grid."""
+    monkeypatch.setattr("stateline.kernels.triton.attention._LONG_CONTEXT", 0)
+    monkeypatch.setattr("stateline.kernels.triton.attention._split_keys", lambda *_: request.param)
+
+
+@pytest.mark.parametrize("a_large_batch", [(1, 16), (2, 16)], indirect=True)
+def test_long_sequences_among_short_ones(a_large_batch):
+    drafted = Drafted((2, 1), (9, 3), (1, 1), (3, 3), (4, 1), (1, 1), (1, 1))
+    schedule = [(1, 100, 1, 2, 60, 1, 1), (1,) * 7, drafted]
+    check_attention("triton", torch.float16, 2, 1, 16, 4, schedule=schedule)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [(32, 2, 128), (16, 2, 256), (8, 8, 160)], ids=str)
+@pytest.mark.parametrize("short", [7, 30, 130, 300])
+def test_long_sequences_in_a_large_batch(heads, short, monkeypatch):
+    monkeypatch.setattr("stateline.kernels.triton.attention._LONG_CONTEXT", 0)
+    prompts = (3,) * short + (290, 1, 60)
+    drafted = Drafted(*[(3, 2)] * len(prompts))
+    schedule = [prompts, (1,) * len(prompts), drafted]
+    check_attention("triton", torch.bfloat16, *heads, 32, schedule=schedule)
+
+
+@pytest.mark.parametrize(("count", "longest"), [(1, 700), (5, 700), (140, 700), (140, 2**24)])
+def test_rows_are_dealt_by_length(count, longest):
+    rng = Random(count)
+    lengths = [rng.choice([0, 1, 9, 40, 40, 500]) for _ in range(count - 1)] + [longest]
+    spans = [Span(0, 0, min(length, 1), 0, 0, length - 1) for length in lengths]
+    spans = torch.tensor(spans, dtype=torch.int32, device=DEVICE)
+    rows = deal_rows(SimpleNamespace(spans=spans, single_token_spans=count)).tolist()
+    for span, length in enumerate(lengths):
+        owned = 1 + min(length * (len(rows) - count) // sum(lengths), 31)
+        own = {at: row for at, row in enumerate(rows) if row[0] == span and row[2]}
+        second = rows[span][3]
+        assert list(own) == [span, *range(second, second + owned - 1)]
+        assert [row[1:3] for row in own.values()] == [[n, owned] for n in range(owned)]
 
 
 @pytest.mark.parametrize("head_size", [160, 224, pytest.param(256, marks=pytest.mark.gpu)])

@@ -13,11 +13,9 @@ from stateline.kernels.cuda.prefill_attention import hopper_tiling, prefill_atte
 from stateline.kernels.interface.attention import AttentionBackend, WindowedKV
 from stateline.kernels.step import SCAN_CHUNK, Step
 from stateline.kernels.triton.attention_kernels import (
-    PART_EXTRAS,
     attend_dense,
     attend_multi_token,
     attend_single_token,
-    merge_splits,
 )
 from stateline.kernels.triton.attention_work import list_chunks
 from stateline.kernels.triton.common import (
@@ -30,9 +28,11 @@ from stateline.kernels.triton.common import (
 )
 from stateline.kernels.triton.kv import as_words, dequantize_for_prefill, keep_staged
 from stateline.kernels.triton.pdl import with_pdl
+from stateline.kernels.triton.split_kv import MAX_SPLITS, PART_EXTRAS, deal_rows, merge_splits
 
 _PROGRAMS_TO_FILL_A_GPU = 512
-_MAX_SPLITS = 32
+_MAX_SPLITS = MAX_SPLITS.value
+_FEW_SPLITS = 8  # too few for a long sequence
 _LONG_CONTEXT = 4096  # keys
 _QUERY_BYTES = 2**13  # to a program, if a span has several tokens; their sums must fit in registers
 
@@ -96,18 +96,20 @@ def _paged(
         unsplit, parts = power_of_two(singles) * power_of_two(programs), None
         may_be_long = causal and step.arena.requested_tokens > _LONG_CONTEXT
         splits, keys = _split_keys(query, kv, unsplit, may_be_long)
-        if splits > 1:
-            shape = (singles * query_len, heads, splits, head_size + PART_EXTRAS.value)
+        rows = step.once(deal_rows) if may_be_long and splits <= _FEW_SPLITS else None
+        row_count = singles if rows is None else len(rows)
+        if splits > 1 or rows is not None:
+            shape = (row_count, query_len, heads, splits, head_size + PART_EXTRAS.value)
             parts = query.new_empty(shape, dtype=torch.float32)
-        attend_single_token[(programs, singles, splits)](
-            query, *kv, table, *shared, parts, QUERIES=dot_width(group * tokens), TOKENS=tokens,
-            QUERY_LEN=query_len, FIRST_KEY=step.first_key, **in_window, **_sizes(query, kv.keys),
-            KEYS=keys, **with_pdl(),
+        attend_single_token[(programs, row_count, splits)](
+            query, *kv, table, *shared, parts, rows, QUERIES=dot_width(group * tokens),
+            TOKENS=tokens, QUERY_LEN=query_len, FIRST_KEY=step.first_key, **in_window,
+            **_sizes(query, kv.keys), KEYS=keys, **with_pdl(),
         )  # fmt: skip
-        if splits > 1:
+        if parts is not None:
             merge_splits[(heads, singles * query_len)](
-                parts, out, step.spans, splits, heads, head_size, dot_width(head_size),
-                power_of_two(splits, _MAX_SPLITS), query_len, **with_pdl(),
+                parts, out, step.spans, rows, splits, heads, head_size, dot_width(head_size),
+                power_of_two(splits, MAX_SPLITS.value), query_len, **with_pdl(),
             )  # fmt: skip
     return out
 

@@ -12,8 +12,8 @@ from stateline.kernels.triton.common import SCAN_CHUNK, dot
 from stateline.kernels.triton.kv import load_kv_scales, unpack_halves
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs
 from stateline.kernels.triton.spans import load_chunk, load_span
+from stateline.kernels.triton.split_kv import PART_EXTRAS, load_row
 
-PART_EXTRAS = constexpr(16)  # after a split's sum: its largest score, its mass, and alignment
 _LOWEST = constexpr(-1e30)  # finite, so that a query that sees nothing gets zeros and no NaN
 
 
@@ -171,27 +171,32 @@ def _attend_in_window(
 @triton.jit(do_not_specialize=["table_width"])
 def attend_single_token(
     query: tensor, keys: tensor, values: tensor, kv_scales: tensor, table: tensor, out: tensor,
-    spans: tensor, ranges: tensor, table_width: tensor, scale: tensor, parts: tensor,
+    spans: tensor, ranges: tensor, table_width: tensor, scale: tensor, parts: tensor, rows: tensor,
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, QUERIES: constexpr,
     TOKENS: constexpr, QUERY_LEN: constexpr, FIRST_KEY: constexpr,
     WINDOW: constexpr, WINDOW_PAGES: constexpr,
 ) -> None:  # fmt: skip
     """A program takes one KV head's queries for TOKENS tokens, over one split of their keys."""
+    span, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    if rows is not None:
+        wait_for_inputs()  # first, so that `merge_splits` may read `rows` early
+        span, first_split, splits, _ = load_row(rows, span, splits)
+        split += first_split
     let_next_start()
     GROUP: constexpr = HEADS // KV_HEADS
     kv_head, skipped = tl.program_id(0), 0
     if TOKENS < QUERY_LEN:
         kv_head, skipped = kv_head % KV_HEADS, kv_head // KV_HEADS * TOKENS
-    row, first_token, size, start = load_span(spans, tl.program_id(1))
-    if size <= skipped:
+    row, first_token, size, start = load_span(spans, span)
+    if size <= skipped or split >= splits:
         return
-    split, first, end = tl.program_id(2), tl.full((), FIRST_KEY, tl.int32), start + size
+    first, end = tl.full((), FIRST_KEY, tl.int32), start + size
     if WINDOW:
         first = tl.maximum(first, start + skipped + 1 - WINDOW)
     if ranges is not None:  # generated tokens all see the same keys
         first, end = tl.load(ranges + 2 * first_token), tl.load(ranges + 2 * first_token + 1)
-    share = tl.cdiv(end - first, tl.num_programs(2) * KEYS) * KEYS
+    share = tl.cdiv(end - first, splits * KEYS) * KEYS
     first, end = first + split * share, tl.minimum(first + (split + 1) * share, end)
 
     wait_for_inputs()
@@ -216,35 +221,14 @@ def attend_single_token(
     running = start_softmax(queries)
     running = _attend(running, queries, visible, source, first, end, WIDTH, KEYS, WINDOW_PAGES)
     largest, mass, totals = running
-    if parts is None:
+    if parts is None or (rows is not None and splits == 1):
         store_heads(out + (token * HEADS + head) * D, real, totals, mass, D, WIDTH)
     else:
-        part = parts + ((token * HEADS + head) * tl.num_programs(2) + split) * (D + PART_EXTRAS)
+        place = (tl.program_id(1) * QUERY_LEN + token - first_token) * HEADS + head
+        part = parts + (place * tl.num_programs(2) + tl.program_id(2)) * (D + PART_EXTRAS)
         store_heads(part, real, totals, mass, D, WIDTH)
         tl.store(part + D, largest, real)
         tl.store(part + D + 1, mass, real)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def merge_splits(
-    parts: tensor, out: tensor, spans: tensor, splits: tensor,
-    HEADS: constexpr, D: constexpr, BLOCK_D: constexpr, MAX_SPLITS: constexpr, QUERY_LEN: constexpr,
-) -> None:  # fmt: skip
-    """Merge the split-KV partials of one token and head."""
-    let_next_start()
-    head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    _, _, size, _ = load_span(spans, token // QUERY_LEN)
-    if size <= token % QUERY_LEN:
-        return
-    split, d = tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_D)
-    part = parts + ((token * HEADS + head) * splits + split) * (D + PART_EXTRAS)
-    real = split < splits
-    wait_for_inputs()
-    means = tl.load(part[:, None] + d[None, :], real[:, None] & (d < D)[None, :], 0.0)
-    largest = tl.load(part + D, real, _LOWEST)
-    mass = tl.load(part + D + 1, real, 0.0) * tl.exp2(largest - tl.max(largest))
-    joined = tl.sum(means * mass[:, None], 0) / tl.maximum(tl.sum(mass), 1e-30)
-    tl.store(out + (token * HEADS + head) * D + d, joined, d < D)
 
 
 @triton.jit(do_not_specialize=["table_width"])

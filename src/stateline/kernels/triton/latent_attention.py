@@ -12,7 +12,6 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels.arena import PagedKV
 from stateline.kernels.step import Step
-from stateline.kernels.triton.attention_kernels import PART_EXTRAS, merge_splits
 from stateline.kernels.triton.common import (
     LOG2_E,
     SCAN_CHUNK,
@@ -24,6 +23,7 @@ from stateline.kernels.triton.common import (
 )
 from stateline.kernels.triton.kv import as_words, load_kv_scales, quantize_heads, unpack_halves
 from stateline.kernels.triton.spans import load_chunk, load_span
+from stateline.kernels.triton.split_kv import PART_EXTRAS, merge_splits
 
 _PROGRAMS_TO_FILL_A_GPU = 256
 _MAX_SPLITS = 32
@@ -71,7 +71,7 @@ def attend_to_latents(
         _attend_to_latents[(programs, singles, splits)](*given, parts, None, **sizes, **config)
         if splits > 1:
             merge_splits[(heads, singles * query_len)](
-                parts, out, step.spans, splits, heads, latent_size, dot_width(latent_size),
+                parts, out, step.spans, None, splits, heads, latent_size, dot_width(latent_size),
                 _MAX_SPLITS, query_len, num_warps=8,
             )  # fmt: skip
     if step.multi_token_spans:

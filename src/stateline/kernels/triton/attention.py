@@ -3,6 +3,7 @@
 On Hopper, most multi-token spans go to `kernels/cuda/prefill_attention.cu` instead.
 """
 
+from math import gcd
 from typing import Any
 
 import torch
@@ -107,9 +108,10 @@ def _paged(
             **_sizes(query, kv.keys), KEYS=keys, **with_pdl(),
         )  # fmt: skip
         if parts is not None:
-            merge_splits[(heads, singles * query_len)](
+            each = gcd(heads, 4) if splits == 1 else 1  # then most programs have nothing to do
+            merge_splits[(heads // each, singles * query_len)](
                 parts, out, step.spans, rows, splits, heads, head_size, dot_width(head_size),
-                power_of_two(splits, MAX_SPLITS.value), query_len, **with_pdl(),
+                power_of_two(splits, MAX_SPLITS.value), query_len, each, **with_pdl(),
             )  # fmt: skip
     return out
 

@@ -77,26 +77,29 @@ def load_row(rows: tensor, index: tensor, splits: tensor) -> tl.tuple:
 def merge_splits(
     parts: tensor, out: tensor, spans: tensor, rows: tensor, splits: tensor,
     HEADS: constexpr, D: constexpr, BLOCK_D: constexpr, SPLITS: constexpr, QUERY_LEN: constexpr,
+    HEADS_EACH: constexpr = 1,
 ) -> None:  # fmt: skip
-    """Merge the partials of one token and head. `parts` is [row, token, head, split, channel]."""
+    """Merge a token's partials for some heads. `parts` is [row, token, head, split, channel]."""
     let_next_start()
-    head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    first_head, token = tl.program_id(0) * HEADS_EACH, tl.program_id(1).to(tl.int64)
     span, offset = token // QUERY_LEN, token % QUERY_LEN
     _, _, size, _ = load_span(spans, span)
     split, d = tl.arange(0, SPLITS), tl.arange(0, BLOCK_D)
-    row, all_splits = span, splits
+    row, all_splits, within = span, splits, split
     if rows is not None:
         _, _, all_splits, second = load_row(rows, span, splits)
-        row = tl.where(split < splits, span, second + split // splits - 1)
+        row, within = tl.where(split < splits, span, second + split // splits - 1), split % splits
     if size <= offset or all_splits == 1:  # a sequence that wasn't split is in `out` already
         if token == 0:
             wait_for_inputs()
         return
-    part = ((row * QUERY_LEN + offset) * HEADS + head) * splits + split % splits
-    part, real = parts + part * (D + PART_EXTRAS), split < all_splits
+    first_place, real = (row * QUERY_LEN + offset) * HEADS, split < all_splits
     wait_for_inputs()
-    means = tl.load(part[:, None] + d[None, :], real[:, None] & (d < D)[None, :], 0.0)
-    largest = tl.load(part + D, real, -float("inf"))
-    mass = tl.load(part + D + 1, real, 0.0) * tl.exp2(largest - tl.max(largest))
-    joined = tl.sum(means * mass[:, None], 0) / tl.maximum(tl.sum(mass), 1e-30)
-    tl.store(out + (token * HEADS + head) * D + d, joined, d < D)
+    for index in range(HEADS_EACH):
+        head = first_head + index
+        part = parts + ((first_place + head) * splits + within) * (D + PART_EXTRAS)
+        means = tl.load(part[:, None] + d[None, :], real[:, None] & (d < D)[None, :], 0.0)
+        largest = tl.load(part + D, real, -float("inf"))
+        mass = tl.load(part + D + 1, real, 0.0) * tl.exp2(largest - tl.max(largest))
+        joined = tl.sum(means * mass[:, None], 0) / tl.maximum(tl.sum(mass), 1e-30)
+        tl.store(out + (token * HEADS + head) * D + d, joined, d < D)

@@ -195,6 +195,8 @@ struct Ring {
   DEVICE float share(Shared& s) const {
     UNROLL for (int round = 0; round < ROUNDS; round++) {
       float left = __expf(sum_over<LANES>(lane() > entry(round) ? log_decay : 0));
+      // Never so, but without a branch here ptxas would start the token's loads one by one.
+      if (entry(round) >= ENTRIES) continue;
       widen(s.updates[entry(round)], updates[round], left);
       widen(s.keys[entry(round)], keys[round], 1);
     }

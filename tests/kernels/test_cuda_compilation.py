@@ -79,7 +79,13 @@ def test_hoppers_grouped_gemm_compiles(nvrtc, pipeline, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind", [(8192, 16), (8160, 4096), (2048, 512, "EXPERTS_UP", 8, "gelu", True)]
+    "kind",
+    [
+        (8192, 16),
+        (8160, 4096),
+        (2048, 512, "EXPERTS_UP", 8, "gelu", True),
+        (8192, 16, "EXPERTS_UP"),
+    ],
 )
 def test_the_mma_gemv_compiles_and_fits(nvrtc, kind):
     variant = GemvVariant(torch.bfloat16, torch.bfloat16, *kind)

@@ -19,7 +19,8 @@ _THREADS, _ROWS = 32, 16  # of a block
 _SHORTEST_STEP, _LONGEST_STEP = 32, 256  # a stage's part of the depth
 _FEWEST_STAGES, _MOST_STAGES = 3, 32
 _RING_BYTES = 2**17  # of all the blocks on an SM, which leaves room for the next kernel's
-_SMS = 132  # an H100's
+_SMS, _SM_BYTES = 132, 228 * 1024  # an H100's
+_RESERVED_BYTES = 1024  # of shared memory, by each block
 _PIECE = 16  # bytes
 _DEEPEST = 8192  # since each block copies the whole token
 _MOST_ROWS = 16384  # more fill the card in a GEMM's wider tiles too, which are then faster
@@ -67,13 +68,20 @@ class GemvVariant(NamedTuple):
     @property
     def stages(self) -> int:
         """The fewer blocks share an SM, the longer are their rings."""
-        ring_bytes = _RING_BYTES // math.ceil(self.blocks * self.chosen / _SMS)
-        stages = max(ring_bytes // (_ROWS * self.step * 2), _FEWEST_STAGES)
-        return min(stages, _MOST_STAGES, self.depth // self.step)
+        sharing = math.ceil(self.blocks * self.chosen / _SMS)
+        stages = _RING_BYTES // sharing // (_ROWS * self.step * 2)
+        if self.role == "EXPERTS_UP":  # it can load nothing early, so it takes the whole SM
+            room = _SM_BYTES // sharing - _RESERVED_BYTES - 2 * self.depth
+            stages = room // self._stage_bytes
+        return min(max(stages, _FEWEST_STAGES), _MOST_STAGES, self.depth // self.step)
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * _ROWS * (2 * self.step + _PIECE) + 2 * self.depth
+        return self.stages * self._stage_bytes + 2 * self.depth
+
+    @property
+    def _stage_bytes(self) -> int:
+        return _ROWS * (2 * self.step + _PIECE)
 
 
 def suits_mma_gemv(x: Tensor, *matrices: Tensor) -> bool:

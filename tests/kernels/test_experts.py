@@ -1,6 +1,7 @@
 """Routing and the grouped GEMMs, against float64 taken one token at a time."""
 
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from stateline.kernels.interface.experts import (
     SharedExpert,
 )
 from stateline.kernels.triton.common import is_hopper
-from stateline.kernels.triton.experts import plan_experts, run_experts
+from stateline.kernels.triton.experts import plan_experts, prefetch_experts, run_experts
 from stateline.kernels.triton.experts_routing import rank_experts, route
 from tests.kernels.harness import DEVICE, DTYPES, FORMS, assert_close, kernels_of, randn
 
@@ -122,6 +123,21 @@ def test_the_sum_joins_the_residual_and_is_normalised(shape):
 @pytest.mark.parametrize("shape", ["granite", "nemotron", "qwen3-next"])
 def test_the_sum_is_normalised_at_published_shapes(shape):
     check_with_norm(PUBLISHED[shape], 1000, torch.bfloat16, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "is_prefetched"),
+    [("qwen3-next", 256, True), ("qwen3-next", 16, False), ("nemotron", 256, False)],
+)
+def test_small_experts_are_prefetched_if_most_will_be_chosen(name, tokens, is_prefetched):
+    width, inner, count, routing, gated, _ = PUBLISHED[name]
+    up = torch.empty(count, inner * (1 + gated), width, dtype=torch.bfloat16, device="meta")
+    weights, start = ExpertWeights(up, up.new_empty(count, width, inner), "silu", None), mock.Mock()
+    with mock.patch.multiple(
+        prefetch_experts.__module__, is_hopper=lambda: True, start_prefetch=start
+    ):
+        prefetch_experts(tokens, routing, weights)
+    assert start.called == is_prefetched
 
 
 def check_whole_block(shape, dtype, shared_inner):

@@ -61,7 +61,8 @@ PIPELINES = {
     MANY: Pipeline(192, 5, streams=False),
 }
 CROWDED = PIPELINES[MANY]._replace(cluster=2)  # for experts whose tokens take three tiles or more
-_CHOICES_TO_PREFETCH = 4  # to an expert
+_CHOICES_TO_PREFETCH = 2  # to an expert
+_LARGEST_TO_PREFETCH = 6 * 2**20  # bytes of one expert's first matrix
 _PREFETCHED_BYTES = 12 * 2**20  # on an H100, twice as many gain no more
 
 
@@ -100,10 +101,15 @@ def add_experts_and_norm(
 
 
 def prefetch_experts(tokens: int, routing: Routing, weights: ExpertWeights) -> None:
-    """The grouped GEMM takes the experts in order, and a large batch chooses nearly all of them."""
-    chooses_most = power_of_two(tokens) * routing.chosen >= _CHOICES_TO_PREFETCH * len(weights.held)
-    if chooses_most and is_hopper() and isinstance(weights.up, Tensor):
-        start_prefetch(weights.up, _PREFETCHED_BYTES)
+    """The grouped GEMM takes the experts in order, and a large batch chooses most of them.
+
+    On an H100, Qwen3.5-35B-A3B gains 0.8% at batch 64 and at 256. Nemotron-3-Nano, whose experts
+    are larger, would lose 0.3%: its shared one already keeps the memory busy.
+    """
+    up, choices = weights.up, power_of_two(tokens) * routing.chosen
+    is_wanted = is_hopper() and choices >= _CHOICES_TO_PREFETCH * len(weights.held)
+    if is_wanted and isinstance(up, Tensor) and up[0].nbytes <= _LARGEST_TO_PREFETCH:
+        start_prefetch(up, _PREFETCHED_BYTES)
 
 
 def plan_experts(

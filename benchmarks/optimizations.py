@@ -3,7 +3,7 @@
     python benchmarks/optimizations.py FOLDER [OPTIMIZATION ...]
 
 FOLDER holds a config.json, and the weights are random. A gain is the time without an optimization
-over the time with it, less one. Only a model that ends in a feed-forward block has pruning.
+over the time with it, less one. Pruning needs a last block of attention or an MLP.
 """
 
 import gc

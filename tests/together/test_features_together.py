@@ -11,6 +11,7 @@ from random import Random
 
 import pytest
 
+from stateline.layers import optimizations
 from tests.engine.parity import CPP, TRITON, counters, make_llm
 from tests.families import COVERING, families
 from tests.frontend.tiny_tokenizers import write_byte_tokenizer
@@ -182,7 +183,8 @@ def cases(seeds, path, name, *marks):
         *cases(FIRST_ROUND, TRITON, "triton-graphs", pytest.mark.gpu),
     ],
 )
-def test_features_together(checkpoint, tokenizer, tmp_path, seed, path):
+def test_features_together(checkpoint, tokenizer, tmp_path, monkeypatch, seed, path):
+    monkeypatch.setattr(optimizations, "FEWEST_TOKENS_TO_PRUNE", 16)  # as these prompts are short
     kind, features, rng = kind_of(seed), choose_features(seed, path is TRITON), Random(seed)
     plain = {"tokenizer": tokenizer, "skip_tokenizer_init": False, "enable_prefix_caching": False}
     arguments = plain | {"device": "auto", **path, "max_num_seqs": rng.choice([3, 5, 12])}

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stateline.kernels.arena import Arena, Slots
 from stateline.kernels.lora_batch import LoRA, LoRABatch
+from stateline.kernels.transfer import upload
 
 if TYPE_CHECKING:
     from stateline.kernels.interface import Kernels
@@ -142,6 +143,7 @@ class Step(Context):
     cross_ranges_cpu: np.ndarray
     # The tokens whose final hidden states the decoder returns, in this order. None for all.
     logits_indices: Tensor | None = None
+    reads_only_last_tokens: bool = False  # whether each of those that is read ends a span
     images: ImageTokens | None = None
     first_key: int = 0  # the first position that single-token spans attend to
     window_slots: WindowSlots | None = None  # `prepare_inputs` sets them, if a layer has a window
@@ -192,6 +194,26 @@ class Step(Context):
             return self
         slots = self.lora.slots[self.logits_indices]
         return replace(self, lora=LoRABatch(slots, self.lora.weights))
+
+    def for_last_tokens(self) -> tuple[Tensor, "Step"]:
+        """The index of each span's last token, and a step in which attention decodes just those."""
+        spans, change = Span(*self.spans_cpu.T), np.zeros_like(self.spans_cpu)
+        change[:, SPAN_OFFSET.first_token] = np.arange(len(change)) - spans.first_token
+        change[:, SPAN_OFFSET.size] = 1 - spans.size
+        change[:, SPAN_OFFSET.start] = spans.size - 1  # added, as the host may not know it
+        last = upload(np.add(spans.first_token, spans.size) - 1, self.spans.device)
+        return last, replace(
+            self,
+            spans=self.spans + upload(change, last.device, np.int32),
+            spans_cpu=self.spans_cpu + change,
+            single_token_spans=len(change),
+            scan_chunk_indices=self.scan_chunk_indices[:0],
+            token_ids=self.token_ids[last],
+            positions=self.positions[last],
+            kv_slots=self.kv_slots[last],
+            rope_angles=None if self.rope_angles is None else self.rope_angles[last],
+            lora=self.lora and LoRABatch(self.lora.slots[last], self.lora.weights),
+        )
 
     def once(self, derive: Callable[["Step"], T]) -> T:
         """Compute `derive(self)` once, and share it among the step's layers."""

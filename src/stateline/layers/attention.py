@@ -182,6 +182,11 @@ class Attention(ProjectedLayer):
         """Keep the keys and values of tokens whose outputs nobody needs."""
         self.attend.store(self.qkv(x, step)[:, self.gate_width :], step, self._head_norms())
 
+    def store_kv_without_queries(self, x: Tensor, weight: Tensor, step: Step) -> None:
+        """As `store_kv`, with only the last rows of `weight`, the projection's plain matrix."""
+        rows = 2 * self.config.kv_heads * self.config.head_size
+        self.attend.store(step.kernels.linear(x, weight[-rows:], None), step, self._head_norms())
+
     def _head_norms(self) -> HeadNorms | None:
         if not (eps := self.config.qk_norm_eps):
             return None

@@ -11,6 +11,7 @@ from torch import Tensor
 from stateline.kernels import Step
 from stateline.kernels.interface.basic import SplitKPartials
 from stateline.kernels.interface.experts import AddAndNorm, ExpertsLayer
+from stateline.layers.attention import Attention
 from stateline.layers.block import Block, BlockOutput, ProjectedLayer
 from stateline.layers.experts import Experts
 from stateline.layers.linear import DeferredNorm
@@ -66,6 +67,23 @@ def with_next_norm(
     x = block.layer_input(x, residual, step)
     normed = experts.add_and_norm(x, AddAndNorm(residual, norm.kernel_weights()), overlaps, step)
     return SplitKPartials(x.new_empty(0, *residual.shape), normed)
+
+
+def with_pruned_attention(
+    block: Block, attention: Attention, x: BlockOutput, residual: Tensor, step: Step
+) -> Tensor:
+    """Every token stores its KV, but only each span's last one attends, and has its right output.
+
+    This form alone leaves the add to the next norm.
+    """
+    x, weight = block.layer_input(x, residual, step), attention.qkv.dense_weight
+    # oneDNN's packed rows can't be sliced, and an invariant GEMM would compile for the new shape.
+    if weight is None or weight.is_mkldnn or step.lora or step.kernels.batch_invariant:
+        attention.store_kv(x, step)
+    else:
+        attention.store_kv_without_queries(x, weight, step)
+    last, decoding = step.for_last_tokens()
+    return x.index_copy_(0, last, attention(x[last], decoding))
 
 
 def with_overlap(

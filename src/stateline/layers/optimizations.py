@@ -18,6 +18,7 @@ from stateline.errors import InvalidArgumentError
 from stateline.kernels import Step
 from stateline.kernels.interface.basic import SplitKPartials
 from stateline.kernels.interface.experts import ExpertsLayer
+from stateline.layers.attention import Attention
 from stateline.layers.block import (
     Block,
     BlockOutput,
@@ -34,6 +35,7 @@ from stateline.layers.fused_blocks import (
     with_fused_projection,
     with_next_norm,
     with_overlap,
+    with_pruned_attention,
 )
 from stateline.layers.linear import Linear
 from stateline.layers.mlp import MLP, GatedMLP
@@ -41,6 +43,7 @@ from stateline.layers.norm import RMSNorm
 
 SWITCH = "STATELINE_DISABLE_OPTIMIZATIONS"
 OPTIMIZATIONS = ("fusion", "deferred_norm", "prefetch", "overlap", "pruning")
+FEWEST_TOKENS_TO_PRUNE = 1024  # from attention, where pruning takes more launches
 _WIDEST_TO_PREFETCH = 2048  # hidden size
 
 
@@ -51,16 +54,20 @@ def disabled_optimizations() -> frozenset[str]:
 def fused_form(
     block: nn.Module, following: nn.Module | None, x: BlockOutput, step: Step
 ) -> FusedForward | None:
-    """Fusion: a form of `block` that adds to the residual itself, if one applies to its input `x`.
+    """A form of `block` that adds to the residual itself, or is pruned, if one applies to `x`.
 
     An output projection has too few outputs to fill the card at a small batch, so split-K pays, and
     the next norm sums the partials as it reads them. At a large batch, cuBLAS's epilogue does the
     add. On an H100, Minitron-4B gains 5.5% at batch 64, 3.0% at 256 and 2.7% in prefill.
     """
     block = unwrapped(block)
-    if not (isinstance(block, Block) and is_builtin(block) and _takes_partials(following)):
+    if not (isinstance(block, Block) and is_builtin(block)):
         return None
     layer = block.layer
+    if following is None and type(layer) is Attention and _may_prune_attention(block, layer, step):
+        return partial(with_pruned_attention, block, layer)
+    if not _takes_partials(following):
+        return None
     if isinstance(layer, ProjectedLayer) and _is_dense(layer, layer.output_projection):
         if not _may_defer_norm(block, layer, x, step):
             return partial(with_fused_projection, block, layer)
@@ -77,10 +84,10 @@ def fused_form(
     return None
 
 
-def fuses_scan(step: Step, scan: nn.Module) -> bool:
-    """Fusion: whether one kernel may take the place of a recurrent layer's `scan` and its norm."""
+def fuses_scan(step: Step, *parts: nn.Module) -> bool:
+    """Fusion: whether a scan's kernel may take the place of these `parts` of a recurrent layer."""
     is_allowed = step.multi_token_spans > 0 and not step.kernels.batch_invariant
-    return is_allowed and is_builtin(scan) and "fusion" not in disabled_optimizations()
+    return is_allowed and is_builtin(*parts) and "fusion" not in disabled_optimizations()
 
 
 def fuses_decode(step: Step, *parts: nn.Module) -> bool:
@@ -104,6 +111,21 @@ def should_prune(last_block: nn.Module) -> bool:
         type(block) is Block
         and isinstance(block.layer, MLP | GatedMLP | Experts)
         and all(is_builtin(layer) and "memory" not in vars(layer) for layer in block.modules())
+        and "pruning" not in disabled_optimizations()
+    )
+
+
+def _may_prune_attention(block: Block, attention: Attention, step: Step) -> bool:
+    """Pruning: whether attention that only pruned blocks follow may skip tokens, but for their KV.
+
+    On an H100, the half-depth Nemotron-3-Nano gains 16% on a prompt of 128,000 tokens.
+    """
+    return (
+        step.reads_only_last_tokens
+        and len(step.token_ids) - len(step.spans) >= FEWEST_TOKENS_TO_PRUNE
+        and not attention.attend.config.window
+        and type(block) is Block
+        and is_builtin(*block.modules())
         and "pruning" not in disabled_optimizations()
     )
 

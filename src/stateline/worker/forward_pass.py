@@ -102,8 +102,11 @@ class ForwardPass:
         packed.add_drafts(on_device, batch.drafts)
         indices = batch.padded_logits_indices() if self.prunes else None
         logits_indices = upload(indices, self.device) if indices else None
+        only_last = bool(indices) and batch.reads_only_last_tokens
         images = batch.image_tokens(packed)
-        return self._run_packed(adapted, packed, on_device, received, logits_indices, images)
+        return self._run_packed(
+            adapted, packed, on_device, received, logits_indices, only_last, images
+        )
 
     def _for_encoder(self, slot: int) -> LoRABatch | None:
         if not (self.adapters and slot):
@@ -117,11 +120,13 @@ class ForwardPass:
         on_device: Tensor,
         received: IntermediateTensors,
         logits_indices: Tensor | None = None,
+        reads_only_last_tokens: bool = False,
         images: ImageTokens | None = None,
     ) -> IntermediateTensors:
         """The work on the device, which is what a graph captures."""
         step = packed.step(on_device, self.kernels, self.arena)
         step.logits_indices, step.images = logits_indices, images
+        step.reads_only_last_tokens = reads_only_last_tokens
         step.lora = LoRABatch(step.adapter_slots, adapted) if adapted else None
         self.kernels.prepare_inputs(step, self.progress)
         if self.pp_group.size == 1:

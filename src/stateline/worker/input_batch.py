@@ -100,6 +100,11 @@ class InputBatch:
             )
         return indices
 
+    @property
+    def reads_only_last_tokens(self) -> bool:
+        """Whether each of `logits_indices` ends a span: none has drafts or scored prompt tokens."""
+        return self.query_len == 1 and not any(chunk.targets for chunk, _ in self.chunks)
+
     def for_each_token(self, by_row: np.ndarray) -> np.ndarray:
         """Repeat each row's value for each of its tokens."""
         sizes = [self.query_len] * len(self.decode_rows)

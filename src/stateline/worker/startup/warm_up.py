@@ -3,6 +3,7 @@
 import gc
 
 from stateline.kernels import Context
+from stateline.layers.optimizations import FEWEST_TOKENS_TO_PRUNE
 from stateline.protocol.worker_messages import NewSequence, PrefillChunk, SchedulerOutput
 from stateline.sampling_params import SamplingParams
 from stateline.worker.forward_pass import ForwardPass
@@ -26,10 +27,13 @@ def warm_up(runner: ModelRunner, limits: Limits) -> None:
     def split(tokens: int, ways: int) -> list[int]:
         return [min((tokens + row) // ways, longest) for row in range(ways)]
 
+    def in_few_spans(tokens: int) -> list[int]:
+        return split(tokens, min(rows, -(-tokens // longest)))
+
     # Every kernel configuration is used at some power-of-two count of tokens or of single-token
     # spans, so warming up at those compiles them all.
     batches = [split(budget, rows)]
-    batches += [split(size, min(rows, -(-size // longest))) for size in _powers_of_two(budget)]
+    batches += [in_few_spans(size) for size in _powers_of_two(budget)]
     batches += [[1] * size for size in _powers_of_two(rows)]
     steps = [_prefill(sizes, layout.state_pages) for sizes in batches]
     for size in _powers_of_two(min(rows, _MOST_FUSED_ROWS)):
@@ -46,6 +50,7 @@ def warm_up(runner: ModelRunner, limits: Limits) -> None:
         for size in _powers_of_two(min(rows, budget // query_len)):
             steps.append(_prefill([1] * size, layout.state_pages, longest))
             steps.append(_verify(size, query_len, runner.drafts_ahead))
+    prunes = [forward.prunes for forward in runner.forwards]
     for forward in runner.forwards:
         forward.prunes = False  # so that the last block, too, runs at every size
     for adapter_slot in (0, 1) if runner.forward.adapters else (0,):
@@ -54,8 +59,13 @@ def warm_up(runner: ModelRunner, limits: Limits) -> None:
                 new.adapter_slot = adapter_slot
             runner.execute_model(step)
             runner.sample_tokens(None).result()
-    for forward in runner.forwards:
+    for forward, pruned in zip(runner.forwards, prunes, strict=True):
+        forward.prunes = pruned
         _load_head_kernels(forward, min(max(rows, ROWS_AT_ONCE), MOST_ROWS_AT_ONCE, budget))
+    if budget > FEWEST_TOKENS_TO_PRUNE:  # pruned attention stores KV with a kernel of its own
+        sizes = in_few_spans(min(2 * FEWEST_TOKENS_TO_PRUNE, budget))
+        runner.execute_model(_prefill(sizes, layout.state_pages, targets=()))
+        runner.sample_tokens(None).result()
     gc.collect()  # start-up leaves a full collection due, which would stall an early step
 
 
@@ -95,12 +105,16 @@ def _verify(rows: int, query_len: int, drafts_ahead: bool) -> SchedulerOutput:
 
 
 def _prefill(
-    sizes: list[int], state_pages: int, max_length: int = 0, params: SamplingParams = _DEMANDING
+    sizes: list[int],
+    state_pages: int,
+    max_length: int = 0,
+    params: SamplingParams = _DEMANDING,
+    targets: tuple[int, ...] = (0,),
 ) -> SchedulerOutput:
     step, pages = SchedulerOutput(), [0] * state_pages
     for row, size in enumerate(sizes):
         new = NewSequence(row, pages, params, 0, [0], 1, frozenset(), max_length=max_length)
-        chunk = PrefillChunk(row, 0, [0] * size, samples=True, targets=[0], first_logits_index=0)
+        chunk = PrefillChunk(row, 0, [0] * size, True, list(targets), first_logits_index=0)
         step.new_sequences.append(new)
         step.chunks.append(chunk)
     return step

@@ -8,8 +8,27 @@ using std::max;
 
 struct alignas(8) float2 { float x, y; };
 
-inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_tanh(float x) { return std::tanh(x); }
 inline unsigned unhoisted(unsigned value) { return value; }
+
+inline void store_if(bool wanted, void* target, const uint4& piece) {
+  if (wanted) *(uint4*)target = piece;
+}
+
+inline void copy_square(void* target, const TensorMap& map, int row, int column, unsigned barrier) {
+  constexpr int SIDE = 64, BYTES = SIDE * SIDE * 2;
+  if (row < 0 || row + SIDE > map.shape[1] || column + SIDE > map.shape[0]) abort();
+  memset(target, 0xFF, BYTES);
+  Barrier& it = barriers.at(barrier);
+  it.bytes += BYTES;
+  it.copies.push_back([=, &it] {
+    for (int index = 0; index < SIDE * SIDE; index++) {
+      auto source = (const unsigned short*)(map.address + (row + index / SIDE) * map.strides[0]);
+      swizzled(shared_address(target) + 2 * index) = source[column + index % SIDE];
+    }
+    it.bytes -= BYTES, it.settle();
+  });
+}
 
 struct Float16 {
   unsigned short bits;

@@ -38,6 +38,7 @@ class EmulatedKernel:
                 "-fPIC",
                 "-fno-gnu-unique",
                 "-w",
+                "-Wno-psabi",
                 "-Og",
                 *definitions,
             ]

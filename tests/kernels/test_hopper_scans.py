@@ -1,6 +1,7 @@
 """Hopper's two scans: on the card if there is one, and else their source in emulation."""
 
 import shutil
+import struct
 from functools import cache
 
 import pytest
@@ -10,12 +11,14 @@ from torch.nn import functional as F
 from stateline.kernels.cuda import scans
 from stateline.kernels.interface.recurrent import (
     DeltaNetInputs,
+    DeltaNetLayer,
     DeltaNetMemory,
     DeltaNetWeights,
     OutputNorm,
 )
 from stateline.kernels.triton import delta_net
 from stateline.kernels.triton.common import is_hopper
+from stateline.layers.recurrent import CausalConv
 from stateline.worker.input_batch import BatchShape
 from tests.kernels import test_mamba2
 from tests.kernels.emulation import EmulatedKernel
@@ -44,6 +47,10 @@ def emulated(variant, device):
     return EmulatedKernel(variant.name, variant.macros())
 
 
+def emulated_map(address, shape, strides, box):
+    return struct.pack("3q24xq72x", address, *shape, *strides)
+
+
 @pytest.fixture(autouse=True)
 def hopper(monkeypatch):
     """Run the kernels here, and fail if a portable one runs in their place."""
@@ -52,34 +59,52 @@ def hopper(monkeypatch):
             pytest.skip("needs a GPU or g++")
         monkeypatch.setattr(scans, "_on_hopper", lambda device: True)
         monkeypatch.setattr(scans, "_kernel", emulated)
+        monkeypatch.setattr(scans, "_tensor_map", emulated_map)
     elif not is_hopper():
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr("stateline.kernels.triton.mamba2.scan", None)
+    monkeypatch.setattr(delta_net, "_FEWEST_BLOCKS_TO_CONVOLVE", 1)
 
 
 class DeltaNet:
     """Random inputs for a schedule, and the results that float64 gives."""
 
-    def __init__(self, shape, dtype, state_dtype, schedule, edit=None):
+    def __init__(self, shape, dtype, state_dtype, schedule, edit=None, taps=4):
         torch.manual_seed(0)
-        heads, specs = shape[2], specs_of(shape)
-        self.harness = harness = Harness("triton", specs, dtype, state_dtype, schedule)
+        heads, specs, channels = shape[2], specs_of(shape), 128 * sum(shape[:3])
+        window = CausalConv("conv", channels, taps, bias=False).window
+        self.harness = harness = Harness("triton", [window, *specs], dtype, state_dtype, schedule)
+        self.window = harness.arena.tiles[window]
         self.memory = DeltaNetMemory(*(harness.arena.tiles[spec] for spec in specs))
         self.weights = DeltaNetWeights(randn(heads) - 1, randn(heads) - 3)
-        shapes = *((count, 128) for count in shape[:3]), (heads,), (heads,)
-        self.inputs = DeltaNetInputs(*(harness.inputs(*of, dtype=dtype) for of in shapes))
-        if edit:
-            edit(self.inputs)
-        self.gate = harness.inputs(heads * 128, dtype=dtype)
+        self.taps = (randn(taps, channels) / 2).to(dtype)
         self.norm = (1 + randn(heads * 128) / 4).to(dtype)
-        y, self.states = recurrence(self.inputs, self.weights)
+        self.widths = [channels, heads * 128, heads, heads]
+        self.projected = harness.inputs(sum(self.widths) + -2 * heads % 8, dtype=dtype)
+        qkv, gate, beta, dt = self.split(self.projected)
+
+        def as_inputs(qkv):
+            return DeltaNetInputs(*qkv.unflatten(2, (-1, 128)).split(shape[:3], 2), beta, dt)
+
+        if edit:
+            edit(as_inputs(qkv))
+        y, self.states = recurrence(as_inputs(self.convolve(qkv)), self.weights)
         normed = F.rms_norm(y, (128,), eps=EPS).flatten(2)
-        self.expected = normed * self.norm * F.silu(self.gate.double())
+        self.expected = normed * self.norm * F.silu(gate.double())
+
+    def convolve(self, qkv):
+        taps = len(self.taps)
+        windows = F.pad(qkv.double(), (0, 0, taps - 1, 0)).unfold(1, taps, 1)
+        return F.silu((windows * self.taps.T).sum(-1)).to(qkv.dtype)
+
+    def split(self, projected):
+        return projected[..., : sum(self.widths)].split(self.widths, -1)
 
     def run(self, step, at):
-        inputs = DeltaNetInputs(*(tensor[at] for tensor in self.inputs))
-        norm = OutputNorm(self.gate[at], self.norm, EPS, "silu")
-        return delta_net.normed_delta_net_scan(inputs, self.weights, self.memory, norm, step)
+        qkv, gate, beta, dt = self.split(self.projected[at])
+        norm = OutputNorm(gate, self.norm, EPS, "silu")
+        layer = DeltaNetLayer(self.taps, self.window, self.weights, self.memory, norm)
+        return delta_net.scan_delta_net_layer(qkv, beta, dt, layer, step)
 
     def check(self, rows=None):
         harness = self.harness
@@ -105,13 +130,33 @@ def test_a_span_passes_through_every_stage_twice():
     test_mamba2.check_scan("triton", ONE_GROUP, BF16, FP16, schedule=schedule, spread=40)
 
 
+@pytest.mark.parametrize("start", [61, 62, 64])
+def test_the_first_inner_chunk_has_its_history_in_the_span(start):
+    """The span also ends on a chunk's boundary, whose last keys go into the ring."""
+    DeltaNet(ONE_HEAD, FP16, FP16, [(start,), (256 - start,), (1,)]).check()
+
+
+def test_heads_convolve_their_own_channels():
+    DeltaNet((2, 2, 4, 128, 128), BF16, FP16, [(130,)]).check()
+
+
+def test_a_convolution_that_the_scan_does_not_apply(monkeypatch):
+    DeltaNet(ONE_HEAD, FP16, FP16, [(130,)], taps=3).check()
+    monkeypatch.setattr(delta_net, "_FEWEST_BLOCKS_TO_CONVOLVE", 2)
+    DeltaNet(ONE_HEAD, FP16, FP16, [(130,)]).check()
+
+
 @pytest.mark.parametrize("state_dtype", [FP16, BF16, torch.float32, torch.int8])
 def test_each_format_of_state(state_dtype):
     DeltaNet(ONE_HEAD, FP16, state_dtype, EVERY_FOLD).check()
     test_mamba2.check_scan("triton", ONE_GROUP, FP16, state_dtype, spread=4, schedule=EVERY_FOLD)
 
 
-def test_like_keys_zero_keys_and_a_decay_that_wipes_the_state():
+def test_like_keys_zero_keys_and_a_decay_that_wipes_the_state(monkeypatch):
+    """There is no convolution here, so that the keys stay as they are made."""
+    monkeypatch.setattr(delta_net, "causal_conv", lambda qkv, *_, **__: qkv)
+    monkeypatch.setattr(DeltaNet, "convolve", lambda self, qkv: qkv)
+
     def make_extreme(inputs):
         inputs.key.add_(inputs.key[:, :1].clone())
         inputs.beta.add_(2)
@@ -127,7 +172,7 @@ def test_a_neighbours_nan_stays_out_of_a_chunk():
         for tensor in inputs:
             tensor[::2] = torch.nan
 
-    DeltaNet(ONE_HEAD, FP16, FP16, [(5, 11, 5), (9, 9, 9)], spoil).check(rows=[1])
+    DeltaNet(ONE_HEAD, FP16, FP16, [(5, 11, 5), (9, 9, 9), (3, 120, 121)], spoil).check(rows=[1])
 
 
 def test_padding_changes_no_live_state():

@@ -204,12 +204,15 @@ def test_experts_apply_the_next_norm_only_between_unchanged_layers(checkpoint, m
     assert_each_hook_unfuses(llm, monkeypatch, "add_experts_and_norm", 5, layers)
 
 
-def test_a_delta_net_decodes_in_one_kernel_only_if_unchanged(checkpoint, monkeypatch):
+@pytest.mark.parametrize(
+    ("kernel", "tokens"), [("decode_delta_net_layer", 1), ("scan_delta_net_layer", 5)]
+)
+def test_a_delta_net_is_one_kernel_only_if_unchanged(checkpoint, monkeypatch, kernel, tokens):
     llm = make_llm(checkpoint("qwen3_next"), enable_prefix_caching=False)
 
     def fused_layers():
-        with mock.patch.object(CppKernels, "decode_delta_net_layer", return_value=None) as fused:
-            llm.generate(random_prompts(1), scored(1, prompt_logprobs=None), use_tqdm=False)
+        with mock.patch.object(CppKernels, kernel, return_value=None) as fused:
+            llm.generate(random_prompts(tokens), scored(1, prompt_logprobs=None), use_tqdm=False)
         return fused.call_count
 
     usual, layer = fused_layers(), blocks_of(llm)[0].layer

@@ -1,6 +1,6 @@
 """Gated DeltaNet layers (Yang, Kautz and Hatamizadeh, 2024)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
@@ -105,13 +105,10 @@ class DeltaRule(Recurrence):
 
     def forward(self, qk: Tensor, value: Tensor, beta: Tensor, dt: Tensor, step: Step) -> Tensor:
         """Scan `qk` and `value`, each [token, channel], into [token, head, channel]."""
-        inputs = self.by_head(qk, value, beta, dt)
-        return step.kernels.delta_net_scan(inputs, *self.for_kernels(step), step)
-
-    def by_head(self, qk: Tensor, value: Tensor, beta: Tensor, dt: Tensor) -> DeltaNetInputs:
         config = self.config
         query, key = qk.unflatten(1, (-1, config.key_size)).tensor_split([-config.key_heads], dim=1)
-        return DeltaNetInputs(query, key, value.unflatten(1, (-1, config.value_size)), beta, dt)
+        inputs = DeltaNetInputs(query, key, value.unflatten(1, (-1, config.value_size)), beta, dt)
+        return step.kernels.delta_net_scan(inputs, *self.for_kernels(step), step)
 
     def for_kernels(self, step: Step) -> tuple[DeltaNetWeights, DeltaNetMemory]:
         a_log = self.a_log.data if self.a_log else None
@@ -173,23 +170,22 @@ class GatedDeltaNet(ProjectedLayer):
         qkv, gate, beta, dt, _ = self.in_proj(hidden, step).split(self.projected_widths, dim=1)
         gate, dt = self._widen(gate, dt, step)
         norm = OutputNorm(gate, self.norm.data, self.config.eps, self.gate_activation)
-        if fuses_decode(step, self.conv, self.rule) and not self.conv.bias:  # the kernel adds none
+        if not self.conv.bias and (fused := self._fused_kernel(step)):  # neither adds a bias
             window = step.arena.tiles[self.conv.window]
             layer = DeltaNetLayer(self.conv.taps.data, window, *self.rule.for_kernels(step), norm)
-            y = step.kernels.decode_delta_net_layer(qkv, beta, dt, layer, step)
-            if y is not None:
+            if (y := fused(qkv, beta, dt, layer, step)) is not None:
                 return y
         qk, value = self.conv(qkv, step).split(self.convolved_widths, dim=1)
-        if fuses_scan(step, self.rule):
-            inputs = self.rule.by_head(qk, value, beta, dt)
-            y = step.kernels.normed_delta_net_scan(inputs, *self.rule.for_kernels(step), norm, step)
-            if y is not None:
-                return y
         y, config = self.rule(qk, value, beta, dt, step).flatten(1), self.config
         return step.kernels.gated_rms_norm(
             y, gate, self.norm.data, config.heads, config.eps,
             norm_before_gate=True, activation=self.gate_activation,
         )  # fmt: skip
+
+    def _fused_kernel(self, step: Step) -> Callable[..., Tensor | None] | None:
+        if fuses_decode(step, self.conv, self.rule):
+            return step.kernels.decode_delta_net_layer
+        return step.kernels.scan_delta_net_layer if fuses_scan(step, self.conv, self.rule) else None
 
     def _gate_rows(self, heads: Shard) -> tuple[Shard, Shard, Shard]:
         """The projection's rows for these heads' output gate, beta and dt."""

@@ -124,11 +124,13 @@ DEVICE void move(const Arguments& a, Shared& s, const Work& work) {
   }
   _Pragma("unroll 1") for (unsigned chunk = 0; chunk < work.chunks(); chunk++) {
     wait_for_chunk(s.is_scanned, chunk);
+    mover.load_keys(s, chunk + KEY_STAGES);
     uint4 outputs[Mover::TURNS];
     UNROLL for (int turn = 0; turn < Mover::TURNS; turn++)
       outputs[turn] = mover.own(stage_of(s.values, chunk), turn);
+    wait_at(MOVER, 128);  // until all have read what TMA will overwrite
+    mover.load_values(s, chunk + VALUE_STAGES);
     UNROLL for (int turn = 0; turn < Mover::TURNS; turn++) mover.store(outputs[turn], chunk, turn);
-    mover.load_values(s, chunk + VALUE_STAGES), mover.load_keys(s, chunk + KEY_STAGES);
   }
 }
 
@@ -139,6 +141,7 @@ mamba2_scan(const __grid_constant__ Arguments a) {
   if (threadIdx.x == 0) {
     init_barriers(s.has_keys, 128), init_barriers(s.has_values, 128);
     init_barriers(s.is_scored, 128), init_barriers(s.is_scanned, 256);
+    show_copies_to_wgmma();  // the same fence shows the barriers to TMA
   }
   __syncthreads();
   Work work = {a.spans[blockIdx.y]};

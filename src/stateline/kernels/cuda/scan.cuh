@@ -2,9 +2,26 @@
 #pragma once
 #include "hopper.cuh"
 
-DEVICE float fast_reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// Have TMA copy the 64 rows of 64 elements from here on. The barrier's phase waits for them too.
+DEVICE void copy_square(void* target, const TensorMap& map, int row, int column, unsigned barrier) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%4], 64 * 64 * 2;"
+               "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3}], [%4];"
+               :: "r"(shared_address(target)), "l"(&map), "r"(column), "r"(row), "r"(barrier)
+               : "memory");
+}
+
+// One instruction, with no branch. The compiler may split a plain store into four.
+DEVICE void store_if(bool wanted, void* target, const uint4& piece) {
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %0, 0;"
+               "@wanted st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+               :: "r"(int(wanted)), "l"(target), "r"(piece.x), "r"(piece.y), "r"(piece.z),
+                  "r"(piece.w));
 }
 
 // Keep the compiler from taking all that follows from a value out of a loop, into registers.

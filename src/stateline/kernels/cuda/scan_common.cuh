@@ -10,7 +10,7 @@
 constexpr int D = 128;                  // also a head's key channels
 constexpr int CHUNK = 64;               // tokens
 constexpr int PREPARER = 2, MOVER = 3;  // the warpgroups after the scan's
-constexpr float LOG2_E = 1.4426950408889634f;
+constexpr int HISTORY = TAPS - 1;       // the tokens before its own that a convolution reads
 
 typedef unsigned short Half;
 
@@ -25,6 +25,7 @@ struct Tiles {  // as in kernels/arena.py
 
 // Each kernel's `Arguments` start with these. Mamba-2's C, B and x are queries, keys and values.
 struct ScanArguments {
+  TensorMap query_map, key_map, value_map;  // for inner chunks
   const Half *query, *key, *value;
   Half* out;
   const uint4* factors;  // [chunk, head, 4, token], in float32
@@ -41,6 +42,12 @@ struct Work : Span {
   DEVICE int first_of(int chunk) const { return chunk * CHUNK - start % CHUNK; }
   DEVICE bool has(int index) const { return unsigned(index) < unsigned(size); }
   DEVICE long long token(int index) const { return first_token + index; }
+  // An inner chunk has tokens of the span on both sides, and so is whole.
+  DEVICE bool is_inner(int chunk) const {
+    return first_of(chunk) >= HISTORY && first_of(chunk + 1) < size;
+  }
+  // The first channel of the block's, in a tensor with so many heads of D.
+  DEVICE int channel_among(int heads) const { return blockIdx.x / (HEADS * ROWS / D / heads) * D; }
 };
 
 // 64 rows of 64 elements. A row's 16-byte pieces are swizzled by its number, as wgmma reads them.
@@ -162,22 +169,26 @@ DEVICE void start_writing(State& state, const TokenPairs& values, Chunk& keys) {
   commit_wgmmas();
 }
 
+constexpr int BLOCK_ROW = 16 * 8;  // pieces from a square's block to the one below
+
 DEVICE void load_values(TokenPairs& pairs, Square& values) {
+  const uint4* top = transposed_block_at(values, 0, warp_in_group());
   UNROLL for (int block = 0; block < CHUNK / 16; block++)
-    load_transposed(pairs + 4 * block, transposed_block_at(values, block, warp_in_group()));
+    load_transposed(pairs + 4 * block, top + block * BLOCK_ROW);
 }
 
 // A chunk's outputs take its values' place.
 DEVICE void store_outputs(const TokenSums& out, Square& values) {
+  uint4* top = transposed_block_at(values, 0, warp_in_group());
   UNROLL for (int block = 0; block < CHUNK / 16; block++) {
     Block rounded;
     round_to_pairs(out + 8 * block, rounded.pairs);
-    store_transposed(transposed_block_at(values, block, warp_in_group()), rounded.pairs);
+    store_transposed(top + block * BLOCK_ROW, rounded.pairs);
   }
 }
 
-// Sixteen threads move a token, and each has the same piece of every eighth one. So no thread
-// touches another's pieces, and the warpgroup needs no barrier of its own.
+// TMA loads the inner chunks. For all else, sixteen threads move a token, and each has the same
+// piece of every eighth one.
 struct Mover {
   static constexpr int TURNS = CHUNK / 8;
   const ScanArguments& a;
@@ -189,9 +200,17 @@ struct Mover {
   }
 
   // Tokens outside the span become zeros, as they may be another sequence's NaN.
-  template <int STRIDE> DEVICE void load(Chunk& target, const Half* source, int chunk) const {
+  template <int STRIDE>
+  DEVICE void load(Chunk& target, const Half* source, const TensorMap& map, int channel, int chunk,
+                   MBarrier& barrier) const {
+    if (work.is_inner(chunk)) {
+      int half = warp_index() % 4, token = work.token(work.first_of(chunk));
+      if (half < 2 && elected())
+        copy_square(&target[half], map, token, channel + half * 64, barrier);
+      return;
+    }
     int first = unhoisted(work.first_of(chunk) + first_row);
-    source += work.token(first) * STRIDE + piece * 8;
+    source += work.token(first) * STRIDE + channel + piece * 8;
     UNROLL for (int turn = 0; turn < TURNS; turn++)
       copy_async(&own(target, turn), source + turn * 8 * STRIDE, work.has(first + turn * 8));
   }
@@ -199,25 +218,28 @@ struct Mover {
   // The queries and the factors come with them.
   template <class Shared> DEVICE void load_keys(Shared& s, unsigned chunk) const {
     if (chunk >= work.chunks()) return;
-    const Half* query = a.query + work.head / (HEADS / QUERY_HEADS) * D;
-    load<KEY_STRIDE>(stage_of(s.keys, chunk), a.key + work.head / (HEADS / KEY_HEADS) * D, chunk);
-    load<QUERY_STRIDE>(stage_of(s.queries, chunk), query, chunk);
+    MBarrier& barrier = stage_of(s.has_keys, chunk);
+    load<KEY_STRIDE>(stage_of(s.keys, chunk), a.key, a.key_map, work.channel_among(KEY_HEADS),
+                     chunk, barrier);
+    load<QUERY_STRIDE>(stage_of(s.queries, chunk), a.query, a.query_map,
+                       work.channel_among(QUERY_HEADS), chunk, barrier);
     long long first = ((long long)(work.first_scan_chunk + chunk) * HEADS + work.head) * CHUNK;
     if (unsigned own = thread_in_group(); own < D / ROWS * CHUNK)
       copy_async((uint4*)&stage_of(s.factors, chunk) + own, a.factors + first + own, true);
-    arrive_after_copies(stage_of(s.has_keys, chunk));
+    arrive_after_copies(barrier);
   }
 
   template <class Shared> DEVICE void load_values(Shared& s, unsigned chunk) const {
     if (chunk >= work.chunks()) return;
-    const Half* value = a.value + work.head / (HEADS / VALUE_HEADS) * ROWS;
-    load<VALUE_STRIDE>(stage_of(s.values, chunk), value, chunk);
-    arrive_after_copies(stage_of(s.has_values, chunk));
+    MBarrier& barrier = stage_of(s.has_values, chunk);
+    load<VALUE_STRIDE>(stage_of(s.values, chunk), a.value, a.value_map,
+                       work.channel_among(VALUE_HEADS * ROWS / D), chunk, barrier);
+    arrive_after_copies(barrier);
   }
 
   DEVICE void store(const uint4& eight, int chunk, int turn) const {
     int first = work.first_of(chunk) + first_row;
     Half* target = a.out + (work.token(first) * HEADS + work.head) * ROWS + piece * 8;
-    if (work.has(first + turn * 8)) *(uint4*)(target + turn * 8 * HEADS * ROWS) = eight;
+    store_if(work.has(first + turn * 8), target + turn * 8 * HEADS * ROWS, eight);
   }
 };

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from functools import cache
+from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -13,18 +14,19 @@ from stateline.kernels.arena import Tiles
 from stateline.kernels.interface.recurrent import (
     L2_EPS,
     DeltaNetInputs,
-    DeltaNetMemory,
-    DeltaNetWeights,
+    DeltaNetLayer,
     Mamba2Memory,
     Mamba2Weights,
-    OutputNorm,
 )
 from stateline.kernels.step import Step
 
 if TYPE_CHECKING:
     from stateline.kernels.cuda.nvrtc import CudaKernel
 
-_SCAN_ARGUMENTS = struct.Struct("7P" + "P3i4x" * 5)  # `ScanArguments`
+_SCAN_ARGUMENTS = struct.Struct("128s" * 3 + "7P" + "P3i4x" * 5 + "16x")  # `ScanArguments`
+_DELTA_NET_ARGUMENTS, _MAMBA2_ARGUMENTS = struct.Struct("128s2Pq2Pf20x"), struct.Struct("2P48x")
+FUSED_TAPS = 4  # of a convolution that the scan can apply
+_SQUARE = 64, 64  # the box that TMA copies
 _THREADS, _SHARED_BYTES = 512, 223 * 1024
 _CHANNELS = 128  # of a key, and of a block's values
 _PIECE = 16  # bytes move at a time
@@ -56,6 +58,7 @@ class ScanVariant(NamedTuple):
         return {
             **dict(zip(heads, self.heads, strict=True)),
             **dict(zip(strides, self.strides, strict=False)),
+            "TAPS": FUSED_TAPS,
             "ROWS": self.value_size,
             "RING": self.ring,
             "STATE_PAGES": self.state_pages,
@@ -77,12 +80,11 @@ class ScanVariant(NamedTuple):
         }
 
 
-def suits_delta_net(inputs: DeltaNetInputs, weights: DeltaNetWeights, norm: OutputNorm) -> bool:
+def suits_delta_net(qkv: Tensor, dt: Tensor, layer: DeltaNetLayer) -> bool:
     """Whether the card is Hopper, and the layer like Qwen's: heads of 128, with one decay each."""
-    query, key, value, _, dt = inputs
-    is_plain = dt.dim() == 2 and weights.max_beta == 1 and norm.activation == "silu"
-    fits = key.shape[2] == value.shape[2] == _CHANNELS
-    return is_plain and fits and _can_move(query, key, value, norm.gate)
+    is_plain = dt.dim() == 2 and layer.weights.max_beta == 1 and layer.norm.activation == "silu"
+    fits = layer.memory.state.slots.shape[2:] == (_CHANNELS, _CHANNELS)
+    return is_plain and fits and _can_move(qkv, layer.norm.gate)
 
 
 def suits_mamba2(x: Tensor, b: Tensor, c: Tensor) -> bool:
@@ -92,12 +94,21 @@ def suits_mamba2(x: Tensor, b: Tensor, c: Tensor) -> bool:
 
 
 def hopper_delta_net(
-    inputs: DeltaNetInputs, factors: Tensor, memory: DeltaNetMemory, norm: OutputNorm,
+    inputs: DeltaNetInputs, unconvolved: Tensor | None, factors: Tensor, layer: DeltaNetLayer,
     out: Tensor, step: Step,
 ) -> None:  # fmt: skip
-    """Write the multi-token spans' rows of `out`, their states, and their updates in the ring."""
-    own = struct.pack("2Pf4x", norm.gate.data_ptr(), norm.weight.data_ptr(), norm.eps)
-    _launch("delta_net_scan", (*inputs[:3], norm.gate), factors, memory, out, step, own)
+    """Write the multi-token spans' rows of `out`, their states, and their updates in the ring.
+
+    If the projection is given `unconvolved`, `inputs` need not have the spans' inner chunks.
+    """
+    (gate, norm, eps, _), qkv = layer.norm, inputs[:3]
+    inner: Sequence[Tensor] = qkv
+    conv = 0, 0, 0
+    if unconvolved is not None:
+        inner = unconvolved.split([it.shape[1] * _CHANNELS for it in qkv], dim=1)
+        conv = unconvolved.data_ptr(), layer.taps.data_ptr(), unconvolved.stride(0) // 2
+    own = _DELTA_NET_ARGUMENTS.pack(_describe(gate), *conv, gate.data_ptr(), norm.data_ptr(), eps)
+    _launch("delta_net_scan", (*qkv, gate), inner, factors, layer.memory, out, step, own)
 
 
 def hopper_mamba2(
@@ -105,14 +116,15 @@ def hopper_mamba2(
     memory: Mamba2Memory, out: Tensor, step: Step,
 ) -> None:  # fmt: skip
     """Write the multi-token spans' rows of `out`, and their states."""
-    own = struct.pack("2P", weights.a_log.data_ptr(), weights.skip.data_ptr())
-    _launch("mamba2_scan", (c, b, x), factors, memory, out, step, own)
+    own = _MAMBA2_ARGUMENTS.pack(weights.a_log.data_ptr(), weights.skip.data_ptr())
+    _launch("mamba2_scan", (c, b, x), (c, b, x), factors, memory, out, step, own)
 
 
 def _launch(
-    name: str, inputs: Sequence[Tensor], factors: Tensor, memory: Sequence[Tiles], out: Tensor,
-    step: Step, own_arguments: bytes,
+    name: str, inputs: Sequence[Tensor], inner: Sequence[Tensor], factors: Tensor,
+    memory: Sequence[Tiles], out: Tensor, step: Step, own_arguments: bytes,
 ) -> None:  # fmt: skip
+    """`inner` are the queries, keys and values that the spans' inner chunks are read from."""
     qkv, (state, *rings), layout = inputs[:3], memory, step.arena.layout
     heads, value_size = factors.shape[1], qkv[2].shape[2]
     variant = ScanVariant(
@@ -122,9 +134,20 @@ def _launch(
     )  # fmt: skip
     tensors = *qkv, out, factors, step.spans[step.single_token_spans :], step.arena.state_table
     tiles = (field for it in (state, state.scales, *rings) for field in _fields_of(it))
-    arguments = _SCAN_ARGUMENTS.pack(*(it.data_ptr() for it in tensors), *tiles) + own_arguments
+    common = _SCAN_ARGUMENTS.pack(*map(_describe, inner), *map(Tensor.data_ptr, tensors), *tiles)
     grid = heads * value_size // _CHANNELS, step.multi_token_spans, 1
-    _kernel(variant, out.device).launch(grid, arguments)
+    _kernel(variant, out.device).launch(grid, common + own_arguments)
+
+
+def _describe(tokens: Tensor) -> bytes:
+    shape, stride = (prod(tokens.shape[1:]), len(tokens)), tokens.stride(0) * tokens.itemsize
+    return _tensor_map(tokens.data_ptr(), shape, (stride,), _SQUARE)
+
+
+def _tensor_map(address: int, *sizes: tuple[int, ...]) -> bytes:
+    from stateline.kernels.cuda.nvrtc import tensor_map  # its bindings are slow to import
+
+    return tensor_map(address, *sizes)
 
 
 def _can_move(*inputs: Tensor) -> bool:

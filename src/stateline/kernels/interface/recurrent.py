@@ -127,20 +127,6 @@ class RecurrentKernels(Protocol):
         [token, head], and `b` and `c` are [token, group, state], shared by neighbouring heads.
         """
 
-    def normed_delta_net_scan(
-        self,
-        inputs: DeltaNetInputs,
-        weights: DeltaNetWeights,
-        memory: DeltaNetMemory,
-        norm: OutputNorm,
-        step: Step,
-    ) -> Tensor | None:
-        """`delta_net_scan` and `gated_rms_norm` at once, for a step with multi-token spans.
-
-        Where that would be no faster, it does nothing and returns None.
-        """
-        return None
-
     def delta_net_scan(
         self, inputs: DeltaNetInputs, weights: DeltaNetWeights, memory: DeltaNetMemory, step: Step
     ) -> Tensor:
@@ -150,6 +136,15 @@ class RecurrentKernels(Protocol):
         S = S + max_beta * sigmoid(beta) * (v - S k) k'
         y = S q / sqrt(key channels)
         """
+
+    def scan_delta_net_layer(
+        self, qkv: Tensor, beta: Tensor, dt: Tensor, layer: DeltaNetLayer, step: Step
+    ) -> Tensor | None:
+        """`causal_conv`, `delta_net_scan` and `gated_rms_norm` at once, with multi-token spans.
+
+        Where that would be no faster, it does nothing and returns None.
+        """
+        return None
 
     def decode_delta_net_layer(
         self, qkv: Tensor, beta: Tensor, dt: Tensor, layer: DeltaNetLayer, step: Step

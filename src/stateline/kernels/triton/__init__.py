@@ -39,7 +39,7 @@ class TritonKernels(Kernels):
     attention: AttentionBackend = TritonAttention()
     causal_conv = staticmethod(conv.causal_conv)
     delta_net_scan = staticmethod(delta_net.delta_net_scan)
-    normed_delta_net_scan = staticmethod(delta_net.normed_delta_net_scan)
+    scan_delta_net_layer = staticmethod(delta_net.scan_delta_net_layer)
     decode_delta_net_layer = staticmethod(delta_net_fused.decode_delta_net_layer)
     activate = staticmethod(dense.activate)
     adapted_gate = staticmethod(dense.adapted_gate)

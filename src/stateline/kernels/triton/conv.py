@@ -25,7 +25,9 @@ def causal_conv(
     window: Tiles,
     step: Step,
     gates: ConvGates | None = None,
+    skips_inner_chunks: bool = False,
 ) -> Tensor:
+    """Hopper's scan can convolve a span's inner chunks, which cuda/scan_common.cuh defines."""
     out, channels, layout = x.new_empty(x.shape), x.shape[1], step.arena.layout
     single = SINGLE_TOKEN if step.query_len == 1 else {**VERIFY, "TOKENS": step.query_len}
     chunks = step.scan_chunk_indices
@@ -34,7 +36,7 @@ def causal_conv(
         if count:
             _causal_conv[(ceil_div(channels, config["BLOCK"]), count)](
                 x, *(gates or (None, None)), taps, bias, out,
-                step.spans, scan_chunk_indices, step.arena.state_table,
+                step.spans, scan_chunk_indices, int(skips_inner_chunks), step.arena.state_table,
                 window.slots, window.first_slot, layout.state_pages, layout.page_bytes,
                 x.stride(0), channels, taps.shape[0], window.slots.shape[2], **config,
                 **with_pdl(),
@@ -51,10 +53,10 @@ def _load_input(x: tensor, gate: tensor, at: tensor, real: tensor) -> tensor:
     return value
 
 
-@triton.jit(do_not_specialize=["slot"])
+@triton.jit(do_not_specialize=["skips_inner_chunks", "slot"])
 def _causal_conv(
     x: tensor, before: tensor, after: tensor, taps: tensor, bias: tensor, out: tensor,
-    spans: tensor, scan_chunk_indices: tensor,
+    spans: tensor, scan_chunk_indices: tensor, skips_inner_chunks: tensor,
     table: tensor, arena: tensor, slot: tensor, STATE_PAGES: constexpr, PAGE_BYTES: constexpr,
     X_STRIDE: constexpr, CHANNELS: constexpr, TAPS: constexpr, ENTRIES: constexpr,
     BLOCK: constexpr, TOKENS: constexpr,
@@ -71,6 +73,11 @@ def _causal_conv(
     row, first_token, size, start = load_span(spans, span)
     if first >= size:
         return
+    if scan_chunk_indices is not None:
+        inner = tl.cdiv(start + TAPS - 1, SCAN_CHUNK) * SCAN_CHUNK - start
+        inner_end = (start + size - 1) // SCAN_CHUNK * SCAN_CHUNK - start
+        if (skips_inner_chunks != 0) & (first >= inner) & (first + SCAN_CHUNK <= inner_end):
+            return
     channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     real = channel < CHANNELS
     window = find_tile(arena, table + row * STATE_PAGES, slot, ENTRIES * CHANNELS, PAGE_BYTES)

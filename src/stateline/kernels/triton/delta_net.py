@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stateline.kernels.cuda.scans import hopper_delta_net, suits_delta_net
+from stateline.kernels.cuda.scans import FUSED_TAPS, hopper_delta_net, suits_delta_net
 from stateline.kernels.interface.recurrent import (
     DeltaNetInputs,
+    DeltaNetLayer,
     DeltaNetMemory,
     DeltaNetWeights,
-    OutputNorm,
 )
 from stateline.kernels.step import SCAN_CHUNK, Step
 from stateline.kernels.triton.common import ceil_div, is_hopper, power_of_two
+from stateline.kernels.triton.conv import causal_conv
 from stateline.kernels.triton.delta_net_channels import cut_masks
 from stateline.kernels.triton.delta_net_decode import MAX_STRIPS, decode
 from stateline.kernels.triton.delta_net_prefill import (
@@ -52,6 +53,8 @@ _FLOAT32 = _Tuning(
 )
 _PROGRAMS_TO_FILL_A_GPU = 1024
 _HEADS_TO_PREPARE = 16
+# Fewer of the scan's blocks leave most SMs idle, and a separate convolution can use them all.
+_FEWEST_BLOCKS_TO_CONVOLVE = 96
 
 
 def delta_net_scan(
@@ -67,24 +70,28 @@ def delta_net_scan(
     return y
 
 
-def normed_delta_net_scan(
-    inputs: DeltaNetInputs,
-    weights: DeltaNetWeights,
-    memory: DeltaNetMemory,
-    norm: OutputNorm,
-    step: Step,
+def scan_delta_net_layer(
+    qkv: Tensor, beta: Tensor, dt: Tensor, layer: DeltaNetLayer, step: Step
 ) -> Tensor | None:
-    if not suits_delta_net(inputs, weights, norm):
+    if not suits_delta_net(qkv, dt, layer):
         return None
+    taps, window, weights, memory, norm = layer
+    heads, key_heads = beta.shape[1], len(memory.keys.page_index)
+    blocks = heads * step.multi_token_spans
+    convolves = len(taps) == FUSED_TAPS and blocks >= _FEWEST_BLOCKS_TO_CONVOLVE
+    convolved = causal_conv(qkv, taps, None, window, step, skips_inner_chunks=convolves)
+    by_head = convolved.unflatten(1, (2 * key_heads + heads, -1))
+    query, key, value = by_head.split([key_heads, key_heads, heads], dim=1)
+    inputs = DeltaNetInputs(query, key, value, beta, dt)
     call, out = _DeltaNetCall(inputs, weights, memory, step), norm.gate.new_empty(norm.gate.shape)
     if decoded := step.single_token_spans * step.query_len:
         call.decode(out)
         out[:decoded] = gated_rms_norm(
-            out[:decoded], norm.gate, norm.weight, inputs.beta.shape[1], norm.eps,
+            out[:decoded], norm.gate, norm.weight, heads, norm.eps,
             norm_before_gate=True, activation=norm.activation,
         )  # fmt: skip
     if step.multi_token_spans:
-        hopper_delta_net(inputs, call.prepare_gates(), memory, norm, out, step)
+        hopper_delta_net(inputs, qkv if convolves else None, call.prepare_gates(), layer, out, step)
         call.fill_ring()
     return out
 

@@ -1,5 +1,6 @@
 """A model's last attention keeps every token's KV, but attends only for those that are read."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,8 +10,18 @@ from stateline.layers import optimizations
 from stateline.worker.startup.sizing import Limits
 from stateline.worker.startup.warm_up import warm_up
 from tests.checkpoints import random_prompts
-from tests.engine.parity import FAST_PATHS, TORCH, assert_matches_oracle, make_llm, scored
+from tests.engine.parity import (
+    CPP,
+    FAST_PATHS,
+    TORCH,
+    TRITON,
+    assert_matches,
+    assert_matches_oracle,
+    make_llm,
+    scored,
+)
 from tests.internals import worker_of
+from tests.qwen_images import image_oracle, image_prompts, write_seeing_qwen
 
 ROOMY = {"max_num_batched_tokens": 1100, "enable_prefix_caching": False}
 UNSCORED = scored(3, prompt_logprobs=None)
@@ -54,6 +65,37 @@ def test_sixteen_bits_skip_the_other_tokens_queries(checkpoint):
         results, _ = generate(llm, random_prompts(1050))
     assert {len(call.args[0]) for call in whole.call_args_list} == {1}
     assert_matches_oracle(checkpoint("llama"), results, torch.bfloat16)
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    """It ends as the published ones do, in gated attention with QK norms and M-RoPE."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    return write_seeing_qwen("qwen3_5_moe", tmp_path_factory.mktemp("qwen"), **layers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", [CPP, TRITON | {"enforce_eager": True}], ids=["cpp", "triton"])
+class TestAQwenWithImages:
+    @pytest.fixture(autouse=True)
+    def prune_short_prompts(self, monkeypatch):
+        monkeypatch.setattr(optimizations, "FEWEST_TOKENS_TO_PRUNE", 1)
+
+    def test_it_matches_the_oracle(self, qwen, path):
+        prompts = image_prompts(1, 20, 9)
+        results, attended = generate(make_llm(qwen, path), prompts)
+        assert attended[0] == len(prompts)
+        for prompt, result in zip(prompts, results, strict=True):
+            assert_matches(partial(image_oracle, qwen, prompt), result)
+
+    def test_pruning_changes_no_invariant_bit(self, qwen, path):
+        options = {"batch_invariant": True, "kv_cache_dtype": "fp8", "enable_prefix_caching": False}
+        llm, prompts = make_llm(qwen, path, **options), image_prompts(20)
+        ((pruned,), few), ((whole,), every) = (
+            generate(llm, prompts, params) for params in (UNSCORED, scored(3))
+        )
+        assert (few[0], every[0]) == (1, 20)
+        assert pruned.outputs[0].logprobs == whole.outputs[0].logprobs
 
 
 def test_scored_prompt_tokens_attend(checkpoint, llama):

@@ -143,7 +143,7 @@ class Step(Context):
     cross_ranges_cpu: np.ndarray
     # The tokens whose final hidden states the decoder returns, in this order. None for all.
     logits_indices: Tensor | None = None
-    reads_only_last_tokens: bool = False  # whether each of those that is read ends a span
+    reads_only_last_tokens: bool = False  # whether all of those, but for padding, end a span
     images: ImageTokens | None = None
     first_key: int = 0  # the first position that single-token spans attend to
     window_slots: WindowSlots | None = None  # `prepare_inputs` sets them, if a layer has a window

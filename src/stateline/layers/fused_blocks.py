@@ -1,6 +1,7 @@
-"""A block's fused forms, which add to the residual themselves. `optimizations.py` chooses them.
+"""A block's fused forms, and pruned attention. `optimizations.py` chooses among them.
 
-Each is a `FusedForward`, once its first arguments are given.
+Each is a `FusedForward`, once its first arguments are given. The fused ones add to the residual
+themselves.
 """
 
 from functools import partial
@@ -74,7 +75,7 @@ def with_pruned_attention(
 ) -> Tensor:
     """Every token stores its KV, but only each span's last one attends, and has its right output.
 
-    This form alone leaves the add to the next norm.
+    The other tokens' rows keep the layer's input, which nothing reads.
     """
     x, weight = block.layer_input(x, residual, step), attention.qkv.dense_weight
     # oneDNN's packed rows can't be sliced, and an invariant GEMM would compile for the new shape.
@@ -83,6 +84,7 @@ def with_pruned_attention(
     else:
         attention.store_kv_without_queries(x, weight, step)
     last, decoding = step.for_last_tokens()
+    # The gather has no PDL, so the kernels after it may read `decoding`'s new spans early.
     return x.index_copy_(0, last, attention(x[last], decoding))
 
 

@@ -1,8 +1,8 @@
 """Decides where a forward pass departs from calling each layer in turn, to save time.
 
-They are fusion, deferred norms, prefetching, multi-stream overlap and last-block pruning. Each
-changes only layers that pass `is_builtin`. That is asked in every eager step, so a hook that is
-added after loading is honoured. A CUDA graph keeps what was decided at its capture.
+They are fusion, deferred norms, prefetching, multi-stream overlap and pruning. Each changes only
+layers that pass `is_builtin`. That is asked in every eager step, so a hook that is added after
+loading is honoured. A CUDA graph keeps what was decided at its capture.
 
 `STATELINE_DISABLE_OPTIMIZATIONS` switches off `all`, or those that it lists.
 benchmarks/optimizations.py measures each, and one that gains under 2% isn't worth its code.

@@ -79,6 +79,20 @@ def test_a_limit_counts_the_experts_chosen_and_the_bytes_held():
     assert limit("prefill32k") == pytest.approx(786e12 / (2 * 0.9e9))
 
 
+def test_a_prompts_limit_leaves_out_the_pruned_blocks(checkpoint, tmp_path):
+    config = json.loads((checkpoint("qwen3_moe") / "config.json").read_text())
+    limits, even = (
+        [],
+        np.array([config["num_experts_per_tok"] / count_experts(checkpoint("qwen3_moe"))]),
+    )
+    for layers in (2, 3):
+        changes = {"num_hidden_layers": layers, "mlp_only_layers": [], "decoder_sparse_step": 1}
+        (tmp_path / "config.json").write_text(json.dumps(config | changes))
+        facts = make_llm(tmp_path, load_format="dummy").facts
+        limits.append(computed_limit(find_workload("prefill32k"), facts, H100, even))
+    assert limits[0] / limits[1] == pytest.approx(2, rel=1e-3)  # one layer's work, and two's
+
+
 def test_the_long_workloads():
     assert find_workload("prefill128k").requests == [(128_000, 1)]
     assert find_workload("decode32k").requests == [(32_000, 512)] * 4

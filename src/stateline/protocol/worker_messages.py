@@ -173,6 +173,9 @@ class ModelFacts:
     ring_bytes: int = 0  # one sequence's rings and convolution windows
     expert_parameters: int = 0  # the routed experts' part of `block_parameters`
     expert_bytes: int = 0
+    # Of the last blocks, which a prompt's tokens may skip. Only a token's own experts count.
+    pruned_parameters: int = 0
+    pruned_attention_width: int = 0
     has_fp8_weights: bool = False
     max_encoder_inputs: int = 0  # images or source texts in one request
     sliding_window: int = 0  # the longest, in tokens

@@ -19,7 +19,6 @@ from stateline.kernels.interface.attention import WindowedKV
 from stateline.kernels.step import Step
 from stateline.kernels.triton.attention import TritonAttention
 from stateline.kernels.triton.attention_kernels import (
-    PART_EXTRAS,
     head_slices,
     load_heads,
     load_queries,
@@ -40,6 +39,7 @@ from stateline.kernels.triton.common import (
 from stateline.kernels.triton.kv import as_words, keep_staged, load_kv_scales
 from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
 from stateline.kernels.triton.spans import load_chunk, load_span
+from stateline.kernels.triton.split_kv import PART_EXTRAS
 
 RUN = 512  # keys
 # For heads over 384 bytes, whose blocks are slow, so that a short past is split too.

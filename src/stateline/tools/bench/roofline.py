@@ -76,7 +76,9 @@ def _flop(facts: ModelFacts, parameters: float, request: Lengths) -> float:
     past_window = max(tokens - facts.sliding_window, 0)
     attention += (tokens**2 - past_window**2) * facts.window_attention_width
     head = request.output * facts.head_parameters
-    return 2 * (tokens * parameters + recurrence + attention + head)  # two for a multiply-add
+    skipping = request.prompt - 1  # tokens that need no logits
+    pruned = skipping * (facts.pruned_parameters + skipping * facts.pruned_attention_width)
+    return 2 * (tokens * parameters + recurrence + attention + head - pruned)  # a multiply, an add
 
 
 def measure_speeds(device_name: str, dtype_name: str) -> Speeds:

@@ -146,5 +146,6 @@ class WorkerSetup:
             lora_targets=describe_targets(model, lora) if (lora := self.config.lora) else None,
             weight_bytes=self._weight_bytes(model, draft),
             **model_sizes.weight_sizes(decoder, dtypes["model"]),
+            **model_sizes.pruned_sizes(decoder),
             **model_sizes.memory_sizes(decoder, dtypes),
         )

@@ -115,9 +115,10 @@ def draw(path: Path) -> None:
     figure = Figure(figsize=(12, 3.2), dpi=110, layout="constrained")
     panels = figure.subplots(ncols=len(MODELS), sharex=True, sharey=True)
     for axes, (model, title) in zip(panels, MODELS.items(), strict=True):
-        cells = {name: cell for name in WORKLOADS if (cell := read_cell(model, name))}
-        bars = axes.barh(list(cells), [it.least_ratio for it in cells.values()], color="#1f4e79")
-        axes.bar_label(bars, fmt="%.2f", padding=3)
+        cells = [read_cell(model, name) for name in WORKLOADS]
+        ratios = [cell.least_ratio if cell else 0 for cell in cells]
+        bars = axes.barh(list(WORKLOADS), ratios, color="#1f4e79")
+        axes.bar_label(bars, [f"{it:.2f}" if it else "" for it in ratios], padding=3)
         axes.axvline(1, color="#e08a1e")
         axes.set_title(title, fontsize=10)
         axes.margins(x=0.4)

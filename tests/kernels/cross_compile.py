@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from stateline.cache.layout import lay_out
 from stateline.config.engine import LoRAConfig, SpeculativeConfig
-from stateline.kernels import Arena
+from stateline.kernels import Arena, Context
 from stateline.kernels.interface.drafts import DraftTokens
 from stateline.kernels.invariant.triton_backend import InvariantTritonKernels
 from stateline.kernels.state_format import arena_dtypes
@@ -168,9 +168,10 @@ def main(capability, dtype="bfloat16", model="bamba", drafts=0, memory="", lora_
         InputBatch(SchedulerOutput(chunks=[PrefillChunk(0, 0, [0] * 333, True, [], 0)]))
     )
     if tower := runner.forward.decoder.encoder:
+        context = Context(runner.forward.kernels)
         for tokens in (3, 17, 60, 77, 300):
             given = tower._blank_row(tokens).data
-            tower({name: torch.from_numpy(it) for name, it in given.items()}, tokens, runner)
+            tower({name: torch.from_numpy(it) for name, it in given.items()}, tokens, context)
     width = int(drafts) + 1
     for rows in (1, 3, 17, 48) if width > 1 else ():
         chunks = [PrefillChunk(rows, 0, [0] * rng.randint(1, 99), True, [], 0)] * (rows % 2)

@@ -20,9 +20,10 @@ def norm_gemv(x, norm, weight, activation, gated, upcoming=None):
 
 def add_token_experts(residual, norm, layer):
     x, weights, shared = CppKernels.add_norm(residual, 1.0, None, norm), layer.weights, None
-    if layer.shared_up is not None:
-        hidden = norm_gemv(residual, norm, layer.shared_up, weights.activation, weights.gated)
-        shared = SharedExpert(CppKernels.linear(hidden, layer.shared_down, None), layer.shared_gate)
+    if layer.shared:
+        up, down, gate = layer.shared
+        hidden = norm_gemv(residual, norm, up, weights.activation, weights.gated)
+        shared = SharedExpert(CppKernels.linear(hidden, down, None), gate)
     logits = CppKernels.logits(x, layer.router)
     residual += CppKernels.run_experts(x, logits, layer.routing, weights, shared)
 

@@ -134,7 +134,7 @@ def a_large_batch(monkeypatch, request):
     monkeypatch.setattr("stateline.kernels.triton.attention._split_keys", lambda *_: request.param)
 
 
-@pytest.mark.parametrize("a_large_batch", [(1, 16), (2, 16)], indirect=True)
+@pytest.mark.parametrize("a_large_batch", [(1, 16, 0), (2, 16, 0)], indirect=True)
 def test_long_sequences_among_short_ones(a_large_batch):
     drafted = Drafted((2, 1), (9, 3), (1, 1), (3, 3), (4, 1), (1, 1), (1, 1))
     schedule = [(1, 100, 1, 2, 60, 1, 1), (1,) * 7, drafted]

@@ -11,6 +11,7 @@ from stateline.kernels.cuda.grouped_gemm import GroupedVariant
 from stateline.kernels.cuda.mma_gemv import GemvVariant
 from stateline.kernels.cuda.packed_gemm import GemmVariant
 from stateline.kernels.cuda.scans import ScanVariant
+from stateline.kernels.cuda.small_batch_gemm import MatrixSize, SmallBatchVariant
 from stateline.kernels.triton.experts import CROWDED, PIPELINES
 from tests.kernels.test_packed_gemm import SCHEMES
 
@@ -91,6 +92,22 @@ def test_the_mma_gemv_compiles_and_fits(nvrtc, kind):
     variant = GemvVariant(torch.bfloat16, torch.bfloat16, *kind)
     assert variant.shared_bytes <= 227 * 1024
     assert nvrtc.compile_kernel("mma_gemv", variant.macros(), 90)[:4] == b"\x7fELF"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [
+        (MatrixSize(248320, 32),),
+        (MatrixSize(18432, 73728),),
+        (MatrixSize(512, 2048), MatrixSize(512, 2048), "EXPERTS_UP", 10, "silu", True),
+        (MatrixSize(), MatrixSize(2688, 1856), "EXPERTS_DOWN", 6),
+    ],
+)
+def test_the_small_batch_gemm_compiles_and_fits(nvrtc, kind):
+    variant = SmallBatchVariant(torch.bfloat16, torch.bfloat16, *kind)
+    assert variant.shared_bytes <= 227 * 1024
+    assert nvrtc.compile_kernel("small_batch_gemm", variant.macros(), 90)[:4] == b"\x7fELF"
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from stateline.kernels.interface.experts import (
     ExpertWeights,
     Routing,
     SharedExpert,
+    SharedMatrices,
 )
 from stateline.kernels.triton.common import is_hopper
 from stateline.kernels.triton.experts import plan_experts, prefetch_experts, run_experts
@@ -149,7 +150,7 @@ def check_whole_block(shape, dtype, shared_inner):
     if shared:
         up = randn(shared_inner * (1 + shape.gated), width, dtype=dtype) * width**-0.5
         down = randn(width, shared_inner, dtype=dtype) * shared_inner**-0.5
-        layer = layer._replace(shared_up=up, shared_down=down, shared_gate=shared.gate)
+        layer = layer._replace(shared=SharedMatrices(up, down, shared.gate))
         shared = shared._replace(output=mlp(x.T, up, down, weights.activation).T)
     expected = one_token(0, x, x @ layer.router.double().T, routing, weights, shared)
     before, layer = residual.clone(), layer._replace(upcoming=layer.router if shared else None)

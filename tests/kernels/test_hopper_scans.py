@@ -57,7 +57,7 @@ def hopper(monkeypatch):
     if DEVICE.type == "cpu":
         if not shutil.which("g++"):
             pytest.skip("needs a GPU or g++")
-        monkeypatch.setattr(scans, "_on_hopper", lambda device: True)
+        monkeypatch.setattr(scans, "on_hopper", lambda device: True)
         monkeypatch.setattr(scans, "_kernel", emulated)
         monkeypatch.setattr(scans, "_tensor_map", emulated_map)
     elif not is_hopper():

@@ -36,8 +36,8 @@ def hopper(monkeypatch):
     if DEVICE.type == "cpu":
         if not shutil.which("g++"):
             pytest.skip("needs a GPU or g++")
-        monkeypatch.setattr(prefill_attention, "_on_hopper", lambda device: True)
-        monkeypatch.setattr(prefill_attention, "_processors", lambda device: 2)
+        monkeypatch.setattr(prefill_attention, "on_hopper", lambda device: True)
+        monkeypatch.setattr(prefill_attention, "sm_count", lambda device: 2)
         monkeypatch.setattr(prefill_attention, "_tensor_map", emulated_map)
         monkeypatch.setattr(prefill_attention, "_kernel", emulated)
     elif not is_hopper():

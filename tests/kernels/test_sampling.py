@@ -74,13 +74,23 @@ def test_the_winner_is_that_of_a_full_sort(form, vocab_size, tied):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_few_rows_are_sampled_as_many_are():
-    """With few rows, a kernel of its own finds each lane's best token."""
+    """With few rows, a kernel of its own finds each lane's best token and its weight."""
     torch.manual_seed(0)
-    logits = (randn(3, 17001) * 3).round()
-    logits[2, 9000] = torch.nan
-    settings, seeds = [(0, 0, 0, 1), (1, 0.1, 5, 1), (0, 0, 0, 1)], torch.arange(3)
+    logits = (randn(7, 17001) * 3).round()
+    logits[2:4, 9000], logits[4, :16000] = torch.nan, -torch.inf
+    settings = [(0, 0, 0, 1), (1, 0.1, 5, 1), (0, 0, 0, 1), *[(3, 0, 0, 1)] * 3, (2, 0, 0, 0.3)]
+    seeds = torch.arange(7)
     token_ids = sample("triton", logits, settings, seeds, seeds)
     assert token_ids.tolist() == sample("torch", logits, settings, seeds, seeds).tolist()
+
+
+@pytest.mark.gpu
+def test_the_batch_changes_no_draw():
+    torch.manual_seed(0)
+    logits, seeds, settings = randn(1024, 151_936) * 3, torch.arange(1024), [(0.9, 0, 0, 0.95)]
+    parts = zip(logits.split(16), seeds.split(16), strict=True)
+    apart = [sample("triton", part, settings * 16, own, own) for part, own in parts]
+    assert torch.cat(apart).equal(sample("triton", logits, settings * 1024, seeds, seeds))
 
 
 @pytest.mark.parametrize("lanes", [24, pytest.param(LANES, marks=pytest.mark.slow)])

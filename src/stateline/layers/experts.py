@@ -16,6 +16,7 @@ from stateline.kernels.interface.experts import (
     PendingSharedExpert,
     Routing,
     SharedExpert,
+    SharedMatrices,
 )
 from stateline.layers.block import Shardable
 from stateline.layers.builtin import is_builtin
@@ -105,16 +106,26 @@ class Experts(Shardable):
         mixed = self._mix(x, logits, shared if self.adds_shared else None, context)
         return self.group.all_reduce(mixed)
 
-    def add_and_norm(self, x: Tensor, then: AddAndNorm, overlaps: bool, context: Context) -> Tensor:
+    def add_and_norm(
+        self,
+        x: Tensor,
+        then: AddAndNorm,
+        matrices: SharedMatrices | None,
+        overlaps: bool,
+        context: Context,
+    ) -> Tensor:
         """`forward` and the next norm at once, for a layer that isn't sharded.
 
-        If it `overlaps`, the shared expert runs beside the router and the others.
+        The others' kernels may take the shared expert too, if its `matrices` are given. Otherwise,
+        if it `overlaps`, it runs beside them and the router.
         """
-        assert context.kernels.add_experts_and_norm
-        shared = (self._start_shared_expert if overlaps else self._shared_expert)(x, context)
+        kernels, routing, weights = context.kernels, self.config.routing, self.for_kernels(context)
+        assert kernels.add_experts_and_norm
+        shared: PendingSharedExpert | SharedMatrices = matrices
+        if not (matrices and kernels.takes_shared_matrices(x, weights, matrices)):
+            shared = (self._start_shared_expert if overlaps else self._shared_expert)(x, context)
         logits = _logits(x, self.router, context)
-        routing, weights = self.config.routing, self.for_kernels(context)
-        return context.kernels.add_experts_and_norm(x, logits, routing, weights, shared, then)
+        return kernels.add_experts_and_norm(x, logits, routing, weights, shared, then)
 
     def for_kernels(self, context: Context) -> ExpertWeights:
         bias = self.choice_bias.data if self.choice_bias else None

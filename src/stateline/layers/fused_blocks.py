@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stateline.kernels import Step
 from stateline.kernels.interface.basic import SplitKPartials
-from stateline.kernels.interface.experts import AddAndNorm, ExpertsLayer
+from stateline.kernels.interface.experts import AddAndNorm, ExpertsLayer, SharedMatrices
 from stateline.layers.attention import Attention
 from stateline.layers.block import Block, BlockOutput, ProjectedLayer
 from stateline.layers.experts import Experts
@@ -59,14 +59,15 @@ def with_next_norm(
     block: Block,
     experts: Experts,
     norm: RMSNorm,
+    shared: SharedMatrices | None,
     overlaps: bool,
     x: BlockOutput,
     residual: Tensor,
     step: Step,
 ) -> SplitKPartials:
     """The kernel that sums the experts also adds to the residual, and applies the next `norm`."""
-    x = block.layer_input(x, residual, step)
-    normed = experts.add_and_norm(x, AddAndNorm(residual, norm.kernel_weights()), overlaps, step)
+    x, then = block.layer_input(x, residual, step), AddAndNorm(residual, norm.kernel_weights())
+    normed = experts.add_and_norm(x, then, shared, overlaps, step)
     return SplitKPartials(x.new_empty(0, *residual.shape), normed)
 
 

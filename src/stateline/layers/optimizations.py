@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from stateline.errors import InvalidArgumentError
 from stateline.kernels import Step
 from stateline.kernels.interface.basic import SplitKPartials
-from stateline.kernels.interface.experts import ExpertsLayer
+from stateline.kernels.interface.experts import ExpertsLayer, SharedMatrices
 from stateline.layers.attention import Attention
 from stateline.layers.block import (
     Block,
@@ -78,7 +78,9 @@ def fused_form(
         experts = experts._replace(upcoming=_to_prefetch(block, _first_projection(following)))
         return partial(with_fused_experts, block, experts)
     if type(layer) is Experts and (norm := _norm_after_experts(layer, following, step)):
-        return partial(with_next_norm, block, layer, norm, _may_overlap_shared_expert(layer, step))
+        shared = None if step.lora else _matrices_of_shared(layer)
+        overlaps = shared is not None and _may_overlap_shared_expert(step)
+        return partial(with_next_norm, block, layer, norm, shared, overlaps)
     if pair := _layers_to_overlap(layer, step):
         return partial(with_overlap, block, *pair)
     return None
@@ -174,16 +176,12 @@ def _experts_to_fuse(block: Block, x: BlockOutput, step: Step) -> ExpertsLayer |
         return None
     if type(experts) is not Experts or experts.group.size > 1 or not is_builtin(experts):
         return None
-    layer = ExpertsLayer(experts.router.data, experts.config.routing, experts.for_kernels(step))
-    shared_inner = 0
-    if experts.shared:
-        up, down = _matrices_of_shared(experts)
-        if up is None or down is None:
-            return None
-        gate = experts.shared_gate.data if experts.shared_gate else None
-        layer = layer._replace(shared_up=up, shared_down=down, shared_gate=gate)
-        shared_inner = down.shape[1]
-    return layer if layer.weights.suit_gemvs(layer.routing, shared_inner) else None
+    routing, weights = experts.config.routing, experts.for_kernels(step)
+    shared = _matrices_of_shared(experts)
+    if experts.shared and not shared:
+        return None
+    fits = weights.suit_gemvs(routing, shared.down.shape[1] if shared else 0)
+    return ExpertsLayer(experts.router.data, routing, weights, shared) if fits else None
 
 
 def _norm_after_experts(
@@ -204,18 +202,14 @@ def _norm_after_experts(
     return norm if norm.weight is not None and not norm.centred else None
 
 
-def _may_overlap_shared_expert(experts: Experts, step: Step) -> bool:
-    """Multi-stream overlap: whether a shared expert may run beside the router and the others.
+def _may_overlap_shared_expert(step: Step) -> bool:
+    """Multi-stream overlap: whether a plain shared expert may run beside the router and the rest.
 
     Its GEMMs, like the router's, are too small to fill the card. On an H100, Nemotron-3-Nano gains
     5% at batch 4, and 1% at 256. It changes no bit. With `batch_invariant`, where one token takes
     this form too, Qwen3.5-35B-A3B gains 4% at batch 1.
     """
-    return (
-        not (step.multi_token_spans or step.lora)
-        and all(matrix is not None for matrix in _matrices_of_shared(experts))
-        and "overlap" not in disabled_optimizations()
-    )
+    return not step.multi_token_spans and "overlap" not in disabled_optimizations()
 
 
 def _layers_to_overlap(
@@ -265,17 +259,20 @@ def _only_normalises_one_token(block: Block, x: BlockOutput, step: Step) -> bool
     return in_residual and is_plain and not block.norm.centred and block.norm.weight is not None
 
 
-def _matrices_of_shared(experts: Experts) -> tuple[Tensor | None, Tensor | None]:
-    """The shared expert's up and down, if it is a plain MLP of the routed experts' kind."""
+def _matrices_of_shared(experts: Experts) -> SharedMatrices | None:
+    """The shared expert's matrices, if it is a plain MLP of the routed experts' kind."""
     shared, config = experts.shared, experts.config
     if not isinstance(shared, MLP | GatedMLP) or not is_builtin(*shared.modules()):
-        return None, None
+        return None
     if (isinstance(shared, GatedMLP), shared.activation) != (config.gated, config.activation):
-        return None, None
+        return None
     up, down = shared.input_projection, shared.down
     if not (isinstance(up, Linear) and isinstance(down, Linear)):
-        return None, None
-    return up.dense_weight, down.dense_weight
+        return None
+    if up.dense_weight is None or down.dense_weight is None:
+        return None
+    gate = experts.shared_gate.data if experts.shared_gate else None
+    return SharedMatrices(up.dense_weight, down.dense_weight, gate)
 
 
 @cache

@@ -38,5 +38,7 @@ class RopeAngles(nn.Module):
         """`positions` are [token], or [token, axis]."""
         by_frequency = positions[:, None] if positions.dim() == 1 else positions[:, self.axes]
         angles = by_frequency * self.frequencies
-        both = torch.stack((angles.cos(), angles.sin()), dim=1)
+        both = angles.new_empty(len(angles), 2, angles.shape[1])
+        torch.cos(angles, out=both[:, 0])
+        torch.sin(angles, out=both[:, 1])
         return both if self.magnitude == 1 else both * self.magnitude

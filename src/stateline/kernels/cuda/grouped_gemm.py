@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from stateline.kernels.cuda.card import sm_count
 from stateline.kernels.interface.basic import Activation
 from stateline.kernels.interface.experts import ExpertWeights
 from stateline.kernels.triton.experts_routing import COUNT_STRIDE, Choices
@@ -128,5 +129,4 @@ def _kernel(variant: GroupedVariant, device: torch.device) -> tuple["CudaKernel"
     from stateline.kernels.cuda.nvrtc import CudaKernel  # its bindings are slow to import
 
     kernel = CudaKernel("grouped_gemm", variant.macros(), _THREADS, variant.shared_bytes)
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
-    return kernel, processors - processors % variant.pipeline.cluster
+    return kernel, sm_count(device) - sm_count(device) % variant.pipeline.cluster

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stateline.kernels.arena import PagedKV
+from stateline.kernels.cuda.card import on_hopper, sm_count
 from stateline.kernels.step import SCAN_CHUNK
 
 if TYPE_CHECKING:
@@ -95,7 +96,7 @@ def _operands(sums: int, first: int) -> str:
 
 def hopper_tiling(query: Tensor, kv: PagedKV) -> AttentionTiling | None:
     """Choose a tiling. None if the kernel isn't for this card, dtype or shape of heads."""
-    if not _on_hopper(query.device) or query.element_size() != 2 or kv.scales is not None:
+    if not on_hopper(query.device) or query.element_size() != 2 or kv.scales is not None:
         return None
     group, tilings = query.shape[1] // kv.keys.shape[2], _TILINGS.get(query.shape[2], ())
     return next((it for it in tilings if group % (it.consumers * it.cluster) == 0), None)
@@ -130,7 +131,7 @@ def prefill_attention(
     pointers = (tensor.data_ptr() for tensor in (table, work, out))
     arguments = _ARGUMENTS.pack(of_queries, of_keys, of_values, *pointers, table.stride(0), scale)
     tiles = (len(work) - 1) * heads // tiling.consumers
-    blocks = min(tiles, _processors(query.device) // tiling.cluster * tiling.cluster)
+    blocks = min(tiles, sm_count(query.device) // tiling.cluster * tiling.cluster)
     variant = AttentionVariant(tiling, heads, kv_heads, head_size, page_tokens, query.dtype)
     _kernel(variant, query.device).launch((blocks, 1, 1), arguments)
 
@@ -139,16 +140,6 @@ def _tensor_map(address: int, *sizes: tuple[int, ...]) -> bytes:
     from stateline.kernels.cuda.nvrtc import tensor_map  # its bindings are slow to import
 
     return tensor_map(address, *sizes)
-
-
-@cache
-def _on_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-
-
-@cache
-def _processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @cache

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stateline.kernels import state_format
 from stateline.kernels.arena import Tiles
+from stateline.kernels.cuda.card import on_hopper
 from stateline.kernels.interface.recurrent import (
     L2_EPS,
     DeltaNetInputs,
@@ -152,7 +153,7 @@ def _tensor_map(address: int, *sizes: tuple[int, ...]) -> bytes:
 
 def _can_move(*inputs: Tensor) -> bool:
     are_aligned = not any((it.data_ptr() | it.stride(0) * it.itemsize) % _PIECE for it in inputs)
-    return are_aligned and inputs[0].itemsize == 2 and _on_hopper(inputs[0].device)
+    return are_aligned and inputs[0].itemsize == 2 and on_hopper(inputs[0].device)
 
 
 def _fields_of(tiles: Tiles | None) -> tuple[int, int, int, int]:
@@ -160,11 +161,6 @@ def _fields_of(tiles: Tiles | None) -> tuple[int, int, int, int]:
         return 0, 0, 0, 0
     slots = tiles.slots
     return slots.data_ptr(), tiles.first_slot, slots.shape[1], slots.stride(1) * slots.itemsize
-
-
-@cache
-def _on_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 @cache

@@ -74,6 +74,14 @@ class SharedExpert(NamedTuple):
     gate: Tensor | None  # [1, width]: the output is multiplied by sigmoid(gate . x)
 
 
+class SharedMatrices(NamedTuple):
+    """A shared expert that is left to the others' kernels. It differs only in its size."""
+
+    up: Tensor
+    down: Tensor
+    gate: Tensor | None  # as in `SharedExpert`
+
+
 # It may still be running on another stream, and is then a function that waits for it.
 PendingSharedExpert = SharedExpert | Callable[[], SharedExpert | None] | None
 
@@ -83,14 +91,12 @@ def wait_for_shared(shared: PendingSharedExpert) -> SharedExpert | None:
 
 
 class ExpertsLayer(NamedTuple):
-    """A whole layer's plain weights. A shared expert differs from the others only in its size."""
+    """A whole layer's plain weights."""
 
     router: Tensor
     routing: Routing
     weights: ExpertWeights
-    shared_up: Tensor | None = None
-    shared_down: Tensor | None = None
-    shared_gate: Tensor | None = None
+    shared: SharedMatrices | None = None
     upcoming: Tensor | None = None  # the next block's first matrix, which may be prefetched
 
 
@@ -113,7 +119,7 @@ class AddExpertsAndNorm(Protocol):
         logits: Tensor,
         routing: Routing,
         weights: ExpertWeights,
-        shared: PendingSharedExpert,
+        shared: PendingSharedExpert | SharedMatrices,
         then: AddAndNorm,
     ) -> Tensor:
         """`run_experts`, and `add_norm` of its result."""
@@ -122,6 +128,12 @@ class AddExpertsAndNorm(Protocol):
 class ExpertKernels(Protocol):
     add_token_experts: AddTokenExperts | None = None  # only in a backend where it saves time
     add_experts_and_norm: AddExpertsAndNorm | None = None  # likewise
+
+    def takes_shared_matrices(
+        self, x: Tensor, weights: ExpertWeights, shared: SharedMatrices
+    ) -> bool:
+        """Whether `add_experts_and_norm` would compute this shared expert with the others."""
+        return False
 
     def prefetch_experts(self, tokens: int, routing: Routing, weights: ExpertWeights) -> None:
         """Perhaps start to bring into the cache the weights that `run_experts` will read first."""

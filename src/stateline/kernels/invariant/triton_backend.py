@@ -4,6 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
+from stateline.kernels.interface.experts import ExpertWeights, SharedMatrices
 from stateline.kernels.invariant import gemm, logprobs
 from stateline.kernels.invariant.attention import InvariantAttention
 from stateline.kernels.invariant.triton_recurrences import TritonRecurrences
@@ -32,6 +33,10 @@ class InvariantTritonKernels(TritonRecurrences):
     add_experts_and_norm = staticmethod(partial(experts.add_experts_and_norm, invariant=True))
     add_lora = staticmethod(partial(lora.add_lora, invariant=True))
     start_lora = staticmethod(partial(lora.start_lora, invariant=True))
+
+    @staticmethod
+    def takes_shared_matrices(x: Tensor, weights: ExpertWeights, shared: SharedMatrices) -> bool:
+        return False
 
     @classmethod
     def lora_linear(cls, x: Tensor, weight: Tensor, lora: LoRA) -> Tensor:

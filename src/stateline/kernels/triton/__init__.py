@@ -51,6 +51,7 @@ class TritonKernels(Kernels):
     shift_tokens = staticmethod(drafts.shift_tokens)
     trim_drafts = staticmethod(drafts.trim_drafts)
     run_experts = staticmethod(experts.run_experts)
+    takes_shared_matrices = staticmethod(experts.takes_shared_matrices)
     prefetch_experts = staticmethod(experts.prefetch_experts)
     add_token_experts: AddTokenExperts | None = staticmethod(experts_gemv.add_token_experts)
     add_experts_and_norm: AddExpertsAndNorm | None = staticmethod(experts.add_experts_and_norm)

@@ -32,6 +32,7 @@ from stateline.kernels.triton.pdl import with_pdl
 from stateline.kernels.triton.split_kv import MAX_SPLITS, PART_EXTRAS, deal_rows, merge_splits
 
 _PROGRAMS_TO_FILL_A_GPU = 512
+_RESIDENT_PROGRAMS = 384  # three on each of an H100's SMs
 _MAX_SPLITS = MAX_SPLITS.value
 _FEW_SPLITS = 8  # too few for a long sequence
 _LONG_CONTEXT = 4096  # keys
@@ -96,7 +97,7 @@ def _paged(
         programs = kv_heads * ceil_div(query_len, tokens)
         unsplit, parts = power_of_two(singles) * power_of_two(programs), None
         may_be_long = causal and step.arena.requested_tokens > _LONG_CONTEXT
-        splits, keys = _split_keys(query, kv, unsplit, may_be_long)
+        splits, keys, ahead = _split_keys(query, kv, unsplit, may_be_long)
         rows = step.once(deal_rows) if may_be_long and splits <= _FEW_SPLITS else None
         row_count = singles if rows is None else len(rows)
         if splits > 1 or rows is not None:
@@ -105,7 +106,7 @@ def _paged(
         attend_single_token[(programs, row_count, splits)](
             query, *kv, table, *shared, parts, rows, QUERIES=dot_width(group * tokens),
             TOKENS=tokens, QUERY_LEN=query_len, FIRST_KEY=step.first_key, **in_window,
-            **_sizes(query, kv.keys), KEYS=keys, **with_pdl(),
+            **_sizes(query, kv.keys), KEYS=keys, AHEAD=ahead, **with_pdl(),
         )  # fmt: skip
         if parts is not None:
             each = gcd(heads, 4) if splits == 1 else 1  # then most programs have nothing to do
@@ -128,8 +129,10 @@ def _sizes(query: Tensor, keys: Tensor) -> dict[str, Any]:
     }
 
 
-def _split_keys(query: Tensor, kv: PagedKV, programs: int, may_be_long: bool) -> tuple[int, int]:
-    """Choose the number of splits of a sequence's keys, and the keys of a block.
+def _split_keys(
+    query: Tensor, kv: PagedKV, programs: int, may_be_long: bool
+) -> tuple[int, int, int]:
+    """Choose the number of splits of a sequence's keys, the keys of a block, and those to prefetch.
 
     A small batch has too few `programs` to fill the GPU, so they split its keys (split-KV). In a
     large one, large blocks keep the memory busy while only the longest rows are left. Smaller ones
@@ -139,13 +142,13 @@ def _split_keys(query: Tensor, kv: PagedKV, programs: int, may_be_long: bool) ->
     tuned = query.element_size() == 2 and is_hopper()
     if tuned and may_be_long and programs <= 16 and head_bytes in (256, 512) and kv.scales is None:
         # As many programs as run at once, each with 32 KB of keys and values in flight.
-        resident = 512 if head_bytes == 256 else 384
-        return min(resident // programs, 2 * _MAX_SPLITS), 2**14 // head_bytes
+        keys = 2**14 // head_bytes
+        return min(_RESIDENT_PROGRAMS // programs, 2 * _MAX_SPLITS), keys, 2 * keys
     splits = min(max(_PROGRAMS_TO_FILL_A_GPU // programs, 1), _MAX_SPLITS)
     if tuned and splits == 1 and head_bytes <= 256:
-        return splits, 128
+        return splits, 128, 0
     keys = 32 if head_bytes <= 512 else 16
-    return splits, keys if kv.scales is None else 2 * keys  # as many bytes
+    return splits, keys if kv.scales is None else 2 * keys, 0  # as many bytes
 
 
 def _multi_token_config(query: Tensor, pack: int) -> dict[str, Any]:

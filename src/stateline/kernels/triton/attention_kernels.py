@@ -10,7 +10,7 @@ from triton.language import constexpr, tensor
 
 from stateline.kernels.triton.common import SCAN_CHUNK, dot
 from stateline.kernels.triton.kv import load_kv_scales, unpack_halves
-from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs
+from stateline.kernels.triton.pdl import let_next_start, prefetch, wait_for_inputs
 from stateline.kernels.triton.spans import load_chunk, load_span
 from stateline.kernels.triton.split_kv import PART_EXTRAS, load_row
 
@@ -175,7 +175,7 @@ def attend_single_token(
     Q_STRIDE: constexpr, PAGE_STRIDE: constexpr, PAGE_TOKENS: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, KEYS: constexpr, QUERIES: constexpr,
     TOKENS: constexpr, QUERY_LEN: constexpr, FIRST_KEY: constexpr,
-    WINDOW: constexpr, WINDOW_PAGES: constexpr,
+    WINDOW: constexpr, WINDOW_PAGES: constexpr, AHEAD: constexpr = 0,
 ) -> None:  # fmt: skip
     """A program takes one KV head's queries for TOKENS tokens, over one split of their keys."""
     span, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
@@ -198,6 +198,13 @@ def attend_single_token(
         first, end = tl.load(ranges + 2 * first_token), tl.load(ranges + 2 * first_token + 1)
     share = tl.cdiv(end - first, splits * KEYS) * KEYS
     first, end = first + split * share, tl.minimum(first + (split + 1) * share, end)
+    if AHEAD:  # memory is idle until the queries come, so the first keys are prefetched
+        early = tl.minimum(first + tl.arange(0, AHEAD), start)[:, None]
+        page = tl.load(table + row * table_width + early // PAGE_TOKENS).to(tl.int64)
+        lines = page * PAGE_STRIDE + (early % PAGE_TOKENS * KV_HEADS + kv_head) * D
+        lines += tl.arange(0, D // 64)[None, :] * 64
+        prefetch(keys + lines)
+        prefetch(values + lines)
 
     wait_for_inputs()
     member = tl.arange(0, QUERIES)

@@ -17,6 +17,7 @@ from stateline.kernels.cuda.grouped_gemm import (
     suits_hopper_gemm,
 )
 from stateline.kernels.cuda.mma_gemv import experts_by_mma_gemvs, suits_mma_gemv
+from stateline.kernels.cuda.small_batch_gemm import small_batch_experts, suits_small_batch_gemm
 from stateline.kernels.interface.basic import Activation
 from stateline.kernels.interface.experts import (
     AddAndNorm,
@@ -25,6 +26,7 @@ from stateline.kernels.interface.experts import (
     QuantizedExperts,
     Routing,
     SharedExpert,
+    SharedMatrices,
     wait_for_shared,
 )
 from stateline.kernels.lora_batch import LoRA
@@ -73,6 +75,7 @@ class ExpertsPlan(NamedTuple):
     pipeline: Pipeline | None = None  # if Hopper's grouped GEMM takes the plain matrices
     as_gemvs: bool = False
     as_mma_gemvs: bool = False  # which give the bits of Hopper's grouped GEMM
+    as_small_batch: bool = False
 
 
 def run_experts(
@@ -92,12 +95,16 @@ def add_experts_and_norm(
     logits: Tensor,
     routing: Routing,
     weights: ExpertWeights,
-    shared: PendingSharedExpert,
+    shared: PendingSharedExpert | SharedMatrices,
     then: AddAndNorm,
     invariant: bool = False,
 ) -> Tensor:
     plan = plan_experts(x, routing, logits.shape[1], weights, invariant)._replace(as_gemvs=False)
     return run_plan(plan, x, logits, routing, weights, shared, then)
+
+
+def takes_shared_matrices(x: Tensor, weights: ExpertWeights, shared: SharedMatrices) -> bool:
+    return _is_small_batch(x, weights, shared.up, shared.down)
 
 
 def prefetch_experts(tokens: int, routing: Routing, weights: ExpertWeights) -> None:
@@ -121,6 +128,8 @@ def plan_experts(
     if not invariant:
         if len(x) == 1 and weights.suit_gemvs(routing):
             return ExpertsPlan(tiling, as_gemvs=True)
+        if _is_small_batch(x, weights):
+            return ExpertsPlan(UNSORTED, as_small_batch=True)
     # Every tiling sums a plain matrix in one order, but a quantized one's kernel varies with it.
     elif not (isinstance(weights.up, Tensor) and isinstance(weights.down, Tensor)):
         tiling = FEW if x.itemsize == 4 else SOME
@@ -140,17 +149,30 @@ def run_plan(
     logits: Tensor,
     routing: Routing,
     weights: ExpertWeights,
-    shared: PendingSharedExpert,
+    shared: PendingSharedExpert | SharedMatrices,
     then: AddAndNorm | None = None,
 ) -> Tensor:
+    matrices, pending = (shared, None) if isinstance(shared, SharedMatrices) else (None, shared)
+    assert plan.as_small_batch or not matrices
     if plan.as_gemvs:
-        return run_as_gemvs(x, logits, routing, weights, wait_for_shared(shared))
+        return run_as_gemvs(x, logits, routing, weights, wait_for_shared(pending))
     choices = route(logits, routing, weights.choice_bias, plan.tiling is not UNSORTED, weights.held)
     if len(x) == 1:  # a kernel that joins two streams has no PDL, and the sum needs that most
-        shared = wait_for_shared(shared)
-    outputs = _run_choices(plan, x, choices, weights)
+        pending = wait_for_shared(pending)
+    if plan.as_small_batch:
+        outputs, computed = small_batch_experts(x, choices.experts, weights, matrices)
+        pending = computed or pending
+    else:
+        outputs = _run_choices(plan, x, choices, weights)
     experts = choices.experts if len(weights.held) < logits.shape[1] else None
-    return sum_choices(outputs, choices.shares, experts, wait_for_shared(shared), x, then)
+    return sum_choices(outputs, choices.shares, experts, wait_for_shared(pending), x, then)
+
+
+def _is_small_batch(x: Tensor, weights: ExpertWeights, *more: Tensor) -> bool:
+    up, down = weights.up, weights.down
+    if not (weights.is_plain and isinstance(up, Tensor) and isinstance(down, Tensor)):
+        return False
+    return suits_small_batch_gemm(x, up, down, *more)
 
 
 def _run_choices(plan: ExpertsPlan, x: Tensor, choices: Choices, weights: ExpertWeights) -> Tensor:

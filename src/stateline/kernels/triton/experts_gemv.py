@@ -32,7 +32,8 @@ _PREFETCHED_BYTES = 2**22  # while the token is routed; on an H100, 8 MiB are sl
 
 
 def add_token_experts(residual: Tensor, norm: NormWeights, layer: ExpertsLayer) -> None:
-    router, routing, weights, shared_up, shared_down, gate, upcoming = layer
+    router, routing, weights, shared, upcoming = layer
+    shared_up, shared_down, gate = shared or (None, None, None)
     count, width = router.shape
     x, logits = router.new_empty(1, width), router.new_empty(1, count, dtype=torch.float32)
     prefetched = bytes_to_prefetch(upcoming, _PREFETCHED_BYTES)

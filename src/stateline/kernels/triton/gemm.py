@@ -1,4 +1,4 @@
-"""Chooses each GEMM's kernel: our GEMV for one token, our skinny GEMM for a few, else cuBLAS.
+"""Chooses each GEMM's kernel: a GEMV for one token, our GEMMs for up to 8 and 64, else cuBLAS.
 
 On an H100, a kernel of our own for 256 tokens gains little, and so does split-K beyond two parts.
 """
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from stateline.kernels.cuda.small_batch_gemm import small_batch_gemm, suits_small_batch_gemm
 from stateline.kernels.interface.basic import SplitKPartials
 from stateline.kernels.triton.common import is_hopper
 from stateline.kernels.triton.gemv import gemv, gemv_add_residual, gemv_into
@@ -29,6 +30,8 @@ def pack(weight: Tensor) -> Tensor:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.shape[0] == 1 and x.shape[1] <= _WIDEST_VECTOR:
         return gemv(x, weight, bias, x.dtype)
+    if suits_small_batch_gemm(x, weight):
+        return small_batch_gemm(x, weight, bias, x.dtype)
     if _is_tuned(x) and (tiling := skinny_tiling(x.shape[0], weight.shape[0])):
         return skinny_gemm(x, weight, bias, tiling)[0]
     return F.linear(x, weight, bias)
@@ -45,7 +48,7 @@ def linear_add_before(
     if tokens == 1 and x.shape[1] <= _WIDEST_VECTOR:
         gemv_add_residual(residual, x, weight, upcoming)
         parts = x.new_empty(0, *residual.shape)
-    elif tokens == 1 or not _is_tuned(x):
+    elif tokens == 1 or not _is_tuned(x) or suits_small_batch_gemm(x, weight):
         parts = linear(x, weight, None)[None]
     elif tiling := skinny_tiling(tokens, rows, may_split=True):
         parts = skinny_gemm(x, weight, None, tiling)
@@ -85,6 +88,8 @@ def logits(x: Tensor, weight: Tensor) -> Tensor:
         out = x.new_empty(len(x), len(weight), dtype=torch.float32)
         gemv_into(out, None, x, weight)
         return out
+    if suits_small_batch_gemm(x, weight):
+        return small_batch_gemm(x, weight, None, torch.float32)
     if not x.is_cuda or x.dtype == torch.float32:
         return F.linear(x, weight).float()
     return torch.mm(x, weight.T, out_dtype=torch.float32)  # unrounded, so ties are rare

@@ -10,7 +10,7 @@ from stateline.kernels.interface.attention import HeadNorms
 from stateline.kernels.step import Step
 from stateline.kernels.triton.common import ceil_div, power_of_two
 from stateline.kernels.triton.kv import quantize_heads
-from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
+from stateline.kernels.triton.pdl import issue_loads, let_next_start, wait_for_inputs, with_pdl
 
 _HEADS_TO_A_PROGRAM = 8
 
@@ -80,22 +80,28 @@ def _rope_and_store(
     d = tl.arange(0, BLOCK_D)[None, :]
     real, is_value = (head < HEADS + 2 * KV_HEADS) & (d < D), head >= HEADS + KV_HEADS
     at = qkv + token * STRIDE + head * D + d
+    turns, in_first = d < 2 * HALF, d < HALF
+    away = tl.where(in_first, HALF, -HALF)
+    # A decoding step waits on this kernel's latency, so all its loads come first.
+    if query_norm is not None:
+        weight = _norm_weight(query_norm, key_norm, head < HEADS, d, d < D)
+        partner_weight = _norm_weight(query_norm, key_norm, head < HEADS, d + away, turns)
     wait_for_inputs()
     given = tl.load(at, real, 0.0)
-    x = given.to(tl.float32)
-
-    if query_norm is not None:
-        shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + eps)
-        x *= shrink * (_norm_weight(query_norm, key_norm, head < HEADS, d, d < D) + OFFSET)
     if HALF:
-        turns, in_first = d < 2 * HALF, d < HALF
         angle = angles + token * (2 * HALF) + d % HALF
         cos, sin = tl.load(angle), tl.load(angle + HALF)
-        away = tl.where(in_first, HALF, -HALF)
-        partner = tl.load(at + away, real & turns, 0.0).to(tl.float32)
+        partner = tl.load(at + away, real & turns, 0.0)
+        issue_loads()
+
+    x = given.to(tl.float32)
+    if query_norm is not None:
+        shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + eps)
+        x *= shrink * (weight + OFFSET)
+    if HALF:
+        partner = partner.to(tl.float32)
         if query_norm is not None:
-            weight = _norm_weight(query_norm, key_norm, head < HEADS, d + away, turns)
-            partner *= shrink * (weight + OFFSET)
+            partner *= shrink * (partner_weight + OFFSET)
         x = tl.where(turns, x * cos + partner * tl.where(in_first, -sin, sin), x)
         tl.debug_barrier()  # every partner is read before a query is overwritten
     if HALF or query_norm is not None:

@@ -14,7 +14,7 @@ from stateline.kernels.interface.basic import SamplingRows
 from stateline.kernels.sampler_noise import LANES, MULTIPLIERS, NO_TOKEN
 from stateline.kernels.step import Progress
 from stateline.kernels.triton.common import ceil_div, power_of_two
-from stateline.kernels.triton.pdl import let_next_start, wait_for_inputs, with_pdl
+from stateline.kernels.triton.pdl import issue_loads, let_next_start, wait_for_inputs, with_pdl
 
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = (constexpr(value) for value in MULTIPLIERS)
 _LANES, _NO_TOKEN = constexpr(LANES), constexpr(NO_TOKEN)
@@ -29,40 +29,54 @@ def sample(logits: Tensor, rows: Tensor, sampling: SamplingRows, progress: Progr
     token_ids = logits.new_empty(count, dtype=torch.int32)
     block = min(power_of_two(vocab_size), LANES)
     sizes = vocab_size, block, power_of_two(ceil_div(vocab_size, block))
-    leads = leaders = None
+    leads = leaders = masses = None
     if count <= _FEW_ROWS and vocab_size > LANES:  # one SM is slow to read a whole row
         leads, leaders = logits.new_empty(count, LANES), token_ids.new_empty(count, LANES)
-        _find_leaders[(LANES // _LANES_TO_A_PROGRAM, count)](
-            logits, leads, leaders, *sizes, _LANES_TO_A_PROGRAM, **with_pdl()
-        )
+        masses = torch.empty_like(leads)
+        _scan_lanes[(LANES // _LANES_TO_A_PROGRAM, count)](
+            logits, rows, sampling.settings, leads, leaders, masses, vocab_size, block,
+            _LANES_TO_A_PROGRAM, **with_pdl(),
+        )  # fmt: skip
     _sample[(count,)](
-        logits, leads, leaders, rows, *sampling, progress.lengths, progress.last_token_ids,
+        logits, leads, leaders, masses, rows, *sampling, progress.lengths, progress.last_token_ids,
         token_ids, *sizes, num_warps=max(block // 256, 1), **with_pdl(),
     )  # fmt: skip
     return token_ids
 
 
 @triton.jit
-def _find_leaders(
-    logits: tensor, leads: tensor, leaders: tensor,
-    V: constexpr, BLOCK: constexpr, DEPTH: constexpr, OWN_LANES: constexpr,
+def _scan_lanes(
+    logits: tensor, rows: tensor, settings: tensor, leads: tensor, leaders: tensor, masses: tensor,
+    V: constexpr, BLOCK: constexpr, OWN_LANES: constexpr,
 ) -> None:  # fmt: skip
-    """Each lane's largest logit, and the first token that has it."""
+    """Each lane's largest logit, the first token that has it, and its weight with no filter."""
     let_next_start()
-    row, lane = tl.program_id(1), tl.program_id(0) * OWN_LANES + tl.arange(0, OWN_LANES)
-    token = tl.arange(0, DEPTH)[:, None] * BLOCK + lane[None, :]
+    row, first_lane = tl.program_id(1), tl.program_id(0) * OWN_LANES
     wait_for_inputs()
-    values = tl.load(logits + row * V + token, token < V, -_INF)
-    values = tl.where(values < _INF, values, _INF)  # as in `_load`
-    best = tl.max(values, 0)
-    tl.store(leads + row * BLOCK + lane, best)
-    tl.store(leaders + row * BLOCK + lane, tl.min(tl.where(values == best[None, :], token, V), 0))
+    temperature = tl.load(settings + 4 * tl.load(rows + row))
+    parts: tl.tuple = ()
+    for first in tl.static_range(0, V, BLOCK):
+        token = first + first_lane + tl.arange(0, OWN_LANES)
+        parts += ((token, tl.load(logits + row * V + token, token < V, -_INF)),)
+    issue_loads()
+
+    best, where = tl.full((OWN_LANES,), -_INF, tl.float32), tl.zeros((OWN_LANES,), tl.int32)
+    for index in tl.static_range(len(parts)):
+        best, where = _keep_better(best, where, _nan_as_inf(parts[index][1]), parts[index][0])
+    lane = row * BLOCK + first_lane + tl.arange(0, OWN_LANES)
+    tl.store(leads + lane, best)
+    tl.store(leaders + lane, where)
+    if temperature > 0:
+        tops, weights = tl.full((OWN_LANES,), _LOWEST, tl.float32), tl.zeros_like(best)
+        for index in tl.static_range(len(parts)):
+            tops, weights = _add_weights(tops, weights, _nan_as_inf(parts[index][1]), temperature)
+        tl.store(masses + lane, weights)
 
 
 @triton.jit
 def _sample(
-    logits: tensor, leads: tensor, leaders: tensor, rows: tensor, settings: tensor, seeds: tensor,
-    lengths: tensor, last_token_ids: tensor, token_ids: tensor,
+    logits: tensor, leads: tensor, leaders: tensor, masses: tensor, rows: tensor, settings: tensor,
+    seeds: tensor, lengths: tensor, last_token_ids: tensor, token_ids: tensor,
     V: constexpr, BLOCK: constexpr, DEPTH: constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs()
@@ -71,6 +85,7 @@ def _sample(
     temperature, min_p = tl.load(settings + 4 * row), tl.load(settings + 4 * row + 1)
     top_k, top_p = tl.load(settings + 4 * row + 2), tl.load(settings + 4 * row + 3)
 
+    lane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     floor, winner, top = -_INF, 0, 0.0
     if (temperature == 0) | (min_p > 0) | (top_k > 0):
         if leads is None:
@@ -79,7 +94,6 @@ def _sample(
                 token, values = _load(logits, first, V, BLOCK)
                 best, where = _keep_better(best, where, values, token)
         else:
-            lane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
             best, where = tl.load(leads + lane), tl.load(leaders + lane)
         top, winner = _winner(best, where)
         if min_p > 0:
@@ -91,7 +105,11 @@ def _sample(
     if (temperature > 0) & (top < _INF):
         seed, position, attempt = tl.load(seeds + row), tl.load(lengths + row), 0
         keys = _noise_keys(seed, position, attempt)
-        top, mass, winner = _draw(logits, floor, False, temperature, keys, V, BLOCK, DEPTH)
+        if masses is not None and floor == -_INF:
+            lanes = tl.maximum(tl.load(leads + lane), _LOWEST), tl.load(masses + lane)
+        else:
+            lanes = _weigh_lanes(logits, floor, False, temperature, V, BLOCK)
+        top, mass, winner = _draw(logits, lanes, floor, False, temperature, keys, V, BLOCK, DEPTH)
         # A winner outside the nucleus rules out itself and all that are less likely.
         undecided, beyond, level = (top_p < 1) & (top < _INF), (1 - top_p) * mass, -_INF
         while undecided:
@@ -102,17 +120,22 @@ def _sample(
             if undecided:
                 attempt += 1
                 keys = _noise_keys(seed, position, attempt)
-                winner = _draw(logits, level, True, temperature, keys, V, BLOCK, DEPTH)[2]
+                rest = _weigh_lanes(logits, level, True, temperature, V, BLOCK)
+                winner = _draw(logits, rest, level, True, temperature, keys, V, BLOCK, DEPTH)[2]
     tl.store(token_ids + tl.program_id(0), tl.where(top < _INF, winner, _NO_TOKEN))
     tl.store(last_token_ids + row, winner)
 
 
 @triton.jit
 def _load(logits: tensor, first: tensor, V: constexpr, BLOCK: constexpr) -> tuple[tensor, tensor]:
-    """A NaN is read as infinity, so that a row's largest logit shows whether it has either."""
     token = first + tl.arange(0, BLOCK)
-    values = tl.load(logits + token, token < V, -_INF)
-    return token, tl.where(values < _INF, values, _INF)
+    return token, _nan_as_inf(tl.load(logits + token, token < V, -_INF))
+
+
+@triton.jit
+def _nan_as_inf(values: tensor) -> tensor:
+    """A NaN is read as infinity, so that a row's largest logit shows whether it has either."""
+    return tl.where(values < _INF, values, _INF)
 
 
 @triton.jit
@@ -130,17 +153,35 @@ def _winner(best: tensor, where: tensor) -> tuple[tensor, tensor]:
 
 
 @triton.jit
-def _draw(
-    logits: tensor, floor: tensor, STRICT: constexpr, temperature: tensor, keys: tl.tuple,
-    V: constexpr, BLOCK: constexpr, DEPTH: constexpr,
-) -> tuple[tensor, tensor, tensor]:  # fmt: skip
-    """Of the tokens above `floor`: the largest logit, the weight relative to it, and the winner."""
+def _weigh_lanes(
+    logits: tensor, floor: tensor, STRICT: constexpr, temperature: tensor,
+    V: constexpr, BLOCK: constexpr,
+) -> tuple[tensor, tensor]:  # fmt: skip
+    """Of each lane's tokens above `floor`: the largest logit, and the weight relative to it."""
     tops, masses = tl.full((BLOCK,), _LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
     for first in tl.range(0, V, BLOCK, num_stages=3):
         values = _above(_load(logits, first, V, BLOCK)[1], floor, STRICT)
-        ratio = _weight(tl.minimum(values, tops), tl.maximum(values, tops), temperature)
-        masses = tl.where(values > tops, masses * ratio + 1, masses + ratio)
-        tops = tl.maximum(values, tops)
+        tops, masses = _add_weights(tops, masses, values, temperature)
+    return tops, masses
+
+
+@triton.jit
+def _add_weights(
+    tops: tensor, masses: tensor, values: tensor, temperature: tensor
+) -> tuple[tensor, tensor]:
+    """Add a token to each lane. The fma is explicit, so that both kernels give the same bits."""
+    ratio = _weight(tl.minimum(values, tops), tl.maximum(values, tops), temperature)
+    masses = tl.where(values > tops, tl.fma(masses, ratio, 1.0), masses + ratio)
+    return tl.maximum(values, tops), masses
+
+
+@triton.jit
+def _draw(
+    logits: tensor, weighed: tl.tuple, floor: tensor, STRICT: constexpr, temperature: tensor,
+    keys: tl.tuple, V: constexpr, BLOCK: constexpr, DEPTH: constexpr,
+) -> tuple[tensor, tensor, tensor]:  # fmt: skip
+    """Of the tokens above `floor`: the largest logit, the weight relative to it, and the winner."""
+    tops, masses = weighed
     largest, lanes = tl.max(tops), tl.arange(0, BLOCK)
     masses *= _weight(tops, largest, temperature)
 

@@ -55,6 +55,8 @@ class Sampler:
             self.allowed_tokens,
         )
         self.params: dict[int, SamplingParams] = {}  # by row
+        self._last_rows: list[int] = []
+        self._last_indices = torch.empty(0)
 
     def add_sequences(self, new_sequences: list[NewSequence]) -> None:
         if not new_sequences:
@@ -76,7 +78,7 @@ class Sampler:
         doubled = len(rows) > ROWS_AT_ONCE and not (bitmask or self._copies_logits(rows))
         for part in row_parts(len(rows), most=MOST_ROWS_AT_ONCE if doubled else ROWS_AT_ONCE):
             own = rows[part]
-            metadata = SamplingMetadata(own, upload(own, self.device), self.sampling, self.progress)
+            metadata = SamplingMetadata(own, self._indices(own), self.sampling, self.progress)
             token_ids = self.draw(hidden[part], metadata, bitmask, output)
             self.record(token_ids[:, None], own)
             output.add_sampled(own, token_ids)
@@ -134,6 +136,12 @@ class Sampler:
             token_ids = upload(targets[part], self.device)
             logprobs = self._reported(self._logits(hidden[part]))
             output.add_prompt_logprobs(gather_logprobs(logprobs, token_ids, requests[part]))
+
+    def _indices(self, rows: list[int]) -> Tensor:
+        """`rows` on the device. Most steps have the last one's, and an upload delays the head."""
+        if rows != self._last_rows:
+            self._last_rows, self._last_indices = rows, upload(rows, self.device)
+        return self._last_indices
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return self.decoder.logits(hidden, Context(self.kernels))

@@ -99,6 +99,7 @@ def test_the_mma_gemv_compiles_and_fits(nvrtc, kind):
     "kind",
     [
         (MatrixSize(248320, 32),),
+        (MatrixSize(2112, 5632),),
         (MatrixSize(18432, 73728),),
         (MatrixSize(512, 2048), MatrixSize(512, 2048), "EXPERTS_UP", 10, "silu", True),
         (MatrixSize(), MatrixSize(2688, 1856), "EXPERTS_DOWN", 6),

@@ -43,7 +43,9 @@ def card(monkeypatch):
 @pytest.mark.parametrize(
     ("rows", "depth", "dtype", "out_dtype"),
     [
-        (21, 4448, BF16, F32),  # the last block and the last round are cut short
+        (21, 6176, BF16, F32),  # the last block and the last round are cut short
+        pytest.param(2688, 64, F16, F16, marks=SLOW),  # blocks of 21 rows
+        pytest.param(2688, 4096, BF16, BF16, marks=GPU),
         pytest.param(48, 32, F16, F16, marks=SLOW),
         pytest.param(10304, 2688, BF16, BF16, marks=GPU),
         pytest.param(4096, 14336, F16, F16, marks=GPU),

@@ -6,11 +6,11 @@
 #include "activations.cuh"
 #include "hopper.cuh"
 
-constexpr int TOKENS = 8, ROWS = 16 * TILES, WARPS = THREADS / 32;
+constexpr int TOKENS = 8, TILES = (ROWS + 15) / 16, WARPS = THREADS / 32;
 // A piece is 16 bytes of a row, and a step is four pieces. A round fills the shared memory.
 constexpr int ROUND = WARPS * WARP_STEPS;
-// If the rows are gated, a tile's last 8 are the partners of its first, and meet them in one thread.
-constexpr int TILE_OUTPUTS = GATED ? 8 : 16, BLOCK_OUTPUTS = TILES * TILE_OUTPUTS;
+// If the rows are gated, the last 8 are the partners of the first, and meet them in one thread.
+constexpr int BLOCK_OUTPUTS = GATED ? 8 : ROWS;
 constexpr int ELSEWHERE = -1;  // as in kernels/triton/experts_routing.py
 constexpr int ABSENT = -1;     // in place of a token's row
 
@@ -35,7 +35,7 @@ struct Shared {
   MBarrier full;
   int expert, out_rows[TOKENS];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && ROWS <= 32);
+static_assert(sizeof(Shared) <= SHARED_BYTES && ROWS <= 32 && (ROWS == 16 || !GATED));
 
 DEVICE int lane() { return threadIdx.x % 32; }
 
@@ -63,8 +63,8 @@ template <int DEPTH, int OUTPUTS>
 DEVICE void multiply(Shared& s, const uint4* x, const uint4* weight, int first_output,
                      float sums[TILES][4]) {
   constexpr int STEPS = DEPTH / 32;
-  int output = min(first_output + lane() / 16 * TILE_OUTPUTS + lane() % TILE_OUTPUTS, OUTPUTS - 1);
-  const uint4* row = weight + (output + GATED * (lane() / 8 % 2) * OUTPUTS) * (DEPTH / 8ll);
+  int output = min(first_output + lane() % BLOCK_OUTPUTS, OUTPUTS - 1);
+  const uint4* row = weight + (output + lane() / BLOCK_OUTPUTS * OUTPUTS) * (DEPTH / 8ll);
   int first_step = warp_index() * WARP_STEPS, first_piece = 4 * first_step + lane() % 4;
   _Pragma("unroll 1") for (int done = 0; done < STEPS; done += ROUND) {
     if (done) __syncthreads();
@@ -76,19 +76,19 @@ DEVICE void multiply(Shared& s, const uint4* x, const uint4* weight, int first_o
     wait_for_inputs();
     if (ROLE == EXPERTS_UP) let_next_start();
 
-    auto is_inside = [&](int step) { return STEPS % ROUND == 0 || done + first_step + step < STEPS; };
+    int steps_left = STEPS % ROUND ? STEPS - done - first_step : WARP_STEPS;
     uint4 inputs[WARP_STEPS] = {};
     UNROLL for (int step = 0; step < WARP_STEPS; step++)
-      if (x && is_inside(step)) inputs[step] = x[4 * (done + step) + first_piece];
+      if (x && step < steps_left) inputs[step] = x[4 * (done + step) + first_piece];
     wait_for_phase(s.full, done / ROUND % 2);
     // A sum takes its terms in any order, so a lane's piece serves as it is for two mmas.
     UNROLL for (int step = 0; step < WARP_STEPS; step++)
       UNROLL for (int tile = 0; tile < TILES; tile++) {
-        uint4 low = {}, high = {}, in = inputs[step];
-        if (is_inside(step)) {
-          low = s.rows[16 * tile + lane() / 4][4 * step + first_piece];
-          high = s.rows[16 * tile + lane() / 4 + 8][4 * step + first_piece];
-        }
+        auto piece = [&](int first_row) {
+          int row = first_row + lane() / 4;
+          return step < steps_left && row < ROWS ? s.rows[row][4 * step + first_piece] : uint4{};
+        };
+        uint4 low = piece(16 * tile), high = piece(16 * tile + 8), in = inputs[step];
         unsigned left[] = {low.x, high.x, low.y, high.y, low.z, high.z, low.w, high.w};
         unsigned right[] = {in.x, in.y, in.z, in.w};
         mma(sums[tile], left, right), mma(sums[tile], left + 4, right + 2);
@@ -100,8 +100,10 @@ DEVICE void multiply(Shared& s, const uint4* x, const uint4* weight, int first_o
 template <int OUTPUTS>
 DEVICE void write_results(Shared& s, void* out, const unsigned short* bias, int first_output,
                           float sums[TILES][4]) {
-  UNROLL for (int tile = 0; tile < TILES; tile++)
-    s.sums[warp_index()][tile][lane()] = {sums[tile][0], sums[tile][1], sums[tile][2], sums[tile][3]};
+  UNROLL for (int tile = 0; tile < TILES; tile++) {
+    const float* own = sums[tile];
+    s.sums[warp_index()][tile][lane()] = {own[0], own[1], own[2], own[3]};
+  }
   __syncthreads();
   if (warp_index()) return;
   UNROLL for (int tile = 0; tile < TILES; tile++) {
@@ -110,10 +112,10 @@ DEVICE void write_results(Shared& s, void* out, const unsigned short* bias, int 
       float4 part = s.sums[warp][tile][lane()];
       total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
     }
-    UNROLL for (int index = 0; index < TILE_OUTPUTS / 4; index++) {
+    UNROLL for (int index = 0; index < (GATED ? 2 : 4); index++) {
       int row = s.out_rows[lane() % 4 * 2 + index % 2];
-      int output = first_output + tile * TILE_OUTPUTS + index / 2 * 8 + lane() / 4;
-      if (row == ABSENT || output >= OUTPUTS) continue;
+      int own = 16 * tile + index / 2 * 8 + lane() / 4, output = first_output + own;
+      if (row == ABSENT || own >= ROWS || output >= OUTPUTS) continue;
       float y = ACTIVATION(total[index]) * (GATED ? total[index % 2 + 2] : 1);
       if (bias) y += to_float(bias[output]);
       if (FLOAT32_OUT) ((float*)out)[row * OUTPUTS + output] = y;
@@ -156,6 +158,7 @@ small_batch_gemm(const __grid_constant__ Arguments a) {
     __syncthreads();
     if (s.expert == ELSEWHERE) return block ? void() : wait_for_inputs();  // one block must wait
     int choice = s.out_rows[token], x_row = ROLE == EXPERTS_UP && choice != ABSENT ? token : choice;
-    compute_block<ROUTED_DEPTH, ROUTED_OUTPUTS>(s, a, a.routed, s.expert, x_row, block % EXPERT_BLOCKS);
+    block %= EXPERT_BLOCKS;
+    compute_block<ROUTED_DEPTH, ROUTED_OUTPUTS>(s, a, a.routed, s.expert, x_row, block);
   }
 }

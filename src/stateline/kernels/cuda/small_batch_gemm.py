@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 _ARGUMENTS = struct.Struct("3Pq3Pq2Pq")  # the kernel's `Arguments`
 _MOST_TOKENS = 8  # an mma's columns. With two of them, the skinny GEMM is faster
 _PIECE, _STEP = 16, 32  # bytes, and columns
-_TILE_ROWS = 16
+_TILE_ROWS, _MOST_ROWS = 16, 32  # of an mma, and of a block
+_ROUND_STEPS, _WARP_STEPS = 96, 12  # at most, so that two blocks fit on an SM
+_SMS, _ONE_WAVE_BYTES = 132, 176 * 1024  # an H100's SMs, and the weights that each may hold
 
 
 class MatrixSize(NamedTuple):
@@ -27,7 +29,7 @@ class MatrixSize(NamedTuple):
 
 
 class BlockShape(NamedTuple):
-    tiles: int
+    rows: int
     warps: int
     warp_steps: int  # in each round
 
@@ -51,7 +53,7 @@ class SmallBatchVariant(NamedTuple):
             "DENSE_DEPTH": self.dense.depth,
             "ROUTED_OUTPUTS": self.routed.outputs,
             "ROUTED_DEPTH": self.routed.depth,
-            "TILES": block.tiles,
+            "ROWS": block.rows,
             "WARP_STEPS": block.warp_steps,
             "THREADS": self.threads,
             "SHARED_BYTES": self.shared_bytes,
@@ -70,12 +72,12 @@ class SmallBatchVariant(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        tiles, warps, warp_steps = _block_shape(self)
-        rows = _TILE_ROWS * (warps * warp_steps | 1) * 2 * _STEP
-        return tiles * (rows + warps * 32 * _PIECE) + 64
+        rows, warps, warp_steps = _block_shape(self)
+        weights = rows * (warps * warp_steps | 1) * 2 * _STEP
+        return weights + ceil(rows / _TILE_ROWS) * self.threads * _PIECE + 64
 
     def blocks(self, tokens: int) -> int:
-        outputs = _block_shape(self).tiles * _TILE_ROWS // (1 + self.gated)
+        outputs = _block_shape(self).rows // (1 + self.gated)
         dense, routed = (ceil(size.outputs / outputs) for size in (self.dense, self.routed))
         return dense + tokens * self.chosen * routed
 
@@ -140,10 +142,13 @@ def _size(product: _Product | None) -> MatrixSize:
 
 @cache
 def _block_shape(variant: SmallBatchVariant) -> BlockShape:
-    steps = (variant.routed.depth or variant.dense.depth) // _STEP
-    round_steps = ceil(steps / ceil(steps / 64))
-    warps = ceil(round_steps / 16)
-    return BlockShape(1, warps, ceil(round_steps / warps))
+    """A dense matrix that the SMs can hold at once is one wave, and all read before the wait."""
+    outputs, depth = variant.dense if variant.role == "DENSE" else variant.routed
+    rows, steps = max(ceil(outputs / _SMS), _TILE_ROWS), depth // _STEP
+    if variant.role != "DENSE" or rows > _MOST_ROWS or 2 * rows * depth > _ONE_WAVE_BYTES:
+        rows, steps = _TILE_ROWS, ceil(steps / ceil(steps / _ROUND_STEPS))
+    warps = ceil(steps / _WARP_STEPS)
+    return BlockShape(rows, warps, ceil(steps / warps))
 
 
 def _launch(

@@ -198,8 +198,8 @@ def attend_single_token(
         first, end = tl.load(ranges + 2 * first_token), tl.load(ranges + 2 * first_token + 1)
     share = tl.cdiv(end - first, splits * KEYS) * KEYS
     first, end = first + split * share, tl.minimum(first + (split + 1) * share, end)
-    if AHEAD:  # memory is idle until the queries come, so the first keys are prefetched
-        early = tl.minimum(first + tl.arange(0, AHEAD), start)[:, None]
+    if AHEAD and first + AHEAD <= end:  # memory is idle until the queries come
+        early = first + tl.arange(0, AHEAD)[:, None]
         page = tl.load(table + row * table_width + early // PAGE_TOKENS).to(tl.int64)
         lines = page * PAGE_STRIDE + (early % PAGE_TOKENS * KV_HEADS + kv_head) * D
         lines += tl.arange(0, D // 64)[None, :] * 64

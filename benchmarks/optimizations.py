@@ -26,7 +26,12 @@ ENGINE = {
     "max_num_seqs": 256,
 }
 # Decoding replays CUDA graphs, which keep the setting of their capture. So each needs an engine.
-DECODE_BATCHES = {"fusion": [16, 64, 256], "deferred_norm": [1], "prefetch": [1], "overlap": [1, 4]}
+DECODE_BATCHES = {
+    "fusion": [16, 64, 256],
+    "deferred_norm": [1],
+    "prefetch": [1],
+    "overlap": [1, 16],
+}
 DECODE_LENGTHS = Lengths(prompt=16, output=65)  # shorter than `stateline bench`'s, to save time
 # Long prompts run eagerly, so one engine serves every setting.
 SERVE_PREFILL = ["fusion", "pruning"]

@@ -4,7 +4,7 @@ from unittest import mock
 
 from stateline.kernels.cpp import CppKernels
 from stateline.kernels.interface.basic import SplitKPartials
-from stateline.kernels.interface.experts import SharedExpert, wait_for_shared
+from stateline.kernels.interface.experts import SharedExpert, SharedMatrices, wait_for_shared
 
 
 def add_to_the_residual(residual, x, weight):
@@ -12,23 +12,31 @@ def add_to_the_residual(residual, x, weight):
     return SplitKPartials(x.new_empty(0, *residual.shape))
 
 
-def norm_gemv(x, norm, weight, activation, gated, upcoming=None):
-    y = CppKernels.linear(CppKernels.add_norm(x, 1.0, None, norm), weight, None)
+def activated_linear(x, weight, activation, gated):
+    y = CppKernels.linear(x, weight, None)
     y, factor = y.chunk(2, dim=1) if gated else (y, None)
     return CppKernels.activate(y, activation, factor) if activation else y
 
 
+def norm_gemv(x, norm, weight, activation, gated, upcoming=None):
+    return activated_linear(CppKernels.add_norm(x, 1.0, None, norm), weight, activation, gated)
+
+
+def shared_expert(x, matrices, weights):
+    hidden = activated_linear(x, matrices.up, weights.activation, weights.gated)
+    return SharedExpert(CppKernels.linear(hidden, matrices.down, None), matrices.gate)
+
+
 def add_token_experts(residual, norm, layer):
-    x, weights, shared = CppKernels.add_norm(residual, 1.0, None, norm), layer.weights, None
-    if layer.shared:
-        up, down, gate = layer.shared
-        hidden = norm_gemv(residual, norm, up, weights.activation, weights.gated)
-        shared = SharedExpert(CppKernels.linear(hidden, down, None), gate)
+    x, weights = CppKernels.add_norm(residual, 1.0, None, norm), layer.weights
+    shared = layer.shared and shared_expert(x, layer.shared, weights)
     logits = CppKernels.logits(x, layer.router)
     residual += CppKernels.run_experts(x, logits, layer.routing, weights, shared)
 
 
 def add_experts_and_norm(x, logits, routing, weights, shared, then):
+    if isinstance(shared, SharedMatrices):
+        shared = shared_expert(x, shared, weights)
     mixed = CppKernels.run_experts(x, logits, routing, weights, wait_for_shared(shared))
     return CppKernels.add_norm(mixed, 1.0, *then)
 
@@ -39,4 +47,5 @@ def fuse(monkeypatch):
     monkeypatch.setattr(CppKernels, "norm_gemv", mock.Mock(wraps=norm_gemv))
     monkeypatch.setattr(CppKernels, "add_token_experts", mock.Mock(wraps=add_token_experts))
     monkeypatch.setattr(CppKernels, "add_experts_and_norm", mock.Mock(wraps=add_experts_and_norm))
+    monkeypatch.setattr(CppKernels, "takes_shared_matrices", lambda _, x, *rest: len(x) <= 8)
     return CppKernels.norm_gemv

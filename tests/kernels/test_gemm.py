@@ -78,9 +78,7 @@ def test_gemm_add_residual(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("float32_residual", [False, True])
-@pytest.mark.parametrize(
-    ("tokens", "parts"), [(1, 0), (8, 1), (9, 2), (64, 2), (250, 2), (999, 0)]
-)
+@pytest.mark.parametrize(("tokens", "parts"), [(1, 0), (8, 1), (9, 2), (64, 2), (250, 2), (999, 0)])
 def test_each_way_to_add_to_the_residual(dtype, float32_residual, tokens, parts):
     x, weight, product = operands(tokens, 4096, 8192, dtype)
     residual = randn(tokens, 4096, dtype=torch.float32 if float32_residual else dtype)

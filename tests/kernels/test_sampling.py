@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from stateline.kernels import Progress
 from stateline.kernels.interface.basic import SamplingRows
 from stateline.kernels.sampler_noise import LANES, NO_TOKEN
 from stateline.kernels.torch.sampling import race
+from stateline.kernels.triton import sampling
 from tests.kernels.harness import DEVICE, FORMS, kernels_of, randn
 
 SETTINGS = [  # temperature, min_p, top_k, top_p
@@ -24,9 +27,9 @@ SETTINGS = [  # temperature, min_p, top_k, top_p
 
 def sample(form, logits, settings, seeds, positions):
     rows = torch.arange(len(logits), device=DEVICE)
-    sampling = SamplingRows(torch.tensor(settings, device=DEVICE).float(), seeds.to(DEVICE))
+    given = SamplingRows(torch.tensor(settings, device=DEVICE).float(), seeds.to(DEVICE))
     progress = Progress(*(positions.to(DEVICE).int().clone() for _ in range(2)))
-    token_ids = kernels_of(form).sample(logits, rows, sampling, progress)
+    token_ids = kernels_of(form).sample(logits, rows, given, progress)
     last = progress.last_token_ids
     assert ((last == token_ids) | (token_ids == NO_TOKEN)).all()
     assert ((last >= 0) & (last < logits.shape[1])).all()
@@ -84,13 +87,23 @@ def test_a_few_rows_are_sampled_as_many_are():
     assert token_ids.tolist() == sample("torch", logits, settings, seeds, seeds).tolist()
 
 
+@triton.jit
+def store_lanes_weights(logits, out, temperature, V: tl.constexpr, BLOCK: tl.constexpr):
+    _, masses = sampling._weigh_lanes(logits, -float("inf"), False, temperature, V, BLOCK)
+    tl.store(out + tl.arange(0, BLOCK), masses)
+
+
 @pytest.mark.gpu
-def test_the_batch_changes_no_draw():
+def test_a_lanes_weight_has_the_same_bits_with_few_rows_and_many():
     torch.manual_seed(0)
-    logits, seeds, settings = randn(1024, 151_936) * 3, torch.arange(1024), [(0.9, 0, 0, 0.95)]
-    parts = zip(logits.split(16), seeds.split(16), strict=True)
-    apart = [sample("triton", part, settings * 16, own, own) for part, own in parts]
-    assert torch.cat(apart).equal(sample("triton", logits, settings * 1024, seeds, seeds))
+    logits, settings = randn(151_936) * 3, torch.tensor([0.9, 0, 0, 1], device=DEVICE)
+    (leads, few, many), row = randn(3, LANES), torch.zeros(1, dtype=torch.int64, device=DEVICE)
+    sizes = len(logits), LANES
+    sampling._scan_lanes[(LANES // 128, 1)](
+        logits, row, settings, leads, leads.int(), few, *sizes, 128
+    )
+    store_lanes_weights[(1,)](logits, many, 0.9, *sizes, num_warps=32)
+    assert few.equal(many)
 
 
 @pytest.mark.parametrize("lanes", [24, pytest.param(LANES, marks=pytest.mark.slow)])

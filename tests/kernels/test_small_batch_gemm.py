@@ -65,7 +65,7 @@ def test_tokens_are_multiplied(rows, depth, dtype, out_dtype):
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
-        pytest.param(Shape(64, 96, 7, Routing(5, True), shared="gated"), F16, marks=SLOW),
+        (Shape(64, 32, 7, Routing(5, True), shared="gated"), F16),
         pytest.param(Shape(96, 32, 7, Routing(2, True), False, "plain"), F16, marks=SLOW),
         pytest.param(PUBLISHED["nemotron"], BF16, marks=GPU),
         pytest.param(PUBLISHED["qwen3-next"], BF16, marks=GPU),
@@ -104,6 +104,22 @@ def test_two_ranks_experts_add_up():
         assert plan_experts(x, routing, 6, own).as_small_batch
         y += TritonKernels.run_experts(x, logits, routing, own, None)
     assert_close(y, torch.stack([one_token(token, *arguments) for token in range(5)]), F16)
+
+
+@GPU
+def test_chained_layers_read_their_own_routing():
+    """In a graph, each layer's routing lies where the last one's did, and is read early."""
+    x, _, routing, weights, _ = arguments_of(PUBLISHED["qwen3-next"], 4, BF16)
+    layers = [(x, randn(4, 512), routing, weights, None) for _ in range(12)]
+    expected = []
+    for layer in layers:
+        expected.append(TritonKernels.run_experts(*layer))
+        torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = [TritonKernels.run_experts(*layer) for layer in layers]
+    for _ in range(20):
+        graph.replay()
+        assert torch.stack(found).equal(torch.stack(expected))
 
 
 def test_it_takes_only_a_few_tokens_in_whole_and_aligned_steps():

@@ -6,6 +6,7 @@ from itertools import cycle, islice, product
 import pytest
 import torch
 
+from tests import as_on_hopper
 from tests.engine.parity import FAST_PATHS, TORCH, TRITON, assert_matches, make_llm, scored
 from tests.families import families, slow_unless
 from tests.lora.adapters import Tuned, load_model
@@ -71,6 +72,13 @@ def test_the_triton_kernels_serve_a_whole_model(kind, checkpoint, adapters):
     llm = make_llm(checkpoint(kind), TRITON, **LORA, max_num_batched_tokens=32)
     prompts, params = families()[kind].prompts(5, 9, 3, 4), scored(2, prompt_logprobs=None)
     check_batch(llm, kind, adapters, prompts, params)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_next"])
+def test_no_fused_kernel_drops_an_adapter(kind, checkpoint, adapters, monkeypatch):
+    as_on_hopper.fuse(monkeypatch)
+    llm, params = make_llm(checkpoint(kind), **LORA), scored(3, prompt_logprobs=None)
+    check_batch(llm, kind, adapters, families()[kind].prompts(2, 3), params)
 
 
 @pytest.mark.slow

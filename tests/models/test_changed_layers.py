@@ -8,6 +8,7 @@ from torch import nn
 from stateline import InvalidArgumentError
 from stateline.authoring import Block, Linear
 from stateline.kernels.cpp import CppKernels
+from stateline.kernels.interface.experts import SharedMatrices
 from stateline.layers import optimizations
 from stateline.layers.weight import Weight
 from tests import as_on_hopper
@@ -202,6 +203,21 @@ def test_experts_apply_the_next_norm_only_between_unchanged_layers(checkpoint, m
     block, following = blocks_of(llm)[1:3]
     layers = block.layer, following, following.norm
     assert_each_hook_unfuses(llm, monkeypatch, "add_experts_and_norm", 5, layers)
+
+
+def test_a_shared_expert_joins_the_others_only_if_unchanged(checkpoint, monkeypatch):
+    llm = make_llm(checkpoint("qwen3_next"), enable_prefix_caching=False)
+
+    def joined():
+        as_on_hopper.fuse(monkeypatch)
+        llm.generate(random_prompts(5), scored(1, prompt_logprobs=None), use_tqdm=False)
+        calls = CppKernels.add_experts_and_norm.call_args_list
+        return sum(isinstance(call.args[4], SharedMatrices) for call in calls)
+
+    usual, hook = joined(), mock.Mock(return_value=None)
+    with blocks_of(llm)[1].layer.shared.down.register_forward_hook(hook):
+        assert joined() == usual - 1
+    hook.assert_called_once()
 
 
 @pytest.mark.parametrize(

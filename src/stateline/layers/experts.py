@@ -116,8 +116,8 @@ class Experts(Shardable):
     ) -> Tensor:
         """`forward` and the next norm at once, for a layer that isn't sharded.
 
-        The others' kernels may take the shared expert too, if its `matrices` are given. Otherwise,
-        if it `overlaps`, it runs beside them and the router.
+        The routed experts' kernels may take the shared one too, if its `matrices` are given.
+        Otherwise, if it `overlaps`, it runs beside them and the router.
         """
         kernels, routing, weights = context.kernels, self.config.routing, self.for_kernels(context)
         assert kernels.add_experts_and_norm

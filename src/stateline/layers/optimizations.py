@@ -205,9 +205,9 @@ def _norm_after_experts(
 def _may_overlap_shared_expert(step: Step) -> bool:
     """Multi-stream overlap: whether a plain shared expert may run beside the router and the rest.
 
-    Its GEMMs, like the router's, are too small to fill the card. On an H100, Nemotron-3-Nano gains
-    5% at batch 4, and 1% at 256. It changes no bit. With `batch_invariant`, where one token takes
-    this form too, Qwen3.5-35B-A3B gains 4% at batch 1.
+    Its GEMMs, like the router's, are too small to fill the card. It changes no bit. On an H100,
+    Nemotron-3-Nano gains 1% at batch 256. With `batch_invariant`, where one token takes this form
+    too, Qwen3.5-35B-A3B gains 4% at batch 1.
     """
     return not step.multi_token_spans and "overlap" not in disabled_optimizations()
 

@@ -3,6 +3,9 @@
 //
 // A block takes a few of a matrix's rows, which TMA streams in while the kernel before finishes.
 // Its warps split their depth (split-K). Blocks are small and many, so they fill the card evenly.
+//
+// EXPERTS_DOWN reads the routing before its wait. That is safe, because EXPERTS_UP lets it start
+// only after its own wait.
 #include "activations.cuh"
 #include "hopper.cuh"
 
@@ -25,7 +28,7 @@ struct Product {
 struct Arguments {
   Product dense, routed;  // beside experts, the dense matrix is the shared expert's
   const unsigned short* bias;
-  const volatile int* experts;  // of each choice. L1 may hold an earlier layer's until the wait
+  const volatile int* experts;  // of each choice. Volatile, since L1 may hold an earlier layer's
   int tokens;
 };
 
@@ -33,7 +36,8 @@ struct Shared {
   uint4 rows[ROWS][4 * (ROUND | 1)];  // an odd number of steps keeps two rows in different banks
   float4 sums[WARPS][TILES][32];
   MBarrier full;
-  int expert, out_rows[TOKENS];
+  int expert;
+  int out_rows[TOKENS];  // each token's row of the result: its own, or its choice of the expert
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && ROWS <= 32 && (ROWS == 16 || !GATED));
 
@@ -81,7 +85,7 @@ DEVICE void multiply(Shared& s, const uint4* x, const uint4* weight, int first_o
     UNROLL for (int step = 0; step < WARP_STEPS; step++)
       if (x && step < steps_left) inputs[step] = x[4 * (done + step) + first_piece];
     wait_for_phase(s.full, done / ROUND % 2);
-    // A sum takes its terms in any order, so a lane's piece serves as it is for two mmas.
+    // Taking a piece as it lies permutes both operands' depth alike, so no ldmatrix is needed.
     UNROLL for (int step = 0; step < WARP_STEPS; step++)
       UNROLL for (int tile = 0; tile < TILES; tile++) {
         auto piece = [&](int first_row) {
@@ -140,9 +144,8 @@ small_batch_gemm(const __grid_constant__ Arguments a) {
   constexpr int DENSE_BLOCKS = (DENSE_OUTPUTS + BLOCK_OUTPUTS - 1) / BLOCK_OUTPUTS;
   constexpr int EXPERT_BLOCKS = (ROUTED_OUTPUTS + BLOCK_OUTPUTS - 1) / BLOCK_OUTPUTS;
   Shared& s = *(Shared*)shared;
-  // The experts' first GEMM lets the second start only after its wait, to read the routing at once.
   if (ROLE != EXPERTS_UP) let_next_start();
-  if (threadIdx.x == 0) init_barrier(s.full, ROWS), show_copies_to_wgmma();
+  if (threadIdx.x == 0) init_barrier(s.full, ROWS), show_copies_to_wgmma();  // a fence for TMA
   int token = lane() / 4, block = blockIdx.x - DENSE_BLOCKS;
 
   if constexpr (DENSE_BLOCKS > 0)
@@ -156,7 +159,10 @@ small_batch_gemm(const __grid_constant__ Arguments a) {
     if (ROLE == EXPERTS_UP) wait_for_inputs(), let_next_start();
     if (warp_index() == 0) find_choices(s, a, block / EXPERT_BLOCKS);
     __syncthreads();
-    if (s.expert == ELSEWHERE) return block ? void() : wait_for_inputs();  // one block must wait
+    if (s.expert == ELSEWHERE) {
+      if (block == 0) wait_for_inputs();  // one must, even if every expert is on another rank
+      return;
+    }
     int choice = s.out_rows[token], x_row = ROLE == EXPERTS_UP && choice != ABSENT ? token : choice;
     block %= EXPERT_BLOCKS;
     compute_block<ROUTED_DEPTH, ROUTED_OUTPUTS>(s, a, a.routed, s.expert, x_row, block);

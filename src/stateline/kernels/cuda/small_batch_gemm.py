@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from stateline.kernels.cuda.nvrtc import CudaKernel
 
 _ARGUMENTS = struct.Struct("3Pq3Pq2Pq")  # the kernel's `Arguments`
-_MOST_TOKENS = 8  # an mma's columns. With two of them, the skinny GEMM is faster
+_MOST_TOKENS = 8  # an mma's columns. For 16 tokens, the skinny GEMM is faster
 _PIECE, _STEP = 16, 32  # bytes, and columns
+_FIELD_BYTES = 64  # of shared memory, beside the weights and the sums
 _TILE_ROWS, _MOST_ROWS = 16, 32  # of an mma, and of a block
 _ROUND_STEPS, _WARP_STEPS = 96, 12  # at most, so that two blocks fit on an SM
 _SMS, _ONE_WAVE_BYTES = 132, 176 * 1024  # an H100's SMs, and the weights that each may hold
@@ -74,7 +75,7 @@ class SmallBatchVariant(NamedTuple):
     def shared_bytes(self) -> int:
         rows, warps, warp_steps = _block_shape(self)
         weights = rows * (warps * warp_steps | 1) * 2 * _STEP
-        return weights + ceil(rows / _TILE_ROWS) * self.threads * _PIECE + 64
+        return weights + ceil(rows / _TILE_ROWS) * self.threads * _PIECE + _FIELD_BYTES
 
     def blocks(self, tokens: int) -> int:
         outputs = _block_shape(self).rows // (1 + self.gated)
@@ -83,7 +84,7 @@ class SmallBatchVariant(NamedTuple):
 
 
 def suits_small_batch_gemm(x: Tensor, *matrices: Tensor) -> bool:
-    """Whether the card is Hopper, and all have aligned 16-bit rows of whole steps."""
+    """Whether it is 2 to 8 tokens on Hopper, and all have aligned 16-bit rows of whole steps."""
     return (
         1 < len(x) <= _MOST_TOKENS
         and on_hopper(x.device)
@@ -98,6 +99,7 @@ def suits_small_batch_gemm(x: Tensor, *matrices: Tensor) -> bool:
 def small_batch_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Under PDL it reads `weight` early, so no kernel of this step may have written that."""
     variant = SmallBatchVariant(x.dtype, dtype, MatrixSize(*weight.shape))
+    bias = None if bias is None else bias.to(x.dtype).contiguous()
     dense = _Product(x, weight, x.new_empty(len(x), len(weight), dtype=dtype))
     _launch(variant, len(x), dense, None, bias, None)
     return dense.out
@@ -142,7 +144,7 @@ def _size(product: _Product | None) -> MatrixSize:
 
 @cache
 def _block_shape(variant: SmallBatchVariant) -> BlockShape:
-    """A dense matrix that the SMs can hold at once is one wave, and all read before the wait."""
+    """If a dense matrix fits in the SMs, each takes one block, and loads it all before the wait."""
     outputs, depth = variant.dense if variant.role == "DENSE" else variant.routed
     rows, steps = max(ceil(outputs / _SMS), _TILE_ROWS), depth // _STEP
     if variant.role != "DENSE" or rows > _MOST_ROWS or 2 * rows * depth > _ONE_WAVE_BYTES:

@@ -75,7 +75,7 @@ class SharedExpert(NamedTuple):
 
 
 class SharedMatrices(NamedTuple):
-    """A shared expert that is left to the others' kernels. It differs only in its size."""
+    """A shared expert for the routed experts' kernels. It differs from those only in its size."""
 
     up: Tensor
     down: Tensor

@@ -129,7 +129,7 @@ def plan_experts(
         if len(x) == 1 and weights.suit_gemvs(routing):
             return ExpertsPlan(tiling, as_gemvs=True)
         if _is_small_batch(x, weights):
-            return ExpertsPlan(UNSORTED, as_small_batch=True)
+            return ExpertsPlan(tiling, as_small_batch=True)
     # Every tiling sums a plain matrix in one order, but a quantized one's kernel varies with it.
     elif not (isinstance(weights.up, Tensor) and isinstance(weights.down, Tensor)):
         tiling = FEW if x.itemsize == 4 else SOME
@@ -156,7 +156,8 @@ def run_plan(
     assert plan.as_small_batch or not matrices
     if plan.as_gemvs:
         return run_as_gemvs(x, logits, routing, weights, wait_for_shared(pending))
-    choices = route(logits, routing, weights.choice_bias, plan.tiling is not UNSORTED, weights.held)
+    sorts = plan.tiling is not UNSORTED and not plan.as_small_batch
+    choices = route(logits, routing, weights.choice_bias, sorts, weights.held)
     if len(x) == 1:  # a kernel that joins two streams has no PDL, and the sum needs that most
         pending = wait_for_shared(pending)
     if plan.as_small_batch:

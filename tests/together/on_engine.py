@@ -94,6 +94,7 @@ def tune_adapters(scenario, rng):
     Stronger adapters double a tiny Zamba2's error in bfloat16, in transformers too.
     """
     scenario.arguments |= {"enable_lora": True, "max_loras": rng.choice([1, 2])}
+    scenario.arguments["max_lora_rank"] = 32  # some versions of PEFT double a fused stack's rank
     scenario.tuned = [
         write_adapter(
             scenario.oracle_folder, scenario.scratch / f"tuned{seed}", seed, r=rank, strength=0.25

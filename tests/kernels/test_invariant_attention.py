@@ -11,6 +11,7 @@ from stateline.cache.specs import CrossSpec, KVSpec
 from stateline.kernels.invariant import attention
 from stateline.kernels.kv_format import dequantize_kv, quantize_kv
 from stateline.layers.attention import AttentionConfig, PagedAttention
+from tests import interpreter
 from tests.kernels.harness import DEVICE, PADDED, Drafted, Harness, assert_close, randn
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -29,6 +30,11 @@ def short_runs(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(attention, "RUN", 64)
         monkeypatch.setattr(attention, "SPLITS", constexpr(2))
+
+
+@pytest.fixture(autouse=True)
+def dots_in_order(monkeypatch):
+    monkeypatch.setattr(interpreter.interpreter_builder, "create_dot", interpreter.dot_in_order)
 
 
 def same_on_every_schedule(form, spec, dtype, run, fp8_kv, schedules, prepare=None, **options):

@@ -88,6 +88,14 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture
+def dots_in_order(monkeypatch: pytest.MonkeyPatch) -> None:
+    """For a test that compares bits in Triton's interpreter."""
+    from tests.interpreter import dot_in_order, interpreter_builder
+
+    monkeypatch.setattr(interpreter_builder, "create_dot", dot_in_order)
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], Path]:
     """The folder of a tiny random model of each kind. Tests share it, and must not change it."""

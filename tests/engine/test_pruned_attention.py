@@ -88,6 +88,7 @@ class TestAQwenWithImages:
         for prompt, result in zip(prompts, results, strict=True):
             assert_matches(partial(image_oracle, qwen, prompt), result)
 
+    @pytest.mark.usefixtures("dots_in_order")
     def test_pruning_changes_no_invariant_bit(self, qwen, path):
         options = {"batch_invariant": True, "kv_cache_dtype": "fp8", "enable_prefix_caching": False}
         llm, prompts = make_llm(qwen, path, **options), image_prompts(20)

@@ -11,7 +11,6 @@ from stateline.cache.specs import CrossSpec, KVSpec
 from stateline.kernels.invariant import attention
 from stateline.kernels.kv_format import dequantize_kv, quantize_kv
 from stateline.layers.attention import AttentionConfig, PagedAttention
-from tests import interpreter
 from tests.kernels.harness import DEVICE, PADDED, Drafted, Harness, assert_close, randn
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -22,6 +21,8 @@ PAST = 2048 if ON_GPU else 128
 STEPS = [(PAST - 3, 5), (1, PAST + 2), Drafted((9, 3), (4, 4)), (1, 1), (10, 0)]
 LENGTH = PAST + 12
 
+pytestmark = pytest.mark.usefixtures("dots_in_order")
+
 
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
@@ -30,11 +31,6 @@ def short_runs(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(attention, "RUN", 64)
         monkeypatch.setattr(attention, "SPLITS", constexpr(2))
-
-
-@pytest.fixture(autouse=True)
-def dots_in_order(monkeypatch):
-    monkeypatch.setattr(interpreter.interpreter_builder, "create_dot", interpreter.dot_in_order)
 
 
 def same_on_every_schedule(form, spec, dtype, run, fp8_kv, schedules, prepare=None, **options):

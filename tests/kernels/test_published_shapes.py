@@ -94,8 +94,13 @@ def test_models_whose_defaults_are_their_published_sizes_fit(model_type, capabil
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["mamba2", "qwen3_next"])
-def test_a_float32_model_fits_the_smallest_card(model_type, tmp_path):
+@pytest.mark.parametrize(
+    ("model_type", "kind"), [("mamba2", "mamba2"), ("qwen3_next", "delta_net")]
+)
+def test_a_float32_model_fits_the_smallest_card(model_type, kind, tmp_path):
     """These defaults are Codestral's and Qwen3-Next's sizes."""
     (config := tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-    assert len(check_fit(86, [config], "* float32", "float32")) == 3 + (model_type == "mamba2")
+    names = check_fit(86, [config], f"{kind}_*", "float32")
+    kernels = ("decode.decode", "verify.verify", "prefill.scan")
+    assert {f"{kind}_{kernel} float32" for kernel in kernels} <= names
+    assert ("mamba2_prefill.fill_ring" in names) == (kind == "mamba2")
